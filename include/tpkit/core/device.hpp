@@ -1,0 +1,159 @@
+#pragma once
+
+#include <concepts>
+#include <span>
+#include <vector>
+
+#include "tpkit/core/tensor.hpp"
+
+namespace tpkit {
+
+enum class Reduction : std::uint8_t { sum, max };
+
+/// `to` becomes the reduction of `from`, all of one shape and type with any strides: zeros from no
+/// source, a copy of one. Several are reduced in order, in f32 (f64 and 64-bit integers for those
+/// kinds), and rounded once.
+struct Transfer {
+  Tensor to;
+  std::vector<Tensor> from;
+};
+
+/// Which keys a query sees. Query i is at position `query_offset + i` of its sequence and key j at
+/// `key_offset + j`, so one mask serves every block of a ring and every step of a KV cache.
+struct AttentionMask {
+  bool causal = false;  ///< Hides keys at later positions than the query's.
+  /// u8 [batch, positions], optional. Hides the keys at positions that hold 0.
+  Tensor key_mask{};
+  /// i32 [batch, positions], optional, for packed sequences. Hides keys whose id is not the
+  /// query's.
+  Tensor sequence_ids{};
+  Index query_offset = 0;
+  Index key_offset = 0;
+};
+
+/// One attention call, with nothing left to default. The last dimension of each tensor has stride
+/// 1. A query that sees no key gives zeros and a log-sum-exp of -infinity.
+struct AttentionProblem {
+  Tensor out;          ///< [batch, queries, heads, head_dim], in q's type or in f32.
+  Tensor log_sum_exp;  ///< f32 [batch, queries, heads], contiguous.
+  Tensor q;            ///< [batch, queries, heads, head_dim]
+  Tensor k;            ///< [batch, keys, KV heads, head_dim]
+  Tensor v;            ///< As k.
+  AttentionMask mask;
+  float scale;
+  /// Head h reads KV head (first_in_group + h) / heads_per_kv: a share may start inside a group.
+  Index heads_per_kv;
+  Index first_in_group;
+};
+
+/// A matrix as kernels see it: `rows[i][j]`.
+template <class T>
+struct Rows {
+  T* data = nullptr;
+  Index stride = 0;
+
+  Rows() = default;
+
+  /// `matrix` has two dimensions and unit stride in the last, or is absent.
+  explicit Rows(const Tensor& matrix) {
+    if (!matrix) return;
+    detail::require(matrix.dims() == 2 && (matrix.stride(1) == 1 || matrix.size(1) <= 1),
+                    "a kernel needs a matrix with contiguous rows, got shape ", matrix.shape(),
+                    " with strides ", matrix.strides());
+    data = matrix.data<T>();
+    stride = matrix.stride(0);
+  }
+
+  TPKIT_HOST_DEVICE T* operator[](Index row) const { return data + row * stride; }
+};
+
+namespace detail {
+
+struct RowKernelArchetype {
+  template <class Lanes>
+  TPKIT_HOST_DEVICE void operator()(Index /*row*/, Lanes /*lanes*/) const {}
+};
+
+}  // namespace detail
+
+/// Where tensors live and work runs. A device is a cheap handle: its copies share one pool and one
+/// queue, and work runs in the order of the calls. Only `download` waits for it.
+///
+/// `for_rows(rows, width, kernel)` calls `kernel(row, lanes)` for each row; `width` says how much
+/// work a row is. The kernel reaches a row's columns through `lanes`, which is a vector loop on the
+/// CPU and a group of threads on a GPU, so that it is written once:
+///
+///     lanes.for_each(n, [&](Index i) { ... });         // each i < n once, in any order
+///     lanes.sum(n, [&](Index i) { return a_float; });  // likewise max; every lane gets the result
+///
+/// `matmul(out, x, weight, bias)` is out [M, N] = x [M, K] weight [N, K]^T + bias, summed in f32
+/// and rounded once. Rows are contiguous; `bias` is f32 [N] or absent; `out` is f32 or of x's type.
+template <class D>
+concept Device = std::copyable<D> &&
+                 requires(const D device, const Tensor& tensor, DType dtype,
+                          std::span<const Transfer> transfers, const AttentionProblem& problem) {
+                   { D::memory } -> std::convertible_to<Memory>;
+                   { device.empty(Shape{}, dtype) } -> std::same_as<Tensor>;
+                   {
+                     device.upload(tensor, dtype)
+                   } -> std::same_as<Tensor>;  // A contiguous, converted copy.
+                   { device.download(tensor) } -> std::same_as<Tensor>;  // A contiguous host copy.
+                   {
+                     device.weight_dtype(/*stored*/ dtype, /*activations*/ dtype)
+                   } -> std::same_as<DType>;
+                   device.transfer(transfers, Reduction::sum);
+                   device.for_rows(Index{}, Index{}, detail::RowKernelArchetype{});
+                   device.matmul(tensor, tensor, tensor, tensor);
+                   device.attention(problem);
+                 };
+
+namespace detail {
+
+template <class D>
+void require_on(const D& /*device*/, const Tensor& tensor, std::string_view name) {
+  require(static_cast<bool>(tensor), name, " is missing");
+  require(tensor.memory() == D::memory, name, " is in ",
+          tensor.memory() == Memory::host ? "host memory; upload it first"
+                                          : "device memory; download it first");
+}
+
+}  // namespace detail
+
+/// Copies between two tensors on `device` that have one shape and type.
+template <Device D>
+void copy(const D& device, const Tensor& to, const Tensor& from) {
+  detail::require_shape(from, to.shape(), "the source of a copy");
+  detail::require(to.dtype() == from.dtype(), "cannot copy ", from.dtype(), " to ", to.dtype());
+  const Transfer transfer{to, {from}};
+  device.transfer({&transfer, 1}, Reduction::sum);
+}
+
+template <Device D>
+Tensor zeros(const D& device, const Shape& shape, DType dtype = DType::f32) {
+  const Transfer transfer{device.empty(shape, dtype), {}};
+  device.transfer({&transfer, 1}, Reduction::sum);
+  return transfer.to;
+}
+
+/// `tensor` itself if it is contiguous, else a copy that is.
+template <Device D>
+Tensor contiguous(const D& device, const Tensor& tensor) {
+  if (tensor.contiguous()) return tensor;
+  Tensor result = device.empty(tensor.shape(), tensor.dtype());
+  copy(device, result, tensor);
+  return result;
+}
+
+/// Uploads a host tensor in its own type. An absent tensor stays absent.
+template <Device D>
+Tensor upload(const D& device, const Tensor& tensor) {
+  return tensor ? device.upload(tensor, tensor.dtype()) : tensor;
+}
+
+/// Uploads a host tensor converted to `dtype`. An absent tensor stays absent.
+template <Device D>
+Tensor upload(const D& device, const Tensor& tensor, DType dtype) {
+  return tensor ? device.upload(tensor, dtype) : tensor;
+}
+
+}  // namespace tpkit

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <initializer_list>
+#include <ostream>
+
+#include "tpkit/core/base.hpp"
+#include "tpkit/core/error.hpp"
+
+namespace tpkit {
+
+inline constexpr int max_dims = 8;
+
+/// One number per dimension, outermost first. A negative `dim` counts from the end.
+class Shape {
+ public:
+  constexpr Shape() = default;
+  constexpr Shape(std::initializer_list<Index> sizes) {
+    for (const Index size : sizes) push_back(size);
+  }
+
+  constexpr int dims() const { return dims_; }
+  constexpr const Index* begin() const { return sizes_.data(); }
+  constexpr const Index* end() const { return begin() + dims_; }
+  constexpr Index operator[](int dim) const { return detail::at(sizes_, resolve(dim)); }
+  constexpr Index& operator[](int dim) { return detail::at(sizes_, resolve(dim)); }
+
+  /// `dim` as a non-negative number. Throws if there is no such dimension.
+  constexpr int resolve(int dim) const {
+    detail::require(-dims_ <= dim && dim < dims_, "shape ", *this, " has no dimension ", dim);
+    return dim < 0 ? dim + dims_ : dim;
+  }
+
+  /// The number of elements. Throws if a size is negative or the product overflows.
+  constexpr Index count() const {
+    Index product = 1;
+    for (const Index size : *this) {
+      detail::require(size >= 0, "shape ", *this, " has a negative size");
+      detail::require(!__builtin_mul_overflow(product, size, &product), "shape ", *this,
+                      " overflows 64 bits");
+    }
+    return product;
+  }
+
+  constexpr void push_back(Index size) {
+    detail::require(dims_ < max_dims, "a tensor has at most ", max_dims, " dimensions");
+    detail::at(sizes_, dims_++) = size;
+  }
+
+  /// A copy with one size changed.
+  constexpr Shape with(int dim, Index size) const {
+    Shape changed = *this;
+    changed[dim] = size;
+    return changed;
+  }
+
+  /// A copy with `count` dimensions from `dim` on replaced by `sizes`.
+  constexpr Shape spliced(int dim, int count, const Shape& sizes) const {
+    Shape result;
+    const int first = resolve(dim);
+    for (int d = 0; d < first; ++d) result.push_back((*this)[d]);
+    for (const Index size : sizes) result.push_back(size);
+    for (int d = first + count; d < dims_; ++d) result.push_back((*this)[d]);
+    return result;
+  }
+
+  friend constexpr bool operator==(const Shape&, const Shape&) = default;
+  friend std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+    return out << '[' << detail::join(shape) << ']';
+  }
+
+ private:
+  std::array<Index, max_dims> sizes_{};
+  int dims_ = 0;
+};
+
+/// Steps between neighbours in each dimension, in elements.
+using Strides = Shape;
+
+constexpr Strides row_major_strides(const Shape& shape) {
+  Strides strides = shape;
+  Index step = 1;
+  for (int dim = shape.dims() - 1; dim >= 0; --dim) {
+    strides[dim] = step;
+    detail::require(!__builtin_mul_overflow(step, std::max<Index>(shape[dim], 1), &step), "shape ",
+                    shape, " overflows 64 bits");
+  }
+  return strides;
+}
+
+}  // namespace tpkit
