@@ -1,0 +1,130 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tpkit/comm/communicator.hpp"
+#include "tpkit/core/host.hpp"
+
+// Ranks tell each other what they called before any payload moves. Transports do not catch a
+// disagreement themselves: they hang, return garbage or write past a buffer.
+
+namespace tpkit::detail {
+
+/// FNV-1a over whole numbers.
+struct Fingerprint {
+  std::uint64_t value = 0xcbf29ce484222325;
+
+  void add(Index number) { value = (value ^ static_cast<std::uint64_t>(number)) * 0x100000001b3; }
+  void add(std::string_view text) {
+    for (const char letter : text) add(letter);
+    add(std::ssize(text));
+  }
+};
+
+/// A call as it travels. Its size is fixed, so that any two calls' headers match as messages.
+struct Call {
+  Call() = default;
+
+  /// `what` is for people, and is cut to fit; `details` covers whatever else must agree.
+  explicit Call(std::string_view what, const Shape& shape = {}, DType dtype = DType::boolean,
+                Fingerprint details = {})
+      : details_(details.value), dims_(shape.dims()), dtype_(static_cast<Index>(dtype)) {
+    what.copy(name_.data(), name_.size() - 1);
+    std::ranges::copy(shape, sizes_.begin());
+  }
+
+  std::string_view name() const { return name_.data(); }
+  DType dtype() const { return static_cast<DType>(dtype_); }
+  Shape shape() const {
+    Shape shape;
+    for (Index dim = 0; dim < dims_; ++dim) shape.push_back(at(sizes_, dim));
+    return shape;
+  }
+
+  std::string description() const {
+    if (dims_ == 0 && dtype() == DType::boolean) return printable(name());
+    return concat(printable(name()), " of ", dtype(), ' ', shape());
+  }
+
+  bool agrees_with(const Call& other) const {
+    return name_ == other.name_ && details_ == other.details_ && dims_ == other.dims_ &&
+           sizes_ == other.sizes_ && dtype_ == other.dtype_;
+  }
+
+  /// Numbers that may differ between ranks, carried along.
+  std::array<Index, 3> values{};
+
+ private:
+  std::array<char, 80> name_{};
+  std::uint64_t details_ = 0;
+  std::array<Index, max_dims> sizes_{};
+  Index dims_ = 0;
+  Index dtype_ = 0;
+};
+
+/// `count` calls, owned by a tensor so that they outlive an exchange that is abandoned.
+class CallBuffer {
+ public:
+  explicit CallBuffer(Index count) : bytes_(host_tensor({count, sizeof(Call)}, DType::u8)) {}
+
+  Message message(int peer, Index slot) const { return {peer, bytes_.slice(0, {slot, slot + 1})}; }
+  Call get(Index slot) const { return load<Call>(address(slot)); }
+  void set(Index slot, const Call& call) const { std::memcpy(address(slot), &call, sizeof(Call)); }
+
+ private:
+  std::byte* address(Index slot) const { return bytes_.address() + slot * Index{sizeof(Call)}; }
+
+  Tensor bytes_;
+};
+
+/// Waits, and names the operation if the deadline passes.
+template <Request R>
+void wait_for(R& request, const Call& call) {
+  try {
+    request.wait();
+  } catch (const TimeoutError& error) {
+    fail<TimeoutError>(error.what(), " in ", call.description());
+  }
+}
+
+[[noreturn]] inline void fail_mismatch(int rank, const Call& call, int other_rank,
+                                       const Call& other) {
+  const std::string first = call.description();
+  const std::string second = other.description();
+  fail<MismatchError>("ranks disagree: rank ", rank, " called ", first, " but rank ", other_rank,
+                      " called ", first == second ? "it with other shares or arguments" : second);
+}
+
+/// Every rank's `call`. Throws the same MismatchError on all ranks unless all agree.
+template <Communicator Comm>
+std::vector<Call> gather_calls(const Comm& comm, const Call& call) {
+  const CallBuffer buffer(comm.size());
+  buffer.set(comm.rank(), call);
+  std::vector<Message> sends;
+  std::vector<Message> receives;
+  for (int peer = 0; peer < comm.size(); ++peer) {
+    if (peer == comm.rank()) continue;
+    sends.push_back(buffer.message(peer, comm.rank()));
+    receives.push_back(buffer.message(peer, peer));
+  }
+  auto request = comm.exchange(sends, receives);
+  wait_for(request, call);
+
+  std::vector<Call> calls;
+  for (int rank = 0; rank < comm.size(); ++rank) {
+    calls.push_back(buffer.get(rank));
+    if (!calls.back().agrees_with(calls[0])) fail_mismatch(0, calls[0], rank, calls.back());
+  }
+  return calls;
+}
+
+template <Communicator Comm>
+void check_agreement(const Comm& comm, const Call& call) {
+  if (comm.size() > 1 && options_of(comm).check_agreement) gather_calls(comm, call);
+}
+
+}  // namespace tpkit::detail

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "tpkit/comm/communicator.hpp"
+
+namespace tpkit {
+
+/// Any communicator over the device `D`, behind one type. Layers built on it are compiled once and
+/// can have their transport chosen at run time, for one virtual call per exchange.
+template <Device D>
+class AnyCommunicator {
+ public:
+  using Device = D;
+
+  class Request {
+   public:
+    template <class R>
+    Request(std::in_place_t /*tag*/, R request)
+        : held_(std::make_unique<Holder<R>>(std::move(request))) {}
+
+    bool test() { return held_->test(); }
+    void wait() { held_->wait(); }
+
+   private:
+    struct Interface {
+      virtual ~Interface() = default;
+      virtual bool test() = 0;
+      virtual void wait() = 0;
+    };
+
+    template <class R>
+    struct Holder final : Interface {
+      explicit Holder(R held) : request(std::move(held)) {}
+      bool test() override { return request.test(); }
+      void wait() override { request.wait(); }
+      R request;
+    };
+
+    std::unique_ptr<Interface> held_;
+  };
+
+  template <class Comm>
+    requires(!std::same_as<Comm, AnyCommunicator> && Communicator<Comm> &&
+             std::same_as<typename Comm::Device, D>)
+  AnyCommunicator(const Comm& comm) : held_(std::make_shared<const Holder<Comm>>(comm)) {}
+
+  int rank() const { return held_->rank; }
+  int size() const { return held_->size; }
+  const D& device() const { return held_->device; }
+  const CommOptions& options() const { return held_->options; }
+  Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
+    return held_->exchange(sends, receives);
+  }
+  AnyCommunicator split(int color, int key) const { return held_->split(color, key); }
+  void abort(const std::string& reason) const { held_->abort(reason); }
+
+ private:
+  struct Interface {
+    template <class Comm>
+    explicit Interface(const Comm& comm)
+        : rank(comm.rank()),
+          size(comm.size()),
+          device(comm.device()),
+          options(detail::options_of(comm)) {}
+    virtual ~Interface() = default;
+    virtual Request exchange(std::span<const Message>, std::span<const Message>) const = 0;
+    virtual AnyCommunicator split(int color, int key) const = 0;
+    virtual void abort(const std::string& reason) const = 0;
+
+    int rank;
+    int size;
+    D device;
+    CommOptions options;
+  };
+
+  template <class Comm>
+  struct Holder final : Interface {
+    explicit Holder(const Comm& held) : Interface(held), comm(held) {}
+    Request exchange(std::span<const Message> sends,
+                     std::span<const Message> receives) const override {
+      return {std::in_place, comm.exchange(sends, receives)};
+    }
+    AnyCommunicator split(int color, int key) const override { return comm.split(color, key); }
+    void abort(const std::string& reason) const override { comm.abort(reason); }
+    Comm comm;
+  };
+
+  std::shared_ptr<const Interface> held_;
+};
+
+}  // namespace tpkit

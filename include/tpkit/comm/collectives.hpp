@@ -1,0 +1,134 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tpkit/comm/redistribute.hpp"
+
+// Ragged collectives. All ranks must call each, in the same order, those with an empty share too.
+// Inputs are on the communicator's device, may have any strides and are left unchanged; results
+// are new and contiguous. `dim` may be negative. `shares` has one range per rank.
+
+namespace tpkit {
+namespace detail {
+
+inline std::string along(std::string_view operation, const Tensor& x, int dim) {
+  return std::string(operation) + " along dimension " + std::to_string(x.shape().resolve(dim));
+}
+
+inline Index extent_of(const Ranges& shares) {
+  Index extent = 0;
+  for (const Range share : shares) extent = std::max(extent, share.stop);
+  return extent;
+}
+
+/// Consecutive shares as long as each rank's `x` is along `dim`. Costs a round of small messages.
+template <Communicator Comm>
+Ranges exchange_lengths(const Comm& comm, const Tensor& x, int dim, std::string_view name) {
+  Call call(name, x.shape().with(dim, -1), x.dtype());
+  call.values[0] = x.size(dim);
+  Ranges shares;
+  for (const Call& peer : gather_calls(comm, call)) {
+    const Index start = shares.empty() ? 0 : shares.back().stop;
+    shares.push_back({start, start + peer.values[0]});
+  }
+  return shares;
+}
+
+template <Communicator Comm>
+Ranges even_shares(const Comm& comm, Index total) {
+  return balanced_ranges(total, comm.size(), EmptyShares::allow);
+}
+
+}  // namespace detail
+
+/// Joins the ranks' shares of dimension `dim`; every rank gets the whole.
+template <Communicator Comm>
+Tensor all_gather_along_dim(const Comm& comm, const Tensor& x, int dim, const Ranges& shares) {
+  const Shape whole = x.shape().with(dim, detail::extent_of(shares));
+  return redistribute(comm, {x, Layout(whole).split(dim, shares), Layout(whole)}, Reduction::sum,
+                      detail::along("all_gather", x, dim));
+}
+
+/// The same for whatever lengths the ranks have, which they first tell each other.
+template <Communicator Comm>
+Tensor all_gather_along_dim(const Comm& comm, const Tensor& x, int dim) {
+  const std::string name = detail::along("all_gather", x, dim);
+  return all_gather_along_dim(comm, x, dim, detail::exchange_lengths(comm, x, dim, name));
+}
+
+/// Reduces the ranks' whole tensors; each rank gets its share of dimension `dim` of the result.
+template <Communicator Comm>
+Tensor reduce_scatter_along_dim(const Comm& comm, const Tensor& x, int dim, const Ranges& shares,
+                                Reduction reduction = Reduction::sum) {
+  return redistribute(comm, {x, Layout(x.shape()), Layout(x.shape()).split(dim, shares)}, reduction,
+                      detail::along("reduce_scatter", x, dim));
+}
+
+/// The same with the shares of `balanced_ranges`, empty ones allowed.
+template <Communicator Comm>
+Tensor reduce_scatter_along_dim(const Comm& comm, const Tensor& x, int dim,
+                                Reduction reduction = Reduction::sum) {
+  return reduce_scatter_along_dim(comm, x, dim, detail::even_shares(comm, x.size(dim)), reduction);
+}
+
+/// Trades one split for another: `x` is this rank's share of `gather_dim` and all of `scatter_dim`,
+/// and the result is all of `gather_dim` and its share of `scatter_dim`.
+template <Communicator Comm>
+Tensor all_to_all(const Comm& comm, const Tensor& x, int gather_dim, const Ranges& gather_shares,
+                  int scatter_dim, const Ranges& scatter_shares) {
+  const Shape whole = x.shape().with(gather_dim, detail::extent_of(gather_shares));
+  return redistribute(comm,
+                      {x, Layout(whole).split(gather_dim, gather_shares),
+                       Layout(whole).split(scatter_dim, scatter_shares)},
+                      Reduction::sum, detail::along("all_to_all", x, gather_dim));
+}
+
+/// The same from whatever lengths the ranks have to the shares of `balanced_ranges`.
+template <Communicator Comm>
+Tensor all_to_all(const Comm& comm, const Tensor& x, int gather_dim, int scatter_dim) {
+  const std::string name = detail::along("all_to_all", x, gather_dim);
+  const Ranges held = detail::exchange_lengths(comm, x, gather_dim, name);
+  const Shape whole = x.shape().with(gather_dim, detail::extent_of(held));
+  return all_to_all(comm, x, gather_dim, held, scatter_dim,
+                    detail::even_shares(comm, whole[scatter_dim]));
+}
+
+/// Every rank gets the reduction of all ranks' `x`, the same to the bit.
+template <Communicator Comm>
+Tensor all_reduce(const Comm& comm, const Tensor& x, Reduction reduction = Reduction::sum) {
+  const std::string_view name = reduction == Reduction::sum ? "all_reduce" : "all_reduce (max)";
+  const Layout whole(x.shape());
+  // Sending everyone everything takes one round; two rounds move 2/ranks as many bytes.
+  constexpr Index one_round_bytes = 16384;
+  if (comm.size() <= 2 || x.bytes() <= one_round_bytes) {
+    return redistribute(comm, {x, whole, whole}, reduction, name);
+  }
+  const auto longest = static_cast<int>(std::ranges::max_element(x.shape()) - x.shape().begin());
+  const Layout parts = Layout(whole).split(longest, detail::even_shares(comm, x.size(longest)));
+  const Tensor mine = redistribute(comm, {x, whole, parts}, reduction, name);
+  return redistribute(comm, {mine, parts, whole}, reduction, name);
+}
+
+/// Every rank gets the root's `x`. The others' `x` only gives the shape and type.
+template <Communicator Comm>
+Tensor broadcast(const Comm& comm, const Tensor& x, int root) {
+  detail::require(0 <= root && root < comm.size(), "the root of a broadcast over ", comm.size(),
+                  " ranks cannot be rank ", root);
+  if (x.dims() == 0) return broadcast(comm, x.reshape({1}), root).reshape({});
+  Ranges shares(detail::to_size(comm.size()));
+  detail::at(shares, root) = {0, x.size(0)};
+  return redistribute(comm,
+                      {x.slice(0, detail::at(shares, comm.rank())),
+                       Layout(x.shape()).split(0, shares), Layout(x.shape())},
+                      Reduction::sum, "broadcast from rank " + std::to_string(root));
+}
+
+/// Returns once all ranks have called it.
+template <Communicator Comm>
+void barrier(const Comm& comm) {
+  detail::gather_calls(comm, detail::Call("barrier"));
+}
+
+}  // namespace tpkit

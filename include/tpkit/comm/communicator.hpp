@@ -1,0 +1,113 @@
+#pragma once
+
+#include <charconv>
+#include <chrono>
+#include <concepts>
+#include <cstdlib>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "tpkit/core/device.hpp"
+
+namespace tpkit {
+
+/// The bytes of a contiguous tensor, on their way to or from the rank `peer`.
+struct Message {
+  int peer;
+  Tensor data;
+};
+
+/// An exchange in flight. `test` says whether it is complete, without blocking; `wait` returns once
+/// work queued on the device afterwards will see it complete. Both throw a CommError on failure.
+template <class R>
+concept Request = std::movable<R> && requires(R request) {
+  { request.test() } -> std::same_as<bool>;
+  request.wait();
+};
+
+/// A group of ranks that can exchange bytes: all that tpkit asks of a transport. A communicator is
+/// a cheap handle, used by one thread at a time.
+///
+/// - `exchange(sends, receives)` starts them all and does not block. There are no tags: between two
+///   ranks, messages match in the order they were posted. Both ends give the same size. A message
+///   is never empty or to oneself. It may be in host memory whatever the device; those are small.
+/// - `split(color, key)`, called by all ranks, groups those of one color, ordered by key.
+/// - `abort(reason)` makes the other ranks' waits fail, on every communicator split from this one.
+template <class C>
+concept Communicator =
+    std::copyable<C> && Device<typename C::Device> &&
+    requires(const C comm, std::span<const Message> messages, const std::string& reason) {
+      { comm.rank() } -> std::same_as<int>;
+      { comm.size() } -> std::same_as<int>;
+      { comm.device() } -> std::convertible_to<const typename C::Device&>;
+      { comm.exchange(messages, messages) } -> Request;
+      { comm.split(0, 0) } -> std::same_as<C>;
+      comm.abort(reason);
+    };
+
+using Seconds = std::chrono::duration<double>;
+
+namespace detail {
+
+inline Seconds default_timeout() {
+  const char* setting = std::getenv("TPKIT_TIMEOUT");
+  if (setting == nullptr || *setting == '\0') return std::chrono::minutes(10);
+  const std::string_view text = setting;
+  double seconds = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), seconds);
+  require(error == std::errc{} && end == text.data() + text.size() && seconds > 0,
+          "TPKIT_TIMEOUT must be a positive number of seconds, got \"", printable(text), '"');
+  return Seconds(seconds);
+}
+
+using Clock = std::chrono::steady_clock;
+
+inline Clock::time_point deadline_after(Seconds timeout) {
+  constexpr Seconds never = std::chrono::years(10);  // Keeps the clock's arithmetic in range.
+  return Clock::now() + std::chrono::duration_cast<Clock::duration>(std::min(timeout, never));
+}
+
+}  // namespace detail
+
+/// What the built-in communicators take, and return from `options()`.
+struct CommOptions {
+  /// The longest any one wait may take. Ten minutes, unless TPKIT_TIMEOUT gives seconds.
+  Seconds timeout = detail::default_timeout();
+  /// Whether ranks compare what they called before a collective moves any data. It costs one round
+  /// of small messages. Must be the same on all ranks.
+  bool check_agreement = true;
+};
+
+namespace detail {
+
+template <Communicator Comm>
+CommOptions options_of(const Comm& comm) {
+  if constexpr (requires { comm.options(); }) {
+    return comm.options();
+  } else {
+    return {};
+  }
+}
+
+inline void require_peer(int peer, int rank, int ranks) {
+  require(0 <= peer && peer < ranks && peer != rank, "rank ", rank, " of ", ranks,
+          " cannot exchange messages with rank ", peer);
+}
+
+inline void require_messages(std::span<const Message> messages, int rank, int ranks) {
+  for (const Message& message : messages) {
+    require_peer(message.peer, rank, ranks);
+    require(message.data.contiguous(), "a message must be contiguous, got shape ",
+            message.data.shape(), " with strides ", message.data.strides());
+  }
+}
+
+template <class Ranks>
+[[noreturn]] void fail_timeout(int rank, Seconds timeout, const Ranks& silent) {
+  fail<TimeoutError>("rank ", rank, " waited ", timeout.count(), " s for rank",
+                     silent.size() == 1 ? " " : "s ", join(silent));
+}
+
+}  // namespace detail
+}  // namespace tpkit

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <bit>
+#include <memory>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "tpkit/comm/agreement.hpp"
+#include "tpkit/partition/plan.hpp"
+
+namespace tpkit {
+
+/// A plan with running ranks: one communicator per axis. A cheap handle, which layers keep.
+template <Communicator Comm>
+class Mesh {
+ public:
+  /// All ranks of `world` must call it, with the same plan.
+  Mesh(const Comm& world, const Plan& plan) : state_(std::make_shared<const State>(world, plan)) {}
+
+  /// Equal shares.
+  Mesh(const Comm& world, const MeshShape& shape) : Mesh(world, Plan(shape)) {}
+
+  const Plan& plan() const { return state_->plan; }
+  const Comm& world() const { return state_->world; }
+  const typename Comm::Device& device() const { return world().device(); }
+
+  /// The ranks that differ from this one only along the axis; just this one if there is none such.
+  const Comm& axis(std::string_view name) const {
+    const std::vector<Axis>& axes = plan().mesh().axes();
+    const auto found = std::ranges::find(axes, name, &Axis::name);
+    return found == axes.end() ? state_->self : detail::at(state_->axes, found - axes.begin());
+  }
+
+  const Comm& tp() const { return axis("tp"); }
+  const Comm& sp() const { return axis("sp"); }
+  const Comm& ring() const { return axis("ring"); }
+
+  /// The ranks that run one copy of a model together: tp x sp x ring. `plan().tokens(r, ...)` is
+  /// the share of its rank r.
+  const Comm& replica() const { return state_->replica; }
+
+  /// This rank's share of a sequence of `total` tokens.
+  TokenShare tokens(Index total, TokenOrder order = TokenOrder::consecutive) const {
+    return plan().tokens(world().rank(), total, order);
+  }
+
+ private:
+  struct State {
+    State(const Comm& comm, const Plan& agreed)
+        : plan(checked(comm, agreed)),
+          world(comm),
+          self(comm.size() == 1 ? comm : comm.split(comm.rank(), 0)),
+          replica(group(1, size("tp") * size("sp") * size("ring"))) {
+      for (const Axis& axis : plan.mesh().axes()) {
+        axes.push_back(group(plan.mesh().stride(axis.name), axis.size));
+      }
+    }
+
+    static const Plan& checked(const Comm& comm, const Plan& plan) {
+      detail::Fingerprint details;
+      const std::string name = detail::concat("Mesh(", plan.mesh(), ')');
+      details.add(name);
+      for (const double share : plan.shares()) details.add(std::bit_cast<Index>(share));
+      detail::gather_calls(comm, detail::Call(name, {}, DType::boolean, details));
+      detail::require(plan.mesh().ranks() == comm.size(), "the mesh ", plan.mesh(), " needs ",
+                      plan.mesh().ranks(), " ranks, but there are ", comm.size());
+      return plan;
+    }
+
+    int size(std::string_view axis) const { return plan.mesh().size(axis); }
+
+    /// The `count` ranks, `stride` apart, that this one is among.
+    Comm group(int stride, int count) const {
+      if (count == 1) return self;
+      if (count == world.size()) return world;
+      const int position = world.rank() / stride % count;
+      return world.split(world.rank() - position * stride, position);
+    }
+
+    Plan plan;
+    Comm world;
+    Comm self;
+    Comm replica;
+    std::vector<Comm> axes;
+  };
+
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace tpkit

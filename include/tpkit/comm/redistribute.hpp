@@ -1,0 +1,201 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "tpkit/comm/agreement.hpp"
+#include "tpkit/partition/route.hpp"
+
+namespace tpkit {
+
+/// One tensor of a redistribution: this rank's part under `from`, with any strides.
+struct Move {
+  Tensor local;
+  Layout from;
+  Layout to;
+};
+
+namespace detail {
+
+inline Tensor cut(Tensor tensor, const Shape& start, const Shape& size) {
+  for (int dim = 0; dim < size.dims(); ++dim) {
+    if (size[dim] != tensor.size(dim)) {
+      tensor = tensor.slice(dim, {start[dim], start[dim] + size[dim]});
+    }
+  }
+  return tensor;
+}
+
+/// The messages and copies that carry out some routes.
+template <Device D>
+class Shipment {
+ public:
+  Shipment(D device, int rank) : device_(std::move(device)), rank_(rank) {}
+
+  void add(const Route& route, const Tensor& input) {
+    add_sends(route, input);
+    add_receives(route, input,
+                 results.emplace_back(device_.empty(route.output_shape, input.dtype())));
+  }
+
+  std::vector<Transfer> packs;
+  std::vector<Message> sends;
+  std::vector<Message> receives;
+  std::vector<Transfer> unpacks;
+  std::vector<Tensor> results;
+
+ private:
+  static bool same_content(const Parcel& a, const Parcel& b) {
+    return std::ranges::equal(a.overlaps, b.overlaps, [](const Overlap& x, const Overlap& y) {
+      return x.size == y.size && x.in_sender == y.in_sender && x.in_message == y.in_message;
+    });
+  }
+
+  void add_sends(const Route& route, const Tensor& input) {
+    const Parcel* previous = nullptr;
+    for (const Parcel& parcel : route.outgoing) {
+      // A gather sends everyone the same thing, and packs it once.
+      const bool repeats = previous != nullptr && same_content(*previous, parcel);
+      sends.push_back({parcel.peer, repeats ? sends.back().data : packed(parcel, input)});
+      previous = &parcel;
+    }
+  }
+
+  Tensor packed(const Parcel& parcel, const Tensor& input) {
+    if (parcel.overlaps.size() == 1) {
+      Tensor in_place = cut(input, parcel.overlaps[0].in_sender, parcel.shape);
+      if (in_place.contiguous()) return in_place;
+    }
+    Tensor message = device_.empty(parcel.shape, input.dtype());
+    for (const Overlap& overlap : parcel.overlaps) {
+      packs.push_back({cut(message, overlap.in_message, overlap.size),
+                       {cut(input, overlap.in_sender, overlap.size)}});
+    }
+    return message;
+  }
+
+  void add_receives(const Route& route, const Tensor& input, const Tensor& result) {
+    std::vector<Tensor> arrived(route.incoming.size());
+    for (const Cell& cell : route.cells) {
+      Transfer unpack{cut(result, cell.box.start, cell.box.size), {}};
+      if (lands_in_place(route, cell) && unpack.to.contiguous()) {
+        arrived[cell.sources[0].parcel] = unpack.to;
+        continue;
+      }
+      for (const Cell::Source& source : cell.sources) {
+        const Parcel& parcel = route.incoming[source.parcel];
+        Tensor& data = arrived[source.parcel];
+        if (!data) data = parcel.peer == rank_ ? input : device_.empty(parcel.shape, input.dtype());
+        unpack.from.push_back(cut(data, source.start, cell.box.size));
+      }
+      unpacks.push_back(std::move(unpack));
+    }
+    for (std::size_t i = 0; i < arrived.size(); ++i) {
+      const int peer = route.incoming[i].peer;
+      if (peer != rank_) receives.push_back({peer, std::move(arrived[i])});
+    }
+  }
+
+  /// Whether the cell is exactly one whole message, with nothing to add to it.
+  bool lands_in_place(const Route& route, const Cell& cell) const {
+    if (cell.sources.size() != 1) return false;
+    const Parcel& parcel = route.incoming[cell.sources[0].parcel];
+    return parcel.peer != rank_ && parcel.shape == cell.box.size;
+  }
+
+  D device_;
+  int rank_;
+};
+
+inline Call describe_moves(std::string_view name, std::span<const Move> moves,
+                           Reduction reduction) {
+  Fingerprint details;
+  const auto add = [&](Index number) { details.add(number); };
+  add(static_cast<Index>(reduction));
+  for (const Move& move : moves) {
+    add(static_cast<Index>(move.local.dtype()));
+    move.from.describe(add);
+    move.to.describe(add);
+  }
+  if (moves.empty()) return Call(name);
+  return Call(name, moves[0].from.shape(), moves[0].local.dtype(), details);
+}
+
+}  // namespace detail
+
+/// A redistribution in flight. It owns its buffers. The inputs must stay unchanged until `wait`
+/// has returned, and every rank must get that far.
+template <Communicator Comm>
+class [[nodiscard]] Pending {
+ public:
+  /// Starts moving all of `moves` in one exchange. See `redistribute`. `name` is for error
+  /// messages.
+  Pending(const Comm& comm, std::span<const Move> moves, Reduction reduction = Reduction::sum,
+          std::string_view name = "redistribute")
+      : Pending(comm, prepare(comm, moves, name), reduction,
+                detail::describe_moves(name, moves, reduction)) {}
+
+  /// Whether `wait` would return without waiting for another rank. Also drives the transport.
+  bool test() { return request_.test(); }
+
+  /// This rank's part of each tensor under its `to` layout: new and contiguous. Call it once.
+  std::vector<Tensor> wait() {
+    detail::wait_for(request_, call_);
+    device_.transfer(std::exchange(unpacks_, {}), reduction_);
+    return std::exchange(results_, {});
+  }
+
+ private:
+  using Shipment = detail::Shipment<typename Comm::Device>;
+  using Exchange = decltype(std::declval<const Comm&>().exchange(std::span<const Message>{},
+                                                                 std::span<const Message>{}));
+
+  Pending(const Comm& comm, Shipment shipment, Reduction reduction, const detail::Call& call)
+      : device_(comm.device()),
+        call_(call),
+        reduction_(reduction),
+        unpacks_(std::move(shipment.unpacks)),
+        results_(std::move(shipment.results)),
+        request_(post(comm, shipment, call)) {}
+
+  static Shipment prepare(const Comm& comm, std::span<const Move> moves, std::string_view name) {
+    Shipment shipment(comm.device(), comm.rank());
+    for (const Move& move : moves) {
+      detail::require_on(comm.device(), move.local, "the input of a collective");
+      const detail::Route route(move.from, move.to, comm.rank(), comm.size());
+      detail::require(move.local.shape() == route.input_shape, name, " was given shape ",
+                      move.local.shape(), " on rank ", comm.rank(), ", whose share of ",
+                      move.from.shape(), " is ", route.input_shape);
+      shipment.add(route, move.local);
+    }
+    return shipment;
+  }
+
+  static Exchange post(const Comm& comm, const Shipment& shipment, const detail::Call& call) {
+    comm.device().transfer(shipment.packs, Reduction::sum);
+    detail::check_agreement(comm, call);
+    return comm.exchange(shipment.sends, shipment.receives);
+  }
+
+  typename Comm::Device device_;
+  detail::Call call_;
+  Reduction reduction_;
+  std::vector<Transfer> unpacks_;
+  std::vector<Tensor> results_;
+  Exchange request_;
+};
+
+/// Moves a tensor from one layout to another; every collective is a case of it. Each element of the
+/// result is the reduction, in rank order, over the ranks that hold it under `move.from`: a copy if
+/// one does, zero if none does. Swapping the layouts therefore gives the gradient of a sum.
+///
+/// All ranks must call it, with the same layouts. Returns a new, contiguous tensor.
+template <Communicator Comm>
+Tensor redistribute(const Comm& comm, const Move& move, Reduction reduction = Reduction::sum,
+                    std::string_view name = "redistribute") {
+  return std::move(Pending<Comm>(comm, {&move, 1}, reduction, name).wait()[0]);
+}
+
+}  // namespace tpkit

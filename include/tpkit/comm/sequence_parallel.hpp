@@ -1,0 +1,109 @@
+#pragma once
+
+#include <array>
+#include <utility>
+#include <vector>
+
+#include "tpkit/comm/collectives.hpp"
+#include "tpkit/partition/heads.hpp"
+
+namespace tpkit {
+
+struct SequenceShape {
+  Index tokens = 0;
+  Index heads = 0;
+  Index head_dim = 0;
+  Index kv_heads = 0;             ///< Zero means as many as `heads`.
+  std::vector<double> weights{};  ///< One per rank; none means all equal.
+};
+
+/// Ulysses sequence parallelism: a rank holds some tokens with all heads, except during attention,
+/// when it holds all tokens with some heads. Nothing is padded, and shares may be empty.
+///
+/// Tensors may have leading batch dimensions and any strides; results are new and contiguous. All
+/// ranks must call the functions that take tensors.
+template <Communicator Comm>
+class SequenceParallelContext {
+ public:
+  SequenceParallelContext(const Comm& comm, const SequenceShape& shape)
+      : SequenceParallelContext(
+            comm, weighted_ranges(shape.tokens, weights_of(comm, shape)),
+            split_heads(all_heads(shape.heads, shape.kv_heads == 0 ? shape.heads : shape.kv_heads),
+                        weights_of(comm, shape)),
+            shape.head_dim) {}
+
+  /// From consecutive shares, one per rank. `heads` may be any run of a larger layer's heads.
+  SequenceParallelContext(Comm comm, Ranges tokens, std::vector<HeadShare> heads, Index head_dim)
+      : comm_(std::move(comm)),
+        tokens_(std::move(tokens)),
+        heads_(std::move(heads)),
+        head_dim_(head_dim) {
+    detail::require(std::ssize(tokens_) == comm_.size() && std::ssize(heads_) == comm_.size(),
+                    tokens_.size(), " token shares and ", heads_.size(),
+                    " head shares were given for ", comm_.size(), " ranks");
+    detail::require(head_dim >= 1, "head_dim must be positive, got ", head_dim);
+    const HeadShare all{{heads_.front().query.start, heads_.back().query.stop},
+                        heads_[0].heads_per_kv};
+    for (const HeadShare share : heads_) {
+      query_.push_back(share.query.shifted(-all.query.start));
+      kv_.push_back(share.kv().shifted(-all.kv().start));
+      if (share.query.empty()) kv_.back() = {};
+    }
+  }
+
+  Range local_token_range() const { return detail::at(tokens_, comm_.rank()); }
+  Range local_head_range() const { return local_heads().query; }
+  Index local_head_count() const { return local_head_range().size(); }
+
+  /// With grouped queries, pass this to `attention` as its `heads` option.
+  HeadShare local_heads() const { return detail::at(heads_, comm_.rank()); }
+
+  /// [local tokens, heads, head_dim] -> [tokens, local heads, head_dim], all three in one exchange.
+  /// k and v have the KV heads, and come back with those that the local heads read.
+  std::array<Tensor, 3> seq_to_heads(const Tensor& q, const Tensor& k, const Tensor& v) const {
+    const std::array moves{to_heads(q, query_), to_heads(k, kv_), to_heads(v, kv_)};
+    const std::vector<Tensor> moved = Pending(comm_, moves, Reduction::sum, "seq_to_heads").wait();
+    return {moved[0], moved[1], moved[2]};
+  }
+
+  /// [tokens, local heads, head_dim] -> [local tokens, heads, head_dim]
+  Tensor heads_to_seq(const Tensor& x) const {
+    Move move = to_heads(x, query_);
+    std::swap(move.from, move.to);
+    return redistribute(comm_, move, Reduction::sum, "heads_to_seq");
+  }
+
+  /// [local tokens, width] -> [tokens, width]
+  Tensor all_gather_rows(const Tensor& x) const {
+    return all_gather_along_dim(comm_, x, -2, tokens_);
+  }
+
+  /// [tokens, width] on every rank -> [local tokens, width] of their sum.
+  Tensor reduce_scatter_rows(const Tensor& x) const {
+    detail::require(x.size(-2) == tokens_.back().stop, "reduce_scatter_rows needs ",
+                    tokens_.back().stop, " rows, got shape ", x.shape());
+    return reduce_scatter_along_dim(comm_, x, -2, tokens_);
+  }
+
+ private:
+  static std::vector<double> weights_of(const Comm& comm, const SequenceShape& shape) {
+    return shape.weights.empty() ? std::vector(detail::to_size(comm.size()), 1.0) : shape.weights;
+  }
+
+  Move to_heads(const Tensor& x, const Ranges& heads) const {
+    detail::require(x.dims() >= 3, "expected [..., tokens, heads, head_dim], got shape ",
+                    x.shape());
+    const Shape whole =
+        x.shape().spliced(-3, 3, {tokens_.back().stop, detail::extent_of(heads), head_dim_});
+    return {x, Layout(whole).split(-3, tokens_), Layout(whole).split(-2, heads)};
+  }
+
+  Comm comm_;
+  Ranges tokens_;
+  std::vector<HeadShare> heads_;
+  Index head_dim_;
+  Ranges query_;  // Like kv_, counted from the first head that the ranks hold.
+  Ranges kv_;
+};
+
+}  // namespace tpkit

@@ -1,0 +1,151 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <memory>
+#include <numeric>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "tpkit/comm/agreement.hpp"
+#include "tpkit/comm/switchboard.hpp"
+
+namespace tpkit {
+
+/// Ranks as threads of one process, exchanging host memory. Get one from `run_threads`.
+template <Device D>
+class ThreadCommunicator {
+  static_assert(D::memory == Memory::host, "threads copy host memory; use NCCL or MPI for a GPU");
+
+  /// What all communicators of one rank share.
+  struct Rank {
+    std::shared_ptr<detail::Switchboard> board;
+    int in_job;
+    D device;
+    CommOptions options;
+    Index last_context = 0;
+  };
+
+ public:
+  using Device = D;
+
+  class Request {
+   public:
+    Request(std::shared_ptr<Rank> self, detail::Switchboard::Links links)
+        : self_(std::move(self)), links_(std::move(links)) {}
+    Request(Request&&) noexcept = default;
+    Request& operator=(Request&& other) noexcept {
+      std::swap(self_, other.self_);
+      std::swap(links_, other.links_);
+      return *this;
+    }
+    ~Request() {
+      if (!links_.empty()) self_->board->abandon(self_->in_job, links_);
+    }
+
+    bool test() { return self_->board->test(self_->in_job, links_); }
+    void wait() {
+      self_->board->wait(self_->in_job, links_, self_->options.timeout);
+      links_.clear();
+    }
+
+   private:
+    std::shared_ptr<Rank> self_;
+    detail::Switchboard::Links links_;
+  };
+
+  ThreadCommunicator(std::shared_ptr<detail::Switchboard> board, int rank, int ranks, D device,
+                     const CommOptions& options)
+      : self_(std::make_shared<Rank>(Rank{std::move(board), rank, std::move(device), options})),
+        members_(detail::to_size(ranks)),
+        rank_(rank) {
+    std::iota(members_.begin(), members_.end(), 0);
+  }
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(members_.size()); }
+  const D& device() const { return self_->device; }
+  const CommOptions& options() const { return self_->options; }
+
+  Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
+    detail::require_messages(sends, rank_, size());
+    detail::require_messages(receives, rank_, size());
+    return {self_, self_->board->post(context_, self_->in_job, members_, sends, receives)};
+  }
+
+  ThreadCommunicator split(int color, int key) const {
+    detail::Call call("split");
+    call.values = {color, key, self_->last_context};
+    std::vector<std::pair<Index, int>> order;
+    int rank = 0;
+    for (const detail::Call& peer : detail::gather_calls(*this, call)) {
+      if (peer.values[0] == color) order.emplace_back(peer.values[1], rank);
+      self_->last_context = std::max(self_->last_context, peer.values[2]);
+      ++rank;
+    }
+    std::ranges::sort(order);
+
+    ThreadCommunicator group = *this;
+    group.context_ = ++self_->last_context;  // Above any context that a member has used.
+    group.members_.clear();
+    for (const auto& [peer_key, peer] : order) {
+      if (peer == rank_) group.rank_ = group.size();
+      group.members_.push_back(detail::at(members_, peer));
+    }
+    return group;
+  }
+
+  void abort(const std::string& reason) const { self_->board->abort(self_->in_job, reason); }
+
+ private:
+  std::shared_ptr<Rank> self_;
+  std::vector<int> members_;  // Each member's rank in the whole job.
+  Index context_ = 0;
+  int rank_;
+};
+
+/// Runs `body(world)` on one thread per device and returns when all are done. If one throws, the
+/// others' waits fail at once, and the first cause is rethrown here.
+template <Device D>
+void run_threads(
+    const std::vector<D>& devices,
+    const std::type_identity_t<std::function<void(const ThreadCommunicator<D>&)>>& body,
+    const CommOptions& options = {}) {
+  const auto ranks = static_cast<int>(devices.size());
+  detail::require(ranks >= 1, "a job needs at least one rank");
+  const auto board = std::make_shared<detail::Switchboard>();
+  std::vector<std::exception_ptr> errors(devices.size());
+  const auto run_rank = [&](int rank) {
+    try {
+      body(ThreadCommunicator<D>(board, rank, ranks, detail::at(devices, rank), options));
+    } catch (const std::exception& error) {
+      detail::at(errors, rank) = std::current_exception();
+      board->abort(rank, error.what());
+    } catch (...) {
+      detail::at(errors, rank) = std::current_exception();
+      board->abort(rank, "an exception that is not a std::exception");
+    }
+    board->leave(rank);
+  };
+
+  {
+    std::vector<std::jthread> threads;
+    try {
+      for (int rank = 1; rank < ranks; ++rank) threads.emplace_back(run_rank, rank);
+    } catch (const std::system_error& error) {
+      board->abort(0, error.what());
+      detail::fail<CommError>("cannot start ", ranks, " threads: ", error.what());
+    }
+    run_rank(0);
+  }
+
+  if (const std::optional<int> first = board->first_to_fail()) {
+    std::swap(errors[0], detail::at(errors, *first));
+  }
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
+}
+
+}  // namespace tpkit

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "tpkit/core/shape.hpp"
+#include "tpkit/partition/ranges.hpp"
+
+namespace tpkit {
+
+/// Which elements of a whole tensor each rank holds. A rank holds all of each dimension that is not
+/// split. Of one that is, it holds a list of ranges, laid end to end in its local tensor. Shares
+/// may be empty, may overlap, and need not cover the tensor.
+class Layout {
+ public:
+  /// Every rank holds all of it.
+  explicit Layout(const Shape& shape) : shape_(shape) {}
+
+  /// Rank r holds the ranges `shares[r]` of dimension `dim`.
+  Layout split(int dim, std::vector<Ranges> shares) && {
+    dim = shape_.resolve(dim);
+    detail::require(find(dim) == nullptr, "dimension ", dim, " is already split");
+    detail::require(splits_.empty() || splits_[0].shares.size() == shares.size(),
+                    "two dimensions are split over different numbers of ranks");
+    for (const Ranges& share : shares) {
+      for (const Range range : share) {
+        detail::require(range.within({0, shape_[dim]}), "the share ", range,
+                        " is outside dimension ", dim, " of shape ", shape_);
+      }
+    }
+    splits_.push_back({dim, std::move(shares)});
+    return std::move(*this);
+  }
+
+  /// Rank r holds the range `shares[r]` of dimension `dim`.
+  Layout split(int dim, const Ranges& shares) && {
+    std::vector<Ranges> lists;
+    lists.reserve(shares.size());
+    for (const Range range : shares) lists.push_back({range});
+    return std::move(*this).split(dim, std::move(lists));
+  }
+
+  const Shape& shape() const { return shape_; }
+  bool is_split(int dim) const { return find(shape_.resolve(dim)) != nullptr; }
+
+  /// What `rank` holds of dimension `dim`.
+  Ranges share(int rank, int dim) const {
+    const Split* split = find(shape_.resolve(dim));
+    return split ? detail::at(split->shares, rank) : Ranges{{0, shape_[dim]}};
+  }
+
+  Shape local_shape(int rank) const {
+    Shape local = shape_;
+    for (const Split& split : splits_) {
+      local[split.dim] = total_length(detail::at(split.shares, rank));
+    }
+    return local;
+  }
+
+  /// Throws unless there is a share for each of exactly `ranks` ranks.
+  void require_ranks(int ranks) const {
+    for (const Split& split : splits_) {
+      detail::require(std::ssize(split.shares) == ranks, split.shares.size(),
+                      " shares were given for ", ranks, " ranks");
+    }
+  }
+
+  /// Calls `visit(number)` with numbers that together identify the layout.
+  template <class Visit>
+  void describe(Visit visit) const {
+    for (int dim = 0; dim < shape_.dims(); ++dim) {
+      visit(shape_[dim]);
+      if (const Split* split = find(dim)) {
+        for (const Ranges& share : split->shares) {
+          visit(std::ssize(share));
+          for (const Range range : share) {
+            visit(range.start);
+            visit(range.stop);
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  struct Split {
+    int dim;
+    std::vector<Ranges> shares;
+  };
+
+  const Split* find(int dim) const {
+    const auto found = std::ranges::find(splits_, dim, &Split::dim);
+    return found == splits_.end() ? nullptr : &*found;
+  }
+
+  Shape shape_;
+  std::vector<Split> splits_;
+};
+
+}  // namespace tpkit

@@ -1,0 +1,128 @@
+#pragma once
+
+#include <algorithm>
+#include <charconv>
+#include <initializer_list>
+#include <ostream>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "tpkit/core/base.hpp"
+#include "tpkit/core/error.hpp"
+
+namespace tpkit {
+
+struct Axis {
+  std::string name;
+  int size = 1;
+
+  friend bool operator==(const Axis&, const Axis&) = default;
+};
+
+/// Ranks arranged along named axes. The layers use "tp", "sp" and "ring"; along any other axis they
+/// are independent replicas. An axis that is not listed has size one.
+///
+/// In whatever order the axes are given, neighbouring ranks differ in tp, then sp, then ring, then
+/// the others by name, so that the axis with the most traffic gets the fastest links.
+class MeshShape {
+ public:
+  static constexpr int max_ranks = 1 << 20;
+
+  /// One rank.
+  MeshShape() = default;
+  MeshShape(std::initializer_list<Axis> axes) : MeshShape(std::vector<Axis>(axes)) {}
+
+  explicit MeshShape(std::vector<Axis> axes) : axes_(std::move(axes)) {
+    for (const Axis& axis : axes_) {
+      const std::string name = detail::printable(axis.name);
+      detail::require(axis.size >= 1, "mesh axis ", name, " needs a size of at least 1, got ",
+                      axis.size);
+      detail::require(std::ranges::count(axes_, axis.name, &Axis::name) == 1, "mesh axis ", name,
+                      " is given twice");
+      detail::require(axis.size <= max_ranks / ranks_, "a mesh has at most ", max_ranks, " ranks");
+      ranks_ *= axis.size;
+    }
+    std::ranges::sort(axes_, {}, [](const Axis& axis) {
+      const std::string_view name = axis.name;
+      return std::pair(name == "tp" ? 0 : name == "sp" ? 1 : name == "ring" ? 2 : 3, name);
+    });
+  }
+
+  /// Reads text such as "tp=2,sp=3".
+  static MeshShape parse(std::string_view text) {
+    std::vector<Axis> axes;
+    for (std::size_t start = 0, stop = 0; start <= text.size(); start = stop + 1) {
+      stop = std::min(text.find(',', start), text.size());
+      const std::string_view item = text.substr(start, stop - start);
+      const std::size_t equals = std::min(item.find('='), item.size());
+      const std::string_view size = trimmed(item.substr(std::min(equals + 1, item.size())));
+      Axis axis{std::string(trimmed(item.substr(0, equals)))};
+      const auto [end, error] = std::from_chars(size.data(), size.data() + size.size(), axis.size);
+      detail::require(
+          !axis.name.empty() && error == std::errc{} && end == size.data() + size.size(),
+          "cannot read \"", detail::printable(item), "\" in the mesh \"", detail::printable(text),
+          "\"; write it like tp=2,sp=3");
+      axes.push_back(std::move(axis));
+    }
+    return MeshShape(std::move(axes));
+  }
+
+  /// A mesh for any rank count: tensor parallel as far as every rank gets a head, since that also
+  /// divides the weights, and a ring beyond.
+  static MeshShape automatic(int ranks, Index heads) {
+    detail::require(ranks >= 1 && heads >= 1, "cannot make a mesh of ", ranks, " ranks for ", heads,
+                    " heads");
+    auto tp = static_cast<int>(std::min<Index>(ranks, heads));
+    while (ranks % tp != 0) --tp;
+    if (tp == ranks) return {{"tp", tp}};
+    return {{"tp", tp}, {"ring", ranks / tp}};
+  }
+
+  int ranks() const { return ranks_; }
+
+  /// The fastest-varying axis first.
+  const std::vector<Axis>& axes() const { return axes_; }
+
+  int size(std::string_view name) const {
+    const auto axis = std::ranges::find(axes_, name, &Axis::name);
+    return axis == axes_.end() ? 1 : axis->size;
+  }
+
+  /// How far apart in rank two neighbours along the axis are.
+  int stride(std::string_view name) const {
+    int stride = 1;
+    for (auto axis = axes_.begin(); axis != axes_.end() && axis->name != name; ++axis) {
+      stride *= axis->size;
+    }
+    return stride;
+  }
+
+  int coordinate(int rank, std::string_view name) const {
+    detail::require(0 <= rank && rank < ranks_, "the mesh ", *this, " has no rank ", rank);
+    return rank / stride(name) % size(name);
+  }
+
+  friend bool operator==(const MeshShape&, const MeshShape&) = default;
+  friend std::ostream& operator<<(std::ostream& out, const MeshShape& shape) {
+    if (shape.axes_.empty()) return out << "tp=1";
+    const char* separator = "";
+    for (const Axis& axis : shape.axes_) {
+      out << separator << detail::printable(axis.name) << '=' << axis.size;
+      separator = ",";
+    }
+    return out;
+  }
+
+ private:
+  static std::string_view trimmed(std::string_view text) {
+    text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
+    return text.substr(0, text.find_last_not_of(' ') + 1);
+  }
+
+  std::vector<Axis> axes_;
+  int ranks_ = 1;
+};
+
+}  // namespace tpkit

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <numeric>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "tpkit/partition/heads.hpp"
+#include "tpkit/partition/mesh_shape.hpp"
+#include "tpkit/partition/ranges.hpp"
+
+namespace tpkit {
+
+/// How a ring deals out a sequence. In `zigzag` each rank gets an early and a late part, which
+/// evens out the work of causal attention.
+enum class TokenOrder : std::uint8_t { consecutive, zigzag };
+
+/// One rank's view of how a sequence is divided: first round the ring, then each ring block over
+/// sp, then each sp block over tp.
+struct TokenShare {
+  Index total = 0;
+  TokenOrder order = TokenOrder::consecutive;
+  std::vector<Ranges> ring;  ///< The positions of each ring member.
+  Ranges sp;                 ///< The rows of this rank's ring block that each sp member holds.
+  Ranges tp;                 ///< The rows of this rank's sp block that each tp member holds.
+  Ranges gathered;           ///< The positions of its sp block: its rows inside a layer.
+  Ranges own;                ///< The positions of its rows between layers.
+};
+
+/// Which rank gets which heads, features and tokens. Plain data: it needs no running ranks, and is
+/// the same on all of them.
+class Plan {
+ public:
+  /// `shares` holds one weight per rank, such as its speed; none means all equal. The ranks at one
+  /// coordinate of an axis must cut alike, so that coordinate weighs the sum of their shares.
+  Plan(MeshShape mesh = {}, std::vector<double> shares = {})
+      : mesh_(std::move(mesh)), shares_(std::move(shares)) {
+    if (shares_.empty()) shares_.assign(detail::to_size(mesh_.ranks()), 1.0);
+    detail::require(std::ssize(shares_) == mesh_.ranks(), shares_.size(), " shares were given for ",
+                    mesh_.ranks(), " ranks");
+    weighted_ranges(0, shares_);  // Checks the values.
+    tp_ = weights("tp");
+    sp_ = weights("sp");
+    ring_ = weights("ring");
+  }
+
+  const MeshShape& mesh() const { return mesh_; }
+  const std::vector<double>& shares() const { return shares_; }
+
+  /// The weight of each coordinate along an axis.
+  std::vector<double> weights(std::string_view axis) const {
+    std::vector<double> sums(detail::to_size(mesh_.size(axis)));
+    for (int rank = 0; rank < mesh_.ranks(); ++rank) {
+      detail::at(sums, mesh_.coordinate(rank, axis)) += detail::at(shares_, rank);
+    }
+    return sums;
+  }
+
+  /// Each tp member's part of a layer's `width` features. Cuts fall on multiples of `alignment`,
+  /// and of 32, which GPU matrix units want, if that leaves no member without a part.
+  Ranges features(Index width, Index alignment = 1) const {
+    return weighted_ranges(width, tp_, unit(width, alignment));
+  }
+
+  /// Each tp member's heads. Their `head_dim` features are cut on multiples of `alignment` and, if
+  /// that is above one, on multiples of 32 where there are heads enough.
+  std::vector<HeadShare> tp_heads(HeadShare all, Index head_dim, Index alignment = 1) const {
+    detail::require(head_dim >= 1, "head_dim must be positive, got ", head_dim);
+    const Index features = alignment == 1
+                               ? head_dim
+                               : unit(all.query.size() * head_dim, std::lcm(head_dim, alignment));
+    return split_heads(all, tp_, features / head_dim);
+  }
+
+  /// The heads that each sp member attends with, out of its tp coordinate's `share`.
+  std::vector<HeadShare> sp_heads(HeadShare share) const { return split_heads(share, sp_); }
+
+  TokenShare tokens(int rank, Index total, TokenOrder order = TokenOrder::consecutive) const {
+    TokenShare share{total, order, ring_blocks(total, order), {}, {}, {}, {}};
+    const Ranges& block = detail::at(share.ring, mesh_.coordinate(rank, "ring"));
+    share.sp = weighted_ranges(total_length(block), sp_);
+    share.gathered = detail::subranges(block, detail::at(share.sp, mesh_.coordinate(rank, "sp")));
+    share.tp = weighted_ranges(total_length(share.gathered), tp_);
+    share.own =
+        detail::subranges(share.gathered, detail::at(share.tp, mesh_.coordinate(rank, "tp")));
+    return share;
+  }
+
+ private:
+  Index unit(Index width, Index alignment) const {
+    const Index preferred = std::lcm(alignment, Index{32});
+    return detail::ceil_div(width, preferred) >= std::ssize(tp_) ? preferred : alignment;
+  }
+
+  std::vector<Ranges> ring_blocks(Index total, TokenOrder order) const {
+    std::vector<Ranges> blocks;
+    Range left{0, total};
+    for (const Index length : range_lengths(weighted_ranges(total, ring_))) {
+      const Index late = order == TokenOrder::zigzag ? length / 2 : 0;
+      const Range rest{left.start + length - late, left.stop - late};
+      detail::append(blocks.emplace_back(), {left.start, rest.start});
+      detail::append(blocks.back(), {rest.stop, left.stop});
+      left = rest;
+    }
+    return blocks;
+  }
+
+  MeshShape mesh_;
+  std::vector<double> shares_;
+  std::vector<double> tp_;
+  std::vector<double> sp_;
+  std::vector<double> ring_;
+};
+
+}  // namespace tpkit

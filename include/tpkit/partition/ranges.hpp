@@ -1,0 +1,145 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "tpkit/core/error.hpp"
+#include "tpkit/core/range.hpp"
+
+// Cutting [0, total) into consecutive shares. Pure functions: every rank computes the same cuts.
+
+namespace tpkit {
+
+enum class EmptyShares : std::uint8_t { refuse, allow };
+
+namespace detail {
+
+inline void require_partition(Index total, Index parts, Index unit) {
+  require(total >= 0 && parts >= 1 && unit >= 1, "cannot cut ", total, " into ", parts,
+          " parts in units of ", unit);
+}
+
+/// Consecutive ranges of `counts[i]` units each, ending at `total`.
+inline Ranges ranges_of_units(std::span<const Index> counts, Index unit, Index total) {
+  Ranges ranges;
+  ranges.reserve(counts.size());
+  Index start = 0;
+  for (const Index count : counts) {
+    const Index left = total - start;
+    ranges.push_back({start, start + (count > left / unit ? left : count * unit)});
+    start = ranges.back().stop;
+  }
+  return ranges;
+}
+
+}  // namespace detail
+
+/// `parts` ranges of whole units, as even as can be, the longer ones first. If `unit` does not
+/// divide `total`, the short unit ends the last range that is not empty.
+inline Ranges aligned_balanced_ranges(Index total, Index parts, Index unit,
+                                      EmptyShares empty = EmptyShares::refuse) {
+  detail::require_partition(total, parts, unit);
+  const Index units = detail::ceil_div(total, unit);
+  detail::require(units >= parts || empty == EmptyShares::allow, "cannot cut ", total, " into ",
+                  parts, " non-empty ranges in units of ", unit,
+                  "; pass EmptyShares::allow if some may be empty");
+  std::vector<Index> counts(detail::to_size(parts), units / parts);
+  std::for_each_n(counts.begin(), units % parts, [](Index& count) { ++count; });
+  return detail::ranges_of_units(counts, unit, total);
+}
+
+/// `parts` ranges whose lengths differ by at most one, the longer ones first.
+inline Ranges balanced_ranges(Index total, Index parts, EmptyShares empty = EmptyShares::refuse) {
+  return aligned_balanced_ranges(total, parts, 1, empty);
+}
+
+/// One range of whole units per weight, each within a unit of its proportional share. Ranges may be
+/// empty. Equal weights give the balanced ranges.
+inline Ranges weighted_ranges(Index total, std::span<const double> weights, Index unit = 1) {
+  detail::require_partition(total, std::ssize(weights), unit);
+  for (const double weight : weights) {
+    detail::require(std::isfinite(weight) && weight >= 0,
+                    "a share's weight must be finite and not ", "negative, got ", weight);
+  }
+  const long double sum = std::accumulate(weights.begin(), weights.end(), 0.0L);
+  detail::require(sum > 0, "at least one share's weight must be positive");
+
+  // Everyone gets their quota rounded down; what is left goes to the largest remainders.
+  const Index units = detail::ceil_div(total, unit);
+  Index left = units;
+  std::vector<Index> counts;
+  std::vector<std::pair<long double, std::size_t>> shortfalls;
+  for (const double weight : weights) {
+    const long double quota = static_cast<long double>(units) * weight / sum;
+    const Index count = quota < static_cast<long double>(left) ? static_cast<Index>(quota) : left;
+    if (weight > 0) shortfalls.emplace_back(static_cast<long double>(count) - quota, counts.size());
+    counts.push_back(count);
+    left -= count;
+  }
+  std::ranges::sort(shortfalls);
+  for (Index i = 0; i < left; ++i)
+    ++counts[detail::at(shortfalls, i % std::ssize(shortfalls)).second];
+  return detail::ranges_of_units(counts, unit, total);
+}
+
+inline std::vector<Index> range_lengths(std::span<const Range> ranges) {
+  std::vector<Index> lengths;
+  lengths.reserve(ranges.size());
+  for (const Range range : ranges) lengths.push_back(range.size());
+  return lengths;
+}
+
+constexpr Index total_length(std::span<const Range> ranges) {
+  Index total = 0;
+  for (const Range range : ranges) total += range.size();
+  return total;
+}
+
+namespace detail {
+
+/// Adds `range` at the end, dropping it if empty and joining it to the last if they touch.
+inline void append(Ranges& ranges, Range range) {
+  if (range.empty()) return;
+  if (!ranges.empty() && ranges.back().stop == range.start) {
+    ranges.back().stop = range.stop;
+  } else {
+    ranges.push_back(range);
+  }
+}
+
+/// Calls `visit(range, local)` for each range, `local` being its place when all are laid end to
+/// end.
+template <class Visit>
+void for_each_range(std::span<const Range> ranges, Visit visit) {
+  Index start = 0;
+  for (const Range range : ranges) {
+    visit(range, Range{start, start + range.size()});
+    start += range.size();
+  }
+}
+
+/// The indices at the places `window` of `ranges` laid end to end.
+inline Ranges subranges(std::span<const Range> ranges, Range window) {
+  Ranges result;
+  for_each_range(ranges, [&](Range range, Range local) {
+    append(result, intersect(local, window).shifted(range.start - local.start));
+  });
+  return result;
+}
+
+}  // namespace detail
+
+/// Every index of `ranges`, in order.
+inline std::vector<Index> indices_of(std::span<const Range> ranges) {
+  std::vector<Index> indices;
+  indices.reserve(detail::to_size(total_length(ranges)));
+  for (const Range range : ranges) {
+    for (Index index = range.start; index < range.stop; ++index) indices.push_back(index);
+  }
+  return indices;
+}
+
+}  // namespace tpkit

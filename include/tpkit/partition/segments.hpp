@@ -1,0 +1,54 @@
+#pragma once
+
+#include <algorithm>
+#include <ostream>
+#include <span>
+#include <vector>
+
+#include "tpkit/core/error.hpp"
+#include "tpkit/core/range.hpp"
+
+namespace tpkit {
+
+/// The rows [start, stop), which share a tag: a row of a modulation table, or a sequence's id.
+struct Segment {
+  Index start = 0;
+  Index stop = 0;
+  Index tag = 0;
+
+  friend constexpr bool operator==(Segment, Segment) = default;
+  friend std::ostream& operator<<(std::ostream& out, Segment segment) {
+    return out << '(' << segment.start << ", " << segment.stop << ", " << segment.tag << ')';
+  }
+};
+
+/// The segments as the holder of rows [start, stop) sees them: clipped to that window and counted
+/// from its start. Those outside it are dropped.
+inline std::vector<Segment> localize_segments(std::span<const Segment> segments, Index start,
+                                              Index stop) {
+  detail::require(start <= stop, "the window ", Range{start, stop}, " ends before it starts");
+  std::vector<Segment> local;
+  for (const Segment segment : segments) {
+    detail::require(segment.start <= segment.stop, "segment ", segment, " ends before it starts");
+    const Range kept = intersect({segment.start, segment.stop}, {start, stop}).shifted(-start);
+    if (!kept.empty()) local.push_back({kept.start, kept.stop, segment.tag});
+  }
+  return local;
+}
+
+/// The tag of each of `rows` rows. The segments must cover every row once.
+inline std::vector<Index> segment_tags(std::span<const Segment> segments, Index rows) {
+  std::vector<Segment> sorted = localize_segments(segments, 0, rows);
+  std::ranges::sort(sorted, {}, &Segment::start);
+  std::vector<Index> tags;
+  for (const Segment segment : sorted) {
+    detail::require(segment.start >= std::ssize(tags), "row ", segment.start,
+                    " is in two segments");
+    if (segment.start > std::ssize(tags)) break;
+    tags.resize(detail::to_size(segment.stop), segment.tag);
+  }
+  detail::require(std::ssize(tags) == rows, "row ", tags.size(), " of ", rows, " is in no segment");
+  return tags;
+}
+
+}  // namespace tpkit
