@@ -1,0 +1,130 @@
+#pragma once
+
+#include <span>
+
+#include "tpkit/core/device.hpp"
+#include "tpkit/cpu/cores.hpp"
+#include "tpkit/cpu/isa.hpp"
+#include "tpkit/cpu/lanes.hpp"
+#include "tpkit/cpu/product.hpp"
+#include "tpkit/cpu/transfer.hpp"
+
+namespace tpkit::cpu {
+
+/// Who multiplies matrices of many rows. `library` is OpenBLAS if the build found it, else Eigen.
+/// `automatic` takes the library only on processors for which tpkit has no kernels of its own.
+enum class Products : std::uint8_t { automatic, built_in, library };
+
+struct Options {
+  int threads = threads_per_rank();  ///< Without OpenMP there is only one.
+  Isa isa = best_isa();
+  Products products = Products::automatic;
+};
+
+/// The host's cores as a device. Calls return when their work is done. See `tpkit::Device`.
+class Device {
+ public:
+  static constexpr Memory memory = Memory::host;
+
+  Device() : Device(Options{}) {}
+
+  explicit Device(const Options& options)
+      : options_(options), kernels_(&detail::kernels_for(options.isa)) {
+    detail::require(options.threads >= 1, "a rank needs at least one thread, got ",
+                    options.threads);
+#ifndef _OPENMP
+    options_.threads = 1;
+#endif
+    if (options.products == Products::automatic) {
+      options_.products = options.isa == Isa::portable ? Products::library : Products::built_in;
+    }
+    workers_.threads = options_.threads;
+  }
+
+  /// The options in force, with nothing left automatic.
+  const Options& options() const { return options_; }
+  MemoryStats memory_stats() const { return workers_.pool->stats(); }
+
+  Tensor empty(const Shape& shape, DType dtype = DType::f32) const {
+    return workers_.allocate(shape, dtype);
+  }
+
+  Tensor upload(const Tensor& host, DType dtype) const {
+    Tensor result = empty(host.shape(), dtype);
+    if (host.dims() == 0 || host.empty()) {
+      host_copy(result, host);
+    } else {
+      workers_.split(host.size(0), host.count() / host.size(0),
+                     [&](Range rows) { host_copy(result.slice(0, rows), host.slice(0, rows)); });
+    }
+    return result;
+  }
+
+  Tensor download(const Tensor& tensor) const { return upload(tensor, tensor.dtype()); }
+
+  /// Products widen 16-bit weights as they go, which is exact and halves their memory.
+  static DType weight_dtype(DType stored, DType activations) {
+    return activations == DType::f32 && is_compute_type(stored) ? stored : activations;
+  }
+
+  void transfer(std::span<const Transfer> transfers, Reduction reduction) const {
+    for (const Transfer& transfer : transfers) detail::Mover(transfer, reduction).run(workers_);
+  }
+
+  template <class Kernel>
+  void for_rows(Index rows, Index width, const Kernel& kernel) const {
+    workers_.split(rows, width, [&](Range part) {
+#ifdef __x86_64__
+      if (options_.isa != Isa::portable) return detail::run_rows_avx2(kernel, part);
+#endif
+      detail::run_rows(kernel, part);
+    });
+  }
+
+  void matmul(const Tensor& out, const Matrix& x, const Matrix& weight,
+              const Tensor& bias = {}) const {
+    detail::Product(workers_, *kernels_, out, x, weight, bias)
+        .run(options_.products == Products::library);
+  }
+
+  void attention(const AttentionProblem& problem) const {
+    using detail::ceil_div;
+    const Tensor& q = problem.q;
+    if (q.empty()) return;
+    const Index kv_heads = problem.k.size(2);
+    const Index groups = q.size(0) * kv_heads;
+    const int team = workers_.threads_for(q.count() * ceil_div(problem.k.size(1), 16));
+
+    // As many queries as keep a task's state in the L2 cache, unless that leaves threads idle.
+    constexpr Index most_columns = 512;
+    const Index wanted = std::max(ceil_div(q.size(1) * problem.heads_per_kv, most_columns),
+                                  team == 1 ? 1 : ceil_div(Index{4} * team, groups));
+    const Index block = detail::round_up(ceil_div(q.size(1), wanted), kernels_->panel);
+    const Index blocks = ceil_div(q.size(1), block);
+
+    detail::Workers::run(groups * blocks, team, [&](Index index) {
+      const Index kv_head = index / blocks % kv_heads;
+      const Index first = (blocks - 1 - index % blocks) * block;  // Late causal queries cost most.
+      const Range group = Range{kv_head, kv_head + 1}.scaled(problem.heads_per_kv);
+      const detail::AttentionTask task{
+          problem,
+          index / blocks / kv_heads,
+          kv_head,
+          intersect(group.shifted(-problem.first_in_group), {0, q.size(2)}),
+          {first, std::min(first + block, q.size(1))}};
+      if (task.heads.empty()) return;
+      const Index columns = task.queries.size() * task.heads.size();
+      kernels_->attend(task,
+                       empty({kernels_->attention_scratch(columns, q.size(3))}).data<float>());
+    });
+  }
+
+ private:
+  Options options_;
+  const detail::Kernels* kernels_;
+  detail::Workers workers_;
+};
+
+static_assert(tpkit::Device<Device>);
+
+}  // namespace tpkit::cpu

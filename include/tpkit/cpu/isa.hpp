@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <cstdlib>
+#include <ostream>
+#include <string_view>
+
+#include "tpkit/cpu/simd/avx2.hpp"
+#include "tpkit/cpu/simd/avx512.hpp"
+#include "tpkit/cpu/simd/portable.hpp"
+
+namespace tpkit::cpu {
+
+/// The instruction sets that there are kernels for, each including those before it.
+enum class Isa : std::uint8_t { portable, avx2, avx512 };
+
+inline std::ostream& operator<<(std::ostream& out, Isa isa) {
+  return out << std::array{"portable", "avx2", "avx512"}[static_cast<std::size_t>(isa)];
+}
+
+/// The best that this processor runs.
+inline Isa best_isa() {
+#ifdef __x86_64__
+  // Every processor with AVX2 also converts halves.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return wide ? Isa::avx512 : Isa::avx2;
+  }
+#endif
+  return Isa::portable;
+}
+
+namespace detail {
+
+inline const Kernels& kernels_for(Isa isa) {
+  require(isa <= best_isa(), "this processor cannot run the ", isa, " kernels; its best is ",
+          best_isa());
+#ifdef __x86_64__
+  if (isa == Isa::avx512) return avx512::kernels;
+  if (isa == Isa::avx2) return avx2::kernels;
+#endif
+  return portable::kernels;
+}
+
+}  // namespace detail
+}  // namespace tpkit::cpu

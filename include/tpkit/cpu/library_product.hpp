@@ -1,0 +1,61 @@
+#pragma once
+
+#include <limits>
+
+#include "tpkit/core/base.hpp"
+#include "tpkit/core/error.hpp"
+
+#ifdef TPKIT_HAS_OPENBLAS
+#include <cblas.h>
+#else
+#include <Eigen/Core>
+#endif
+
+// The f32 product of whichever library the build has: OpenBLAS if it was found, else Eigen.
+
+namespace tpkit::cpu::detail {
+
+using namespace tpkit::detail;
+
+struct FloatRows {
+  const float* data;
+  Index rows;
+  Index stride;
+};
+
+#ifdef TPKIT_HAS_OPENBLAS
+
+inline constexpr bool has_blas = true;
+
+/// out [x.rows, weight.rows], contiguous, = x weight^T, on the calling thread alone.
+inline void library_product(float* out, FloatRows x, FloatRows weight, Index depth) {
+  const auto narrow = [](Index size) {
+    require(size <= std::numeric_limits<blasint>::max(), "OpenBLAS cannot take a size of ", size);
+    return static_cast<blasint>(size);
+  };
+  // The ranks' own threads already fill the cores. OpenBLAS has only this process-wide setting.
+  if (openblas_get_parallel() == OPENBLAS_THREAD && openblas_get_num_threads() != 1) {
+    openblas_set_num_threads(1);
+  }
+  cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, narrow(x.rows), narrow(weight.rows),
+              narrow(depth), 1, x.data, narrow(x.stride), weight.data, narrow(weight.stride), 0,
+              out, narrow(weight.rows));
+}
+
+#else
+
+inline constexpr bool has_blas = false;
+
+/// out [x.rows, weight.rows], contiguous, = x weight^T, on the calling thread alone.
+template <class Float>  // A template, so that only its users pay to compile Eigen's product.
+void library_product(Float* out, FloatRows x, FloatRows weight, Index depth) {
+  using RowMajor = Eigen::Matrix<Float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+  using Strided = Eigen::Map<const RowMajor, Eigen::Unaligned, Eigen::OuterStride<>>;
+  Eigen::Map<RowMajor>(out, x.rows, weight.rows).noalias() =
+      Strided(x.data, x.rows, depth, x.stride) *
+      Strided(weight.data, weight.rows, depth, weight.stride).transpose();
+}
+
+#endif
+
+}  // namespace tpkit::cpu::detail

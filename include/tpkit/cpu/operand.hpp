@@ -1,0 +1,101 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "tpkit/quant/matrix.hpp"
+
+namespace tpkit::cpu::detail {
+
+using namespace tpkit::detail;
+
+enum class Format : std::uint8_t { f32, bf16, f16, e4m3, nvfp4 };
+
+inline Format format_of(DType dtype) {
+  require(is_compute_type(dtype), "expected elements of f32, bf16, f16, got ", dtype);
+  return dtype == DType::f32 ? Format::f32 : dtype == DType::bf16 ? Format::bf16 : Format::f16;
+}
+
+/// A matrix of any format, as the vector kernels read it.
+struct Operand {
+  Operand(const std::byte* first, DType dtype, Index row_count, Index column_count, Index stride)
+      : format(format_of(dtype)),
+        data(first),
+        rows(row_count),
+        columns(column_count),
+        row_bytes(stride * size_of(dtype)) {}
+
+  explicit Operand(const Matrix& matrix) {
+    std::visit([this](const auto& held) { describe(held); }, matrix);
+  }
+
+  const std::byte* row(Index index) const { return data + index * row_bytes; }
+
+  /// How many bytes of a row hold `count` columns.
+  Index bytes_for(Index count) const {
+    constexpr std::array<Index, 5> nibbles{8, 4, 4, 2, 1};
+    return count * nibbles[static_cast<std::size_t>(format)] / 2;
+  }
+
+  Format format = Format::f32;
+  const std::byte* data = nullptr;
+  Index rows = 0;
+  Index columns = 0;
+  Index row_bytes = 0;
+  float scale = 1;  // FP8 only; the rest is NVFP4's.
+  const std::uint8_t* scales = nullptr;
+  ScaleIndex scale_index;
+  bool high_first = false;
+  std::vector<float> steps;  // By scale code.
+
+ private:
+  void locate(const Tensor& matrix) {
+    require_dims(matrix, 2, "an operand of a product", "[rows, columns]");
+    require(matrix.memory() == Memory::host, "the CPU cannot multiply tensors in device memory");
+    require(matrix.stride(1) == 1 || matrix.size(1) <= 1,
+            "a product needs contiguous rows, got shape ", matrix.shape(), " with strides ",
+            matrix.strides());
+    data = matrix.address();
+    rows = matrix.size(0);
+    columns = matrix.size(1);
+    row_bytes = matrix.stride(0) * size_of(matrix.dtype());
+  }
+
+  void describe(const Tensor& matrix) {
+    locate(matrix);
+    format = format_of(matrix.dtype());
+  }
+
+  void describe(const Fp8View& matrix) {
+    require_valid(matrix);
+    locate(matrix.codes);
+    format = Format::e4m3;
+    scale = load<float>(matrix.scale.value.address());
+  }
+
+  void describe(const Nvfp4View& matrix) {
+    require_valid(matrix);
+    locate(matrix.codes);
+    format = Format::nvfp4;
+    columns = matrix.columns;
+    scales = reinterpret_cast<const std::uint8_t*>(matrix.scales.address());
+    scale_index = {matrix.scale_layout, matrix.scales.stride(0)};
+    high_first = matrix.nibble_order == NibbleOrder::high_first;
+    const auto global = load<float>(matrix.global_scale.value.address());
+    steps.resize(256);
+    for (std::size_t code = 0; code < steps.size(); ++code) {
+      steps[code] = apply_scale(E4M3::from_bits(static_cast<std::uint8_t>(code)), global,
+                                matrix.global_scale.rule);
+    }
+  }
+};
+
+/// Where a kernel's results go: a matrix of f32, bf16 or f16.
+struct Target {
+  std::byte* data;
+  Format format;
+  Index row_bytes;
+  const float* bias;  // One per column, or null.
+};
+
+}  // namespace tpkit::cpu::detail

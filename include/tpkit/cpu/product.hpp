@@ -1,0 +1,132 @@
+#pragma once
+
+#include <algorithm>
+
+#include "tpkit/cpu/library_product.hpp"
+#include "tpkit/cpu/simd/kernels.hpp"
+#include "tpkit/cpu/workers.hpp"
+
+namespace tpkit::cpu::detail {
+
+/// Cuts out = x weight^T + bias into cache-sized pieces and deals them to the threads. Weights are
+/// decoded a piece at a time, so a whole decoded copy never exists.
+class Product {
+ public:
+  Product(const Workers& workers, const Kernels& kernels, const Tensor& out, const Matrix& x,
+          const Matrix& weight, const Tensor& bias)
+      : workers_(workers),
+        kernels_(kernels),
+        x_(x),
+        weight_(weight),
+        target_{out.address(), format_of(out.dtype()), out.stride(0) * size_of(out.dtype()),
+                bias ? bias.data<float>() : nullptr},
+        team_(workers.threads_for(weight_.rows * weight_.columns * ceil_div(x_.rows, 16))) {
+    require(x_.columns == weight_.columns, "cannot multiply ", x_.columns,
+            " inputs by a weight of shape ", Shape{weight_.rows, weight_.columns});
+    require_shape(out, {x_.rows, weight_.rows}, "a product's output");
+    require(out.stride(1) == 1 || out.size(1) <= 1, "a product's output needs contiguous rows");
+    if (bias) {
+      require_shape(bias, {weight_.rows}, "a product's bias");
+      require(bias.contiguous(), "a product's bias must be contiguous");
+    }
+  }
+
+  void run(bool use_library) const {
+    if (x_.rows == 0 || weight_.rows == 0) return;
+    if (x_.rows <= few_rows || x_.columns == 0) return by_dot_products();
+    const Index block = round_up(ceil_div(x_.rows, ceil_div(x_.rows, token_block)), kernels_.panel);
+    for (Index start = 0; start < x_.rows; start += block) {
+      const Range tokens{start, std::min(start + block, x_.rows)};
+      use_library ? by_library(tokens) : by_tiles(tokens);
+    }
+  }
+
+ private:
+  /// Up to here, decoding the weights again for each row costs less than idle vector lanes.
+  static constexpr Index few_rows = 4;
+  static constexpr Index token_block = 512;
+  static constexpr Index output_block = 480;
+
+  /// Calls `task(outputs)` on blocks of at most `most` outputs, the same number for each thread.
+  void for_output_blocks(Index most, const std::function<void(Range)>& task) const {
+    const Index count = round_up(ceil_div(weight_.rows, most), team_);
+    const Index block = round_up(ceil_div(weight_.rows, count), kernels_.tile_rows);
+    Workers::run(ceil_div(weight_.rows, block), team_, [&](Index index) {
+      task({index * block, std::min((index + 1) * block, weight_.rows)});
+    });
+  }
+
+  /// `rows` of `matrix` as floats: in place if they are already, else decoded into `storage`.
+  FloatRows as_floats(const Operand& matrix, Range rows, Tensor& storage) const {
+    const auto address = reinterpret_cast<std::uintptr_t>(matrix.data);
+    if (matrix.format == Format::f32 && address % alignof(float) == 0 &&
+        matrix.row_bytes >= matrix.bytes_for(matrix.columns)) {
+      return {reinterpret_cast<const float*>(matrix.row(rows.start)), rows.size(),
+              matrix.row_bytes / 4};
+    }
+    storage = workers_.allocate({rows.size(), matrix.columns});
+    auto* decoded = storage.data<float>();
+    for (Index i = 0; i < rows.size(); ++i) {
+      kernels_.decode(matrix, rows.start + i, 0, matrix.columns, decoded + i * matrix.columns);
+    }
+    return {decoded, rows.size(), matrix.columns};
+  }
+
+  void by_dot_products() const {
+    Tensor storage;
+    const FloatRows x = as_floats(x_, {0, x_.rows}, storage);
+    for_output_blocks(weight_.rows, [&](Range outputs) {
+      constexpr Index step =
+          16;  // Few enough weights to stay cached from one row of x to the next.
+      float sums[step];
+      for (Index first = outputs.start; first < outputs.stop; first += step) {
+        const Range some{first, std::min(first + step, outputs.stop)};
+        for (Index row = 0; row < x.rows; ++row) {
+          kernels_.dot_rows(x.data + row * x.stride, weight_, some, sums);
+          kernels_.encode(target_, row, first, some.size(), sums);
+        }
+      }
+    });
+  }
+
+  void by_tiles(Range tokens) const {
+    const Index panels = ceil_div(tokens.size(), kernels_.panel);
+    const Tensor storage = workers_.allocate({panels, kernels_.panel, round_up(x_.columns, 16)});
+    auto* packed = storage.data<float>();
+    Workers::run(panels, team_,
+                 [&](Index index) { kernels_.pack_panel(x_, tokens, index, packed); });
+    for_output_blocks(output_block, [&](Range outputs) {
+      const Tensor scratch =
+          workers_.allocate({panels + 1, kernels_.panel, round_up(outputs.size(), 48)});
+      kernels_.multiply(packed, tokens, weight_, outputs, target_, scratch.data<float>());
+    });
+  }
+
+  void by_library(Range tokens) const {
+    Tensor decoded_x;
+    const FloatRows x = as_floats(x_, tokens, decoded_x);
+    constexpr Index panel_floats = Index{1} << 19;
+    const Index most = weight_.format == Format::f32
+                           ? 4 * output_block
+                           : std::max<Index>(panel_floats / x_.columns, 48);
+    for_output_blocks(most, [&](Range outputs) {
+      Tensor decoded_weight;
+      const Tensor storage = workers_.allocate({tokens.size(), outputs.size()});
+      auto* sums = storage.data<float>();
+      library_product(sums, x, as_floats(weight_, outputs, decoded_weight), x_.columns);
+      for (Index i = 0; i < tokens.size(); ++i) {
+        kernels_.encode(target_, tokens.start + i, outputs.start, outputs.size(),
+                        sums + i * outputs.size());
+      }
+    });
+  }
+
+  const Workers& workers_;
+  const Kernels& kernels_;
+  Operand x_;
+  Operand weight_;
+  Target target_;
+  int team_;
+};
+
+}  // namespace tpkit::cpu::detail

@@ -1,0 +1,158 @@
+#pragma once
+
+#include <span>
+
+#include "tpkit/core/host.hpp"
+#include "tpkit/partition/ranges.hpp"
+
+// NVFP4: E2M1 codes, two to a byte, with an E4M3 scale per 16 columns and one f32 scale overall.
+
+namespace tpkit {
+
+inline constexpr Index nvfp4_block = 16;
+
+/// Which half of a byte holds the even column.
+enum class NibbleOrder : std::uint8_t { low_first, high_first };
+
+/// `tiled` is cuBLASLt's: zero-padded to multiples of 128 x 4, in 512-byte tiles of that shape.
+enum class ScaleLayout : std::uint8_t { row_major, tiled };
+
+enum class ScaleRule : std::uint8_t { multiplies, divides };
+
+/// The scale of a whole tensor. It is a tensor itself, so that a GPU can compute one and use it
+/// without the host waiting.
+struct GlobalScale {
+  Tensor value{};  ///< One f32, beside the codes. Absent if there is no such scale.
+  ScaleRule rule = ScaleRule::multiplies;
+
+  /// A scale in host memory.
+  static GlobalScale of(float value, ScaleRule rule = ScaleRule::multiplies) {
+    return {from_values(std::vector{value}, {}), rule};
+  }
+
+  explicit operator bool() const { return static_cast<bool>(value); }
+};
+
+/// A [rows, columns] matrix over memory that it does not copy. An element is its code times its
+/// block's step, and the step is the block's scale with the global scale applied, in that order.
+struct Nvfp4View {
+  Tensor codes;   ///< u8 [rows, 8 * blocks], with contiguous rows.
+  Tensor scales;  ///< e4m3, of `nvfp4_scale_shape`; with contiguous rows, and contiguous if tiled.
+  GlobalScale global_scale;
+  Index columns = 0;  ///< The last block may be only partly used.
+  NibbleOrder nibble_order = NibbleOrder::low_first;
+  ScaleLayout scale_layout = ScaleLayout::row_major;
+
+  Index rows() const { return codes.size(0); }
+  Index blocks() const { return detail::ceil_div(columns, nvfp4_block); }
+};
+
+constexpr Shape nvfp4_scale_shape(Index rows, Index blocks, ScaleLayout layout) {
+  if (layout == ScaleLayout::row_major) return {rows, blocks};
+  return {detail::round_up(rows, 128), detail::round_up(blocks, 4)};
+}
+
+namespace detail {
+
+/// Finds a block's scale in either layout. Both keep four neighbouring blocks' scales together.
+struct ScaleIndex {
+  ScaleLayout layout = ScaleLayout::row_major;
+  Index stride = 0;  ///< Of the scale tensor's first dimension.
+
+  TPKIT_HOST_DEVICE constexpr Index row_start(Index row) const {
+    if (layout == ScaleLayout::row_major) return row * stride;
+    return row / 128 * 128 * stride + row % 32 * 16 + row % 128 / 32 * 4;
+  }
+
+  TPKIT_HOST_DEVICE constexpr Index in_row(Index block) const {
+    return (block >> 2) * (layout == ScaleLayout::tiled ? 512 : 4) + (block & 3);
+  }
+
+  TPKIT_HOST_DEVICE constexpr Index operator()(Index row, Index block) const {
+    return row_start(row) + in_row(block);
+  }
+};
+
+TPKIT_HOST_DEVICE inline float apply_scale(float value, float scale, ScaleRule rule) {
+  return rule == ScaleRule::multiplies ? value * scale : value / scale;
+}
+
+inline void require_scale(const GlobalScale& scale, std::string_view name) {
+  require(scale && scale.value.count() == 1 && scale.value.dtype() == DType::f32, name,
+          " must be one f32");
+}
+
+inline void require_valid(const Nvfp4View& view) {
+  require_dims(view.codes, 2, "an NVFP4 matrix's codes", "[rows, columns / 2]");
+  require(view.codes.dtype() == DType::u8 && view.scales.dtype() == DType::e4m3,
+          "an NVFP4 matrix needs u8 codes and e4m3 scales, got ", view.codes.dtype(), " and ",
+          view.scales.dtype());
+  require_shape(view.codes, {view.rows(), view.blocks() * nvfp4_block / 2}, "the NVFP4 codes");
+  require_shape(view.scales, nvfp4_scale_shape(view.rows(), view.blocks(), view.scale_layout),
+                "the NVFP4 scales");
+  const bool dense = view.scale_layout == ScaleLayout::tiled
+                         ? view.scales.contiguous()
+                         : view.scales.stride(1) == 1 || view.blocks() <= 1;
+  require(dense && (view.codes.stride(1) == 1 || view.codes.empty()),
+          "NVFP4 codes and scales need contiguous rows, and tiled scales must be contiguous");
+  require_scale(view.global_scale, "an NVFP4 matrix's global scale");
+}
+
+/// Writes the scales of `rows` x `blocks` of `from` into all of `to`, zeroing its padding.
+inline void copy_scales(const Tensor& to, ScaleLayout to_layout, const Tensor& from,
+                        ScaleLayout from_layout, std::span<const Range> rows, Range blocks) {
+  require(to.memory() == Memory::host && from.memory() == Memory::host,
+          "NVFP4 scales are rearranged in host memory; download them first");
+  require_shape(to, nvfp4_scale_shape(total_length(rows), blocks.size(), to_layout), "the scales");
+  require(to.contiguous() && size_of(to.dtype()) == 1 && size_of(from.dtype()) == 1,
+          "scales are single bytes, and are written to contiguous memory");
+  if (to.empty()) return;
+  std::memset(to.address(), 0, to_size(to.bytes()));
+  const ScaleIndex target{to_layout, to.size(1)};
+  const ScaleIndex source{from_layout, from.stride(0)};
+  for_each_range(rows, [&](Range range, Range local) {
+    for (Index i = 0; i < range.size(); ++i) {
+      std::byte* to_row = to.address() + target.row_start(local.start + i);
+      const std::byte* from_row = from.address() + source.row_start(range.start + i);
+      for (Index block = 0; block < blocks.size(); ++block) {
+        to_row[target.in_row(block)] = from_row[source.in_row(blocks.start + block)];
+      }
+    }
+  });
+}
+
+inline Tensor gather_scales(const Tensor& from, ScaleLayout from_layout,
+                            std::span<const Range> rows, Range blocks, ScaleLayout to_layout) {
+  Tensor to =
+      host_tensor(nvfp4_scale_shape(total_length(rows), blocks.size(), to_layout), from.dtype());
+  copy_scales(to, to_layout, from, from_layout, rows, blocks);
+  return to;
+}
+
+}  // namespace detail
+
+/// Writes row-major host `scales` [rows, blocks] into `tiled`, whose padding becomes zero.
+inline void tile_scales(const Tensor& scales, const Tensor& tiled) {
+  detail::require_dims(scales, 2, "the scales", "[rows, blocks]");
+  const Tensor dense = scales.stride(1) == 1 ? scales : host_clone(scales, scales.dtype());
+  detail::copy_scales(tiled, ScaleLayout::tiled, dense, ScaleLayout::row_major,
+                      Ranges{{0, scales.size(0)}}, {0, scales.size(1)});
+}
+
+/// The same into a new host tensor.
+inline Tensor tile_scales(const Tensor& scales) {
+  Tensor tiled = host_tensor(nvfp4_scale_shape(scales.size(0), scales.size(-1), ScaleLayout::tiled),
+                             scales.dtype());
+  tile_scales(scales, tiled);
+  return tiled;
+}
+
+/// The row-major [rows, blocks] scales in contiguous, tiled host memory, as a new tensor.
+inline Tensor untile_scales(const Tensor& tiled, Index rows, Index blocks) {
+  detail::require_shape(tiled, nvfp4_scale_shape(rows, blocks, ScaleLayout::tiled),
+                        "the tiled scales");
+  return detail::gather_scales(tiled.reshape(tiled.shape()), ScaleLayout::tiled, Ranges{{0, rows}},
+                               {0, blocks}, ScaleLayout::row_major);
+}
+
+}  // namespace tpkit
