@@ -30,7 +30,7 @@ constexpr std::size_t to_size(Index value) { return static_cast<std::size_t>(val
 
 /// Subscripts a standard container with a signed index.
 template <class Container>
-constexpr decltype(auto) at(Container& container, Index index) {
+constexpr decltype(auto) at(Container&& container, Index index) {
   return container[to_size(index)];
 }
 

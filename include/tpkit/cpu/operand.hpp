@@ -45,7 +45,7 @@ struct Operand {
   float scale = 1;  // FP8 only; the rest is NVFP4's.
   const std::uint8_t* scales = nullptr;
   ScaleIndex scale_index;
-  bool high_first = false;
+  NibbleOrder nibble_order = NibbleOrder::low_first;
   std::vector<float> steps;  // By scale code.
 
  private:
@@ -80,7 +80,7 @@ struct Operand {
     columns = matrix.columns;
     scales = reinterpret_cast<const std::uint8_t*>(matrix.scales.address());
     scale_index = {matrix.scale_layout, matrix.scales.stride(0)};
-    high_first = matrix.nibble_order == NibbleOrder::high_first;
+    nibble_order = matrix.nibble_order;
     const auto global = load<float>(matrix.global_scale.value.address());
     steps.resize(256);
     for (std::size_t code = 0; code < steps.size(); ++code) {

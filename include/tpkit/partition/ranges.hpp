@@ -135,8 +135,8 @@ inline Ranges subranges(std::span<const Range> ranges, Range window) {
 /// Every index of `ranges`, in order.
 inline std::vector<Index> indices_of(std::span<const Range> ranges) {
   std::vector<Index> indices;
-  indices.reserve(detail::to_size(total_length(ranges)));
   for (const Range range : ranges) {
+    detail::require(range.size() >= 0, "the range ", range, " ends before it starts");
     for (Index index = range.start; index < range.stop; ++index) indices.push_back(index);
   }
   return indices;

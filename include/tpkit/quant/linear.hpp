@@ -21,6 +21,9 @@ struct BasicLinear {
   Index out_features() const { return detail::shape_of(weight)[0]; }
   Index in_features() const { return detail::shape_of(weight)[1]; }
 
+  /// The inputs can be cut at multiples of this.
+  Index input_alignment() const { return detail::column_alignment(weight); }
+
   operator BasicLinear<Matrix>() const
     requires(!std::same_as<Weight, Matrix>)
   {

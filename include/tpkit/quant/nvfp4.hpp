@@ -73,6 +73,12 @@ struct ScaleIndex {
   }
 };
 
+TPKIT_HOST_DEVICE inline std::uint8_t nvfp4_code(const std::uint8_t* row, Index column,
+                                                 NibbleOrder order) {
+  const bool low = (column % 2 == 0) == (order == NibbleOrder::low_first);
+  return static_cast<std::uint8_t>(low ? row[column / 2] & 15 : row[column / 2] >> 4);
+}
+
 TPKIT_HOST_DEVICE inline float apply_scale(float value, float scale, ScaleRule rule) {
   return rule == ScaleRule::multiplies ? value * scale : value / scale;
 }

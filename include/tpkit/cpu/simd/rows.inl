@@ -24,9 +24,8 @@ class RowReader {
     if constexpr (format == Format::f16) return load<Float16>(data_ + 2 * k);
     if constexpr (format == Format::e4m3) return load<E4M3>(data_ + k) * matrix_.scale;
     if constexpr (format == Format::nvfp4) {
-      const auto pair = load<std::uint8_t>(data_ + k / 2);
-      const bool low = (k % 2 == 0) != matrix_.high_first;
-      return E2M1::from_bits(low ? pair & 15 : pair >> 4) * step(k);
+      const auto* codes = reinterpret_cast<const std::uint8_t*>(data_);
+return E2M1::from_bits(nvfp4_code(codes, k, matrix_.nibble_order)) * step(k);
     }
   }
 
@@ -41,7 +40,7 @@ class RowReader {
 inline Ints nibble_shifts(const Operand& matrix) {
   Ints shifts{};
   for (int lane = 0; lane < lanes; ++lane) shifts[lane] = lane % 8 * 4;
-  return shifts ^ (matrix.high_first ? 4 : 0);
+  return shifts ^ (matrix.nibble_order == NibbleOrder::high_first ? 4 : 0);
 }
 
 template <Format format>

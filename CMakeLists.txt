@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.22)
+project(tpkit VERSION 0.0.1 LANGUAGES CXX
+        DESCRIPTION "Transformers of any shape on any number of ranks")
+
+option(TPKIT_BUILD_EXAMPLES "Build the tpkit command and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(TPKIT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(TPKIT_BUILD_BENCHMARKS "Build tpkit_bench" ${PROJECT_IS_TOP_LEVEL})
+option(TPKIT_WITH_MPI "Provide tpkit::mpi if MPI is found" ON)
+option(TPKIT_WITH_OPENBLAS "Use OpenBLAS if it is found" ON)
+option(TPKIT_WITH_OPENMP "Use threads within a rank if OpenMP is found" ON)
+
+include(cmake/Libraries.cmake)
+
+if(TPKIT_BUILD_EXAMPLES OR TPKIT_BUILD_TESTS OR TPKIT_BUILD_BENCHMARKS)
+  include(cmake/Programs.cmake)
+endif()
+if(TPKIT_BUILD_EXAMPLES OR TPKIT_BUILD_TESTS)
+  add_subdirectory(examples)
+endif()
+if(TPKIT_BUILD_BENCHMARKS)
+  add_subdirectory(benchmarks)
+endif()
+if(TPKIT_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

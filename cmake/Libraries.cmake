@@ -1,0 +1,45 @@
+# The header-only targets that users link: tpkit::tpkit and, where MPI is found, tpkit::mpi.
+
+find_package(Threads REQUIRED)
+find_package(Eigen3 3.4 REQUIRED NO_MODULE)
+find_package(nlohmann_json 3.10 REQUIRED)
+
+add_library(tpkit_headers INTERFACE)
+target_include_directories(tpkit_headers INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_compile_features(tpkit_headers INTERFACE cxx_std_20)
+target_link_libraries(tpkit_headers INTERFACE Threads::Threads nlohmann_json::nlohmann_json)
+
+add_library(tpkit_cpu INTERFACE)
+add_library(tpkit::tpkit ALIAS tpkit_cpu)
+target_link_libraries(tpkit_cpu INTERFACE tpkit_headers Eigen3::Eigen)
+# Ranks and their threads already fill the cores.
+target_compile_definitions(tpkit_cpu INTERFACE EIGEN_DONT_PARALLELIZE)
+
+if(TPKIT_WITH_OPENMP)
+  find_package(OpenMP COMPONENTS CXX)
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(tpkit_cpu INTERFACE OpenMP::OpenMP_CXX)
+  endif()
+endif()
+
+if(TPKIT_WITH_OPENBLAS)
+  find_library(TPKIT_OPENBLAS_LIBRARY openblas)
+  find_path(TPKIT_OPENBLAS_INCLUDE_DIR openblas_config.h PATH_SUFFIXES openblas)
+  if(TPKIT_OPENBLAS_LIBRARY AND TPKIT_OPENBLAS_INCLUDE_DIR)
+    message(STATUS "Found OpenBLAS: ${TPKIT_OPENBLAS_LIBRARY}")
+    target_include_directories(tpkit_cpu SYSTEM INTERFACE ${TPKIT_OPENBLAS_INCLUDE_DIR})
+    target_link_libraries(tpkit_cpu INTERFACE ${TPKIT_OPENBLAS_LIBRARY})
+    target_compile_definitions(tpkit_cpu INTERFACE TPKIT_HAS_OPENBLAS)
+  endif()
+endif()
+
+if(TPKIT_WITH_MPI)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI COMPONENTS CXX)
+  if(MPI_CXX_FOUND)
+    add_library(tpkit_mpi INTERFACE)
+    add_library(tpkit::mpi ALIAS tpkit_mpi)
+    target_link_libraries(tpkit_mpi INTERFACE tpkit::tpkit MPI::MPI_CXX)
+    target_compile_definitions(tpkit_mpi INTERFACE TPKIT_HAS_MPI)
+  endif()
+endif()

@@ -1,0 +1,67 @@
+#include <iostream>
+
+#include "commands.hpp"
+#include "terminal.hpp"
+
+namespace cli {
+namespace {
+
+using namespace tpkit;
+
+/// A known model tells the true shapes of padded weights. Any other converts all the same.
+Schema known_shapes(const Checkpoint& checkpoint) {
+  try {
+    if (H3Config::describes(checkpoint)) return H3Config::read(checkpoint).schema();
+    if (LlamaConfig::describes(checkpoint)) return LlamaConfig::read(checkpoint).schema();
+  } catch (const FileError&) {  // NOLINT(bugprone-empty-catch): a variant that tpkit cannot run.
+  }
+  return {};
+}
+
+/// Other tools want a folder with the config beside the weights.
+void complete_folder(const Path& output, const Config& config) {
+  const Path name = output.filename();
+  if (config.empty() ||
+      (name != "model.safetensors" && name != "diffusion_pytorch_model.safetensors"))
+    return;
+  const Path path = output.parent_path() / "config.json";
+  if (std::filesystem::exists(path)) {
+    std::cout << "left " << escaped(path)
+              << " as it was; tpkit reads the config inside the new file\n";
+  } else {
+    config.write(path);
+    std::cout << "wrote " << escaped(path) << '\n';
+  }
+}
+
+}  // namespace
+
+void convert(const ConvertCommand& command) {
+  const Stopwatch watch;
+  const Checkpoint checkpoint(command.input, command.reading);
+  ProgressLine progress("convert", true);
+  Index quantized = 0;
+  ConvertOptions options = command.converting;
+  options.shapes = known_shapes(checkpoint);
+  options.progress = std::ref(progress);
+  options.on_layer = [&](const ConvertedLayer& layer) {
+    if (!layer.error && layer.kept_because.empty()) return;
+    progress.clear();
+    quantized += layer.error ? 1 : 0;
+    std::cout << text(escaped(layer.name), ' ', layer.shape, ": ",
+                      layer.error ? text("relative RMS error ", *layer.error)
+                                  : text("kept (", layer.kept_because, ')'),
+                      '\n')
+              << std::flush;
+  };
+  const Config config = tpkit::convert(cpu::Device(), checkpoint, command.output, options);
+  progress.clear();
+  std::cout << text("wrote ", escaped(command.output), ": ",
+                    std::filesystem::file_size(command.output), " bytes, ", quantized,
+                    " quantised layers",
+                    quantized > 0 ? text(" in the dialect ", options.dialect) : "", ", ",
+                    watch.seconds(), " s\n");
+  complete_folder(command.output, config);
+}
+
+}  // namespace cli

@@ -1,0 +1,167 @@
+#include <iostream>
+
+#include "job.hpp"
+#include "terminal.hpp"
+
+namespace cli {
+namespace {
+
+using namespace tpkit;
+
+constexpr std::uint64_t seed = 1;
+
+Checkpoint built_in_model() {
+  const H3Config config{.hidden = 160,
+                        .heads = 56,
+                        .head_dim = 16,
+                        .ffn = 608,
+                        .layers = 2,
+                        .refiner_layers = 1,
+                        .text_width = 64,
+                        .time_frequencies = 32,
+                        .time_hidden = 64,
+                        .time_width = 48};
+  return Checkpoint(random_weights(config.schema(), seed),
+                    Config::parse(R"({"rope_freq_dim": 2})", "the built-in config"));
+}
+
+/// Hands out the tensors of the input file, and notices those that nobody asked for.
+class InputFile {
+ public:
+  explicit InputFile(const std::string& path)
+      : path_(path), tensors_(read_safetensors(path).tensors) {}
+
+  Tensor optional(const std::string& name) {
+    const auto node = tensors_.extract(name);
+    return node ? node.mapped() : Tensor{};
+  }
+
+  Tensor needed(const std::string& name) {
+    if (!tensors_.contains(name))
+      throw FileError(text(escaped(path_), ": the input ", name, " is missing"));
+    return optional(name);
+  }
+
+  void warn_of_the_rest(std::ostream& warnings) {
+    tensors_.erase("labels");
+    for (const auto& [name, tensor] : tensors_)
+      warnings << "warning: ignoring the unknown input " << escaped(name) << '\n';
+  }
+
+ private:
+  std::string path_;
+  TensorMap tensors_;
+};
+
+H3Job prepare_h3(const RunOptions& options, const Checkpoint& checkpoint, std::ostream& out,
+                 std::ostream& warnings) {
+  if (options.generate) throw InvalidArgument("--generate is for Llama, but this is MiniMax-H3");
+  const H3Config config = H3Config::read(checkpoint);
+  out << "MiniMax-H3" << (options.model.empty() ? " (built in)" : "") << ": " << config.layers
+      << " blocks, width " << config.hidden << ", " << config.heads << " heads of "
+      << config.head_dim << ", MLP " << config.ffn << '\n';
+  if (config.naming == H3Naming::diffusers) {
+    out << "qkv order: none to assume, since q, k and v are stored apart\n";
+  } else if (options.qkv_order == QkvOrder::interleaved) {
+    out << "qkv order: interleaved by head, as in the original release\n";
+  } else {
+    out << "qkv order: stacked, as ComfyUI has it; the original release needs --qkv-order "
+           "original\n";
+  }
+  if (options.input.empty())
+    return {config, H3Inputs::random(config, options.tokens.value_or(257), seed)};
+
+  InputFile file(options.input);
+  const H3Inputs inputs{file.needed("hidden_states"),
+                        file.needed("audio_hidden_states"),
+                        file.needed("encoder_hidden_states"),
+                        file.needed("video_indices"),
+                        file.needed("audio_indices"),
+                        file.needed("text_indices"),
+                        file.needed("timestep"),
+                        file.needed("timestep_indices"),
+                        file.needed("token_tags"),
+                        file.needed("position_ids")};
+  file.warn_of_the_rest(warnings);
+  return {config, inputs};
+}
+
+LlamaJob prepare_llama(const RunOptions& options, const Checkpoint& checkpoint, std::ostream& out,
+                       std::ostream& warnings) {
+  if (options.qkv_order)
+    throw InvalidArgument("--qkv-order is for MiniMax-H3, but this is a Llama");
+  const LlamaConfig config = LlamaConfig::read(checkpoint);
+  out << "Llama: " << config.layers << " blocks, width " << config.hidden << ", " << config.heads
+      << " heads of " << config.head_dim << " over " << config.kv_heads << " KV heads, MLP "
+      << config.intermediate << ", vocabulary " << config.vocabulary << '\n';
+  if (options.input.empty())
+    return {config,
+            {Random(seed).integers({1, options.tokens.value_or(37)}, {0, config.vocabulary})}};
+
+  InputFile file(options.input);
+  const LlamaInputs inputs{file.needed("input_ids"), file.optional("attention_mask"),
+                           file.optional("position_ids")};
+  file.warn_of_the_rest(warnings);
+  return {config, inputs};
+}
+
+Plan make_plan(const RunOptions& options, std::optional<int> processes, Index heads) {
+  if (processes && options.ranks && options.ranks != processes) {
+    throw InvalidArgument(text("--ranks asks for ", *options.ranks,
+                               " threads, but the launcher started ", *processes,
+                               " processes; leave it out"));
+  }
+  const std::optional<int> ranks = processes ? processes : options.ranks;
+  if (!options.mesh) {
+    const int count = ranks.value_or(std::max(static_cast<int>(options.shares.size()), 1));
+    return {MeshShape::automatic(count, heads), options.shares};
+  }
+  const MeshShape mesh = MeshShape::parse(*options.mesh);
+  for (const Axis& axis : mesh.axes()) {
+    if (axis.name != "tp" && axis.name != "sp" && axis.name != "ring") {
+      throw InvalidArgument(
+          text("the mesh has an axis ", escaped(axis.name), "; the axes are tp, sp and ring"));
+    }
+  }
+  if (ranks && ranks != mesh.ranks())
+    throw InvalidArgument(
+        text("the mesh ", mesh, " needs ", mesh.ranks(), " ranks, but there are ", *ranks));
+  if (!processes && mesh.ranks() > max_threads) {
+    throw InvalidArgument(text("the mesh ", mesh, " needs ", mesh.ranks(), " ranks, but at most ",
+                               max_threads, " run as threads"));
+  }
+  return {mesh, options.shares};
+}
+
+}  // namespace
+
+Job prepare(const RunOptions& options, std::optional<int> processes, bool talkative) {
+  const Checkpoint checkpoint =
+      options.model.empty() ? built_in_model() : Checkpoint(options.model, options.reading);
+  if (!options.output.empty() && talkative) {
+    refuse_to_overwrite(options.output, checkpoint.files());
+    refuse_to_overwrite(options.output, {options.input});
+    require_writable(options.output);
+  }
+
+  // Held back until all is known to be well, so that an error stands alone.
+  std::ostringstream out;
+  std::ostringstream warnings;
+  std::variant<H3Job, LlamaJob> model;
+  if (H3Config::describes(checkpoint)) {
+    model = prepare_h3(options, checkpoint, out, warnings);
+  } else if (LlamaConfig::describes(checkpoint) || checkpoint.config().has("model_type")) {
+    model = prepare_llama(options, checkpoint, out, warnings);
+  } else {
+    checkpoint.fail("its tensors are named like neither MiniMax-H3's nor a Llama's");
+  }
+  const Plan plan = make_plan(options, processes,
+                              std::visit([](const auto& job) { return job.config.heads; }, model));
+  if (talkative) {
+    std::cerr << warnings.str();
+    std::cout << out.str() << std::flush;
+  }
+  return {options, checkpoint, model, plan};
+}
+
+}  // namespace cli

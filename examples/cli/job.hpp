@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <variant>
+
+#include "tpkit/models/h3.hpp"
+#include "tpkit/models/llama.hpp"
+
+#include "options.hpp"
+
+namespace cli {
+
+struct H3Job {
+  tpkit::H3Config config;
+  tpkit::H3Inputs inputs;
+};
+
+struct LlamaJob {
+  tpkit::LlamaConfig config;
+  tpkit::LlamaInputs inputs;
+};
+
+/// All that can be read and checked before ranks start to work.
+struct Job {
+  RunOptions options;
+  tpkit::Checkpoint checkpoint;
+  std::variant<H3Job, LlamaJob> model;
+  tpkit::Plan plan;
+};
+
+/// `processes` is how many ranks a launcher started, if one did. Only a `talkative` call prints.
+Job prepare(const RunOptions& options, std::optional<int> processes, bool talkative);
+
+}  // namespace cli

@@ -1,0 +1,148 @@
+#include <map>
+
+#include <CLI/CLI.hpp>
+
+#include "options.hpp"
+
+namespace cli {
+namespace {
+
+using namespace tpkit;
+
+/// An option that takes one of some words.
+template <class Value, class Target>
+CLI::Option* add_choice(CLI::App& app, const std::string& flag, Target& target,
+                        const std::vector<std::pair<std::string, Value>>& choices,
+                        const std::string& help) {
+  std::string words;
+  for (const auto& [word, value] : choices) words += (words.empty() ? "" : "|") + word;
+  const auto store = [=, &target](std::string word) {
+    std::ranges::replace(word, '_', '-');
+    const auto found = std::ranges::find(choices, word, &std::pair<std::string, Value>::first);
+    if (found == choices.end())
+      throw CLI::ValidationError(flag, "expected " + words + ", got " + word);
+    target = found->second;
+  };
+  return app.add_option_function<std::string>(flag, store, help)->type_name(words);
+}
+
+template <class Number>
+CLI::Option* add_count(CLI::App& app, const std::string& flag, std::optional<Number>& target,
+                       Number least, Number most, const std::string& help) {
+  const auto store = [=, &target](const std::string& text) {
+    Number value = 0;
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error != std::errc{} || end != text.data() + text.size() || value < least || value > most) {
+      throw CLI::ValidationError(flag, "expected a whole number from " + std::to_string(least) +
+                                           " to " + std::to_string(most) + ", got " + text);
+    }
+    target = value;
+  };
+  return app.add_option_function<std::string>(flag, store, help)->type_name("N");
+}
+
+std::vector<std::pair<std::string, Dialect>> dialects() {
+  std::vector<std::pair<std::string, Dialect>> choices;
+  for (const std::string_view name : dialect_names)
+    choices.emplace_back(name, static_cast<Dialect>(choices.size()));
+  choices.emplace_back("comfyui", Dialect::comfy);
+  return choices;
+}
+
+void add_reading(CLI::App& app, CheckpointOptions& options) {
+  add_choice(app, "--from-dialect", options.dialect, dialects(),
+             "Who wrote the NVFP4 layers, if the files do not say");
+}
+
+CLI::App* add_run(CLI::App& app, RunOptions& options) {
+  CLI::App& run =
+      *app.add_subcommand("run", "Run a MiniMax-H3 or Llama checkpoint, split over ranks");
+  run.add_option("MODEL", options.model,
+                 "A folder or .safetensors file; without it, a small built-in H3");
+  CLI::Option* input =
+      run.add_option("--input", options.input, "The inputs; without it, seeded ones")
+          ->type_name("FILE");
+  run.add_option("--output", options.output, "Where to write the outputs, as safetensors")
+      ->type_name("FILE");
+  run.add_option("--mesh", options.mesh, "Sizes of the axes tp, sp and ring, such as tp=2,sp=3")
+      ->type_name("AXES");
+  add_count(run, "--ranks", options.ranks, 1, max_threads,
+            "Ranks, as threads; under mpirun they are its processes");
+  run.add_option("--shares", options.shares,
+                 "Each rank's weight, such as 2,1,1, for unequal devices")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->type_name("LIST");
+  add_choice<DType>(run, "--dtype", options.dtype,
+                    {{"f32", DType::f32}, {"bf16", DType::bf16}, {"f16", DType::f16}},
+                    "The activations' type; f32 by default");
+  add_count<Index>(run, "--tokens", options.tokens, 1, Config::max_size,
+                   "How many tokens the seeded inputs have")
+      ->excludes(input);
+  add_count<Index>(run, "--generate", options.generate, 0, Config::max_size,
+                   "Llama: also generate so many tokens, greedily");
+  run.add_flag("--check", options.check, "Also run on one rank, and fail if the answers differ");
+  add_choice<QkvOrder>(run, "--qkv-order", options.qkv_order,
+                       {{"comfy", QkvOrder::stacked},
+                        {"original", QkvOrder::interleaved},
+                        {"stacked", QkvOrder::stacked},
+                        {"interleaved", QkvOrder::interleaved}},
+                       "H3: the rows of qkv_proj, stacked as ComfyUI has them (the default) or "
+                       "interleaved by head as in the original release");
+  add_reading(run, options.reading);
+  add_choice<Activations>(
+      run, "--activations", options.reading.activations,
+      {{"as-stored", Activations::as_stored},
+       {"full", Activations::full},
+       {"quantized", Activations::quantized}},
+      "Whether quantised layers also quantise their input; by default as the checkpoint says");
+  return &run;
+}
+
+CLI::App* add_convert(CLI::App& app, ConvertCommand& command) {
+  CLI::App& convert =
+      *app.add_subcommand("convert", "Quantise or dequantise a checkpoint of any model");
+  ConvertOptions& options = command.converting;
+  convert.add_option("IN", command.input, "A folder or .safetensors file")->required();
+  convert.add_option("OUT", command.output, "The .safetensors file to write")->required();
+  add_choice<WeightFormat>(convert, "--to", options.to,
+                           {{"nvfp4", WeightFormat::nvfp4},
+                            {"fp8", WeightFormat::fp8},
+                            {"bf16", WeightFormat::bf16},
+                            {"f32", WeightFormat::f32}},
+                           "The weights' new format")
+      ->required();
+  add_choice(convert, "--dialect", options.dialect, dialects(),
+             "Whose conventions to write; comfy by default");
+  convert
+      .add_option("--keep", options.keep,
+                  "Also leave unquantised the layers whose name contains one of these")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->type_name("LIST");
+  add_reading(convert, command.reading);
+  return &convert;
+}
+
+}  // namespace
+
+Arguments parse_arguments(int argc, char** argv) {
+  CLI::App app("Splits transformers over any number of ranks.", "tpkit");
+  app.require_subcommand(0, 1);
+  RunOptions run;
+  ConvertCommand convert;
+  const CLI::App* run_app = add_run(app, run);
+  const CLI::App* convert_app = add_convert(app, convert);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success&) {
+    return {.run = {}, .convert = {}, .help = app.help()};
+  } catch (const CLI::ParseError& error) {
+    throw InvalidArgument(std::string(error.what()) + " (see --help)");
+  }
+  if (run_app->parsed()) return {run, {}, {}};
+  if (convert_app->parsed()) return {{}, convert, {}};
+  throw InvalidArgument("name a command: run or convert (see --help)");
+}
+
+}  // namespace cli

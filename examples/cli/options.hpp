@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tpkit/io/checkpoint.hpp"
+#include "tpkit/io/convert.hpp"
+#include "tpkit/models/h3.hpp"
+
+namespace cli {
+
+inline constexpr int max_threads = 4096;
+
+struct RunOptions {
+  std::string model;
+  std::string input;
+  std::string output;
+  std::optional<std::string> mesh;
+  std::vector<double> shares;
+  std::optional<int> ranks;
+  std::optional<tpkit::DType> dtype;
+  std::optional<tpkit::Index> tokens;
+  std::optional<tpkit::Index> generate;
+  std::optional<tpkit::QkvOrder> qkv_order;
+  tpkit::CheckpointOptions reading;
+  bool check = false;
+};
+
+struct ConvertCommand {
+  std::string input;
+  std::string output;
+  tpkit::CheckpointOptions reading;
+  tpkit::ConvertOptions converting;
+};
+
+struct Arguments {
+  std::optional<RunOptions> run;
+  std::optional<ConvertCommand> convert;
+  std::string help;  ///< If neither is set.
+};
+
+/// Throws tpkit::InvalidArgument.
+Arguments parse_arguments(int argc, char** argv);
+
+}  // namespace cli

@@ -1,0 +1,146 @@
+#pragma once
+
+#include <functional>
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "tpkit/testing/parity.hpp"
+
+#include "job.hpp"
+#include "terminal.hpp"
+
+namespace cli {
+
+/// `tpkit run` on one rank, for any communicator and device.
+template <tpkit::Communicator Comm>
+class Runner {
+ public:
+  /// `dtype` is the device's default.
+  Runner(const Comm& world, const Job& job, tpkit::DType dtype)
+      : world_(world), job_(job), dtype_(job.options.dtype.value_or(dtype)) {}
+
+  void run() const {
+    const tpkit::TensorMap outputs = run_on(Mesh(world_, job_.plan), world_.rank() == 0);
+    const Comm alone = world_.split(world_.rank(), 0);
+    if (world_.rank() != 0) return;
+    if (!job_.options.output.empty()) tpkit::write_safetensors(job_.options.output, outputs);
+    if (job_.options.check) check(outputs, run_on(Mesh(alone, tpkit::Plan()), false));
+  }
+
+ private:
+  using Mesh = tpkit::Mesh<Comm>;
+  using Index = tpkit::Index;
+
+  /// Runs one stage with a progress line, and says how long the slowest rank took.
+  auto stage(const Mesh& mesh, const std::string& label, bool report, auto work) const {
+    const Stopwatch watch;
+    ProgressLine progress(label, world_.rank() == 0);
+    auto result = work(std::ref(progress));
+    tpkit::barrier(mesh.world());
+    progress.clear();
+    if (report) std::cout << text(label, ": ", watch.seconds(), " s\n") << std::flush;
+    return result;
+  }
+
+  tpkit::TensorMap run_on(const Mesh& mesh, bool report) const {
+    return std::visit([&](const auto& model) { return run_model(mesh, model, report); },
+                      job_.model);
+  }
+
+  tpkit::TensorMap run_model(const Mesh& mesh, const H3Job& job, bool report) const {
+    const auto model = stage(mesh, "load", report, [&](const tpkit::Progress& progress) {
+      const tpkit::QkvOrder order = job_.options.qkv_order.value_or(tpkit::QkvOrder::stacked);
+      return tpkit::H3(mesh, job_.checkpoint, job.config, {dtype_, order, progress});
+    });
+    print_shares(mesh, model, job.inputs.token_tags.count(), report);
+    return stage(mesh, "forward", report, [&](const tpkit::Progress& progress) {
+      const tpkit::H3Outputs outputs = model.forward(job.inputs, progress);
+      return tpkit::TensorMap{{"sample", mesh.device().download(outputs.video)},
+                              {"audio_sample", mesh.device().download(outputs.audio)}};
+    });
+  }
+
+  tpkit::TensorMap run_model(const Mesh& mesh, const LlamaJob& job, bool report) const {
+    const auto model = stage(mesh, "load", report, [&](const tpkit::Progress& progress) {
+      return tpkit::Llama(mesh, job_.checkpoint, job.config, {dtype_, progress});
+    });
+    print_shares(mesh, model, job.inputs.input_ids.dims() == 2 ? job.inputs.input_ids.size(1) : 0,
+                 report);
+    tpkit::TensorMap outputs;
+    outputs["logits"] = stage(mesh, "forward", report, [&](const tpkit::Progress& progress) {
+      return mesh.device().download(model.forward(job.inputs, progress));
+    });
+    if (const std::optional<Index> count = job_.options.generate) {
+      const tpkit::Tensor& ids = outputs["greedy"] =
+          stage(mesh, "generate", report, [&](const tpkit::Progress& progress) {
+            return model.generate(job.inputs, *count, progress);
+          });
+      for (Index row = 0; report && row < ids.size(0); ++row) {
+        std::cout << "greedy:";
+        for (const Index id : tpkit::to_values<Index>(ids.select(0, row))) std::cout << ' ' << id;
+        std::cout << '\n';
+      }
+    }
+    return outputs;
+  }
+
+  /// Asks each rank what it really holds.
+  void print_shares(const Mesh& mesh, const auto& model, Index tokens, bool report) const {
+    const tpkit::HeadShare heads = model.blocks()[0].attention().heads();
+    const tpkit::Range features = model.blocks()[0].mlp().features();
+    const std::vector<Index> mine{tpkit::total_length(model.token_share(tokens).own),
+                                  heads.query.start,
+                                  heads.query.stop,
+                                  heads.kv().start,
+                                  heads.kv().stop,
+                                  features.start,
+                                  features.stop};
+    const tpkit::Tensor row = tpkit::upload(mesh.device(), tpkit::from_values(mine).with_batch());
+    const tpkit::Tensor all =
+        mesh.device().download(tpkit::all_gather_along_dim(mesh.world(), row, 0));
+    if (!report) return;
+    const auto share = [](Index start, Index stop) {
+      return start == stop ? "0" : text(stop - start, ' ', tpkit::Range{start, stop});
+    };
+    std::vector<std::vector<std::string>> table{
+        {"rank", "tokens", "heads", "KV heads", "MLP features"}};
+    for (Index rank = 0; rank < all.size(0); ++rank) {
+      const std::vector<Index> got = tpkit::to_values<Index>(all.select(0, rank));
+      table.push_back({text(rank), text(got[0]), share(got[1], got[2]), share(got[3], got[4]),
+                       share(got[5], got[6])});
+    }
+    std::cout << text(tokens, " tokens in ", dtype_, " on ", all.size(0),
+                      all.size(0) == 1 ? " rank" : " ranks", ", mesh ", mesh.plan().mesh(), ":\n");
+    print_table(std::cout, table);
+    std::cout.flush();
+  }
+
+  void check(const tpkit::TensorMap& outputs, const tpkit::TensorMap& expected) const {
+    const double allowed = dtype_ == tpkit::DType::f32 ? 1e-4 : 5e-2;
+    for (const auto& [name, got] : outputs) {
+      if (name == "greedy") continue;
+      const tpkit::Comparison result =
+          tpkit::compare(got, expected.at(name), {.of_largest = allowed});
+      std::cout << text("check ", name, ": ", result, '\n');
+      if (!result)
+        throw tpkit::ParityError(
+            text(name, " differs from one rank's by more than ", allowed, " of its largest value"));
+    }
+    if (outputs.contains("greedy")) {
+      const Index differing = tpkit::compare(outputs.at("greedy"), expected.at("greedy")).outliers;
+      std::cout << text("check greedy: ", differing, " of ", outputs.at("greedy").count(),
+                        " ids differ\n");
+      // In 16 bits a near tie may fall either way, and every later id follows from it.
+      if (differing > 0 && dtype_ == tpkit::DType::f32)
+        throw tpkit::ParityError("greedy differs from one rank's");
+    }
+    std::cout << "check passed: the same answer as one rank\n";
+  }
+
+  const Comm& world_;
+  const Job& job_;
+  tpkit::DType dtype_;
+};
+
+}  // namespace cli

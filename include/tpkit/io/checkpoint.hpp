@@ -1,0 +1,215 @@
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "tpkit/io/safetensors.hpp"
+#include "tpkit/quant/dialect.hpp"
+
+namespace tpkit {
+
+/// Whether a quantised layer also quantises its input (W4A4, W8A8) or not (weight-only).
+enum class Activations : std::uint8_t { as_stored, full, quantized };
+
+/// How to read quantised layers.
+struct CheckpointOptions {
+  std::optional<Dialect> dialect{};  ///< For layers whose dialect the files do not tell.
+  Activations activations = Activations::as_stored;
+};
+
+namespace detail {
+
+// Keys of the metadata that tpkit adds to the checkpoints it writes.
+inline constexpr const char* version_key = "tpkit.format_version";
+inline constexpr const char* config_key = "tpkit.config";
+inline constexpr const char* dialect_key = "tpkit.dialect";
+inline constexpr const char* shapes_key = "tpkit.shapes";
+inline constexpr const char* format_version = "1";
+
+/// Also true of a broken link, which should be reported rather than passed over.
+inline bool is_present(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+}
+
+inline bool is_folder(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_directory(path, ignored);
+}
+
+/// The safetensors file or index that holds the weights in `folder`.
+inline Path find_weights(const Path& folder) {
+  for (const char* stem : {"model", "diffusion_pytorch_model"}) {
+    for (const char* ending : {".safetensors", ".safetensors.index.json"}) {
+      if (Path path = folder / concat(stem, ending); is_present(path)) return path;
+    }
+  }
+  std::error_code error;
+  std::set<std::string> names;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, error))
+    names.insert(entry.path().filename());
+  if (error) fail_in(folder.native(), "cannot list it: ", error.message());
+  const auto ending_in = [&](std::string_view ending) {
+    std::vector<std::string> found;
+    for (const std::string& name : names) {
+      if (name.ends_with(ending) && !name.starts_with('.')) found.push_back(name);
+    }
+    return found;
+  };
+  for (const char* ending : {".safetensors.index.json", ".safetensors"}) {
+    const std::vector<std::string> found = ending_in(ending);
+    if (found.size() == 1) return folder / found[0];
+    if (found.size() > 1)
+      fail_in(folder.native(), "it holds ", join(found), " and no index of them; name one file");
+  }
+  if (is_folder(folder / "transformer"))
+    return find_weights(folder / "transformer");  // A diffusers pipeline.
+  for (const char* ending : {".bin", ".pt", ".pth", ".ckpt"}) {
+    const std::vector<std::string> found = ending_in(ending);
+    if (!found.empty())
+      fail_in(folder.native(), found[0], " is a pickle; save the model as safetensors");
+  }
+  fail_in(folder.native(), "it holds no .safetensors file");
+}
+
+}  // namespace detail
+
+/// A model's tensors and settings. Opening one maps its files and reads their headers; a layer that
+/// is built from it then copies only its own slice. Tensors outlive the checkpoint.
+class Checkpoint {
+ public:
+  /// `path` is a safetensors file, an index of shards, or a folder that holds either.
+  explicit Checkpoint(const Path& path, const CheckpointOptions& options = {}) : options_(options) {
+    const Path weights = detail::is_folder(path) ? detail::find_weights(path) : path;
+    name_ = weights.native();
+    if (name_.ends_with(".index.json")) {
+      read_shards(weights);
+    } else {
+      Safetensors file = read_safetensors(weights);
+      tensors_ = std::move(file.tensors);
+      metadata_ = std::move(file.metadata);
+      files_.push_back(weights);
+    }
+
+    if (const auto version = metadata_.find(detail::version_key); version == metadata_.end()) {
+      config_ = read_beside(weights, "config.json");
+      quantization_file_ = read_beside(weights, "hf_quant_config.json");
+    } else if (version->second == detail::format_version) {
+      // A converted file carries its own config; one that lies beside it may be another model's.
+      config_ = json_metadata(detail::config_key);
+    } else {
+      fail("format version ", version->second, " is newer than this release of tpkit reads");
+    }
+    header_ = {json_metadata("quantization_config"),
+               json_metadata("_quantization_metadata").section("layers"),
+               json_metadata(detail::shapes_key)};
+  }
+
+  /// Tensors that are already in host memory.
+  explicit Checkpoint(TensorMap tensors, Config config = {}, const CheckpointOptions& options = {})
+      : name_("the checkpoint"),
+        options_(options),
+        tensors_(std::move(tensors)),
+        config_(std::move(config)) {}
+
+  const TensorMap& tensors() const { return tensors_; }
+  const Metadata& metadata() const { return metadata_; }
+  const Config& config() const { return config_; }
+  const CheckpointOptions& options() const { return options_; }
+
+  /// Every file that was read.
+  const std::vector<Path>& files() const { return files_; }
+
+  bool contains(std::string_view name) const { return tensors_.contains(name); }
+
+  /// An absent tensor if there is none of that name.
+  Tensor find(std::string_view name) const {
+    const auto found = tensors_.find(name);
+    return found == tensors_.end() ? Tensor{} : found->second;
+  }
+
+  /// Throws a FileError if it is missing.
+  Tensor tensor(std::string_view name) const {
+    if (!contains(name)) fail("tensor ", name, " is missing");
+    return find(name);
+  }
+
+  /// Throws a FileError unless it is there, in an unquantised float type and of that shape.
+  Tensor floats(std::string_view name, const Shape& shape) const {
+    Tensor found = tensor(name);
+    if (found.shape() != shape)
+      fail("tensor ", name, " has shape ", found.shape(), ", but the model needs ", shape);
+    if (is_integer(found.dtype()) || contains(detail::concat(name, "_scale"))) {
+      fail("tensor ", name, " is quantised or mistyped (", found.dtype(),
+           "), but the model needs plain floats");
+    }
+    return found;
+  }
+
+  /// Throws a FileError that names the checkpoint.
+  template <class... Parts>
+  [[noreturn]] void fail(const Parts&... parts) const {
+    detail::fail_in(name_, parts...);
+  }
+
+  /// What the safetensors header says about quantisation, parsed once.
+  struct Header {
+    Config quantization;
+    Config layers;
+    Config shapes;
+  };
+  const Header& header() const { return header_; }
+
+  /// The content of hf_quant_config.json, if there is one.
+  const Config& quantization_file() const { return quantization_file_; }
+
+ private:
+  void read_shards(const Path& index) {
+    const Config map = Config::read(index).section("weight_map");
+    if (map.empty()) fail("it has no weight_map");
+    files_.push_back(index);
+    std::map<std::string, TensorMap> shards;
+    for (auto item = map.json().begin(); item != map.json().end(); ++item) {
+      const Path shard = map.text(item.key()).value_or("");
+      if (shard.empty() || shard.is_absolute() || std::ranges::count(shard, Path("..")) > 0) {
+        map.refuse(item.key(), "a shard must be inside the index's folder");
+      }
+      if (!shards.contains(shard)) {
+        Safetensors file = read_safetensors(files_.emplace_back(index.parent_path() / shard));
+        shards[shard] = std::move(file.tensors);
+        metadata_.merge(file.metadata);
+      }
+      auto tensor = shards[shard].extract(item.key());
+      if (!tensor) fail("tensor ", item.key(), " is missing from its shard ", shard.native());
+      tensors_.insert(std::move(tensor));
+    }
+  }
+
+  Config read_beside(const Path& weights, const char* name) {
+    const Path path = weights.parent_path() / name;
+    return detail::is_present(path) ? Config::read(files_.emplace_back(path)) : Config{};
+  }
+
+  Config json_metadata(std::string_view key) const {
+    const auto found = metadata_.find(key);
+    return found == metadata_.end()
+               ? Config{}
+               : Config::parse(found->second, detail::concat(name_, ", metadata ", key));
+  }
+
+  std::string name_;
+  CheckpointOptions options_;
+  TensorMap tensors_;
+  Metadata metadata_;
+  Config config_;
+  Config quantization_file_;
+  Header header_;
+  std::vector<Path> files_;
+};
+
+}  // namespace tpkit

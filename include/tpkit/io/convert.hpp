@@ -1,0 +1,257 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "tpkit/io/write_linear.hpp"
+#include "tpkit/quant/quantize.hpp"
+
+namespace tpkit {
+
+/// What `convert` did with one layer.
+struct ConvertedLayer {
+  std::string name;
+  Shape shape;
+  std::optional<double> error;  ///< If it was quantised: the weight's relative RMS error.
+  std::string kept_because;     ///< If it was not although the target is a quantised format.
+};
+
+struct ConvertOptions {
+  WeightFormat to = WeightFormat::nvfp4;
+  Dialect dialect = Dialect::comfy;
+  /// Layers to leave unquantised: those whose name contains one of these, besides `is_sensitive`.
+  std::vector<std::string> keep{};
+  /// The true shapes of weights, by tensor name, for files that pad them without saying so.
+  std::map<std::string, Shape, std::less<>> shapes{};
+  std::function<void(const ConvertedLayer&)> on_layer{};
+  std::function<void(Index done, Index total)> progress{};  ///< In tensors and layers.
+};
+
+/// Whether a layer's name marks it as one that quantising harms most and shrinks least: embeddings
+/// and other inputs, norms, modulation, routers and output heads.
+inline bool is_sensitive(std::string_view layer) {
+  constexpr std::array parts{"embed",         "norm",       "adaln",      "modulation",
+                             "time_",         "head",       "patch_proj", "condition_proj",
+                             "token_refiner", "final_layer"};
+  constexpr std::array leaves{"proj_in", "proj_out", "audio_proj_in", "audio_proj_out", "wte",
+                              "wpe",     "gate",     "router",        "classifier",     "shared"};
+  const std::string_view leaf = layer.substr(layer.rfind('.') + 1);
+  return std::ranges::count(leaves, leaf) > 0 || std::ranges::any_of(parts, [&](const char* part) {
+           return layer.find(part) != std::string_view::npos;
+         });
+}
+
+namespace detail {
+
+template <Device D>
+class Converter {
+ public:
+  Converter(const D& device, const Checkpoint& checkpoint, const ConvertOptions& options)
+      : device_(device),
+        checkpoint_(checkpoint),
+        options_(options),
+        others_(checkpoint.tensors()),
+        encoder_(options.dialect) {
+    for (const auto& [name, tensor] : checkpoint.tensors()) {
+      const std::size_t dot = name.rfind('.');
+      const bool is_weight = name.ends_with(".weight") || name.ends_with(".weight_packed");
+      if (is_weight && tensor.dims() == 2) plan_layer(name.substr(0, dot));
+    }
+    for (const auto& [name, tensor] : others_)
+      specs_[name] = {plain_dtype(tensor.dtype()), tensor.shape()};
+  }
+
+  Config write(const Path& path) {
+    const Config config = encoder_.config(checkpoint_.config());
+    SafetensorsWriter writer(path, specs_, encoder_.metadata(checkpoint_.metadata(), config));
+    Index done = 0;
+    const auto step = [&] {
+      if (options_.progress) options_.progress(++done, std::ssize(layers_) + std::ssize(others_));
+    };
+    for (const Layer& layer : layers_) {
+      ConvertedLayer report{layer.name, shape_of(layer.source.weight), {}, layer.kept_because};
+      for (const auto& [name, tensor] : encoder_.tensors(layer.name, converted(layer, report)))
+        writer.write(name, tensor);
+      if (options_.on_layer) options_.on_layer(report);
+      step();
+    }
+    for (const auto& [name, tensor] : others_) {
+      const DType dtype = specs_.at(name).dtype;
+      writer.write(name, dtype == tensor.dtype() ? tensor : host_clone(tensor, dtype));
+      step();
+    }
+    writer.commit();
+    return config;
+  }
+
+ private:
+  struct Layer {
+    std::string name;
+    Linear source;
+    WeightFormat format;  // A plain format if it is kept.
+    DType dtype;          // Of a plain weight.
+    std::string kept_because;
+  };
+
+  bool quantizing() const {
+    return options_.to == WeightFormat::nvfp4 || options_.to == WeightFormat::fp8;
+  }
+
+  /// The type in which a tensor that is not quantised is written.
+  DType plain_dtype(DType stored) const {
+    if (quantizing() || is_integer(stored)) return stored;
+    return options_.to == WeightFormat::bf16 ? DType::bf16 : DType::f32;
+  }
+
+  std::string reason_to_keep(const std::string& name, const Linear& source) const {
+    const auto in_name = [&](const std::string& part) {
+      return name.find(part) != std::string::npos;
+    };
+    if (std::ranges::any_of(options_.keep, in_name)) return "asked for";
+    if (is_sensitive(name) && std::holds_alternative<Tensor>(source.weight)) return "sensitive";
+    if (shape_of(source.weight).count() == 0) return "empty";
+    const bool ragged =
+        options_.to == WeightFormat::nvfp4 && source.in_features() % nvfp4_block != 0;
+    return ragged && options_.dialect != Dialect::comfy ? "its inputs are no multiple of 16" : "";
+  }
+
+  void plan_layer(const std::string& name) {
+    const Tensor weight = checkpoint_.find(name + ".weight");
+    const Tensor bias = checkpoint_.find(name + ".bias");
+    const bool plain =
+        weight && size_of(weight.dtype()) > 1 && !checkpoint_.contains(name + ".weight_scale");
+    // Not a linear as we know them: a table of integers, or GPT-2's transposed Conv1D.
+    if (plain && (is_integer(weight.dtype()) || (bias && bias.shape() != Shape{weight.size(0)})))
+      return;
+    const auto shape = options_.shapes.find(name + ".weight");
+    Layer layer{
+        name,
+        read_linear(checkpoint_, name,
+                    shape == options_.shapes.end() ? std::nullopt : std::optional(shape->second)),
+        options_.to,
+        plain_dtype(plain ? weight.dtype() : DType::f32),
+        {}};
+    if (quantizing()) layer.kept_because = reason_to_keep(name, layer.source);
+    if (!layer.kept_because.empty()) layer.format = WeightFormat::f32;
+    if (layer.format != format_of(layer.source.weight)) {  // A calibration is for one format.
+      layer.source.input_scale = {};
+      layer.source.full_precision_matrix_mult = true;
+    }
+    for (const char* suffix : weight_suffixes) others_.erase(name + '.' + suffix);
+    specs_.merge(encoder_.announce(name, layer.source, layer.format, layer.dtype));
+    layers_.push_back(std::move(layer));
+  }
+
+  /// The weight on the device, in a type that kernels take.
+  Tensor decoded(const Matrix& weight) const {
+    if (const auto* dense = std::get_if<Tensor>(&weight)) {
+      return upload(device_, *dense, is_compute_type(dense->dtype()) ? dense->dtype() : DType::f32);
+    }
+    const Matrix packed = upload_matrix(device_, weight, DType::f32);
+    if (const auto* fp8 = std::get_if<Fp8View>(&packed)) return dequantize(device_, *fp8);
+    return dequantize(device_, std::get<Nvfp4View>(packed));
+  }
+
+  /// Engines that fuse q, k and v, or gate and up, need one global scale for them.
+  static std::string fusion_group(std::string name) {
+    for (const std::string_view part : {"k_proj", "v_proj", "up_proj"}) {
+      if (name.ends_with(part))
+        return name.replace(name.size() - part.size(), part.size(),
+                            part[0] == 'u' ? "gate_proj" : "q_proj");
+    }
+    return name;
+  }
+
+  float largest_of(const Tensor& weight) const {
+    return to_values<float>(device_.download(amax(device_, weight)))[0];
+  }
+
+  Tensor shared_amax(const Layer& layer, const Tensor& weight) {
+    const std::string group = fusion_group(layer.name);
+    const auto [known, is_new] = group_amax_.try_emplace(group, largest_of(weight));
+    for (const Layer& other : layers_) {
+      if (is_new && other.name != layer.name && other.format == layer.format &&
+          fusion_group(other.name) == group) {
+        known->second = std::max(known->second, largest_of(decoded(other.source.weight)));
+      }
+    }
+    return upload(device_, from_values(std::vector{known->second}, {}));
+  }
+
+  Linear converted(const Layer& layer, ConvertedLayer& report) {
+    Linear result = layer.source;
+    const bool quantized = layer.format == WeightFormat::nvfp4 || layer.format == WeightFormat::fp8;
+    if (!quantized) {
+      const auto* dense = std::get_if<Tensor>(&layer.source.weight);
+      const Tensor values = dense ? *dense : device_.download(decoded(layer.source.weight));
+      result.weight = values.dtype() == layer.dtype ? values : host_clone(values, layer.dtype);
+    } else if (layer.format == format_of(layer.source.weight)) {
+      report.error = 0;  // Only rearranged.
+    } else {
+      const Tensor weight = decoded(layer.source.weight);
+      result.weight = quantize(weight, shared_amax(layer, weight), layer.format);
+      report.error =
+          relative_error(device_.download(decoded(result.weight)), device_.download(weight));
+      if (!std::isfinite(*report.error))
+        checkpoint_.fail("layer ", layer.name, ": its weight is not all finite");
+    }
+    return result;
+  }
+
+  Matrix quantize(const Tensor& weight, const Tensor& largest, WeightFormat format) const {
+    if (format == WeightFormat::fp8) {
+      const Fp8View view = quantize_fp8(device_, weight, fp8_scale(device_, largest));
+      return Fp8View{device_.download(view.codes), {device_.download(view.scale.value)}};
+    }
+    const GlobalScale scale =
+        nvfp4_global_scale(device_, largest, options_.dialect, weight.dtype());
+    Nvfp4View view = quantize_nvfp4(device_, weight, scale, options_.dialect);
+    for (Tensor* part : {&view.codes, &view.scales, &view.global_scale.value})
+      *part = device_.download(*part);
+    return view;
+  }
+
+  static double relative_error(const Tensor& got, const Tensor& want) {
+    double wrong = 0;
+    double total = 0;
+    for (Index row = 0; row < want.size(0); ++row) {
+      const std::vector<double> a = to_values<double>(got.select(0, row));
+      const std::vector<double> b = to_values<double>(want.select(0, row));
+      for (std::size_t i = 0; i < a.size(); ++i) {
+        wrong += (a[i] - b[i]) * (a[i] - b[i]);
+        total += b[i] * b[i];
+      }
+    }
+    return wrong == 0 ? 0 : std::sqrt(wrong / total);
+  }
+
+  const D& device_;
+  const Checkpoint& checkpoint_;
+  const ConvertOptions& options_;
+  TensorMap others_;  // Tensors that are not part of a linear's weight.
+  LinearEncoder encoder_;
+  std::vector<Layer> layers_;
+  TensorSpecs specs_;
+  std::map<std::string, float> group_amax_;
+};
+
+}  // namespace detail
+
+/// Rewrites a checkpoint of any model as one safetensors file, holding one layer in memory at a
+/// time. Layers that are already in the target format are rearranged, never requantised; newly
+/// quantised ones are weight-only. The file appears whole or not at all, and carries the model's
+/// config, which is also returned.
+template <Device D>
+Config convert(const D& device, const Checkpoint& checkpoint, const Path& output,
+               const ConvertOptions& options) {
+  refuse_to_overwrite(output, checkpoint.files());
+  return detail::Converter<D>(device, checkpoint, options).write(output);
+}
+
+}  // namespace tpkit

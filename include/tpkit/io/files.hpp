@@ -1,0 +1,129 @@
+#pragma once
+
+#include <cerrno>
+#include <cstdio>
+#include <filesystem>
+#include <memory>
+#include <random>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "tpkit/core/base.hpp"
+#include "tpkit/core/error.hpp"
+
+namespace tpkit {
+
+using Path = std::filesystem::path;
+
+namespace detail {
+
+/// Throws a FileError that starts with the file's name. Names inside it may come from the file.
+template <class... Parts>
+[[noreturn]] void fail_in(std::string_view file, const Parts&... parts) {
+  throw FileError(printable(concat(file, ": ", parts...)));
+}
+
+[[noreturn]] inline void fail_with_errno(const Path& path, std::string_view action) {
+  const int error = errno;
+  fail_in(path.native(), "cannot ", action, ": ", std::generic_category().message(error));
+}
+
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() {
+    if (number_ >= 0) close(number_);
+  }
+
+  int get() const { return number_; }
+
+ private:
+  int number_;
+};
+
+/// A whole file, mapped for reading. Pages are read when touched, and shared between ranks.
+struct MappedFile {
+  explicit MappedFile(const Path& path) {
+    // Without O_NONBLOCK, opening a pipe would wait for a writer.
+    const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    struct stat status{};
+    if (file.get() < 0 || fstat(file.get(), &status) != 0) fail_with_errno(path, "open it");
+    if (!S_ISREG(status.st_mode)) fail_in(path.native(), "not a regular file");
+    const std::size_t size = to_size(status.st_size);
+    if (size == 0) return;
+    void* start = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
+    if (start == MAP_FAILED) fail_with_errno(path, "map it");
+    owner = std::shared_ptr<void>(start, [size](void* address) { munmap(address, size); });
+    bytes = {static_cast<const char*>(start), size};
+  }
+
+  std::shared_ptr<void> owner;
+  std::string_view bytes;
+};
+
+/// A file that appears whole at `commit`, or not at all. Until then an existing one stays as it is.
+class AtomicFile {
+ public:
+  explicit AtomicFile(Path path)
+      : path_(std::move(path)),
+        temporary_(path_.parent_path() / concat(".tpkit-", std::random_device{}(), ".partial")),
+        file_(create(path_, temporary_)) {}
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile() { unlink(temporary_.c_str()); }
+
+  void write(Index offset, const void* data, Index size) {
+    for (Index done = 0; done < size;) {
+      const ssize_t count = pwrite(file_.get(), static_cast<const char*>(data) + done,
+                                   to_size(size - done), offset + done);
+      if (count < 0 && errno != EINTR) fail_with_errno(path_, "write it");
+      if (count > 0) done += count;
+    }
+  }
+
+  void commit() {
+    if (fsync(file_.get()) != 0 || std::rename(temporary_.c_str(), path_.c_str()) != 0) {
+      fail_with_errno(path_, "write it");
+    }
+  }
+
+ private:
+  static int create(const Path& path, const Path& temporary) {
+    if (struct stat status{}; stat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) {
+      fail_in(path.native(), "cannot write it: it exists and is not a regular file");
+    }
+    const int number = open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (number < 0) fail_with_errno(path, "create it");
+    return number;
+  }
+
+  Path path_;
+  Path temporary_;
+  Descriptor file_;
+};
+
+}  // namespace detail
+
+/// Throws a FileError if `output` is one of `inputs`, under any name.
+inline void refuse_to_overwrite(const Path& output, const std::vector<Path>& inputs) {
+  for (const Path& input : inputs) {
+    if (std::error_code missing; std::filesystem::equivalent(output, input, missing)) {
+      detail::fail_in(output.native(), "the output would overwrite an input");
+    }
+  }
+}
+
+/// Throws a FileError now if a file could not be written at `path` later.
+inline void require_writable(const Path& path) { const detail::AtomicFile trial(path); }
+
+}  // namespace tpkit

@@ -1,0 +1,209 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <map>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "tpkit/core/host.hpp"
+#include "tpkit/io/config.hpp"
+
+namespace tpkit {
+
+static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
+
+using Metadata = std::map<std::string, std::string, std::less<>>;
+
+struct Safetensors {
+  /// Read-only views of the mapped file, which they keep open. They may be unaligned.
+  TensorMap tensors;
+  Metadata metadata;
+};
+
+namespace detail {
+
+/// In the order of DType.
+inline constexpr std::array<std::string_view, 15> safetensors_dtypes{
+    "F32", "BF16", "F16", "F64", "F8_E4M3", "F8_E5M2", "I8",  "I16",
+    "I32", "I64",  "U8",  "U16", "U32",     "U64",     "BOOL"};
+
+/// The JSON header, after checking that this is a safetensors file at all.
+inline std::string_view header_text(std::string_view bytes, std::string_view file) {
+  refuse_lfs_pointer(bytes, file);
+  if (bytes.size() < 8)
+    fail_in(file, "truncated: ", bytes.size(), " bytes is too short for a safetensors file");
+  const auto length = load<std::uint64_t>(bytes.data());
+  if (length > max_json_bytes || length > bytes.size() - 8) {
+    if (bytes.starts_with("PK\3\4") || (bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5 &&
+                                        !bytes.substr(8).starts_with('{'))) {
+      fail_in(file, "a pickle, as torch.save writes, not a safetensors file");
+    }
+    if (length > max_json_bytes) {
+      fail_in(file, "not a safetensors file, or its header too large: ", length,
+              " bytes, and the limit is ", max_json_bytes);
+    }
+    fail_in(file, "truncated: its header takes ", length, " bytes, but the file has ",
+            bytes.size());
+  }
+  return bytes.substr(8, length);
+}
+
+struct HeaderEntry {
+  DType dtype;
+  Shape shape;
+  Range bytes;
+};
+
+/// Throws InvalidArgument, which the caller gives a place.
+inline HeaderEntry parse_entry(const Json& entry) {
+  const auto numbers = [&](const char* key) {
+    require(entry.contains(key) && entry[key].is_array(), "it has no list \"", key, '"');
+    Shape values;
+    for (const Json& value : entry[key]) {
+      require(value.is_number_unsigned() && value.get<Index>() >= 0, "its ", key,
+              " must be whole numbers below 2^63");
+      values.push_back(value.get<Index>());
+    }
+    return values;
+  };
+  require(entry.contains("dtype") && entry["dtype"].is_string(), "it has no dtype");
+  const auto name = entry["dtype"].get<std::string>();
+  const auto* found = std::ranges::find(safetensors_dtypes, name);
+  require(found != safetensors_dtypes.end(), "its dtype ", name, " is not one of ",
+          join(safetensors_dtypes));
+  const auto dtype = static_cast<DType>(found - safetensors_dtypes.begin());
+  const Shape shape = numbers("shape");
+  const Shape offsets = numbers("data_offsets");
+  require(offsets.dims() == 2, "its data_offsets must be two numbers");
+  const Range bytes{offsets[0], offsets[1]};
+  row_major_strides(shape);  // Checks that they fit.
+  require(bytes.size() == bytes_of(shape, dtype), name, ' ', shape, " takes ",
+          bytes_of(shape, dtype), " bytes, but its data_offsets are ", bytes);
+  return {dtype, shape, bytes};
+}
+
+}  // namespace detail
+
+/// Maps a safetensors file and checks its header. No tensor is read until it is used.
+inline Safetensors read_safetensors(const Path& path) {
+  using detail::fail_in;
+  const std::string& name = path.native();
+  const detail::MappedFile file(path);
+  const std::string_view text = detail::header_text(file.bytes, name);
+  const std::string_view data = file.bytes.substr(8 + text.size());
+  const detail::Json header = detail::parse_json_object(text, name);
+
+  Safetensors result;
+  std::vector<std::tuple<Index, Index, std::string_view>> extents;
+  for (auto item = header.begin(); item != header.end(); ++item) {
+    const std::string& key = item.key();
+    if (key == "__metadata__") {
+      if (!item->is_null() && !item->is_object()) fail_in(name, "its metadata is not an object");
+      for (auto note = item->begin(); note != item->end(); ++note) {
+        if (!note->is_string()) fail_in(name, "its metadata ", note.key(), " is not text");
+        result.metadata[note.key()] = note->get<std::string>();
+      }
+      continue;
+    }
+    try {
+      const auto [dtype, shape, bytes] = detail::parse_entry(*item);
+      detail::require(bytes.stop <= std::ssize(data), "the file is truncated: it needs bytes ",
+                      bytes, " of the data, but there are ", data.size());
+      result.tensors[key] = Tensor(const_cast<char*>(data.data()) + bytes.start, dtype, shape,
+                                   row_major_strides(shape), Memory::host, file.owner);
+      extents.emplace_back(bytes.start, bytes.stop, key);
+    } catch (const InvalidArgument& error) {
+      fail_in(name, "tensor ", key, ": ", error.what());
+    }
+  }
+
+  std::ranges::sort(extents);
+  Index end = 0;
+  for (const auto& [start, stop, key] : extents) {
+    if (start != end)
+      fail_in(name, "tensor ", key, start < end ? " overlaps" : " leaves a gap after",
+              " the one before it");
+    end = stop;
+  }
+  if (end != std::ssize(data))
+    fail_in(name, std::ssize(data) - end, " bytes follow the last tensor");
+  return result;
+}
+
+struct TensorSpec {
+  DType dtype;
+  Shape shape;
+};
+
+using TensorSpecs = std::map<std::string, TensorSpec, std::less<>>;
+
+/// Writes a safetensors file one tensor at a time, in any order. The file appears at `commit`; if
+/// that is never reached, whatever was at the path stays as it was.
+class SafetensorsWriter {
+ public:
+  SafetensorsWriter(const Path& path, const TensorSpecs& specs, const Metadata& metadata = {})
+      : file_(path) {
+    detail::require(!specs.contains("__metadata__"), "a tensor cannot be named __metadata__");
+    detail::Json header = detail::Json::object();
+    for (const auto& [key, value] : metadata) header["__metadata__"][key] = value;
+    Index offset = 0;
+    for (const Index width : {8, 4, 2, 1}) {  // Widest first, which aligns every tensor.
+      for (const auto& [name, spec] : specs) {
+        if (size_of(spec.dtype) != width) continue;
+        const Range bytes = Range{0, detail::bytes_of(spec.shape, spec.dtype)}.shifted(offset);
+        header[name] = {{"dtype", detail::safetensors_dtypes[static_cast<std::size_t>(spec.dtype)]},
+                        {"shape", std::vector(spec.shape.begin(), spec.shape.end())},
+                        {"data_offsets", {bytes.start, bytes.stop}}};
+        unwritten_[name] = {spec.dtype, spec.shape, bytes};
+        offset = bytes.stop;
+      }
+    }
+    std::string text = detail::to_text(header);
+    const Index length = detail::round_up(std::ssize(text), 8);
+    text.resize(detail::to_size(length), ' ');
+    file_.write(0, &length, 8);
+    file_.write(8, text.data(), length);
+    data_start_ = 8 + length;
+  }
+
+  /// `tensor` is on the host, with any strides, and matches its spec.
+  void write(const std::string& name, const Tensor& tensor) {
+    const auto found = unwritten_.find(name);
+    detail::require(found != unwritten_.end(), "tensor ", name,
+                    " was not announced, or is written twice");
+    const detail::HeaderEntry& entry = found->second;
+    detail::require_shape(tensor, entry.shape, name);
+    detail::require(tensor.dtype() == entry.dtype, name, " is ", tensor.dtype(), ", expected ",
+                    entry.dtype);
+    const bool in_place = tensor.contiguous() && tensor.memory() == Memory::host;
+    const Tensor dense = in_place ? tensor : host_clone(tensor, tensor.dtype());
+    file_.write(data_start_ + entry.bytes.start, dense.address(), entry.bytes.size());
+    unwritten_.erase(found);
+  }
+
+  void commit() {
+    if (!unwritten_.empty())
+      detail::fail("tensor ", unwritten_.begin()->first, " was never written");
+    file_.commit();
+  }
+
+ private:
+  detail::AtomicFile file_;
+  std::map<std::string, detail::HeaderEntry> unwritten_;
+  Index data_start_ = 0;
+};
+
+/// Writes host tensors to a safetensors file, which appears whole or not at all.
+inline void write_safetensors(const Path& path, const TensorMap& tensors,
+                              const Metadata& metadata = {}) {
+  TensorSpecs specs;
+  for (const auto& [name, tensor] : tensors) specs[name] = {tensor.dtype(), tensor.shape()};
+  SafetensorsWriter writer(path, specs, metadata);
+  for (const auto& [name, tensor] : tensors) writer.write(name, tensor);
+  writer.commit();
+}
+
+}  // namespace tpkit

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <vector>
+
+#include "tpkit/comm/collectives.hpp"
+#include "tpkit/comm/mesh.hpp"
+#include "tpkit/ops/indexing.hpp"
+
+// Between layers a rank holds its own tokens, as [batch, own tokens, width]. Inside a layer it
+// holds the "gathered" tokens of its whole tp group. A `TokenShare` lists both; these move between
+// them.
+
+namespace tpkit {
+
+/// [..., tokens, width] -> [..., own tokens, width]. Does not communicate, and may return a view.
+template <Communicator Comm>
+Tensor own_tokens(const Mesh<Comm>& mesh, const Tensor& whole, const TokenShare& tokens) {
+  detail::require(whole.dims() >= 2 && whole.size(-2) == tokens.total, "expected [..., ",
+                  tokens.total, ", width], got shape ", whole.shape());
+  return take_ranges(mesh.device(), whole, -2, tokens.own);
+}
+
+namespace detail {
+
+/// The positions of each rank of a replica.
+template <Communicator Comm>
+std::vector<Ranges> token_owners(const Mesh<Comm>& mesh, const TokenShare& tokens) {
+  std::vector<Ranges> owners;
+  for (int rank = 0; rank < mesh.replica().size(); ++rank) {
+    owners.push_back(mesh.plan().tokens(rank, tokens.total, tokens.order).own);
+  }
+  return owners;
+}
+
+template <Communicator Comm>
+Tensor gather_over_tp(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
+  require(x.dims() >= 2 && x.size(-2) == total_length(tokens.own), "a layer was given shape ",
+          x.shape(), " on a rank that owns ", total_length(tokens.own), " of ", tokens.total,
+          " tokens");
+  return mesh.tp().size() == 1 ? x : all_gather_along_dim(mesh.tp(), x, -2, tokens.tp);
+}
+
+template <Communicator Comm>
+Tensor sum_over_tp(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
+  require(x.dims() >= 2 && x.size(-2) == total_length(tokens.gathered), "a layer was given shape ",
+          x.shape(), " on a rank whose tp group holds ", total_length(tokens.gathered), " of ",
+          tokens.total, " tokens");
+  return mesh.tp().size() == 1 ? x : reduce_scatter_along_dim(mesh.tp(), x, -2, tokens.tp);
+}
+
+}  // namespace detail
+
+/// [..., own tokens, width] -> [..., tokens, width], new, on every rank. All ranks must call it.
+template <Communicator Comm>
+Tensor all_tokens(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
+  const Shape whole = x.shape().with(-2, tokens.total);
+  return redistribute(
+      mesh.replica(),
+      {x, Layout(whole).split(-2, detail::token_owners(mesh, tokens)), Layout(whole)},
+      Reduction::sum, "all_tokens");
+}
+
+}  // namespace tpkit

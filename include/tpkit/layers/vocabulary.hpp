@@ -1,0 +1,121 @@
+#pragma once
+
+#include <vector>
+
+#include "tpkit/layers/linear.hpp"
+#include "tpkit/ops/cross_entropy.hpp"
+
+namespace tpkit {
+namespace detail {
+
+/// Each tp member's words.
+template <Communicator Comm>
+Ranges vocabulary_shares(const Mesh<Comm>& mesh, Index words) {
+  return weighted_ranges(words, mesh.plan().weights("tp"));
+}
+
+/// The gathered tokens' entries of a host tensor [batch, tokens] of integers, on the device.
+template <Communicator Comm>
+Tensor upload_ids(const Mesh<Comm>& mesh, const Tensor& ids, const TokenShare& tokens, Range valid,
+                  std::string_view name) {
+  require_dims(ids, 2, name, "[batch, tokens]");
+  require_shape(ids, {ids.size(0), tokens.total}, name);
+  require(is_integer(ids.dtype()), name, " must hold integers, got ", ids.dtype());
+  const std::vector<Index> values = to_values<Index>(ids);
+  for (Index i = 0; i < std::ssize(values); ++i) {
+    require(valid.contains(at(values, i)), name, '[', i / tokens.total, ", ", i % tokens.total,
+            "] is ", at(values, i), ", outside the vocabulary of ", valid.stop);
+  }
+  return upload(mesh.device(), select_rows(ids.transpose(0, 1), tokens.gathered).transpose(0, 1),
+                DType::i64);
+}
+
+}  // namespace detail
+
+/// An embedding table with its words cut over tp.
+template <Communicator Comm>
+class VocabParallelEmbedding {
+ public:
+  /// `table` is [words, width] on the host.
+  VocabParallelEmbedding(const Mesh<Comm>& mesh, const Tensor& table, DType dtype = DType::f32)
+      : mesh_(mesh),
+        dtype_(dtype),
+        shares_(detail::vocabulary_shares(mesh, detail::shape_of(table)[0])),
+        table_(upload(mesh.device(), table.slice(0, words()),
+                      mesh.device().weight_dtype(table.dtype(), dtype))) {}
+
+  Range words() const { return detail::at(shares_, mesh_.tp().rank()); }
+  Index vocabulary() const { return shares_.back().stop; }
+
+  /// This rank's rows, on the device.
+  const Tensor& table() const { return table_; }
+
+  /// All `ids`, integers [batch, tokens] on the host -> [batch, own tokens, width]. All ranks must
+  /// call it.
+  Tensor forward(const Tensor& ids, const TokenShare& tokens) const {
+    const Tensor mine = detail::upload_ids(mesh_, ids, tokens, {0, vocabulary()}, "input_ids");
+    const Tensor rows = take_rows(mesh_.device(), table_, mine.flatten(0, 1), words().start);
+    return cast(mesh_.device(), detail::sum_over_tp(mesh_, rows.unflatten(0, mine.shape()), tokens),
+                dtype_);
+  }
+
+ private:
+  Mesh<Comm> mesh_;
+  DType dtype_;
+  Ranges shares_;
+  Tensor table_;
+};
+
+/// An output projection with its words cut over tp. All ranks must call the functions that take
+/// tensors.
+template <Communicator Comm>
+class VocabParallelHead {
+ public:
+  VocabParallelHead(const Mesh<Comm>& mesh, const Linear& whole, DType dtype = DType::f32)
+      : mesh_(mesh),
+        shares_(detail::vocabulary_shares(mesh, whole.out_features())),
+        layer_(upload(mesh.device(), select_outputs(whole, {words()}), dtype)) {}
+
+  /// Tied to an embedding on the same mesh, whose memory it shares.
+  VocabParallelHead(const Mesh<Comm>& mesh, const VocabParallelEmbedding<Comm>& embedding)
+      : mesh_(mesh),
+        shares_(detail::vocabulary_shares(mesh, embedding.vocabulary())),
+        layer_{embedding.table()} {}
+
+  Range words() const { return detail::at(shares_, mesh_.tp().rank()); }
+
+  /// [batch, own tokens, width] -> f32 [batch, gathered tokens, own words]
+  Tensor forward(const Tensor& x, const TokenShare& tokens) const {
+    return linear(mesh_.replica(), detail::gather_over_tp(mesh_, x, tokens), layer_, DType::f32);
+  }
+
+  /// What `forward` returned -> f32 [batch, tokens, words] on every rank.
+  Tensor all_logits(const Tensor& logits, const TokenShare& tokens) const {
+    std::vector<Ranges> rows;
+    Ranges columns;
+    for (int rank = 0; rank < mesh_.replica().size(); ++rank) {
+      rows.push_back(mesh_.plan().tokens(rank, tokens.total, tokens.order).gathered);
+      columns.push_back(detail::at(shares_, mesh_.plan().mesh().coordinate(rank, "tp")));
+    }
+    const Shape whole = logits.shape().spliced(-2, 2, {tokens.total, shares_.back().stop});
+    return redistribute(mesh_.replica(),
+                        {logits, Layout(whole).split(-2, rows).split(-1, columns), Layout(whole)},
+                        Reduction::sum, "all_logits");
+  }
+
+  /// What `forward` returned, and all `labels` [batch, tokens] on the host -> the cross entropy,
+  /// f32 [batch, gathered tokens]; zero where the label is negative. The logits stay where they
+  /// are.
+  Tensor losses(const Tensor& logits, const Tensor& labels, const TokenShare& tokens) const {
+    const Range valid{std::numeric_limits<Index>::min(), shares_.back().stop};
+    return cross_entropy(mesh_.tp(), logits,
+                         detail::upload_ids(mesh_, labels, tokens, valid, "labels"), words());
+  }
+
+ private:
+  Mesh<Comm> mesh_;
+  Ranges shares_;
+  Linear layer_;
+};
+
+}  // namespace tpkit

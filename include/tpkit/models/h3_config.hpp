@@ -1,0 +1,264 @@
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tpkit/models/schema.hpp"
+#include "tpkit/ops/rotary.hpp"
+
+namespace tpkit {
+
+/// diffusers' tensor names, or those of the original release and ComfyUI.
+enum class H3Naming : std::uint8_t { diffusers, original };
+
+namespace detail {
+
+struct H3Names {
+  H3Names(H3Naming naming, const std::string& prefix) : fused(naming == H3Naming::original) {
+    const auto pick = [&](const char* diffusers, const char* original) {
+      return fused ? original : diffusers;
+    };
+    video_in = prefix + pick("proj_in", "video_patch_proj");
+    audio_in = prefix + pick("audio_proj_in", "audio_patch_proj");
+    text_in = prefix + pick("context_embedder", "condition_proj");
+    time_first = prefix + pick("time_embedder.linear_1", "time_embedder.proj_in");
+    time_second = prefix + pick("time_embedder.linear_2", "time_embedder.proj_out");
+    time_table = prefix + "adaln_t_table";
+    frequencies = prefix + "rope.inv_freq";
+    refiner_norm = prefix + "token_refiner.final_norm";
+    final_norm = prefix + pick("norm_out.norm", "final_layer.norm");
+    final_modulation = prefix + pick("norm_out.linear", "final_layer.adaln_proj.linear");
+    video_out = prefix + pick("proj_out", "final_layer.video_out");
+    audio_out = prefix + pick("audio_proj_out", "final_layer.audio_out");
+    blocks = prefix + pick("transformer_blocks.", "blocks.");
+    refiner_blocks = prefix + pick("token_refiner.refiner_blocks.", "token_refiner.blocks.");
+    q = pick("attn.to_q", "attn.qkv_proj");
+    q_norm = pick("attn.norm_q", "attn.q_norm");
+    k_norm = pick("attn.norm_k", "attn.k_norm");
+    attention_out = pick("attn.to_out.0", "attn.out_proj");
+    mlp_in = pick("ff.net.0.proj", "mlp.fc1");
+    mlp_out = pick("ff.net.2", "mlp.fc2");
+  }
+
+  std::string block(Index index, bool refiner = false) const {
+    return (refiner ? refiner_blocks : blocks) + std::to_string(index) + '.';
+  }
+
+  bool fused;  // Whether `q` holds k and v too.
+  std::string video_in, audio_in, text_in, time_first, time_second, time_table, frequencies;
+  std::string refiner_norm, final_norm, final_modulation, video_out, audio_out, blocks,
+      refiner_blocks;
+  std::string q, q_norm, k_norm, attention_out, mlp_in, mlp_out;  // Within a block.
+};
+
+}  // namespace detail
+
+/// MiniMax-H3's sizes and options. The defaults are the released 33B model's.
+struct H3Config {
+  Index hidden = 5376;
+  Index heads = 56;
+  Index head_dim = 128;
+  Index ffn = 14336;
+  Index layers = 50;
+  Index refiner_layers = 2;
+  Index video_width = 96;
+  Index audio_width = 32;
+  Index text_width = 5120;
+  Index time_frequencies = 256;
+  Index time_hidden = 5376;
+  Index time_width = 2688;
+  Index time_table_rows = 0;  ///< Above zero, a curve table stands in for the time embedder.
+  std::vector<float> rope_frequencies = rotary_frequencies(16, 10000);
+  float norm_epsilon = 1e-5F;
+  float qk_norm_epsilon = 1e-5F;
+  float final_norm_epsilon = 1e-5F;
+  H3Naming naming = H3Naming::diffusers;
+  std::string prefix{};  ///< Of every tensor, such as "model.diffusion_model.".
+
+  /// Whether the checkpoint's tensors are named like H3's.
+  static bool describes(const Checkpoint& checkpoint);
+
+  /// From config.json where that speaks, and otherwise from the tensors' shapes.
+  static H3Config read(const Checkpoint& checkpoint);
+
+  Schema schema() const {
+    const detail::H3Names names(naming, prefix);
+    Schema schema;
+    const auto norm = [&](const std::string& name, Index width) {
+      schema[name + ".weight"] = {width};
+    };
+    const auto linear = [&](const std::string& name, Index outputs, Index inputs,
+                            bool bias = true) {
+      schema[name + ".weight"] = {outputs, inputs};
+      if (bias) schema[name + ".bias"] = {outputs};
+    };
+    linear(names.video_in, hidden, video_width);
+    linear(names.audio_in, hidden, audio_width);
+    linear(names.text_in, hidden, text_width);
+    if (time_table_rows > 0) {
+      schema[names.time_table] = {time_table_rows, time_width};
+    } else {
+      linear(names.time_first, time_hidden, time_frequencies);
+      linear(names.time_second, time_width, time_hidden);
+    }
+    const Index inner = heads * head_dim;
+    for (Index index = 0; index < layers + refiner_layers; ++index) {
+      const std::string block =
+          index < layers ? names.block(index) : names.block(index - layers, true);
+      norm(block + "norm1", hidden);
+      norm(block + "norm2", hidden);
+      norm(block + names.q_norm, head_dim);
+      norm(block + names.k_norm, head_dim);
+      linear(block + names.q, names.fused ? 3 * inner : inner, hidden, false);
+      if (!names.fused) {
+        linear(block + "attn.to_k", inner, hidden, false);
+        linear(block + "attn.to_v", inner, hidden, false);
+      }
+      linear(block + names.attention_out, hidden, inner, false);
+      linear(block + names.mlp_in, 2 * ffn, hidden, false);
+      linear(block + names.mlp_out, hidden, ffn, false);
+      if (index < layers) linear(block + "adaln_proj.linear", 18 * hidden, time_width);
+    }
+    norm(names.refiner_norm, hidden);
+    norm(names.final_norm, hidden);
+    linear(names.final_modulation, 2 * hidden, time_width);
+    linear(names.video_out, video_width, hidden);
+    linear(names.audio_out, audio_width, hidden);
+    return schema;
+  }
+};
+
+namespace detail {
+
+/// What precedes the name of a tensor that both namings have.
+inline std::optional<std::string> h3_prefix(const Checkpoint& checkpoint) {
+  constexpr std::string_view known = "token_refiner.final_norm.weight";
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    if (name.ends_with(known)) return name.substr(0, name.size() - known.size());
+  }
+  return {};
+}
+
+/// A weight's shape without the zeros that pad NVFP4 to multiples of 16.
+inline Shape unpadded_shape(const Linear& linear) {
+  Shape shape = shape_of(linear.weight);
+  const auto* view = std::get_if<Nvfp4View>(&linear.weight);
+  if (view == nullptr || shape.count() == 0) return shape;
+  const Rows<const std::uint8_t> codes(view->codes);
+  const auto all_zero = [&](Range rows, Range columns) {
+    for (Index row = rows.start; row < rows.stop; ++row) {
+      for (Index column = columns.start; column < columns.stop; ++column) {
+        if ((nvfp4_code(codes[row], column, view->nibble_order) & 7) != 0) return false;
+      }
+    }
+    return true;
+  };
+  const Shape padded = shape;
+  while (shape[0] > padded[0] - 15 && shape[0] > 1 &&
+         all_zero({shape[0] - 1, shape[0]}, {0, shape[1]}))
+    --shape[0];
+  while (shape[1] > padded[1] - 15 && shape[1] > 1 &&
+         all_zero({0, shape[0]}, {shape[1] - 1, shape[1]}))
+    --shape[1];
+  return shape;
+}
+
+inline void read_h3_shapes(H3Config& config, const Checkpoint& checkpoint) {
+  const H3Names names(config.naming, config.prefix);
+  const auto length = [&](const std::string& name) { return checkpoint.tensor(name).count(); };
+  const auto linear = [&](const std::string& name) { return read_linear(checkpoint, name); };
+  const auto count_blocks = [&](bool refiner) {
+    Index count = 0;
+    for (std::string block = names.block(0, refiner);; block = names.block(++count, refiner)) {
+      const auto next = checkpoint.tensors().lower_bound(block);
+      if (next == checkpoint.tensors().end() || !next->first.starts_with(block)) return count;
+    }
+  };
+  const std::string first = names.block(0);
+  config.layers = count_blocks(false);
+  config.refiner_layers = count_blocks(true);
+  config.hidden = length(names.final_norm + ".weight");
+  config.head_dim = std::max<Index>(length(first + names.q_norm + ".weight"), 1);
+  config.heads =
+      ceil_div(unpadded_shape(linear(first + names.q))[0], (names.fused ? 3 : 1) * config.head_dim);
+  config.ffn = std::max(ceil_div(unpadded_shape(linear(first + names.mlp_in))[0], 2),
+                        unpadded_shape(linear(first + names.mlp_out))[1]);
+  config.video_width = length(names.video_out + ".bias");
+  config.audio_width = length(names.audio_out + ".bias");
+  config.text_width = unpadded_shape(linear(names.text_in))[1];
+  if (const Tensor table = checkpoint.find(names.time_table)) {
+    if (table.dims() != 2)
+      checkpoint.fail("tensor ", names.time_table, " has shape ", table.shape(),
+                      ", expected a matrix");
+    config.time_table_rows = table.size(0);
+    config.time_width = table.size(1);
+  } else {
+    config.time_frequencies = unpadded_shape(linear(names.time_first))[1];
+    config.time_hidden = length(names.time_first + ".bias");
+    config.time_width = length(names.time_second + ".bias");
+  }
+}
+
+inline void read_h3_settings(H3Config& config, const Config& json) {
+  const auto size = [&](Index& value, const char* key, Index least = 1) {
+    value = json.size(key, least).value_or(value);
+  };
+  size(config.hidden, "hidden_size");
+  size(config.heads, "num_attention_heads");
+  size(config.head_dim, "attention_head_dim");
+  size(config.ffn, "ffn_dim");
+  size(config.layers, "num_layers");
+  size(config.refiner_layers, "num_refiner_layers", 0);
+  size(config.audio_width, "audio_in_channels");
+  size(config.text_width, "text_dim");
+  if (config.time_table_rows == 0) {  // A pruned file may lie beside the full model's config.
+    size(config.time_frequencies, "freq_dim");
+    size(config.time_hidden, "time_embed_hidden_dim");
+    size(config.time_width, "time_embed_dim");
+  }
+  const auto epsilon = [&](float& value, const char* key) {
+    value = static_cast<float>(json.positive(key, true).value_or(value));
+  };
+  epsilon(config.norm_epsilon, "norm_eps");
+  epsilon(config.qk_norm_epsilon, "qk_norm_eps");
+  epsilon(config.final_norm_epsilon, "final_norm_eps");
+}
+
+inline std::vector<float> h3_frequencies(const Checkpoint& checkpoint, const H3Config& config) {
+  const Config& json = checkpoint.config();
+  const std::string name = H3Names(config.naming, config.prefix).frequencies;
+  const Tensor stored = checkpoint.find(name);
+  if (!stored && json.empty())
+    checkpoint.fail("the rotary frequencies need a config.json beside it, or the tensor ", name);
+  const Index count = json.size("rope_freq_dim").value_or(stored ? stored.count() : 16);
+  if (6 * count > config.head_dim) {
+    checkpoint.fail(count, " rotary frequencies (rope_freq_dim) turn ", 6 * count,
+                    " channels, but heads have ", config.head_dim);
+  }
+  if (stored && !json.has("rope_theta")) return to_values<float>(checkpoint.floats(name, {count}));
+  return rotary_frequencies(count, json.positive("rope_theta").value_or(10000));
+}
+
+}  // namespace detail
+
+inline bool H3Config::describes(const Checkpoint& checkpoint) {
+  return detail::h3_prefix(checkpoint) ||
+         checkpoint.config().text("_class_name") == "MiniMaxH3Transformer3DModel";
+}
+
+inline H3Config H3Config::read(const Checkpoint& checkpoint) {
+  H3Config config;
+  config.prefix = detail::h3_prefix(checkpoint).value_or("");
+  if (checkpoint.contains(config.prefix + "blocks.0.norm1.weight"))
+    config.naming = H3Naming::original;
+  detail::read_h3_shapes(config, checkpoint);
+  detail::read_h3_settings(config, checkpoint.config());
+  detail::require_layers(checkpoint, "num_layers", config.layers);
+  detail::require_layers(checkpoint, "num_refiner_layers", config.refiner_layers);
+  config.rope_frequencies = detail::h3_frequencies(checkpoint, config);
+  return config;
+}
+
+}  // namespace tpkit

@@ -1,0 +1,151 @@
+#pragma once
+
+#include <cmath>
+#include <optional>
+
+#include "tpkit/core/rows.hpp"
+#include "tpkit/ops/math.hpp"
+#include "tpkit/partition/heads.hpp"
+
+namespace tpkit {
+
+struct AttentionOptions {
+  AttentionMask mask{};
+  std::optional<float> scale{};  ///< 1 / sqrt(head_dim) by default.
+  /// Which of a layer's heads q holds. Needed only if they start or end inside a group.
+  std::optional<HeadShare> heads{};
+};
+
+/// Attention over some of the keys, with what it takes to merge in the others.
+struct PartialAttention {
+  Tensor out;          ///< f32, shaped like q.
+  Tensor log_sum_exp;  ///< f32, shaped like q without its last dimension; -infinity for no keys.
+};
+
+namespace detail {
+
+template <Device D>
+Tensor attention_input(const D& device, const Tensor& x, std::string_view name) {
+  require_on(device, x, name);
+  require(x.dims() == 3 || x.dims() == 4, name, " has shape ", x.shape(),
+          ", expected [tokens, heads, head_dim] with or without a batch");
+  const Tensor dense = x.stride(-1) == 1 ? x : contiguous(device, x);
+  return x.dims() == 3 ? dense.with_batch() : dense;
+}
+
+template <Device D>
+void require_mask(const D& device, const Tensor& table, DType dtype, Index batch, Index positions,
+                  std::string_view name) {
+  if (!table) return;
+  require_on(device, table, name);
+  require(table.dtype() == dtype && table.dims() == 2 && table.size(0) == batch &&
+              table.size(1) >= positions,
+          name, " is ", table.dtype(), ' ', table.shape(), ", expected ", dtype, ' ',
+          Shape{batch, positions});
+}
+
+template <Device D>
+PartialAttention attend(const D& device, const Tensor& q, const Tensor& k, const Tensor& v,
+                        const AttentionOptions& options, DType dtype) {
+  AttentionProblem problem{{},
+                           {},
+                           attention_input(device, q, "q"),
+                           attention_input(device, k, "k"),
+                           attention_input(device, v, "v"),
+                           options.mask,
+                           1,
+                           1,
+                           0};
+  const Shape& shape = problem.q.shape();
+  const Index keys = problem.k.size(1);
+  const Index kv_heads = problem.k.size(2);
+  require(is_compute_type(q.dtype()) && k.dtype() == q.dtype() && v.dtype() == q.dtype(),
+          "q, k and v must all be f32, bf16 or f16, got ", q.dtype(), ", ", k.dtype(), " and ",
+          v.dtype());
+  require(problem.k.shape() == shape.with(1, keys).with(2, kv_heads) && v.shape() == k.shape(),
+          "cannot attend with q ", q.shape(), ", k ", k.shape(), " and v ", v.shape());
+  const AttentionMask& mask = options.mask;
+  require(mask.query_offset >= 0 && mask.key_offset >= 0,
+          "attention offsets cannot be negative, got ", mask.query_offset, " and ",
+          mask.key_offset);
+  require_mask(device, mask.key_mask, DType::u8, shape[0], mask.key_offset + keys, "the key mask");
+  require_mask(device, mask.sequence_ids, DType::i32, shape[0],
+               std::max(mask.key_offset + keys, mask.query_offset + shape[1]), "the sequence ids");
+
+  problem.out = device.empty(shape, dtype);
+  problem.log_sum_exp = device.empty(shape.spliced(-1, 1, {}), DType::f32);
+  if (shape[2] > 0) {
+    const HeadShare heads = options.heads ? *options.heads : all_heads(shape[2], kv_heads);
+    require(heads.query.size() == shape[2] && heads.kv().size() == kv_heads, "the heads ",
+            heads.query, " read the KV heads ", heads.kv(), ", but q has ", shape[2], " and k has ",
+            kv_heads);
+    problem.scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(shape[3])));
+    problem.heads_per_kv = heads.heads_per_kv;
+    problem.first_in_group = heads.first_in_group();
+    device.attention(problem);
+  }
+  return {problem.out.reshape(q.shape()),
+          problem.log_sum_exp.reshape(q.shape().spliced(-1, 1, {}))};
+}
+
+struct MergeAttention {
+  Rows<const float> a;
+  Rows<const float> b;
+  const float* a_log;
+  const float* b_log;
+  Rows<float> out;
+  float* out_log;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const float top = a_log[row] > b_log[row] ? a_log[row] : b_log[row];
+    const bool no_keys = top == negative_infinity();
+    const float a_weight = no_keys ? 0 : expf(a_log[row] - top);
+    const float b_weight = no_keys ? 0 : expf(b_log[row] - top);
+    const float total = no_keys ? 1 : a_weight + b_weight;
+    lanes.for_each(width, [&](Index i) {
+      out[row][i] = (a[row][i] * a_weight + b[row][i] * b_weight) / total;
+    });
+    lanes.for_each(1, [&](Index) { out_log[row] = top + logf(total); });
+  }
+};
+
+}  // namespace detail
+
+/// softmax(q k^T scale) v, in memory linear in the tokens. q is [queries, heads, head_dim] and k
+/// and v are [keys, KV heads, head_dim], all with or without a leading batch. The result is new,
+/// and shaped and typed like q. A query that sees no key gives zeros. Does not communicate.
+template <Device D>
+Tensor attention(const D& device, const Tensor& q, const Tensor& k, const Tensor& v,
+                 const AttentionOptions& options = {}) {
+  return detail::attend(device, q, k, v, options, q.dtype()).out;
+}
+
+/// The same, in the form that `merge` takes.
+template <Device D>
+PartialAttention partial_attention(const D& device, const Tensor& q, const Tensor& k,
+                                   const Tensor& v, const AttentionOptions& options = {}) {
+  return detail::attend(device, q, k, v, options, DType::f32);
+}
+
+/// The attention of the same queries over the keys of both parts.
+template <Device D>
+PartialAttention merge(const D& device, const PartialAttention& a, const PartialAttention& b) {
+  const Shape rows = a.out.shape().spliced(-1, 1, {});
+  detail::require_shape(b.out, a.out.shape(), "the second attention result");
+  const Tensor a_out = detail::as_matrix(device, a.out);
+  const Tensor b_out = detail::as_matrix(device, b.out);
+  const Tensor a_log = contiguous(device, a.log_sum_exp);
+  const Tensor b_log = contiguous(device, b.log_sum_exp);
+  const Tensor out = device.empty(a_out.shape(), DType::f32);
+  const Tensor out_log = device.empty(rows, DType::f32);
+  device.for_rows(
+      out.size(0), out.size(1),
+      detail::MergeAttention{Rows<const float>(a_out), Rows<const float>(b_out),
+                             detail::parameter_data(device, a_log, rows, "a log-sum-exp"),
+                             detail::parameter_data(device, b_log, rows, "a log-sum-exp"),
+                             Rows<float>(out), out_log.data<float>(), out.size(1)});
+  return {out.reshape(a.out.shape()), out_log};
+}
+
+}  // namespace tpkit

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "tpkit/core/rows.hpp"
+#include "tpkit/partition/ranges.hpp"
+
+namespace tpkit {
+namespace detail {
+
+template <class T>
+struct TakeRows {
+  Rows<const T> x;
+  Rows<T> out;
+  const Index* indices;
+  Index count;
+  Range held;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const Index index = indices[row % count];
+    T* to = out[row];
+    if (held.start <= index && index < held.stop) {
+      const T* in = x[row / count * (held.stop - held.start) + index - held.start];
+      lanes.for_each(width, [&](Index i) { to[i] = in[i]; });
+    } else {
+      lanes.for_each(width, [&](Index i) { to[i] = T(0.F); });
+    }
+  }
+};
+
+}  // namespace detail
+
+/// [..., rows, width] -> [..., n, width]: the rows `indices` (i64 [n], on `device`). The rows of
+/// `x` are numbered from `first`, and an index that is not among them gives zeros.
+template <Device D>
+Tensor take_rows(const D& device, const Tensor& x, const Tensor& indices, Index first = 0) {
+  detail::require_dims(indices, 1, "the row indices", "[n]");
+  const Tensor matrix = detail::as_matrix(device, x);
+  Tensor out = device.empty(x.shape().with(-2, indices.size(0)), x.dtype());
+  const Tensor rows = out.flatten(0, -2);
+  dispatch(x.dtype(), [&]<class T>(T) {
+    device.for_rows(rows.size(0), rows.size(1),
+                    detail::TakeRows<T>{Rows<const T>(matrix),
+                                        Rows<T>(rows),
+                                        detail::parameter_data<Index>(
+                                            device, indices, indices.shape(), "the row indices"),
+                                        indices.size(0),
+                                        {first, first + x.size(-2)},
+                                        rows.size(1)});
+  });
+  return out;
+}
+
+/// Joins tensors that differ only in the size of dimension `dim`, into a new one.
+template <Device D>
+Tensor concatenate(const D& device, const std::vector<Tensor>& parts, int dim) {
+  detail::require(!parts.empty(), "there is nothing to concatenate");
+  Index total = 0;
+  for (const Tensor& part : parts) total += part.size(dim);
+  Tensor out = device.empty(parts[0].shape().with(dim, total), parts[0].dtype());
+  std::vector<Transfer> transfers;
+  Index start = 0;
+  for (const Tensor& part : parts) {
+    detail::require(part.shape().with(dim, total) == out.shape() && part.dtype() == out.dtype(),
+                    "cannot concatenate ", parts[0].dtype(), ' ', parts[0].shape(), " and ",
+                    part.dtype(), ' ', part.shape());
+    transfers.push_back({out.slice(dim, {start, start + part.size(dim)}), {part}});
+    start += part.size(dim);
+  }
+  device.transfer(transfers, Reduction::sum);
+  return out;
+}
+
+/// The `ranges` of dimension `dim` of `x`, end to end. A view of `x` if there is at most one.
+template <Device D>
+Tensor take_ranges(const D& device, const Tensor& x, int dim, std::span<const Range> ranges) {
+  if (ranges.size() <= 1) return x.slice(dim, ranges.empty() ? Range{} : ranges[0]);
+  std::vector<Tensor> parts;
+  for (const Range range : ranges) parts.push_back(x.slice(dim, range));
+  return concatenate(device, parts, dim);
+}
+
+}  // namespace tpkit

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <array>
+#include <ostream>
+#include <string_view>
+
+#include "tpkit/quant/nvfp4.hpp"
+
+namespace tpkit {
+
+/// The tools that write NVFP4. They differ in layout, and in how they round a block's scale.
+enum class Dialect : std::uint8_t { modelopt, modelopt_tiled, compressed_tensors, comfy };
+
+inline constexpr std::array<std::string_view, 4> dialect_names{"modelopt", "modelopt-tiled",
+                                                               "compressed-tensors", "comfy"};
+
+inline std::ostream& operator<<(std::ostream& out, Dialect dialect) {
+  return out << dialect_names[static_cast<std::size_t>(dialect)];
+}
+
+namespace detail {
+
+struct Conventions {
+  NibbleOrder nibble_order;
+  ScaleLayout scale_layout;
+  ScaleRule rule;
+};
+
+constexpr Conventions conventions_of(Dialect dialect) {
+  const bool tiled = dialect == Dialect::comfy || dialect == Dialect::modelopt_tiled;
+  return {dialect == Dialect::comfy ? NibbleOrder::high_first : NibbleOrder::low_first,
+          tiled ? ScaleLayout::tiled : ScaleLayout::row_major,
+          dialect == Dialect::compressed_tensors ? ScaleRule::divides : ScaleRule::multiplies};
+}
+
+/// The dialect whose conventions `view` follows, or the nearest.
+inline Dialect dialect_of(const Nvfp4View& view) {
+  if (view.global_scale.rule == ScaleRule::divides) return Dialect::compressed_tensors;
+  if (view.nibble_order == NibbleOrder::high_first) return Dialect::comfy;
+  return view.scale_layout == ScaleLayout::tiled ? Dialect::modelopt_tiled : Dialect::modelopt;
+}
+
+}  // namespace detail
+}  // namespace tpkit

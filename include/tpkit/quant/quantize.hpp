@@ -1,0 +1,252 @@
+#pragma once
+
+#include "tpkit/core/rows.hpp"
+#include "tpkit/quant/dialect.hpp"
+#include "tpkit/quant/matrix.hpp"
+
+// Into and out of FP8 and NVFP4, on any device. Arguments are on that device; results are new.
+
+namespace tpkit {
+
+namespace detail {
+
+TPKIT_HOST_DEVICE inline float magnitude(float value) {
+  return bit_cast<float>(bit_cast<std::uint32_t>(value) & ~float_sign_bit);
+}
+
+template <class T>
+struct LargestMagnitude {
+  Rows<const T> x;
+  float* out;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const T* in = x[row];
+    const float largest = lanes.max(width, [&](Index i) { return magnitude(in[i]); });
+    lanes.for_each(1, [&](Index) { out[row] = largest > 0 ? largest : 0; });
+  }
+};
+
+/// The scale that maps `amax` to `range`, rounded through `T`. One where that is zero or infinite.
+template <class T>
+struct ScaleForRange {
+  const float* amax;
+  float* out;
+  float range;
+  ScaleRule rule;
+
+  TPKIT_HOST_DEVICE void operator()(Index /*row*/, auto lanes) const {
+    const float scale = rule == ScaleRule::multiplies ? T(*amax / range) : T(T(1 / *amax) * range);
+    const bool usable = scale > 0 && bit_cast<std::uint32_t>(scale) < float_infinity_bits;
+    lanes.for_each(1, [&](Index) { *out = usable ? scale : 1; });
+  }
+};
+
+template <class T>
+struct QuantizeNvfp4 {
+  Rows<const T> x;
+  Rows<std::uint8_t> codes;
+  E4M3* scales;
+  ScaleIndex scale_index;
+  const float* global_scale;
+  Index width;
+  Dialect dialect;
+
+  TPKIT_HOST_DEVICE E4M3 block_scale(float largest) const {
+    if (dialect == Dialect::comfy) return E4M3(largest / 6 / *global_scale);
+    if (dialect == Dialect::compressed_tensors) {
+      const E4M3 scale(*global_scale * T(largest / 6));
+      return scale.bits == 0 ? E4M3(0.125F) : scale;
+    }
+    const E4M3 scale(largest / (6 * *global_scale));
+    return largest == 0 ? E4M3(1.F) : scale.bits == 0 ? E4M3::from_bits(1) : scale;
+  }
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    lanes.for_each(ceil_div(width, nvfp4_block), [&](Index block) {
+      float values[nvfp4_block];
+      std::uint32_t largest = 0;  // Compared as bits, so that a NaN reaches the scale and is kept.
+      for (Index i = 0; i < nvfp4_block; ++i) {
+        const Index column = block * nvfp4_block + i;
+        values[i] = column < width ? float{x[row][column]} : 0.F;
+        const auto bits = bit_cast<std::uint32_t>(magnitude(values[i]));
+        largest = bits > largest ? bits : largest;
+      }
+      const E4M3 scale = scales[scale_index(row, block)] = block_scale(bit_cast<float>(largest));
+      const bool divides = dialect == Dialect::compressed_tensors;
+      const float step =
+          apply_scale(scale, *global_scale, divides ? ScaleRule::divides : ScaleRule::multiplies);
+      const bool comfy = dialect == Dialect::comfy;
+      const float zero = comfy ? -0.F : 0.F;  // Adding +0 turns -0 into +0; only ComfyUI keeps it.
+      const auto code = [&](Index i) { return step == 0 ? 0 : E2M1(values[i] / step + zero).bits; };
+      for (Index i = 0; i < nvfp4_block; i += 2) {
+        const int pair = comfy ? code(i) << 4 | code(i + 1) : code(i + 1) << 4 | code(i);
+        codes[row][(block * nvfp4_block + i) / 2] = static_cast<std::uint8_t>(pair);
+      }
+    });
+  }
+};
+
+template <class T>
+struct DequantizeNvfp4 {
+  Rows<const std::uint8_t> codes;
+  const E4M3* scales;
+  ScaleIndex scale_index;
+  const float* global_scale;
+  ScaleRule rule;
+  NibbleOrder order;
+  Rows<T> out;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    lanes.for_each(width, [&](Index i) {
+      const float step =
+          apply_scale(scales[scale_index(row, i / nvfp4_block)], *global_scale, rule);
+      out[row][i] = T(E2M1::from_bits(nvfp4_code(codes[row], i, order)) * step);
+    });
+  }
+};
+
+/// out = x * scale or x / scale, in another type: both directions of FP8.
+template <class To, class From>
+struct Rescale {
+  Rows<const From> x;
+  Rows<To> out;
+  const float* scale;
+  ScaleRule rule;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const float factor = *scale;
+    lanes.for_each(width, [&](Index i) { out[row][i] = To(apply_scale(x[row][i], factor, rule)); });
+  }
+};
+
+template <Device D>
+const float* scale_data(const D& device, const GlobalScale& scale) {
+  require_scale(scale, "a global scale");
+  require_on(device, scale.value, "a global scale");
+  return scale.value.data<float>();
+}
+
+template <Device D>
+GlobalScale scale_for_range(const D& device, const Tensor& amax, float range, ScaleRule rule,
+                            DType rounding) {
+  GlobalScale scale{device.empty({}, DType::f32), rule};
+  dispatch(rounding, [&]<class T>(T) {
+    device.for_rows(
+        1, 1, ScaleForRange<T>{scale_data(device, {amax}), scale.value.data<float>(), range, rule});
+  });
+  return scale;
+}
+
+}  // namespace detail
+
+/// The largest magnitude in `x`, as an f32 scalar. NaN is passed over, and an empty `x` gives zero.
+template <Device D>
+Tensor amax(const D& device, const Tensor& x) {
+  const auto of_rows = [&](const Tensor& matrix) {
+    Tensor largest = device.empty({matrix.size(0)}, DType::f32);
+    dispatch(matrix.dtype(), [&]<class T>(T) {
+      device.for_rows(matrix.size(0), matrix.size(1),
+                      detail::LargestMagnitude<T>{Rows<const T>(matrix), largest.data<float>(),
+                                                  matrix.size(1)});
+    });
+    return largest;
+  };
+  return of_rows(of_rows(detail::as_matrix(device, x)).with_batch()).reshape({});
+}
+
+/// The global scale that `dialect` gives a tensor of type `source` with that `amax`.
+template <Device D>
+GlobalScale nvfp4_global_scale(const D& device, const Tensor& amax, Dialect dialect,
+                               DType source = DType::f32) {
+  const bool in_source_type = dialect == Dialect::comfy || dialect == Dialect::compressed_tensors;
+  return detail::scale_for_range(device, amax, E2M1::largest() * E4M3::largest(),
+                                 detail::conventions_of(dialect).rule,
+                                 in_source_type ? source : DType::f32);
+}
+
+template <Device D>
+GlobalScale fp8_scale(const D& device, const Tensor& amax) {
+  return detail::scale_for_range(device, amax, E4M3::largest(), ScaleRule::multiplies, DType::f32);
+}
+
+/// The rows of `x` in NVFP4, as `dialect` rounds and lays them out. Large values saturate.
+template <Device D>
+Nvfp4View quantize_nvfp4(const D& device, const Tensor& x, const GlobalScale& scale,
+                         Dialect dialect) {
+  const detail::Conventions conventions = detail::conventions_of(dialect);
+  detail::require(scale.rule == conventions.rule, "in the dialect ", dialect, " the global scale ",
+                  conventions.rule == ScaleRule::divides ? "divides" : "multiplies");
+  const Tensor matrix = detail::as_matrix(device, x);
+  const Index rows = matrix.size(0);
+  const Index blocks = detail::ceil_div(matrix.size(1), nvfp4_block);
+  Nvfp4View view{
+      device.empty({rows, blocks * nvfp4_block / 2}, DType::u8),
+      zeros(device, nvfp4_scale_shape(rows, blocks, conventions.scale_layout), DType::e4m3),
+      scale,
+      matrix.size(1),
+      conventions.nibble_order,
+      conventions.scale_layout};
+  dispatch(x.dtype(), [&]<class T>(T) {
+    device.for_rows(rows, view.columns,
+                    detail::QuantizeNvfp4<T>{Rows<const T>(matrix),
+                                             Rows<std::uint8_t>(view.codes),
+                                             view.scales.data<E4M3>(),
+                                             {view.scale_layout, view.scales.stride(0)},
+                                             detail::scale_data(device, scale),
+                                             view.columns,
+                                             dialect});
+  });
+  return view;
+}
+
+/// The rows of `x` as E4M3 codes of x / scale. Large values saturate.
+template <Device D>
+Fp8View quantize_fp8(const D& device, const Tensor& x, const GlobalScale& scale) {
+  const Tensor matrix = detail::as_matrix(device, x);
+  Fp8View view{device.empty(matrix.shape(), DType::e4m3), scale};
+  detail::require_valid(view);
+  dispatch(x.dtype(), [&]<class T>(T) {
+    device.for_rows(matrix.size(0), matrix.size(1),
+                    detail::Rescale<E4M3, T>{Rows<const T>(matrix), Rows<E4M3>(view.codes),
+                                             detail::scale_data(device, scale), ScaleRule::divides,
+                                             matrix.size(1)});
+  });
+  return view;
+}
+
+/// [rows, columns] in `dtype`, computed in f32 and rounded once.
+template <Device D>
+Tensor dequantize(const D& device, const Nvfp4View& view, DType dtype = DType::f32) {
+  detail::require_valid(view);
+  Tensor out = device.empty(detail::shape_of(view), dtype);
+  dispatch(dtype, [&]<class T>(T) {
+    device.for_rows(view.rows(), view.columns,
+                    detail::DequantizeNvfp4<T>{Rows<const std::uint8_t>(view.codes),
+                                               view.scales.data<E4M3>(),
+                                               {view.scale_layout, view.scales.stride(0)},
+                                               detail::scale_data(device, view.global_scale),
+                                               view.global_scale.rule,
+                                               view.nibble_order,
+                                               Rows<T>(out),
+                                               view.columns});
+  });
+  return out;
+}
+
+template <Device D>
+Tensor dequantize(const D& device, const Fp8View& view, DType dtype = DType::f32) {
+  detail::require_valid(view);
+  Tensor out = device.empty(view.codes.shape(), dtype);
+  dispatch(dtype, [&]<class T>(T) {
+    device.for_rows(out.size(0), out.size(1),
+                    detail::Rescale<T, E4M3>{Rows<const E4M3>(view.codes), Rows<T>(out),
+                                             detail::scale_data(device, view.scale),
+                                             ScaleRule::multiplies, out.size(1)});
+  });
+  return out;
+}
+
+}  // namespace tpkit
