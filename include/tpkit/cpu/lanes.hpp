@@ -3,12 +3,7 @@
 #include <limits>
 
 #include "tpkit/core/range.hpp"
-
-#ifdef __clang__
-#define TPKIT_INDEPENDENT_ITERATIONS
-#else
-#define TPKIT_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
-#endif
+#include "tpkit/cpu/simd/attributes.hpp"
 
 namespace tpkit::cpu::detail {
 
@@ -54,14 +49,14 @@ struct Lanes {
 // The kernel is copied so that the compiler knows its stores leave the kernel's members alone.
 
 template <class Kernel>
-[[gnu::flatten]] void run_rows(Kernel kernel, Range rows) {
+TPKIT_VECTORIZED void run_rows(Kernel kernel, Range rows) {
   for (Index row = rows.start; row < rows.stop; ++row) kernel(row, Lanes{});
 }
 
 #ifdef __x86_64__
 /// Row kernels wait for memory, so wider vectors than these gain nothing.
 template <class Kernel>
-[[gnu::flatten, gnu::target("avx2,fma")]] void run_rows_avx2(Kernel kernel, Range rows) {
+TPKIT_VECTORIZED [[gnu::target("avx2,fma")]] void run_rows_avx2(Kernel kernel, Range rows) {
   for (Index row = rows.start; row < rows.stop; ++row) kernel(row, Lanes{});
 }
 #endif

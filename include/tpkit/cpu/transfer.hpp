@@ -6,6 +6,7 @@
 
 #include "tpkit/core/device.hpp"
 #include "tpkit/core/host.hpp"
+#include "tpkit/cpu/simd/attributes.hpp"
 #include "tpkit/cpu/workers.hpp"
 
 namespace tpkit::cpu::detail {
@@ -79,17 +80,21 @@ class Mover {
   struct Floats {
     static constexpr Index size = sizeof(T);
 
-    static void read(float* __restrict values, Span from, Index count) {
-      if (from.step != size) return widen(values, from.data, from.step, count, dtype_of<T>);
-      for (Index i = 0; i < count; ++i) values[i] = load<T>(from.data + i * size);
+    TPKIT_VECTORIZED static void read(float* __restrict values, Span from, Index count) {
+      const auto loop = [&](Index step) {
+        for (Index i = 0; i < count; ++i) values[i] = load<T>(from.data + i * step);
+      };
+      from.step == size ? loop(size) : loop(from.step);
     }
 
-    static void write(Span to, const float* __restrict values, Index count) {
-      if (to.step != size) return narrow(to.data, to.step, values, count, dtype_of<T>);
-      for (Index i = 0; i < count; ++i) {
-        const T value(values[i]);
-        std::memcpy(to.data + i * size, &value, size);
-      }
+    TPKIT_VECTORIZED static void write(Span to, const float* __restrict values, Index count) {
+      const auto loop = [&](Index step) {
+        for (Index i = 0; i < count; ++i) {
+          const T value(values[i]);
+          std::memcpy(to.data + i * step, &value, size);
+        }
+      };
+      to.step == size ? loop(size) : loop(to.step);
     }
   };
 
@@ -117,7 +122,8 @@ class Mover {
   }
 
   template <class Wide>
-  void combine(Wide* __restrict total, const Wide* __restrict next, Index count) const {
+  TPKIT_VECTORIZED void combine(Wide* __restrict total, const Wide* __restrict next,
+                                Index count) const {
     if (reduction_ == Reduction::max) {  // A NaN on any rank wins.
       for (Index i = 0; i < count; ++i)
         total[i] = total[i] < next[i] || next[i] != next[i] ? next[i] : total[i];

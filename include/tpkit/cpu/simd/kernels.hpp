@@ -9,21 +9,11 @@
 
 #include "tpkit/core/device.hpp"
 #include "tpkit/cpu/operand.hpp"
+#include "tpkit/cpu/simd/attributes.hpp"
 
 // The vector kernels are written once, in the .inl files here. Each instruction set's header
 // defines a few primitives and includes them in its own namespace, compiled for that set whatever
 // the command line says. This header has what they share.
-
-#define TPKIT_PRAGMA(text) _Pragma(#text)
-#ifdef __clang__
-#define TPKIT_BEGIN_TARGET(features) \
-  TPKIT_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
-#define TPKIT_END_TARGET TPKIT_PRAGMA(clang attribute pop)
-#else
-#define TPKIT_BEGIN_TARGET(features) \
-  TPKIT_PRAGMA(GCC push_options) TPKIT_PRAGMA(GCC target(features))
-#define TPKIT_END_TARGET TPKIT_PRAGMA(GCC pop_options)
-#endif
 
 namespace tpkit::cpu::detail {
 

@@ -25,7 +25,7 @@ class RowReader {
     if constexpr (format == Format::e4m3) return load<E4M3>(data_ + k) * matrix_.scale;
     if constexpr (format == Format::nvfp4) {
       const auto* codes = reinterpret_cast<const std::uint8_t*>(data_);
-return E2M1::from_bits(nvfp4_code(codes, k, matrix_.nibble_order)) * step(k);
+      return E2M1::from_bits(nvfp4_code(codes, k, matrix_.nibble_order)) * step(k);
     }
   }
 
@@ -64,7 +64,7 @@ void decode_as(const Operand& matrix, Index row, Index first, Index count, float
 }
 
 template <class T>
-[[gnu::flatten]] void encode_as(const Target& target, Index row, Index first, Index count,
+TPKIT_VECTORIZED void encode_as(const Target& target, Index row, Index first, Index count,
                                 const float* __restrict values) {
   T* __restrict out = reinterpret_cast<T*>(target.data + row * target.row_bytes) + first;
   if (const float* bias = target.bias) {

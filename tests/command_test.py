@@ -1,0 +1,180 @@
+"""Runs the programs as a user does. TPKIT_BIN names their folder, TPKIT_MPIRUN the launcher."""
+
+import array
+import json
+import os
+import re
+import shutil
+import struct
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+BIN = Path(os.environ["TPKIT_BIN"])
+MPIRUN = os.environ.get("TPKIT_MPIRUN")
+FIXTURES = Path(__file__).parent / "fixtures"
+needs_mpi = unittest.skipUnless(MPIRUN, "built without MPI")
+
+
+def start(*arguments, processes=None, program="tpkit"):
+    launcher = [MPIRUN, "-n", str(processes)] if processes else []
+    command = [*launcher, BIN / program, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=100, check=False)
+
+
+def split_file(path):
+    data = Path(path).read_bytes()
+    (length,) = struct.unpack("<Q", data[:8])
+    return json.loads(data[8 : 8 + length]), data[8 + length :]
+
+
+def read_tensors(path):
+    header, data = split_file(path)
+    header.pop("__metadata__", None)
+    kinds = {"F32": "f", "I64": "q"}
+    return {
+        name: (entry["shape"], array.array(kinds[entry["dtype"]], data[slice(*entry["data_offsets"])]))
+        for name, entry in header.items()
+    }
+
+
+def write_ids(path, **rows):
+    header, data = {}, b""
+    for name, values in rows.items():
+        offsets = [len(data), len(data) + 4 * len(values)]
+        header[name] = {"dtype": "I32", "shape": [1, len(values)], "data_offsets": offsets}
+        data += array.array("i", values).tobytes()
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
+    return path
+
+
+class CommandTest(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="tpkit tést "))
+        self.addCleanup(shutil.rmtree, self.folder)
+        self.output = self.folder / "out.safetensors"
+
+    def succeeds(self, *arguments, **options):
+        result = start(*arguments, **options)
+        self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
+        return result
+
+    def fails(self, message, *arguments, **options):
+        result = start(*arguments, **options)
+        self.assertEqual(result.returncode, 1, result.stdout + result.stderr)
+        errors = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
+        self.assertEqual(len(errors), 1, result.stderr)
+        self.assertIn(message, errors[0])
+
+    def matches(self, name, *arguments, case="", **options):
+        folder = FIXTURES / name
+        inputs = folder / f"{case}case.safetensors"
+        result = self.succeeds(
+            "run", folder, "--input", inputs, "--output", self.output, *arguments, **options
+        )
+        got = read_tensors(self.output)
+        expected = read_tensors(folder / f"{case}expected.safetensors")
+        expected.pop("loss", None)
+        self.assertEqual(got.keys(), expected.keys())
+        for key, (shape, want) in expected.items():
+            self.assertEqual((got[key][0], got[key][1].typecode), (shape, want.typecode))
+            allowed = 1e-4 * max(map(abs, want), default=0)
+            self.assertTrue(all(abs(a - b) <= allowed for a, b in zip(got[key][1], want)), key)
+        return result
+
+    def test_the_built_in_model_passes_its_check_and_shows_the_shares(self):
+        out = self.succeeds("run", "--ranks", 6, "--check").stdout
+        heads = re.findall(r"^  \d +\d+ +(\d+) ", out, re.MULTILINE)
+        self.assertEqual(heads, ["10", "10", "9", "9", "9", "9"])
+        self.assertIn("check passed", out)
+
+    def test_any_rank_count_gets_a_mesh(self):
+        for ranks in (1, 7, 11):
+            self.matches("llama_biased", "--ranks", ranks, "--generate", 12)
+
+    def test_unequal_shares_keep_the_answer(self):
+        out = self.matches("h3_diffusers", "--shares", "2,1,1").stdout
+        self.assertEqual(re.findall(r"^  \d +(\d+) ", out, re.MULTILINE), ["15", "8", "8"])
+
+    def test_masks_and_positions_are_honoured(self):
+        for case in ("padded_", "positioned_"):
+            self.matches("llama_tied", "--mesh", "sp=2,ring=2", "--generate", 12, case=case)
+
+    def test_the_qkv_order_is_an_option_and_is_printed(self):
+        result = self.matches("h3_original", "--qkv-order", "original", "--ranks", 3)
+        self.assertIn("qkv order: interleaved", result.stdout)
+        self.assertIn("qkv order: stacked", self.matches("h3_curve_table").stdout)
+
+    def test_16_bit_runs_pass_their_check(self):
+        for dtype in ("bf16", "f16"):
+            self.succeeds("run", "--mesh", "tp=3,ring=2", "--dtype", dtype, "--tokens", 40, "--check")
+
+    def test_only_unknown_inputs_are_warned_about(self):
+        inputs = write_ids(self.folder / "in", input_ids=[1, 2], labels=[1, 2], typo=[0])
+        result = self.succeeds("run", FIXTURES / "llama_tied", "--input", inputs)
+        self.assertEqual(result.stderr, "warning: ignoring the unknown input typo\n")
+
+    def test_bad_input_gets_one_message(self):
+        llama = FIXTURES / "llama_tied"
+        inputs = write_ids(self.folder / "in", input_ids=[1, 53])
+        self.fails("needs 6 ranks, but there are 4", "run", "--mesh", "tp=2,sp=3", "--ranks", 4)
+        self.fails("the axes are tp, sp and ring", "run", "--mesh", "tq=2")
+        self.fails("2 shares were given for 3", "run", "--ranks", 3, "--shares", "1,2")
+        self.fails("--ranks: expected a whole number", "run", "--ranks", 0)
+        self.fails("expected f32|bf16|f16", "run", "--dtype", "f8")
+        self.fails("No such file", "run", self.folder / "absent")
+        self.fails("--generate is for Llama", "run", "--generate", 3)
+        self.fails("the input hidden_states is missing", "run", "--input", inputs)
+        self.fails("is 53, outside the vocabulary", "run", llama, "--input", inputs, "--ranks", 3)
+        self.fails("would overwrite an input", "run", llama, "--input", inputs, "--output", inputs)
+        self.fails("cannot create it", "run", "--output", self.folder / "absent/out")
+
+    def test_a_converted_model_runs_with_no_config_beside_it(self):
+        for name, target in (("llama_biased", "nvfp4"), ("h3_diffusers", "fp8")):
+            out = self.succeeds("convert", FIXTURES / name, self.output, "--to", target).stdout
+            self.assertIn("relative RMS error", out)
+            self.assertIn("kept (sensitive)", out)
+            self.succeeds("run", self.output, "--mesh", "tp=3,ring=2", "--tokens", 9, "--check")
+
+    def test_a_dialect_that_is_not_recorded_must_be_given(self):
+        source = FIXTURES / "llama_biased"
+        self.succeeds("convert", source, self.output, "--to", "nvfp4", "--dialect", "modelopt")
+        header, data = split_file(self.output)
+        del header["__metadata__"]
+        text = json.dumps(header).encode()
+        self.output.write_bytes(struct.pack("<Q", len(text)) + text + data)
+        shutil.copy(source / "config.json", self.folder)
+        for command in (["run", self.output], ["convert", self.output, self.folder / "b", "--to", "f32"]):
+            self.fails("--from-dialect", *command)
+            self.succeeds(*command, "--from-dialect", "modelopt")
+
+    def test_the_first_program_is_the_readme_s(self):
+        self.assertEqual(self.succeeds(program="ulysses").stdout, "[17, 10, 128] -> [3, 56, 128]\n")
+        root = Path(__file__).parent.parent
+        shown = (root / "README.md").read_text().split("```cpp\n")[1].split("```")[0]
+        self.assertIn(shown, (root / "examples/ulysses.cpp").read_text())
+
+    @needs_mpi
+    def test_processes_give_what_threads_give_to_the_bit(self):
+        arguments = ("llama_tied", "--mesh", "tp=2,ring=2", "--generate", 12, "--check")
+        self.matches(*arguments)
+        on_threads = self.output.read_bytes()
+        self.matches(*arguments, processes=4)
+        self.assertEqual(self.output.read_bytes(), on_threads)
+
+    @needs_mpi
+    def test_processes_report_bad_input_once(self):
+        self.fails("needs 2 ranks, but there are 3", "run", "--mesh", "tp=2", processes=3)
+        self.fails("--nonsense", "run", "--nonsense", processes=3)
+        self.fails("cannot create it", "run", "--output", self.folder / "absent/out", processes=3)
+
+    @needs_mpi
+    def test_a_parity_failure_fails_the_job(self):
+        self.assertIn("y on 5 ranks", self.succeeds(program="parity", processes=5).stdout)
+        self.fails("differs from one rank", "--wrong", program="parity", processes=5)
+
+
+if __name__ == "__main__":
+    unittest.main(verbosity=2)

@@ -1,0 +1,122 @@
+#include "float64.hpp"
+
+namespace tests {
+namespace {
+
+std::vector<cpu::Device> every_product_kernel() {
+  std::vector<cpu::Device> devices;
+  for (const cpu::Isa isa : {cpu::Isa::portable, cpu::Isa::avx2, cpu::Isa::avx512}) {
+    if (isa > cpu::best_isa()) {
+      MESSAGE("skipped the ", isa, " kernels, which this processor cannot run");
+      continue;
+    }
+    devices.emplace_back(cpu::Options{1, isa, cpu::Products::built_in});
+    devices.emplace_back(cpu::Options{3, isa, cpu::Products::built_in});
+    devices.emplace_back(cpu::Options{2, isa, cpu::Products::library});
+  }
+  return devices;
+}
+
+/// Random codes in one of the formats, with the values that they stand for.
+std::pair<Matrix, Tensor> random_matrix(Random& random, Index rows, Index columns, int format) {
+  if (format < 3) {
+    const Tensor wide =
+        host_clone(random.normal({rows, columns + 3}),
+                   std::array{DType::f32, DType::bf16, DType::f16}[detail::to_size(format)]);
+    return {wide.slice(1, {0, columns}), wide.slice(1, {0, columns})};
+  }
+  const auto bytes = [&](const Shape& shape, Index limit) {
+    return host_clone(random.integers(shape, {0, limit}), DType::u8);
+  };
+  if (format == 3) {
+    const Tensor codes = bytes({rows, columns}, 256);
+    auto* code = codes.data<std::uint8_t>();
+    std::replace_if(code, code + codes.count(), [](int value) { return value % 128 == 127; }, 1);
+    return {
+        Fp8View{codes.reinterpret(DType::e4m3), GlobalScale::of(0.01F)},
+        tabulate({rows, columns}, [&](Index i) { return float64::decode(code[i], 4, 3) * 0.01F; })};
+  }
+  const Index blocks = (columns + 15) / 16;
+  const Tensor codes = bytes({rows, blocks * 8}, 256);
+  const Tensor scales = bytes({rows, blocks}, 100);
+  const bool other = format == 5;
+  const Tensor values = tabulate({rows, columns}, [&](Index i) {
+    const Index row = i / columns;
+    const Index column = i % columns;
+    const int pair = codes.data<std::uint8_t>()[row * blocks * 8 + column / 2];
+    const double scale =
+        float64::decode(scales.data<std::uint8_t>()[row * blocks + column / 16], 4, 3);
+    return float64::decode((column % 2 == 1) != other ? pair / 16 : pair % 16, 2, 1) *
+           (other ? scale / 3 : scale * 3);
+  });
+  return {Nvfp4View{codes, (other ? tile_scales(scales) : scales).reinterpret(DType::e4m3),
+                    GlobalScale::of(3, other ? ScaleRule::divides : ScaleRule::multiplies), columns,
+                    other ? NibbleOrder::high_first : NibbleOrder::low_first,
+                    other ? ScaleLayout::tiled : ScaleLayout::row_major},
+          values};
+}
+
+}  // namespace
+
+TEST_SUITE("product") {
+  TEST_CASE("every kernel multiplies every format as float64 does") {
+    const std::vector<cpu::Device> devices = every_product_kernel();
+    Random random(1);
+    for (const auto& [rows, outputs, depth] : {std::array<Index, 3>{1, 1, 1},
+                                               {1, 131, 500},
+                                               {4, 37, 16},
+                                               {5, 13, 7},
+                                               {17, 50, 385},
+                                               {33, 500, 90},
+                                               {530, 29, 800},
+                                               {0, 5, 5},
+                                               {9, 0, 5},
+                                               {9, 5, 0}}) {
+      for (int format = 0; format < 6; ++format) {
+        const auto [weight, weight_values] = random_matrix(random, outputs, depth, format);
+        const auto [x, x_values] =
+            random_matrix(random, rows, depth, random.uniform() < 0.5 ? 0 : format);
+        const Tensor bias = format % 2 == 0 ? random.normal({outputs}) : Tensor{};
+        const Tensor want = float64::linear(x_values, weight_values, bias);
+        for (const cpu::Device& device : devices) {
+          INFO(rows, " x ", outputs, " x ", depth, ", format ", format, ", ", device.options().isa,
+               ", ", device.options().threads, " threads");
+          const Tensor out = filled({rows, outputs + 1}, NAN).slice(1, {0, outputs});
+          device.matmul(out, x, weight, bias);
+          CHECK(compare(out, want, {.of_largest = 2e-6}));
+          const Tensor narrow = device.empty({rows, outputs}, DType::bf16);
+          device.matmul(narrow, x, weight, bias);
+          CHECK(same_bytes(narrow, host_clone(out, DType::bf16)));
+        }
+      }
+    }
+  }
+
+  TEST_CASE("an FP8 NaN reaches the result") {
+    for (const cpu::Device& device : every_product_kernel()) {
+      const Tensor codes = filled({1, 64}, 1, DType::e4m3);
+      codes.data<E4M3>()[20] = E4M3(NAN);
+      const Tensor out = device.empty({1, 1});
+      device.matmul(out, filled({1, 64}, 1), Fp8View{codes, GlobalScale::of(1)});
+      CHECK(std::isnan(*out.data<float>()));
+    }
+  }
+
+  TEST_CASE("no whole decoded copy of a packed weight is made") {
+    const Index size = 4096;
+    const Nvfp4View weight{host_zeros({size, size / 2}, DType::u8),
+                           host_zeros({size, size / 16}, DType::e4m3), GlobalScale::of(1), size};
+    for (const cpu::Device& device : every_product_kernel()) {
+      for (const Index rows : {1, 8})
+        device.matmul(host_tensor({rows, size}), host_zeros({rows, size}), weight);
+      CHECK(device.memory_stats().peak_in_use < size * size * 4 / 8);
+    }
+  }
+
+  TEST_CASE("sizes that do not fit are refused") {
+    CHECK_FAILS(InvalidArgument, "cannot multiply 3 inputs by a weight of shape [2, 4]",
+                cpu::Device().matmul(host_tensor({1, 2}), filled({1, 3}, 0), filled({2, 4}, 0)));
+  }
+}
+
+}  // namespace tests
