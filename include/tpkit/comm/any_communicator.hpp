@@ -4,7 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "tpkit/comm/communicator.hpp"
+#include "tpkit/comm/redistribute.hpp"
 
 namespace tpkit {
 
@@ -54,6 +54,9 @@ class AnyCommunicator {
   Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
     return held_->exchange(sends, receives);
   }
+  Tensor native(const Move& move, Reduction reduction) const {
+    return held_->native(move, reduction);
+  }
   AnyCommunicator split(int color, int key) const { return held_->split(color, key); }
   void abort(const std::string& reason) const { held_->abort(reason); }
 
@@ -67,6 +70,7 @@ class AnyCommunicator {
           options(detail::options_of(comm)) {}
     virtual ~Interface() = default;
     virtual Request exchange(std::span<const Message>, std::span<const Message>) const = 0;
+    virtual Tensor native(const Move& move, Reduction reduction) const = 0;
     virtual AnyCommunicator split(int color, int key) const = 0;
     virtual void abort(const std::string& reason) const = 0;
 
@@ -82,6 +86,9 @@ class AnyCommunicator {
     Request exchange(std::span<const Message> sends,
                      std::span<const Message> receives) const override {
       return {std::in_place, comm.exchange(sends, receives)};
+    }
+    Tensor native(const Move& move, Reduction reduction) const override {
+      return detail::try_native(comm, move, reduction);
     }
     AnyCommunicator split(int color, int key) const override { return comm.split(color, key); }
     void abort(const std::string& reason) const override { comm.abort(reason); }

@@ -123,6 +123,17 @@ inline Call describe_moves(std::string_view name, std::span<const Move> moves,
   return Call(name, moves[0].from.shape(), moves[0].local.dtype(), details);
 }
 
+/// A transport may offer `native(move, reduction)`: the result by a collective of its own, or an
+/// absent tensor, on every rank alike, if it has none that fits.
+template <Communicator Comm>
+Tensor try_native(const Comm& comm, const Move& move, Reduction reduction) {
+  if constexpr (requires { comm.native(move, reduction); }) {
+    return comm.native(move, reduction);
+  } else {
+    return {};
+  }
+}
+
 }  // namespace detail
 
 /// A redistribution in flight. It owns its buffers. The inputs must stay unchanged until `wait`
@@ -195,6 +206,7 @@ class [[nodiscard]] Pending {
 template <Communicator Comm>
 Tensor redistribute(const Comm& comm, const Move& move, Reduction reduction = Reduction::sum,
                     std::string_view name = "redistribute") {
+  if (Tensor result = detail::try_native(comm, move, reduction)) return result;
   return std::move(Pending<Comm>(comm, {&move, 1}, reduction, name).wait()[0]);
 }
 
