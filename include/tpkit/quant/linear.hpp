@@ -24,9 +24,8 @@ struct BasicLinear {
   /// The inputs can be cut at multiples of this.
   Index input_alignment() const { return detail::column_alignment(weight); }
 
-  operator BasicLinear<Matrix>() const
-    requires(!std::same_as<Weight, Matrix>)
-  {
+  template <std::same_as<Matrix> Any>
+  operator BasicLinear<Any>() const {
     return {weight, bias, pre_quant_scale, input_scale, full_precision_matrix_mult};
   }
 };
