@@ -77,7 +77,11 @@ def main() -> int:
     files = sorted(path for path in ROOT.rglob("*") if path.is_file())
     faults = [fault for path in files for fault in misplaced_includes(path)]
     # The GPU folders need CUDA's compiler, and their own build checks them.
-    headers = [p for p in files if p.suffix == ".hpp" and not {"cuda", "nccl"} & set(p.relative_to(ROOT).parts)]
+    headers = [
+        p
+        for p in files
+        if p.suffix == ".hpp" and not {"cuda", "nccl"} & set(p.relative_to(ROOT).parts)
+    ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         faults += filter(None, pool.map(lambda path: compile_errors(sys.argv[1:], path), headers))
     print(*faults, f"{len(headers)} headers checked, {len(faults)} faults", sep="\n")

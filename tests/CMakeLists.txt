@@ -17,16 +17,16 @@ set_target_properties(tpkit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GRO
 set_source_files_properties(${lower} PROPERTIES UNITY_GROUP lower)
 set_source_files_properties(${upper} PROPERTIES UNITY_GROUP upper)
 
-# As a user without OpenBLAS or OpenMP builds it, unoptimised.
+# As a user without OpenBLAS or OpenMP builds it.
 add_executable(tpkit_plain_tests product_test.cpp product_main.cpp)
 target_link_libraries(tpkit_plain_tests PRIVATE tpkit_headers Eigen3::Eigen tpkit_warnings tpkit_doctest)
-target_compile_options(tpkit_plain_tests PRIVATE -O0)
+target_compile_options(tpkit_plain_tests PRIVATE -O1)
 
 # Lets MPI run as root and with more ranks than cores, on this machine only.
 set(TPKIT_TEST_ENVIRONMENT TPKIT_TIMEOUT=120
   OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
   PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe OMPI_MCA_hwloc_base_binding_policy=none
-  OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader,sm
+  OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
   OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_odls_base_sigkill_timeout=0)
 
 function(tpkit_test name)

@@ -34,7 +34,10 @@ def read_tensors(path):
     header.pop("__metadata__", None)
     kinds = {"F32": "f", "I64": "q"}
     return {
-        name: (entry["shape"], array.array(kinds[entry["dtype"]], data[slice(*entry["data_offsets"])]))
+        name: (
+            entry["shape"],
+            array.array(kinds[entry["dtype"]], data[slice(*entry["data_offsets"])]),
+        )
         for name, entry in header.items()
     }
 
@@ -109,7 +112,9 @@ class CommandTest(unittest.TestCase):
 
     def test_16_bit_runs_pass_their_check(self):
         for dtype in ("bf16", "f16"):
-            self.succeeds("run", "--mesh", "tp=3,ring=2", "--dtype", dtype, "--tokens", 40, "--check")
+            self.succeeds(
+                "run", "--mesh", "tp=3,ring=2", "--dtype", dtype, "--tokens", 40, "--check"
+            )
 
     def test_only_unknown_inputs_are_warned_about(self):
         inputs = write_ids(self.folder / "in", input_ids=[1, 2], labels=[1, 2], typo=[0])
@@ -146,7 +151,10 @@ class CommandTest(unittest.TestCase):
         text = json.dumps(header).encode()
         self.output.write_bytes(struct.pack("<Q", len(text)) + text + data)
         shutil.copy(source / "config.json", self.folder)
-        for command in (["run", self.output], ["convert", self.output, self.folder / "b", "--to", "f32"]):
+        for command in (
+            ["run", self.output],
+            ["convert", self.output, self.folder / "b", "--to", "f32"],
+        ):
             self.fails("--from-dialect", *command)
             self.succeeds(*command, "--from-dialect", "modelopt")
 

@@ -257,6 +257,24 @@ TEST_SUITE("models") {
                 read(R"("num_key_value_heads": 2)"));
   }
 
+  TEST_CASE("whichever tensor is missing is named") {
+    on_ranks(1, [](const World& world) {
+      const Mesh mesh(world, Plan());
+      for (const char* folder : {"h3_diffusers", "llama_biased"}) {
+        const Checkpoint stored(fixture(folder));
+        for (const auto& [name, tensor] : stored.tensors()) {
+          TensorMap fewer = stored.tensors();
+          fewer.erase(name);
+          const Checkpoint damaged(fewer, stored.config());
+          const std::string message = "tensor " + name + " is missing";
+          CHECK_FAILS(
+              FileError, message.c_str(),
+              H3Config::describes(stored) ? void(H3(mesh, damaged)) : void(Llama(mesh, damaged)));
+        }
+      }
+    });
+  }
+
   TEST_CASE("weights that disagree with the config are named") {
     on_ranks(1, [](const World& world) {
       const Mesh mesh(world, Plan());
@@ -265,12 +283,9 @@ TEST_SUITE("models") {
         H3(mesh, Checkpoint(tensors, Config::parse(config, "config.json")));
       };
       CHECK_FAILS(FileError,
-                  "ff.net.0.proj: its weight has shape [90, 26], but the model needs [88, 26]",
+                  "ff.net.0.proj.weight has shape [90, 26], but the model needs [88, 26]",
                   load(stored.tensors(), R"({"rope_freq_dim": 2, "ffn_dim": 44})"));
-      TensorMap fewer = stored.tensors();
-      fewer.erase("transformer_blocks.1.norm2.weight");
-      CHECK_FAILS(FileError, "tensor transformer_blocks.1.norm2.weight is missing",
-                  load(fewer, R"({"rope_freq_dim": 2})"));
+
       CHECK_FAILS(FileError, "need a config.json", load(stored.tensors(), "{}"));
     });
   }

@@ -10,7 +10,7 @@ std::vector<cpu::Device> every_product_kernel() {
       MESSAGE("skipped the ", isa, " kernels, which this processor cannot run");
       continue;
     }
-    devices.emplace_back(cpu::Options{1, isa, cpu::Products::built_in});
+    devices.emplace_back(cpu::Options{1, isa, cpu::Products::automatic});
     devices.emplace_back(cpu::Options{3, isa, cpu::Products::built_in});
     devices.emplace_back(cpu::Options{2, isa, cpu::Products::library});
   }
@@ -69,6 +69,7 @@ TEST_SUITE("product") {
                                                {17, 50, 385},
                                                {33, 500, 90},
                                                {530, 29, 800},
+                                               {256, 257, 258},
                                                {0, 5, 5},
                                                {9, 0, 5},
                                                {9, 5, 0}}) {

@@ -12,7 +12,8 @@
 namespace tpkit::cpu {
 
 /// Who multiplies matrices of many rows. `library` is OpenBLAS if the build found it, else Eigen.
-/// `automatic` takes the library only on processors for which tpkit has no kernels of its own.
+/// `automatic` gives large f32 products to OpenBLAS and the others to the built-in kernels; on a
+/// processor for which there are none, the library takes all.
 enum class Products : std::uint8_t { automatic, built_in, library };
 
 struct Options {
@@ -35,13 +36,10 @@ class Device {
 #ifndef _OPENMP
     options_.threads = 1;
 #endif
-    if (options.products == Products::automatic) {
-      options_.products = options.isa == Isa::portable ? Products::library : Products::built_in;
-    }
+
     workers_.threads = options_.threads;
   }
 
-  /// The options in force, with nothing left automatic.
   const Options& options() const { return options_; }
   MemoryStats memory_stats() const { return workers_.pool->stats(); }
 
@@ -83,8 +81,11 @@ class Device {
 
   void matmul(const Tensor& out, const Matrix& x, const Matrix& weight,
               const Tensor& bias = {}) const {
-    detail::Product(workers_, *kernels_, out, x, weight, bias)
-        .run(options_.products == Products::library);
+    const detail::Product product(workers_, *kernels_, out, x, weight, bias);
+    if (options_.products != Products::automatic)
+      return product.run(options_.products == Products::library);
+    product.run(options_.isa == Isa::portable ||
+                (product.suits_library() && detail::library_is_tuned_for(options_.isa)));
   }
 
   void attention(const AttentionProblem& problem) const {

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <limits>
+#include <string_view>
 
-#include "tpkit/core/base.hpp"
-#include "tpkit/core/error.hpp"
+#include "tpkit/cpu/isa.hpp"
 
 #ifdef TPKIT_HAS_OPENBLAS
 #include <cblas.h>
@@ -25,7 +25,12 @@ struct FloatRows {
 
 #ifdef TPKIT_HAS_OPENBLAS
 
-inline constexpr bool has_blas = true;
+/// Whether OpenBLAS chose kernels as wide as `isa`. A release older than the processor may not.
+inline bool library_is_tuned_for(Isa isa) {
+  const std::string_view core = openblas_get_corename();
+  if (core == "SkylakeX" || core == "Cooperlake" || core == "SapphireRapids") return true;
+  return isa == Isa::portable || (isa == Isa::avx2 && (core == "Haswell" || core == "Zen"));
+}
 
 /// out [x.rows, weight.rows], contiguous, = x weight^T, on the calling thread alone.
 inline void library_product(float* out, FloatRows x, FloatRows weight, Index depth) {
@@ -44,7 +49,8 @@ inline void library_product(float* out, FloatRows x, FloatRows weight, Index dep
 
 #else
 
-inline constexpr bool has_blas = false;
+/// Eigen is compiled for the command line's instruction set, which may be the oldest.
+inline bool library_is_tuned_for(Isa isa) { return isa == Isa::portable; }
 
 /// out [x.rows, weight.rows], contiguous, = x weight^T, on the calling thread alone.
 template <class Float>  // A template, so that only its users pay to compile Eigen's product.

@@ -31,6 +31,12 @@ class Product {
     }
   }
 
+  /// Whether a library would take both operands as they are, and has enough work to pay for a call.
+  bool suits_library() const {
+    return x_.format == Format::f32 && weight_.format == Format::f32 &&
+           std::min({x_.rows, x_.columns, weight_.rows}) >= 256;
+  }
+
   void run(bool use_library) const {
     if (x_.rows == 0 || weight_.rows == 0) return;
     if (x_.rows <= few_rows || x_.columns == 0) return by_dot_products();

@@ -6,6 +6,8 @@
 
 namespace tpkit {
 
+/// When listing the members in braces, name their types, as in `AttentionWeights{...}`: if a later
+/// one throws, g++ 12 destroys bare nested braces twice.
 struct BlockWeights {
   NormParameters attention_norm{};
   AttentionWeights attention{};
@@ -25,7 +27,7 @@ struct BlockModulation {
   static BlockModulation from_table(const Tensor& table, const Tensor& tags) {
     detail::require_shape(table, {table.size(0), 6, table.size(-1)}, "a block's modulation table");
     const auto part = [&](Index index) { return TaggedRows{table.select(1, index), tags}; };
-    return {{part(0), part(1)}, part(2), {part(3), part(4)}, part(5)};
+    return {Modulation{part(0), part(1)}, part(2), Modulation{part(3), part(4)}, part(5)};
   }
 };
 

@@ -107,8 +107,8 @@ class H3FinalLayer {
     const Tensor times = upload(mesh_.device(), from_values(wanted.times));
     const Tensor halves = table.unflatten(1, {2, x.size(-1)});
     const Tensor rows = cast(mesh_.device(), take(x, wanted.rows), DType::f32);
-    return head.forward(
-        norm_.forward(rows, {{halves.select(1, 0), times}, {halves.select(1, 1), times}}));
+    return head.forward(norm_.forward(
+        rows, {TaggedRows{halves.select(1, 0), times}, TaggedRows{halves.select(1, 1), times}}));
   }
 
   Tensor project_and_gather(const ReplicatedLinear<Comm>& head, const Tensor& x,

@@ -56,17 +56,19 @@ struct H3Weights : WeightReader {
     const std::vector<LinearPart> halves =
         unfuse(linear(name + names.mlp_in), {config.ffn, config.ffn});
     const std::size_t gate = names.fused ? 0 : 1;  // diffusers puts it second.
-    return {norm(name + "norm1", config.norm_epsilon),
-            {.q = parts[0],
-             .k = parts[1],
-             .v = parts[2],
-             .out = linear(name + names.attention_out),
-             .head_dim = config.head_dim,
-             .q_norm = weight(name + names.q_norm),
-             .k_norm = weight(name + names.k_norm),
-             .norm_epsilon = config.qk_norm_epsilon},
-            norm(name + "norm2", config.norm_epsilon),
-            {.gate = halves[gate], .up = halves[1 - gate], .down = linear(name + names.mlp_out)}};
+    return {
+        norm(name + "norm1", config.norm_epsilon),
+        AttentionWeights{.q = parts[0],
+                         .k = parts[1],
+                         .v = parts[2],
+                         .out = linear(name + names.attention_out),
+                         .head_dim = config.head_dim,
+                         .q_norm = weight(name + names.q_norm),
+                         .k_norm = weight(name + names.k_norm),
+                         .norm_epsilon = config.qk_norm_epsilon},
+        norm(name + "norm2", config.norm_epsilon),
+        MlpWeights{
+            .gate = halves[gate], .up = halves[1 - gate], .down = linear(name + names.mlp_out)}};
   }
 
   H3FinalWeights final_layer() const {

@@ -171,10 +171,8 @@ inline void read_h3_shapes(H3Config& config, const Checkpoint& checkpoint) {
   const auto linear = [&](const std::string& name) { return read_linear(checkpoint, name); };
   const auto count_blocks = [&](bool refiner) {
     Index count = 0;
-    for (std::string block = names.block(0, refiner);; block = names.block(++count, refiner)) {
-      const auto next = checkpoint.tensors().lower_bound(block);
-      if (next == checkpoint.tensors().end() || !next->first.starts_with(block)) return count;
-    }
+    while (has_prefix(checkpoint, names.block(count, refiner))) ++count;
+    return count;
   };
   const std::string first = names.block(0);
   config.layers = count_blocks(false);
@@ -251,8 +249,7 @@ inline bool H3Config::describes(const Checkpoint& checkpoint) {
 inline H3Config H3Config::read(const Checkpoint& checkpoint) {
   H3Config config;
   config.prefix = detail::h3_prefix(checkpoint).value_or("");
-  if (checkpoint.contains(config.prefix + "blocks.0.norm1.weight"))
-    config.naming = H3Naming::original;
+  if (detail::has_prefix(checkpoint, config.prefix + "blocks.")) config.naming = H3Naming::original;
   detail::read_h3_shapes(config, checkpoint);
   detail::read_h3_settings(config, checkpoint.config());
   detail::require_layers(checkpoint, "num_layers", config.layers);

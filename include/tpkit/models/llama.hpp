@@ -117,16 +117,16 @@ class Llama {
                             .epsilon = config_.norm_epsilon};
     };
     return {norm("input_layernorm"),
-            {.q = linear("self_attn.q_proj"),
-             .k = linear("self_attn.k_proj"),
-             .v = linear("self_attn.v_proj"),
-             .out = linear("self_attn.o_proj"),
-             .head_dim = config_.head_dim,
-             .causal = true},
+            AttentionWeights{.q = linear("self_attn.q_proj"),
+                             .k = linear("self_attn.k_proj"),
+                             .v = linear("self_attn.v_proj"),
+                             .out = linear("self_attn.o_proj"),
+                             .head_dim = config_.head_dim,
+                             .causal = true},
             norm("post_attention_layernorm"),
-            {.gate = linear("mlp.gate_proj"),
-             .up = linear("mlp.up_proj"),
-             .down = linear("mlp.down_proj")}};
+            MlpWeights{.gate = linear("mlp.gate_proj"),
+                       .up = linear("mlp.up_proj"),
+                       .down = linear("mlp.down_proj")}};
   }
 
   static Shape checked_shape(const LlamaInputs& inputs) {

@@ -63,6 +63,11 @@ inline bool has_linear(const Checkpoint& checkpoint, const std::string& layer) {
   return checkpoint.contains(layer + ".weight") || checkpoint.contains(layer + ".weight_packed");
 }
 
+inline bool has_prefix(const Checkpoint& checkpoint, std::string_view prefix) {
+  const auto next = checkpoint.tensors().lower_bound(prefix);
+  return next != checkpoint.tensors().end() && next->first.starts_with(prefix);
+}
+
 /// Refuses a layer count that the file cannot back, before anything of that size is built.
 inline void require_layers(const Checkpoint& checkpoint, std::string_view key, Index layers) {
   if (layers > std::ssize(checkpoint.tensors())) {
