@@ -57,7 +57,7 @@ class Mesh {
       }
     }
 
-    static const Plan& checked(const Comm& comm, const Plan& plan) {
+    static Plan checked(const Comm& comm, const Plan& plan) {
       detail::Fingerprint details;
       const std::string name = detail::concat("Mesh(", plan.mesh(), ')');
       details.add(name);

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
+#include <vector>
 
 #include "tpkit/quant/matrix.hpp"
 
@@ -14,6 +14,12 @@ enum class Format : std::uint8_t { f32, bf16, f16, e4m3, nvfp4 };
 inline Format format_of(DType dtype) {
   require(is_compute_type(dtype), "expected elements of f32, bf16, f16, got ", dtype);
   return dtype == DType::f32 ? Format::f32 : dtype == DType::bf16 ? Format::bf16 : Format::f16;
+}
+
+/// How many bytes of a row hold `count` columns.
+constexpr Index bytes_for(Format format, Index count) {
+  if (format == Format::nvfp4) return count >> 1;
+  return count * (format == Format::f32 ? 4 : format == Format::e4m3 ? 1 : 2);
 }
 
 /// A matrix of any format, as the vector kernels read it.
@@ -30,12 +36,6 @@ struct Operand {
   }
 
   const std::byte* row(Index index) const { return data + index * row_bytes; }
-
-  /// How many bytes of a row hold `count` columns.
-  Index bytes_for(Index count) const {
-    constexpr std::array<Index, 5> nibbles{8, 4, 4, 2, 1};
-    return count * nibbles[static_cast<std::size_t>(format)] / 2;
-  }
 
   Format format = Format::f32;
   const std::byte* data = nullptr;

@@ -66,7 +66,7 @@ class Product {
   FloatRows as_floats(const Operand& matrix, Range rows, Tensor& storage) const {
     const auto address = reinterpret_cast<std::uintptr_t>(matrix.data);
     if (matrix.format == Format::f32 && address % alignof(float) == 0 &&
-        matrix.row_bytes >= matrix.bytes_for(matrix.columns)) {
+        matrix.row_bytes >= bytes_for(matrix.format, matrix.columns)) {
       return {reinterpret_cast<const float*>(matrix.row(rows.start)), rows.size(),
               matrix.row_bytes / 4};
     }

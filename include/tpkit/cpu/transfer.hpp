@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <type_traits>
 
@@ -126,7 +127,7 @@ class Mover {
                                 Index count) const {
     if (reduction_ == Reduction::max) {  // A NaN on any rank wins.
       for (Index i = 0; i < count; ++i)
-        total[i] = total[i] < next[i] || next[i] != next[i] ? next[i] : total[i];
+        total[i] = total[i] < next[i] || std::isnan(next[i]) ? next[i] : total[i];
     } else if constexpr (std::is_integral_v<Wide>) {  // Wraps round, where + would be undefined.
       for (Index i = 0; i < count; ++i) __builtin_add_overflow(total[i], next[i], &total[i]);
     } else {

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <functional>
 #include <map>
+#include <numeric>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -48,6 +48,23 @@ inline bool is_sensitive(std::string_view layer) {
 }
 
 namespace detail {
+
+/// Per row: the sum of squares of got - want, and of want.
+template <class T>
+struct SquaredError {
+  Rows<const float> got;
+  Rows<const T> want;
+  Rows<float> out;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const float* a = got[row];
+    const T* b = want[row];
+    const float wrong = lanes.sum(width, [&](Index i) { return (a[i] - b[i]) * (a[i] - b[i]); });
+    const float total = lanes.sum(width, [&](Index i) { return float{b[i]} * b[i]; });
+    lanes.for_each(2, [&](Index i) { out[row][i] = i == 0 ? wrong : total; });
+  }
+};
 
 template <Device D>
 class Converter {
@@ -196,8 +213,7 @@ class Converter {
     } else {
       const Tensor weight = decoded(layer.source.weight);
       result.weight = quantize(weight, shared_amax(layer, weight), layer.format);
-      report.error =
-          relative_error(device_.download(decoded(result.weight)), device_.download(weight));
+      report.error = relative_error(decoded(result.weight), weight);
       if (!std::isfinite(*report.error))
         checkpoint_.fail("layer ", layer.name, ": its weight is not all finite");
     }
@@ -217,18 +233,20 @@ class Converter {
     return view;
   }
 
-  static double relative_error(const Tensor& got, const Tensor& want) {
-    double wrong = 0;
-    double total = 0;
-    for (Index row = 0; row < want.size(0); ++row) {
-      const std::vector<double> a = to_values<double>(got.select(0, row));
-      const std::vector<double> b = to_values<double>(want.select(0, row));
-      for (std::size_t i = 0; i < a.size(); ++i) {
-        wrong += (a[i] - b[i]) * (a[i] - b[i]);
-        total += b[i] * b[i];
-      }
-    }
-    return wrong == 0 ? 0 : std::sqrt(wrong / total);
+  double relative_error(const Tensor& got, const Tensor& want) const {
+    const Tensor squares = device_.empty({want.size(0), 2}, DType::f32);
+    dispatch(want.dtype(), [&]<class T>(T) {
+      device_.for_rows(want.size(0), want.size(1),
+                       SquaredError<T>{Rows<const float>(got), Rows<const T>(want),
+                                       Rows<float>(squares), want.size(1)});
+    });
+    const auto total = [&](Index column) {
+      const std::vector<double> rows =
+          to_values<double>(device_.download(squares.select(1, column)));
+      return std::reduce(rows.begin(), rows.end());
+    };
+    const double wrong = total(0);
+    return wrong == 0 ? 0 : std::sqrt(wrong / total(1));
   }
 
   const D& device_;

@@ -23,10 +23,9 @@ class AttentionAccumulator {
       : device_(device), options_(std::move(options)) {
     require(q.size(-3) == total_length(positions), "q has shape ", q.shape(), " but ",
             total_length(positions), " positions");
-    for_each_range(positions, [&](Range range, Range rows) {
-      runs_.push_back({range, q.slice(-3, rows), {}});
-    });
-    if (runs_.empty()) runs_.push_back({{}, q, {}});
+    for_each_range(positions,
+                   [&](Range range, Range rows) { runs_.push_back({range, q.slice(-3, rows)}); });
+    if (runs_.empty()) runs_.push_back({Range{}, q});
   }
 
   void add(const Tensor& k, const Tensor& v, const Ranges& positions) {
@@ -34,13 +33,13 @@ class AttentionAccumulator {
             total_length(positions), " positions");
     for (Run& run : runs_) {
       // So that queries which never see a key still get a result.
-      if (!run.sum) run.sum = attend_run(run, k.slice(-3, {}), v.slice(-3, {}), 0);
+      if (!run.sum.out) run.sum = attend_run(run, k.slice(-3, {}), v.slice(-3, {}), 0);
       for_each_range(positions, [&](Range keys, Range rows) {
         const AttentionMask& mask = options_.mask;
         if (keys.empty() ||
             (mask.causal && mask.key_offset + keys.start >= mask.query_offset + run.positions.stop))
           return;
-        run.sum = merge(device_, *run.sum,
+        run.sum = merge(device_, run.sum,
                         attend_run(run, k.slice(-3, rows), v.slice(-3, rows), keys.start));
       });
     }
@@ -48,12 +47,12 @@ class AttentionAccumulator {
 
   /// After at least one `add`.
   PartialAttention result() const {
-    if (runs_.size() == 1) return *runs_[0].sum;
+    if (runs_.size() == 1) return runs_[0].sum;
     std::vector<Tensor> outs;
     std::vector<Tensor> logs;
     for (const Run& run : runs_) {
-      outs.push_back(run.sum->out);
-      logs.push_back(run.sum->log_sum_exp);
+      outs.push_back(run.sum.out);
+      logs.push_back(run.sum.log_sum_exp);
     }
     return {concatenate(device_, outs, -3), concatenate(device_, logs, -2)};
   }
@@ -62,7 +61,7 @@ class AttentionAccumulator {
   struct Run {
     Range positions;
     Tensor q;
-    std::optional<PartialAttention> sum;
+    PartialAttention sum{};
   };
 
   PartialAttention attend_run(const Run& run, const Tensor& k, const Tensor& v,

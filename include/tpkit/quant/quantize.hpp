@@ -64,12 +64,13 @@ struct QuantizeNvfp4 {
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     lanes.for_each(ceil_div(width, nvfp4_block), [&](Index block) {
-      float values[nvfp4_block];
+      const Index first = block * nvfp4_block;
+      const Index count = width - first < nvfp4_block ? width - first : nvfp4_block;
+      float values[nvfp4_block] = {};
+      for (Index i = 0; i < count; ++i) values[i] = x[row][first + i];
       std::uint32_t largest = 0;  // Compared as bits, so that a NaN reaches the scale and is kept.
-      for (Index i = 0; i < nvfp4_block; ++i) {
-        const Index column = block * nvfp4_block + i;
-        values[i] = column < width ? float{x[row][column]} : 0.F;
-        const auto bits = bit_cast<std::uint32_t>(magnitude(values[i]));
+      for (const float value : values) {
+        const auto bits = bit_cast<std::uint32_t>(magnitude(value));
         largest = bits > largest ? bits : largest;
       }
       const E4M3 scale = scales[scale_index(row, block)] = block_scale(bit_cast<float>(largest));
@@ -78,10 +79,12 @@ struct QuantizeNvfp4 {
           apply_scale(scale, *global_scale, divides ? ScaleRule::divides : ScaleRule::multiplies);
       const bool comfy = dialect == Dialect::comfy;
       const float zero = comfy ? -0.F : 0.F;  // Adding +0 turns -0 into +0; only ComfyUI keeps it.
-      const auto code = [&](Index i) { return step == 0 ? 0 : E2M1(values[i] / step + zero).bits; };
+      int code[nvfp4_block] = {};
+      for (Index i = 0; step != 0 && i < nvfp4_block; ++i)
+        code[i] = E2M1(values[i] / step + zero).bits;
       for (Index i = 0; i < nvfp4_block; i += 2) {
-        const int pair = comfy ? code(i) << 4 | code(i + 1) : code(i + 1) << 4 | code(i);
-        codes[row][(block * nvfp4_block + i) / 2] = static_cast<std::uint8_t>(pair);
+        const int pair = comfy ? code[i] << 4 | code[i + 1] : code[i + 1] << 4 | code[i];
+        codes[row][(first + i) / 2] = static_cast<std::uint8_t>(pair);
       }
     });
   }
@@ -99,10 +102,18 @@ struct DequantizeNvfp4 {
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    lanes.for_each(width, [&](Index i) {
-      const float step =
-          apply_scale(scales[scale_index(row, i / nvfp4_block)], *global_scale, rule);
-      out[row][i] = T(E2M1::from_bits(nvfp4_code(codes[row], i, order)) * step);
+    const int first_shift = order == NibbleOrder::low_first ? 0 : 4;
+    lanes.for_each(ceil_div(width, nvfp4_block), [&](Index block) {
+      const float step = apply_scale(scales[scale_index(row, block)], *global_scale, rule);
+      const Index first = block * nvfp4_block;
+      E2M1 unpacked[nvfp4_block];
+      for (Index i = 0; i < nvfp4_block; i += 2) {
+        const int pair = codes[row][(first + i) / 2];
+        unpacked[i].bits = pair >> first_shift & 15;
+        unpacked[i + 1].bits = pair >> (4 - first_shift) & 15;
+      }
+      const Index count = width - first < nvfp4_block ? width - first : nvfp4_block;
+      for (Index i = 0; i < count; ++i) out[row][first + i] = T(unpacked[i] * step);
     });
   }
 };

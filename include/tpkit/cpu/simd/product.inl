@@ -53,8 +53,8 @@ inline void pack_panel(const Operand& x, Range tokens, Index index, float* packe
 /// Asks for the weights that the next tile will decode, a part of them per call.
 inline void prefetch_rows(const Operand& weight, Range rows, Index first, Index depth) {
   for (Index row = rows.start; row < std::min(rows.stop, weight.rows); ++row) {
-    const std::byte* start = weight.row(row) + weight.bytes_for(first);
-    for (Index byte = 0; byte < weight.bytes_for(depth); byte += 64) {
+    const std::byte* start = weight.row(row) + bytes_for(weight.format, first);
+    for (Index byte = 0; byte < bytes_for(weight.format, depth); byte += 64) {
       __builtin_prefetch(start + byte, 0, 2);
     }
   }

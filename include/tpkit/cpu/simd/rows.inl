@@ -81,6 +81,15 @@ TPKIT_VECTORIZED void encode_as(const Target& target, Index row, Index first, In
   encode_as<Float16>(target, row, first, count, values);
 }
 
+template <Format format>
+[[gnu::always_inline]] inline void add_products(Floats (&sums)[4],
+                                                const RowReader<format> (&rows)[4], const float* x,
+                                                Index k, Ints shifts) {
+  const Floats inputs = load_floats(x + k);
+#pragma GCC unroll 4
+  for (Index i = 0; i < 4; ++i) sums[i] = multiply_add(rows[i].vector(k, shifts), inputs, sums[i]);
+}
+
 /// Decodes in registers, four rows at a time so that each load of x serves four.
 template <Format format>
 void dot_rows_as(const float* x, const Operand& weight, Range outputs, float* sums) {
@@ -93,13 +102,18 @@ void dot_rows_as(const float* x, const Operand& weight, Range outputs, float* su
                                           {weight, std::min(row + 3, last)}};
     Floats partial[4] = {};
     Index k = 0;
-    for (; k + lanes <= weight.columns; k += lanes) {
-      const Floats inputs = load_floats(x + k);
-#pragma GCC unroll 4
-      for (Index i = 0; i < 4; ++i) {
-        partial[i] = multiply_add(readers[i].vector(k, shifts), inputs, partial[i]);
+    for (; k + 64 <= weight.columns; k += 64) {
+      // The hardware's prefetcher loses track of short rows that are read side by side.
+      if (weight.row_bytes <= 4096 && row + 8 <= weight.rows) {
+        const std::byte* ahead = weight.row(row + 4) + 4 * bytes_for(format, k);
+        for (Index byte = 0; byte < 4 * bytes_for(format, 64); byte += 64)
+          __builtin_prefetch(ahead + byte);
       }
+#pragma GCC unroll 4
+      for (Index j = 0; j < 64; j += lanes)
+        add_products(partial, readers, x, (k & -64) + j, shifts);  // & folds the scale index.
     }
+    for (; k + lanes <= weight.columns; k += lanes) add_products(partial, readers, x, k, shifts);
     float totals[4] = {sum_lanes(partial[0]), sum_lanes(partial[1]), sum_lanes(partial[2]),
                        sum_lanes(partial[3])};
     for (Index i = 0; i < 4 && row + i <= last; ++i) {

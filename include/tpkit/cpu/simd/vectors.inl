@@ -10,10 +10,15 @@ inline void store(float* to, Floats values) { std::memcpy(to, &values, sizeof va
 
 inline Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 
-inline float sum_lanes(Floats values) {
-  for (Index half = lanes / 2; half > 0; half /= 2) {
-    for (Index i = 0; i < half; ++i) values[i] += values[i + half];
-  }
+template <Index step, Index... lane>
+Floats rotate_lanes(Floats values, std::integer_sequence<Index, lane...> /*lanes*/) {
+  return __builtin_shufflevector(values, values, (lane + step) % lanes...);
+}
+
+template <Index half = lanes / 2>
+float sum_lanes(Floats values) {
+  values += rotate_lanes<half>(values, std::make_integer_sequence<Index, lanes>{});
+  if constexpr (half > 1) return sum_lanes<half / 2>(values);
   return values[0];
 }
 
