@@ -121,6 +121,13 @@ class CommandTest(unittest.TestCase):
         result = self.succeeds("run", FIXTURES / "llama_tied", "--input", inputs)
         self.assertEqual(result.stderr, "warning: ignoring the unknown input typo\n")
 
+    def test_weights_that_the_config_leaves_out_are_warned_about(self):
+        model = shutil.copytree(FIXTURES / "llama_biased", self.folder / "model")
+        self.assertEqual(self.succeeds("run", model).stderr, "")
+        config = json.loads((model / "config.json").read_text()) | {"num_hidden_layers": 1}
+        (model / "config.json").write_text(json.dumps(config))
+        self.assertIn("does not use model.layers.1.", self.succeeds("run", model).stderr)
+
     def test_bad_input_gets_one_message(self):
         llama = FIXTURES / "llama_tied"
         inputs = write_ids(self.folder / "in", input_ids=[1, 53])
@@ -132,7 +139,9 @@ class CommandTest(unittest.TestCase):
         self.fails("No such file", "run", self.folder / "absent")
         self.fails("--generate is for Llama", "run", "--generate", 3)
         self.fails("the input hidden_states is missing", "run", "--input", inputs)
-        self.fails("is 53, outside the vocabulary", "run", llama, "--input", inputs, "--ranks", 3)
+        self.fails(
+            "holds 53 at element 1, outside [0, 53)", "run", llama, "--input", inputs, "--ranks", 3
+        )
         self.fails("would overwrite an input", "run", llama, "--input", inputs, "--output", inputs)
         self.fails("cannot create it", "run", "--output", self.folder / "absent/out")
 

@@ -199,6 +199,68 @@ TEST_SUITE("dialects") {
     CHECK_FAILS(FileError, "block-scaled", read(fp8, {{"a.weight_scale_inv", filled({1, 1}, 1)}}));
   }
 
+  TEST_CASE("a scale is applied or refused, never dropped") {
+    const TemporaryFolder folder;
+    for (const char* scale : {"a.weight_scale", "a.scale_weight", "a.weight_scale_inv"}) {
+      for (const Tensor& weight :
+           {filled({4, 4}, 1, DType::e5m2), filled({2, 4, 4}, 1, DType::e4m3)}) {
+        const Checkpoint source(TensorMap{{"a.weight", weight}, {scale, filled({}, 2)}});
+        CHECK_FAILS(FileError, "is quantised", source.floats("a.weight", weight.shape()));
+        CHECK_FAILS(FileError, "is quantised",
+                    converted(source, folder / "out", {.to = WeightFormat::f32}));
+      }
+    }
+  }
+
+  TEST_CASE("layers that are kept stay as they were stored") {
+    const TemporaryFolder folder;
+    TensorMap tensors = unmarked_layer();
+    tensors["embed_tokens.weight"] = filled({5, 16}, 3, DType::e4m3);
+    tensors["rope.inv_freq"] = filled({1}, 0.1F);
+    const Checkpoint source(tensors, {}, {Dialect::comfy});
+    const Checkpoint kept =
+        converted(source, folder / "kept", {.to = WeightFormat::fp8, .keep = {"a"}});
+    CHECK(same_bytes(kept.tensor("a.weight"), tensors["a.weight"]));
+    CHECK(same_bytes(kept.floats("embed_tokens.weight", {5, 16}), tensors["embed_tokens.weight"]));
+    CHECK(same_bytes(
+        converted(source, folder / "narrow", {.to = WeightFormat::bf16}).tensor("rope.inv_freq"),
+        tensors["rope.inv_freq"]));
+    CHECK_FAILS(InvalidArgument, "no layer to keep has \"typo\"",
+                converted(source, folder / "out", {.keep = {"typo"}}));
+
+    bool told = false;
+    const auto note = [&](const ConvertedLayer& layer) { told = told || layer.became_weight_only; };
+    converted(source, folder / "out", {.dialect = Dialect::modelopt, .on_layer = note});
+    CHECK(told);
+  }
+
+  TEST_CASE("small f16 weights keep their precision in every dialect") {
+    const TemporaryFolder folder;
+    const Checkpoint source(
+        TensorMap{{"a.weight", host_clone(Random(1).normal({32, 64}, 0.002), DType::f16)}});
+    for (const Dialect dialect : every_dialect) {
+      converted(source, folder / "out",
+                {.dialect = dialect, .on_layer = [](const ConvertedLayer& layer) {
+                   CHECK(layer.error.value_or(1) < 0.11);
+                 }});
+    }
+  }
+
+  TEST_CASE("dead neurons are not mistaken for padding") {
+    const TemporaryFolder folder;
+    TensorMap tensors = Checkpoint(fixture("h3_curve_table")).tensors();
+    for (const auto& [name, dim] : {std::pair{"fc1", 0}, {"fc2", 1}}) {
+      Tensor& weight =
+          tensors.at(std::string("model.diffusion_model.blocks.0.mlp.") + name + ".weight");
+      weight = host_clone(weight, DType::f32);
+      const Tensor last = weight.slice(dim, {weight.size(dim) - 2, weight.size(dim)});
+      host_copy(last, host_zeros(last.shape()));
+    }
+    const Checkpoint padded(
+        converted(Checkpoint(tensors), folder / "out", {}).tensors());  // Without tpkit's notes.
+    CHECK(H3Config::read(padded).ffn == 45);
+  }
+
   TEST_CASE("converting between dialects never requantises") {
     const TemporaryFolder folder;
     TensorMap layer = unmarked_layer();

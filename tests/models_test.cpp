@@ -257,6 +257,16 @@ TEST_SUITE("models") {
                 read(R"("num_key_value_heads": 2)"));
   }
 
+  TEST_CASE("H3 passes over another model's config") {
+    const Checkpoint stored(fixture("h3_original"));
+    const Config stray = Config::parse(
+        R"({"_class_name": "AutoencoderKL", "num_layers": 1, "norm_eps": 0.5})", "config.json");
+    const H3Config config = H3Config::read(Checkpoint(stored.tensors(), stray));
+    CHECK(config.layers == 2);
+    CHECK(config.norm_epsilon == 1e-5F);
+    CHECK(unused_tensors(stored, config.schema()).empty());
+  }
+
   TEST_CASE("whichever tensor is missing is named") {
     on_ranks(1, [](const World& world) {
       const Mesh mesh(world, Plan());

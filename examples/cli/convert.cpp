@@ -13,7 +13,9 @@ Schema known_shapes(const Checkpoint& checkpoint) {
   try {
     if (H3Config::describes(checkpoint)) return H3Config::read(checkpoint).schema();
     if (LlamaConfig::describes(checkpoint)) return LlamaConfig::read(checkpoint).schema();
-  } catch (const FileError&) {  // NOLINT(bugprone-empty-catch): a variant that tpkit cannot run.
+  } catch (const FileError& error) {
+    std::cerr << "warning: tpkit cannot run this model, so padded weights may stay padded: "
+              << error.what() << '\n';
   }
   return {};
 }
@@ -53,6 +55,8 @@ void convert(const ConvertCommand& command) {
                                   : text("kept (", layer.kept_because, ')'),
                       '\n')
               << std::flush;
+    if (layer.became_weight_only)
+      std::cerr << "warning: " << escaped(layer.name) << " no longer quantises its input\n";
   };
   const Config config = tpkit::convert(cpu::Device(), checkpoint, command.output, options);
   progress.clear();

@@ -82,6 +82,11 @@ H3Job prepare_h3(const RunOptions& options, const Checkpoint& checkpoint, std::o
                         file.needed("timestep_indices"),
                         file.needed("token_tags"),
                         file.needed("position_ids")};
+  inputs.checked_tokens(config);
+  for (const float time : to_values<float>(inputs.timestep)) {
+    if (time < 0 || time > 1)
+      warnings << "warning: timestep " << time << " is not between 0 and 1\n";
+  }
   file.warn_of_the_rest(warnings);
   return {config, inputs};
 }
@@ -101,6 +106,7 @@ LlamaJob prepare_llama(const RunOptions& options, const Checkpoint& checkpoint, 
   InputFile file(options.input);
   const LlamaInputs inputs{file.needed("input_ids"), file.optional("attention_mask"),
                            file.optional("position_ids")};
+  inputs.checked_shape(config);
   file.warn_of_the_rest(warnings);
   return {config, inputs};
 }
@@ -154,6 +160,13 @@ Job prepare(const RunOptions& options, std::optional<int> processes, bool talkat
     model = prepare_llama(options, checkpoint, out, warnings);
   } else {
     checkpoint.fail("its tensors are named like neither MiniMax-H3's nor a Llama's");
+  }
+  const std::vector<std::string> unused = unused_tensors(
+      checkpoint, std::visit([](const auto& job) { return job.config.schema(); }, model));
+  if (!unused.empty()) {
+    warnings << "warning: the model does not use " << escaped(unused[0])
+             << (unused.size() > 1 ? text(" and ", unused.size() - 1, " more tensors") : "")
+             << "; is the config the right one?\n";
   }
   const Plan plan = make_plan(options, processes,
                               std::visit([](const auto& job) { return job.config.heads; }, model));

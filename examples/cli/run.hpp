@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <functional>
 #include <iostream>
 #include <string>
@@ -24,6 +26,7 @@ class Runner {
     const tpkit::TensorMap outputs = run_on(Mesh(world_, job_.plan), world_.rank() == 0);
     const Comm alone = world_.split(world_.rank(), 0);
     if (world_.rank() != 0) return;
+    warn_if_not_finite(outputs);
     if (!job_.options.output.empty()) tpkit::write_safetensors(job_.options.output, outputs);
     if (job_.options.check) check(outputs, run_on(Mesh(alone, tpkit::Plan()), false));
   }
@@ -65,8 +68,7 @@ class Runner {
     const auto model = stage(mesh, "load", report, [&](const tpkit::Progress& progress) {
       return tpkit::Llama(mesh, job_.checkpoint, job.config, {dtype_, progress});
     });
-    print_shares(mesh, model, job.inputs.input_ids.dims() == 2 ? job.inputs.input_ids.size(1) : 0,
-                 report);
+    print_shares(mesh, model, job.inputs.input_ids.size(1), report);
     tpkit::TensorMap outputs;
     outputs["logits"] = stage(mesh, "forward", report, [&](const tpkit::Progress& progress) {
       return mesh.device().download(model.forward(job.inputs, progress));
@@ -116,6 +118,16 @@ class Runner {
     std::cout.flush();
   }
 
+  void warn_if_not_finite(const tpkit::TensorMap& outputs) const {
+    for (const auto& [name, tensor] : outputs) {
+      if (tensor.dtype() != tpkit::DType::f32) continue;
+      const std::span values(tensor.data<float>(), static_cast<std::size_t>(tensor.count()));
+      if (std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) continue;
+      std::cerr << "warning: " << name << " is not all finite"
+                << (dtype_ == tpkit::DType::f16 ? "; f16 overflows easily, try bf16\n" : "\n");
+    }
+  }
+
   void check(const tpkit::TensorMap& outputs, const tpkit::TensorMap& expected) const {
     const double allowed = dtype_ == tpkit::DType::f32 ? 1e-4 : 5e-2;
     for (const auto& [name, got] : outputs) {
@@ -124,8 +136,9 @@ class Runner {
           tpkit::compare(got, expected.at(name), {.of_largest = allowed});
       std::cout << text("check ", name, ": ", result, '\n');
       if (!result)
-        throw tpkit::ParityError(
-            text(name, " differs from one rank's by more than ", allowed, " of its largest value"));
+        throw tpkit::ParityError(text(name, " differs from one rank's by more than ", allowed,
+                                      " of its largest value; if layers quantise their input, "
+                                      "which magnifies rounding, compare with --activations full"));
     }
     if (outputs.contains("greedy")) {
       const Index differing = tpkit::compare(outputs.at("greedy"), expected.at("greedy")).outliers;

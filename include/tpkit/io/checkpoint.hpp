@@ -139,14 +139,22 @@ class Checkpoint {
     return find(name);
   }
 
+  /// Whether another tensor holds a scale for this one, under any of the names in use.
+  bool is_scaled(std::string_view name) const {
+    const std::string whole(name);
+    return contains(whole + "_scale") || contains(whole + "_scale_inv") ||
+           (name.ends_with(".weight") &&
+            contains(whole.substr(0, whole.rfind('.')) + ".scale_weight"));
+  }
+
   /// Throws a FileError unless it is there, in an unquantised float type and of that shape.
   Tensor floats(std::string_view name, const Shape& shape) const {
     Tensor found = tensor(name);
     if (found.shape() != shape)
       fail("tensor ", name, " has shape ", found.shape(), ", but the model needs ", shape);
-    if (is_integer(found.dtype()) || contains(detail::concat(name, "_scale"))) {
+    if (is_integer(found.dtype()) || is_scaled(name)) {
       fail("tensor ", name, " is quantised or mistyped (", found.dtype(),
-           "), but the model needs plain floats");
+           "), and tpkit can use it only as plain floats");
     }
     return found;
   }

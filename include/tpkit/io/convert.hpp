@@ -19,7 +19,10 @@ struct ConvertedLayer {
   std::string name;
   Shape shape;
   std::optional<double> error;  ///< If it was quantised: the weight's relative RMS error.
-  std::string kept_because;     ///< If it was not although the target is a quantised format.
+  std::string kept_because;     ///< If it was left alone although the target is a quantised format.
+  /// It quantised its input with no stored scale, which the new format or dialect cannot say; or it
+  /// had a scale for another format.
+  bool became_weight_only = false;
 };
 
 struct ConvertOptions {
@@ -80,8 +83,23 @@ class Converter {
       const bool is_weight = name.ends_with(".weight") || name.ends_with(".weight_packed");
       if (is_weight && tensor.dims() == 2) plan_layer(name.substr(0, dot));
     }
-    for (const auto& [name, tensor] : others_)
-      specs_[name] = {plain_dtype(tensor.dtype()), tensor.shape()};
+    for (const auto& [name, tensor] : others_) {
+      if (size_of(tensor.dtype()) == 1 && checkpoint.is_scaled(name))
+        checkpoint.fail("tensor ", name, " of shape ", tensor.shape(),
+                        " is quantised, but is no linear's weight");
+      // Angles and interpolation magnify any rounding of these.
+      const bool exact = name.ends_with("inv_freq") || name.ends_with("adaln_t_table");
+      specs_[name] = {
+          exact && options.to == WeightFormat::bf16 ? tensor.dtype() : plain_dtype(tensor.dtype()),
+          tensor.shape()};
+    }
+    for (const std::string& part : options.keep) {
+      const auto matches = [&](const Layer& layer) {
+        return layer.name.find(part) != std::string::npos;
+      };
+      require(std::ranges::any_of(layers_, matches), "no layer to keep has \"", part,
+              "\" in its name");
+    }
   }
 
   Config write(const Path& path) {
@@ -92,7 +110,7 @@ class Converter {
       if (options_.progress) options_.progress(++done, std::ssize(layers_) + std::ssize(others_));
     };
     for (const Layer& layer : layers_) {
-      ConvertedLayer report{layer.name, shape_of(layer.source.weight), {}, layer.kept_because};
+      ConvertedLayer report = layer.report;
       for (const auto& [name, tensor] : encoder_.tensors(layer.name, converted(layer, report)))
         writer.write(name, tensor);
       if (options_.on_layer) options_.on_layer(report);
@@ -111,9 +129,9 @@ class Converter {
   struct Layer {
     std::string name;
     Linear source;
-    WeightFormat format;  // A plain format if it is kept.
-    DType dtype;          // Of a plain weight.
-    std::string kept_because;
+    WeightFormat format;
+    DType dtype;  // Of a weight that is not quantised.
+    ConvertedLayer report;
   };
 
   bool quantizing() const {
@@ -131,7 +149,7 @@ class Converter {
       return name.find(part) != std::string::npos;
     };
     if (std::ranges::any_of(options_.keep, in_name)) return "asked for";
-    if (is_sensitive(name) && std::holds_alternative<Tensor>(source.weight)) return "sensitive";
+    if (is_sensitive(name)) return "sensitive";
     if (shape_of(source.weight).count() == 0) return "empty";
     const bool ragged =
         options_.to == WeightFormat::nvfp4 && source.in_features() % nvfp4_block != 0;
@@ -141,28 +159,39 @@ class Converter {
   void plan_layer(const std::string& name) {
     const Tensor weight = checkpoint_.find(name + ".weight");
     const Tensor bias = checkpoint_.find(name + ".bias");
-    const bool plain =
-        weight && size_of(weight.dtype()) > 1 && !checkpoint_.contains(name + ".weight_scale");
+    const bool plain = weight && !checkpoint_.is_scaled(name + ".weight");
     // Not a linear as we know them: a table of integers, or GPT-2's transposed Conv1D.
     if (plain && (is_integer(weight.dtype()) || (bias && bias.shape() != Shape{weight.size(0)})))
       return;
     const auto shape = options_.shapes.find(name + ".weight");
-    Layer layer{
-        name,
+    Linear source =
         read_linear(checkpoint_, name,
-                    shape == options_.shapes.end() ? std::nullopt : std::optional(shape->second)),
-        options_.to,
-        plain_dtype(plain ? weight.dtype() : DType::f32),
-        {}};
-    if (quantizing()) layer.kept_because = reason_to_keep(name, layer.source);
-    if (!layer.kept_because.empty()) layer.format = WeightFormat::f32;
-    if (layer.format != format_of(layer.source.weight)) {  // A calibration is for one format.
-      layer.source.input_scale = {};
-      layer.source.full_precision_matrix_mult = true;
+                    shape == options_.shapes.end() ? std::nullopt : std::optional(shape->second));
+    const std::optional<WeightFormat> stored = format_of(source.weight);
+    ConvertedLayer report{
+        name, shape_of(source.weight), {}, quantizing() ? reason_to_keep(name, source) : ""};
+
+    WeightFormat format = options_.to;
+    if (!report.kept_because
+             .empty()) {  // Only ComfyUI can describe two quantised formats in one file.
+      const bool can_stay = !plain && (stored == options_.to || options_.dialect == Dialect::comfy);
+      format = can_stay ? stored.value_or(WeightFormat::f32) : WeightFormat::f32;
     }
+    if (format != stored || (!source.input_scale && options_.dialect != Dialect::comfy)) {
+      report.became_weight_only = stored && quantizing() && !source.full_precision_matrix_mult;
+      source.input_scale = {};
+      source.full_precision_matrix_mult = true;
+    }
+    if (source.pre_quant_scale && quantizing() && options_.dialect == Dialect::compressed_tensors) {
+      checkpoint_.fail("layer ", name,
+                       " has a pre_quant_scale, which compressed-tensors would not apply; choose "
+                       "another dialect");
+    }
+
+    const DType dtype = plain_dtype(plain ? weight.dtype() : DType::f32);
     for (const char* suffix : weight_suffixes) others_.erase(name + '.' + suffix);
-    specs_.merge(encoder_.announce(name, layer.source, layer.format, layer.dtype));
-    layers_.push_back(std::move(layer));
+    specs_.merge(encoder_.announce(name, source, format, dtype));
+    layers_.push_back({name, source, format, dtype, report});
   }
 
   /// The weight on the device, in a type that kernels take.
@@ -176,11 +205,15 @@ class Converter {
   }
 
   /// Engines that fuse q, k and v, or gate and up, need one global scale for them.
-  static std::string fusion_group(std::string name) {
-    for (const std::string_view part : {"k_proj", "v_proj", "up_proj"}) {
-      if (name.ends_with(part))
-        return name.replace(name.size() - part.size(), part.size(),
-                            part[0] == 'u' ? "gate_proj" : "q_proj");
+  static std::string fusion_group(const std::string& name) {
+    constexpr std::array<std::pair<std::string_view, const char*>, 5> leaders{
+        {{"k_proj", "q_proj"},
+         {"v_proj", "q_proj"},
+         {"to_k", "to_q"},
+         {"to_v", "to_q"},
+         {"up_proj", "gate_proj"}}};
+    for (const auto& [part, leader] : leaders) {
+      if (name.ends_with(part)) return name.substr(0, name.size() - part.size()) + leader;
     }
     return name;
   }
@@ -209,7 +242,7 @@ class Converter {
       const Tensor values = dense ? *dense : device_.download(decoded(layer.source.weight));
       result.weight = values.dtype() == layer.dtype ? values : host_clone(values, layer.dtype);
     } else if (layer.format == format_of(layer.source.weight)) {
-      report.error = 0;  // Only rearranged.
+      if (report.kept_because.empty()) report.error = 0;  // Only rearranged.
     } else {
       const Tensor weight = decoded(layer.source.weight);
       result.weight = quantize(weight, shared_amax(layer, weight), layer.format);

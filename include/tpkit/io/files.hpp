@@ -92,6 +92,10 @@ class AtomicFile {
   }
 
   void commit() {
+    // Gives an unnamed file its name. Where it has one already, this fails and does no harm.
+    const std::string link = concat("/proc/self/fd/", file_.get());
+    static_cast<void>(
+        linkat(AT_FDCWD, link.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) == 0);
     if (fsync(file_.get()) != 0 || std::rename(temporary_.c_str(), path_.c_str()) != 0) {
       fail_with_errno(path_, "write it");
     }
@@ -102,6 +106,15 @@ class AtomicFile {
     if (struct stat status{}; stat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) {
       fail_in(path.native(), "cannot write it: it exists and is not a regular file");
     }
+
+#ifdef O_TMPFILE
+    // A file with no name leaves nothing behind if the process is killed.
+    if (access("/proc/self/fd", X_OK) == 0) {
+      const int unnamed =
+          open((path.parent_path() / ".").c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666);
+      if (unnamed >= 0) return unnamed;
+    }
+#endif
     const int number = open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (number < 0) fail_with_errno(path, "create it");
     return number;

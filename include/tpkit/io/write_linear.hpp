@@ -42,6 +42,7 @@ class LinearEncoder {
       return {{at + "weight", {dtype, shape}}};
     }
     format_ = format;
+    smoothed_ = smoothed_ || linear.pre_quant_scale;
     (keeps_input_scale(linear) ? with_input_scale_ : weight_only_).insert(layer);
     const Names names = names_of(format);
     const TensorSpec scalar{DType::f32, scalar_shape()};
@@ -196,6 +197,7 @@ class LinearEncoder {
   Json modelopt_scheme() const {
     const char* algorithm = format_ == WeightFormat::fp8 ? "FP8"
                             : with_input_scale_.empty()  ? "W4A16_NVFP4"
+                            : smoothed_                  ? "NVFP4_AWQ"
                                                          : "NVFP4";
     return {{"quant_method", "modelopt"},
             {"quant_algo", algorithm},
@@ -224,6 +226,7 @@ class LinearEncoder {
   Dialect dialect_;
   Conventions conventions_;
   std::optional<WeightFormat> format_;  // Of the quantised layers, if there are any.
+  bool smoothed_ = false;               // Whether one has a pre_quant_scale.
   std::set<std::string> plain_;
   std::set<std::string> weight_only_;
   std::set<std::string> with_input_scale_;

@@ -46,6 +46,13 @@ struct H3Names {
     return (refiner ? refiner_blocks : blocks) + std::to_string(index) + '.';
   }
 
+  std::vector<std::string> all_blocks(Index layers, Index refiner_layers) const {
+    std::vector<std::string> all;
+    for (Index index = 0; index < layers; ++index) all.push_back(block(index));
+    for (Index index = 0; index < refiner_layers; ++index) all.push_back(block(index, true));
+    return all;
+  }
+
   bool fused;  // Whether `q` holds k and v too.
   std::string video_in, audio_in, text_in, time_first, time_second, time_table, frequencies;
   std::string refiner_norm, final_norm, final_modulation, video_out, audio_out, blocks,
@@ -104,9 +111,7 @@ struct H3Config {
       linear(names.time_second, time_width, time_hidden);
     }
     const Index inner = heads * head_dim;
-    for (Index index = 0; index < layers + refiner_layers; ++index) {
-      const std::string block =
-          index < layers ? names.block(index) : names.block(index - layers, true);
+    for (const std::string& block : names.all_blocks(layers, refiner_layers)) {
       norm(block + "norm1", hidden);
       norm(block + "norm2", hidden);
       norm(block + names.q_norm, head_dim);
@@ -119,7 +124,8 @@ struct H3Config {
       linear(block + names.attention_out, hidden, inner, false);
       linear(block + names.mlp_in, 2 * ffn, hidden, false);
       linear(block + names.mlp_out, hidden, ffn, false);
-      if (index < layers) linear(block + "adaln_proj.linear", 18 * hidden, time_width);
+      if (block.starts_with(names.blocks))
+        linear(block + "adaln_proj.linear", 18 * hidden, time_width);
     }
     norm(names.refiner_norm, hidden);
     norm(names.final_norm, hidden);
@@ -179,10 +185,17 @@ inline void read_h3_shapes(H3Config& config, const Checkpoint& checkpoint) {
   config.refiner_layers = count_blocks(true);
   config.hidden = length(names.final_norm + ".weight");
   config.head_dim = std::max<Index>(length(first + names.q_norm + ".weight"), 1);
-  config.heads =
-      ceil_div(unpadded_shape(linear(first + names.q))[0], (names.fused ? 3 : 1) * config.head_dim);
-  config.ffn = std::max(ceil_div(unpadded_shape(linear(first + names.mlp_in))[0], 2),
-                        unpadded_shape(linear(first + names.mlp_out))[1]);
+  // A dead neuron looks like padding, so every block has a say.
+  config.heads = config.ffn = 0;
+  for (const std::string& block : names.all_blocks(config.layers, config.refiner_layers)) {
+    const auto shape = [&](const std::string& name) {
+      return unpadded_shape(linear(block + name));
+    };
+    config.heads = std::max(config.heads,
+                            ceil_div(shape(names.q)[0], (names.fused ? 3 : 1) * config.head_dim));
+    config.ffn =
+        std::max({config.ffn, ceil_div(shape(names.mlp_in)[0], 2), shape(names.mlp_out)[1]});
+  }
   config.video_width = length(names.video_out + ".bias");
   config.audio_width = length(names.audio_out + ".bias");
   config.text_width = unpadded_shape(linear(names.text_in))[1];
@@ -224,8 +237,17 @@ inline void read_h3_settings(H3Config& config, const Config& json) {
   epsilon(config.final_norm_epsilon, "final_norm_eps");
 }
 
-inline std::vector<float> h3_frequencies(const Checkpoint& checkpoint, const H3Config& config) {
+/// A single file often lies in a folder whose config.json is another model's.
+inline Config h3_settings(const Checkpoint& checkpoint) {
   const Config& json = checkpoint.config();
+  const std::string kind =
+      json.text("_class_name").value_or(json.text("model_type").value_or("H3"));
+  return kind.find("H3") != std::string::npos || kind.find("h3") != std::string::npos ? json
+                                                                                      : Config{};
+}
+
+inline std::vector<float> h3_frequencies(const Checkpoint& checkpoint, const H3Config& config) {
+  const Config json = h3_settings(checkpoint);
   const std::string name = H3Names(config.naming, config.prefix).frequencies;
   const Tensor stored = checkpoint.find(name);
   if (!stored && json.empty())
@@ -251,7 +273,7 @@ inline H3Config H3Config::read(const Checkpoint& checkpoint) {
   config.prefix = detail::h3_prefix(checkpoint).value_or("");
   if (detail::has_prefix(checkpoint, config.prefix + "blocks.")) config.naming = H3Naming::original;
   detail::read_h3_shapes(config, checkpoint);
-  detail::read_h3_settings(config, checkpoint.config());
+  detail::read_h3_settings(config, detail::h3_settings(checkpoint));
   detail::require_layers(checkpoint, "num_layers", config.layers);
   detail::require_layers(checkpoint, "num_refiner_layers", config.refiner_layers);
   config.rope_frequencies = detail::h3_frequencies(checkpoint, config);

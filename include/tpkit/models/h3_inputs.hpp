@@ -21,6 +21,9 @@ struct H3Inputs {
   Tensor token_tags{};             ///< [S]: 0 for video, 1 for text, 2 for audio.
   Tensor position_ids{};           ///< [S, 3]: time, height and width.
 
+  /// S. Throws unless the inputs fit each other and the model.
+  Index checked_tokens(const H3Config& config) const;
+
   /// One clip of `tokens` tokens: an eighth text, an eighth audio and the rest video.
   static H3Inputs random(const H3Config& config, Index tokens, std::uint64_t seed) {
     detail::require(tokens >= 1, "a clip needs at least one token, got ", tokens);
@@ -96,4 +99,9 @@ struct H3Packing {
 };
 
 }  // namespace detail
+
+inline Index H3Inputs::checked_tokens(const H3Config& config) const {
+  return detail::H3Packing(*this, config).total;
+}
+
 }  // namespace tpkit

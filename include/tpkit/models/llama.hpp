@@ -2,22 +2,15 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 #include <string>
 #include <vector>
 
 #include "tpkit/layers/block.hpp"
 #include "tpkit/layers/vocabulary.hpp"
-#include "tpkit/models/llama_config.hpp"
+#include "tpkit/models/llama_inputs.hpp"
 
 namespace tpkit {
-
-/// Whole host tensors of integers, [batch, tokens], the same on every rank.
-struct LlamaInputs {
-  Tensor input_ids{};
-  Tensor attention_mask{};  ///< Optional: zero marks padding.
-  Tensor position_ids{};    ///< Optional; [1, tokens] serves the whole batch.
-  Tensor sequence_ids{};    ///< Optional, for packed rows: tokens see only those with their id.
-};
 
 struct LlamaOptions {
   DType dtype = DType::f32;
@@ -45,14 +38,14 @@ class Llama {
   /// The logits, f32 [batch, tokens, vocabulary] on the device. As in transformers' forward,
   /// positions default to 0, 1, 2... whatever the mask.
   Tensor forward(const LlamaInputs& inputs, const Progress& progress = {}) const {
-    const TokenShare tokens = token_share(checked_shape(inputs)[1]);
+    const TokenShare tokens = token_share(inputs.checked_shape(config_)[1]);
     return head_.all_logits(own_logits(hidden(inputs, tokens, nullptr, progress), tokens), tokens);
   }
 
   /// The mean cross entropy of each position against the next of `labels`, passing over negative
   /// ones.
   float loss(const LlamaInputs& inputs, const Tensor& labels) const {
-    const Shape shape = checked_shape(inputs);
+    const Shape shape = inputs.checked_shape(config_);
     std::vector<Index> next = detail::checked_indices(
         labels, shape, {std::numeric_limits<Index>::min(), config_.vocabulary}, "labels");
     std::shift_left(next.begin(), next.end(), 1);
@@ -73,12 +66,12 @@ class Llama {
   /// token. As in transformers' generate, positions default to the number of unmasked tokens before
   /// each.
   Tensor generate(const LlamaInputs& prompt, Index count, const Progress& progress = {}) const {
-    const Shape shape = checked_shape(prompt);
+    const Shape shape = prompt.checked_shape(config_);
     detail::require(count >= 0, "cannot generate ", count, " tokens");
-    const Tensor mask = continued(prompt.attention_mask, count, true);
-    const Tensor sequences = continued(prompt.sequence_ids, count, false);
+    const Tensor mask = detail::continued(prompt.attention_mask, count, true);
+    const Tensor sequences = detail::continued(prompt.sequence_ids, count, false);
     LlamaInputs step{prompt.input_ids, mask,
-                     prompt.position_ids ? prompt.position_ids : unmasked_before(prompt),
+                     prompt.position_ids ? prompt.position_ids : detail::unmasked_before(prompt),
                      sequences};
     std::vector<Index> positions = to_values<Index>(step.position_ids.select(1, shape[1] - 1));
     std::vector<KvCache> caches(blocks_.size());
@@ -127,53 +120,6 @@ class Llama {
             MlpWeights{.gate = linear("mlp.gate_proj"),
                        .up = linear("mlp.up_proj"),
                        .down = linear("mlp.down_proj")}};
-  }
-
-  static Shape checked_shape(const LlamaInputs& inputs) {
-    detail::require_dims(inputs.input_ids, 2, "input_ids", "[batch, tokens]");
-    const Shape shape = inputs.input_ids.shape();
-    detail::require(shape.count() > 0, "input_ids has shape ", shape, ", with no token in it");
-    constexpr Range int32{std::numeric_limits<std::int32_t>::min(),
-                          std::numeric_limits<std::int32_t>::max()};
-    if (const Tensor& mask = inputs.attention_mask) {
-      detail::require_shape(mask, shape, "attention_mask");
-      for (const double value : to_values<double>(mask)) {
-        detail::require(value == 0 || value == 1,
-                        "attention_mask must hold zeros and ones, but has ", value);
-      }
-    }
-    if (inputs.sequence_ids)
-      detail::checked_indices(inputs.sequence_ids, shape, int32, "sequence_ids");
-    if (const Tensor& positions = inputs.position_ids) {
-      detail::checked_indices(positions,
-                              positions.shape() == shape.with(0, 1) ? positions.shape() : shape,
-                              int32, "position_ids");
-    }
-    return shape;
-  }
-
-  /// A per-token table with `count` more columns, of ones or else of each row's last entry.
-  static Tensor continued(const Tensor& table, Index count, bool with_ones) {
-    if (!table) return table;
-    const Index length = table.size(1);
-    Tensor longer = host_tensor({table.size(0), length + count}, DType::i32);
-    host_copy(longer.slice(1, {0, length}), table);
-    const Rows<std::int32_t> rows(longer);
-    for (Index row = 0; row < table.size(0); ++row)
-      std::fill_n(rows[row] + length, count, with_ones ? 1 : rows[row][length - 1]);
-    return longer;
-  }
-
-  static Tensor unmasked_before(const LlamaInputs& inputs) {
-    const Index length = inputs.input_ids.size(1);
-    if (!inputs.attention_mask) return from_values(indices_of(Ranges{{0, length}}), {1, length});
-    Tensor positions = host_clone(inputs.attention_mask, DType::i64);
-    const Rows<Index> rows(positions);
-    for (Index row = 0; row < positions.size(0); ++row) {
-      Index seen = 0;
-      for (Index i = 0; i < length; ++i) rows[row][i] = rows[row][i] != 0 ? seen++ : 0;
-    }
-    return positions;
   }
 
   Rotation rotation(const Tensor& position_ids, const TokenShare& tokens) const {

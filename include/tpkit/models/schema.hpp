@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "tpkit/core/random.hpp"
 #include "tpkit/io/read_linear.hpp"
@@ -27,6 +28,18 @@ inline TensorMap random_weights(const Schema& schema, std::uint64_t seed) {
                         : random.normal(shape, 0.1, name.ends_with(".weight") ? 1 : 0);
   }
   return tensors;
+}
+
+/// The checkpoint's tensors that a model with this schema leaves unread: a sign of the wrong
+/// config, or of a variant that computes something else.
+inline std::vector<std::string> unused_tensors(const Checkpoint& checkpoint, const Schema& schema) {
+  std::vector<std::string> unused;
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    const auto weight = schema.find(name.substr(0, name.rfind('.')) + ".weight");
+    const bool of_linear = weight != schema.end() && weight->second.dims() == 2;
+    if (!schema.contains(name) && !of_linear && !name.ends_with("inv_freq")) unused.push_back(name);
+  }
+  return unused;
 }
 
 namespace detail {

@@ -27,7 +27,8 @@ struct LargestMagnitude {
   }
 };
 
-/// The scale that maps `amax` to `range`, rounded through `T`. One where that is zero or infinite.
+/// The scale that maps `amax` to `range`, rounded through `T` if it fits there; one if there is
+/// none.
 template <class T>
 struct ScaleForRange {
   const float* amax;
@@ -36,9 +37,13 @@ struct ScaleForRange {
   ScaleRule rule;
 
   TPKIT_HOST_DEVICE void operator()(Index /*row*/, auto lanes) const {
-    const float scale = rule == ScaleRule::multiplies ? T(*amax / range) : T(T(1 / *amax) * range);
-    const bool usable = scale > 0 && bit_cast<std::uint32_t>(scale) < float_infinity_bits;
-    lanes.for_each(1, [&](Index) { *out = usable ? scale : 1; });
+    const bool multiplies = rule == ScaleRule::multiplies;
+    const float exact = multiplies ? *amax / range : 1 / *amax * range;
+    const float rounded = multiplies ? T(exact) : T(T(1 / *amax) * range);
+    const auto usable = [](float scale) {
+      return scale > 0 && bit_cast<std::uint32_t>(scale) < float_infinity_bits;
+    };
+    lanes.for_each(1, [&](Index) { *out = usable(rounded) ? rounded : usable(exact) ? exact : 1; });
   }
 };
 
