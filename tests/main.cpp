@@ -55,7 +55,7 @@ std::optional<std::vector<float>> tests::mpi_reduce_scatter(
   return {};
 }
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
 #ifdef TPKIT_HAS_MPI
   if (tpkit::mpi::launched()) {
     return tpkit::mpi::run(argc, argv, [&](const tpkit::mpi::Communicator& world) {
@@ -67,4 +67,7 @@ int main(int argc, char** argv) {
   }
 #endif
   return doctest::Context(argc, argv).run();
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
 }

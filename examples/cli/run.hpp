@@ -121,7 +121,8 @@ class Runner {
   void warn_if_not_finite(const tpkit::TensorMap& outputs) const {
     for (const auto& [name, tensor] : outputs) {
       if (tensor.dtype() != tpkit::DType::f32) continue;
-      const std::span values(tensor.data<float>(), static_cast<std::size_t>(tensor.count()));
+      const std::span values(tensor.template data<float>(),
+                             static_cast<std::size_t>(tensor.count()));
       if (std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) continue;
       std::cerr << "warning: " << name << " is not all finite"
                 << (dtype_ == tpkit::DType::f16 ? "; f16 overflows easily, try bf16\n" : "\n");

@@ -94,10 +94,10 @@ inline bool conclude(Alarm& alarm, const std::optional<std::string>& cause) {
 /// Starts MPI, runs `body(world)` on the CPU and ends MPI; returns the exit status for `main`. If
 /// any rank throws, all stop, the cause is printed once and the status is 1.
 inline int run(int& argc, char**& argv, const std::function<void(const Communicator&)>& body,
-               const Options& options = {}) {
+               const std::optional<Options>& options = {}) try {
   int granted = 0;
   detail::check(MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &granted), "MPI_Init_thread");
-  const Communicator world = adopt(MPI_COMM_WORLD, options);
+  const Communicator world = adopt(MPI_COMM_WORLD, options ? *options : Options{});
   std::optional<std::string> cause;
   try {
     body(world);
@@ -116,6 +116,10 @@ inline int run(int& argc, char**& argv, const std::function<void(const Communica
   if (!detail::conclude(world.alarm(), cause)) return 1;
   MPI_Finalize();
   return 0;
+} catch (
+    const std::exception& error) {  // In starting up, before there is a way to tell the others.
+  std::cerr << detail::concat("error: ", error.what(), '\n');
+  return 1;
 }
 
 }  // namespace tpkit::mpi
