@@ -1,0 +1,147 @@
+#pragma once
+
+#include "tpkit/core/device.hpp"
+#include "tpkit/cuda/launch.cuh"
+
+// An AttentionProblem as the attention kernels see it.
+
+namespace tpkit::cuda::detail {
+
+/// [batch, tokens, heads, head_dim], with unit stride in the last.
+template <class T>
+struct Heads {
+  T* data;
+  Index batch_stride;
+  Index token_stride;
+  Index head_stride;
+
+  explicit Heads(const Tensor& tensor)
+      : data(reinterpret_cast<T*>(tensor.address())),
+        batch_stride(tensor.stride(0)),
+        token_stride(tensor.stride(1)),
+        head_stride(tensor.stride(2)) {}
+
+  __device__ Index offset(Index batch, Index token, Index head) const {
+    return batch * batch_stride + token * token_stride + head * head_stride;
+  }
+
+  __device__ T* at(Index batch, Index token, Index head) const {
+    return data + offset(batch, token, head);
+  }
+};
+
+/// Which keys each query sees. Both count from the start of this call's tensors.
+class Visibility {
+ public:
+  Visibility(const AttentionMask& mask, Index keys)
+      : key_mask_(mask.key_mask),
+        sequence_ids_(mask.sequence_ids),
+        query_offset_(mask.query_offset),
+        key_offset_(mask.key_offset),
+        keys_(keys),
+        causal_(mask.causal) {}
+
+  /// No key from this one on is visible to `query`. Never decreases with `query`.
+  __device__ Index key_limit(Index query) const {
+    const Index past = query_offset_ + query + 1 - key_offset_;
+    return !causal_ || past > keys_ ? keys_ : past < 0 ? 0 : past;
+  }
+
+  /// Whether keys below the limit can be hidden too.
+  __device__ bool has_gaps() const { return key_mask_.data || sequence_ids_.data; }
+
+  __device__ bool masked(Index batch, Index key) const {
+    return key_mask_.data && key_mask_[batch][key_offset_ + key] == 0;
+  }
+
+  __device__ std::int32_t sequence_of_query(Index batch, Index query) const {
+    return sequence_ids_.data ? sequence_ids_[batch][query_offset_ + query] : 0;
+  }
+
+  __device__ std::int32_t sequence_of_key(Index batch, Index key) const {
+    return sequence_ids_.data ? sequence_ids_[batch][key_offset_ + key] : 0;
+  }
+
+ private:
+  Rows<std::uint8_t> key_mask_;
+  Rows<std::int32_t> sequence_ids_;
+  Index query_offset_;
+  Index key_offset_;
+  Index keys_;
+  bool causal_;
+};
+
+template <class T>
+struct AttentionArguments {
+  Heads<const T> q;
+  Heads<const T> k;
+  Heads<const T> v;
+  Heads<void> out;  ///< Of floats if `float_out`, else of T.
+  float* log_sum_exp;
+  Visibility visibility;
+  Index queries;
+  Index keys;
+  Index heads;
+  Index heads_per_kv;
+  Index first_in_group;
+  float scale;
+  bool float_out;
+
+  explicit AttentionArguments(const AttentionProblem& problem)
+      : q(problem.q),
+        k(problem.k),
+        v(problem.v),
+        out(problem.out),
+        log_sum_exp(problem.log_sum_exp.data<float>()),
+        visibility(problem.mask, problem.k.size(1)),
+        queries(problem.q.size(1)),
+        keys(problem.k.size(1)),
+        heads(problem.q.size(2)),
+        heads_per_kv(problem.heads_per_kv),
+        first_in_group(problem.first_in_group),
+        scale(problem.scale),
+        float_out(problem.out.dtype() == DType::f32) {}
+
+  __device__ Index kv_head(Index head) const { return (first_in_group + head) / heads_per_kv; }
+};
+
+/// Kernels trust their arguments, so everything that could send one out of bounds is checked here.
+inline void require_valid(const AttentionProblem& problem) {
+  const auto& [out, log_sum_exp, q, k, v, mask, scale, heads_per_kv, first_in_group] = problem;
+  require_dims(q, 4, "q", "[batch, queries, heads, head_dim]");
+  require_dims(k, 4, "k", "[batch, keys, KV heads, head_dim]");
+  require_shape(k, {q.size(0), k.size(1), k.size(2), q.size(3)}, "k");
+  require_shape(v, k.shape(), "v");
+  require_shape(out, q.shape(), "the output of attention");
+  require_shape(log_sum_exp, q.shape().spliced(3, 1, {}), "the log-sum-exp");
+  require_on_gpu(log_sum_exp, "the log-sum-exp");
+  require(log_sum_exp.contiguous(), "the log-sum-exp must be contiguous");
+  require(k.dtype() == q.dtype() && v.dtype() == q.dtype() &&
+              (out.dtype() == q.dtype() || out.dtype() == DType::f32),
+          "q, k and v must have one type, and the output that or f32; got ", q.dtype(), ", ",
+          k.dtype(), ", ", v.dtype(), " and ", out.dtype());
+  for (const Tensor* tensor : {&out, &q, &k, &v}) {
+    require_on_gpu(*tensor, "an operand of attention");
+    require(tensor->stride(3) == 1 || tensor->size(3) <= 1 || tensor->empty(),
+            "attention needs unit stride along head_dim, got strides ", tensor->strides());
+  }
+  if (q.empty()) return;
+  require(heads_per_kv > 0 && first_in_group >= 0 &&
+              first_in_group + q.size(2) <= heads_per_kv * k.size(2),
+          q.size(2), " heads in groups of ", heads_per_kv, ", starting at ", first_in_group,
+          ", need more than ", k.size(2), " KV heads");
+  const auto require_covers = [&](const Tensor& table, Range positions, std::string_view name) {
+    if (!table) return;
+    require_on_gpu(table, name);
+    require(table.dims() == 2 && table.size(0) == problem.q.size(0) &&
+                positions.within({0, table.size(1)}),
+            name, " has shape ", table.shape(), ", expected ", problem.q.size(0),
+            " rows that hold positions ", positions);
+  };
+  const Range key_positions = Range{0, k.size(1)}.shifted(mask.key_offset);
+  require_covers(mask.key_mask, key_positions, "key_mask");
+  require_covers(mask.sequence_ids, key_positions, "sequence_ids");
+  require_covers(mask.sequence_ids, Range{0, q.size(1)}.shifted(mask.query_offset), "sequence_ids");
+}
+
+}  // namespace tpkit::cuda::detail

@@ -1,0 +1,177 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <map>
+#include <memory>
+
+#include <cublasLt.h>
+
+#include "tpkit/cuda/queue.hpp"
+
+namespace tpkit::cuda::detail {
+
+inline void check(cublasStatus_t status, std::string_view call) {
+  if (status != CUBLAS_STATUS_SUCCESS) {
+    fail<DeviceError>(call, " failed: ", cublasLtGetStatusString(status));
+  }
+}
+
+/// A row-major matrix, which cuBLASLt reads as its column-major transpose.
+struct BlasMatrix {
+  void* data;
+  cudaDataType type;
+  Index rows;
+  Index columns;
+  Index stride;
+  const void* block_scales = nullptr;  ///< For FP4: tiled.
+
+  /// A u8 tensor holds two FP4 codes in each byte, and needs its `scales`.
+  explicit BlasMatrix(const Tensor& matrix, const Tensor& scales = {})
+      : data(matrix.address()),
+        type(type_of(matrix.dtype())),
+        rows(matrix.size(0)),
+        columns(matrix.size(1)),
+        stride(rows > 1 ? matrix.stride(0) : columns),
+        block_scales(scales.address()) {
+    require((matrix.stride(1) == 1 || columns == 1) && stride >= columns,
+            "a product needs matrices with contiguous rows, got shape ", matrix.shape(),
+            " with strides ", matrix.strides());
+    alignment_ = static_cast<Index>(reinterpret_cast<std::uintptr_t>(data)) | 256 |
+                 stride * size_of(matrix.dtype());
+    alignment_ &= -alignment_;
+    if (type == CUDA_R_4F_E2M1) {
+      columns *= 2;
+      stride *= 2;
+    }
+  }
+
+  /// Of every row, in bytes.
+  Index alignment() const { return alignment_; }
+
+ private:
+  static cudaDataType type_of(DType dtype) {
+    switch (dtype) {
+      case DType::f32: return CUDA_R_32F;
+      case DType::bf16: return CUDA_R_16BF;
+      case DType::f16: return CUDA_R_16F;
+      case DType::e4m3: return CUDA_R_8F_E4M3;
+      case DType::e5m2: return CUDA_R_8F_E5M2;
+      case DType::u8: return CUDA_R_4F_E2M1;
+      default: fail("cannot multiply matrices of ", dtype);
+    }
+  }
+
+  Index alignment_;
+};
+
+/// cuBLASLt on a queue, remembering the algorithm that it chose for each kind of product.
+class Blas {
+ public:
+  explicit Blas(const Queue& queue)
+      : stream_(queue.stream()), workspace_(queue.empty({Index{32} << 20}, DType::u8)) {
+    const UsingGpu current(stream_.gpu());
+    cublasLtHandle_t handle = nullptr;
+    check(cublasLtCreate(&handle), "cublasLtCreate");
+    handle_ = {handle, cublasLtDestroy};
+  }
+
+  /// out = factor x weight^T, summed in f32. `factors` is null for a factor of one, or else
+  /// {factor, 0} in device memory.
+  void multiply(const BlasMatrix& out, const BlasMatrix& x, const BlasMatrix& weight,
+                const float* factors) {
+    const UsingGpu current(stream_.gpu());
+    const bool fp8 = weight.type == CUDA_R_8F_E4M3 || weight.type == CUDA_R_8F_E5M2;
+    cublasLtMatmulDescOpaque_t operation;
+    check(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+          "cublasLtMatmulDescInit");
+    const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
+      const auto* bytes = static_cast<const void*>(&value);
+      check(cublasLtMatmulDescSetAttribute(&operation, attribute, bytes, sizeof(value)),
+            "cublasLtMatmulDescSetAttribute");
+    };
+    set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+    if (weight.type == CUDA_R_4F_E2M1) {
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3);
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3);
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, weight.block_scales);
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, x.block_scales);
+    }
+    static constexpr float one_and_zero[] = {1, 0};
+    const float* alpha = one_and_zero;
+    if (factors != nullptr && fp8) {
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, factors);
+    } else if (factors != nullptr) {
+      set(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
+      alpha = factors;
+    }
+
+    Layouts layouts{layout_of(weight), layout_of(x), layout_of(out)};
+    auto& [a, b, d] = layouts;
+    const Key key{key_of(weight), key_of(x), key_of(out), {factors != nullptr}};
+    if (algorithms_.size() > most_remembered) algorithms_.clear();
+    auto found = algorithms_.find(key);
+    if (found == algorithms_.end()) {
+      found = algorithms_.emplace(key, choose(operation, layouts, out, x, weight)).first;
+    }
+    check(cublasLtMatmul(handle_.get(), &operation, alpha, weight.data, &a, x.data, &b, alpha + 1,
+                         out.data, &d, out.data, &d, &found->second, workspace_.address(),
+                         to_size(workspace_.bytes()), stream_.get()),
+          "cublasLtMatmul");
+  }
+
+ private:
+  using Layouts = std::array<cublasLtMatrixLayoutOpaque_t, 3>;
+  using Key = std::array<std::array<Index, 5>, 4>;
+  static constexpr std::size_t most_remembered = 4096;
+
+  static Key::value_type key_of(const BlasMatrix& matrix) {
+    return {matrix.type, matrix.rows, matrix.columns, matrix.stride, matrix.alignment()};
+  }
+
+  static cublasLtMatrixLayoutOpaque_t layout_of(const BlasMatrix& matrix) {
+    cublasLtMatrixLayoutOpaque_t layout;
+    check(cublasLtMatrixLayoutInit(&layout, matrix.type, to_size(matrix.columns),
+                                   to_size(matrix.rows), matrix.stride),
+          "cublasLtMatrixLayoutInit");
+    return layout;
+  }
+
+  cublasLtMatmulAlgo_t choose(cublasLtMatmulDescOpaque_t& operation, Layouts& layouts,
+                              const BlasMatrix& out, const BlasMatrix& x,
+                              const BlasMatrix& weight) const {
+    cublasLtMatmulPreferenceOpaque_t preference;
+    check(cublasLtMatmulPreferenceInit(&preference), "cublasLtMatmulPreferenceInit");
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+      check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof(value)),
+            "cublasLtMatmulPreferenceSetAttribute");
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+           static_cast<std::uint64_t>(workspace_.bytes()));
+    // The other schemes round partial sums to the output's type.
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
+           static_cast<std::uint32_t>(weight.alignment()));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, static_cast<std::uint32_t>(x.alignment()));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, static_cast<std::uint32_t>(out.alignment()));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, static_cast<std::uint32_t>(out.alignment()));
+
+    auto& [a, b, d] = layouts;
+    cublasLtMatmulHeuristicResult_t best{};
+    int found = 0;
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        handle_.get(), &operation, &a, &b, &d, &d, &preference, 1, &best, &found);
+    check(status == CUBLAS_STATUS_SUCCESS && found == 0 ? CUBLAS_STATUS_NOT_SUPPORTED : status,
+          concat("finding a way to multiply [", x.rows, ", ", x.columns, "] by [", weight.rows,
+                 ", ", weight.columns, "] in cudaDataType ", weight.type));
+    return best.algo;
+  }
+
+  Stream stream_;
+  Tensor workspace_;
+  std::shared_ptr<cublasLtContext> handle_;
+  std::map<Key, cublasLtMatmulAlgo_t> algorithms_;
+};
+
+}  // namespace tpkit::cuda::detail

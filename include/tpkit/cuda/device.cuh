@@ -1,0 +1,152 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "tpkit/cuda/attention.cuh"
+#include "tpkit/cuda/attention_backend.hpp"
+#include "tpkit/cuda/for_rows.cuh"
+#include "tpkit/cuda/matmul.cuh"
+#include "tpkit/cuda/transfer.cuh"
+
+namespace tpkit::cuda {
+
+struct Options {
+  int gpu = 0;
+  /// The caller's stream, which must outlive the device and its tensors. Otherwise it makes one.
+  std::optional<cudaStream_t> stream{};
+  /// Whether to multiply in FP8 (from compute capability 8.9) and FP4 (from 10.0) when both
+  /// operands have that format. Otherwise they are decoded.
+  bool narrow_products = true;
+  /// About how much of a packed weight exists in decoded form at a time.
+  Index decode_tile_bytes = Index{32} << 20;
+  /// Tried first, if given. See `cudnn_attention`.
+  AttentionBackend attention{};
+};
+
+/// One GPU and one stream as a device. Calls queue their work and return; only `download` and
+/// `synchronize` wait. Use it, and its copies, from one thread at a time. See `tpkit::Device`.
+class Device {
+ public:
+  static constexpr Memory memory = Memory::device;
+
+  Device() : Device(Options{}) {}
+
+  /// Throws a DeviceError, saying why, if there is no such GPU or it is older than Ampere.
+  explicit Device(const Options& options)
+      : state_(std::make_shared<State>(options, capability_of(options.gpu))) {}
+
+  int gpu() const { return queue()->stream().gpu(); }
+  cudaStream_t stream() const { return queue()->stream().get(); }
+  /// Ten times the major version plus the minor: 90 on an H100.
+  int compute_capability() const { return state_->capability; }
+  MemoryStats memory_stats() const { return queue()->memory_stats(); }
+
+  /// For communicators, which order their own streams against it.
+  const std::shared_ptr<detail::Queue>& queue() const { return state_->queue; }
+
+  /// Waits for all queued work. Throws if a kernel or a communicator on this device has failed.
+  void synchronize() const { queue()->synchronize(); }
+
+  Tensor empty(const Shape& shape, DType dtype = DType::f32) const {
+    return queue()->empty(shape, dtype);
+  }
+
+  /// `host` is free to change as soon as this returns.
+  Tensor upload(const Tensor& host, DType dtype) const {
+    const Tensor staged = queue()->pinned(host.shape(), dtype);
+    host_copy(staged, host);
+    Tensor result = empty(host.shape(), dtype);
+    queue()->copy_from_pinned(result, staged);
+    return result;
+  }
+
+  Tensor download(const Tensor& tensor) const {
+    detail::require_on_gpu(tensor, "the tensor to download");
+    Tensor packed = tensor;
+    if (!tensor.contiguous()) {
+      packed = empty(tensor.shape(), tensor.dtype());
+      const Transfer pack{packed, {tensor}};
+      transfer({&pack, 1}, Reduction::sum);
+    }
+    Tensor result = queue()->copy_to_pinned(packed);
+    synchronize();
+    return result;
+  }
+
+  /// cuBLASLt multiplies operands of one type.
+  static DType weight_dtype(DType /*stored*/, DType activations) { return activations; }
+
+  void transfer(std::span<const Transfer> transfers, Reduction reduction) const {
+    const detail::UsingGpu current(gpu());
+    cuda::transfer(transfers, reduction, stream());
+  }
+
+  template <class Kernel>
+  void for_rows(Index rows, Index width, const Kernel& kernel) const {
+    const detail::UsingGpu current(gpu());
+    cuda::for_rows(rows, width, kernel, stream());
+  }
+
+  void matmul(const Tensor& out, const Matrix& x, const Matrix& weight,
+              const Tensor& bias = {}) const {
+    const detail::UsingGpu current(gpu());
+    const Options& options = state_->options;
+    if (!state_->blas) state_->blas = std::make_unique<detail::Blas>(*queue());
+    detail::Product(*queue(), *state_->blas, out, x, weight, bias)
+        .run({.fp8 = options.narrow_products && compute_capability() >= 89,
+              .fp4 = options.narrow_products && compute_capability() >= 100},
+             options.decode_tile_bytes);
+  }
+
+  void attention(const AttentionProblem& problem) const {
+    const detail::UsingGpu current(gpu());
+    detail::require_valid(problem);
+    const Allocator allocate = [&](Index bytes) { return empty({bytes}, DType::u8); };
+    const AttentionBackend& backend = state_->options.attention;
+    if (backend && backend(problem, stream(), allocate)) return;
+    const Tensor workspace = empty({attention_workspace_size(problem)});
+    cuda::attention(problem, stream(), workspace.data<float>());
+  }
+
+ private:
+  struct State {
+    State(const Options& given, int found)
+        : options(given),
+          capability(found),
+          queue(std::make_shared<detail::Queue>(
+              given.stream ? detail::Stream::borrow(given.gpu, *given.stream)
+                           : detail::Stream::create(given.gpu, /*urgent=*/false))) {
+      detail::require(given.decode_tile_bytes > 0, "decode_tile_bytes must be positive, got ",
+                      given.decode_tile_bytes);
+    }
+
+    Options options;
+    int capability;
+    std::shared_ptr<detail::Queue> queue;
+    std::unique_ptr<detail::Blas> blas;
+  };
+
+  static int capability_of(int gpu) {
+    const int count = gpu_count();
+    detail::require<DeviceError>(0 <= gpu && gpu < count, "there is no GPU ", gpu,
+                                 ": this process sees ", count);
+    const auto attribute = [gpu](cudaDeviceAttr which) {
+      int value = 0;
+      detail::check(cudaDeviceGetAttribute(&value, which, gpu), "cudaDeviceGetAttribute");
+      return value;
+    };
+    const int major = attribute(cudaDevAttrComputeCapabilityMajor);
+    const int minor = attribute(cudaDevAttrComputeCapabilityMinor);
+    detail::require<DeviceError>(major >= 8, "GPU ", gpu, " has compute capability ", major, '.',
+                                 minor, "; tpkit needs 8.0 (Ampere) or later");
+    return 10 * major + minor;
+  }
+
+  std::shared_ptr<State> state_;
+};
+
+static_assert(tpkit::Device<Device>);
+
+}  // namespace tpkit::cuda
