@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tpkit/comm/agreement.hpp"
+#include "tpkit/mpi/gpus.hpp"
 #include "tpkit/mpi/handles.hpp"
 
 namespace tpkit::mpi {
@@ -72,8 +73,8 @@ class Request {
   };
 
   void post(const Message& message, bool incoming, Index max_piece_bytes) {
-    detail::require(message.data.memory() == Memory::host,
-                    "MPI was given a message in device memory");
+    detail::require(message.data.memory() == Memory::host || is_cuda_aware(),
+                    "this MPI cannot read device memory; wrap it in a cuda::StagedCommunicator");
     const Index total = message.data.bytes();
     for (Index offset = 0; offset < total; offset += max_piece_bytes) {
       const auto bytes = static_cast<int>(std::min(max_piece_bytes, total - offset));
@@ -145,6 +146,8 @@ class Transport {
   Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
     detail::require_messages(sends, rank(), size());
     detail::require_messages(receives, rank(), size());
+    if (sends.empty() && receives.empty())
+      alarm_->listen();  // How NCCL asks after the other ranks.
     alarm_->throw_if_raised();
     return {comm_, alarm_, options_, sends, receives};
   }

@@ -1,0 +1,280 @@
+#pragma once
+
+#include <exception>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <set>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "tpkit/cuda/device.cuh"
+#include "tpkit/nccl/native.hpp"
+#include "tpkit/nccl/rendezvous.hpp"
+#include "tpkit/nccl/session.hpp"
+
+namespace tpkit::nccl {
+
+struct Options {
+  /// The longest that an exchange may take, from when it is queued.
+  Seconds timeout = detail::default_timeout();
+  /// As in `CommOptions`, but off: here it makes the host wait for the GPU in every collective.
+  bool check_agreement = false;
+  /// Whether to leave all-gathers, reduce-scatters and all-reduces of even shares to NCCL's own.
+  /// Their sums are rounded at each hop, so results then differ slightly from other transports'.
+  bool native_collectives = false;
+};
+
+/// Ranks with one GPU each. An exchange is one group of sends and receives on a stream of the
+/// communicator's own, so that it overlaps with the device's work and the host never waits for it.
+///
+/// Exchanges run in the order they were posted, and the first between two ranks waits until both
+/// have posted it. A failure surfaces at the next `exchange`, `test`, `wait` or download.
+class Communicator {
+  struct Group;
+
+ public:
+  using Device = cuda::Device;
+
+  class Request {
+   public:
+    Request(Request&&) noexcept = default;
+    Request& operator=(Request other) noexcept {
+      std::swap(flight_, other.flight_);
+      return *this;
+    }
+
+    bool test() {
+      if (!flight_) return true;
+      const std::optional<detail::Event>& end = flight_->done;
+      const bool done = !end || end->reached();
+      flight_->group->session->require_healthy();
+      if (done) wait();
+      return done;
+    }
+
+    /// Orders the device's stream after the exchange. The host waits only for host messages.
+    void wait() {
+      if (!flight_) return;
+      const Group& group = *flight_->group;
+      group.session->require_not_failed();
+      flight_->join();
+      for (const auto& [host, staged] : flight_->to_host)
+        host_copy(host, group.device.download(staged));
+      flight_.reset();
+    }
+
+   private:
+    friend Communicator;
+
+    struct Flight {
+      std::shared_ptr<Group> group;
+      std::vector<Tensor> buffers{};
+      std::vector<std::pair<Tensor, Tensor>> to_host{};
+      std::optional<detail::Event> done{};
+
+      void join() {
+        if (done) done->precede(group->device.queue()->stream());
+        done.reset();
+      }
+
+      /// The pool reuses a freed buffer at once, so even an abandoned exchange must come first.
+      ~Flight() {
+        detail::ignoring_errors([&] { join(); });
+      }
+    };
+
+    explicit Request(const std::shared_ptr<Group>& group) : flight_(new Flight{group}) {}
+
+    std::unique_ptr<Flight> flight_;
+  };
+
+  /// Starts from any communicator that carries host messages, such as MPI or threads. All its ranks
+  /// must call this. `host` is kept, to tell the ranks when one of them fails.
+  template <tpkit::Communicator Host>
+  Communicator(const Host& host, const Device& device, const Options& options = {})
+      : Communicator(device, options,
+                     {[host] { host.exchange({}, {}).test(); },
+                      [host](const std::string& reason) { host.abort(reason); }}) {
+    detail::open_memory_to_threads(host, device.gpu());
+    join(detail::shared_id(host), host.rank(), host.size());
+  }
+
+  /// Starts with no other library. `rendezvous` is a path that all ranks see and that does not
+  /// exist yet; it is gone again afterwards. All ranks must call this.
+  Communicator(const Placement& place, const std::filesystem::path& rendezvous,
+               const Device& device, const Options& options = {})
+      : Communicator(device, options, {}) {
+    const detail::Rendezvous meeting(rendezvous, place.rank, options.timeout);
+    join(meeting.id(), place.rank, place.ranks);
+  }
+
+  /// Uses the caller's communicator, which must be on `device`'s GPU and outlive this one. It stays
+  /// the caller's to destroy, except that after a CommError or `abort` it has been aborted.
+  /// Deadlines cover calls into NCCL only if it was made non-blocking.
+  static Communicator adopt(ncclComm_t handle, const Device& device, const Options& options = {}) {
+    int gpu = -1;
+    detail::check(ncclCommCuDevice(handle, &gpu), "ncclCommCuDevice");
+    detail::require(gpu == device.gpu(), "the NCCL communicator is on GPU ", gpu,
+                    " but the device is GPU ", device.gpu());
+    Communicator comm(device, options, {});
+    comm.group_->owned = false;
+    comm.group_->session->submit(comm.group_->channel, "adopt",
+                                 [&] { comm.group_->channel.handle = handle; });
+    comm.group_->learn_place();
+    return comm;
+  }
+
+  int rank() const { return group_->channel.rank; }
+  int size() const { return group_->size; }
+  const Device& device() const { return group_->device; }
+  CommOptions options() const { return {group_->options.timeout, group_->options.check_agreement}; }
+
+  /// The request keeps the messages' tensors alive.
+  Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
+    detail::require_messages(sends, rank(), size());
+    detail::require_messages(receives, rank(), size());
+    Request request(group_);
+    std::vector<Tensor>& buffers = request.flight_->buffers;
+    std::set<int> peers;
+    for (const auto& [peer, data] : sends) {
+      buffers.push_back(data.memory() == Memory::host ? upload(device(), data) : data);
+      peers.insert(peer);
+    }
+    for (const auto& [peer, data] : receives) {
+      buffers.push_back(data.memory() == Memory::host ? device().empty(data.shape(), data.dtype())
+                                                      : data);
+      if (data.memory() == Memory::host)
+        request.flight_->to_host.emplace_back(data, buffers.back());
+      peers.insert(peer);
+    }
+    if (peers.empty()) {
+      group_->session->require_not_failed();
+      request.flight_.reset();
+      return request;
+    }
+    request.flight_->done = post(std::move(peers), [&](ncclComm_t comm, cudaStream_t stream) {
+      const Tensor* buffer = buffers.data();
+      for (const Message& send : sends) {
+        const std::size_t bytes = detail::to_size(buffer->bytes());
+        detail::check(ncclSend(buffer++->address(), bytes, ncclUint8, send.peer, comm, stream),
+                      "ncclSend");
+      }
+      for (const Message& receive : receives) {
+        const std::size_t bytes = detail::to_size(buffer->bytes());
+        detail::check(ncclRecv(buffer++->address(), bytes, ncclUint8, receive.peer, comm, stream),
+                      "ncclRecv");
+      }
+    });
+    return request;
+  }
+
+  /// The result of `move` by one of NCCL's own collectives, or absent if none fits or they are off.
+  /// `redistribute` asks this first. All ranks must call it.
+  Tensor native(const Move& move, Reduction reduction) const {
+    if (!group_->options.native_collectives) return {};
+    const auto collective = detail::NativeCollective::of(move, reduction, size());
+    if (!collective) return {};
+    detail::require_on(device(), move.local, "the input of a collective");
+    detail::require_shape(move.local, move.from.local_shape(rank()), "the input of a collective");
+    detail::check_agreement(*this,
+                            detail::describe_moves("a native collective", {&move, 1}, reduction));
+    const Tensor in = contiguous(device(), move.local);
+    Tensor out = device().empty(move.to.local_shape(rank()), in.dtype());
+    std::set<int> peers;
+    for (int peer = 0; peer < size(); ++peer) peers.insert(peer);
+    peers.erase(rank());
+    post(std::move(peers), [&](ncclComm_t comm, cudaStream_t stream) {
+      detail::check(collective->post(out, in, comm, stream), "an NCCL collective");
+    }).precede(device().queue()->stream());
+    return out;
+  }
+
+  /// All ranks must call it. `color` is not negative.
+  Communicator split(int color, int key) const {
+    detail::require(color >= 0, "a color cannot be negative, got ", color);
+    Communicator part(std::make_shared<Group>(group_->device, group_->options, group_->session));
+    // NCCL may write the new handle from a thread of its own, up to when the parent has settled.
+    ncclComm_t made = nullptr;
+    detail::Session& session = *group_->session;
+    session.submit(group_->channel, "split", [&] {
+      detail::check(ncclCommSplit(group_->channel.handle, color, key, &made, nullptr),
+                    "ncclCommSplit");
+    });
+    session.submit(part.group_->channel, "split", [&] { part.group_->channel.handle = made; });
+    part.group_->learn_place();
+    return part;
+  }
+
+  /// Other ranks hear `reason` if they started from a host communicator. If not, they fail when
+  /// NCCL notices the broken connection, or at their deadline.
+  void abort(const std::string& reason) const { group_->session->abort(rank(), reason); }
+
+ private:
+  struct Group {
+    Group(Device on, const Options& given, std::shared_ptr<detail::Session> of_rank)
+        : device(std::move(on)),
+          options(given),
+          session(std::move(of_rank)),
+          stream(detail::Stream::create(device.gpu(), /*urgent=*/true)),
+          channel(session->open()) {}
+    Group(const Group&) = delete;
+    Group& operator=(const Group&) = delete;
+    ~Group() { session->close(channel, owned, std::uncaught_exceptions() > exceptions_at_start); }
+
+    void learn_place() {
+      session->submit(channel, "start-up", [&] {
+        detail::check(ncclCommUserRank(channel.handle, &channel.rank), "ncclCommUserRank");
+        detail::check(ncclCommCount(channel.handle, &size), "ncclCommCount");
+      });
+    }
+
+    Device device;
+    Options options;
+    std::shared_ptr<detail::Session> session;
+    detail::Stream stream;
+    detail::Channel& channel;
+    int size = 0;
+    bool owned = true;
+    int exceptions_at_start = std::uncaught_exceptions();
+  };
+
+  explicit Communicator(std::shared_ptr<Group> group) : group_(std::move(group)) {}
+
+  Communicator(const Device& device, const Options& options, detail::Lifeline lifeline)
+      : group_(std::make_shared<Group>(device, options,
+                                       std::make_shared<detail::Session>(
+                                           device.queue(), options.timeout, std::move(lifeline)))) {
+    device.queue()->watch(group_->session);
+  }
+
+  void join(const ncclUniqueId& id, int rank, int ranks) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;  // Only then can a call be given up.
+    detail::Channel& channel = group_->channel;
+    group_->session->submit(channel, "start-up", [&] {
+      channel.rank = rank;
+      detail::check(ncclCommInitRankConfig(&channel.handle, ranks, id, rank, &config),
+                    "starting NCCL");
+    });
+    group_->size = ranks;
+  }
+
+  /// Queues `calls(comm, stream)` on the side stream, after the device's work so far.
+  template <class Calls>
+  detail::Event post(std::set<int> peers, Calls calls) const {
+    Group& group = *group_;
+    detail::Event(device().queue()->stream()).precede(group.stream);
+    group.session->submit(group.channel, "an exchange", [&] {
+      detail::grouped([&] { calls(group.channel.handle, group.stream.get()); });
+    });
+    return group.session->track(group.channel, group.stream, std::move(peers));
+  }
+
+  std::shared_ptr<Group> group_;
+};
+
+static_assert(tpkit::Communicator<Communicator>);
+
+}  // namespace tpkit::nccl

@@ -1,0 +1,242 @@
+#pragma once
+
+#include <algorithm>
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <thread>
+
+#include <nccl.h>
+
+#include "tpkit/comm/communicator.hpp"
+#include "tpkit/cuda/queue.hpp"
+
+namespace tpkit::nccl::detail {
+
+using namespace tpkit::detail;
+using cuda::detail::Event;
+using cuda::detail::ignoring_errors;
+using cuda::detail::poll_until;
+using cuda::detail::Stream;
+using cuda::detail::UsingGpu;
+
+/// Non-blocking communicators answer "in progress" to most calls, which is no error.
+inline void check(ncclResult_t status, std::string_view call) {
+  if (status == ncclSuccess || status == ncclInProgress) return;
+  const std::string_view details = ncclGetLastError(nullptr);
+  fail<CommError>(call, " failed: ", ncclGetErrorString(status), details.empty() ? "" : "; ",
+                  details);
+}
+
+/// Makes the NCCL calls in `calls` as one group, which is closed even if they throw.
+template <class Calls>
+void grouped(Calls calls) {
+  check(ncclGroupStart(), "ncclGroupStart");
+  try {
+    calls();
+  } catch (...) {
+    ncclGroupEnd();
+    throw;
+  }
+  check(ncclGroupEnd(), "ncclGroupEnd");
+}
+
+/// An NCCL communicator, and the work on it that has not been seen to finish.
+struct Channel {
+  struct Operation {
+    Event done;
+    Clock::time_point posted;
+    std::set<int> peers;
+  };
+
+  ncclComm_t handle = nullptr;  ///< Null until NCCL has made it, and again once it is aborted.
+  int rank = 0;
+  std::deque<Operation> operations{};
+};
+
+/// A second way to reach the ranks. NCCL itself does not tell them that one has failed.
+struct Lifeline {
+  std::function<void()> require_alive;
+  std::function<void(const std::string&)> abort;
+};
+
+/// All NCCL communicators of one rank, which fail together. A kernel that waits for a dead peer
+/// spins until its communicator is aborted, and the rank's thread may by then be stuck behind it in
+/// any CUDA call. So a watchdog thread keeps the deadlines too.
+class Session final : public cuda::detail::Monitor {
+ public:
+  Session(std::shared_ptr<cuda::detail::Queue> queue, Seconds timeout, Lifeline lifeline)
+      : queue_(std::move(queue)),
+        timeout_(timeout),
+        lifeline_(std::move(lifeline)),
+        watchdog_([this](const std::stop_token& stop) { watch(stop); }) {}
+
+  ~Session() override {
+    const std::lock_guard lock(mutex_);
+    if (failure_ && !reported_) queue_->fail_next_wait(failure_);
+  }
+
+  Channel& open() {
+    const std::lock_guard lock(mutex_);
+    return channels_.emplace_back();
+  }
+
+  /// Runs `calls`, which may use NCCL, and waits until NCCL has taken them in on `channel`. Only
+  /// then is their work in its stream. A failure ends the session.
+  template <class Calls>
+  void submit(Channel& channel, std::string_view what, Calls calls) {
+    const Clock::time_point deadline = deadline_after(timeout_);
+    guarded(calls);
+    poll_until([&] {
+      if (guarded([&] { return settled(channel, deadline, what); })) return true;
+      require_healthy();
+      return false;
+    });
+  }
+
+  /// Puts the work that `stream` has just been given under the deadline.
+  Event track(Channel& channel, const Stream& stream, std::set<int> peers) {
+    return guarded([&] {
+      channel.operations.push_back({Event(stream), Clock::now(), std::move(peers)});
+      return channel.operations.back().done;
+    });
+  }
+
+  void require_healthy() override {
+    guarded([&] {
+      if (lifeline_.require_alive) lifeline_.require_alive();
+      inspect();
+    });
+  }
+
+  /// Throws only what is known already, without asking anyone.
+  void require_not_failed() {
+    guarded([] {});
+  }
+
+  void abort(int rank, const std::string& reason) {
+    const std::lock_guard lock(mutex_);
+    if (lifeline_.abort) lifeline_.abort(reason);
+    end(std::make_exception_ptr(PeerError(concat("rank ", rank, " failed: ", reason))));
+    reported_ = true;
+  }
+
+  /// Lets the channel's work finish and destroys it if it is `owned`. While an exception unwinds
+  /// the stack its peers may never come, so then it waits for nothing.
+  void close(Channel& channel, bool owned, bool unwinding) noexcept {
+    const bool was_reported = reported_;
+    ignoring_errors([&] {
+      poll_until([&] {
+        if (guarded([&] { return retire(channel, Seconds(0)); })) return true;
+        if (unwinding) guarded([] { fail<CommError>("an exchange was left unfinished"); });
+        require_healthy();
+        return false;
+      });
+      if (!owned || unwinding) return;
+      submit(channel, "ncclCommFinalize",
+             [&] { check(ncclCommFinalize(channel.handle), "ncclCommFinalize"); });
+      guarded([&] {
+        check(ncclCommDestroy(std::exchange(channel.handle, nullptr)), "ncclCommDestroy");
+      });
+    });
+    const std::lock_guard lock(mutex_);
+    reported_ = was_reported || (unwinding && failure_);
+    if (owned && channel.handle != nullptr) ncclCommAbort(channel.handle);
+    channels_.remove_if([&](const Channel& each) { return &each == &channel; });
+  }
+
+ private:
+  /// NCCL allows one thread at a time in a communicator, and none once it is aborted.
+  template <class Action>
+  std::invoke_result_t<Action> guarded(Action action) {
+    const std::lock_guard lock(mutex_);
+    try {
+      if (failure_) std::rethrow_exception(failure_);
+      const UsingGpu current(queue_->stream().gpu());
+      return action();
+    } catch (const std::exception& error) {
+      if (!std::exchange(reported_, true) && lifeline_.abort) lifeline_.abort(error.what());
+      end(std::current_exception());
+      throw;
+    }
+  }
+
+  static ncclResult_t status_of(const Channel& channel) {
+    ncclResult_t status = ncclInProgress;
+    if (channel.handle == nullptr) return status;
+    check(ncclCommGetAsyncError(channel.handle, &status), "ncclCommGetAsyncError");
+    check(status, "communication");
+    return status;
+  }
+
+  bool settled(const Channel& channel, Clock::time_point deadline, std::string_view what) const {
+    if (status_of(channel) == ncclSuccess) return true;
+    require<TimeoutError>(Clock::now() < deadline, "rank ", channel.rank, " waited ",
+                          timeout_.count(), " s for the other ranks in ", what);
+    return false;
+  }
+
+  /// Forgets finished operations that are at least `age` old. True if none is left.
+  static bool retire(Channel& channel, Seconds age) {
+    auto& operations = channel.operations;
+    while (!operations.empty() && Clock::now() - operations.front().posted >= age &&
+           operations.front().done.reached()) {
+      operations.pop_front();
+    }
+    return operations.empty();
+  }
+
+  void inspect() {
+    for (Channel& channel : channels_) {
+      status_of(channel);
+      const Clock::time_point now = Clock::now();
+      if (retire(channel, std::min(timeout_, Seconds(1)))) continue;
+      const Channel::Operation& oldest = channel.operations.front();
+      if (now - oldest.posted >= timeout_) fail_timeout(channel.rank, timeout_, oldest.peers);
+    }
+  }
+
+  /// Aborts as one group: aborting a communicator can wait for another one's kernels.
+  void end(std::exception_ptr failure) {
+    if (failure_) return;
+    failure_ = std::move(failure);
+    ignoring_errors([&] {
+      grouped([&] {
+        for (Channel& channel : channels_) {
+          if (channel.handle != nullptr) ncclCommAbort(std::exchange(channel.handle, nullptr));
+        }
+      });
+    });
+  }
+
+  void watch(const std::stop_token& stop) {
+    std::condition_variable_any never;
+    std::unique_lock lock(mutex_);
+    const auto over = [&] { return stop.stop_requested() || failure_; };
+    while (!never.wait_for(lock, stop, std::chrono::milliseconds(100), over)) {
+      try {
+        cuda::detail::check(cudaSetDevice(queue_->stream().gpu()), "cudaSetDevice");
+        inspect();
+      } catch (const std::exception&) {
+        end(std::current_exception());
+      }
+    }
+  }
+
+  std::shared_ptr<cuda::detail::Queue> queue_;
+  Seconds timeout_;
+  Lifeline lifeline_;
+  std::mutex mutex_;
+  std::list<Channel> channels_;
+  std::exception_ptr failure_;
+  bool reported_ = false;  ///< Whether the rank's own thread has been told of the failure.
+  std::jthread watchdog_;
+};
+
+}  // namespace tpkit::nccl::detail
