@@ -10,6 +10,7 @@ option(TPKIT_WITH_OPENBLAS "Use OpenBLAS if it is found" ON)
 option(TPKIT_WITH_OPENMP "Use threads within a rank if OpenMP is found" ON)
 
 include(cmake/Libraries.cmake)
+include(cmake/Cuda.cmake)
 
 if(TPKIT_BUILD_EXAMPLES OR TPKIT_BUILD_TESTS OR TPKIT_BUILD_BENCHMARKS)
   include(cmake/Programs.cmake)

@@ -1,4 +1,26 @@
 find_package(CLI11 2 REQUIRED)
 
-add_executable(tpkit cli/run_on_cpu.cpp cli/convert.cpp cli/job.cpp cli/main.cpp cli/options.cpp)
-target_link_libraries(tpkit PRIVATE tpkit_program CLI11::CLI11)
+# All but the GPU's part, which the tests replace with a simulated one.
+add_library(tpkit_command OBJECT
+  cli/run_on_cpu.cpp cli/convert.cpp cli/job.cpp cli/main.cpp cli/options.cpp)
+target_link_libraries(tpkit_command PUBLIC tpkit_program PRIVATE CLI11::CLI11)
+
+add_executable(tpkit)
+target_link_libraries(tpkit PRIVATE tpkit_command)
+
+if(TARGET tpkit::nccl)
+  add_library(tpkit_command_cuda OBJECT cli/cuda.cu)
+  target_link_libraries(tpkit_command_cuda PUBLIC tpkit::nccl)
+  set_source_files_properties(cli/main.cpp PROPERTIES COMPILE_DEFINITIONS TPKIT_HAS_CUDA)
+  target_link_libraries(tpkit PRIVATE tpkit_command_cuda)
+endif()
+
+if(TARGET tpkit::cudnn)
+  add_library(tpkit_command_cudnn STATIC cli/cuda_cudnn.cpp)
+  target_link_libraries(tpkit_command_cudnn PRIVATE tpkit::cudnn tpkit_warnings)
+  target_include_directories(tpkit_command_cudnn INTERFACE .)
+  target_compile_definitions(tpkit_command_cudnn INTERFACE TPKIT_HAS_CUDNN)
+  # It only looks up a graph and launches it, and optimising cudnn-frontend takes minutes.
+  target_compile_options(tpkit_command_cudnn PRIVATE -O0)
+  target_link_libraries(tpkit_command_cuda PUBLIC tpkit_command_cudnn)
+endif()

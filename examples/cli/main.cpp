@@ -4,6 +4,7 @@
 #include "tpkit/cpu/run.hpp"
 
 #include "commands.hpp"
+#include "cuda.hpp"
 
 #ifdef TPKIT_HAS_MPI
 #include "tpkit/mpi/communicator.hpp"
@@ -11,12 +12,31 @@
 
 namespace {
 
+void run_on_gpus([[maybe_unused]] const cli::RunOptions& options,
+                 [[maybe_unused]] const cli::CpuWorld* world) {
+#ifdef TPKIT_HAS_CUDA
+#ifdef TPKIT_HAS_MPI
+  if (world != nullptr) {
+    return cli::run_on_gpus(options, cli::Processes{cli::MessagesOnly(*world, {}),
+                                                    tpkit::mpi::local_rank(MPI_COMM_WORLD),
+                                                    tpkit::mpi::is_cuda_aware()});
+  }
+#endif
+  cli::run_on_gpus(options, {});
+#else
+  throw tpkit::InvalidArgument(
+      "this tpkit was built without CUDA; install the CUDA toolkit and NCCL, and rebuild");
+#endif
+}
+
 /// `world` holds a launcher's processes; without it, ranks are threads.
 void execute(const cli::Arguments& arguments, const cli::CpuWorld* world) {
   const bool first = world == nullptr || world->rank() == 0;
   if (!arguments.run) {
     if (first && arguments.convert) cli::convert(*arguments.convert);
     if (first) std::cout << arguments.help;
+  } else if (arguments.run->device == cli::DeviceKind::cuda) {
+    run_on_gpus(*arguments.run, world);
   } else if (world != nullptr) {
     cli::run_on_cpu(*world, cli::prepare(*arguments.run, world->size(), first));
   } else {

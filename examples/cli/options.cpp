@@ -1,3 +1,4 @@
+#include <array>
 #include <map>
 
 #include <CLI/CLI.hpp>
@@ -54,6 +55,30 @@ void add_reading(CLI::App& app, CheckpointOptions& options) {
              "Who wrote the NVFP4 layers, if the files do not say");
 }
 
+void add_device(CLI::App& run, RunOptions& options) {
+  add_choice<DeviceKind>(run, "--device", options.device,
+                         {{"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}},
+                         "Where to run; with cuda each rank takes a GPU");
+  const std::array for_gpus{
+      add_choice<Transport>(run, "--transport", options.gpu.transport,
+                            {{"nccl", Transport::nccl},
+                             {"nccl-native", Transport::nccl_native},
+                             {"staged", Transport::staged}},
+                            "Between GPUs: NCCL (the default), with its own collectives for even "
+                            "shares, or through MPI or threads, which lets ranks share a GPU"),
+      run.add_option("--rendezvous", options.gpu.rendezvous,
+                     "Start NCCL without MPI, from RANK, WORLD_SIZE, LOCAL_RANK and this new file")
+          ->type_name("FILE"),
+      run.add_flag("--cudnn", options.gpu.cudnn, "Use cuDNN's attention where it applies")};
+  run.callback([&options, for_gpus] {
+    for (const CLI::Option* option : for_gpus) {
+      if (*option && options.device != DeviceKind::cuda) {
+        throw CLI::ValidationError(option->get_name(), "needs --device cuda");
+      }
+    }
+  });
+}
+
 CLI::App* add_run(CLI::App& app, RunOptions& options) {
   CLI::App& run =
       *app.add_subcommand("run", "Run a MiniMax-H3 or Llama checkpoint, split over ranks");
@@ -75,7 +100,8 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
       ->type_name("LIST");
   add_choice<DType>(run, "--dtype", options.dtype,
                     {{"f32", DType::f32}, {"bf16", DType::bf16}, {"f16", DType::f16}},
-                    "The activations' type; f32 by default");
+                    "The activations' type; by default f32 on the CPU and bf16 on GPUs");
+  add_device(run, options);
   add_count<Index>(run, "--tokens", options.tokens, 1, Config::max_size,
                    "How many tokens the seeded inputs have")
       ->excludes(input);

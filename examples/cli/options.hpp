@@ -12,6 +12,17 @@ namespace cli {
 
 inline constexpr int max_threads = 4096;
 
+enum class DeviceKind : std::uint8_t { cpu, cuda };
+
+/// How tensors get from one GPU to another.
+enum class Transport : std::uint8_t { nccl, nccl_native, staged };
+
+struct GpuOptions {
+  Transport transport = Transport::nccl;
+  std::string rendezvous;
+  bool cudnn = false;
+};
+
 struct RunOptions {
   std::string model;
   std::string input;
@@ -24,6 +35,8 @@ struct RunOptions {
   std::optional<tpkit::Index> generate;
   std::optional<tpkit::QkvOrder> qkv_order;
   tpkit::CheckpointOptions reading;
+  DeviceKind device = DeviceKind::cpu;
+  GpuOptions gpu;
   bool check = false;
 };
 
