@@ -69,3 +69,5 @@ endif()
 
 tpkit_test(command ${CMAKE_COMMAND} -E env TPKIT_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY}
            TPKIT_MPIRUN=${launcher} ${Python3_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/command_test.py)
+
+add_subdirectory(cuda)

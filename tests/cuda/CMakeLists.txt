@@ -1,0 +1,116 @@
+# The GPU path without a GPU: compiled by nvcc for each architecture, and executed in a simulator.
+
+if(NOT TARGET tpkit::nccl)
+  tpkit_skipped_test(cuda "CUDA is turned off, or its toolkit or NCCL was not found")
+  return()
+endif()
+
+# Compiled only.
+
+set(CMAKE_CUDA_FLAGS_RELEASE -O0)  # It applies to the host code alone.
+
+add_executable(tpkit_gpu_checks checks/main.cu)
+target_include_directories(tpkit_gpu_checks PRIVATE .)
+target_link_libraries(tpkit_gpu_checks PRIVATE
+  tpkit::nccl $<TARGET_NAME_IF_EXISTS:tpkit_command_cudnn>)
+target_compile_options(tpkit_gpu_checks PRIVATE $<$<BOOL:${TPKIT_WERROR}>:--Werror=all-warnings>)
+
+add_library(tpkit_spill_gate OBJECT tensor_core_kernels.cu)
+target_link_libraries(tpkit_spill_gate PRIVATE tpkit::cuda)
+target_compile_options(tpkit_spill_gate PRIVATE
+  -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+set_target_properties(tpkit_gpu_checks tpkit_spill_gate PROPERTIES
+  CUDA_ARCHITECTURES "${TPKIT_CUDA_ARCHITECTURES}")
+
+find_program(TPKIT_CUOBJDUMP cuobjdump HINTS ${CUDAToolkit_BIN_DIR})
+if(TPKIT_CUOBJDUMP)
+  list(LENGTH TPKIT_CUDA_ARCHITECTURES architectures)
+  tpkit_test(cuda.machine_code ${CMAKE_CURRENT_SOURCE_DIR}/check_machine_code.sh
+    ${TPKIT_CUOBJDUMP} $<TARGET_OBJECTS:tpkit_spill_gate> ${architectures})
+else()
+  tpkit_skipped_test(cuda.machine_code "cuobjdump was not found")
+endif()
+
+# Each kernel header must be usable alone.
+list(TRANSFORM CUDAToolkit_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE toolkit)
+foreach(header attention for_rows packed pointwise transfer)
+  list(APPEND kernel_headers ${PROJECT_SOURCE_DIR}/include/tpkit/cuda/${header}.cuh)
+endforeach()
+tpkit_test(cuda.headers_alone ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -w ${toolkit}
+  -I${CMAKE_CURRENT_SOURCE_DIR}/simulator/shadow -I${CMAKE_CURRENT_SOURCE_DIR}
+  -I${PROJECT_SOURCE_DIR}/include -xc++ ${kernel_headers})
+
+# The simulator. Whatever links it compiles tpkit's kernels as host code.
+
+add_library(tpkit_simt OBJECT simulator/simt.cpp)
+target_link_libraries(tpkit_simt PRIVATE tpkit_headers CUDA::toolkit tpkit_warnings)
+target_compile_options(tpkit_simt PRIVATE -O2 -fno-sanitize=all)
+
+function(tpkit_add_simulator name)
+  add_library(${name} STATIC $<TARGET_OBJECTS:tpkit_simt>
+    simulator/cublaslt.cpp simulator/machine.cpp simulator/nccl.cpp simulator/runtime.cpp)
+  target_include_directories(${name} PUBLIC simulator/shadow .)
+  target_include_directories(${name} SYSTEM PUBLIC ${TPKIT_NCCL_INCLUDE_DIR})
+  target_link_libraries(${name} PUBLIC tpkit_headers CUDA::cublasLt tpkit_warnings)
+  target_compile_options(${name} PUBLIC -Wno-unknown-pragmas -fno-strict-aliasing ${ARGN})
+  target_link_options(${name} PUBLIC ${ARGN})
+endfunction()
+
+# The checks under a sanitizer. Optimising them would take longer than it saves. clang-tidy reads
+# the sources once, where they are `linted`.
+function(tpkit_add_simulated_checks suffix sanitizers linted)
+  set(program tpkit_simulated_checks_${suffix})
+  tpkit_add_simulator(tpkit_simulator_${suffix}
+    -O0 -g1 -fsanitize=${sanitizers} -fno-sanitize-recover=all)
+  add_executable(${program} simulated_checks.cpp)
+  target_link_libraries(${program} PRIVATE tpkit_simulator_${suffix})
+  set_target_properties(${program} tpkit_simulator_${suffix} PROPERTIES
+    EXPORT_COMPILE_COMMANDS ${linted})
+endfunction()
+
+tpkit_add_simulated_checks(asan address,undefined ON)
+tpkit_add_simulated_checks(tsan thread OFF)
+
+foreach(group attention device instructions matmul nccl pointwise simulator staged transfer)
+  tpkit_test(cuda.asan.${group} tpkit_simulated_checks_asan ${group}/)
+endforeach()
+tpkit_test(cuda.asan.blackwell env TPKIT_SIMULATED_SM=100
+  $<TARGET_FILE:tpkit_simulated_checks_asan> matmul/)
+tpkit_test(cuda.asan.timings tpkit_simulated_checks_asan --time)
+tpkit_test(cuda.tsan.kernels tpkit_simulated_checks_tsan attention/ pointwise/
+  matmul/dequantize transfer/cut transfer/sums)
+tpkit_test(cuda.tsan.ranks tpkit_simulated_checks_tsan nccl/ staged/)
+
+# The command, on simulated GPUs.
+
+tpkit_add_simulator(tpkit_simulator -O1)
+set_target_properties(tpkit_simulator PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+add_executable(tpkit_simulated simulated_command.cpp)
+target_include_directories(tpkit_simulated PRIVATE ${PROJECT_SOURCE_DIR}/examples)
+target_link_libraries(tpkit_simulated PRIVATE tpkit_simulator tpkit_command)
+
+add_executable(tpkit_compare_outputs compare_outputs.cpp)
+target_link_libraries(tpkit_compare_outputs PRIVATE tpkit_headers tpkit_warnings)
+target_compile_options(tpkit_compare_outputs PRIVATE -O0)
+
+set(run_models ${CMAKE_CURRENT_SOURCE_DIR}/run_models.sh $<TARGET_FILE_DIR:tpkit_simulated>)
+tpkit_test(cuda.models.fixtures ${run_models} fixtures)
+tpkit_test(cuda.models.reference ${run_models} reference)
+if(TARGET tpkit::mpi)
+  tpkit_test(cuda.models.mpi ${run_models} mpi ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 3)
+else()
+  tpkit_skipped_test(cuda.models.mpi "MPI was not found")
+endif()
+
+find_path(TPKIT_CUTLASS_DIR cute/tensor.hpp)
+if(TPKIT_CUTLASS_DIR)
+  add_executable(tpkit_cute_layouts cute_layouts.cpp)
+  target_include_directories(tpkit_cute_layouts SYSTEM PRIVATE
+    ${TPKIT_CUTLASS_DIR} ${CUDAToolkit_TARGET_DIR}/include/cccl)
+  target_link_libraries(tpkit_cute_layouts PRIVATE
+    tpkit_headers CUDA::toolkit tpkit_doctest tpkit_warnings)
+  target_compile_options(tpkit_cute_layouts PRIVATE -O0)
+  tpkit_test(cuda.cute_layouts tpkit_cute_layouts)
+else()
+  tpkit_skipped_test(cuda.cute_layouts "CUTLASS was not found")
+endif()

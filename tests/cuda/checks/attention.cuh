@@ -1,0 +1,228 @@
+#pragma once
+
+#include "checks/harness.cuh"
+
+#ifdef TPKIT_HAS_CUDNN
+#include "cli/cuda_cudnn.hpp"
+#endif
+
+namespace tpkit::checks {
+
+struct AttentionCase {
+  DType dtype = DType::bf16;
+  Index head_dim = 32;
+  Index queries = 70;
+  Index keys = 150;
+  Index batch = 1;
+  Index heads = 1;
+  Index heads_per_kv = 1;
+  Index first_in_group = 0;
+  bool causal = false;
+  Index query_offset = 0;
+  Index key_offset = 0;
+  bool key_mask = false;
+  Index sequence_length = 0;  ///< Of packed sequences.
+  Index gap = 0;              ///< Unused elements before each head.
+  bool float_out = false;
+  float scale = 0.3F;
+};
+
+struct AttentionResult {
+  Values out;
+  Values log_sum_exp;
+};
+
+/// The definition, in float64, from host tensors.
+inline AttentionResult reference_attention(const AttentionProblem& problem) {
+  const Values q = to_values<double>(problem.q);
+  const Values k = to_values<double>(problem.k);
+  const Values v = to_values<double>(problem.v);
+  const AttentionMask& mask = problem.mask;
+  const Values present = to_values<double>(mask.key_mask);
+  const Values ids = to_values<double>(mask.sequence_ids);
+  const Index queries = problem.q.size(1);
+  const Index heads = problem.q.size(2);
+  const Index width = problem.q.size(3);
+  const Index keys = problem.k.size(1);
+
+  AttentionResult result{Values(q.size()), {}};
+  for (Index row = 0; row < problem.q.size(0) * queries * heads; ++row) {
+    const Index batch = row / heads / queries;
+    const Index position = mask.query_offset + row / heads % queries;
+    const Index kv_head = (problem.first_in_group + row % heads) / problem.heads_per_kv;
+    double total = 0;
+    for (Index key = 0; key < keys; ++key) {
+      const Index other = mask.key_offset + key;
+      const auto id = [&](Index of) { return at(ids, batch * mask.sequence_ids.size(1) + of); };
+      if ((mask.causal && other > position) || (mask.sequence_ids && id(other) != id(position)) ||
+          (mask.key_mask && at(present, batch * mask.key_mask.size(1) + other) == 0)) {
+        continue;
+      }
+      const Index start = ((batch * keys + key) * problem.k.size(2) + kv_head) * width;
+      double score = 0;
+      for (Index i = 0; i < width; ++i) score += at(q, row * width + i) * at(k, start + i);
+      const double weight = std::exp(score * problem.scale);
+      total += weight;
+      for (Index i = 0; i < width; ++i)
+        at(result.out, row * width + i) += weight * at(v, start + i);
+    }
+    for (Index i = 0; i < width && total > 0; ++i) at(result.out, row * width + i) /= total;
+    result.log_sum_exp.push_back(std::log(total));
+  }
+  return result;
+}
+
+inline AttentionMask mask_of(const AttentionCase& given) {
+  AttentionMask mask{
+      .causal = given.causal, .query_offset = given.query_offset, .key_offset = given.key_offset};
+  const Index positions =
+      std::max(given.query_offset + given.queries, given.key_offset + given.keys);
+  std::vector<std::uint8_t> present;
+  std::vector<std::int32_t> ids;
+  for (Index i = 0; i < given.batch * positions; ++i) {
+    // Scattered holes, and a leading stretch that hides whole tiles.
+    present.push_back(i % 7 != 3 && i % positions >= (i < positions ? positions / 2 : 0) ? 1 : 0);
+    ids.push_back(static_cast<std::int32_t>(i / std::max<Index>(given.sequence_length, 1)));
+  }
+  if (given.key_mask) mask.key_mask = from_values(present, {given.batch, positions});
+  if (given.sequence_length > 0) mask.sequence_ids = from_values(ids, {given.batch, positions});
+  return mask;
+}
+
+inline void expect_attention(const cuda::Device& device, const AttentionCase& given) {
+  const Index kv_heads = detail::ceil_div(given.first_in_group + given.heads, given.heads_per_kv);
+  const Range used{given.gap, given.gap + given.head_dim};
+  const Tensor q =
+      random_tensor({given.batch, given.queries, given.heads, used.stop}, given.dtype, 1);
+  const Tensor k = random_tensor({given.batch, given.keys, kv_heads, used.stop}, given.dtype, 2);
+  const Tensor v = random_tensor({given.batch, kv_heads, given.keys, used.stop}, given.dtype, 3);
+  const auto problem_in = [&](auto place) {
+    AttentionMask mask = mask_of(given);
+    mask.key_mask = place(mask.key_mask);
+    mask.sequence_ids = place(mask.sequence_ids);
+    return AttentionProblem{{},
+                            {},
+                            place(q).slice(3, used),
+                            place(k).slice(3, used),
+                            place(v).transpose(1, 2).slice(3, used),
+                            mask,
+                            given.scale,
+                            given.heads_per_kv,
+                            given.first_in_group};
+  };
+  const AttentionResult expected = reference_attention(problem_in(std::identity{}));
+
+  AttentionProblem problem =
+      problem_in([&](const Tensor& host) { return exact_copy(device, host); });
+  problem.out =
+      exact_empty(device, q.shape(), given.float_out ? DType::f32 : given.dtype).slice(3, used);
+  problem.log_sum_exp = exact_empty(device, q.shape().spliced(3, 1, {}), DType::f32);
+  device.attention(problem);
+  const std::string what =
+      concat(given.dtype, " attention of ", problem.q.shape(), " over ", given.keys, " keys");
+  // Tensor cores round the weights to q's type, and then the result is rounded.
+  expect_close(values_of(device, problem.out), expected.out, 2 * rounding_of(given.dtype), what);
+  expect_close(values_of(device, problem.log_sum_exp), expected.log_sum_exp, 1e-5,
+               "log-sum-exp of " + what);
+}
+
+/// Every kind of mask and layout, on the kernel that `base` selects.
+inline void expect_all_masks(const cuda::Device& device, const AttentionCase& base) {
+  const auto with = [&](auto change) {
+    AttentionCase changed = base;
+    change(changed);
+    expect_attention(device, changed);
+  };
+  with([](auto& c) { c.causal = true, c.query_offset = c.keys - c.queries; });
+  with(
+      [](auto& c) { c.causal = true, c.query_offset = 5, c.key_offset = 45; });  // Some see no key.
+  with([](auto& c) { c.key_mask = true, c.batch = 2, c.key_offset = 3, c.float_out = true; });
+  with([](auto& c) { c.sequence_length = 50, c.batch = 2, c.query_offset = 60; });
+  with([](auto& c) { c.sequence_length = 90, c.key_mask = c.causal = true, c.query_offset = 100; });
+  with([](auto& c) { c.heads = 3, c.heads_per_kv = 3, c.first_in_group = 2, c.gap = 8; });
+  with([](auto& c) { c.keys = 0; });
+}
+
+TPKIT_CHECK(attention, tensor_core_types_and_heads) {
+  for (const DType dtype : {DType::bf16, DType::f16}) {
+    for (const Index head_dim : {32, 64, 128}) {
+      expect_attention(
+          device,
+          {.dtype = dtype, .head_dim = head_dim, .queries = 131, .keys = 133, .scale = 0.15F});
+    }
+  }
+}
+
+TPKIT_CHECK(attention, tensor_core_lengths) {
+  for (const Index queries : {0, 2, 128, 129}) {
+    for (const Index keys : {1, 63, 64, 65})
+      expect_attention(device, {.queries = queries, .keys = keys});
+  }
+  expect_attention(device, {.queries = 260, .keys = 260, .causal = true});
+}
+
+TPKIT_CHECK(attention, tensor_core_masks) {
+  expect_all_masks(device, {.dtype = DType::f16});
+  expect_all_masks(device, {.head_dim = 128, .queries = 41, .scale = 0.1F});
+}
+
+TPKIT_CHECK(attention, plain) {
+  expect_all_masks(device, {.dtype = DType::f32, .head_dim = 12, .queries = 45});
+  expect_attention(device, {.dtype = DType::f32, .head_dim = 128, .queries = 9});
+  expect_attention(device, {.head_dim = 80, .queries = 9});
+  expect_attention(device, {.dtype = DType::f16, .head_dim = 7, .queries = 9});
+  expect_attention(device, {.queries = 9, .gap = 1});
+  expect_attention(device, {.queries = 9, .scale = -0.3F});
+  expect_attention(device, {.head_dim = 2048, .queries = 2, .keys = 3, .scale = 0.02F});
+}
+
+TPKIT_CHECK(attention, decoding_splits_the_keys) {
+  expect_all_masks(device, {.head_dim = 64, .queries = 1, .keys = 700});
+  expect_attention(device,
+                   {.dtype = DType::f32, .head_dim = 20, .queries = 1, .keys = 3000, .heads = 2});
+  expect_attention(device, {.queries = 1, .keys = 5});
+}
+
+TPKIT_CHECK(attention, survives_huge_scores) {
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    expect_attention(device, {.dtype = dtype, .queries = 20, .scale = 8});
+  }
+}
+
+#ifdef TPKIT_HAS_CUDNN
+TPKIT_CHECK(cudnn, serves_what_it_can_and_declines_the_rest) {
+  int served = 0;
+  const auto counting = [&served, cudnn = cli::cudnn_attention()](const auto&... arguments) {
+    return cudnn(arguments...) && ++served > 0;
+  };
+  const cuda::Device gpu({.gpu = device.gpu(), .attention = counting});
+  expect_attention(gpu, {.head_dim = 128, .queries = 300, .keys = 517, .heads = 2, .scale = 0.1F});
+  expect_attention(gpu, {.dtype = DType::f16,
+                         .head_dim = 64,
+                         .keys = 70,
+                         .batch = 2,
+                         .heads = 4,
+                         .heads_per_kv = 2,
+                         .causal = true,
+                         .gap = 8});
+  expect_attention(gpu, {.head_dim = 64, .causal = true, .query_offset = 80});
+  expect(served == 3, "cuDNN served ", served, " of 3 problems");
+  expect_all_masks(gpu, {.head_dim = 64});
+}
+#endif
+
+TPKIT_CHECK(attention, refuses_what_would_leave_its_tensors) {
+  const Tensor x = device.empty({1, 4, 2, 32}, DType::bf16);
+  const AttentionProblem valid{x, device.empty({1, 4, 2}), x, x, x, {}, 1, 1, 0};
+  const auto refuses = [&](std::string_view words, auto change) {
+    AttentionProblem problem = valid;
+    change(problem);
+    expect_throw<InvalidArgument>(words, [&] { cuda::attention(problem, device.stream()); });
+  };
+  refuses("more than 2 KV heads", [](auto& p) { p.first_in_group = 1; });
+  refuses("host memory", [&](auto& p) { p.k = host_tensor(x.shape(), x.dtype()); });
+  refuses("positions [0, 4)", [&](auto& p) { p.mask.key_mask = device.empty({1, 3}, DType::u8); });
+  refuses("v has shape", [&](auto& p) { p.v = x.slice(1, {0, 3}); });
+}
+
+}  // namespace tpkit::checks

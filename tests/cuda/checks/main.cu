@@ -1,0 +1,90 @@
+// tpkit_gpu_checks [PREFIX...]   runs the checks whose names start with a prefix, or all of them
+// tpkit_gpu_checks --list        prints their names
+// tpkit_gpu_checks --gpus        prints how many GPUs there are
+// tpkit_gpu_checks --time        prints timings as lines of JSON
+// tpkit_gpu_checks --nccl FILE   is one rank of a job, placed by RANK, WORLD_SIZE and LOCAL_RANK
+
+#include <chrono>
+#include <iostream>
+
+#include "checks/attention.cuh"
+#include "checks/instructions.cuh"
+#include "checks/matmul.cuh"
+#include "checks/pointwise.cuh"
+#include "checks/ranks.cuh"
+#include "checks/timings.cuh"
+#include "checks/transfer.cuh"
+
+#ifndef __CUDACC__
+#include "checks/simulated_device.cuh"
+#include "checks/simulated_ranks.cuh"
+#endif
+
+namespace {
+
+bool passes(const std::string& name, tpkit::checks::Check check) {
+  const auto start = std::chrono::steady_clock::now();
+#ifndef __CUDACC__
+  static const tpkit::simulator::Settings as_started = tpkit::simulator::settings();
+  tpkit::simulator::reset(as_started);
+#endif
+  try {
+    const tpkit::cuda::Device device;
+    check(device);
+    device.synchronize();
+  } catch (const std::exception& error) {
+    std::cout << "FAILED " << name << ": " << error.what() << '\n' << std::flush;
+    return false;
+  }
+  const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+  std::cout << "passed " << name << " (" << took.count() << " s)\n" << std::flush;
+  return true;
+}
+
+void be_a_rank(const std::string& file) {
+  using namespace tpkit;
+  const auto place = nccl::Placement::from_environment();
+  const cuda::Device device({.gpu = place.local_rank});
+  checks::expect_working(nccl::Communicator(place, file, device));
+  checks::expect_native_collectives(
+      {place, file + ".native", device, {.native_collectives = true}});
+  device.synchronize();
+  std::cout << "passed NCCL on rank " << place.rank << " of " << place.ranks << '\n';
+}
+
+bool all_pass(const std::vector<std::string>& prefixes) {
+  int ran = 0;
+  int passed = 0;
+  for (const auto& entry : tpkit::checks::registry()) {
+    const auto selects = [&](const std::string& prefix) { return entry.first.starts_with(prefix); };
+    if (!prefixes.empty() && std::ranges::none_of(prefixes, selects)) continue;
+    ++ran;
+    passed += passes(entry.first, entry.second) ? 1 : 0;
+  }
+  std::cout << passed << " of " << ran << " checks passed "
+            << (tpkit::checks::simulated ? "in simulation" : "on a GPU") << '\n';
+  return ran > 0 && passed == ran;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  const std::vector<std::string> arguments(argv + 1, argv + argc);
+  const std::string first = arguments.empty() ? "" : arguments[0];
+  const int gpus = tpkit::cuda::gpu_count();
+  if (first == "--list") {
+    for (const auto& [name, check] : tpkit::checks::registry()) std::cout << name << '\n';
+  } else if (first == "--gpus") {
+    std::cout << gpus << '\n';
+  } else if (first == "--time") {
+    tpkit::checks::time_kernels();
+  } else if (first == "--nccl" && arguments.size() == 2) {
+    be_a_rank(arguments[1]);
+  } else if (!all_pass(arguments)) {
+    return 1;
+  }
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << "error: " << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,184 @@
+#pragma once
+
+#include "checks/harness.cuh"
+
+namespace tpkit::checks {
+
+/// A matrix on the device, and its elements in float64.
+struct Known {
+  Matrix matrix;
+  Values values;
+};
+
+/// With `gap` unused elements before each row, which also misaligns it.
+inline Known known_dense(const cuda::Device& device, Index rows, Index columns, DType dtype,
+                         Index gap) {
+  const Tensor host = random_tensor({rows, gap + columns}, dtype, static_cast<unsigned>(rows));
+  const Range used{gap, gap + columns};
+  return {exact_copy(device, host).slice(1, used), to_values<double>(host.slice(1, used))};
+}
+
+inline Known known_fp8(const cuda::Device& device, Index rows, Index columns, Index gap = 0) {
+  Known known = known_dense(device, rows, columns, DType::e4m3, gap);
+  for (double& value : known.values) value *= 0.37F;
+  const GlobalScale scale{upload(device, GlobalScale::of(0.37F).value)};
+  return {Fp8View{std::get<Tensor>(known.matrix), scale}, known.values};
+}
+
+struct Nvfp4Form {
+  NibbleOrder order = NibbleOrder::low_first;
+  ScaleLayout layout = ScaleLayout::row_major;
+  ScaleRule rule = ScaleRule::multiplies;
+};
+
+inline constexpr Nvfp4Form nvfp4_forms[] = {
+    {},
+    {NibbleOrder::high_first, ScaleLayout::tiled},
+    {NibbleOrder::low_first, ScaleLayout::tiled, ScaleRule::divides}};
+
+/// Random codes, also in the unused end of the last block.
+inline Known known_nvfp4(const cuda::Device& device, Index rows, Index columns, Nvfp4Form form) {
+  constexpr double magnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  constexpr float global = 0.37F;
+  const Index blocks = detail::ceil_div(columns, 16);
+  std::mt19937 random(static_cast<unsigned>(rows));
+  std::vector<std::uint8_t> codes(detail::to_size(rows * blocks * 8));
+  Values scales(detail::to_size(rows * blocks));
+  for (std::uint8_t& pair : codes) pair = static_cast<std::uint8_t>(random());
+  for (double& scale : scales) scale = static_cast<double>(1 + random() % 15) / 8;
+  Values values;
+  for (Index row = 0; row < rows; ++row) {
+    for (Index column = 0; column < columns; ++column) {
+      const int pair = at(codes, row * blocks * 8 + column / 2);
+      const int code =
+          (column % 2 == 0) == (form.order == NibbleOrder::low_first) ? pair % 16 : pair / 16;
+      const double value =
+          (code < 8 ? 1 : -1) * magnitudes[code % 8] * at(scales, row * blocks + column / 16);
+      values.push_back(form.rule == ScaleRule::multiplies ? value * global : value / global);
+    }
+  }
+  const Tensor row_major = host_clone(from_values(scales, {rows, blocks}), DType::e4m3);
+  return {Nvfp4View{exact_copy(device, from_values(codes, {rows, blocks * 8})),
+                    exact_copy(device, form.layout == ScaleLayout::tiled ? tile_scales(row_major)
+                                                                         : row_major),
+                    {upload(device, GlobalScale::of(global).value), form.rule},
+                    columns,
+                    form.order,
+                    form.layout},
+          values};
+}
+
+inline void expect_product(const cuda::Device& device, const Known& x, const Known& weight,
+                           DType dtype, double accumulation = 0) {
+  const Index rows = detail::shape_of(x.matrix)[0];
+  const Index outputs = detail::shape_of(weight.matrix)[0];
+  const Index depth = detail::shape_of(x.matrix)[1];
+  for (const Tensor& bias : {Tensor{}, random_tensor({outputs}, DType::f32, 5)}) {
+    Values expected;
+    for (Index i = 0; i < rows * outputs; ++i) {
+      double sum = bias ? bias.data<float>()[i % outputs] : 0;
+      for (Index k = 0; k < depth; ++k)
+        sum += at(x.values, i / outputs * depth + k) * at(weight.values, i % outputs * depth + k);
+      expected.push_back(sum);
+    }
+    const Tensor out = exact_empty(device, {rows, outputs}, dtype);
+    device.matmul(out, x.matrix, weight.matrix, exact_copy(device, bias));
+    expect_close(values_of(device, out), expected, rounding_of(dtype) + accumulation,
+                 concat("formats ", x.matrix.index(), " and ", weight.matrix.index(), ": ",
+                        Shape{rows, depth}, " times ", outputs, " outputs in ", dtype));
+  }
+}
+
+struct ProductShape {
+  Index rows;
+  Index outputs;
+  Index depth;
+};
+
+inline constexpr ProductShape product_shapes[] = {
+    {16, 32, 64}, {1, 13, 48}, {131, 9, 21}, {3, 136, 96}, {0, 8, 16}, {4, 0, 16}, {4, 8, 0}};
+
+TPKIT_CHECK(matmul, dense) {
+  for (const auto& [rows, outputs, depth] : product_shapes) {
+    for (const DType dtype : compute_types) {
+      const Index gap = rows % 2;
+      const Known x = known_dense(device, rows, depth, dtype, gap);
+      const Known weight = known_dense(device, outputs, depth, dtype, 3 * gap);
+      expect_product(device, x, weight, dtype);
+      if (dtype != DType::f32) expect_product(device, x, weight, DType::f32);
+    }
+  }
+}
+
+TPKIT_CHECK(matmul, packed_weights_are_decoded_by_tile) {
+  const cuda::Device tiled({.gpu = device.gpu(), .decode_tile_bytes = 1});
+  const Known wide = known_nvfp4(tiled, 1000, 64, {});
+  const Known row = known_dense(tiled, 1, 64, DType::f32, 0);
+  expect_product(tiled, row, wide, DType::f32);
+  const Index beyond_workspace = tiled.memory_stats().peak_in_use - tiled.memory_stats().in_use;
+  expect(beyond_workspace < 1000 * 64 * 4 / 4, "decoding took ", beyond_workspace, " bytes");
+
+  for (std::size_t i = 0; i < std::size(product_shapes); ++i) {
+    const auto [rows, outputs, depth] = product_shapes[i];
+    const DType dtype = compute_types[i % 3];
+    const Known x = known_dense(tiled, rows, depth, dtype, 0);
+    expect_product(tiled, x, known_fp8(tiled, outputs, depth, rows % 2), dtype);
+    for (const Nvfp4Form form : nvfp4_forms)
+      expect_product(tiled, x, known_nvfp4(tiled, outputs, depth, form), dtype);
+  }
+}
+
+/// On the GPU's FP8 and FP4 tensor cores where it has them, and decoded.
+TPKIT_CHECK(matmul, both_operands_packed) {
+  for (const bool narrow : {true, false}) {
+    const cuda::Device gpu({.gpu = device.gpu(), .narrow_products = narrow});
+    // Real FP8 tensor cores keep fewer bits of their sums than float32 has.
+    const double accumulation = narrow && !simulated ? 1e-3 : 0;
+    for (std::size_t i = 0; i < std::size(product_shapes); ++i) {
+      const auto [rows, outputs, depth] = product_shapes[i];
+      const DType dtype = compute_types[(i + (narrow ? 1 : 0)) % 3];
+      expect_product(gpu, known_fp8(gpu, rows, depth), known_fp8(gpu, outputs, depth, rows % 2),
+                     dtype, accumulation);
+      for (const Nvfp4Form form : nvfp4_forms) {
+        expect_product(gpu, known_nvfp4(gpu, rows, depth, {}),
+                       known_nvfp4(gpu, outputs, depth, form), dtype);
+      }
+    }
+  }
+}
+
+TPKIT_CHECK(matmul, dequantize_and_arrange_scales) {
+  const auto expect_decoded = [&](const Known& known) {
+    for (const DType dtype : compute_types) {
+      const Tensor out = exact_empty(device, detail::shape_of(known.matrix), dtype);
+      cuda::dequantize(out, known.matrix, device.stream());
+      expect_close(values_of(device, out), known.values, rounding_of(dtype),
+                   concat("decoded to ", dtype));
+    }
+  };
+  expect_decoded(known_fp8(device, 5, 40));
+  expect_decoded(known_nvfp4(device, 5, 21, nvfp4_forms[1]));
+  expect_decoded(known_nvfp4(device, 5, 80, nvfp4_forms[2]));
+
+  const auto plain = std::get<Nvfp4View>(known_nvfp4(device, 133, 96, {}).matrix);
+  const auto tiled = std::get<Nvfp4View>(known_nvfp4(device, 133, 96, nvfp4_forms[1]).matrix);
+  for (const auto& [from, to] : {std::pair(plain, tiled), std::pair(tiled, plain)}) {
+    const Tensor out = exact_empty(device, to.scales.shape(), DType::e4m3);
+    cuda::arrange_scales(out, to.scale_layout, from, device.stream());
+    expect_close(values_of(device, out), values_of(device, to.scales), 0, "rearranged scales");
+  }
+}
+
+TPKIT_CHECK(matmul, refuses_what_it_cannot_multiply) {
+  const Tensor x = device.empty({2, 4});
+  const Tensor out = device.empty({2, 2});
+  expect_throw<InvalidArgument>("[2, 4] by the transpose of [2, 2]",
+                                [&] { device.matmul(out, x, out); });
+  expect_throw<InvalidArgument>("f32 times bf16",
+                                [&] { device.matmul(out, x, device.empty({2, 4}, DType::bf16)); });
+  expect_throw<InvalidArgument>("host memory", [&] { device.matmul(out, x, host_tensor({2, 4})); });
+  expect_throw<InvalidArgument>(
+      "contiguous rows", [&] { device.matmul(out, x, device.empty({4, 2}).transpose(0, 1)); });
+}
+
+}  // namespace tpkit::checks

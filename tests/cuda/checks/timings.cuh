@@ -1,0 +1,93 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <iostream>
+
+#include "tpkit/comm/threads.hpp"
+#include "tpkit/cuda/no_device.hpp"
+#include "tpkit/nccl/communicator.cuh"
+
+#include "checks/attention.cuh"
+#include "checks/h3_block.cuh"
+
+// The figures that torch_timings.py sets beside PyTorch's. The simulator runs the same code on tiny
+// sizes, which shows that it works and nothing about speed.
+
+namespace tpkit::checks {
+
+inline constexpr H3Sizes timed = simulated ? H3Sizes{8, 32, 8, 32, 32} : H3Sizes{16384};
+
+/// The median of five batches of calls, after one to warm up. `work` is flop or bytes per call.
+template <class Call>
+void report(const cuda::Device& device, const std::string& name, std::string_view unit, double work,
+            Call call) {
+  constexpr int batch = simulated ? 1 : 10;
+  Values seconds;
+  for (int round = 0; round < 6; ++round) {
+    const auto start = std::chrono::steady_clock::now();
+    for (int i = 0; i < batch; ++i) call();
+    device.synchronize();
+    if (round > 0)
+      seconds.push_back(Seconds(std::chrono::steady_clock::now() - start).count() / batch);
+  }
+  std::ranges::sort(seconds);
+  std::cout << concat(R"({"case": ")", name, R"(", "tokens": )", timed.tokens, R"(, "ms": )",
+                      seconds[2] * 1e3, R"(, "rate": )", work / seconds[2] / 1e12, R"(, "unit": ")",
+                      unit, R"(", "simulated": )", simulated ? "true" : "false", "}\n")
+            << std::flush;
+}
+
+/// [tokens, 3, heads, head_dim], of random values: a GPU multiplies zeros faster.
+inline Tensor timed_qkv(const cuda::Device& device) {
+  const Shape shape{timed.tokens, 3, timed.heads, timed.head_dim};
+  const Tensor source =
+      random_tensor({shape.count() / timed.tokens + timed.tokens}, DType::bf16, 1);
+  return upload(device,
+                Tensor(source.address(), DType::bf16, shape, row_major_strides(shape).with(0, 1)));
+}
+
+/// Packs q, k and v for a Ulysses exchange over 6 ranks, whose shares of the heads are uneven.
+inline void time_packing(const cuda::Device& device) {
+  const Tensor qkv = timed_qkv(device);
+  const Tensor copy = device.empty(qkv.shape(), qkv.dtype());
+  const auto moved = static_cast<double>(2 * qkv.bytes());
+  report(device, "copy", "TB/s", moved, [&] {
+    cuda::detail::check(cudaMemcpyAsync(copy.address(), qkv.address(), detail::to_size(qkv.bytes()),
+                                        cudaMemcpyDeviceToDevice, device.stream()),
+                        "cudaMemcpyAsync");
+  });
+  std::vector<Transfer> packs;
+  for (const Range heads : balanced_ranges(timed.heads, 6)) {
+    for (Index part = 0; part < 3; ++part) {
+      const Tensor from = qkv.select(1, part).slice(1, heads);
+      packs.push_back({device.empty(from.shape(), from.dtype()), {from}});
+    }
+  }
+  report(device, "pack", "TB/s", moved, [&] { device.transfer(packs, Reduction::sum); });
+}
+
+inline void time_attention_and_block(const cuda::Device& device, const std::string& suffix) {
+  const Tensor qkv = timed_qkv(device);
+  for (const bool causal : {false, true}) {
+    const double flop = static_cast<double>(timed.tokens * qkv.count()) / 3 * (causal ? 2 : 4);
+    report(device, (causal ? "causal attention" : "attention") + suffix, "TFLOP/s", flop, [&] {
+      attention(device, qkv.select(1, 0), qkv.select(1, 1), qkv.select(1, 2),
+                {.mask = {.causal = causal}});
+    });
+  }
+  run_threads(std::vector<cuda::NoDevice>(1), [&](const auto& alone) {
+    const H3Block block(Mesh(nccl::Communicator(alone, device), Plan()), timed);
+    report(device, "h3 block" + suffix, "TFLOP/s", timed.flop(), [&] { block.forward(); });
+  });
+}
+
+inline void time_kernels() {
+  time_packing(cuda::Device());
+  time_attention_and_block(cuda::Device(), "");
+#ifdef TPKIT_HAS_CUDNN
+  time_attention_and_block(cuda::Device({.attention = cli::cudnn_attention()}), " (cuDNN)");
+#endif
+}
+
+}  // namespace tpkit::checks

@@ -1,0 +1,26 @@
+// tpkit_compare_outputs GOT EXPECTED TOLERANCE compares each tensor of one safetensors file with
+// its namesake in another. Floats may differ by TOLERANCE of the largest value, ids not at all.
+
+#include <iostream>
+
+#include "tpkit/io/safetensors.hpp"
+#include "tpkit/testing/compare.hpp"
+
+int main(int argc, char** argv) try {
+  using namespace tpkit;
+  detail::require(argc == 4, "usage: tpkit_compare_outputs GOT EXPECTED TOLERANCE");
+  const TensorMap got = read_safetensors(argv[1]).tensors;
+  const TensorMap expected = read_safetensors(argv[2]).tensors;
+  bool same = !got.empty();
+  for (const auto& [name, tensor] : got) {
+    detail::require(expected.contains(name), argv[2], " has no tensor ", name);
+    const double tolerance = is_integer(tensor.dtype()) ? 0 : std::stod(argv[3]);
+    const Comparison result = compare(tensor, expected.at(name), {.of_largest = tolerance});
+    std::cout << "  " << name << ": " << result << '\n';
+    same = same && result;
+  }
+  return same ? 0 : 1;
+} catch (const std::exception& error) {
+  std::cerr << "error: " << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,85 @@
+#!/bin/bash
+# Runs checkpoints on simulated GPUs and compares the outputs with their stored results.
+# Usage: run_models.sh BIN fixtures|reference|mpi [MPIEXEC...]
+set -euo pipefail
+
+bin=$1
+fixtures=$(dirname "$0")/../fixtures
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+launcher=()
+
+# matches FOLDER TOLERANCE OPTION...
+matches() {
+  local folder=$1 tolerance=$2
+  shift 2
+  echo "$(basename "$folder") $*"
+  rm -f "$work/out.safetensors"
+  "${launcher[@]}" "$bin/tpkit_simulated" run "$folder" --device cuda \
+    --input "$folder/${variant-}case.safetensors" --output "$work/out.safetensors" "$@" >/dev/null
+  "$bin/tpkit_compare_outputs" "$work/out.safetensors" "$folder/${variant-}expected.safetensors" "$tolerance"
+}
+
+# refuses WORDS COMMAND...: it must fail with one line that holds the words.
+refuses() {
+  local words=$1
+  shift
+  if "$@" >/dev/null 2>"$work/error"; then
+    echo "expected a failure from: $*"
+    return 1
+  fi
+  cat "$work/error"
+  [[ $(wc -l <"$work/error") == 1 ]] && grep -qF -- "$words" "$work/error"
+}
+
+# on_few_ranks FOLDER OPTION_FOR_F32...
+on_few_ranks() {
+  for ranks in 1 2 3; do
+    matches "$1" 1e-4 --ranks $ranks --dtype f32 "${@:2}"
+    matches "$1" 5e-2 --ranks $ranks --dtype bf16
+  done
+}
+
+case $2 in
+  reference)
+    if [[ -z ${TPKIT_REFERENCE_DIR-} ]]; then
+      echo "skipped: TPKIT_REFERENCE_DIR is not set"
+      exit 77
+    fi
+    on_few_ranks "$TPKIT_REFERENCE_DIR/h3_tiny"
+    on_few_ranks "$TPKIT_REFERENCE_DIR/h3_nvfp4"
+    on_few_ranks "$TPKIT_REFERENCE_DIR/llama_tiny" --generate 16
+    ;;
+  fixtures)
+    on_few_ranks "$fixtures/h3_diffusers"
+    on_few_ranks "$fixtures/llama_tied" --generate 12
+    matches "$fixtures/h3_curve_table" 1e-4 --dtype f32 --mesh tp=2,sp=2,ring=2
+    matches "$fixtures/h3_curve_table" 1e-2 --dtype f16 --mesh ring=3
+    variant=positioned_ matches "$fixtures/llama_biased" 1e-4 --dtype f32 --mesh sp=2,ring=2
+    variant=padded_ matches "$fixtures/llama_biased" 1e-4 --dtype f32 --mesh tp=2,ring=2 --generate 12
+    matches "$fixtures/llama_biased" 1e-4 --dtype f32 --mesh tp=2 --transport nccl-native
+    TPKIT_SIMULATED_GPUS=1 matches "$fixtures/llama_biased" 1e-4 --dtype f32 --ranks 3 --transport staged
+    RANK=0 WORLD_SIZE=1 LOCAL_RANK=0 matches "$fixtures/h3_diffusers" 5e-2 --rendezvous "$work/id"
+
+    # Quantised weights and activations, decoded and on narrow tensor cores, against the CPU.
+    for format in fp8 nvfp4; do
+      mkdir "$work/$format"
+      cp "$fixtures/h3_curve_table/case.safetensors" "$work/$format"
+      "$bin/tpkit" convert "$fixtures/h3_curve_table" "$work/$format/model.safetensors" --to $format >/dev/null
+      "$bin/tpkit" run "$work/$format" --input "$work/$format/case.safetensors" --activations quantized \
+        --output "$work/$format/expected.safetensors" >/dev/null
+      for capability in 80 100; do
+        TPKIT_SIMULATED_SM=$capability matches "$work/$format" 1e-4 --dtype f32 --mesh tp=2 --activations quantized
+      done
+    done
+
+    refuses "--transport staged" env TPKIT_SIMULATED_GPUS=2 "$bin/tpkit_simulated" run --device cuda --ranks 3
+    refuses "needs --device cuda" "$bin/tpkit_simulated" run --transport staged
+    refuses "no CUDA GPU is available" env CUDA_VISIBLE_DEVICES= "$bin/tpkit" run --device cuda
+    ;;
+  mpi)
+    launcher=("${@:3}")
+    matches "$fixtures/h3_diffusers" 1e-4 --dtype f32 --transport staged
+    matches "$fixtures/llama_tied" 1e-4 --dtype f32 --transport staged --mesh ring=3 --generate 12
+    ;;
+esac

@@ -1,0 +1,2 @@
+// The command's own GPU source, for a C++ compiler.
+#include "cli/cuda.cu"

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include <driver_types.h>
+
+#include "tpkit/core/base.hpp"
+
+// What tests can set and observe in the simulated machine, beyond NVIDIA's own interfaces.
+
+namespace tpkit::simulator {
+
+/// Streams run only when the host waits, and then only what that wait needs. When work needs both
+/// its own stream's past and another stream, either may go first; each order exposes other faults.
+enum class Order : std::uint8_t { other_streams_first, own_stream_first };
+
+struct Settings {
+  int gpus = 8;                 ///< Or TPKIT_SIMULATED_GPUS.
+  int compute_capability = 90;  ///< Or TPKIT_SIMULATED_SM.
+  Index memory_bytes = Index{8} << 30;
+  Order order = Order::other_streams_first;
+};
+
+struct Counters {
+  Index launches = 0;
+  Index bank_conflicts = 0;
+  Index host_waits = 0;  ///< Synchronisations and queries.
+  Index device_allocations = 0;
+  Index narrow_products = 0;  ///< In FP8 or FP4.
+  Index nccl_collectives = 0;
+  Index pools_opened = 0;  ///< To another GPU.
+};
+
+Settings settings();
+
+/// Applies `settings`, zeroes the counters and forgets any fault.
+void reset(const Settings& settings);
+
+Counters counters();
+
+/// Makes every NCCL communicator report a network error from now on.
+void cut_network();
+
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* entry, std::size_t argument_bytes,
+                   std::function<void()> kernel);
+
+}  // namespace tpkit::simulator

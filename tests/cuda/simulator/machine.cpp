@@ -1,0 +1,88 @@
+#include <cstdlib>
+#include <utility>
+
+#include "machine.hpp"
+
+namespace tpkit::simulator {
+namespace {
+
+void read_setting(const char* name, int& setting) {
+  if (const char* text = std::getenv(name)) setting = std::stoi(text);
+}
+
+}  // namespace
+
+Machine& machine() {
+  static Machine& one = []() -> Machine& {
+    Machine& made = *new Machine;  // Never destroyed: it must outlive every static that uses it.
+    read_setting("TPKIT_SIMULATED_GPUS", made.settings.gpus);
+    read_setting("TPKIT_SIMULATED_SM", made.settings.compute_capability);
+    return made;
+  }();
+  return one;
+}
+
+int& current_gpu() {
+  thread_local int gpu = 0;
+  return gpu;
+}
+
+CUstream_st* Machine::find(cudaStream_t handle) {
+  if (handle != nullptr) return streams.contains(handle) ? handle : nullptr;
+  return &default_streams.try_emplace(current_gpu(), CUstream_st{current_gpu(), {}}).first->second;
+}
+
+std::shared_ptr<Work> Machine::enqueue(CUstream_st& stream, std::function<bool()> attempt) {
+  stream.last = std::make_shared<Work>(Work{stream.last, {}, std::move(attempt)});
+  changed.notify_all();
+  return stream.last;
+}
+
+bool Machine::advance(const std::shared_ptr<Work>& work) {
+  if (!work || work->done) return true;
+  if (std::exchange(work->tried_in_pass, pass) == pass) return false;
+  const bool others_first = settings.order == Order::other_streams_first;
+  const bool first = advance(others_first ? work->awaited : work->previous);
+  const bool second = advance(others_first ? work->previous : work->awaited);
+  if (!first || !second || (work->attempt && !work->attempt())) return false;
+  *work = {.previous = {}, .awaited = {}, .attempt = {}, .done = true};
+  return true;
+}
+
+bool Machine::holds(int gpu, const void* address, std::size_t bytes) const {
+  const auto* start = static_cast<const std::byte*>(address);
+  auto found = allocations.upper_bound(start);
+  if (found == allocations.begin()) return false;
+  const auto& [base, allocation] = *--found;
+  return allocation.gpu == gpu && start + bytes <= base + allocation.bytes;
+}
+
+void Machine::report(const std::string& what) {
+  if (fault.empty()) fault = refuse(what, what);
+  changed.notify_all();
+}
+
+Settings settings() {
+  const std::lock_guard lock(machine().mutex);
+  return machine().settings;
+}
+
+void reset(const Settings& settings) {
+  const std::lock_guard lock(machine().mutex);
+  machine().settings = settings;
+  machine().counters = {};
+  machine().fault.clear();
+  machine().network_cut = false;
+}
+
+Counters counters() {
+  const std::lock_guard lock(machine().mutex);
+  return machine().counters;
+}
+
+void cut_network() {
+  const std::lock_guard lock(machine().mutex);
+  machine().network_cut = true;
+}
+
+}  // namespace tpkit::simulator

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdio>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "control.hpp"
+
+// The state that the stand-ins for the runtime, cuBLASLt and NCCL share. Each of their entry points
+// holds its lock, so any host thread can advance any stream, as a GPU would on its own.
+
+namespace tpkit::simulator {
+
+/// An item of a stream.
+struct Work {
+  std::shared_ptr<Work> previous;
+  std::shared_ptr<Work> awaited;  ///< In another stream.
+  std::function<bool()> attempt;  ///< False while another rank holds it up.
+  bool done = false;
+  Index tried_in_pass = 0;
+};
+
+}  // namespace tpkit::simulator
+
+struct CUstream_st {  // NOLINT(readability-identifier-naming)
+  int gpu;
+  std::shared_ptr<tpkit::simulator::Work> last;
+};
+
+namespace tpkit::simulator {
+
+struct Allocation {
+  std::size_t bytes;
+  int gpu;  ///< Or `pinned`.
+};
+
+inline constexpr int pinned = -1;
+
+struct Machine {
+  std::mutex mutex;
+  std::condition_variable changed;
+  Settings settings;
+  Counters counters;
+  /// Like a real fault in a kernel, it fails every later wait.
+  std::string fault;
+  bool network_cut = false;
+  std::map<const std::byte*, Allocation> allocations;
+  Index allocated_bytes = 0;
+  std::set<cudaStream_t> streams;
+  std::map<int, CUstream_st> default_streams;
+  Index pass = 0;
+
+  /// Null unless `handle` is a live stream.
+  CUstream_st* find(cudaStream_t handle);
+
+  std::shared_ptr<Work> enqueue(CUstream_st& stream, std::function<bool()> attempt);
+
+  /// Runs `work` and what it depends on, as far as other ranks allow. True if it is done.
+  bool advance(const std::shared_ptr<Work>& work);
+
+  /// Whether the bytes lie within one allocation of `gpu`.
+  bool holds(int gpu, const void* address, std::size_t bytes) const;
+
+  void report(const std::string& what);
+};
+
+Machine& machine();
+int& current_gpu();
+
+/// Prints why a call is refused, since a status code cannot, and returns the status.
+template <class Status>
+Status refuse(Status status, const std::string& why) {
+  std::fprintf(stderr, "simulator: %s\n", why.c_str());
+  return status;
+}
+
+}  // namespace tpkit::simulator
