@@ -27,6 +27,11 @@ int& current_gpu() {
   return gpu;
 }
 
+Index& host_waits() {
+  thread_local Index count = 0;
+  return count;
+}
+
 CUstream_st* Machine::find(cudaStream_t handle) {
   if (handle != nullptr) return streams.contains(handle) ? handle : nullptr;
   return &default_streams.try_emplace(current_gpu(), CUstream_st{current_gpu(), {}}).first->second;
@@ -71,13 +76,16 @@ void reset(const Settings& settings) {
   const std::lock_guard lock(machine().mutex);
   machine().settings = settings;
   machine().counters = {};
+  host_waits() = 0;
   machine().fault.clear();
   machine().network_cut = false;
 }
 
 Counters counters() {
   const std::lock_guard lock(machine().mutex);
-  return machine().counters;
+  Counters counted = machine().counters;
+  counted.host_waits = host_waits();
+  return counted;
 }
 
 void cut_network() {

@@ -72,6 +72,9 @@ struct Machine {
 Machine& machine();
 int& current_gpu();
 
+/// Counted for each thread, so that a test of one rank does not see a watchdog's queries.
+Index& host_waits();
+
 /// Prints why a call is refused, since a status code cannot, and returns the status.
 template <class Status>
 Status refuse(Status status, const std::string& why) {

@@ -56,7 +56,7 @@ cudaError_t later(CUstream_st& stream, Action action) {
 }
 
 cudaError_t query(const std::shared_ptr<Work>& work) {
-  ++machine().counters.host_waits;
+  ++host_waits();
   ++machine().pass;
   const bool done = machine().advance(work);
   return !machine().fault.empty() ? cudaErrorLaunchFailure : done ? cudaSuccess : cudaErrorNotReady;
