@@ -46,6 +46,20 @@ struct AttentionProblem {
   Index first_in_group;
 };
 
+/// The backward of one attention call, whose keys may be only some of those that its queries see.
+/// With p = exp(q k^T scale - log_sum_exp), zero where masked, and s = p (d_out v^T - delta) scale,
+/// it adds s k to `d_q`, s^T q to `d_k` and p^T d_out to `d_v`, in an order that is the same on
+/// every run. The last dimension of each tensor has stride 1.
+struct AttentionGradientProblem {
+  /// Its `log_sum_exp` is an input, and covers all the keys. Its `out` is absent.
+  AttentionProblem forward;
+  Tensor d_out;  ///< Shaped and typed like q.
+  Tensor delta;  ///< f32, like `log_sum_exp`: the sum of d_out * out over each head.
+  Tensor d_q;    ///< f32, shaped like q.
+  Tensor d_k;    ///< f32, shaped like k.
+  Tensor d_v;    ///< As d_k.
+};
+
 /// A matrix as kernels see it: `rows[i][j]`.
 template <class T>
 struct Rows {
@@ -87,25 +101,24 @@ struct RowKernelArchetype {
 ///     lanes.sum(n, [&](Index i) { return a_float; });  // likewise max; every lane gets the result
 ///
 /// `matmul(out, x, weight, bias)` is out [M, N] = x [M, K] weight [N, K]^T + bias, summed in f32
-/// and rounded once. Rows are contiguous; `bias` is f32 [N] or absent; `out` is f32 or of x's type.
+/// and rounded once. `out` is f32 or of x's type, with contiguous rows; `bias` is f32 [N] or
+/// absent. An operand has contiguous rows or, unless it is NVFP4, contiguous columns.
 template <class D>
-concept Device = std::copyable<D> &&
-                 requires(const D device, const Tensor& tensor, DType dtype,
-                          std::span<const Transfer> transfers, const AttentionProblem& problem) {
-                   { D::memory } -> std::convertible_to<Memory>;
-                   { device.empty(Shape{}, dtype) } -> std::same_as<Tensor>;
-                   {
-                     device.upload(tensor, dtype)
-                   } -> std::same_as<Tensor>;  // A contiguous, converted copy.
-                   { device.download(tensor) } -> std::same_as<Tensor>;  // A contiguous host copy.
-                   {
-                     device.weight_dtype(/*stored*/ dtype, /*activations*/ dtype)
-                   } -> std::same_as<DType>;
-                   device.transfer(transfers, Reduction::sum);
-                   device.for_rows(Index{}, Index{}, detail::RowKernelArchetype{});
-                   device.matmul(tensor, tensor, tensor, tensor);
-                   device.attention(problem);
-                 };
+concept Device =
+    std::copyable<D> &&
+    requires(const D device, const Tensor& tensor, DType dtype, std::span<const Transfer> transfers,
+             const AttentionProblem& problem, const AttentionGradientProblem& gradient) {
+      { D::memory } -> std::convertible_to<Memory>;
+      { device.empty(Shape{}, dtype) } -> std::same_as<Tensor>;
+      { device.upload(tensor, dtype) } -> std::same_as<Tensor>;  // A contiguous, converted copy.
+      { device.download(tensor) } -> std::same_as<Tensor>;       // A contiguous host copy.
+      { device.weight_dtype(/*stored*/ dtype, /*activations*/ dtype) } -> std::same_as<DType>;
+      device.transfer(transfers, Reduction::sum);
+      device.for_rows(Index{}, Index{}, detail::RowKernelArchetype{});
+      device.matmul(tensor, tensor, tensor, tensor);
+      device.attention(problem);
+      device.attention_gradient(gradient);
+    };
 
 namespace detail {
 

@@ -11,9 +11,9 @@
 
 namespace tpkit {
 
-/// A [rows, columns] matrix whose elements are E4M3 codes times one scale. It copies nothing.
+/// A [rows, columns] matrix whose elements are FP8 codes times one scale. It copies nothing.
 struct Fp8View {
-  Tensor codes;       ///< e4m3 [rows, columns], with contiguous rows.
+  Tensor codes;       ///< e4m3 or e5m2 [rows, columns], with contiguous rows or columns.
   GlobalScale scale;  ///< Must multiply.
 };
 
@@ -33,8 +33,9 @@ inline Shape shape_of(const Matrix& matrix) {
 }
 
 inline void require_valid(const Fp8View& view) {
-  require(shape_of(view).dims() == 2 && view.codes.dtype() == DType::e4m3,
-          "an FP8 matrix needs e4m3 codes, got ", view.codes.dtype());
+  require(shape_of(view).dims() == 2 &&
+              (view.codes.dtype() == DType::e4m3 || view.codes.dtype() == DType::e5m2),
+          "an FP8 matrix needs e4m3 or e5m2 codes, got ", view.codes.dtype());
   require_scale(view.scale, "an FP8 matrix's scale");
   require(view.scale.rule == ScaleRule::multiplies, "an FP8 matrix's scale must multiply");
 }
