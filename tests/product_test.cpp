@@ -17,24 +17,33 @@ std::vector<cpu::Device> every_product_kernel() {
   return devices;
 }
 
-/// Random codes in one of the formats, with the values that they stand for.
+/// Random codes in one of the formats, with the values that they stand for. Where the format allows
+/// it, every other matrix has contiguous columns.
 std::pair<Matrix, Tensor> random_matrix(Random& random, Index rows, Index columns, int format) {
+  const auto maybe_turned = [turn = random.uniform() < 0.5](const Tensor& matrix) {
+    return turn ? host_clone(matrix.transpose(0, 1), matrix.dtype()).transpose(0, 1) : matrix;
+  };
   if (format < 3) {
-    const Tensor wide =
-        host_clone(random.normal({rows, columns + 3}),
-                   std::array{DType::f32, DType::bf16, DType::f16}[detail::to_size(format)]);
-    return {wide.slice(1, {0, columns}), wide.slice(1, {0, columns})};
+    const Tensor wide = maybe_turned(
+        host_clone(random.normal({rows + 2, columns + 3}),
+                   std::array{DType::f32, DType::bf16, DType::f16}[detail::to_size(format)]));
+    const Tensor part = wide.slice(0, {0, rows}).slice(1, {0, columns});
+    return {part, part};
   }
   const auto bytes = [&](const Shape& shape, Index limit) {
     return host_clone(random.integers(shape, {0, limit}), DType::u8);
   };
-  if (format == 3) {
+  if (format == 3 || format == 6) {
+    const int exponent_bits = format == 3 ? 4 : 5;
     const Tensor codes = bytes({rows, columns}, 256);
     auto* code = codes.data<std::uint8_t>();
-    std::replace_if(code, code + codes.count(), [](int value) { return value % 128 == 127; }, 1);
-    return {
-        Fp8View{codes.reinterpret(DType::e4m3), GlobalScale::of(0.01F)},
-        tabulate({rows, columns}, [&](Index i) { return float64::decode(code[i], 4, 3) * 0.01F; })};
+    const auto not_finite = [&](int value) { return value % 128 >= (format == 3 ? 127 : 124); };
+    std::replace_if(code, code + codes.count(), not_finite, 1);
+    return {Fp8View{maybe_turned(codes).reinterpret(format == 3 ? DType::e4m3 : DType::e5m2),
+                    GlobalScale::of(0.01F)},
+            tabulate({rows, columns}, [&](Index i) {
+              return float64::decode(code[i], exponent_bits, 7 - exponent_bits) * 0.01F;
+            })};
   }
   const Index blocks = (columns + 15) / 16;
   const Tensor codes = bytes({rows, blocks * 8}, 256);
@@ -73,7 +82,7 @@ TEST_SUITE("product") {
                                                {0, 5, 5},
                                                {9, 0, 5},
                                                {9, 5, 0}}) {
-      for (int format = 0; format < 6; ++format) {
+      for (int format = 0; format < 7; ++format) {
         const auto [weight, weight_values] = random_matrix(random, outputs, depth, format);
         const auto [x, x_values] =
             random_matrix(random, rows, depth, random.uniform() < 0.5 ? 0 : format);

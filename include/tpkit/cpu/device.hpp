@@ -92,35 +92,56 @@ class Device {
     using detail::ceil_div;
     const Tensor& q = problem.q;
     if (q.empty()) return;
-    const Index kv_heads = problem.k.size(2);
-    const Index groups = q.size(0) * kv_heads;
+    const Index groups = q.size(0) * problem.k.size(2);
     const int team = workers_.threads_for(q.count() * ceil_div(problem.k.size(1), 16));
 
-    // As many queries as keep a task's state in the L2 cache, unless that leaves threads idle.
-    constexpr Index most_columns = 512;
     const Index wanted = std::max(ceil_div(q.size(1) * problem.heads_per_kv, most_columns),
                                   team == 1 ? 1 : ceil_div(Index{4} * team, groups));
     const Index block = detail::round_up(ceil_div(q.size(1), wanted), kernels_->panel);
     const Index blocks = ceil_div(q.size(1), block);
-
     detail::Workers::run(groups * blocks, team, [&](Index index) {
-      const Index kv_head = index / blocks % kv_heads;
       const Index first = (blocks - 1 - index % blocks) * block;  // Late causal queries cost most.
-      const Range group = Range{kv_head, kv_head + 1}.scaled(problem.heads_per_kv);
-      const detail::AttentionTask task{
-          problem,
-          index / blocks / kv_heads,
-          kv_head,
-          intersect(group.shifted(-problem.first_in_group), {0, q.size(2)}),
-          {first, std::min(first + block, q.size(1))}};
-      if (task.heads.empty()) return;
-      const Index columns = task.queries.size() * task.heads.size();
-      kernels_->attend(task,
-                       empty({kernels_->attention_scratch(columns, q.size(3))}).data<float>());
+      const detail::AttentionTask task = task_of(problem, index / blocks, {first, first + block});
+      if (!task.heads.empty()) kernels_->attend(task, scratch_for(task).data<float>());
+    });
+  }
+
+  void attention_gradient(const AttentionGradientProblem& gradient) const {
+    const AttentionProblem& problem = gradient.forward;
+    const Tensor& q = problem.q;
+    if (q.empty()) return;
+    const int team = workers_.threads_for(q.count() * detail::ceil_div(problem.k.size(1), 16));
+    const Index block =
+        detail::round_up(detail::ceil_div(most_columns / 2, problem.heads_per_kv), kernels_->panel);
+    // One thread takes all that is added to a KV head, so the order of the sums is fixed.
+    detail::Workers::run(q.size(0) * problem.k.size(2), team, [&](Index group) {
+      for (Index first = 0; first < q.size(1); first += block) {
+        const detail::AttentionTask task = task_of(problem, group, {first, first + block});
+        if (task.heads.empty()) return;
+        kernels_->differentiate(task, gradient, scratch_for(task).data<float>());
+      }
     });
   }
 
  private:
+  /// As many queries times heads as keep a task's state in the L2 cache.
+  static constexpr Index most_columns = 512;
+
+  /// `group` counts the KV heads of all batch items.
+  static detail::AttentionTask task_of(const AttentionProblem& problem, Index group,
+                                       Range queries) {
+    const Index kv_head = group % problem.k.size(2);
+    const Range heads = Range{kv_head, kv_head + 1}.scaled(problem.heads_per_kv);
+    return {problem, group / problem.k.size(2), kv_head,
+            intersect(heads.shifted(-problem.first_in_group), {0, problem.q.size(2)}),
+            intersect(queries, {0, problem.q.size(1)})};
+  }
+
+  Tensor scratch_for(const detail::AttentionTask& task) const {
+    const Index columns = task.queries.size() * task.heads.size();
+    return empty({kernels_->attention_scratch(columns, task.problem.q.size(3))});
+  }
+
   Options options_;
   const detail::Kernels* kernels_;
   detail::Workers workers_;

@@ -21,6 +21,7 @@ struct FloatRows {
   const float* data;
   Index rows;
   Index stride;
+  bool transposed;  // Then `stride` is between columns.
 };
 
 #ifdef TPKIT_HAS_OPENBLAS
@@ -42,7 +43,8 @@ inline void library_product(float* out, FloatRows x, FloatRows weight, Index dep
   if (openblas_get_parallel() == OPENBLAS_THREAD && openblas_get_num_threads() != 1) {
     openblas_set_num_threads(1);
   }
-  cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, narrow(x.rows), narrow(weight.rows),
+  cblas_sgemm(CblasRowMajor, x.transposed ? CblasTrans : CblasNoTrans,
+              weight.transposed ? CblasNoTrans : CblasTrans, narrow(x.rows), narrow(weight.rows),
               narrow(depth), 1, x.data, narrow(x.stride), weight.data, narrow(weight.stride), 0,
               out, narrow(weight.rows));
 }
@@ -57,9 +59,15 @@ template <class Float>  // A template, so that only its users pay to compile Eig
 void library_product(Float* out, FloatRows x, FloatRows weight, Index depth) {
   using RowMajor = Eigen::Matrix<Float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
   using Strided = Eigen::Map<const RowMajor, Eigen::Unaligned, Eigen::OuterStride<>>;
+  // Turning an operand costs little beside compiling the product four times.
+  const auto rows_of = [depth](FloatRows matrix, RowMajor& turned) {
+    if (!matrix.transposed) return Strided(matrix.data, matrix.rows, depth, matrix.stride);
+    turned = Strided(matrix.data, depth, matrix.rows, matrix.stride).transpose();
+    return Strided(turned.data(), matrix.rows, depth, depth);
+  };
+  RowMajor turned[2];
   Eigen::Map<RowMajor>(out, x.rows, weight.rows).noalias() =
-      Strided(x.data, x.rows, depth, x.stride) *
-      Strided(weight.data, weight.rows, depth, weight.stride).transpose();
+      rows_of(x, turned[0]) * rows_of(weight, turned[1]).transpose();
 }
 
 #endif

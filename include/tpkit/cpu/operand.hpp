@@ -9,7 +9,7 @@ namespace tpkit::cpu::detail {
 
 using namespace tpkit::detail;
 
-enum class Format : std::uint8_t { f32, bf16, f16, e4m3, nvfp4 };
+enum class Format : std::uint8_t { f32, bf16, f16, e4m3, e5m2, nvfp4 };
 
 inline Format format_of(DType dtype) {
   require(is_compute_type(dtype), "expected elements of f32, bf16, f16, got ", dtype);
@@ -19,7 +19,7 @@ inline Format format_of(DType dtype) {
 /// How many bytes of a row hold `count` columns.
 constexpr Index bytes_for(Format format, Index count) {
   if (format == Format::nvfp4) return count >> 1;
-  return count * (format == Format::f32 ? 4 : format == Format::e4m3 ? 1 : 2);
+  return count * (format == Format::f32 ? 4 : format >= Format::e4m3 ? 1 : 2);
 }
 
 /// A matrix of any format, as the vector kernels read it.
@@ -42,7 +42,8 @@ struct Operand {
   Index rows = 0;
   Index columns = 0;
   Index row_bytes = 0;
-  float scale = 1;  // FP8 only; the rest is NVFP4's.
+  bool transposed = false;  // Then `row` and the decoders give columns.
+  float scale = 1;          // FP8 only; the rest is NVFP4's.
   const std::uint8_t* scales = nullptr;
   ScaleIndex scale_index;
   NibbleOrder nibble_order = NibbleOrder::low_first;
@@ -52,13 +53,14 @@ struct Operand {
   void locate(const Tensor& matrix) {
     require_dims(matrix, 2, "an operand of a product", "[rows, columns]");
     require(matrix.memory() == Memory::host, "the CPU cannot multiply tensors in device memory");
-    require(matrix.stride(1) == 1 || matrix.size(1) <= 1,
-            "a product needs contiguous rows, got shape ", matrix.shape(), " with strides ",
-            matrix.strides());
+    transposed = matrix.stride(1) != 1 && matrix.size(1) > 1 && !matrix.empty();
+    require(!transposed || matrix.stride(0) == 1 || matrix.size(0) == 1,
+            "a product needs contiguous rows or columns, got shape ", matrix.shape(),
+            " with strides ", matrix.strides());
     data = matrix.address();
     rows = matrix.size(0);
     columns = matrix.size(1);
-    row_bytes = matrix.stride(0) * size_of(matrix.dtype());
+    row_bytes = matrix.stride(transposed ? 1 : 0) * size_of(matrix.dtype());
   }
 
   void describe(const Tensor& matrix) {
@@ -69,13 +71,14 @@ struct Operand {
   void describe(const Fp8View& matrix) {
     require_valid(matrix);
     locate(matrix.codes);
-    format = Format::e4m3;
+    format = matrix.codes.dtype() == DType::e4m3 ? Format::e4m3 : Format::e5m2;
     scale = load<float>(matrix.scale.value.address());
   }
 
   void describe(const Nvfp4View& matrix) {
     require_valid(matrix);
     locate(matrix.codes);
+    require(!transposed, "an NVFP4 matrix needs contiguous rows");
     format = Format::nvfp4;
     columns = matrix.columns;
     scales = reinterpret_cast<const std::uint8_t*>(matrix.scales.address());

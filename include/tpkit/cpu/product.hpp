@@ -39,7 +39,8 @@ class Product {
 
   void run(bool use_library) const {
     if (x_.rows == 0 || weight_.rows == 0) return;
-    if (x_.rows <= few_rows || x_.columns == 0) return by_dot_products();
+    const bool in_rows = !x_.transposed && !weight_.transposed;
+    if ((x_.rows <= few_rows && in_rows) || x_.columns == 0) return by_dot_products();
     const Index block = round_up(ceil_div(x_.rows, ceil_div(x_.rows, token_block)), kernels_.panel);
     for (Index start = 0; start < x_.rows; start += block) {
       const Range tokens{start, std::min(start + block, x_.rows)};
@@ -64,26 +65,29 @@ class Product {
 
   /// `rows` of `matrix` as floats: in place if they are already, else decoded into `storage`.
   FloatRows as_floats(const Operand& matrix, Range rows, Tensor& storage) const {
+    const Range across{0, matrix.columns};
+    const Range lines = matrix.transposed ? across : rows;
+    const Range along = matrix.transposed ? rows : across;
     const auto address = reinterpret_cast<std::uintptr_t>(matrix.data);
     if (matrix.format == Format::f32 && address % alignof(float) == 0 &&
-        matrix.row_bytes >= bytes_for(matrix.format, matrix.columns)) {
-      return {reinterpret_cast<const float*>(matrix.row(rows.start)), rows.size(),
-              matrix.row_bytes / 4};
+        matrix.row_bytes >= bytes_for(matrix.format, along.size())) {
+      return {reinterpret_cast<const float*>(matrix.row(lines.start)) + along.start, rows.size(),
+              matrix.row_bytes / 4, matrix.transposed};
     }
-    storage = workers_.allocate({rows.size(), matrix.columns});
+    storage = workers_.allocate({lines.size(), along.size()});
     auto* decoded = storage.data<float>();
-    for (Index i = 0; i < rows.size(); ++i) {
-      kernels_.decode(matrix, rows.start + i, 0, matrix.columns, decoded + i * matrix.columns);
+    for (Index i = 0; i < lines.size(); ++i) {
+      kernels_.decode(matrix, lines.start + i, along.start, along.size(),
+                      decoded + i * along.size());
     }
-    return {decoded, rows.size(), matrix.columns};
+    return {decoded, rows.size(), along.size(), matrix.transposed};
   }
 
   void by_dot_products() const {
     Tensor storage;
     const FloatRows x = as_floats(x_, {0, x_.rows}, storage);
     for_output_blocks(weight_.rows, [&](Range outputs) {
-      constexpr Index step =
-          16;  // Few enough weights to stay cached from one row of x to the next.
+      constexpr Index step = 16;  // So few weights stay cached from one row of x to the next.
       float sums[step];
       for (Index first = outputs.start; first < outputs.stop; first += step) {
         const Range some{first, std::min(first + step, outputs.stop)};

@@ -36,6 +36,12 @@ inline Floats load_e4m3(const std::byte* from, float scale) {
   return _mm256_cvtph_ps(__m128i(halves | ((halves + 0x80) & 0x4000))) * (256 * scale);
 }
 
+/// E5M2 is the upper byte of a half.
+inline Floats load_e5m2(const std::byte* from) {
+  const __m128i codes = _mm_cvtsi64_si128(load<std::int64_t>(from));
+  return _mm256_cvtph_ps(_mm_unpacklo_epi8(_mm_setzero_si128(), codes));
+}
+
 /// `shifts` says where in its 32-bit word each lane's code is.
 inline Floats load_e2m1(const std::byte* from, Ints shifts, float step) {
   const __m256i codes = _mm256_srlv_epi32(_mm256_set1_epi32(load<int>(from)), __m256i(shifts));

@@ -43,6 +43,11 @@ inline Floats load_e4m3(const std::byte* from, float scale) {
          (256 * scale);
 }
 
+inline Floats load_e5m2(const std::byte* from) {
+  const __m128i codes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  return _mm512_maskz_cvtph_ps(every_lane, _mm256_slli_epi16(_mm256_cvtepu8_epi16(codes), 8));
+}
+
 /// `shifts` says where in its 32-bit word each lane's code is.
 inline Floats load_e2m1(const std::byte* from, Ints shifts, float step) {
   constexpr Floats table{0, .5F, 1, 1.5F, 2, 3, 4, 6, -0.F, -.5F, -1, -1.5F, -2, -3, -4, -6};

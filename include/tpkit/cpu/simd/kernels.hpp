@@ -19,6 +19,8 @@ namespace tpkit::cpu::detail {
 
 /// Columns of the weight decoded at a time: a tile's rows of them stay in the L1 cache.
 inline constexpr Index depth_block = 384;
+/// Rows of a transposed weight decoded at a time: whole tiles, vectors and cache lines.
+inline constexpr Index column_block = 48;
 /// Keys decoded at a time.
 inline constexpr Index key_block = 96;
 inline constexpr float minus_infinity = -std::numeric_limits<float>::infinity();
@@ -37,7 +39,7 @@ struct AttentionTask {
 struct Kernels {
   Index panel;
   Index tile_rows;
-  /// Columns [first, first + count) of a row, as floats. `first` is a multiple of 16.
+  /// Columns [first, first + count) of a row, as floats. In NVFP4, 16 divides `first`.
   void (*decode)(const Operand& matrix, Index row, Index first, Index count, float* out);
   /// Adds the bias to `count` floats and writes them to a row of `target` from column `first`.
   void (*encode)(const Target& target, Index row, Index first, Index count, const float* values);
@@ -49,7 +51,10 @@ struct Kernels {
   void (*multiply)(const float* packed, Range tokens, const Operand& weight, Range outputs,
                    const Target& target, float* scratch);
   void (*attend)(const AttentionTask& task, float* scratch);
-  /// Floats of scratch that `attend` needs for `columns` = queries x heads.
+  /// Adds the task's share to the gradients.
+  void (*differentiate)(const AttentionTask& task, const AttentionGradientProblem& gradient,
+                        float* scratch);
+  /// Floats of scratch that either needs for `columns` = queries x heads.
   Index (*attention_scratch)(Index columns, Index head_dim);
 };
 

@@ -29,20 +29,44 @@ template <Index rows, Index vectors>
   }
 }
 
+/// out[i][k] = matrix[rows.start + i][first + k], whichever way `matrix` lies, and zero for rows
+/// past its end. `rows` are a whole number of vectors, if it is transposed.
+inline void decode_block(const Operand& matrix, Range rows, Index first, Index depth,
+                         float (*out)[depth_block]) {
+  const Index held = intersect(rows, {0, matrix.rows}).size();
+  if (!matrix.transposed) {
+    for (Index i = 0; i < rows.size(); ++i) {
+      if (i < held) decode(matrix, rows.start + i, first, depth, out[i]);
+      std::fill(out[i] + (i < held ? depth : 0), out[i] + round_up(depth, lanes), 0.F);
+    }
+    return;
+  }
+  alignas(64) float columns[lanes][column_block] = {};
+  for (Index k = 0; k < depth; k += lanes) {
+    for (Index j = 0; j < std::min(lanes, depth - k); ++j) {
+      decode(matrix, first + k + j, rows.start, held, columns[j]);
+    }
+    for (Index i = 0; i < rows.size(); i += lanes) {
+      transpose(&out[i][k], depth_block, &columns[0][i], column_block);
+    }
+  }
+}
+
 /// `packed` is [depth block][panel][column of the block][token of the panel].
 inline void pack_panel(const Operand& x, Range tokens, Index index, float* packed) {
   const Index padded_tokens = round_up(tokens.size(), panel);
+  const Index start = tokens.start + index * panel;
+  const Index held = std::min(panel, x.rows - start);
   alignas(64) float rows[lanes][depth_block];
   for (Index first = 0; first < x.columns; first += depth_block) {
     const Index depth = std::min(depth_block, x.columns - first);
-    const Index padded_depth = round_up(depth, lanes);
-    float* out = packed + first * padded_tokens + index * padded_depth * panel;
-    for (Index half = 0; half < panel; half += lanes) {
-      for (Index i = 0; i < lanes; ++i) {
-        const Index token = tokens.start + index * panel + half + i;
-        if (token < tokens.stop) decode(x, token, first, depth, rows[i]);
-        std::fill(rows[i] + (token < tokens.stop ? depth : 0), rows[i] + padded_depth, 0.F);
-      }
+    float* out = packed + first * padded_tokens + index * round_up(depth, lanes) * panel;
+    for (Index k = 0; x.transposed && k < depth; ++k) {
+      decode(x, first + k, start, held, out + k * panel);
+      std::fill(out + k * panel + held, out + (k + 1) * panel, 0.F);
+    }
+    for (Index half = 0; !x.transposed && half < panel; half += lanes) {
+      decode_block(x, Range{0, lanes}.shifted(start + half), first, depth, rows);
       for (Index k = 0; k < depth; k += lanes) {
         transpose(out + k * panel + half, panel, &rows[0][k], depth_block);
       }
@@ -52,6 +76,7 @@ inline void pack_panel(const Operand& x, Range tokens, Index index, float* packe
 
 /// Asks for the weights that the next tile will decode, a part of them per call.
 inline void prefetch_rows(const Operand& weight, Range rows, Index first, Index depth) {
+  if (weight.transposed) return;
   for (Index row = rows.start; row < std::min(rows.stop, weight.rows); ++row) {
     const std::byte* start = weight.row(row) + bytes_for(weight.format, first);
     for (Index byte = 0; byte < bytes_for(weight.format, depth); byte += 64) {
@@ -66,20 +91,21 @@ inline void multiply_block(const float* packed, Index tokens, const Operand& wei
   const Index depth = std::min(depth_block, weight.columns - first);
   const Index panels = ceil_div(tokens, panel);
   const Index rows_ahead = ceil_div(tile_rows, panels);
-  alignas(64) float rows[tile_rows][depth_block];
+  const Index at_once = weight.transposed ? column_block : tile_rows;
+  alignas(64) float decoded[column_block][depth_block];
   for (Index row = outputs.start; row < outputs.stop; row += tile_rows) {
-    for (Index i = 0; i < tile_rows; ++i) {
-      decode(weight, std::min(row + i, outputs.stop - 1), first, depth, rows[i]);
-    }
+    const Index place = (row - outputs.start) % at_once;
+    if (place == 0) decode_block(weight, {row, row + at_once}, first, depth, decoded);
+    const float* tile = decoded[place];
     for (Index p = 0; p < panels; ++p) {
       const Range ahead = intersect({p * rows_ahead, (p + 1) * rows_ahead}, {0, tile_rows});
       prefetch_rows(weight, ahead.shifted(row + tile_rows), first, depth);
       float* c = sums + p * panel_step + (row - outputs.start) * panel;
       const float* b = packed + p * round_up(depth, lanes) * panel;
       if (tokens - p * panel > lanes) {
-        multiply_tile<tile_rows, 2>(c, rows[0], depth_block, 1, b, depth, true);
+        multiply_tile<tile_rows, 2>(c, tile, depth_block, 1, b, depth, true);
       } else {
-        multiply_tile<tile_rows, 1>(c, rows[0], depth_block, 1, b, depth, true);
+        multiply_tile<tile_rows, 1>(c, tile, depth_block, 1, b, depth, true);
       }
     }
   }

@@ -15,6 +15,7 @@ class RowReader {
     if constexpr (format == Format::bf16) return load_bf16(data_ + 2 * k);
     if constexpr (format == Format::f16) return load_f16(data_ + 2 * k);
     if constexpr (format == Format::e4m3) return load_e4m3(data_ + k, matrix_.scale);
+    if constexpr (format == Format::e5m2) return load_e5m2(data_ + k) * matrix_.scale;
     if constexpr (format == Format::nvfp4) return load_e2m1(data_ + (k >> 1), shifts, step(k));
   }
 
@@ -23,6 +24,7 @@ class RowReader {
     if constexpr (format == Format::bf16) return load<BFloat16>(data_ + 2 * k);
     if constexpr (format == Format::f16) return load<Float16>(data_ + 2 * k);
     if constexpr (format == Format::e4m3) return load<E4M3>(data_ + k) * matrix_.scale;
+    if constexpr (format == Format::e5m2) return load<E5M2>(data_ + k) * matrix_.scale;
     if constexpr (format == Format::nvfp4) {
       const auto* codes = reinterpret_cast<const std::uint8_t*>(data_);
       return E2M1::from_bits(nvfp4_code(codes, k, matrix_.nibble_order)) * step(k);
@@ -59,6 +61,7 @@ void decode_as(const Operand& matrix, Index row, Index first, Index count, float
     case Format::bf16: return decode_as<Format::bf16>(matrix, row, first, count, out);
     case Format::f16: return decode_as<Format::f16>(matrix, row, first, count, out);
     case Format::e4m3: return decode_as<Format::e4m3>(matrix, row, first, count, out);
+    case Format::e5m2: return decode_as<Format::e5m2>(matrix, row, first, count, out);
     case Format::nvfp4: return decode_as<Format::nvfp4>(matrix, row, first, count, out);
   }
 }
@@ -131,6 +134,7 @@ inline void dot_rows(const float* x, const Operand& weight, Range outputs, float
     case Format::bf16: return dot_rows_as<Format::bf16>(x, weight, outputs, sums);
     case Format::f16: return dot_rows_as<Format::f16>(x, weight, outputs, sums);
     case Format::e4m3: return dot_rows_as<Format::e4m3>(x, weight, outputs, sums);
+    case Format::e5m2: return dot_rows_as<Format::e5m2>(x, weight, outputs, sums);
     case Format::nvfp4: return dot_rows_as<Format::nvfp4>(x, weight, outputs, sums);
   }
 }

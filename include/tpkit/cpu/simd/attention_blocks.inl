@@ -1,0 +1,216 @@
+// What attention and its gradient share. Included once per instruction set; see kernels.hpp.
+//
+// Each lane is one (query, head) pair, called a column, so the softmax needs no work across lanes.
+// Scores are in units of log 2.
+
+inline constexpr float log2_of_e = 1.44269504F;
+inline constexpr Index short_tile = tile_rows / 3;
+
+/// `multiply_tile` for any number of rows, rounded up to a multiple of `short_tile`.
+template <Index vectors>
+[[gnu::noinline]] void multiply_tiles(float* c, const float* a, Index rows, Index row_step,
+                                      Index depth_step, const float* b, Index depth,
+                                      bool accumulate) {
+  Index i = 0;
+  for (; i + tile_rows <= rows; i += tile_rows) {
+    if (row_step == 1) {  // As a constant it frees a register per row.
+      multiply_tile<tile_rows, vectors>(c + i * panel, a + i, 1, depth_step, b, depth, accumulate);
+    } else {
+      multiply_tile<tile_rows, vectors>(c + i * panel, a + i * row_step, row_step, 1, b, depth,
+                                        accumulate);
+    }
+  }
+  for (; i < rows; i += short_tile) {
+    multiply_tile<short_tile, vectors>(c + i * panel, a + i * row_step, row_step, depth_step, b,
+                                       depth, accumulate);
+  }
+}
+
+/// What a panel of columns carries from one block of keys to the next.
+struct PanelState {
+  float top[panel];    // The largest score so far; in the backward, the log-sum-exp.
+  float total[panel];  // The sum of the weights so far; in the backward, delta.
+  std::int32_t sequence[panel];
+  Index visible[panel];  // How many keys the causal mask lets through.
+  Range sequences;       // Covers `sequence`.
+};
+
+/// Floats between decoded keys. The extra line keeps a column of them out of one cache set.
+inline Index key_stride(Index head_dim) { return round_up(head_dim, panel) + 16; }
+
+/// The backward needs the most: five tables for each panel of columns, and four for the keys.
+inline Index attention_scratch(Index columns, Index head_dim) {
+  const Index per_panel = 5 * round_up(head_dim, panel) * panel + Index{sizeof(PanelState)} / 4;
+  return ceil_div(columns, panel) * (per_panel + 16) + 4 * key_block * key_stride(head_dim);
+}
+
+/// Takes a task's columns, in panels, past its keys, in blocks.
+class AttentionBlocks {
+ protected:
+  AttentionBlocks(const AttentionTask& task, float* scratch)
+      : task(task),
+        problem(task.problem),
+        head_dim(problem.q.size(3)),
+        padded_dim(round_up(head_dim, panel)),
+        stride(key_stride(head_dim)),
+        columns(task.queries.size() * task.heads.size()),
+        panels(ceil_div(columns, panel)),
+        unused_(scratch) {
+    keys = take(key_block * stride);
+    values = take(key_block * stride);
+    states = reinterpret_cast<PanelState*>(take(panels * Index{sizeof(PanelState)} / 4));
+    for (Index p = 0; p < panels; ++p) describe_panel(p);
+  }
+
+  /// Zeroed scratch.
+  float* take(Index floats) {
+    std::fill_n(unused_, floats, 0.F);
+    return std::exchange(unused_, unused_ + round_up(floats, 16));
+  }
+
+  /// A table has `padded_dim` x `panel` floats for each panel.
+  float* take_table() { return take(panels * padded_dim * panel); }
+  float* of_panel(float* table, Index p) const { return table + p * padded_dim * panel; }
+
+  Index columns_in(Index p) const { return std::min(panel, columns - p * panel); }
+  Index query_of(Index column) const { return task.queries.start + column / task.heads.size(); }
+  Index head_of(Index column) const { return task.heads.start + column % task.heads.size(); }
+
+  /// One head of one token of a tensor [batch, tokens, heads, ...].
+  std::byte* address_in(const Tensor& tensor, Index token, Index head) const {
+    const Index offset =
+        task.batch * tensor.stride(0) + token * tensor.stride(1) + head * tensor.stride(2);
+    return tensor.address() + offset * size_of(tensor.dtype());
+  }
+
+  std::byte* column_in(const Tensor& tensor, Index column) const {
+    return address_in(tensor, query_of(column), head_of(column));
+  }
+
+  /// Decodes a panel's columns of `tensor` into `keys`, a row each, and turns them into `table`.
+  void load_panel(const Tensor& tensor, Index p, float* table) const {
+    for (Index i = 0; i < panel; ++i) {
+      const std::byte* start = column_in(tensor, std::min(p * panel + i, columns - 1));
+      decode({start, tensor.dtype(), 1, head_dim, 0}, 0, 0, head_dim, keys + i * stride);
+    }
+    for (Index half = 0; half < panel; half += lanes) {
+      for (Index d = 0; d < head_dim; d += lanes) {
+        transpose(of_panel(table, p) + d * panel + half, panel, keys + half * stride + d, stride);
+      }
+    }
+  }
+
+  /// Turns a panel of `table` back into `keys`, a row for each column.
+  void unload_panel(float* table, Index p) const {
+    for (Index half = 0; half < panel; half += lanes) {
+      for (Index d = 0; d < head_dim; d += lanes) {
+        transpose(keys + half * stride + d, stride, of_panel(table, p) + d * panel + half, panel);
+      }
+    }
+  }
+
+  /// How many keys the last column sees, which is the most.
+  Index key_count() const { return states[panels - 1].visible[panel - 1]; }
+
+  void load_keys(Range block) {
+    const auto rows_of = [&](const Tensor& tensor) {
+      return Operand(address_in(tensor, 0, task.kv_head), tensor.dtype(), tensor.size(1), head_dim,
+                     tensor.stride(1));
+    };
+    const Operand key_rows = rows_of(problem.k);
+    const Operand value_rows = rows_of(problem.v);
+    block_ = block;
+    block_sequences_ = {};
+    any_hidden_ = false;
+    for (Index j = 0; j < block.size(); ++j) {
+      const Index position = problem.mask.key_offset + block.start + j;
+      hidden_[j] = entry<std::uint8_t>(problem.mask.key_mask, position, 1) == 0;
+      key_sequence_[j] = entry<std::int32_t>(problem.mask.sequence_ids, position, 0);
+      if (hidden_[j]) {  // Padding may hold anything, and zero times NaN is NaN.
+        std::fill_n(keys + j * stride, head_dim, 0.F);
+        std::fill_n(values + j * stride, head_dim, 0.F);
+        any_hidden_ = true;
+      } else {
+        decode(key_rows, block.start + j, 0, head_dim, keys + j * stride);
+        decode(value_rows, block.start + j, 0, head_dim, values + j * stride);
+        block_sequences_ = including(block_sequences_, key_sequence_[j]);
+      }
+    }
+  }
+
+  /// How many of the loaded keys a panel has to look at.
+  Index keys_for(const PanelState& state) const {
+    if (intersect(state.sequences, block_sequences_).empty()) return 0;
+    return intersect(block_, {0, state.visible[panel - 1]}).size();
+  }
+
+  /// Scales one vector's `count` products, sets those that the mask hides to -infinity, and returns
+  /// the largest.
+  Floats scale_and_mask(float* scores, const PanelState& state, Index lane, Index count) const {
+    const bool masked = any_hidden_ || state.visible[0] < block_.start + count ||
+                        state.sequences.size() > 1 || block_sequences_.size() > 1;
+    const Floats scale = splat(problem.scale * log2_of_e);
+    const Floats lowest = splat(minus_infinity);
+    const auto sequence = Ints(load_floats(state.sequence + lane));
+    Ints visible{};
+    for (Index i = 0; masked && i < lanes; ++i) {
+      visible[i] =
+          static_cast<int>(std::clamp<Index>(state.visible[lane + i] - block_.start, 0, count));
+    }
+    Floats top = lowest;
+    for (int j = 0; j < count; ++j) {
+      Floats score = load_floats(scores + j * panel) * scale;
+      if (masked) {
+        score = visible > (hidden_[j] ? int{key_block} : j) ? score : lowest;
+        score = sequence == key_sequence_[j] ? score : lowest;
+      }
+      store(scores + j * panel, score);
+      top = maximum(score, top);
+    }
+    return top;
+  }
+
+  const AttentionTask& task;
+  const AttentionProblem& problem;
+  const Index head_dim;
+  const Index padded_dim;
+  const Index stride;
+  const Index columns;
+  const Index panels;
+  float* keys;    // [key][stride]; also stages columns on their way in and out.
+  float* values;  // [key][stride]
+  PanelState* states;
+
+ private:
+  template <class T>
+  T entry(const Tensor& table, Index position, T otherwise) const {
+    if (!table) return otherwise;
+    return table.data<T>()[task.batch * table.stride(0) + position * table.stride(1)];
+  }
+
+  static Range including(Range range, Index value) {
+    if (range.empty()) return {value, value + 1};
+    return {std::min(range.start, value), std::max(range.stop, value + 1)};
+  }
+
+  void describe_panel(Index p) {
+    const AttentionMask& mask = problem.mask;
+    const Index count = problem.k.size(1);
+    PanelState& state = *new (states + p) PanelState{};
+    for (Index i = 0; i < panel; ++i) {
+      const Index position = mask.query_offset + query_of(std::min(p * panel + i, columns - 1));
+      state.top[i] = minus_infinity;
+      state.visible[i] =
+          mask.causal ? std::clamp<Index>(position - mask.key_offset + 1, 0, count) : count;
+      state.sequence[i] = entry<std::int32_t>(mask.sequence_ids, position, 0);
+      state.sequences = including(state.sequences, state.sequence[i]);
+    }
+  }
+
+  float* unused_;
+  Range block_;
+  Range block_sequences_;
+  bool any_hidden_ = false;
+  bool hidden_[key_block] = {};
+  std::int32_t key_sequence_[key_block] = {};
+};
