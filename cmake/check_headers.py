@@ -22,7 +22,9 @@ FLOORS = {
     "ops": 4,
     "io": 4,
     "layers": 5,
+    "pipeline": 5,
     "models": 6,
+    "train": 6,
     "testing": 6,
 }
 # What a plug-in may include besides floors 1 to 3. cuda/ launches the kernels of ops/.

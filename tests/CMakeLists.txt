@@ -8,8 +8,10 @@ target_compile_definitions(tpkit_doctest INTERFACE
 
 # Most of a test file's compile time is the library's, so the files are compiled in two groups.
 set(lower main.cpp core_test.cpp partition_test.cpp collectives_test.cpp transports_test.cpp
-          product_test.cpp ops_test.cpp sequence_parallel_test.cpp)
-set(upper layers_test.cpp models_test.cpp io_test.cpp quant_test.cpp dialects_test.cpp)
+          product_test.cpp ops_test.cpp gradients_test.cpp sequence_parallel_test.cpp
+          schedule_test.cpp io_test.cpp quant_test.cpp)
+set(upper layers_test.cpp models_test.cpp dialects_test.cpp training_test.cpp fp8_training_test.cpp
+          snapshot_test.cpp pipeline_test.cpp)
 add_executable(tpkit_tests ${upper} ${lower})
 target_link_libraries(tpkit_tests PRIVATE tpkit_program tpkit_doctest)
 target_compile_options(tpkit_tests PRIVATE -O1)
@@ -59,6 +61,7 @@ tpkit_example(ulysses)
 set(launcher "")
 if(TARGET tpkit::mpi)
   tpkit_example(parity)
+  tpkit_example(pipeline_1f1b)
   set(launcher ${MPIEXEC_EXECUTABLE})
   set(processes ${launcher} ${MPIEXEC_NUMPROC_FLAG} 9 $<TARGET_FILE:tpkit_tests>)
   tpkit_test(ranks.mpi ${processes} --test-suite=ranks,mpi --test-case-exclude=${with_reference})

@@ -2,7 +2,10 @@
 
 #include <cmath>
 #include <functional>
+#include <numbers>
 #include <vector>
+
+#include "tpkit/ops/activation.hpp"
 
 #include "support.hpp"
 
@@ -44,6 +47,17 @@ inline Tensor plus(const Tensor& a, const Tensor& b) { return zip(a, b, std::plu
 
 inline Tensor swiglu(const Tensor& gate, const Tensor& up) {
   return zip(gate, up, [](double g, double u) { return g / (1 + std::exp(-g)) * u; });
+}
+
+inline std::vector<std::pair<Activation, double (*)(double)>> activations() {
+  return {{Activation::silu, [](double z) { return z / (1 + std::exp(-z)); }},
+          {Activation::gelu, [](double z) { return z / 2 * (1 + std::erf(z / std::sqrt(2))); }},
+          {Activation::gelu_tanh,
+           [](double z) {
+             return z / 2 *
+                    (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (z + 0.044715 * z * z * z)));
+           }},
+          {Activation::relu, [](double z) { return std::max(z, 0.0); }}};
 }
 
 /// Normalises each run of `width` elements, with no gain.

@@ -62,7 +62,7 @@ struct AttentionTrial {
     for (std::size_t part = 0; part < 3; ++part) {
       Tensor y = apply64(x, projections[part]);
       if (part < 2 && norm > 0) {
-        const Tensor& gain = (part == 0 ? weights.q_norm : weights.k_norm) =
+        const Tensor& gain = (part == 0 ? weights.q_norm : weights.k_norm).weight =
             random.normal({norm == 1 ? head_dim : y.size(-1)});
         y = float64::times(float64::normalize(y, gain.count(), 1e-5), gain);
       }

@@ -4,7 +4,7 @@
 #include "tpkit/models/llama.hpp"
 #include "tpkit/testing/parity.hpp"
 
-#include "support.hpp"
+#include "training.hpp"
 
 namespace tests {
 namespace {
@@ -32,14 +32,6 @@ void on_every_mesh(const std::function<void(const Mesh<World>&)>& check) {
       }
     });
   }
-}
-
-H3Inputs h3_inputs(const Path& folder) {
-  TensorMap in = read_safetensors(folder / "case.safetensors").tensors;
-  return {in["hidden_states"], in["audio_hidden_states"], in["encoder_hidden_states"],
-          in["video_indices"], in["audio_indices"],       in["text_indices"],
-          in["timestep"],      in["timestep_indices"],    in["token_tags"],
-          in["position_ids"]};
 }
 
 void check_h3(const Mesh<World>& mesh, const Path& folder, const H3Options& options = {},
@@ -132,6 +124,14 @@ TEST_SUITE("ranks") {
       check_llama(mesh, fixture("llama_tied"), {"", "padded_"});
       check_llama(mesh, fixture("llama_biased"), {"positioned_"});
     });
+  }
+
+  TEST_CASE("both models give the same answers as pipelines") {
+    on_meshes({"pp=2", "pp=3", "pp=4", "pp=2,tp=2", "pp=2,ring=2,sp=2", "pp=2,fsdp=2"},
+              [](const Mesh<World>& mesh) {
+                check_h3(mesh, fixture("h3_diffusers"));
+                check_llama(mesh, fixture("llama_tied"), {"padded_"});
+              });
   }
 
   TEST_CASE("the reference checkpoints match on every mesh" *

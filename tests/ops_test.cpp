@@ -142,19 +142,10 @@ TEST_SUITE("ops") {
   }
 
   TEST_CASE("activations match float64") {
-    const std::vector<std::pair<Activation, double (*)(double)>> functions{
-        {Activation::silu, [](double z) { return z / (1 + std::exp(-z)); }},
-        {Activation::gelu, [](double z) { return z / 2 * (1 + std::erf(z / std::sqrt(2))); }},
-        {Activation::gelu_tanh,
-         [](double z) {
-           return z / 2 *
-                  (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (z + 0.044715 * z * z * z)));
-         }},
-        {Activation::relu, [](double z) { return std::max(z, 0.0); }}};
     for (const cpu::Device& device : every_isa()) {
       for (const Tensor& x :
            {Random(3).normal({5, 41}, 3), floats({-1e30F, -200, 200, 1e30F}, {4})}) {
-        for (const auto& [activation, function] : functions) {
+        for (const auto& [activation, function] : float64::activations()) {
           const Tensor want = float64::zip(x, x, [&](double z, double) { return function(z); });
           CHECK(compare(activate(device, x, activation), want, {1e-6, 1e-6}));
           CHECK(compare(activate(device, x, activation, filled(x.shape(), -2)),

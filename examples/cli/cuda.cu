@@ -25,7 +25,7 @@ nccl::Options nccl_options(const GpuOptions& options) {
 
 /// All transports behind one type, so that the models are compiled once.
 void run(const AnyCommunicator<cuda::Device>& world, const Job& job) {
-  Runner(world, job, DType::bf16).run();
+  run_job(world, job, DType::bf16);
 }
 
 void run_beside(const Processes& host, const Job& job) {

@@ -55,6 +55,7 @@ class InputFile {
 
 H3Job prepare_h3(const RunOptions& options, const Checkpoint& checkpoint, std::ostream& out,
                  std::ostream& warnings) {
+  if (options.train) throw InvalidArgument("tpkit train is for Llama, but this is MiniMax-H3");
   if (options.generate) throw InvalidArgument("--generate is for Llama, but this is MiniMax-H3");
   const H3Config config = H3Config::read(checkpoint);
   out << "MiniMax-H3" << (options.model.empty() ? " (built in)" : "") << ": " << config.layers
@@ -106,9 +107,10 @@ LlamaJob prepare_llama(const RunOptions& options, const Checkpoint& checkpoint, 
   InputFile file(options.input);
   const LlamaInputs inputs{file.needed("input_ids"), file.optional("attention_mask"),
                            file.optional("position_ids")};
-  inputs.checked_shape(config);
+  const Tensor labels = options.train ? file.needed("labels") : Tensor{};
+  labels ? inputs.checked_shape(config, labels) : inputs.checked_shape(config);
   file.warn_of_the_rest(warnings);
-  return {config, inputs};
+  return {config, inputs, labels};
 }
 
 Plan make_plan(const RunOptions& options, std::optional<int> processes, Index heads) {
@@ -124,10 +126,12 @@ Plan make_plan(const RunOptions& options, std::optional<int> processes, Index he
   }
   const MeshShape mesh = MeshShape::parse(*options.mesh);
   for (const Axis& axis : mesh.axes()) {
-    if (axis.name != "tp" && axis.name != "sp" && axis.name != "ring") {
-      throw InvalidArgument(
-          text("the mesh has an axis ", escaped(axis.name), "; the axes are tp, sp and ring"));
-    }
+    const auto among = [&](std::initializer_list<std::string_view> names) {
+      return std::ranges::count(names, axis.name) > 0;
+    };
+    if (among({"tp", "sp", "ring", "pp"}) || (options.train && among({"dp", "fsdp"}))) continue;
+    throw InvalidArgument(text("the mesh has an axis ", escaped(axis.name), "; the axes are ",
+                               options.train ? "dp, fsdp, " : "", "tp, sp, ring and pp"));
   }
   if (ranks && ranks != mesh.ranks())
     throw InvalidArgument(

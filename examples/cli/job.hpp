@@ -18,6 +18,7 @@ struct H3Job {
 struct LlamaJob {
   tpkit::LlamaConfig config;
   tpkit::LlamaInputs inputs;
+  tpkit::Tensor labels{};  ///< To train.
 };
 
 /// All that can be read and checked before ranks start to work.

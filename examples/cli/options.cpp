@@ -1,5 +1,5 @@
 #include <array>
-#include <map>
+#include <functional>
 
 #include <CLI/CLI.hpp>
 
@@ -42,6 +42,20 @@ CLI::Option* add_count(CLI::App& app, const std::string& flag, std::optional<Num
   return app.add_option_function<std::string>(flag, store, help)->type_name("N");
 }
 
+CLI::Option* add_number(CLI::App& app, const std::string& flag, std::optional<double>& target,
+                        const std::string& help) {
+  const auto store = [=, &target](const std::string& text) {
+    double value = 0;
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error != std::errc{} || end != text.data() + text.size() || !(value >= 0 && value < 1e38)) {
+      throw CLI::ValidationError(flag,
+                                 "expected a finite number that is not negative, got " + text);
+    }
+    target = value;
+  };
+  return app.add_option_function<std::string>(flag, store, help)->type_name("X");
+}
+
 std::vector<std::pair<std::string, Dialect>> dialects() {
   std::vector<std::pair<std::string, Dialect>> choices;
   for (const std::string_view name : dialect_names)
@@ -79,6 +93,17 @@ void add_device(CLI::App& run, RunOptions& options) {
   });
 }
 
+void add_ranks(CLI::App& app, RunOptions& options, const std::string& axes) {
+  app.add_option("--mesh", options.mesh, "Sizes of the axes " + axes)->type_name("AXES");
+  add_count(app, "--ranks", options.ranks, 1, max_threads,
+            "Ranks, as threads; under mpirun they are its processes");
+  app.add_option("--shares", options.shares,
+                 "Each rank's weight, such as 2,1,1, for unequal devices")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->type_name("LIST");
+}
+
 CLI::App* add_run(CLI::App& app, RunOptions& options) {
   CLI::App& run =
       *app.add_subcommand("run", "Run a MiniMax-H3 or Llama checkpoint, split over ranks");
@@ -89,15 +114,7 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
           ->type_name("FILE");
   run.add_option("--output", options.output, "Where to write the outputs, as safetensors")
       ->type_name("FILE");
-  run.add_option("--mesh", options.mesh, "Sizes of the axes tp, sp and ring, such as tp=2,sp=3")
-      ->type_name("AXES");
-  add_count(run, "--ranks", options.ranks, 1, max_threads,
-            "Ranks, as threads; under mpirun they are its processes");
-  run.add_option("--shares", options.shares,
-                 "Each rank's weight, such as 2,1,1, for unequal devices")
-      ->delimiter(',')
-      ->allow_extra_args(false)
-      ->type_name("LIST");
+  add_ranks(run, options, "tp, sp, ring and pp, such as tp=2,sp=3");
   add_choice<DType>(run, "--dtype", options.dtype,
                     {{"f32", DType::f32}, {"bf16", DType::bf16}, {"f16", DType::f16}},
                     "The activations' type; by default f32 on the CPU and bf16 on GPUs");
@@ -123,6 +140,54 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
        {"quantized", Activations::quantized}},
       "Whether quantised layers also quantise their input; by default as the checkpoint says");
   return &run;
+}
+
+CLI::App* add_train(CLI::App& app, RunOptions& options) {
+  CLI::App& train = *app.add_subcommand("train", "Train a Llama with AdamW, split over ranks");
+  TrainOptions& own = options.train.emplace();
+  constexpr Index many = Index{1} << 30;
+  train.add_option("MODEL", options.model, "A folder or .safetensors file")->required();
+  train
+      .add_option("--input", options.input,
+                  "input_ids, labels and, if there is padding, attention_mask")
+      ->type_name("FILE")
+      ->required();
+  add_count<Index>(train, "--steps", own.steps, 1, many, "How many steps this call takes")
+      ->required();
+  add_count<Index>(train, "--batch", own.batch, 1, many,
+                   "Rows for each step, taken in turn; by default all");
+  add_number(train, "--lr", own.learning_rate,
+             "The learning rate; by default the snapshot's, or 0.001");
+  add_number(train, "--clip", own.clip,
+             "The largest norm of the gradients; by default the snapshot's, or no limit");
+  add_choice<Precision>(
+      train, "--precision", own.precision,
+      {{"f32", Precision::f32}, {"bf16", Precision::bf16}, {"fp8", Precision::fp8}},
+      "Of the products; by default the snapshot's, or f32");
+  add_ranks(train, options, "dp, fsdp, tp, sp, ring and pp, such as dp=2,tp=2");
+  add_count<Index>(train, "--microbatches", own.microbatches, 1, 1 << 16,
+                   "Parts that a replica takes its rows in; by default one for each stage");
+  add_choice<ScheduleChoice>(
+      train, "--schedule", own.schedule,
+      {{"1f1b", {ScheduleKind::one_f_one_b, 1}},
+       {"gpipe", {ScheduleKind::gpipe, 1}},
+       {"interleaved", {ScheduleKind::one_f_one_b, 2}}},
+      "Of a pipeline; 1f1b by default. interleaved gives each rank two stages");
+  train.add_flag("--recompute", own.recompute,
+                 "Keep only each block's input, and run it again in the backward");
+  CLI::Option* save =
+      train.add_option("--save", own.save, "Where to write a snapshot and the weights")
+          ->type_name("DIR");
+  add_count<Index>(train, "--save-every", own.save_every, 1, many, "Also save after so many steps")
+      ->needs(save);
+  train.add_option("--resume", own.resume, "Go on from the snapshot in this folder")
+      ->type_name("DIR");
+  train
+      .add_option("--output", options.output,
+                  "Where to write the losses and the first step's gradients")
+      ->type_name("FILE");
+  add_device(train, options);
+  return &train;
 }
 
 CLI::App* add_convert(CLI::App& app, ConvertCommand& command) {
@@ -156,8 +221,10 @@ Arguments parse_arguments(int argc, char** argv) {
   CLI::App app("Splits transformers over any number of ranks.", "tpkit");
   app.require_subcommand(0, 1);
   RunOptions run;
+  RunOptions train;
   ConvertCommand convert;
   const CLI::App* run_app = add_run(app, run);
+  const CLI::App* train_app = add_train(app, train);
   const CLI::App* convert_app = add_convert(app, convert);
   try {
     app.parse(argc, argv);
@@ -167,8 +234,9 @@ Arguments parse_arguments(int argc, char** argv) {
     throw InvalidArgument(std::string(error.what()) + " (see --help)");
   }
   if (run_app->parsed()) return {run, {}, {}};
+  if (train_app->parsed()) return {train, {}, {}};
   if (convert_app->parsed()) return {{}, convert, {}};
-  throw InvalidArgument("name a command: run or convert (see --help)");
+  throw InvalidArgument("name a command: run, train or convert (see --help)");
 }
 
 }  // namespace cli

@@ -23,6 +23,28 @@ struct GpuOptions {
   bool cudnn = false;
 };
 
+enum class Precision : std::uint8_t { f32, bf16, fp8 };
+
+struct ScheduleChoice {
+  tpkit::ScheduleKind kind = tpkit::ScheduleKind::one_f_one_b;
+  int stages_per_rank = 1;
+};
+
+struct TrainOptions {
+  std::optional<tpkit::Index> steps;
+  std::optional<tpkit::Index> batch;
+  std::optional<tpkit::Index> microbatches;
+  std::optional<tpkit::Index> save_every;
+  std::optional<Precision> precision;
+  std::optional<double> learning_rate;
+  std::optional<double> clip;
+  ScheduleChoice schedule;
+  bool recompute = false;
+  std::string save;
+  std::string resume;
+};
+
+/// Of `run`, and of `train`.
 struct RunOptions {
   std::string model;
   std::string input;
@@ -38,6 +60,7 @@ struct RunOptions {
   DeviceKind device = DeviceKind::cpu;
   GpuOptions gpu;
   bool check = false;
+  std::optional<TrainOptions> train;
 };
 
 struct ConvertCommand {

@@ -10,7 +10,8 @@
 #include "tpkit/testing/parity.hpp"
 
 #include "job.hpp"
-#include "terminal.hpp"
+#include "shares.hpp"
+#include "train.hpp"
 
 namespace cli {
 
@@ -23,7 +24,7 @@ class Runner {
       : world_(world), job_(job), dtype_(job.options.dtype.value_or(dtype)) {}
 
   void run() const {
-    const tpkit::TensorMap outputs = run_on(Mesh(world_, job_.plan), world_.rank() == 0);
+    const tpkit::TensorMap outputs = run_on(Mesh(world_, job_.plan), true);
     const Comm alone = world_.split(world_.rank(), 0);
     if (world_.rank() != 0) return;
     warn_if_not_finite(outputs);
@@ -42,7 +43,8 @@ class Runner {
     auto result = work(std::ref(progress));
     tpkit::barrier(mesh.world());
     progress.clear();
-    if (report) std::cout << text(label, ": ", watch.seconds(), " s\n") << std::flush;
+    if (report && world_.rank() == 0)
+      std::cout << text(label, ": ", watch.seconds(), " s\n") << std::flush;
     return result;
   }
 
@@ -56,7 +58,7 @@ class Runner {
       const tpkit::QkvOrder order = job_.options.qkv_order.value_or(tpkit::QkvOrder::stacked);
       return tpkit::H3(mesh, job_.checkpoint, job.config, {dtype_, order, progress});
     });
-    print_shares(mesh, model, job.inputs.token_tags.count(), report);
+    if (report) print_shares(mesh, model, job.inputs.token_tags.count(), dtype_);
     return stage(mesh, "forward", report, [&](const tpkit::Progress& progress) {
       const tpkit::H3Outputs outputs = model.forward(job.inputs, progress);
       return tpkit::TensorMap{{"sample", mesh.device().download(outputs.video)},
@@ -68,7 +70,7 @@ class Runner {
     const auto model = stage(mesh, "load", report, [&](const tpkit::Progress& progress) {
       return tpkit::Llama(mesh, job_.checkpoint, job.config, {dtype_, progress});
     });
-    print_shares(mesh, model, job.inputs.input_ids.size(1), report);
+    if (report) print_shares(mesh, model, job.inputs.input_ids.size(1), dtype_);
     tpkit::TensorMap outputs;
     outputs["logits"] = stage(mesh, "forward", report, [&](const tpkit::Progress& progress) {
       return mesh.device().download(model.forward(job.inputs, progress));
@@ -78,44 +80,13 @@ class Runner {
           stage(mesh, "generate", report, [&](const tpkit::Progress& progress) {
             return model.generate(job.inputs, *count, progress);
           });
-      for (Index row = 0; report && row < ids.size(0); ++row) {
+      for (Index row = 0; report && world_.rank() == 0 && row < ids.size(0); ++row) {
         std::cout << "greedy:";
         for (const Index id : tpkit::to_values<Index>(ids.select(0, row))) std::cout << ' ' << id;
         std::cout << '\n';
       }
     }
     return outputs;
-  }
-
-  /// Asks each rank what it really holds.
-  void print_shares(const Mesh& mesh, const auto& model, Index tokens, bool report) const {
-    const tpkit::HeadShare heads = model.blocks()[0].attention().heads();
-    const tpkit::Range features = model.blocks()[0].mlp().features();
-    const std::vector<Index> mine{tpkit::total_length(model.token_share(tokens).own),
-                                  heads.query.start,
-                                  heads.query.stop,
-                                  heads.kv().start,
-                                  heads.kv().stop,
-                                  features.start,
-                                  features.stop};
-    const tpkit::Tensor row = tpkit::upload(mesh.device(), tpkit::from_values(mine).with_batch());
-    const tpkit::Tensor all =
-        mesh.device().download(tpkit::all_gather_along_dim(mesh.world(), row, 0));
-    if (!report) return;
-    const auto share = [](Index start, Index stop) {
-      return start == stop ? "0" : text(stop - start, ' ', tpkit::Range{start, stop});
-    };
-    std::vector<std::vector<std::string>> table{
-        {"rank", "tokens", "heads", "KV heads", "MLP features"}};
-    for (Index rank = 0; rank < all.size(0); ++rank) {
-      const std::vector<Index> got = tpkit::to_values<Index>(all.select(0, rank));
-      table.push_back({text(rank), text(got[0]), share(got[1], got[2]), share(got[3], got[4]),
-                       share(got[5], got[6])});
-    }
-    std::cout << text(tokens, " tokens in ", dtype_, " on ", all.size(0),
-                      all.size(0) == 1 ? " rank" : " ranks", ", mesh ", mesh.plan().mesh(), ":\n");
-    print_table(std::cout, table);
-    std::cout.flush();
   }
 
   void warn_if_not_finite(const tpkit::TensorMap& outputs) const {
@@ -156,5 +127,11 @@ class Runner {
   const Job& job_;
   tpkit::DType dtype_;
 };
+
+/// The job on one rank. `dtype` is the device's default for `run`.
+template <tpkit::Communicator Comm>
+void run_job(const Comm& world, const Job& job, tpkit::DType dtype) {
+  job.options.train ? Training(world, job).run() : Runner(world, job, dtype).run();
+}
 
 }  // namespace cli

@@ -3,8 +3,6 @@
 
 namespace cli {
 
-void run_on_cpu(const CpuWorld& world, const Job& job) {
-  Runner(world, job, tpkit::DType::f32).run();
-}
+void run_on_cpu(const CpuWorld& world, const Job& job) { run_job(world, job, tpkit::DType::f32); }
 
 }  // namespace cli

@@ -16,5 +16,7 @@
 #include "tpkit/models/h3.hpp"
 #include "tpkit/models/llama.hpp"
 #include "tpkit/partition/segments.hpp"
+#include "tpkit/pipeline/pipeline.hpp"
 #include "tpkit/testing/conformance.hpp"
 #include "tpkit/testing/parity.hpp"
+#include "tpkit/train/trainer.hpp"

@@ -35,6 +35,10 @@ class Mesh {
   const Comm& tp() const { return axis("tp"); }
   const Comm& sp() const { return axis("sp"); }
   const Comm& ring() const { return axis("ring"); }
+  const Comm& pp() const { return axis("pp"); }
+
+  /// The ranks that run the same pipeline stages: all of them, if there is no pp axis.
+  const Comm& stage() const { return state_->stage; }
 
   /// The ranks that run one copy of a model together: tp x sp x ring. `plan().tokens(r, ...)` is
   /// the share of its rank r.
@@ -45,13 +49,18 @@ class Mesh {
     return plan().tokens(world().rank(), total, order);
   }
 
+  /// This rank's rows of a batch of `total`.
+  Range rows(Index total) const { return plan().rows(world().rank(), total); }
+
  private:
   struct State {
     State(const Comm& comm, const Plan& agreed)
         : plan(checked(comm, agreed)),
           world(comm),
           self(comm.size() == 1 ? comm : comm.split(comm.rank(), 0)),
-          replica(group(1, size("tp") * size("sp") * size("ring"))) {
+          replica(group(1, size("tp") * size("sp") * size("ring"))),
+          stage(comm.size() / size("pp") == replica.size() ? replica
+                                                           : group(1, comm.size() / size("pp"))) {
       for (const Axis& axis : plan.mesh().axes()) {
         axes.push_back(group(plan.mesh().stride(axis.name), axis.size));
       }
@@ -82,6 +91,7 @@ class Mesh {
     Comm world;
     Comm self;
     Comm replica;
+    Comm stage;
     std::vector<Comm> axes;
   };
 

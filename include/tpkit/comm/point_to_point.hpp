@@ -14,6 +14,8 @@ namespace tpkit {
 template <Communicator Comm>
 [[nodiscard]] auto start_send(const Comm& comm, const Tensor& x, int peer) {
   detail::require_on(comm.device(), x, "the tensor to send");
+  detail::require(!needs_gradient(x),
+                  "send carries no gradient; use a collective or a pipeline, or a detached tensor");
   detail::require_peer(peer, comm.rank(), comm.size());
   const detail::CallBuffer header(1);
   header.set(0, detail::Call("send", x.shape(), x.dtype()));

@@ -136,6 +136,48 @@ Tensor try_native(const Comm& comm, const Move& move, Reduction reduction) {
 
 }  // namespace detail
 
+template <Communicator Comm>
+class Pending;
+
+namespace detail {
+
+/// Puts the results of some moves on their inputs' tape. Empty if there is none.
+using MoveRecorder = std::function<Tensors(Tensors)>;
+
+/// The gradient of a move is the move with its layouts swapped.
+template <Communicator Comm>
+MoveRecorder move_recorder(const Comm& comm, std::span<const Move> moves, Reduction reduction,
+                           std::string_view name) {
+  if (std::ranges::none_of(moves, [](const Move& move) { return !!recording_of(move.local); })) {
+    return {};
+  }
+  Tensors inputs;
+  std::vector<Move> back;
+  std::vector<std::size_t> places;
+  for (const Move& move : moves) {
+    if (needs_gradient(move.local)) {
+      require(reduction == Reduction::sum, name, " has no gradient; pass it a detached tensor");
+      back.push_back({{}, move.to, move.from});
+      places.push_back(inputs.size());
+    }
+    inputs.push_back(move.local);
+  }
+  const auto backward = [comm, back, places,
+                         label = "the gradient of " + std::string(name)](const Tensors& d_results) {
+    std::vector<Move> filled = back;
+    for (std::size_t i = 0; i < places.size(); ++i) filled[i].local = d_results[places[i]];
+    const Tensors moved = Pending<Comm>(comm, filled, Reduction::sum, label).wait();
+    Tensors gradients(d_results.size());
+    for (std::size_t i = 0; i < places.size(); ++i) gradients[places[i]] = moved[i];
+    return gradients;
+  };
+  return [inputs, backward](Tensors results) {
+    return record(std::move(results), inputs, backward, IfUnused::run);
+  };
+}
+
+}  // namespace detail
+
 /// A redistribution in flight. It owns its buffers. The inputs must stay unchanged until `wait`
 /// has returned, and every rank must get that far.
 template <Communicator Comm>
@@ -146,7 +188,8 @@ class [[nodiscard]] Pending {
   Pending(const Comm& comm, std::span<const Move> moves, Reduction reduction = Reduction::sum,
           std::string_view name = "redistribute")
       : Pending(comm, prepare(comm, moves, name), reduction,
-                detail::describe_moves(name, moves, reduction)) {}
+                detail::describe_moves(name, moves, reduction),
+                detail::move_recorder(comm, moves, reduction, name)) {}
 
   /// Whether `wait` would return without waiting for another rank. Also drives the transport.
   bool test() { return request_.test(); }
@@ -155,7 +198,8 @@ class [[nodiscard]] Pending {
   std::vector<Tensor> wait() {
     detail::wait_for(request_, call_);
     device_.transfer(std::exchange(unpacks_, {}), reduction_);
-    return std::exchange(results_, {});
+    Tensors results = std::exchange(results_, {});
+    return recorder_ ? std::exchange(recorder_, {})(std::move(results)) : results;
   }
 
  private:
@@ -163,8 +207,10 @@ class [[nodiscard]] Pending {
   using Exchange = decltype(std::declval<const Comm&>().exchange(std::span<const Message>{},
                                                                  std::span<const Message>{}));
 
-  Pending(const Comm& comm, Shipment shipment, Reduction reduction, const detail::Call& call)
+  Pending(const Comm& comm, Shipment shipment, Reduction reduction, const detail::Call& call,
+          detail::MoveRecorder recorder)
       : device_(comm.device()),
+        recorder_(std::move(recorder)),
         call_(call),
         reduction_(reduction),
         unpacks_(std::move(shipment.unpacks)),
@@ -191,6 +237,7 @@ class [[nodiscard]] Pending {
   }
 
   typename Comm::Device device_;
+  detail::MoveRecorder recorder_;
   detail::Call call_;
   Reduction reduction_;
   std::vector<Transfer> unpacks_;
@@ -200,13 +247,17 @@ class [[nodiscard]] Pending {
 
 /// Moves a tensor from one layout to another; every collective is a case of it. Each element of the
 /// result is the reduction, in rank order, over the ranks that hold it under `move.from`: a copy if
-/// one does, zero if none does. Swapping the layouts therefore gives the gradient of a sum.
+/// one does, zero if none does. Swapping the layouts therefore gives the gradient of a sum,
+/// which is recorded if the input is on a tape.
 ///
 /// All ranks must call it, with the same layouts. Returns a new, contiguous tensor.
 template <Communicator Comm>
 Tensor redistribute(const Comm& comm, const Move& move, Reduction reduction = Reduction::sum,
                     std::string_view name = "redistribute") {
-  if (Tensor result = detail::try_native(comm, move, reduction)) return result;
+  if (Tensor result = detail::try_native(comm, move, reduction)) {
+    const detail::MoveRecorder recorder = detail::move_recorder(comm, {&move, 1}, reduction, name);
+    return recorder ? recorder({result})[0] : result;
+  }
   return std::move(Pending<Comm>(comm, {&move, 1}, reduction, name).wait()[0]);
 }
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "tpkit/core/tensor.hpp"
+#include "tpkit/core/record.hpp"
 
 namespace tpkit {
 
@@ -12,7 +12,7 @@ enum class Reduction : std::uint8_t { sum, max };
 
 /// `to` becomes the reduction of `from`, all of one shape and type with any strides: zeros from no
 /// source, a copy of one. Several are reduced in order, in f32 (f64 and 64-bit integers for those
-/// kinds), and rounded once.
+/// kinds), and rounded once. `to` may be the first source itself.
 struct Transfer {
   Tensor to;
   std::vector<Tensor> from;
@@ -154,7 +154,7 @@ Tensor contiguous(const D& device, const Tensor& tensor) {
   if (tensor.contiguous()) return tensor;
   Tensor result = device.empty(tensor.shape(), tensor.dtype());
   copy(device, result, tensor);
-  return result;
+  return record(result, {tensor}, [](const Tensor& d) { return Tensors{d}; });
 }
 
 /// Uploads a host tensor in its own type. An absent tensor stays absent.

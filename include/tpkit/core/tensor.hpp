@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "tpkit/core/dtype.hpp"
 #include "tpkit/core/range.hpp"
@@ -15,6 +16,18 @@
 namespace tpkit {
 
 enum class Memory : std::uint8_t { host, device };
+
+namespace detail {
+
+struct Node;
+
+/// The value on a tape that a tensor is part of, and the element of it where the tensor starts.
+struct Link {
+  std::shared_ptr<Node> node;
+  Index offset = 0;
+};
+
+}  // namespace detail
 
 /// A strided view of memory that keeps the memory's owner alive, if it has one. Copying a tensor or
 /// taking a part of it copies no elements. A default-constructed tensor is absent: it tests false.
@@ -80,7 +93,9 @@ class Tensor {
     detail::require(range.within({0, size(dim)}), "range ", range, " is outside dimension ", dim,
                     " of shape ", shape_);
     Tensor part = with_layout(shape_.with(dim, range.size()), strides_);
-    if (!part.empty()) part.data_ += range.start * stride(dim) * size_of(dtype_);
+    const Index skipped = part.empty() ? 0 : range.start * stride(dim);
+    part.data_ += skipped * size_of(dtype_);
+    part.link_.offset += skipped;
     return part;
   }
 
@@ -139,8 +154,19 @@ class Tensor {
   Tensor reinterpret(DType dtype) const {
     detail::require(size_of(dtype) == size_of(dtype_), "cannot reinterpret ", dtype_, " as ",
                     dtype);
-    Tensor other = *this;
+    Tensor other = detached();
     other.dtype_ = dtype;
+    return other;
+  }
+
+  /// The same elements, on no tape.
+  Tensor detached() const { return linked({}); }
+
+  /// For tapes.
+  const detail::Link& link() const { return link_; }
+  Tensor linked(detail::Link link) const {
+    Tensor other = *this;
+    other.link_ = std::move(link);
     return other;
   }
 
@@ -168,12 +194,15 @@ class Tensor {
 
   std::byte* data_ = nullptr;
   std::shared_ptr<const void> owner_;
+  detail::Link link_;
   Shape shape_;
   Strides strides_;
   DType dtype_ = DType::f32;
   Memory memory_ = Memory::host;
   bool present_ = false;
 };
+
+using Tensors = std::vector<Tensor>;
 
 /// Tensors by name: a checkpoint's content, or a model's inputs or outputs.
 using TensorMap = std::map<std::string, Tensor, std::less<>>;

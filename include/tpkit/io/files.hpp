@@ -136,6 +136,13 @@ inline void refuse_to_overwrite(const Path& output, const std::vector<Path>& inp
   }
 }
 
+/// Makes `folder` and those above it, unless they exist. Throws a FileError.
+inline void create_folder(const Path& folder) {
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (error) detail::fail_in(folder.native(), "cannot create the folder: ", error.message());
+}
+
 /// Throws a FileError now if a file could not be written at `path` later.
 inline void require_writable(const Path& path) { const detail::AtomicFile trial(path); }
 

@@ -239,7 +239,9 @@ class LinearReader {
 /// crops a padded weight. Throws a FileError that names the layer and the fault.
 inline Linear read_linear(const Checkpoint& checkpoint, const std::string& layer,
                           const std::optional<Shape>& shape = {}) {
-  return detail::LinearReader(checkpoint, layer).read(shape);
+  Linear linear = detail::LinearReader(checkpoint, layer).read(shape);
+  linear.name = layer;
+  return linear;
 }
 
 }  // namespace tpkit

@@ -7,6 +7,7 @@
 #include "tpkit/comm/sequence_parallel.hpp"
 #include "tpkit/layers/kv_cache.hpp"
 #include "tpkit/layers/linear.hpp"
+#include "tpkit/ops/norm.hpp"
 #include "tpkit/ops/ring_attention.hpp"
 #include "tpkit/ops/rotary.hpp"
 
@@ -19,10 +20,10 @@ struct AttentionWeights {
   Linear out{};
   Index head_dim = 0;
   bool causal = false;
-  /// Optional RMS gains. [head_dim] normalises each head alone; one gain per output, all together.
-  Tensor q_norm{};
-  Tensor k_norm{};
-  float norm_epsilon = 1e-5F;
+  /// Optional RMS norms, with no bias. A weight of [head_dim] normalises each head alone; one with
+  /// a gain per output, all together.
+  NormParameters q_norm{};
+  NormParameters k_norm{};
   std::optional<float> scale{};  ///< 1 / sqrt(head_dim) by default.
 };
 
@@ -53,13 +54,12 @@ class Attention {
               {weights.v, heads_.kv().scaled(head_dim_)}},
              dtype),
         out_(mesh, weights.out, heads_.query.scaled(head_dim_), dtype),
-        q_norm_(
-            make_norm(weights.q_norm, weights.q, weights.norm_epsilon, heads_.query, heads_.query)),
-        k_norm_(make_norm(weights.k_norm, weights.k, weights.norm_epsilon, heads_.kv(),
-                          heads_.owned_kv())) {}
+        q_norm_(make_norm(weights.q_norm, weights.q, heads_.query, heads_.query)),
+        k_norm_(make_norm(weights.k_norm, weights.k, heads_.kv(), heads_.owned_kv())) {}
 
   /// The heads that this rank attends with.
   HeadShare heads() const { return detail::at(sp_heads_, mesh_.sp().rank()); }
+  Parameters parameters() const { return parameters_of(qkv_, q_norm_.gain, k_norm_.gain, out_); }
 
   /// [batch, own tokens, width] -> the same. With a cache, the tokens follow those in it and are
   /// added to it. All ranks must call it.
@@ -82,7 +82,8 @@ class Attention {
 
  private:
   struct QkNorm {
-    HeadNorm norm;
+    Parameter gain;
+    float epsilon;
     Index across = 0;  // If it spans heads: the features of all ranks,
     Range counted{};   // and the local ones that this rank adds to their sum.
   };
@@ -99,17 +100,19 @@ class Attention {
     return all_heads(inner / head_dim, kv / head_dim);
   }
 
-  QkNorm make_norm(const Tensor& gain, const LinearPart& projection, float epsilon, Range held,
+  QkNorm make_norm(const NormParameters& norm, const LinearPart& projection, Range held,
                    Range owned) const {
+    detail::require(norm.kind == NormKind::rms && !norm.bias,
+                    "a q/k norm must be an RMS norm with no bias");
+    const Tensor& gain = norm.weight;
+    const std::string name = detail::member_name(norm.name, "weight");
     if (!gain || gain.shape() == Shape{head_dim_})
-      return {{upload(mesh_.device(), gain, DType::f32), epsilon}};
+      return {Parameter(mesh_, gain, name), norm.epsilon};
     const Index features = projection.out_features();
     detail::require_shape(gain, {features}, "a q/k norm's gain, unless per head,");
-    const Tensor mine =
-        gain.slice(0, held.scaled(head_dim_)).unflatten(0, {held.size(), head_dim_});
-    return {{upload(mesh_.device(), mine, DType::f32), epsilon},
-            features,
-            owned.shifted(-held.start).scaled(head_dim_)};
+    const Range mine = held.scaled(head_dim_);
+    return {Parameter(mesh_, gain.slice(0, mine), {name, gain.shape(), 0, {mine}}, DType::f32),
+            norm.epsilon, features, owned.shifted(-held.start).scaled(head_dim_)};
   }
 
   Tensor split_heads(const Tensor& x) const {
@@ -117,8 +120,9 @@ class Attention {
   }
 
   Tensor prepare(const Tensor& x, const QkNorm& qk, const Rotation& rotation) const {
-    HeadNorm norm = qk.norm;
+    HeadNorm norm{qk.gain.value(x), qk.epsilon};
     if (qk.across > 0) {
+      norm.gain = split_heads(norm.gain);
       norm.mean_square = all_reduce(
           mesh_.tp(), detail::sum_squares(mesh_.device(), x.slice(-1, qk.counted), qk.across));
     }

@@ -44,6 +44,9 @@ class TransformerBlock {
 
   const Attention<Comm>& attention() const { return attention_; }
   const Mlp<Comm>& mlp() const { return mlp_; }
+  Parameters parameters() const {
+    return parameters_of(attention_norm_, attention_, mlp_norm_, mlp_);
+  }
 
   /// [batch, own tokens, width] -> the same. All ranks must call it.
   Tensor forward(Tensor x, const TokenShare& tokens, const AttentionInputs& inputs = {},

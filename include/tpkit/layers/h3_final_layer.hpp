@@ -42,19 +42,23 @@ template <Communicator Comm>
 class H3FinalLayer {
  public:
   H3FinalLayer(const Mesh<Comm>& mesh, const H3FinalWeights& weights)
+      : H3FinalLayer(mesh, weights, H3TimeEmbedding(mesh, weights.time)) {}
+
+  /// With a time embedding that other layers use too, in place of `weights.time`.
+  H3FinalLayer(const Mesh<Comm>& mesh, const H3FinalWeights& weights, H3TimeEmbedding<Comm> time)
       : mesh_(mesh),
-        time_(mesh, weights.time),
+        time_(std::move(time)),
         norm_(mesh, weights.norm),
         modulation_(mesh, weights.modulation),
         video_(mesh, weights.video),
         audio_(mesh, weights.audio) {}
 
-  const H3TimeEmbedding<Comm>& time_embedding() const { return time_; }
+  Parameters parameters() const { return parameters_of(time_, norm_, modulation_, video_, audio_); }
 
   /// From all the rows, [..., tokens, hidden].
   H3Outputs forward(const Tensor& x, std::span<const float> timesteps, const H3Rows& video,
                     const H3Rows& audio) const {
-    const Tensor table = modulation_.forward(time_.forward(timesteps));
+    const Tensor table = modulation_.forward(time_.forward(timesteps, Tape::of(x)));
     require_within(video, x.size(-2), table.size(0));
     require_within(audio, x.size(-2), table.size(0));
     return {project(video_, x, table, video), project(audio_, x, table, audio)};
@@ -75,7 +79,7 @@ class H3FinalLayer {
       for (const Index position : indices_of(share)) detail::at(places, position) = {rank, row++};
       ++rank;
     }
-    const Tensor table = modulation_.forward(time_.forward(timesteps));
+    const Tensor table = modulation_.forward(time_.forward(timesteps, Tape::of(x)));
     return {project_and_gather(video_, x, table, video, places),
             project_and_gather(audio_, x, table, audio, places)};
   }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "tpkit/layers/linear.hpp"
+#include "tpkit/ops/tape.hpp"
 
 namespace tpkit {
 
@@ -32,11 +33,17 @@ class H3TimeEmbedding {
     }
   }
 
-  /// f32 [timesteps, width] on the device. All ranks must call it.
-  Tensor forward(std::span<const float> timesteps) const {
+  /// The table is not among them: it is never trained.
+  Parameters parameters() const {
+    return embedder_ ? parameters_of(embedder_->first, embedder_->second) : Parameters{};
+  }
+
+  /// f32 [timesteps, width] on the device, and on `tape`. All ranks must call it.
+  Tensor forward(std::span<const float> timesteps, const Tape& tape = {}) const {
     for (const float time : timesteps) detail::require(std::isfinite(time), "a timestep is ", time);
-    if (!embedder_) return upload(device_, interpolated(timesteps));
-    const Tensor waves = upload(device_, sinusoids(timesteps, embedder_->first.in_features()));
+    if (!embedder_) return tape.constant(upload(device_, interpolated(timesteps)));
+    const Tensor waves =
+        tape.constant(upload(device_, sinusoids(timesteps, embedder_->first.in_features())));
     const Tensor hidden = activate(device_, embedder_->first.forward(waves), Activation::silu);
     return activate(device_, embedder_->second.forward(hidden), Activation::silu);
   }

@@ -30,6 +30,8 @@ class KvCache {
   void append(const D& device, const Tensor& k, const Tensor& v, const Ranges& positions,
               Index count) {
     detail::require_dims(k, 4, "a cached key", "[batch, tokens, KV heads, head_dim]");
+    detail::require(!needs_gradient(k) && !needs_gradient(v),
+                    "a KV cache passes no gradients; train without one");
     const Range rows = Range{0, k.size(1)}.shifted(total_length(positions_));
     if (!storage_ || rows.stop > storage_.size(2)) {
       const Index capacity = std::max(rows.stop, rows.start + rows.start / 2 + 16);

@@ -4,12 +4,13 @@
 #include <utility>
 #include <vector>
 
+#include "tpkit/layers/linear_share.hpp"
 #include "tpkit/layers/tokens.hpp"
-#include "tpkit/ops/linear.hpp"
 
 // Like every layer, these are built from whole weights on the host, in any format, and upload only
 // the rank's own part. `dtype` is the activations' type. Building does not communicate; all ranks
-// of the mesh must call `forward`, which returns new tensors.
+// of the mesh must call `forward`, which returns new tensors. If its input is on a tape, that
+// tape's backward adds to the gradients of the layer's `parameters`.
 
 namespace tpkit {
 
@@ -18,19 +19,22 @@ template <Communicator Comm>
 class ReplicatedLinear {
  public:
   ReplicatedLinear(const Mesh<Comm>& mesh, const Linear& whole, DType dtype = DType::f32)
-      : mesh_(mesh), layer_(upload(mesh.device(), whole, dtype)), dtype_(dtype) {}
+      : device_(mesh.device()),
+        shape_(detail::shape_of(whole.weight)),
+        layer_(detail::LinearShare<Comm>::outputs(mesh, whole, {0, shape_[0]}, dtype)),
+        dtype_(dtype) {}
 
-  Index in_features() const { return layer_.in_features(); }
-  Index out_features() const { return layer_.out_features(); }
+  Index in_features() const { return shape_[1]; }
+  Index out_features() const { return shape_[0]; }
+  Parameters parameters() const { return layer_.parameters(); }
 
   /// [..., in_features] -> [..., out_features], after converting `x` to the layer's type.
-  Tensor forward(const Tensor& x) const {
-    return linear(mesh_.replica(), cast(mesh_.device(), x, dtype_), layer_);
-  }
+  Tensor forward(const Tensor& x) const { return layer_.forward(cast(device_, x, dtype_), dtype_); }
 
  private:
-  Mesh<Comm> mesh_;
-  Linear layer_;
+  typename Comm::Device device_;
+  Shape shape_;
+  detail::LinearShare<Comm> layer_;
   DType dtype_;
 };
 
@@ -47,7 +51,7 @@ class ColumnParallelLinear {
                        DType dtype = DType::f32)
       : mesh_(mesh) {
     for (const Part& part : parts) {
-      parts_.push_back(upload(mesh.device(), part.whole.select(part.outputs), dtype));
+      parts_.push_back(detail::LinearShare<Comm>::outputs(mesh, part.whole, part.outputs, dtype));
     }
   }
 
@@ -58,25 +62,26 @@ class ColumnParallelLinear {
             {{whole, detail::at(mesh.plan().features(whole.out_features()), mesh.tp().rank())}},
             dtype) {}
 
-  /// This rank's share of each part, on the device.
-  const std::vector<Linear>& parts() const { return parts_; }
+  /// This rank's share of a part, on the device.
+  Linear part(Index index) const { return detail::at(parts_, index).value(); }
+  Parameters parameters() const { return parameters_of(parts_); }
 
   /// [batch, own tokens, in_features] -> per part, [batch, gathered tokens, own outputs].
-  std::vector<Tensor> forward(const Tensor& x, const TokenShare& tokens) const {
+  Tensors forward(const Tensor& x, const TokenShare& tokens) const {
     return forward_gathered(detail::gather_over_tp(mesh_, x, tokens));
   }
 
   /// The same for rows that every tp member already has.
-  std::vector<Tensor> forward_gathered(const Tensor& x) const {
-    std::vector<Tensor> outputs;
+  Tensors forward_gathered(const Tensor& x) const {
+    Tensors outputs;
     outputs.reserve(parts_.size());
-    for (const Linear& part : parts_) outputs.push_back(linear(mesh_.replica(), x, part));
+    for (const auto& part : parts_) outputs.push_back(part.forward(x, x.dtype()));
     return outputs;
   }
 
  private:
   Mesh<Comm> mesh_;
-  std::vector<Linear> parts_;
+  std::vector<detail::LinearShare<Comm>> parts_;
 };
 
 /// A linear with its inputs cut over tp. Partial sums travel in f32; the bias is added once, after
@@ -87,11 +92,10 @@ class RowParallelLinear {
   /// `inputs` are this rank's.
   RowParallelLinear(const Mesh<Comm>& mesh, const Linear& whole, Range inputs,
                     DType dtype = DType::f32)
-      : mesh_(mesh), inputs_(inputs) {
-    const InputSlice<Matrix> slice = slice_inputs(whole, inputs);
-    layer_ = upload(mesh.device(), slice.linear, dtype);
-    bias_ = upload(mesh.device(), slice.bias, DType::f32);
-  }
+      : mesh_(mesh),
+        inputs_(inputs),
+        layer_(detail::LinearShare<Comm>::inputs(mesh, whole, inputs, dtype)),
+        bias_(mesh, whole.bias, detail::member_name(whole.name, "bias")) {}
 
   /// Cut by the plan's `features`, where the weight's format allows.
   RowParallelLinear(const Mesh<Comm>& mesh, const Linear& whole, DType dtype = DType::f32)
@@ -102,19 +106,19 @@ class RowParallelLinear {
             dtype) {}
 
   Range inputs() const { return inputs_; }
+  Parameters parameters() const { return parameters_of(layer_, bias_); }
 
   /// [batch, gathered tokens, own inputs] -> [batch, own tokens, out_features]
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {
-    const Tensor partial = linear(mesh_.replica(), x, layer_, DType::f32);
-    return detail::affine(mesh_.device(), detail::sum_over_tp(mesh_, partial, tokens), {}, bias_,
-                          x.dtype());
+    const Tensor total = detail::sum_over_tp(mesh_, layer_.forward(x, DType::f32), tokens);
+    return detail::affine(mesh_.device(), total, {}, bias_.value(x), x.dtype());
   }
 
  private:
   Mesh<Comm> mesh_;
   Range inputs_;
-  Linear layer_;
-  Tensor bias_;
+  detail::LinearShare<Comm> layer_;
+  Parameter bias_;
 };
 
 }  // namespace tpkit

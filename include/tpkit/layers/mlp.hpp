@@ -25,10 +25,11 @@ class Mlp {
 
   /// This rank's part of the inner width.
   Range features() const { return down_.inputs(); }
+  Parameters parameters() const { return parameters_of(up_, down_); }
 
   /// [batch, own tokens, width] -> [batch, own tokens, width]. All ranks must call it.
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {
-    std::vector<Tensor> inner = up_.forward(x, tokens);
+    Tensors inner = up_.forward(x, tokens);
     inner = {activate(device_, inner[0], activation_, inner.size() == 2 ? inner[1] : Tensor{})};
     return down_.forward(inner[0], tokens);
   }

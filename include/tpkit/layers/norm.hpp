@@ -1,7 +1,7 @@
 #pragma once
 
-#include "tpkit/comm/mesh.hpp"
 #include "tpkit/ops/norm.hpp"
+#include "tpkit/ops/parameter.hpp"
 
 namespace tpkit {
 
@@ -11,17 +11,24 @@ class Norm {
  public:
   Norm(const Mesh<Comm>& mesh, const NormParameters& whole)
       : device_(mesh.device()),
-        parameters_{upload(device_, whole.weight, DType::f32),
-                    upload(device_, whole.bias, DType::f32), whole.epsilon, whole.kind} {}
+        weight_(mesh, whole.weight, detail::member_name(whole.name, "weight")),
+        bias_(mesh, whole.bias, detail::member_name(whole.name, "bias")),
+        epsilon_(whole.epsilon),
+        kind_(whole.kind) {}
 
-  /// [..., tokens, width] -> the same shape and type. Does not communicate.
+  Parameters parameters() const { return parameters_of(weight_, bias_); }
+
+  /// [..., tokens, width] -> the same shape and type. Communicates only along fsdp.
   Tensor forward(const Tensor& x, const Modulation& modulation = {}) const {
-    return normalize(device_, x, parameters_, modulation);
+    return normalize(device_, x, {weight_.value(x), bias_.value(x), epsilon_, kind_}, modulation);
   }
 
  private:
   typename Comm::Device device_;
-  NormParameters parameters_;
+  Parameter weight_;
+  Parameter bias_;
+  float epsilon_;
+  NormKind kind_;
 };
 
 }  // namespace tpkit

@@ -4,6 +4,7 @@
 
 #include "tpkit/layers/linear.hpp"
 #include "tpkit/ops/cross_entropy.hpp"
+#include "tpkit/ops/tape.hpp"
 
 namespace tpkit {
 namespace detail {
@@ -36,25 +37,30 @@ Tensor upload_ids(const Mesh<Comm>& mesh, const Tensor& ids, const TokenShare& t
 template <Communicator Comm>
 class VocabParallelEmbedding {
  public:
-  /// `table` is [words, width] on the host.
-  VocabParallelEmbedding(const Mesh<Comm>& mesh, const Tensor& table, DType dtype = DType::f32)
+  /// `table` is [words, width] on the host. As a parameter it is called `name`.weight.
+  VocabParallelEmbedding(const Mesh<Comm>& mesh, const Tensor& table, DType dtype = DType::f32,
+                         const std::string& name = {})
       : mesh_(mesh),
         dtype_(dtype),
         shares_(detail::vocabulary_shares(mesh, detail::shape_of(table)[0])),
-        table_(upload(mesh.device(), table.slice(0, words()),
-                      mesh.device().weight_dtype(table.dtype(), dtype))) {}
+        table_(mesh, table.slice(0, words()),
+               {detail::member_name(name, "weight"), table.shape(), 0, {words()}}, dtype,
+               mesh.device().weight_dtype(table.dtype(), dtype)) {}
 
   Range words() const { return detail::at(shares_, mesh_.tp().rank()); }
   Index vocabulary() const { return shares_.back().stop; }
 
-  /// This rank's rows, on the device.
-  const Tensor& table() const { return table_; }
+  /// This rank's rows.
+  const Parameter& table() const { return table_; }
+  Parameters parameters() const { return {table_}; }
 
-  /// All `ids`, integers [batch, tokens] on the host -> [batch, own tokens, width]. All ranks must
-  /// call it.
-  Tensor forward(const Tensor& ids, const TokenShare& tokens) const {
-    const Tensor mine = detail::upload_ids(mesh_, ids, tokens, {0, vocabulary()}, "input_ids");
-    const Tensor rows = take_rows(mesh_.device(), table_, mine.flatten(0, 1), words().start);
+  /// All `ids`, integers [batch, tokens] on the host -> [batch, own tokens, width], which is on
+  /// `tape`. All ranks must call it.
+  Tensor forward(const Tensor& ids, const TokenShare& tokens, const Tape& tape = {}) const {
+    const Tensor mine =
+        tape.constant(detail::upload_ids(mesh_, ids, tokens, {0, vocabulary()}, "input_ids"));
+    const Tensor rows =
+        take_rows(mesh_.device(), table_.value(mine), mine.flatten(0, 1), words().start);
     return cast(mesh_.device(), detail::sum_over_tp(mesh_, rows.unflatten(0, mine.shape()), tokens),
                 dtype_);
   }
@@ -63,7 +69,7 @@ class VocabParallelEmbedding {
   Mesh<Comm> mesh_;
   DType dtype_;
   Ranges shares_;
-  Tensor table_;
+  Parameter table_;
 };
 
 /// An output projection with its words cut over tp. All ranks must call the functions that take
@@ -74,19 +80,20 @@ class VocabParallelHead {
   VocabParallelHead(const Mesh<Comm>& mesh, const Linear& whole, DType dtype = DType::f32)
       : mesh_(mesh),
         shares_(detail::vocabulary_shares(mesh, whole.out_features())),
-        layer_(upload(mesh.device(), select_outputs(whole, {words()}), dtype)) {}
+        layer_(detail::LinearShare<Comm>::outputs(mesh, whole, words(), dtype)) {}
 
   /// Tied to an embedding on the same mesh, whose memory it shares.
   VocabParallelHead(const Mesh<Comm>& mesh, const VocabParallelEmbedding<Comm>& embedding)
       : mesh_(mesh),
         shares_(detail::vocabulary_shares(mesh, embedding.vocabulary())),
-        layer_{embedding.table()} {}
+        layer_(mesh, embedding.table()) {}
 
   Range words() const { return detail::at(shares_, mesh_.tp().rank()); }
+  Parameters parameters() const { return layer_.parameters(); }
 
   /// [batch, own tokens, width] -> f32 [batch, gathered tokens, own words]
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {
-    return linear(mesh_.replica(), detail::gather_over_tp(mesh_, x, tokens), layer_, DType::f32);
+    return layer_.forward(detail::gather_over_tp(mesh_, x, tokens), DType::f32);
   }
 
   /// What `forward` returned -> f32 [batch, tokens, words] on every rank.
@@ -115,7 +122,7 @@ class VocabParallelHead {
  private:
   Mesh<Comm> mesh_;
   Ranges shares_;
-  Linear layer_;
+  detail::LinearShare<Comm> layer_;
 };
 
 }  // namespace tpkit

@@ -24,6 +24,16 @@ struct H3Inputs {
   /// S. Throws unless the inputs fit each other and the model.
   Index checked_tokens(const H3Config& config) const;
 
+  /// Views of some rows of the batch.
+  H3Inputs slice(Range rows) const {
+    H3Inputs part = *this;
+    for (Tensor* states :
+         {&part.hidden_states, &part.audio_hidden_states, &part.encoder_hidden_states}) {
+      *states = states->slice(0, rows);
+    }
+    return part;
+  }
+
   /// One clip of `tokens` tokens: an eighth text, an eighth audio and the rest video.
   static H3Inputs random(const H3Config& config, Index tokens, std::uint64_t seed) {
     detail::require(tokens >= 1, "a clip needs at least one token, got ", tokens);

@@ -1,20 +1,22 @@
 #pragma once
 
 #include <algorithm>
-#include <limits>
-#include <numeric>
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "tpkit/layers/block.hpp"
 #include "tpkit/layers/vocabulary.hpp"
 #include "tpkit/models/llama_inputs.hpp"
+#include "tpkit/models/stages.hpp"
 
 namespace tpkit {
 
 struct LlamaOptions {
   DType dtype = DType::f32;
-  Progress progress{};  ///< Counts the blocks loaded.
+  Progress progress{};      ///< Counts the blocks loaded.
+  int stages_per_rank = 1;  ///< Along pp. More than one interleaves them.
 };
 
 /// A Llama on any mesh. All ranks must call the functions that take inputs, and all get the result.
@@ -30,7 +32,9 @@ class Llama {
       : Llama(mesh, detail::WeightReader(checkpoint, config.schema()), config, options) {}
 
   const LlamaConfig& config() const { return config_; }
-  const std::vector<TransformerBlock<Comm>>& blocks() const { return blocks_; }
+  /// This rank's, by their number in the model.
+  const std::map<Index, TransformerBlock<Comm>>& blocks() const { return blocks_; }
+  Parameters parameters() const { return parameters_of(embedding_, blocks_, norm_, head_); }
 
   /// How this model divides `count` tokens.
   TokenShare token_share(Index count) const { return mesh_.tokens(count, TokenOrder::zigzag); }
@@ -38,28 +42,40 @@ class Llama {
   /// The logits, f32 [batch, tokens, vocabulary] on the device. As in transformers' forward,
   /// positions default to 0, 1, 2... whatever the mask.
   Tensor forward(const LlamaInputs& inputs, const Progress& progress = {}) const {
-    const TokenShare tokens = token_share(inputs.checked_shape(config_)[1]);
-    return head_.all_logits(own_logits(hidden(inputs, tokens, nullptr, progress), tokens), tokens);
+    const Shape shape = inputs.checked_shape(config_);
+    const TokenShare tokens = token_share(shape[1]);
+    Tensor x = hidden(inputs, tokens, nullptr, progress);
+    if (head_) x = head_->all_logits(own_logits(x, tokens), tokens);
+    return stages_.from_output(x, {shape[0], shape[1], config_.vocabulary}, DType::f32);
   }
 
   /// The mean cross entropy of each position against the next of `labels`, passing over negative
-  /// ones.
+  /// ones; zero if all are. Replicas divide the rows among them.
   float loss(const LlamaInputs& inputs, const Tensor& labels) const {
-    const Shape shape = inputs.checked_shape(config_);
-    std::vector<Index> next = detail::checked_indices(
-        labels, shape, {std::numeric_limits<Index>::min(), config_.vocabulary}, "labels");
+    return backward(inputs, labels, {.schedule = ScheduleKind::forward_only});
+  }
+
+  /// Returns the same, and adds its gradient to the `parameters`.
+  float backward(const LlamaInputs& inputs, const Tensor& labels,
+                 const BackwardOptions& options = {}) const {
+    const Shape shape = inputs.checked_shape(config_, labels);
+    std::vector<Index> next = to_values<Index>(labels);
     std::shift_left(next.begin(), next.end(), 1);
     for (Index row = 1; row <= shape[0]; ++row) detail::at(next, row * shape[1] - 1) = -1;
+    const Index counted = std::ranges::count_if(next, [](Index label) { return label >= 0; });
+    const Tensor targets = Tensor::borrow(next.data(), shape);
     const TokenShare tokens = token_share(shape[1]);
-    const Tensor losses =
-        head_.losses(own_logits(hidden(inputs, tokens), tokens), from_values(next, shape), tokens);
-    const std::vector<double> mine = to_values<double>(mesh_.device().download(losses));
-    const auto sum =
-        static_cast<float>(mesh_.tp().rank() == 0 ? std::reduce(mine.begin(), mine.end()) : 0);
-    const Tensor total =
-        all_reduce(mesh_.replica(), upload(mesh_.device(), from_values(std::vector{sum})));
-    const auto counted = std::ranges::count_if(next, [](Index label) { return label >= 0; });
-    return to_values<float>(mesh_.device().download(total))[0] / static_cast<float>(counted);
+
+    return stages_.loss(
+        shape[0], options, [&](Range pieces, Range rows, Tensor x, const Tape& tape) {
+          x = run(pieces, std::move(x), inputs.slice(rows), tokens, {tape, options.recompute});
+          if (!pieces.contains(config_.layers + 1)) return x;
+          const Tensor losses =
+              head_->losses(own_logits(x, tokens), targets.slice(0, rows), tokens);
+          // All of a tp group have these losses, and each counts those of its own tokens.
+          return sum(mesh_.device(), losses.slice(1, detail::at(tokens.tp, mesh_.tp().rank())),
+                     1 / static_cast<float>(std::max<Index>(counted, 1)));
+        });
   }
 
   /// The `count` most likely next ids, i64 [batch, count] on the host, with no stop at an end
@@ -74,11 +90,14 @@ class Llama {
                      prompt.position_ids ? prompt.position_ids : detail::unmasked_before(prompt),
                      sequences};
     std::vector<Index> positions = to_values<Index>(step.position_ids.select(1, shape[1] - 1));
-    std::vector<KvCache> caches(blocks_.size());
+    std::map<Index, KvCache> caches;
     Tensor ids = host_tensor({shape[0], count}, DType::i64);
     for (Index index = 0; index < count; ++index) {
       const TokenShare tokens = token_share(step.input_ids.size(1));
-      step.input_ids = most_likely(hidden(step, tokens, &caches), tokens);
+      Tensor x = hidden(step, tokens, &caches);
+      if (head_) x = last_logits(x, tokens);
+      step.input_ids =
+          most_likely(stages_.from_output(x, {shape[0], 1, config_.vocabulary}, DType::f32));
       host_copy(ids.slice(1, {index, index + 1}), step.input_ids);
       for (Index& position : positions) ++position;
       step.position_ids = from_values(positions, {std::ssize(positions), 1});
@@ -88,26 +107,50 @@ class Llama {
   }
 
  private:
+  /// What a pass through some pieces may need besides its inputs.
+  struct Extras {
+    Tape tape{};
+    bool recompute = false;
+    std::map<Index, KvCache>* caches = nullptr;
+    Progress progress{};
+  };
+
   Llama(const Mesh<Comm>& mesh, const detail::WeightReader& weights, const LlamaConfig& config,
         const LlamaOptions& options)
       : mesh_(mesh),
         config_(config),
-        embedding_(mesh, weights.weight(config.embedding), options.dtype),
-        norm_(mesh,
-              {.weight = weights.weight(config.prefix + "norm"), .epsilon = config.norm_epsilon}),
-        head_(config.tied ? VocabParallelHead(mesh, embedding_)
-                          : VocabParallelHead(mesh, weights.linear("lm_head"), options.dtype)) {
+        stages_(mesh, config.layers, costs(config), options.stages_per_rank) {
+    const auto embedding = [&] {
+      return VocabParallelEmbedding(mesh, weights.weight(config.embedding), options.dtype,
+                                    config.embedding);
+    };
+    if (stages_.holds_input()) embedding_ = embedding();
     for (Index index = 0; index < config.layers; ++index) {
-      blocks_.emplace_back(mesh, block_weights(weights, config.block_name(index)), options.dtype);
+      if (!stages_.holds(index + 1)) continue;
+      blocks_.try_emplace(index, mesh, block_weights(weights, config.block_name(index)),
+                          options.dtype);
       detail::report(options.progress, index + 1, config.layers);
     }
+    if (!stages_.holds_output()) return;
+    norm_.emplace(mesh, weights.norm(config.prefix + "norm", config.norm_epsilon));
+    if (config.tied) {
+      head_.emplace(mesh, embedding_ ? *embedding_ : embedding());
+    } else {
+      head_.emplace(mesh, weights.linear("lm_head"), options.dtype);
+    }
+  }
+
+  /// In products with a row of the hidden width, for each token.
+  static std::array<double, 3> costs(const LlamaConfig& config) {
+    const Index block =
+        2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.intermediate;
+    return {1, static_cast<double>(block), static_cast<double>(config.vocabulary)};
   }
 
   BlockWeights block_weights(const detail::WeightReader& weights, const std::string& block) const {
     const auto linear = [&](const char* name) { return weights.linear(block + name); };
     const auto norm = [&](const char* name) {
-      return NormParameters{.weight = weights.weight(block + name),
-                            .epsilon = config_.norm_epsilon};
+      return weights.norm(block + name, config_.norm_epsilon);
     };
     return {norm("input_layernorm"),
             AttentionWeights{.q = linear("self_attn.q_proj"),
@@ -133,27 +176,39 @@ class Llama {
                          config_.rope_frequencies);
   }
 
-  /// [batch, own tokens, hidden] after the last block.
-  Tensor hidden(const LlamaInputs& inputs, const TokenShare& tokens,
-                std::vector<KvCache>* caches = nullptr, const Progress& progress = {}) const {
+  /// The embedding and the blocks among `pieces`. Returns [batch, own tokens, hidden].
+  Tensor run(Range pieces, Tensor x, const LlamaInputs& inputs, const TokenShare& tokens,
+             const Extras& extras) const {
     const AttentionInputs shared{rotation(inputs.position_ids, tokens),
                                  upload(mesh_.device(), inputs.attention_mask, DType::u8),
                                  upload(mesh_.device(), inputs.sequence_ids, DType::i32)};
-    Tensor x = embedding_.forward(inputs.input_ids, tokens);
-    for (Index index = 0; index < config_.layers; ++index) {
-      x = detail::at(blocks_, index)
-              .forward(x, tokens, shared, {}, caches ? &detail::at(*caches, index) : nullptr);
-      detail::report(progress, index + 1, config_.layers);
+    if (pieces.contains(0)) x = embedding_->forward(inputs.input_ids, tokens, extras.tape);
+    for (const auto& [index, block] : blocks_) {
+      if (!pieces.contains(index + 1)) continue;
+      KvCache* cache = extras.caches ? &(*extras.caches)[index] : nullptr;
+      x = detail::maybe_recompute(extras.recompute, mesh_.device(), {x},
+                                  [layer = &block, tokens, shared, cache](const Tensors& in) {
+                                    return layer->forward(in[0], tokens, shared, {}, cache);
+                                  });
+      detail::report(extras.progress, index + 1, config_.layers);
     }
     return x;
   }
 
-  Tensor own_logits(const Tensor& x, const TokenShare& tokens) const {
-    return head_.forward(norm_.forward(x), tokens);
+  /// What the last block gives, on the ranks that hold the head.
+  Tensor hidden(const LlamaInputs& inputs, const TokenShare& tokens,
+                std::map<Index, KvCache>* caches, const Progress& progress = {}) const {
+    return stages_.forward([&](Range pieces, Tensor x) {
+      return run(pieces, std::move(x), inputs, tokens, {.caches = caches, .progress = progress});
+    });
   }
 
-  /// i64 [batch, 1] on the host: the best word after the last token, the lowest of equals.
-  Tensor most_likely(const Tensor& x, const TokenShare& tokens) const {
+  Tensor own_logits(const Tensor& x, const TokenShare& tokens) const {
+    return head_->forward(norm_->forward(x), tokens);
+  }
+
+  /// f32 [batch, 1, vocabulary], for the last token.
+  Tensor last_logits(const Tensor& x, const TokenShare& tokens) const {
     const TokenShare one = token_share(1);
     std::vector<Ranges> owners = detail::token_owners(mesh_, one);
     for (Ranges& share : owners) {
@@ -163,20 +218,26 @@ class Llama {
     const Tensor last = redistribute(
         mesh_.replica(), {x, Layout(whole).split(1, detail::token_owners(mesh_, tokens)),
                           Layout(whole).split(1, owners)});
-    const Tensor logits = mesh_.device().download(head_.all_logits(own_logits(last, one), one));
-    const Rows<const float> rows(logits.select(1, 0));
+    return head_->all_logits(own_logits(last, one), one);
+  }
+
+  /// i64 [batch, 1] on the host: each row's best word, the lowest of equals.
+  Tensor most_likely(const Tensor& logits) const {
+    const Tensor host = mesh_.device().download(logits);
+    const Rows<const float> rows(host.select(1, 0));
     std::vector<Index> best;
-    for (Index row = 0; row < x.size(0); ++row)
+    for (Index row = 0; row < host.size(0); ++row)
       best.push_back(std::max_element(rows[row], rows[row] + config_.vocabulary) - rows[row]);
-    return from_values(best, {x.size(0), 1});
+    return from_values(best, {host.size(0), 1});
   }
 
   Mesh<Comm> mesh_;
   LlamaConfig config_;
-  VocabParallelEmbedding<Comm> embedding_;
-  std::vector<TransformerBlock<Comm>> blocks_;
-  Norm<Comm> norm_;
-  VocabParallelHead<Comm> head_;
+  detail::ModelStages<Comm> stages_;
+  std::optional<VocabParallelEmbedding<Comm>> embedding_;
+  std::map<Index, TransformerBlock<Comm>> blocks_;
+  std::optional<Norm<Comm>> norm_;
+  std::optional<VocabParallelHead<Comm>> head_;
 };
 
 }  // namespace tpkit

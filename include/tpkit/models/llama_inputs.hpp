@@ -37,6 +37,22 @@ struct LlamaInputs {
     }
     return shape;
   }
+
+  /// The same, and `labels` must be as many words, or negative.
+  Shape checked_shape(const LlamaConfig& config, const Tensor& labels) const {
+    const Shape shape = checked_shape(config);
+    detail::checked_indices(labels, shape, {std::numeric_limits<Index>::min(), config.vocabulary},
+                            "labels");
+    return shape;
+  }
+
+  /// Views of some rows of the batch.
+  LlamaInputs slice(Range rows) const {
+    const auto cut = [&](const Tensor& x) {
+      return x && x.size(0) == input_ids.size(0) ? x.slice(0, rows) : x;
+    };
+    return {cut(input_ids), cut(attention_mask), cut(position_ids), cut(sequence_ids)};
+  }
 };
 
 namespace detail {

@@ -9,6 +9,7 @@
 
 #include "tpkit/core/random.hpp"
 #include "tpkit/io/read_linear.hpp"
+#include "tpkit/ops/norm.hpp"
 
 namespace tpkit {
 
@@ -54,6 +55,10 @@ class WeightReader {
     return checkpoint_.floats(name, schema_.at(name));
   }
   Tensor weight(const std::string& layer) const { return tensor(layer + ".weight"); }
+
+  NormParameters norm(const std::string& layer, float epsilon) const {
+    return {.weight = weight(layer), .epsilon = epsilon, .name = layer};
+  }
 
   Linear linear(const std::string& layer) const {
     Linear linear = read_linear(checkpoint_, layer, schema_.at(layer + ".weight"));

@@ -3,8 +3,7 @@
 #include <cmath>
 #include <optional>
 
-#include "tpkit/core/rows.hpp"
-#include "tpkit/ops/math.hpp"
+#include "tpkit/ops/loss.hpp"
 #include "tpkit/partition/heads.hpp"
 
 namespace tpkit {
@@ -44,9 +43,10 @@ void require_mask(const D& device, const Tensor& table, DType dtype, Index batch
           Shape{batch, positions});
 }
 
+/// Checks the arguments, and fills in all but the results.
 template <Device D>
-PartialAttention attend(const D& device, const Tensor& q, const Tensor& k, const Tensor& v,
-                        const AttentionOptions& options, DType dtype) {
+AttentionProblem attention_problem(const D& device, const Tensor& q, const Tensor& k,
+                                   const Tensor& v, const AttentionOptions& options) {
   AttentionProblem problem{{},
                            {},
                            attention_input(device, q, "q"),
@@ -72,8 +72,6 @@ PartialAttention attend(const D& device, const Tensor& q, const Tensor& k, const
   require_mask(device, mask.sequence_ids, DType::i32, shape[0],
                std::max(mask.key_offset + keys, mask.query_offset + shape[1]), "the sequence ids");
 
-  problem.out = device.empty(shape, dtype);
-  problem.log_sum_exp = device.empty(shape.spliced(-1, 1, {}), DType::f32);
   if (shape[2] > 0) {
     const HeadShare heads = options.heads ? *options.heads : all_heads(shape[2], kv_heads);
     require(heads.query.size() == shape[2] && heads.kv().size() == kv_heads, "the heads ",
@@ -82,10 +80,60 @@ PartialAttention attend(const D& device, const Tensor& q, const Tensor& k, const
     problem.scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(shape[3])));
     problem.heads_per_kv = heads.heads_per_kv;
     problem.first_in_group = heads.first_in_group();
-    device.attention(problem);
   }
-  return {problem.out.reshape(q.shape()),
-          problem.log_sum_exp.reshape(q.shape().spliced(-1, 1, {}))};
+  return problem;
+}
+
+/// What the backward of attention needs to know about each query. All have a batch.
+struct QueryGradients {
+  Tensor d_out;
+  Tensor delta;
+  Tensor log_sum_exp;
+
+  /// `d` holds the gradients of `result`'s two members, and `dtype` is q's.
+  template <Device D>
+  static QueryGradients of(const D& device, const PartialAttention& result, const Tensors& d,
+                           DType dtype) {
+    const auto batched = [&](const Tensor& x) { return d[0].dims() == 3 ? x.with_batch() : x; };
+    const Tensor along = sum_each_row(device, result.out, {.factors = d[0]});
+    return {batched(cast(device, d[0], dtype)),
+            batched(scaled_difference(device, along.shape(), along, d[1], 1)),
+            batched(result.log_sum_exp)};
+  }
+
+  /// Adds what comes of `problem`, whose queries are `rows` of these, to the three gradients.
+  template <Device D>
+  void add_to(const Tensors& d_qkv, const D& device, AttentionProblem problem, Range rows) const {
+    if (problem.q.empty() || problem.k.empty()) return;
+    const auto batched = [](const Tensor& x) { return x.dims() == 3 ? x.with_batch() : x; };
+    problem.log_sum_exp = contiguous(device, log_sum_exp.slice(1, rows));
+    device.attention_gradient({problem, d_out.slice(1, rows),
+                               contiguous(device, delta.slice(1, rows)), batched(d_qkv[0]),
+                               batched(d_qkv[1]), batched(d_qkv[2])});
+  }
+};
+
+template <Device D>
+PartialAttention attend(const D& device, const Tensor& q, const Tensor& k, const Tensor& v,
+                        const AttentionOptions& options, DType dtype) {
+  const AttentionProblem inputs = attention_problem(device, q, k, v, options);
+  const Shape& shape = inputs.q.shape();
+  AttentionProblem problem = inputs;
+  problem.out = device.empty(shape, dtype);
+  problem.log_sum_exp = device.empty(shape.spliced(-1, 1, {}), DType::f32);
+  if (shape[2] > 0) device.attention(problem);
+
+  const PartialAttention result{problem.out, problem.log_sum_exp};
+  const auto backward = [=](const Tensors& d) {
+    const Tensors d_qkv{zeros(device, inputs.q.shape()), zeros(device, inputs.k.shape()),
+                        zeros(device, inputs.v.shape())};
+    QueryGradients::of(device, result, d, inputs.q.dtype())
+        .add_to(d_qkv, device, inputs, {0, inputs.q.size(1)});
+    return d_qkv;
+  };
+  const Tensors both =
+      record({result.out, result.log_sum_exp}, {inputs.q, inputs.k, inputs.v}, backward);
+  return {both[0].reshape(q.shape()), both[1].reshape(q.shape().spliced(-1, 1, {}))};
 }
 
 struct MergeAttention {
@@ -107,6 +155,28 @@ struct MergeAttention {
       out[row][i] = (a[row][i] * a_weight + b[row][i] * b_weight) / total;
     });
     lanes.for_each(1, [&](Index) { out_log[row] = top + logf(total); });
+  }
+};
+
+/// The gradients of one of the two parts.
+struct MergeBackward {
+  Rows<const float> part;
+  const float* part_log;
+  Rows<const float> out;
+  const float* out_log;
+  Rows<const float> d_out;
+  const float* d_log;
+  Rows<float> d_part;
+  float* d_part_log;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const float weight =
+        part_log[row] == negative_infinity() ? 0 : expf(part_log[row] - out_log[row]);
+    const float pull =
+        lanes.sum(width, [&](Index i) { return d_out[row][i] * (part[row][i] - out[row][i]); });
+    lanes.for_each(width, [&](Index i) { d_part[row][i] = weight * d_out[row][i]; });
+    lanes.for_each(1, [&](Index) { d_part_log[row] = weight * (pull + d_log[row]); });
   }
 };
 
@@ -145,7 +215,22 @@ PartialAttention merge(const D& device, const PartialAttention& a, const Partial
                              detail::parameter_data(device, a_log, rows, "a log-sum-exp"),
                              detail::parameter_data(device, b_log, rows, "a log-sum-exp"),
                              Rows<float>(out), out_log.data<float>(), out.size(1)});
-  return {out.reshape(a.out.shape()), out_log};
+
+  const Tensors parts{a_out, a_log, b_out, b_log};
+  const Tensors both = record({out, out_log}, parts, [=](const Tensors& d) {
+    Tensors gradients;
+    for (const Tensor& part : parts) gradients.push_back(device.empty(part.shape(), DType::f32));
+    for (const std::size_t i : {0U, 2U}) {
+      device.for_rows(out.size(0), out.size(1),
+                      detail::MergeBackward{Rows<const float>(parts[i]), parts[i + 1].data<float>(),
+                                            Rows<const float>(out), out_log.data<float>(),
+                                            Rows<const float>(d[0]), d[1].data<float>(),
+                                            Rows<float>(gradients[i]),
+                                            gradients[i + 1].data<float>(), out.size(1)});
+    }
+    return gradients;
+  });
+  return {both[0].reshape(a.out.shape()), both[1]};
 }
 
 }  // namespace tpkit

@@ -28,9 +28,31 @@ struct SummariseLogits {
   }
 };
 
+struct SummariseBackward {
+  Rows<const float> logits;
+  const Index* labels;
+  Rows<const float> summaries;
+  Rows<const float> d_summaries;
+  Rows<float> d_logits;
+  Range words;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const float* in = logits[row];
+    const Index width = words.stop - words.start;
+    const float log_sum = summaries[row][0] == negative_infinity() ? 0 : summaries[row][0];
+    const float d_log_sum = d_summaries[row][0];
+    float* to = d_logits[row];
+    lanes.for_each(width, [&](Index i) { to[i] = d_log_sum * exponential(in[i] - log_sum); });
+    if (labels[row] < words.start || labels[row] >= words.stop) return;
+    lanes.for_each(1, [&](Index) { to[labels[row] - words.start] += d_summaries[row][1]; });
+  }
+};
+
+/// From all ranks' summaries of a row: its loss or, given `d_losses`, their gradient.
 struct CombineSummaries {
   Rows<const float> summaries;
   const Index* labels;
+  const float* d_losses;
   float* out;
   Index ranks;
 
@@ -38,11 +60,48 @@ struct CombineSummaries {
     const float* in = summaries[row];
     const float top = lanes.max(ranks, [&](Index r) { return in[2 * r]; });
     const float total = lanes.sum(ranks, [&](Index r) { return exponential(in[2 * r] - top); });
+    if (d_losses) {
+      const float d = labels[row] < 0 ? 0 : d_losses[row];
+      return lanes.for_each(ranks, [&](Index r) {
+        out[2 * (row * ranks + r)] = d * exponential(in[2 * r] - top) / total;
+        out[2 * (row * ranks + r) + 1] = -d;
+      });
+    }
     const float label_logit = lanes.sum(ranks, [&](Index r) { return in[2 * r + 1]; });
     lanes.for_each(
         1, [&](Index) { out[row] = labels[row] < 0 ? 0 : top - label_logit + logf(total); });
   }
 };
+
+template <Device D>
+Tensor summarise(const D& device, const Tensor& logits, const Tensor& labels, Range words) {
+  const Tensor out = device.empty({logits.size(0), 2}, DType::f32);
+  device.for_rows(
+      logits.size(0), words.size(),
+      SummariseLogits{Rows<const float>(logits), labels.data<Index>(), Rows<float>(out), words});
+  return record(out, {logits}, [=](const Tensor& d) {
+    const Tensor d_logits = device.empty(logits.shape(), DType::f32);
+    device.for_rows(
+        logits.size(0), words.size(),
+        SummariseBackward{Rows<const float>(logits), labels.data<Index>(), Rows<const float>(out),
+                          Rows<const float>(d), Rows<float>(d_logits), words});
+    return Tensors{d_logits};
+  });
+}
+
+template <Device D>
+Tensor combine(const D& device, const Tensor& summaries, const Tensor& labels) {
+  const auto run = [=](const Shape& shape, const float* d_losses) {
+    Tensor out = device.empty(shape, DType::f32);
+    const Index ranks = summaries.size(1) / 2;
+    device.for_rows(summaries.size(0), ranks,
+                    CombineSummaries{Rows<const float>(summaries), labels.data<Index>(), d_losses,
+                                     out.data<float>(), ranks});
+    return out;
+  };
+  return record(run(labels.shape(), nullptr), {summaries},
+                [=](const Tensor& d) { return Tensors{run(summaries.shape(), d.data<float>())}; });
+}
 
 }  // namespace detail
 
@@ -56,19 +115,10 @@ Tensor cross_entropy(const Comm& comm, const Tensor& logits, const Tensor& label
   const Shape shape = logits.shape().spliced(-1, 1, {});
   detail::require_shape(logits, logits.shape().with(-1, words.size()), "the logits");
   detail::require_shape(labels, shape, "the labels");
-  const Index* label_data = detail::parameter_data<Index>(device, labels, shape, "the labels");
-  const Index rows = matrix.size(0);
-  const Tensor mine = device.empty({rows, 2}, DType::f32);
-  device.for_rows(
-      rows, words.size(),
-      detail::SummariseLogits{Rows<const float>(matrix), label_data, Rows<float>(mine), words});
-  const Tensor all =
-      all_gather_along_dim(comm, mine, 1, detail::even_shares(comm, 2 * Index{comm.size()}));
-  Tensor losses = device.empty(shape, DType::f32);
-  device.for_rows(rows, comm.size(),
-                  detail::CombineSummaries{Rows<const float>(all), label_data, losses.data<float>(),
-                                           comm.size()});
-  return losses;
+  detail::parameter_data<Index>(device, labels, shape, "the labels");
+  const Tensor all = all_gather_along_dim(comm, detail::summarise(device, matrix, labels, words), 1,
+                                          detail::even_shares(comm, 2 * Index{comm.size()}));
+  return detail::combine(device, all, labels);
 }
 
 }  // namespace tpkit

@@ -1,14 +1,11 @@
 #pragma once
 
-#include "tpkit/core/rows.hpp"
-#include "tpkit/ops/math.hpp"
+#include "tpkit/ops/activation.hpp"
 
 // Like all operations, these take tensors on `device` with any strides, compute in f32 and return
-// a new contiguous tensor. None communicates.
+// a new contiguous tensor, which is on a tape if an input is. None communicates.
 
 namespace tpkit {
-
-enum class Activation : std::uint8_t { silu, gelu, gelu_tanh, relu };
 
 /// One vector per token, chosen from a table: how modulation reaches the rows of a segment.
 struct TaggedRows {
@@ -44,6 +41,15 @@ struct TagLookup {
   }
 };
 
+/// The gradient of the table of `rows`, from f32 terms [..., tokens, width]. Absent if they are.
+template <Device D>
+Tensor sum_by_tag(const D& device, const Tensor& terms, const TaggedRows& rows) {
+  if (!terms) return terms;
+  const Index tags = rows.table.size(0);
+  return sum_rows_into(device, terms, {rows.tags.data<Index>(), rows.tags.count(), {0, tags}},
+                       tags);
+}
+
 template <class To, class From>
 struct Affine {
   Rows<const From> x;
@@ -64,7 +70,7 @@ struct Affine {
   }
 };
 
-/// x * scale + bias in `dtype`. Both are f32 [width], and optional.
+/// x * scale + bias in `dtype`. Both are f32 [width], and optional. `scale` gets no gradient.
 template <Device D>
 Tensor affine(const D& device, const Tensor& x, const Tensor& scale, const Tensor& bias,
               DType dtype) {
@@ -85,40 +91,13 @@ Tensor affine(const D& device, const Tensor& x, const Tensor& scale, const Tenso
     if (x.dtype() == dtype) return run(narrow, narrow);
     x.dtype() == DType::f32 ? run(narrow, 0.F) : run(0.F, narrow);
   });
-  return out.reshape(x.shape());
+
+  const auto backward = [device, scale, to_bias = needs_gradient(bias)](const Tensor& d) {
+    return Tensors{affine(device, d, scale, {}, DType::f32),
+                   to_bias ? sum_of_rows(device, d) : Tensor{}};
+  };
+  return record(out, {matrix, bias}, backward).reshape(x.shape());
 }
-
-template <class T>
-struct Activate {
-  Rows<const T> x;
-  Rows<const T> up;
-  Rows<T> out;
-  Activation activation;
-  Index width;
-
-  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const T* in = x[row];
-    const T* factor = up.data ? up[row] : nullptr;
-    T* to = out[row];
-    const auto apply = [&](auto function) {
-      if (factor) {
-        lanes.for_each(width, [&](Index i) { to[i] = T(function(in[i]) * factor[i]); });
-      } else {
-        lanes.for_each(width, [&](Index i) { to[i] = T(function(in[i])); });
-      }
-    };
-    if (activation == Activation::gelu) {
-      apply([](float z) { return z / 2 * (1 + erff(z * 0.70710678F)); });
-    } else if (activation == Activation::relu) {
-      apply([](float z) { return z < 0 ? 0 : z; });
-    } else {  // Both are z times the sigmoid of an odd polynomial, since 1 + tanh(u) = 2
-              // sigmoid(2u).
-      const float linear = activation == Activation::silu ? 1 : 1.59576912F;
-      const float cubic = activation == Activation::silu ? 0 : 0.07135482F;
-      apply([=](float z) { return z * sigmoid(z * (linear + cubic * z * z)); });
-    }
-  }
-};
 
 template <class T>
 struct AddResidual {
@@ -140,27 +119,34 @@ struct AddResidual {
   }
 };
 
+template <class T>
+struct GateBackward {
+  Rows<const float> d_out;
+  Rows<const T> update;
+  TagLookup gates;
+  Rows<float> d_update;
+  Rows<float> for_gate;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const float* d = d_out[row];
+    const T* b = update[row];
+    const float* gate = gates[row];
+    float* to_update = d_update[row];
+    float* to_gate = for_gate[row];
+    lanes.for_each(width, [&](Index i) {
+      to_update[i] = d[i] * gate[i];
+      to_gate[i] = d[i] * b[i];
+    });
+  }
+};
+
 }  // namespace detail
 
 /// `x` in another of f32, bf16 and f16; `x` itself if it has that type.
 template <Device D>
 Tensor cast(const D& device, const Tensor& x, DType dtype) {
   return detail::affine(device, x, {}, {}, dtype);
-}
-
-/// activation(x), times `up` if that is given, which makes SwiGLU and its kin.
-template <Device D>
-Tensor activate(const D& device, const Tensor& x, Activation activation, const Tensor& up = {}) {
-  if (up) detail::require_shape(up, x.shape(), "a gated activation's second input");
-  const Tensor matrix = detail::as_matrix(device, x);
-  const Tensor factors = up ? detail::as_matrix(device, up) : up;
-  const Tensor out = device.empty(matrix.shape(), x.dtype());
-  dispatch(x.dtype(), [&]<class T>(T) {
-    device.for_rows(out.size(0), out.size(1),
-                    detail::Activate<T>{Rows<const T>(matrix), Rows<const T>(factors), Rows<T>(out),
-                                        activation, out.size(1)});
-  });
-  return out.reshape(x.shape());
 }
 
 /// x + update, or x + gate * update. Both are [..., tokens, width].
@@ -170,13 +156,26 @@ Tensor add(const D& device, const Tensor& x, const Tensor& update, const TaggedR
   const Tensor a = detail::as_matrix(device, x);
   const Tensor b = detail::as_matrix(device, update);
   const Tensor out = device.empty(a.shape(), x.dtype());
+  const auto gates = detail::TagLookup::of(device, gate, x);
   dispatch(x.dtype(), [&]<class T>(T) {
-    device.for_rows(
-        out.size(0), out.size(1),
-        detail::AddResidual<T>{Rows<const T>(a), Rows<const T>(b),
-                               detail::TagLookup::of(device, gate, x), Rows<T>(out), out.size(1)});
+    device.for_rows(out.size(0), out.size(1),
+                    detail::AddResidual<T>{Rows<const T>(a), Rows<const T>(b), gates, Rows<T>(out),
+                                           out.size(1)});
   });
-  return out.reshape(x.shape());
+
+  const auto backward = [device, gate, gates, gated = gate ? b : Tensor{}](const Tensor& d) {
+    if (!gate) return Tensors{d, d, {}};
+    const Tensor d_update = device.empty(d.shape(), DType::f32);
+    const Tensor for_gate = device.empty(d.shape(), DType::f32);
+    dispatch(gated.dtype(), [&]<class T>(T) {
+      device.for_rows(
+          d.size(0), d.size(1),
+          detail::GateBackward<T>{Rows<const float>(d), Rows<const T>(gated), gates,
+                                  Rows<float>(d_update), Rows<float>(for_gate), d.size(1)});
+    });
+    return Tensors{d, d_update, detail::sum_by_tag(device, for_gate, gate)};
+  };
+  return record(out, {a, b, gate.table}, backward).reshape(x.shape());
 }
 
 }  // namespace tpkit

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "tpkit/core/rows.hpp"
+#include "tpkit/ops/sums.hpp"
 #include "tpkit/partition/ranges.hpp"
 
 namespace tpkit {
@@ -13,16 +13,13 @@ template <class T>
 struct TakeRows {
   Rows<const T> x;
   Rows<T> out;
-  const Index* indices;
-  Index count;
-  Range held;
+  RowTargets sources;
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const Index index = indices[row % count];
     T* to = out[row];
-    if (held.start <= index && index < held.stop) {
-      const T* in = x[row / count * (held.stop - held.start) + index - held.start];
+    if (const Index source = sources(row); source >= 0) {
+      const T* in = x[source];
       lanes.for_each(width, [&](Index i) { to[i] = in[i]; });
     } else {
       lanes.for_each(width, [&](Index i) { to[i] = T(0.F); });
@@ -38,19 +35,22 @@ template <Device D>
 Tensor take_rows(const D& device, const Tensor& x, const Tensor& indices, Index first = 0) {
   detail::require_dims(indices, 1, "the row indices", "[n]");
   const Tensor matrix = detail::as_matrix(device, x);
-  Tensor out = device.empty(x.shape().with(-2, indices.size(0)), x.dtype());
+  const detail::RowTargets sources{
+      detail::parameter_data<Index>(device, indices, indices.shape(), "the row indices"),
+      indices.size(0),
+      {first, first + x.size(-2)},
+      true};
+  const Tensor out = device.empty(x.shape().with(-2, indices.size(0)), x.dtype());
   const Tensor rows = out.flatten(0, -2);
   dispatch(x.dtype(), [&]<class T>(T) {
-    device.for_rows(rows.size(0), rows.size(1),
-                    detail::TakeRows<T>{Rows<const T>(matrix),
-                                        Rows<T>(rows),
-                                        detail::parameter_data<Index>(
-                                            device, indices, indices.shape(), "the row indices"),
-                                        indices.size(0),
-                                        {first, first + x.size(-2)},
-                                        rows.size(1)});
+    device.for_rows(
+        rows.size(0), rows.size(1),
+        detail::TakeRows<T>{Rows<const T>(matrix), Rows<T>(rows), sources, rows.size(1)});
   });
-  return out;
+  return record(out, {matrix, indices},
+                [device, sources, kept = indices, count = matrix.size(0)](const Tensor& d) {
+                  return Tensors{detail::sum_rows_into(device, d, sources, count), {}};
+                });
 }
 
 /// Joins tensors that differ only in the size of dimension `dim`, into a new one.
@@ -61,16 +61,20 @@ Tensor concatenate(const D& device, const std::vector<Tensor>& parts, int dim) {
   for (const Tensor& part : parts) total += part.size(dim);
   Tensor out = device.empty(parts[0].shape().with(dim, total), parts[0].dtype());
   std::vector<Transfer> transfers;
-  Index start = 0;
+  Ranges places;
   for (const Tensor& part : parts) {
     detail::require(part.shape().with(dim, total) == out.shape() && part.dtype() == out.dtype(),
                     "cannot concatenate ", parts[0].dtype(), ' ', parts[0].shape(), " and ",
                     part.dtype(), ' ', part.shape());
-    transfers.push_back({out.slice(dim, {start, start + part.size(dim)}), {part}});
-    start += part.size(dim);
+    places.push_back(Range{0, part.size(dim)}.shifted(places.empty() ? 0 : places.back().stop));
+    transfers.push_back({out.slice(dim, places.back()), {part}});
   }
   device.transfer(transfers, Reduction::sum);
-  return out;
+  return record(Tensors{out}, parts, [places, dim](const Tensors& d) {
+    Tensors gradients;
+    for (const Range place : places) gradients.push_back(d[0].slice(dim, place));
+    return gradients;
+  })[0];
 }
 
 /// The `ranges` of dimension `dim` of `x`, end to end. A view of `x` if there is at most one.

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "tpkit/comm/collectives.hpp"
 #include "tpkit/ops/elementwise.hpp"
+#include "tpkit/quant/delayed_scaling.hpp"
 #include "tpkit/quant/linear.hpp"
-#include "tpkit/quant/quantize.hpp"
 
 namespace tpkit {
 namespace detail {
@@ -26,15 +27,64 @@ Matrix product_input(const D& device, const Tensor& x, const Linear& layer, Agre
   return quantize_fp8(device, x, stored ? stored : fp8_scale(device, largest));
 }
 
+inline Matrix transposed(const Matrix& matrix) {
+  const auto* fp8 = std::get_if<Fp8View>(&matrix);
+  if (fp8) return Fp8View{fp8->codes.transpose(0, 1), fp8->scale};
+  return std::get<Tensor>(matrix).transpose(0, 1);
+}
+
+template <Device D>
+Tensor product(const D& device, const Matrix& x, const Matrix& weight, DType dtype,
+               const Tensor& bias = {}) {
+  Tensor out = device.empty({shape_of(x)[0], shape_of(weight)[0]}, dtype);
+  device.matmul(out, x, weight, bias);
+  return out;
+}
+
+/// With `fp8`, a dense layer's three products are of FP8 operands.
 template <Device D, class Agree>
-Tensor apply_linear(const D& device, const Tensor& x, const Linear& layer, DType dtype,
-                    Agree agree) {
+Tensor apply_linear(const D& device, const Tensor& x, const Linear& layer, DType dtype, Agree agree,
+                    const std::shared_ptr<const Fp8Scales>& fp8 = {}) {
   require(x.dims() >= 1 && x.size(-1) == layer.in_features(), "a linear with ", layer.in_features(),
           " inputs was given shape ", x.shape());
+  const Shape shape = x.shape().with(-1, layer.out_features());
   const Tensor rows = as_matrix(device, affine(device, x, layer.pre_quant_scale, {}, x.dtype()));
-  const Tensor out = device.empty({rows.size(0), layer.out_features()}, dtype);
-  device.matmul(out, product_input(device, rows, layer, agree), layer.weight, layer.bias);
-  return out.reshape(x.shape().with(-1, layer.out_features()));
+  const auto* dense = std::get_if<Tensor>(&layer.weight);
+  const bool training = recording_of(rows) != nullptr;
+  require(dense || !(training || needs_gradient(layer.bias)), "the quantised linear ", layer.name,
+          " has no gradient; convert the checkpoint to bf16 or f32 to train it");
+
+  const Matrix input = fp8 ? cast_delayed<E4M3>(device, rows, fp8->input, training)
+                           : product_input(device, rows, layer, agree);
+  const Tensor out = product(
+      device, input, fp8 ? cast_delayed<E4M3>(device, *dense, fp8->weight, training) : layer.weight,
+      dtype, layer.bias);
+  if (!dense) return out.reshape(shape);
+
+  const auto backward = [device, input, fp8, weight = Saved(*dense), narrow = x.dtype(),
+                         to_x = needs_gradient(rows), to_weight = needs_gradient(*dense),
+                         to_bias = needs_gradient(layer.bias)](const Tensor& d) {
+    const Matrix d_out = fp8 ? Matrix(cast_delayed<E5M2>(device, d, fp8->gradient, true))
+                             : affine(device, d, {}, {}, narrow);
+    Tensors gradients(3);
+    if (to_x) {
+      const Matrix again =
+          fp8 ? Matrix(cast_delayed<E4M3>(device, weight.get(), fp8->weight, false)) : weight.get();
+      gradients[0] = product(device, d_out, transposed(again), DType::f32);
+    }
+    if (to_weight) gradients[1] = product(device, transposed(d_out), transposed(input), DType::f32);
+    if (to_bias) gradients[2] = sum_of_rows(device, d);
+    return gradients;
+  };
+  // Fetching the weight again is a collective.
+  const bool fetches = dense->link().node && dense->link().node->reload;
+  return record(out, {rows, *dense, layer.bias}, backward, fetches ? IfUnused::run : IfUnused::skip)
+      .reshape(shape);
+}
+
+template <Communicator Comm>
+auto agree_over(const Comm& comm) {
+  return [&comm](const Tensor& local) { return all_reduce(comm, local, Reduction::max); };
 }
 
 }  // namespace detail
@@ -52,9 +102,8 @@ Tensor linear(const D& device, const Tensor& x, const Linear& layer,
 template <Communicator Comm>
 Tensor linear(const Comm& comm, const Tensor& x, const Linear& layer,
               std::optional<DType> dtype = {}) {
-  return detail::apply_linear(
-      comm.device(), x, layer, dtype.value_or(x.dtype()),
-      [&](const Tensor& local) { return all_reduce(comm, local, Reduction::max); });
+  return detail::apply_linear(comm.device(), x, layer, dtype.value_or(x.dtype()),
+                              detail::agree_over(comm));
 }
 
 }  // namespace tpkit

@@ -38,6 +38,41 @@ TPKIT_HOST_DEVICE inline float exponential(float x) {
 
 TPKIT_HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 
+/// The share of a standard normal distribution that lies below `z`, to 2e-7.
+TPKIT_HOST_DEVICE inline float normal_distribution(float z) {
+#ifdef __CUDA_ARCH__
+  return normcdff(z);
+#else
+  // Formula 26.2.17 of Abramowitz and Stegun, which unlike erff vectorises.
+  const auto bits = bit_cast<std::uint32_t>(z);
+  const float t = 1 / (1 + 0.2316419F * bit_cast<float>(bits & ~float_sign_bit));
+  const float series =
+      t *
+      (0.31938153F + t * (-0.35656378F + t * (1.78147794F + t * (-1.82125598F + t * 1.33027443F))));
+  const float tail = 0.39894228F * exponential(-z * z / 2) * series;
+  return bit_cast<float>(choose(bits >= float_sign_bit, bit_cast<std::uint32_t>(tail),
+                                bit_cast<std::uint32_t>(1 - tail)));
+#endif
+}
+
+/// sqrt(x) for x >= 0, to 2e-7 unless x is subnormal. sqrtf may set errno, so it does not
+/// vectorise.
+TPKIT_HOST_DEVICE inline float square_root(float x) {
+#ifdef __CUDA_ARCH__
+  return sqrtf(x);
+#else
+  // Newton's method for 1 / sqrt(x), from a first guess that halves the exponent.
+  const auto bits = bit_cast<std::uint32_t>(x);
+  float inverse = bit_cast<float>(0x5f375a86 - (bits >> 1));
+  inverse *= 1.5F - 0.5F * (x * inverse) * inverse;
+  inverse *= 1.5F - 0.5F * (x * inverse) * inverse;
+  const float root = x * inverse;
+  const float refined = root + 0.5F * inverse * (x - root * root);
+  return bit_cast<float>(
+      choose(bits == float_infinity_bits, bits, bit_cast<std::uint32_t>(refined)));
+#endif
+}
+
 /// 1 / sqrt(x), but zero for zero: a row of zeros normalises to zeros even with no epsilon.
 TPKIT_HOST_DEVICE inline float inverse_root(float x) { return x == 0 ? 0 : 1 / sqrtf(x); }
 

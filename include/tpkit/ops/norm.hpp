@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+
 #include "tpkit/ops/elementwise.hpp"
 
 namespace tpkit {
@@ -11,6 +13,7 @@ struct NormParameters {
   Tensor bias{};    ///< [width], optional.
   float epsilon = 1e-5F;
   NormKind kind = NormKind::rms;
+  std::string name{};  ///< Its tensors are called `name`.weight and `name`.bias. Training needs it.
 };
 
 /// x * (1 + scale) + shift, with vectors chosen per token. Either may be absent.
@@ -21,10 +24,10 @@ struct Modulation {
 
 namespace detail {
 
+/// What the forward and the backward both read.
 template <class T>
-struct Normalize {
+struct NormInputs {
   Rows<const T> x;
-  Rows<T> out;
   const float* weight;
   const float* bias;
   TagLookup shifts;
@@ -33,26 +36,82 @@ struct Normalize {
   NormKind kind;
   Index width;
 
+  struct Standardizer {
+    float mean;
+    float factor;
+
+    TPKIT_HOST_DEVICE float operator()(float value) const { return (value - mean) * factor; }
+  };
+
+  TPKIT_HOST_DEVICE float mean_of(auto lanes, auto term) const {
+    return lanes.sum(width, term) / static_cast<float>(width);
+  }
+
+  TPKIT_HOST_DEVICE Standardizer standardizer(const T* in, auto lanes) const {
+    const float mean =
+        kind == NormKind::rms ? 0 : mean_of(lanes, [&](Index i) -> float { return in[i]; });
+    const float square = mean_of(lanes, [&](Index i) { return (in[i] - mean) * (in[i] - mean); });
+    return {mean, inverse_root(square + epsilon)};
+  }
+
+  TPKIT_HOST_DEVICE float weighted(float value, Index i) const {
+    if (weight) value *= weight[i];
+    if (bias) value += bias[i];
+    return value;
+  }
+};
+
+template <class T>
+struct Normalize {
+  NormInputs<T> norm;
+  Rows<T> out;
+
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const T* in = x[row];
-    const auto count = static_cast<float>(width);
-    const float mean = kind == NormKind::rms
-                           ? 0
-                           : lanes.sum(width, [&](Index i) -> float { return in[i]; }) / count;
-    const float squares =
-        lanes.sum(width, [&](Index i) { return (in[i] - mean) * (in[i] - mean); });
-    const float factor = inverse_root(squares / count + epsilon);
-    const float* shift = shifts[row];
-    const float* scale = scales[row];
+    const T* in = norm.x[row];
+    const auto standard = norm.standardizer(in, lanes);
+    const float* shift = norm.shifts[row];
+    const float* scale = norm.scales[row];
     T* to = out[row];
-    lanes.for_each(width, [&](Index i) {
-      float value = (in[i] - mean) * factor;
-      if (weight) value *= weight[i];
-      if (bias) value += bias[i];
+    lanes.for_each(norm.width, [&](Index i) {
+      float value = norm.weighted(standard(in[i]), i);
       if (scale) value *= 1 + scale[i];
       if (shift) value += shift[i];
       to[i] = T(value);
     });
+  }
+};
+
+template <class T>
+struct NormalizeBackward {
+  NormInputs<T> norm;
+  Rows<const float> d_out;
+  Rows<float> d_x;
+  Rows<float> for_weight;  // Like the next two: optional, and each row's term of that gradient.
+  Rows<float> for_bias;
+  Rows<float> for_scale;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const T* in = norm.x[row];
+    const auto standard = norm.standardizer(in, lanes);
+    const float* d = d_out[row];
+    const float* scale = norm.scales[row];
+    const float* weight = norm.weight;
+    const auto write = [&](Rows<float> rows, auto term) {
+      if (float* to = rows.data ? rows[row] : nullptr) {
+        lanes.for_each(norm.width, [&](Index i) { to[i] = term(i); });
+      }
+    };
+    const auto before_scale = [&](Index i) { return scale ? d[i] * (1 + scale[i]) : d[i]; };
+    write(for_scale, [&](Index i) { return d[i] * norm.weighted(standard(in[i]), i); });
+    write(for_bias, before_scale);
+    write(for_weight, [&](Index i) { return before_scale(i) * standard(in[i]); });
+    write(d_x, [&](Index i) { return weight ? before_scale(i) * weight[i] : before_scale(i); });
+
+    const float* g = d_x[row];
+    const float mean =
+        norm.kind == NormKind::rms ? 0 : norm.mean_of(lanes, [&](Index i) { return g[i]; });
+    const float along = norm.mean_of(lanes, [&](Index i) { return g[i] * standard(in[i]); });
+    write(d_x, [&](Index i) { return (g[i] - mean - standard(in[i]) * along) * standard.factor; });
   }
 };
 
@@ -65,18 +124,45 @@ Tensor normalize(const D& device, const Tensor& x, const NormParameters& norm,
                  const Modulation& modulation = {}) {
   const Tensor matrix = detail::as_matrix(device, x);
   const Index width = matrix.size(1);
+  const auto inputs = [=, shifts = detail::TagLookup::of(device, modulation.shift, x),
+                       scales = detail::TagLookup::of(device, modulation.scale, x)]<class T>(T) {
+    return detail::NormInputs<T>{
+        Rows<const T>(matrix),
+        detail::parameter_data(device, norm.weight, {width}, "a norm's weight"),
+        detail::parameter_data(device, norm.bias, {width}, "a norm's bias"),
+        shifts,
+        scales,
+        norm.epsilon,
+        norm.kind,
+        width};
+  };
   const Tensor out = device.empty(matrix.shape(), x.dtype());
-  dispatch(x.dtype(), [&]<class T>(T) {
-    device.for_rows(
-        out.size(0), width,
-        detail::Normalize<T>{
-            Rows<const T>(matrix), Rows<T>(out),
-            detail::parameter_data(device, norm.weight, {width}, "a norm's weight"),
-            detail::parameter_data(device, norm.bias, {width}, "a norm's bias"),
-            detail::TagLookup::of(device, modulation.shift, x),
-            detail::TagLookup::of(device, modulation.scale, x), norm.epsilon, norm.kind, width});
+  dispatch(x.dtype(), [&]<class T>(T type) {
+    device.for_rows(out.size(0), width, detail::Normalize<T>{inputs(type), Rows<T>(out)});
   });
-  return out.reshape(x.shape());
+
+  const auto backward = [device, inputs, modulation, dtype = x.dtype(),
+                         to_weight = needs_gradient(norm.weight),
+                         to_bias = needs_gradient(norm.bias),
+                         to_scale = needs_gradient(modulation.scale.table),
+                         to_shift = needs_gradient(modulation.shift.table)](const Tensor& d) {
+    const auto room = [&](bool wanted) { return detail::empty_if(wanted, device, d.shape()); };
+    const Tensors parts{room(true), room(to_weight), room(to_bias), room(to_scale)};
+    dispatch(dtype, [&]<class T>(T type) {
+      device.for_rows(d.size(0), d.size(1),
+                      detail::NormalizeBackward<T>{inputs(type), Rows<const float>(d),
+                                                   Rows<float>(parts[0]), Rows<float>(parts[1]),
+                                                   Rows<float>(parts[2]), Rows<float>(parts[3])});
+    });
+    return Tensors{parts[0], detail::sum_of_rows(device, parts[1]),
+                   detail::sum_of_rows(device, parts[2]),
+                   detail::sum_by_tag(device, parts[3], modulation.scale),
+                   detail::sum_by_tag(device, to_shift ? d : Tensor{}, modulation.shift)};
+  };
+  return record(out,
+                {matrix, norm.weight, norm.bias, modulation.scale.table, modulation.shift.table},
+                backward)
+      .reshape(x.shape());
 }
 
 }  // namespace tpkit

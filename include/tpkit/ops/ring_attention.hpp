@@ -14,6 +14,23 @@
 namespace tpkit {
 namespace detail {
 
+/// Calls `visit(rows, options)` for each range of `keys` that a query at the positions `queries`
+/// may see: its rows among all of them, and the options for that block.
+template <class Visit>
+void for_each_visible(Range queries, const Ranges& keys, const AttentionOptions& options,
+                      Visit visit) {
+  for_each_range(keys, [&](Range range, Range rows) {
+    AttentionOptions block = options;
+    block.mask.query_offset += queries.start;
+    block.mask.key_offset += range.start;
+    const AttentionMask& mask = block.mask;
+    if (range.empty() || (mask.causal && mask.key_offset >= mask.query_offset + queries.size())) {
+      return;
+    }
+    visit(rows, block);
+  });
+}
+
 /// The attention of queries at `positions`, built up from blocks of keys.
 template <Device D>
 class AttentionAccumulator {
@@ -32,27 +49,26 @@ class AttentionAccumulator {
     require(k.size(-3) == total_length(positions), "k has shape ", k.shape(), " but ",
             total_length(positions), " positions");
     for (Run& run : runs_) {
-      // So that queries which never see a key still get a result.
-      if (!run.sum.out) run.sum = attend_run(run, k.slice(-3, {}), v.slice(-3, {}), 0);
-      for_each_range(positions, [&](Range keys, Range rows) {
-        const AttentionMask& mask = options_.mask;
-        if (keys.empty() ||
-            (mask.causal && mask.key_offset + keys.start >= mask.query_offset + run.positions.stop))
-          return;
-        run.sum = merge(device_, run.sum,
-                        attend_run(run, k.slice(-3, rows), v.slice(-3, rows), keys.start));
-      });
+      if (!run.sum.out) no_keys_ = k.slice(-3, {});
+      for_each_visible(
+          run.positions, positions, options_, [&](Range rows, const AttentionOptions& block) {
+            const PartialAttention part =
+                partial_attention(device_, run.q, k.slice(-3, rows), v.slice(-3, rows), block);
+            run.sum = run.sum.out ? merge(device_, run.sum, part) : part;
+          });
     }
   }
 
   /// After at least one `add`.
   PartialAttention result() const {
-    if (runs_.size() == 1) return runs_[0].sum;
-    std::vector<Tensor> outs;
-    std::vector<Tensor> logs;
+    Tensors outs;
+    Tensors logs;
     for (const Run& run : runs_) {
-      outs.push_back(run.sum.out);
-      logs.push_back(run.sum.log_sum_exp);
+      const PartialAttention sum =
+          run.sum.out ? run.sum : partial_attention(device_, run.q, no_keys_, no_keys_, options_);
+      if (runs_.size() == 1) return sum;
+      outs.push_back(sum.out);
+      logs.push_back(sum.log_sum_exp);
     }
     return {concatenate(device_, outs, -3), concatenate(device_, logs, -2)};
   }
@@ -64,17 +80,10 @@ class AttentionAccumulator {
     PartialAttention sum{};
   };
 
-  PartialAttention attend_run(const Run& run, const Tensor& k, const Tensor& v,
-                              Index first_key) const {
-    AttentionOptions options = options_;
-    options.mask.query_offset += run.positions.start;
-    options.mask.key_offset += first_key;
-    return partial_attention(device_, run.q, k, v, options);
-  }
-
   D device_;
   AttentionOptions options_;
   std::vector<Run> runs_;
+  Tensor no_keys_;  // For queries that never see one.
 };
 
 /// The layout of `x` along `dim` when rank r holds the positions of rank r - `turns`.
@@ -85,36 +94,88 @@ inline Layout rotated_layout(const Tensor& x, int dim, std::vector<Ranges> posit
   return Layout(x.shape().with(dim, extent)).split(dim, std::move(positions));
 }
 
+/// Calls `visit(turn, k, v, positions)` with each rank's keys and values in turn, this rank's
+/// first. The next block travels meanwhile.
+template <Communicator Comm, class Visit>
+void pass_round(const Comm& comm, Tensors kv, const std::vector<Ranges>& keys, Visit visit) {
+  const int ranks = comm.size();
+  for (int turn = 0; turn < ranks; ++turn) {
+    std::optional<Pending<Comm>> next;
+    if (turn + 1 < ranks) {
+      const Layout from = rotated_layout(kv[0], -3, keys, turn);
+      const Layout to = rotated_layout(kv[0], -3, keys, turn + 1);
+      next.emplace(comm, std::array{Move{kv[0], from, to}, Move{kv[1], from, to}}, Reduction::sum,
+                   "ring_attention");
+    }
+    visit(turn, kv[0], kv[1], at(keys, (comm.rank() + ranks - turn) % ranks));
+    if (next) kv = next->wait();
+  }
+}
+
+/// The keys go round again, and each block's gradients go home while the next is worked on.
+template <Communicator Comm>
+Tensors ring_gradients(const Comm& comm, const Tensors& qkv, const QueryGradients& outputs,
+                       const Ranges& queries, const std::vector<Ranges>& keys,
+                       const AttentionOptions& options) {
+  const auto& device = comm.device();
+  Tensors total{zeros(device, qkv[0].shape()), {}, {}};
+  std::optional<Pending<Comm>> homeward;
+  const auto collect = [&] {
+    if (!homeward) return;
+    const Tensors d = homeward->wait();
+    const std::array sums{Transfer{total[1], {total[1], d[0]}},
+                          Transfer{total[2], {total[2], d[1]}}};
+    device.transfer(sums, Reduction::sum);
+  };
+  const auto differentiate = [&](int turn, const Tensor& k, const Tensor& v, const Ranges& held) {
+    const Tensor d_k = zeros(device, k.shape());
+    const Tensor d_v = zeros(device, v.shape());
+    for_each_range(queries, [&](Range positions, Range own) {
+      for_each_visible(positions, held, options, [&](Range rows, const AttentionOptions& block) {
+        outputs.add_to({total[0].slice(-3, own), d_k.slice(-3, rows), d_v.slice(-3, rows)}, device,
+                       attention_problem(device, qkv[0].slice(-3, own), k.slice(-3, rows),
+                                         v.slice(-3, rows), block),
+                       own);
+      });
+    });
+    if (turn == 0) return void(total = {total[0], d_k, d_v});
+    collect();
+    const Layout from = rotated_layout(k, -3, keys, turn);
+    const Layout home = rotated_layout(k, -3, keys, 0);
+    homeward.emplace(comm, std::array{Move{d_k, from, home}, Move{d_v, from, home}}, Reduction::sum,
+                     "the gradient of ring_attention");
+  };
+  pass_round(comm, {qkv[1], qkv[2]}, keys, differentiate);
+  collect();
+  return total;
+}
+
 }  // namespace detail
 
 /// This rank's queries over every rank's keys. Rank r holds the queries at the positions
 /// `queries[r]` and the keys at `keys[r]`, any of which may be empty. Keys and values travel round
 /// the ring, the next block while this one is used. All ranks must call it.
 template <Communicator Comm>
-PartialAttention ring_attention(const Comm& comm, const Tensor& q, Tensor k, Tensor v,
+PartialAttention ring_attention(const Comm& comm, const Tensor& q, const Tensor& k, const Tensor& v,
                                 const std::vector<Ranges>& queries, const std::vector<Ranges>& keys,
                                 const AttentionOptions& options = {}) {
   const int ranks = comm.size();
   detail::require(std::ssize(queries) == ranks && std::ssize(keys) == ranks, queries.size(),
                   " query shares and ", keys.size(), " key shares were given for ", ranks,
                   " ranks");
-  detail::AttentionAccumulator sum(comm.device(), q, detail::at(queries, comm.rank()), options);
-  for (int turn = 0; turn < ranks; ++turn) {
-    std::optional<Pending<Comm>> next;
-    if (turn + 1 < ranks) {
-      const Layout from = detail::rotated_layout(k, -3, keys, turn);
-      const Layout to = detail::rotated_layout(k, -3, keys, turn + 1);
-      next.emplace(comm, std::array{Move{k, from, to}, Move{v, from, to}}, Reduction::sum,
-                   "ring_attention");
-    }
-    sum.add(k, v, detail::at(keys, (comm.rank() + ranks - turn) % ranks));
-    if (next) {
-      const std::vector<Tensor> arrived = next->wait();
-      k = arrived[0];
-      v = arrived[1];
-    }
-  }
-  return sum.result();
+  const Ranges& own = detail::at(queries, comm.rank());
+  detail::AttentionAccumulator sum(comm.device(), q.detached(), own, options);
+  detail::pass_round(comm, {k.detached(), v.detached()}, keys,
+                     [&](int /*turn*/, const auto&... block) { sum.add(block...); });
+
+  const PartialAttention result = sum.result();
+  const auto backward = [=](const Tensors& d) {
+    return detail::ring_gradients(comm, {q, k, v},
+                                  detail::QueryGradients::of(comm.device(), result, d, q.dtype()),
+                                  own, keys, options);
+  };
+  const Tensors both = record({result.out, result.log_sum_exp}, {q, k, v}, backward, IfUnused::run);
+  return {both[0], both[1]};
 }
 
 namespace detail {

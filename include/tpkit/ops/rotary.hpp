@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "tpkit/core/host.hpp"
-#include "tpkit/core/rows.hpp"
 #include "tpkit/ops/math.hpp"
+#include "tpkit/ops/sums.hpp"
 
 // What happens to each head of q and k before attention: an RMS norm, then a rotation.
 
@@ -57,10 +57,10 @@ struct HeadNorm {
 
 namespace detail {
 
+/// What the forward and the backward both read. A kernel's row is one head of one token.
 template <class T>
-struct NormalizeAndRotate {
+struct HeadInputs {
   Rows<const T> x;  // One row per token.
-  Rows<T> out;
   Index heads;
   Index head_dim;
   const float* gains;
@@ -72,42 +72,100 @@ struct NormalizeAndRotate {
   Index pairs;
   Index rotations;
 
-  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+  struct Head {
+    const T* in;
+    const float* gain;
+    float factor;
+    const float* cos;
+    const float* sin;
+  };
+
+  TPKIT_HOST_DEVICE Head head(Index row, auto lanes) const {
     const Index token = row / heads;
     const T* in = x[token] + row % heads * head_dim;
-    T* to = out[token] + row % heads * head_dim;
-    const float* gain = gains ? gains + row % heads * gain_stride : nullptr;
     float factor = 1;
     if (mean_square) {
       factor = inverse_root(mean_square[token] + epsilon);
-    } else if (gain) {
+    } else if (gains) {
       const float squares = lanes.sum(head_dim, [&](Index i) { return float{in[i]} * in[i]; });
       factor = inverse_root(squares / static_cast<float>(head_dim) + epsilon);
     }
-    const auto normed = [&](Index i) { return gain ? in[i] * factor * gain[i] : float{in[i]}; };
     const Index angles = pairs == 0 ? 0 : token % rotations * pairs;
+    return {in, gains ? gains + row % heads * gain_stride : nullptr, factor, cos + angles,
+            sin + angles};
+  }
+
+  /// Turns `value(i)` by the head's angles times `direction`, which is 1 or -1.
+  template <class To>
+  TPKIT_HOST_DEVICE void turn(To* to, auto value, const Head& by, float direction,
+                              auto lanes) const {
     lanes.for_each(pairs, [&](Index i) {
-      const float a = normed(i);
-      const float b = normed(i + pairs);
-      to[i] = T(a * cos[angles + i] - b * sin[angles + i]);
-      to[i + pairs] = T(b * cos[angles + i] + a * sin[angles + i]);
+      const float a = value(i);
+      const float b = value(i + pairs);
+      to[i] = To(a * by.cos[i] - b * (direction * by.sin[i]));
+      to[i + pairs] = To(b * by.cos[i] + a * (direction * by.sin[i]));
     });
     lanes.for_each(head_dim - 2 * pairs,
-                   [&](Index i) { to[2 * pairs + i] = T(normed(2 * pairs + i)); });
+                   [&](Index i) { to[2 * pairs + i] = To(value(2 * pairs + i)); });
   }
 };
 
 template <class T>
-struct SumSquares {
+struct NormalizeAndRotate {
+  HeadInputs<T> inputs;
+  Rows<T> out;  // One row per token.
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const auto head = inputs.head(row, lanes);
+    const auto normed = [&](Index i) {
+      return head.gain ? head.in[i] * head.factor * head.gain[i] : float{head.in[i]};
+    };
+    T* to = out[row / inputs.heads] + row % inputs.heads * inputs.head_dim;
+    inputs.turn(to, normed, head, 1, lanes);
+  }
+};
+
+template <class T>
+struct RotateBackward {
+  HeadInputs<T> inputs;
+  const float* d_out;
+  float* d_x;
+  float* for_gain;         // With a gain: each element's term of its gradient.
+  float* for_mean_square;  // With a mean square: each head's.
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const auto head = inputs.head(row, lanes);
+    const Index width = inputs.head_dim;
+    const float* d = d_out + row * width;
+    float* g = d_x + row * width;
+    inputs.turn(g, [&](Index i) { return d[i]; }, head, -1, lanes);
+    if (!head.gain) return;
+
+    const float factor = head.factor;
+    const float d_square = -0.5F * factor * factor * factor * lanes.sum(width, [&](Index i) {
+      return g[i] * head.gain[i] * head.in[i];
+    });
+    if (for_mean_square) lanes.for_each(1, [&](Index) { for_mean_square[row] = d_square; });
+    const float through_square = for_mean_square ? 0 : 2 * d_square / static_cast<float>(width);
+    float* to_gain = for_gain + row * width;
+    lanes.for_each(width, [&](Index i) {
+      to_gain[i] = g[i] * head.in[i] * factor;
+      g[i] = g[i] * head.gain[i] * factor + head.in[i] * through_square;
+    });
+  }
+};
+
+template <class T>
+struct ScaleEachRow {
   Rows<const T> x;
-  float* out;
-  float divisor;
+  const float* factors;
+  float scale;
+  Rows<float> out;
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const T* in = x[row];
-    const float squares = lanes.sum(width, [&](Index i) { return float{in[i]} * in[i]; });
-    lanes.for_each(1, [&](Index) { out[row] = squares / divisor; });
+    const float factor = factors[row] * scale;
+    lanes.for_each(width, [&](Index i) { out[row][i] = x[row][i] * factor; });
   }
 };
 
@@ -115,19 +173,24 @@ struct SumSquares {
 template <Device D>
 Tensor sum_squares(const D& device, const Tensor& x, Index divisor) {
   const Tensor matrix = as_matrix(device, x);
-  Tensor out = device.empty(x.shape().spliced(-1, 1, {}), DType::f32);
-  dispatch(x.dtype(), [&]<class T>(T) {
-    device.for_rows(matrix.size(0), matrix.size(1),
-                    SumSquares<T>{Rows<const T>(matrix), out.data<float>(),
-                                  static_cast<float>(divisor), matrix.size(1)});
-  });
-  return out;
+  const float scale = 1 / static_cast<float>(divisor);
+  const auto backward = [=](const Tensor& d) {
+    const Tensor d_x = device.empty(matrix.shape(), DType::f32);
+    dispatch(matrix.dtype(), [&]<class T>(T) {
+      device.for_rows(d_x.size(0), d_x.size(1),
+                      ScaleEachRow<T>{Rows<const T>(matrix), d.data<float>(), 2 * scale,
+                                      Rows<float>(d_x), d_x.size(1)});
+    });
+    return Tensors{d_x};
+  };
+  return record(sum_each_row(device, matrix, {.square = true, .scale = scale}), {matrix}, backward)
+      .reshape(x.shape().spliced(-1, 1, {}));
 }
 
 }  // namespace detail
 
 /// Normalises and rotates x [..., tokens, heads, head_dim], rounding once. With neither, returns
-/// `x`.
+/// `x`. The rotation gets no gradient.
 template <Device D>
 Tensor normalize_and_rotate(const D& device, const Tensor& x, const HeadNorm& norm,
                             const Rotation& rotation) {
@@ -147,21 +210,44 @@ Tensor normalize_and_rotate(const D& device, const Tensor& x, const HeadNorm& no
 
   const Tensor matrix = detail::as_matrix(
       device, (x.can_flatten(-2, -1) ? x : contiguous(device, x)).flatten(-2, -1));
+  const auto inputs = [=]<class T>(T) {
+    return detail::HeadInputs<T>{
+        Rows<const T>(matrix),
+        heads,
+        head_dim,
+        parameter_data(device, norm.gain, per_head ? Shape{heads, head_dim} : Shape{head_dim},
+                       "a q/k norm's gain"),
+        per_head ? head_dim : 0,
+        parameter_data(device, norm.mean_square, tokens, "a q/k norm's mean square"),
+        norm.epsilon,
+        parameter_data(device, rotation.cos, angles, "a rotation's cosines"),
+        parameter_data(device, rotation.sin, angles, "a rotation's sines"),
+        pairs,
+        angles.with(-1, 1).count()};
+  };
+  const Index rows = tokens.count() * heads;
   const Tensor out = device.empty(matrix.shape(), x.dtype());
-  dispatch(x.dtype(), [&]<class T>(T) {
-    device.for_rows(
-        tokens.count() * heads, head_dim,
-        detail::NormalizeAndRotate<T>{
-            Rows<const T>(matrix), Rows<T>(out), heads, head_dim,
-            parameter_data(device, norm.gain, per_head ? Shape{heads, head_dim} : Shape{head_dim},
-                           "a q/k norm's gain"),
-            per_head ? head_dim : 0,
-            parameter_data(device, norm.mean_square, tokens, "a q/k norm's mean square"),
-            norm.epsilon, parameter_data(device, rotation.cos, angles, "a rotation's cosines"),
-            parameter_data(device, rotation.sin, angles, "a rotation's sines"), pairs,
-            angles.with(-1, 1).count()});
+  dispatch(x.dtype(), [&]<class T>(T type) {
+    device.for_rows(rows, head_dim, detail::NormalizeAndRotate<T>{inputs(type), Rows<T>(out)});
   });
-  return out.reshape(x.shape());
+
+  const auto backward = [=](const Tensor& d) {
+    const auto data = [](const Tensor& t) { return t ? t.data<float>() : nullptr; };
+    const Tensor d_x = device.empty(d.shape(), DType::f32);
+    const Tensor for_gain =
+        detail::empty_if(!!norm.gain, device, per_head ? d.shape() : Shape{rows, head_dim});
+    const Tensor for_square =
+        detail::empty_if(norm.gain && norm.mean_square, device, {d.size(0), heads});
+    dispatch(matrix.dtype(), [&]<class T>(T type) {
+      device.for_rows(rows, head_dim,
+                      detail::RotateBackward<T>{inputs(type), data(d), data(d_x), data(for_gain),
+                                                data(for_square)});
+    });
+    return Tensors{
+        d_x, for_gain ? detail::sum_of_rows(device, for_gain).reshape(norm.gain.shape()) : for_gain,
+        for_square ? detail::sum_each_row(device, for_square).reshape(tokens) : for_square};
+  };
+  return record(out, {matrix, norm.gain, norm.mean_square}, backward).reshape(x.shape());
 }
 
 }  // namespace tpkit

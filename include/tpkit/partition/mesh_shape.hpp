@@ -1,11 +1,13 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <initializer_list>
 #include <ostream>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -21,11 +23,12 @@ struct Axis {
   friend bool operator==(const Axis&, const Axis&) = default;
 };
 
-/// Ranks arranged along named axes. The layers use "tp", "sp" and "ring"; along any other axis they
-/// are independent replicas. An axis that is not listed has size one.
+/// Ranks arranged along named axes. The layers use "tp", "sp" and "ring", and pipelines "pp". Along
+/// any other, such as "dp", ranks are replicas that take different rows of a batch; along "fsdp"
+/// they also divide the parameters. An axis that is not listed has size one.
 ///
-/// In whatever order the axes are given, neighbouring ranks differ in tp, then sp, then ring, then
-/// the others by name, so that the axis with the most traffic gets the fastest links.
+/// In whatever order the axes are given, neighbouring ranks differ in tp, then sp, ring, fsdp, the
+/// others by name and last pp, so that the axis with the most traffic gets the fastest links.
 class MeshShape {
  public:
   static constexpr int max_ranks = 1 << 20;
@@ -46,7 +49,8 @@ class MeshShape {
     }
     std::ranges::sort(axes_, {}, [](const Axis& axis) {
       const std::string_view name = axis.name;
-      return std::pair(name == "tp" ? 0 : name == "sp" ? 1 : name == "ring" ? 2 : 3, name);
+      constexpr std::array<std::string_view, 4> first{"tp", "sp", "ring", "fsdp"};
+      return std::tuple(name == "pp", std::ranges::find(first, name) - first.begin(), name);
     });
   }
 

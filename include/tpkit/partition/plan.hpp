@@ -86,6 +86,17 @@ class Plan {
     return share;
   }
 
+  /// The rows of a batch of `total` that the replica of `rank` takes.
+  Range rows(int rank, Index total) const {
+    const int replica = mesh_.size("tp") * mesh_.size("sp") * mesh_.size("ring");
+    const int stage = mesh_.ranks() / mesh_.size("pp");
+    std::vector<double> sums(detail::to_size(stage / replica));
+    for (int other = 0; other < mesh_.ranks(); ++other) {
+      detail::at(sums, other % stage / replica) += detail::at(shares_, other);
+    }
+    return detail::at(weighted_ranges(total, sums), rank % stage / replica);
+  }
+
  private:
   Index unit(Index width, Index alignment) const {
     const Index preferred = std::lcm(alignment, Index{32});

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <span>
 #include <vector>
@@ -83,6 +84,44 @@ inline Ranges weighted_ranges(Index total, std::span<const double> weights, Inde
   for (Index i = 0; i < left; ++i)
     ++counts[detail::at(shortfalls, i % std::ssize(shortfalls)).second];
   return detail::ranges_of_units(counts, unit, total);
+}
+
+/// Cuts items of the given `costs` into `parts` ranges, none empty, so that the dearest is as cheap
+/// as can be.
+inline Ranges cost_balanced_ranges(std::span<const double> costs, Index parts) {
+  const Index count = std::ssize(costs);
+  detail::require(1 <= parts && parts <= count, "cannot cut ", count, " items into ", parts,
+                  " non-empty ranges");
+  for (const double cost : costs) {
+    detail::require(std::isfinite(cost) && cost >= 0,
+                    "a cost must be finite and not negative, got ", cost);
+  }
+  struct Best {
+    double dearest = std::numeric_limits<double>::infinity();
+    double squares = 0;  // Among equals, the most even.
+    Index start = 0;     // Of the last range.
+  };
+  // best[p][n] cuts the first n items into p ranges.
+  std::vector best(detail::to_size(parts + 1), std::vector<Best>(costs.size() + 1));
+  best[0][0].dearest = 0;
+  for (Index p = 1; p <= parts; ++p) {
+    for (Index stop = p; stop <= count; ++stop) {
+      Best& chosen = detail::at(detail::at(best, p), stop);
+      double cost = 0;
+      for (Index start = stop - 1; start >= p - 1; --start) {
+        cost += detail::at(costs, start);
+        const Best& before = detail::at(detail::at(best, p - 1), start);
+        const Best option{std::max(before.dearest, cost), before.squares + cost * cost, start};
+        if (std::pair(option.dearest, option.squares) < std::pair(chosen.dearest, chosen.squares))
+          chosen = option;
+      }
+    }
+  }
+  Ranges ranges(detail::to_size(parts));
+  for (Index p = parts, stop = count; p >= 1; stop = detail::at(ranges, --p).start) {
+    detail::at(ranges, p - 1) = {detail::at(detail::at(best, p), stop).start, stop};
+  }
+  return ranges;
 }
 
 inline std::vector<Index> range_lengths(std::span<const Range> ranges) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 #include <utility>
 
 #include "tpkit/quant/matrix.hpp"
@@ -17,6 +18,7 @@ struct BasicLinear {
   GlobalScale input_scale{};
   /// With a quantised weight: leave x as it is, instead of quantising it to the weight's format.
   bool full_precision_matrix_mult = true;
+  std::string name{};  ///< Its tensors are called `name`.weight and `name`.bias. Training needs it.
 
   Index out_features() const { return detail::shape_of(weight)[0]; }
   Index in_features() const { return detail::shape_of(weight)[1]; }
@@ -26,7 +28,7 @@ struct BasicLinear {
 
   template <std::same_as<Matrix> Any>
   operator BasicLinear<Any>() const {
-    return {weight, bias, pre_quant_scale, input_scale, full_precision_matrix_mult};
+    return {weight, bias, pre_quant_scale, input_scale, full_precision_matrix_mult, name};
   }
 };
 
@@ -89,7 +91,9 @@ Linear upload(const D& device, const Linear& linear, DType activations) {
   return {detail::upload_matrix(device, linear.weight, activations),
           upload(device, linear.bias, DType::f32),
           upload(device, linear.pre_quant_scale, DType::f32),
-          detail::upload_scale(device, linear.input_scale), linear.full_precision_matrix_mult};
+          detail::upload_scale(device, linear.input_scale),
+          linear.full_precision_matrix_mult,
+          linear.name};
 }
 
 /// One of the projections that a fused linear holds, such as its keys, or else all of a linear.
@@ -106,12 +110,17 @@ class LinearPart {
   Index out_features() const { return total_length(outputs_); }
   Index in_features() const { return whole_.in_features(); }
 
-  /// The outputs `range` of this part.
-  Linear select(Range range) const {
+  const Linear& whole() const { return whole_; }
+
+  /// Where the outputs `range` of this part are in the whole.
+  Ranges places(Range range) const {
     detail::require(range.within({0, out_features()}), "the outputs ", range, " are outside the ",
                     out_features(), " of a linear");
-    return select_outputs(whole_, detail::subranges(outputs_, range));
+    return detail::subranges(outputs_, range);
   }
+
+  /// The outputs `range` of this part.
+  Linear select(Range range) const { return select_outputs(whole_, places(range)); }
 
  private:
   Linear whole_;

@@ -145,6 +145,19 @@ const float* scale_data(const D& device, const GlobalScale& scale) {
   return scale.value.data<float>();
 }
 
+/// The rows of `x`, multiplied or divided by `scale`, as FP8 codes.
+template <class Code, Device D>
+Tensor rescale(const D& device, const Tensor& x, const GlobalScale& scale, ScaleRule rule) {
+  const Tensor matrix = as_matrix(device, x);
+  Tensor codes = device.empty(matrix.shape(), dtype_of<Code>);
+  dispatch(x.dtype(), [&]<class T>(T) {
+    device.for_rows(matrix.size(0), matrix.size(1),
+                    Rescale<Code, T>{Rows<const T>(matrix), Rows<Code>(codes),
+                                     scale_data(device, scale), rule, matrix.size(1)});
+  });
+  return codes;
+}
+
 template <Device D>
 GlobalScale scale_for_range(const D& device, const Tensor& amax, float range, ScaleRule rule,
                             DType rounding) {
@@ -221,15 +234,8 @@ Nvfp4View quantize_nvfp4(const D& device, const Tensor& x, const GlobalScale& sc
 /// The rows of `x` as E4M3 codes of x / scale. Large values saturate.
 template <Device D>
 Fp8View quantize_fp8(const D& device, const Tensor& x, const GlobalScale& scale) {
-  const Tensor matrix = detail::as_matrix(device, x);
-  Fp8View view{device.empty(matrix.shape(), DType::e4m3), scale};
+  Fp8View view{detail::rescale<E4M3>(device, x, scale, ScaleRule::divides), scale};
   detail::require_valid(view);
-  dispatch(x.dtype(), [&]<class T>(T) {
-    device.for_rows(matrix.size(0), matrix.size(1),
-                    detail::Rescale<E4M3, T>{Rows<const T>(matrix), Rows<E4M3>(view.codes),
-                                             detail::scale_data(device, scale), ScaleRule::divides,
-                                             matrix.size(1)});
-  });
   return view;
 }
 
@@ -256,11 +262,14 @@ template <Device D>
 Tensor dequantize(const D& device, const Fp8View& view, DType dtype = DType::f32) {
   detail::require_valid(view);
   Tensor out = device.empty(view.codes.shape(), dtype);
-  dispatch(dtype, [&]<class T>(T) {
-    device.for_rows(out.size(0), out.size(1),
-                    detail::Rescale<T, E4M3>{Rows<const E4M3>(view.codes), Rows<T>(out),
-                                             detail::scale_data(device, view.scale),
-                                             ScaleRule::multiplies, out.size(1)});
+  const Tensor codes = detail::as_matrix(device, view.codes);
+  detail::dispatch_among<E4M3, E5M2>(codes.dtype(), [&]<class Code>(Code) {
+    dispatch(dtype, [&]<class T>(T) {
+      device.for_rows(out.size(0), out.size(1),
+                      detail::Rescale<T, Code>{Rows<const Code>(codes), Rows<T>(out),
+                                               detail::scale_data(device, view.scale),
+                                               ScaleRule::multiplies, out.size(1)});
+    });
   });
   return out;
 }

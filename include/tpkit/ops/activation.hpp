@@ -1,0 +1,119 @@
+#pragma once
+
+#include "tpkit/ops/math.hpp"
+#include "tpkit/ops/sums.hpp"
+
+namespace tpkit {
+
+enum class Activation : std::uint8_t { silu, gelu, gelu_tanh, relu };
+
+namespace detail {
+
+/// An activation's value and derivative at a point.
+struct Tangent {
+  float value;
+  float slope;
+};
+
+/// Calls `use(function)` with a function from a float to its `Tangent`, so that loops over it have
+/// no branch.
+TPKIT_HOST_DEVICE void with_activation(Activation activation, auto use) {
+  if (activation == Activation::gelu) {
+    use([](float z) {
+      const float share = normal_distribution(z);
+      return Tangent{z * share, share + z * 0.39894228F * exponential(-z * z / 2)};
+    });
+  } else if (activation == Activation::relu) {
+    use([](float z) { return Tangent{z < 0 ? 0 : z, z > 0 ? 1.F : 0.F}; });
+  } else {
+    // Both are z times the sigmoid of an odd polynomial, since 1 + tanh(u) = 2 sigmoid(2u).
+    const float linear = activation == Activation::silu ? 1 : 1.59576912F;
+    const float cubic = activation == Activation::silu ? 0 : 0.07135482F;
+    use([=](float z) {
+      const float share = sigmoid(z * (linear + cubic * z * z));
+      const float bend = z * share * (1 - share);
+      return Tangent{z * share, share + bend * linear + bend * z * z * 3 * cubic};
+    });
+  }
+}
+
+template <class T>
+struct Activate {
+  Rows<const T> x;
+  Rows<const T> up;
+  Rows<T> out;
+  Activation activation;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const T* in = x[row];
+    const T* factor = up.data ? up[row] : nullptr;
+    T* to = out[row];
+    with_activation(activation, [&](auto function) {
+      if (factor) {
+        lanes.for_each(width, [&](Index i) { to[i] = T(function(in[i]).value * factor[i]); });
+      } else {
+        lanes.for_each(width, [&](Index i) { to[i] = T(function(in[i]).value); });
+      }
+    });
+  }
+};
+
+template <class T>
+struct ActivateBackward {
+  Rows<const T> x;
+  Rows<const T> up;
+  Rows<const float> d_out;
+  Rows<float> d_x;
+  Rows<float> d_up;
+  Activation activation;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const T* in = x[row];
+    const float* d = d_out[row];
+    float* to = d_x[row];
+    with_activation(activation, [&](auto function) {
+      if (!up.data)
+        return lanes.for_each(width, [&](Index i) { to[i] = d[i] * function(in[i]).slope; });
+      const T* factor = up[row];
+      float* to_up = d_up[row];
+      lanes.for_each(width, [&](Index i) {
+        const Tangent tangent = function(in[i]);
+        to[i] = d[i] * tangent.slope * factor[i];
+        to_up[i] = d[i] * tangent.value;
+      });
+    });
+  }
+};
+
+}  // namespace detail
+
+/// activation(x), times `up` if that is given, which makes SwiGLU and its kin.
+template <Device D>
+Tensor activate(const D& device, const Tensor& x, Activation activation, const Tensor& up = {}) {
+  if (up) detail::require_shape(up, x.shape(), "a gated activation's second input");
+  const Tensor matrix = detail::as_matrix(device, x);
+  const Tensor factors = up ? detail::as_matrix(device, up) : up;
+  const Tensor out = device.empty(matrix.shape(), x.dtype());
+  dispatch(x.dtype(), [&]<class T>(T) {
+    device.for_rows(out.size(0), out.size(1),
+                    detail::Activate<T>{Rows<const T>(matrix), Rows<const T>(factors), Rows<T>(out),
+                                        activation, out.size(1)});
+  });
+
+  const auto backward = [=](const Tensor& d_out) {
+    const Tensors d{device.empty(d_out.shape(), DType::f32),
+                    detail::empty_if(static_cast<bool>(factors), device, d_out.shape())};
+    dispatch(matrix.dtype(), [&]<class T>(T) {
+      device.for_rows(d_out.size(0), d_out.size(1),
+                      detail::ActivateBackward<T>{Rows<const T>(matrix), Rows<const T>(factors),
+                                                  Rows<const float>(d_out), Rows<float>(d[0]),
+                                                  Rows<float>(d[1]), activation, d_out.size(1)});
+    });
+    return d;
+  };
+  return record(out, {matrix, factors}, backward).reshape(x.shape());
+}
+
+}  // namespace tpkit

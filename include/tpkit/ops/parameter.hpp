@@ -1,0 +1,158 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "tpkit/comm/collectives.hpp"
+#include "tpkit/comm/mesh.hpp"
+#include "tpkit/quant/delayed_scaling.hpp"
+
+namespace tpkit {
+
+/// Which part of a model's tensor a rank computes with.
+struct Placement {
+  std::string name;  ///< As in the checkpoint. Parameters of one name are parts of one tensor.
+  Shape whole;
+  int dim = 0;
+  Ranges held{};  ///< Along `dim`, laid end to end. They may differ along tp, but no other axis.
+};
+
+namespace detail {
+
+/// The rows that each member of the fsdp axis keeps of `rows`.
+inline Ranges fsdp_shares(const Plan& plan, Index rows) {
+  return weighted_ranges(rows, plan.weights("fsdp"));
+}
+
+struct ParameterState {
+  Placement placement;
+  Shape shape;     ///< Of the value.
+  DType dtype;     ///< Of the value, once it is being trained.
+  bool of_linear;  ///< Whether it is a matrix that could be multiplied in FP8.
+  Tensor stored;   ///< This rank's rows of the value.
+  Tensor gradient{};
+  Index open_uses = 0;               ///< On tapes that have yet to pass them backward.
+  std::function<Tensor()> gather{};  ///< Under fsdp, gets the value.
+  /// A trainer's. Called when `open_uses` falls to zero.
+  std::function<void(bool more_follow)> on_gradient{};
+  std::shared_ptr<const Fp8Scales> fp8{};
+};
+
+}  // namespace detail
+
+/// A rank's part of a weight that can be trained. On a mesh with an fsdp axis the rank keeps only
+/// some rows of that part, and gathers the rest for each use. A cheap handle; a default-constructed
+/// one is absent, and its value is too.
+class Parameter {
+ public:
+  Parameter() = default;
+
+  /// Uploads `part`, a host tensor, as `dtype`, or as `stored` until it is trained. Does not
+  /// communicate.
+  template <Communicator Comm>
+  Parameter(const Mesh<Comm>& mesh, const Tensor& part, Placement placement, DType dtype,
+            std::optional<DType> stored = {}) {
+    detail::require_shape(part, placement.whole.with(placement.dim, total_length(placement.held)),
+                          "a rank's part of a parameter");
+    placement.dim = placement.whole.resolve(placement.dim);
+    const Comm& fsdp = mesh.axis("fsdp");
+    const Ranges rows = detail::fsdp_shares(mesh.plan(), part.size(0));
+    state_ = std::make_shared<detail::ParameterState>(
+        detail::ParameterState{std::move(placement), part.shape(), dtype, false,
+                               upload(mesh.device(), part.slice(0, detail::at(rows, fsdp.rank())),
+                                      stored.value_or(dtype))});
+    if (fsdp.size() == 1) return;
+    state_->gather = [fsdp, rows, state = state_.get()] {
+      return all_gather_along_dim(fsdp, state->stored, 0, rows);
+    };
+  }
+
+  /// One that every rank uses whole, in f32. Absent if `whole` is.
+  template <Communicator Comm>
+  Parameter(const Mesh<Comm>& mesh, const Tensor& whole, std::string name) {
+    if (!whole) return;
+    *this = Parameter(mesh, whole, {std::move(name), whole.shape(), 0, {{0, whole.size(0)}}},
+                      DType::f32);
+  }
+
+  explicit operator bool() const { return state_ != nullptr; }
+  const Placement& placement() const { return state().placement; }
+  const std::string& name() const { return placement().name; }
+
+  /// The rank's part, on the device. If `activation` is on a tape then so is the result, and that
+  /// tape's backward adds to `gradient`. All ranks along fsdp must call it.
+  Tensor value(const Tensor& activation = {}) const {
+    if (!state_) return {};
+    Tensor plain = state_->gather ? state_->gather() : state_->stored;
+    const std::shared_ptr<detail::Recording> tape = detail::recording_of(activation);
+    if (!tape) return plain;
+
+    Tensor watched = detail::enter(tape, plain, true);
+    if (state_->gather) watched.link().node->reload = [self = *this] { return self.value(); };
+    ++state_->open_uses;
+    tape->steps.emplace_back(
+        [state = state_, slot = detail::GradientSlot(watched)](const detail::Recording& self) {
+          self.accumulate(state->gradient, self.arrived(slot));
+          slot.link.node->gradient = {};
+          if (--state->open_uses == 0 && state->on_gradient) state->on_gradient(self.more_follow);
+        });
+    return watched;
+  }
+
+  /// f32, shaped like the value: what this rank's backward passes have added up, with nothing from
+  /// other ranks. Absent if there were none. A `Trainer` takes it away; see `Trainer::gradients`.
+  const Tensor& gradient() const { return state().gradient; }
+  void clear_gradient() const { state().gradient = {}; }
+
+  /// For trainers.
+  detail::ParameterState& state() const {
+    detail::require(state_ != nullptr, "the parameter is absent");
+    return *state_;
+  }
+
+  friend bool operator==(const Parameter&, const Parameter&) = default;
+
+ private:
+  std::shared_ptr<detail::ParameterState> state_;
+};
+
+using Parameters = std::vector<Parameter>;
+
+namespace detail {
+
+/// The name of a layer's tensor; empty if the layer has no name.
+inline std::string member_name(const std::string& layer, std::string_view member) {
+  return layer.empty() ? layer : layer + '.' + std::string(member);
+}
+
+template <class Holder>
+void collect(Parameters& all, const Holder& holder) {
+  if constexpr (std::same_as<Holder, Parameter>) {
+    if (holder && std::ranges::find(all, holder) == all.end()) all.push_back(holder);
+  } else if constexpr (requires { holder.parameters(); }) {
+    collect(all, holder.parameters());
+  } else if constexpr (requires { holder.second; }) {
+    collect(all, holder.second);
+  } else if constexpr (requires { holder.has_value(); }) {
+    if (holder) collect(all, *holder);
+  } else {
+    for (const auto& item : holder) collect(all, item);
+  }
+}
+
+}  // namespace detail
+
+/// All the parameters, each once, of some parameters, layers, and optionals, vectors and maps of
+/// them.
+template <class... Holders>
+Parameters parameters_of(const Holders&... holders) {
+  Parameters all;
+  (detail::collect(all, holders), ...);
+  return all;
+}
+
+}  // namespace tpkit

@@ -1,0 +1,138 @@
+#pragma once
+
+#include <algorithm>
+
+#include "tpkit/core/rows.hpp"
+
+// Sums along and across rows, in an order that is the same on every run: what gradients and losses
+// are made of.
+
+namespace tpkit::detail {
+
+template <class T>
+struct RowProducts {
+  Rows<const T> x;
+  Rows<const float> factors;  // Optional.
+  bool square;
+  float scale;
+  float* out;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const T* in = x[row];
+    const float* factor = factors.data ? factors[row] : nullptr;
+    const float total = factor   ? lanes.sum(width, [&](Index i) { return in[i] * factor[i]; })
+                        : square ? lanes.sum(width, [&](Index i) { return float{in[i]} * in[i]; })
+                                 : lanes.sum(width, [&](Index i) -> float { return in[i]; });
+    lanes.for_each(1, [&](Index) { out[row] = total * scale; });
+  }
+};
+
+struct RowSum {
+  Tensor factors{};     ///< f32, shaped like x: sums x * factors.
+  bool square = false;  ///< Or else x * x.
+  float scale = 1;
+};
+
+/// f32 [...]: the sum of each row of x [..., width]. Records nothing.
+template <Device D>
+Tensor sum_each_row(const D& device, const Tensor& x, const RowSum& sum = {}) {
+  const Tensor matrix = as_matrix(device, x);
+  const Tensor factors = sum.factors ? as_matrix(device, sum.factors) : Tensor{};
+  Tensor out = device.empty(x.shape().spliced(-1, 1, {}), DType::f32);
+  dispatch(x.dtype(), [&]<class T>(T) {
+    device.for_rows(matrix.size(0), matrix.size(1),
+                    RowProducts<T>{Rows<const T>(matrix), Rows<const float>(factors), sum.square,
+                                   sum.scale, out.data<float>(), matrix.size(1)});
+  });
+  return out;
+}
+
+/// An f32 scalar: the sum of all of `x`, as a tree of short sums. Records nothing.
+template <Device D>
+Tensor sum_all(const D& device, const Tensor& x, RowSum sum = {}) {
+  constexpr Index width = 4096;
+  const Tensor flat = contiguous(device, x.detached()).reshape({x.count()});
+  if (flat.count() <= width) return sum_each_row(device, flat, sum);
+  const float scale = std::exchange(sum.scale, 1);
+  const Index rows = flat.count() / width;
+  const Tensor parts[2] = {
+      sum_each_row(device, flat.slice(0, {0, rows * width}).reshape({rows, width}), sum),
+      sum_each_row(device, flat.slice(0, {rows * width, flat.count()}).with_batch(), sum)};
+  const Tensor partial = device.empty({rows + 1}, DType::f32);
+  copy(device, partial.slice(0, {0, rows}), parts[0]);
+  copy(device, partial.slice(0, {rows, rows + 1}), parts[1]);
+  return sum_all(device, partial, {.scale = scale});
+}
+
+/// Which row of a table each row of a matrix belongs to.
+struct RowTargets {
+  const Index* indices = nullptr;  ///< Row r has index number r % `count`. None: all have 0.
+  Index count = 1;
+  Range held{0, 1};            ///< The indices that the table holds; other rows are passed over.
+  bool table_per_run = false;  ///< Whether each run of `count` rows has a table of its own.
+
+  /// Negative if there is none.
+  TPKIT_HOST_DEVICE Index operator()(Index row) const {
+    const Index index = indices ? indices[row % count] : 0;
+    if (index < held.start || index >= held.stop) return -1;
+    return (table_per_run ? row / count * (held.stop - held.start) : 0) + index - held.start;
+  }
+};
+
+/// A task adds some of the rows into its own copy of some of the table, so no two write one place.
+struct AddRows {
+  Rows<const float> x;
+  Rows<float> out;
+  RowTargets targets;
+  Index rows;
+  Index chunk;
+  Index groups;
+  Index table_rows;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index task, auto lanes) const {
+    const Index first = task / groups * chunk;
+    for (Index row = first; row < rows && row < first + chunk; ++row) {
+      const Index target = targets(row);
+      if (target < 0 || (groups > 1 && target % groups != task % groups)) continue;
+      const float* in = x[row];
+      float* to = out[task / groups * table_rows + target];
+      lanes.for_each(width, [&](Index i) { to[i] += in[i]; });
+    }
+  }
+};
+
+/// f32 [table_rows, width]: for each row of a table, the sum of its rows of f32 x [..., width].
+template <Device D>
+Tensor sum_rows_into(const D& device, const Tensor& x, const RowTargets& targets,
+                     Index table_rows) {
+  const Tensor matrix = as_matrix(device, x);
+  const Index rows = matrix.size(0);
+  const Index width = matrix.size(1);
+  // Small tables are summed in copies, and large ones are dealt out among the tasks.
+  const Index chunk = 64 * std::max<Index>(table_rows, 1);
+  const Index chunks = std::max<Index>(ceil_div(rows, chunk), 1);
+  const Index groups = std::clamp<Index>(table_rows / 16, 1, 128);
+  const Tensor copies = zeros(device, {chunks * table_rows, width});
+  device.for_rows(chunks * groups, width * std::min(rows, chunk) / groups,
+                  AddRows{Rows<const float>(matrix), Rows<float>(copies), targets, rows, chunk,
+                          groups, table_rows, width});
+  if (chunks == 1) return copies;
+  return sum_rows_into(device, copies.reshape({chunks, table_rows * width}), {}, 1)
+      .reshape({table_rows, width});
+}
+
+/// f32 [width]: the sum of all rows of f32 x [..., width]. Absent if `x` is.
+template <Device D>
+Tensor sum_of_rows(const D& device, const Tensor& x) {
+  return x ? sum_rows_into(device, x, {}, 1).select(0, 0) : x;
+}
+
+/// Room for an f32 gradient, if it is wanted.
+template <Device D>
+Tensor empty_if(bool wanted, const D& device, const Shape& shape) {
+  return wanted ? device.empty(shape, DType::f32) : Tensor{};
+}
+
+}  // namespace tpkit::detail

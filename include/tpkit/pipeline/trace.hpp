@@ -1,0 +1,96 @@
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "tpkit/pipeline/unit.hpp"
+
+namespace tpkit {
+
+/// Which unit consumes which value in a model's forward. Values are numbered, and -1 is absent.
+struct Trace {
+  /// Of a leaf or an atomic unit.
+  struct Call {
+    Unit unit;
+    std::vector<int> inputs;
+    std::vector<int> outputs;
+  };
+
+  std::vector<int> inputs{};
+  std::vector<Call> calls{};
+  std::vector<int> outputs{};
+  int values = 0;
+  /// The units that were called, each with its calls, from the first to the last.
+  std::vector<std::pair<std::string, Range>> spans{};
+  /// The units that an atomic one hides, each with that one's name.
+  std::map<std::string, std::string, std::less<>> hidden{};
+};
+
+namespace detail {
+
+inline std::string unit_names(const Trace& trace) {
+  std::vector<std::string_view> names;
+  for (const auto& [name, span] : trace.spans) names.push_back(name);
+  return printable(join(names));
+}
+
+inline void hide_children(Trace& trace, const Unit& unit, const std::string& atomic) {
+  for (const Unit& child : unit.children()) {
+    trace.hidden.emplace(child.name(), atomic);
+    hide_children(trace, child, atomic);
+  }
+}
+
+inline std::vector<int> value_ids(const Values& values, std::string_view unit) {
+  std::vector<int> ids;
+  for (const Value& value : values) {
+    require(value.tracer() != nullptr || !value, "unit ", unit,
+            " met a tensor that is no input of the model; make it one, or keep it inside a leaf");
+    ids.push_back(value.id());
+  }
+  return ids;
+}
+
+}  // namespace detail
+
+/// A dry run of `model` on an `example` microbatch, of which only the presence of each input
+/// matters. It builds nothing, computes nothing and does not communicate. Composite units are
+/// traced into, unless their names are among `atomic`.
+inline Trace trace(const Unit& model, const Tensors& example,
+                   const std::vector<std::string>& atomic = {}) {
+  Trace result;
+  std::map<std::string, std::size_t> places;
+  const detail::Tracer tracer = [&](const Unit& unit, const Values& inputs) {
+    const auto [place, is_new] = places.try_emplace(unit.name(), result.spans.size());
+    if (is_new) result.spans.emplace_back(unit.name(), Range{std::ssize(result.calls), 0});
+    Values outputs;
+    if (unit.is_leaf() || std::ranges::count(atomic, unit.name()) > 0) {
+      for (int i = 0; i < unit.options().outputs; ++i)
+        outputs.emplace_back(tracer, result.values++);
+      result.calls.push_back(
+          {unit, detail::value_ids(inputs, unit.name()), detail::value_ids(outputs, unit.name())});
+      detail::hide_children(result, unit, unit.name());
+    } else {
+      outputs = unit.run(inputs);
+    }
+    result.spans[place->second].second.stop = std::ssize(result.calls);
+    return outputs;
+  };
+
+  detail::require(!example.empty(), "a model needs an input to be traced");
+  Values inputs;
+  for (const Tensor& x : example) inputs.emplace_back(tracer, x ? result.values++ : -1);
+  result.inputs = detail::value_ids(inputs, model.name());
+  result.outputs = detail::value_ids(model.call(inputs), model.name());
+  for (const std::string& name : atomic) {
+    if (places.contains(name) || result.hidden.contains(name)) continue;
+    detail::fail("there is no unit ", detail::printable(name), " to keep atomic; the units are ",
+                 detail::unit_names(result));
+  }
+  return result;
+}
+
+}  // namespace tpkit

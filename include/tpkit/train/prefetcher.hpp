@@ -1,0 +1,107 @@
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "tpkit/ops/parameter.hpp"
+
+namespace tpkit::detail {
+
+/// A name up to its first part that is a number, as in "model.layers.3"; empty if there is none.
+inline std::string_view block_of(std::string_view name) {
+  for (std::size_t start = 0, stop = 0; start < name.size(); start = stop + 1) {
+    stop = std::min(name.find('.', start), name.size());
+    if (stop > start && name.find_first_not_of("0123456789", start) >= stop)
+      return name.substr(0, stop);
+  }
+  return {};
+}
+
+/// Under fsdp, gathers the parameters of a whole block when one is asked for, and lets go of those
+/// of the block before. Meanwhile it fetches the block that came next in the previous step.
+template <Communicator Comm>
+class Prefetcher {
+ public:
+  Prefetcher(const Mesh<Comm>& mesh, const Parameters& parameters) : mesh_(mesh) {
+    if (mesh.axis("fsdp").size() == 1) return;
+    std::map<std::string_view, std::size_t> numbers;
+    for (const Parameter& parameter : parameters) {
+      const std::string_view name = parameter.name();
+      const std::string_view block = block_of(name);
+      const std::size_t number =
+          numbers
+              .try_emplace(block.empty() ? name.substr(0, name.rfind('.')) : block, numbers.size())
+              .first->second;
+      blocks_.resize(numbers.size());
+      const auto gather = [this, number, place = blocks_[number].size()] {
+        if (current_ != number) switch_to(number);
+        return values_[place];
+      };
+      blocks_[number].push_back({parameter, std::exchange(parameter.state().gather, gather)});
+    }
+  }
+
+  Prefetcher(const Prefetcher&) = delete;
+  Prefetcher& operator=(const Prefetcher&) = delete;
+
+  ~Prefetcher() {
+    for (const std::vector<Member>& block : blocks_) {
+      for (const Member& member : block) member.parameter.state().gather = member.own_gather;
+    }
+  }
+
+  /// Lets go of all that was gathered, before the weights change.
+  void release() {
+    drop_prefetch();
+    values_.clear();
+    current_.reset();
+    if (!order_.empty()) last_order_ = std::exchange(order_, {});
+  }
+
+ private:
+  struct Member {
+    Parameter parameter;
+    std::function<Tensor()> own_gather;
+  };
+
+  Pending<Comm> start(std::size_t block) const {
+    std::vector<Move> moves;
+    for (const Member& member : blocks_[block]) {
+      const ParameterState& state = member.parameter.state();
+      moves.push_back({state.stored,
+                       Layout(state.shape).split(0, fsdp_shares(mesh_.plan(), state.shape[0])),
+                       Layout(state.shape)});
+    }
+    return {mesh_.axis("fsdp"), moves, Reduction::sum,
+            "the gather of " + blocks_[block][0].parameter.name()};
+  }
+
+  void drop_prefetch() {
+    if (ahead_) std::exchange(ahead_, {})->wait();
+  }
+
+  void switch_to(std::size_t block) {
+    values_.clear();
+    const std::size_t place = order_.size();
+    const bool foreseen = place < last_order_.size() && last_order_[place] == block;
+    if (!foreseen) drop_prefetch();
+    values_ = ahead_ ? std::exchange(ahead_, {})->wait() : start(block).wait();
+    current_ = block;
+    order_.push_back(block);
+    if (foreseen && place + 1 < last_order_.size()) ahead_.emplace(start(last_order_[place + 1]));
+  }
+
+  Mesh<Comm> mesh_;
+  std::vector<std::vector<Member>> blocks_;
+  std::optional<std::size_t> current_;
+  Tensors values_;
+  std::optional<Pending<Comm>> ahead_;
+  std::vector<std::size_t> order_;
+  std::vector<std::size_t> last_order_;
+};
+
+}  // namespace tpkit::detail

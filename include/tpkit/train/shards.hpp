@@ -1,0 +1,220 @@
+#pragma once
+
+#include <algorithm>
+#include <deque>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "tpkit/ops/elementwise.hpp"
+#include "tpkit/train/census.hpp"
+
+// While it is trained, a tensor has three layouts, and all traffic is a move between two of them:
+//
+//   used    what each rank computes with: cut over tp, and the same on all replicas;
+//   stored  what it keeps between uses: the same, or under fsdp some rows of that;
+//   owned   the one place of each element's f32 master and moments.
+//
+// Gradients go from used to owned, which sums them over every rank that shares an element. Updated
+// weights go from owned to stored, and under fsdp from stored to used when they are needed.
+
+namespace tpkit::detail {
+
+inline bool same_layout(const Layout& a, const Layout& b) {
+  std::vector<Index> numbers[2];
+  a.describe([&](Index number) { numbers[0].push_back(number); });
+  b.describe([&](Index number) { numbers[1].push_back(number); });
+  return numbers[0] == numbers[1];
+}
+
+/// One of a model's tensors, as one rank takes part in training it.
+struct Shard {
+  struct Part {
+    Parameter parameter;  ///< Absent if another pipeline rank has it.
+    DType dtype;
+    Layout used;
+    Layout stored;
+    Index bytes;  ///< Of the largest gradient that any rank has.
+    bool used_as_owned;
+    bool stored_as_owned;
+  };
+
+  std::string name;
+  Shape whole;
+  bool of_linear;
+  /// Whether several pipeline ranks use it. Its layouts are then over the world, else over a stage.
+  bool spans_stages;
+  int home;                    ///< The pp coordinate of its owners.
+  int dim;                     ///< Along which they are cut over tp,
+  std::vector<Ranges> owners;  ///< and how.
+  Layout owned;
+  std::vector<Part> parts{};  ///< None if this rank has nothing to do with it.
+
+  // f32, under `owned`.
+  Tensor master{};
+  Tensor first_moment{};
+  Tensor second_moment{};
+  Tensor gradient{};  ///< Absent until one arrives.
+};
+
+/// Every tensor of a model, by name, in the same order on all ranks.
+template <Communicator Comm>
+class Shards {
+ public:
+  /// All ranks must call it.
+  Shards(const Mesh<Comm>& mesh, const Parameters& parameters) : mesh_(mesh) {
+    for (const auto& [name, tensor] : take_census(mesh, parameters)) add(name, tensor);
+  }
+
+  const Mesh<Comm>& mesh() const { return mesh_; }
+  std::deque<Shard>::iterator begin() { return shards_.begin(); }
+  std::deque<Shard>::iterator end() { return shards_.end(); }
+
+  /// This rank's part of the host tensor `whole`, in f32 on the device.
+  Tensor own_part(const Shard& shard, const Tensor& whole) const {
+    const int rank = (shard.spans_stages ? mesh_.world() : mesh_.stage()).rank();
+    const bool at_home = mesh_.pp().rank() == shard.home;
+    if (!at_home) return mesh_.device().empty(nothing(shard.whole, shard.dim), DType::f32);
+    Tensor part = select_rows(whole, shard.owned.share(rank, 0));
+    if (shard.dim > 0) {
+      part = select_rows(part.transpose(0, shard.dim), shard.owned.share(rank, shard.dim))
+                 .transpose(0, shard.dim);
+    }
+    return upload(mesh_.device(), part, DType::f32);
+  }
+
+  /// The reverse: a host tensor on rank 0, and an empty one on the others. All must call it.
+  Tensor whole(const Shard& shard, const Tensor& own) const {
+    Ranges rows(to_size(mesh_.world().size()));
+    rows[0] = {0, shard.whole[0]};
+    const Move move{own, owned_layout(shard, true), Layout(shard.whole).split(0, rows)};
+    return mesh_.device().download(redistribute(mesh_.world(), move, Reduction::sum, shard.name));
+  }
+
+  /// Sends the masters to where they are stored. All ranks must call it.
+  void publish(Index bucket_bytes) {
+    for (const bool spans_stages : {false, true}) {
+      std::vector<Move> moves;
+      std::vector<const Shard::Part*> targets;
+      Index bytes = 0;
+      const auto flush = [&] {
+        if (moves.empty()) return;
+        const Tensors values =
+            Pending(spans_stages ? mesh_.world() : mesh_.stage(), std::exchange(moves, {}),
+                    Reduction::sum, "the update of the weights")
+                .wait();
+        for (std::size_t i = 0; i < values.size(); ++i) {
+          if (targets[i]->parameter) targets[i]->parameter.state().stored = values[i];
+        }
+        targets.clear();
+        bytes = 0;
+      };
+      for (const Shard& shard : shards_) {
+        if (shard.spans_stages != spans_stages) continue;
+        for (const Shard::Part& part : shard.parts) {
+          const Tensor value = cast(mesh_.device(), shard.master, part.dtype);
+          if (part.stored_as_owned) {
+            if (part.parameter) part.parameter.state().stored = value;
+            continue;
+          }
+          moves.push_back({value, shard.owned, part.stored});
+          targets.push_back(&part);
+          if ((bytes += part.bytes) >= bucket_bytes) flush();
+        }
+      }
+      flush();
+    }
+  }
+
+ private:
+  /// Which of the `count` rows of its part a rank has.
+  using RowChoice = std::function<Range(int rank, Index count)>;
+
+  static Shape nothing(const Shape& whole, int dim) { return whole.with(0, 0).with(dim, 0); }
+
+  /// The layout in which the ranks at `pp` hold some rows of `held`, and the others nothing.
+  Layout layout(const Shape& whole, int dim, const std::vector<Ranges>& held, int pp,
+                bool over_world, const RowChoice& choose) const {
+    const MeshShape& shape = mesh_.plan().mesh();
+    const int stage = mesh_.stage().size();
+    std::vector<Ranges> rows;
+    std::vector<Ranges> columns;
+    for (int rank = over_world ? 0 : pp * stage;
+         rank < (over_world ? shape.ranks() : (pp + 1) * stage); ++rank) {
+      const Ranges part = rank / stage == pp ? at(held, shape.coordinate(rank, "tp")) : Ranges{};
+      const Ranges all_rows = dim == 0 || rank / stage != pp ? part : Ranges{{0, whole[0]}};
+      rows.push_back(subranges(all_rows, choose(rank, total_length(all_rows))));
+      columns.push_back(subranges(part, {0, total_length(part)}));
+    }
+    Layout by_rows = Layout(whole).split(0, std::move(rows));
+    return dim == 0 ? by_rows : std::move(by_rows).split(dim, std::move(columns));
+  }
+
+  Range stored_rows(int rank, Index count) const {
+    return at(weighted_ranges(count, fsdp_weights_), mesh_.plan().mesh().coordinate(rank, "fsdp"));
+  }
+
+  /// A rank owns some of the rows that it stores, so that an update has little way to go.
+  Layout owned_layout(const Shard& shard, bool over_world) const {
+    const MeshShape& shape = mesh_.plan().mesh();
+    const int inner = shape.size("sp") * shape.size("ring");
+    const int copies = mesh_.stage().size() / shape.size("tp") / shape.size("fsdp");
+    return layout(shard.whole, shard.dim, shard.owners, shard.home, over_world,
+                  [&](int rank, Index count) {
+                    const int place = rank % mesh_.stage().size() / shape.size("tp");
+                    const int copy = place % inner + place / (inner * shape.size("fsdp")) * inner;
+                    const Range stored = stored_rows(rank, count);
+                    return at(balanced_ranges(stored.size(), copies, EmptyShares::allow), copy)
+                        .shifted(stored.start);
+                  });
+  }
+
+  /// Each index along `first.dim` goes to one tp coordinate that uses it. What all or none use is
+  /// dealt out evenly.
+  static std::vector<Ranges> choose_owners(const TensorUses& tensor) {
+    const ParameterUse& first = tensor.uses[0];
+    const Index extent = tensor.whole[first.dim];
+    const Index members = std::ssize(first.held);
+    std::vector<Index> owner(to_size(extent));
+    for (Index index = 0; index < extent; ++index) at(owner, index) = index * members / extent;
+    for (const ParameterUse& use : tensor.uses) {
+      if (use.dim != first.dim || std::ranges::count(use.held, use.held[0]) == members) continue;
+      for (Index member = 0; member < members; ++member) {
+        for (const Index index : indices_of(at(use.held, member))) at(owner, index) = member;
+      }
+    }
+    std::vector<Ranges> owners(first.held.size());
+    for (Index index = 0; index < extent; ++index)
+      append(at(owners, at(owner, index)), {index, index + 1});
+    return owners;
+  }
+
+  void add(const std::string& name, const TensorUses& tensor) {
+    const ParameterUse& first = tensor.uses[0];
+    const bool spans = tensor.uses.back().pp != first.pp;
+    Shard& shard =
+        shards_.emplace_back(Shard{name, tensor.whole, tensor.of_linear, spans, first.pp, first.dim,
+                                   choose_owners(tensor), Layout(tensor.whole)});
+    if (!spans && first.pp != mesh_.pp().rank()) return;
+    shard.owned = owned_layout(shard, spans);
+    for (const ParameterUse& use : tensor.uses) {
+      const auto with_rows = [&](const RowChoice& choose) {
+        return layout(tensor.whole, use.dim, use.held, use.pp, spans, choose);
+      };
+      const Layout used = with_rows([](int /*rank*/, Index count) { return Range{0, count}; });
+      const Layout stored =
+          with_rows([&](int rank, Index count) { return stored_rows(rank, count); });
+      Index longest = 0;
+      for (const Ranges& held : use.held) longest = std::max(longest, total_length(held));
+      shard.parts.push_back({use.local, use.dtype, used, stored,
+                             bytes_of(tensor.whole.with(use.dim, longest), DType::f32),
+                             same_layout(used, shard.owned), same_layout(stored, shard.owned)});
+    }
+  }
+
+  Mesh<Comm> mesh_;
+  std::vector<double> fsdp_weights_ = mesh_.plan().weights("fsdp");
+  std::deque<Shard> shards_;
+};
+
+}  // namespace tpkit::detail
