@@ -33,7 +33,7 @@ endif()
 
 # Each kernel header must be usable alone.
 list(TRANSFORM CUDAToolkit_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE toolkit)
-foreach(header attention for_rows packed pointwise transfer)
+foreach(header attention attention_gradient for_rows packed pointwise transfer)
   list(APPEND kernel_headers ${PROJECT_SOURCE_DIR}/include/tpkit/cuda/${header}.cuh)
 endforeach()
 tpkit_test(cuda.headers_alone ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -w ${toolkit}
@@ -71,7 +71,7 @@ endfunction()
 tpkit_add_simulated_checks(asan address,undefined ON)
 tpkit_add_simulated_checks(tsan thread OFF)
 
-foreach(group attention device instructions matmul nccl pointwise simulator staged transfer)
+foreach(group attention device gradient instructions matmul nccl pointwise simulator staged transfer)
   tpkit_test(cuda.asan.${group} tpkit_simulated_checks_asan ${group}/)
 endforeach()
 tpkit_test(cuda.asan.blackwell env TPKIT_SIMULATED_SM=100
@@ -79,6 +79,7 @@ tpkit_test(cuda.asan.blackwell env TPKIT_SIMULATED_SM=100
 tpkit_test(cuda.asan.timings tpkit_simulated_checks_asan --time)
 tpkit_test(cuda.tsan.kernels tpkit_simulated_checks_tsan attention/ pointwise/
   matmul/dequantize transfer/cut transfer/sums)
+tpkit_test(cuda.tsan.gradient tpkit_simulated_checks_tsan gradient/)
 tpkit_test(cuda.tsan.ranks tpkit_simulated_checks_tsan nccl/ staged/)
 
 # The command, on simulated GPUs.

@@ -1,2 +1,11 @@
 // Instantiates the tensor-core kernels alone, so that the assembler can be told to refuse spills.
+#include "tpkit/cuda/attention_gradient_tensor_core.cuh"
 #include "tpkit/cuda/attention_tensor_core.cuh"
+
+namespace tpkit::cuda::detail {
+
+template void gradient_on_tensor_cores<Side::queries>(const AttentionGradientProblem&,
+                                                      cudaStream_t);
+template void gradient_on_tensor_cores<Side::keys>(const AttentionGradientProblem&, cudaStream_t);
+
+}  // namespace tpkit::cuda::detail

@@ -47,8 +47,18 @@ class Visibility {
     return !causal_ || past > keys_ ? keys_ : past < 0 ? 0 : past;
   }
 
+  /// No query before this one sees `key`. It may lie outside the queries.
+  __device__ Index first_query(Index key) const {
+    return causal_ ? key_offset_ + key - query_offset_ : 0;
+  }
+
   /// Whether keys below the limit can be hidden too.
   __device__ bool has_gaps() const { return key_mask_.data || sequence_ids_.data; }
+
+  /// The key mask from `key` on, or null.
+  __device__ const std::uint8_t* key_mask_from(Index batch, Index key) const {
+    return key_mask_.data ? key_mask_[batch] + key_offset_ + key : nullptr;
+  }
 
   __device__ bool masked(Index batch, Index key) const {
     return key_mask_.data && key_mask_[batch][key_offset_ + key] == 0;
@@ -105,26 +115,31 @@ struct AttentionArguments {
   __device__ Index kv_head(Index head) const { return (first_in_group + head) / heads_per_kv; }
 };
 
+inline void require_heads(const Tensor& tensor, const Shape& shape, DType dtype,
+                          std::string_view name) {
+  require_shape(tensor, shape, name);
+  require_on_gpu(tensor, name);
+  require(tensor.dtype() == dtype, name, " must be ", dtype, ", got ", tensor.dtype());
+  require(tensor.stride(3) == 1 || tensor.size(3) <= 1 || tensor.empty(), name,
+          " needs unit stride along head_dim, got strides ", tensor.strides());
+}
+
+inline void require_one_per_head(const Tensor& tensor, const Tensor& q, std::string_view name) {
+  require_shape(tensor, q.shape().spliced(3, 1, {}), name);
+  require_on_gpu(tensor, name);
+  require(tensor.dtype() == DType::f32 && tensor.contiguous(), name,
+          " must be contiguous f32, got ", tensor.dtype(), " with strides ", tensor.strides());
+}
+
 /// Kernels trust their arguments, so everything that could send one out of bounds is checked here.
-inline void require_valid(const AttentionProblem& problem) {
+inline void require_valid_inputs(const AttentionProblem& problem) {
   const auto& [out, log_sum_exp, q, k, v, mask, scale, heads_per_kv, first_in_group] = problem;
   require_dims(q, 4, "q", "[batch, queries, heads, head_dim]");
   require_dims(k, 4, "k", "[batch, keys, KV heads, head_dim]");
-  require_shape(k, {q.size(0), k.size(1), k.size(2), q.size(3)}, "k");
-  require_shape(v, k.shape(), "v");
-  require_shape(out, q.shape(), "the output of attention");
-  require_shape(log_sum_exp, q.shape().spliced(3, 1, {}), "the log-sum-exp");
-  require_on_gpu(log_sum_exp, "the log-sum-exp");
-  require(log_sum_exp.contiguous(), "the log-sum-exp must be contiguous");
-  require(k.dtype() == q.dtype() && v.dtype() == q.dtype() &&
-              (out.dtype() == q.dtype() || out.dtype() == DType::f32),
-          "q, k and v must have one type, and the output that or f32; got ", q.dtype(), ", ",
-          k.dtype(), ", ", v.dtype(), " and ", out.dtype());
-  for (const Tensor* tensor : {&out, &q, &k, &v}) {
-    require_on_gpu(*tensor, "an operand of attention");
-    require(tensor->stride(3) == 1 || tensor->size(3) <= 1 || tensor->empty(),
-            "attention needs unit stride along head_dim, got strides ", tensor->strides());
-  }
+  require_heads(q, q.shape(), q.dtype(), "q");
+  require_heads(k, {q.size(0), k.size(1), k.size(2), q.size(3)}, q.dtype(), "k");
+  require_heads(v, k.shape(), q.dtype(), "v");
+  require_one_per_head(log_sum_exp, q, "the log-sum-exp");
   if (q.empty()) return;
   require(heads_per_kv > 0 && first_in_group >= 0 &&
               first_in_group + q.size(2) <= heads_per_kv * k.size(2),
@@ -142,6 +157,12 @@ inline void require_valid(const AttentionProblem& problem) {
   require_covers(mask.key_mask, key_positions, "key_mask");
   require_covers(mask.sequence_ids, key_positions, "sequence_ids");
   require_covers(mask.sequence_ids, Range{0, q.size(1)}.shifted(mask.query_offset), "sequence_ids");
+}
+
+inline void require_valid(const AttentionProblem& problem) {
+  require_valid_inputs(problem);
+  const DType dtype = problem.out.dtype() == DType::f32 ? DType::f32 : problem.q.dtype();
+  require_heads(problem.out, problem.q.shape(), dtype, "the output of attention");
 }
 
 }  // namespace tpkit::cuda::detail

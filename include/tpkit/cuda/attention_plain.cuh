@@ -18,6 +18,47 @@ __device__ void store_output(const AttentionArguments<T>& to, Index offset, floa
   }
 }
 
+inline int plain_head_dim(const Tensor& heads) {
+  constexpr Index widest = 2048;
+  require(heads.size(3) <= widest, "head_dim is at most ", widest, " on a GPU, got ",
+          heads.size(3));
+  return static_cast<int>(heads.size(3));
+}
+
+/// Whether each head can be read 16 bytes at a time.
+inline bool in_packets(const Tensor& heads) {
+  return rows_aligned(heads, 16) && heads.size(3) * size_of(heads.dtype()) % 16 == 0;
+}
+
+template <int width, class T>
+__device__ float dot_by(const float* left, const T* right, int size) {
+  float sum = 0;
+  for (int i = 0; i < size; i += width) {
+    const auto packet = *reinterpret_cast<const Packet<T, width>*>(right + i);
+#pragma unroll
+    for (int j = 0; j < width; ++j) sum += left[i + j] * packet.elements[j];
+  }
+  return sum;
+}
+
+template <class T>
+__device__ float dot(const float* left, const T* right, int size, bool right_in_packets) {
+  return right_in_packets ? dot_by<16 / sizeof(T)>(left, right, size)
+                          : dot_by<1>(left, right, size);
+}
+
+/// A weight of zero hides its value, even a NaN.
+template <class T>
+__device__ float weighted_sum(const float* weights, const T* values, Index stride, int count) {
+  float sum = 0;
+#pragma unroll 8
+  for (int j = 0; j < count; ++j) {
+    const float value = values[j * stride];
+    sum += weights[j] == 0.0F ? 0.0F : weights[j] * value;
+  }
+  return sum;
+}
+
 /// A row's place in [batch, queries, heads].
 struct RowPlace {
   Index batch;
@@ -73,8 +114,9 @@ struct PlainAttention {
       const Index key = first + lane;
       const bool visible = key < stop && !visibility.masked(row.batch, key) &&
                            visibility.sequence_of_key(row.batch, key) == sequence;
-      const float score =
-          visible ? problem.scale * dot(q, problem.k.at(row.batch, key, kv_head)) : -INFINITY;
+      const float score = visible ? problem.scale * dot(q, problem.k.at(row.batch, key, kv_head),
+                                                        head_dim, keys_in_packets)
+                                  : -INFINITY;
       const float top = fmaxf(largest, across_lanes(score, Larger{}));
       const float origin = top == -INFINITY ? 0.0F : top;
       const float shrink = expf(largest - origin);
@@ -86,10 +128,8 @@ struct PlainAttention {
       const auto count = static_cast<int>(stop - first < warp_size ? stop - first : warp_size);
       const T* const values = problem.v.at(row.batch, first, kv_head);
       for (int i = lane; i < head_dim; i += warp_size) {
-        float sum = weighted[i] * shrink;
-#pragma unroll 8
-        for (int j = 0; j < count; ++j) sum += weights[j] * values[j * problem.v.token_stride + i];
-        weighted[i] = sum;
+        weighted[i] =
+            weighted[i] * shrink + weighted_sum(weights, values + i, problem.v.token_stride, count);
       }
     }
 
@@ -106,22 +146,6 @@ struct PlainAttention {
     }
     if (lane == 0)
       (partial ? partial[head_dim] : problem.log_sum_exp[task]) = largest + logf(total);
-  }
-
- private:
-  __device__ float dot(const float* q, const T* key) const {
-    return keys_in_packets ? dot_by<16 / sizeof(T)>(q, key) : dot_by<1>(q, key);
-  }
-
-  template <int width>
-  __device__ float dot_by(const float* q, const T* key) const {
-    float sum = 0;
-    for (int i = 0; i < head_dim; i += width) {
-      const auto packet = *reinterpret_cast<const Packet<T, width>*>(key + i);
-#pragma unroll
-      for (int j = 0; j < width; ++j) sum += q[i + j] * packet.elements[j];
-    }
-    return sum;
   }
 };
 
@@ -156,19 +180,12 @@ struct MergeSplits {
 /// `partials` has room for `splits` * (head_dim + 1) floats per row, unless `splits` is 1.
 inline void plain_attention(const AttentionProblem& problem, Index splits, float* partials,
                             cudaStream_t stream) {
-  constexpr Index widest_head = 2048;
-  const Index head_dim = problem.q.size(3);
+  const int head_dim = plain_head_dim(problem.q);
   const Index rows = problem.log_sum_exp.count();
-  require(head_dim <= widest_head, "head_dim is at most ", widest_head, " on a GPU, got ",
-          head_dim);
   dispatch(problem.q.dtype(), [&]<class T>(T) {
     using Kernel = PlainAttention<T>;
-    const Kernel kernel{AttentionArguments<T>(problem),
-                        rows,
-                        splits,
-                        splits > 1 ? partials : nullptr,
-                        static_cast<int>(head_dim),
-                        rows_aligned(problem.k, 16) && head_dim * Index{sizeof(T)} % 16 == 0};
+    const Kernel kernel{AttentionArguments<T>(problem),  rows,     splits,
+                        splits > 1 ? partials : nullptr, head_dim, in_packets(problem.k)};
     launch(kernel, ceil_div(rows * splits, Kernel::warps),
            Kernel::warps * Kernel::floats_per_warp(head_dim) * Index{sizeof(float)}, stream);
     if (splits > 1) for_rows(rows, head_dim, MergeSplits<T>{kernel}, stream);

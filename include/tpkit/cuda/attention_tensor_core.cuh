@@ -1,13 +1,10 @@
 #pragma once
 
 #include "tpkit/cuda/attention_arguments.cuh"
-#include "tpkit/cuda/shared_tile.cuh"
+#include "tpkit/cuda/tile_products.cuh"
 
 // Flash attention on mma.sync. A block keeps 128 queries of one head in shared memory and streams
 // the keys past them; V arrives while Q K^T is computed, and the next K while P V is.
-//
-// An accumulator `float[4]` is a lane's part of a 16x8 piece: element e is in row
-// lane / 4 + 8 (e / 2) and column 2 (lane % 4) + e % 2, so four neighbouring lanes share a row.
 
 namespace tpkit::cuda::detail {
 
@@ -17,6 +14,8 @@ struct RunningSoftmax {
   float weighted[head_dim / 8][4] = {};
   float largest[2] = {-INFINITY, -INFINITY};
   float total[2] = {};  ///< Over this lane's columns only, until `store`.
+
+  __device__ auto& operator[](int piece) { return weighted[piece]; }
 
   /// Turns `scores` into weights, and rescales the past to their new maximum.
   template <int pieces>
@@ -119,13 +118,16 @@ struct TensorCoreAttention {
     const KeyTile k(ptx::shared_address() + QueryTile::bytes);
     const KeyTile v(ptx::shared_address() + QueryTile::bytes + KeyTile::bytes);
     const Index kv_head = problem.kv_head(head);
+    // Masked keys become zeros: they may hold NaN, which no weight would hide.
     const auto fetch = [&](const KeyTile& tile, const Heads<const T>& from, int key) {
-      tile.template load_async<threads>(from.at(batch, key, kv_head), from.token_stride,
-                                        key_stop - key);
+      const std::uint8_t* const mask = problem.visibility.key_mask_from(batch, key);
+      tile.template load_async<threads>(
+          from.at(batch, key, kv_head), from.token_stride,
+          [&](int row) { return row < key_stop - key && (!mask || mask[row] != 0); });
     };
     if (key_stop > 0) {
       q.template load_async<threads>(problem.q.at(batch, first_query, head), problem.q.token_stride,
-                                     queries - first_query);
+                                     [&](int row) { return row < queries - first_query; });
       fetch(k, problem.k, 0);
     }
 
@@ -139,7 +141,7 @@ struct TensorCoreAttention {
       ptx::sync_block();  // K is here, and every warp is done with the last V.
       fetch(v, problem.v, key);
       Scores scores = {};
-      if (has_work) multiply_keys(scores, q, k);
+      if (has_work) multiply_by_rows<T>(scores, q, k);
 
       ptx::wait_for_copies();
       ptx::sync_block();  // V is here, and every warp is done with K.
@@ -148,9 +150,9 @@ struct TensorCoreAttention {
       if (partly_hidden) hide(scores, visible);
 #pragma unroll
       for (int strip = 0; strip < strips; ++strip) {
-        results[strip].admit(scores[strip], problem.scale * 1.44269504F);
+        results[strip].admit(scores[strip], problem.scale * log2_e);
       }
-      multiply_values(results, scores, v);
+      multiply_by_columns<T>(results, scores, v);
     }
 #pragma unroll
     for (int strip = 0; strip < strips; ++strip) {
@@ -212,83 +214,23 @@ struct TensorCoreAttention {
       }
     }
   }
-
-  __device__ static void multiply_keys(Scores& scores, const QueryTile& q, const KeyTile& k) {
-#pragma unroll
-    for (int depth = 0; depth < head_dim / 16; ++depth) {
-      std::uint32_t a[strips][4];
-#pragma unroll
-      for (int strip = 0; strip < strips; ++strip) {
-        q.template load<Operand::a>(a[strip], warp_in_block() * strips + strip, depth);
-      }
-#pragma unroll
-      for (int square = 0; square < tile_keys / 16; ++square) {
-        std::uint32_t b[4];
-        k.template load<Operand::b>(b, square, depth);
-#pragma unroll
-        for (int strip = 0; strip < strips; ++strip) {
-          ptx::mma<T>(scores[strip][2 * square], a[strip], b[0], b[1]);
-          ptx::mma<T>(scores[strip][2 * square + 1], a[strip], b[2], b[3]);
-        }
-      }
-    }
-  }
-
-  /// Two neighbouring accumulators, rounded in pairs, are an A operand: P never leaves registers.
-  __device__ static void multiply_values(Results& results, const Scores& weights,
-                                         const KeyTile& v) {
-#pragma unroll
-    for (int depth = 0; depth < tile_keys / 16; ++depth) {
-      std::uint32_t a[strips][4];
-#pragma unroll
-      for (int strip = 0; strip < strips; ++strip) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int e = i % 2 * 2;
-          const auto& piece = weights[strip][2 * depth + i / 2];
-          a[strip][i] = ptx::pack<T>(piece[e], piece[e + 1]);
-        }
-      }
-#pragma unroll
-      for (int square = 0; square < head_dim / 16; ++square) {
-        std::uint32_t b[4];
-        v.template load<Operand::b_transposed>(b, depth, square);
-#pragma unroll
-        for (int strip = 0; strip < strips; ++strip) {
-          ptx::mma<T>(results[strip].weighted[2 * square], a[strip], b[0], b[1]);
-          ptx::mma<T>(results[strip].weighted[2 * square + 1], a[strip], b[2], b[3]);
-        }
-      }
-    }
-  }
 };
-
-template <class T, int head_dim>
-void launch_on_tensor_cores(const AttentionProblem& problem, cudaStream_t stream) {
-  using Kernel = TensorCoreAttention<T, head_dim>;
-  const Tensor& q = problem.q;
-  launch(Kernel{AttentionArguments<T>(problem)},
-         q.size(0) * q.size(2) * ceil_div(q.size(1), Kernel::tile_queries), Kernel::shared_bytes,
-         stream);
-}
 
 /// The kernel takes the maximum before it scales, hence the positive scale.
 inline bool fits_tensor_cores(const AttentionProblem& problem) {
   constexpr Index most_tokens = Index{1} << 30;
-  const Index head_dim = problem.q.size(3);
-  return problem.q.size(1) <= most_tokens && problem.k.size(1) <= most_tokens &&
-         problem.q.dtype() != DType::f32 && (head_dim == 32 || head_dim == 64 || head_dim == 128) &&
-         problem.scale > 0 && rows_aligned(problem.q, 16) && rows_aligned(problem.k, 16) &&
-         rows_aligned(problem.v, 16) && rows_aligned(problem.out, 2 * size_of(problem.out.dtype()));
+  return inputs_fit_tensor_cores(problem) && problem.q.size(1) <= most_tokens &&
+         problem.k.size(1) <= most_tokens && problem.scale > 0 &&
+         rows_aligned(problem.out, 2 * size_of(problem.out.dtype()));
 }
 
 inline void attention_on_tensor_cores(const AttentionProblem& problem, cudaStream_t stream) {
-  dispatch_among<BFloat16, Float16>(problem.q.dtype(), [&]<class T>(T) {
-    switch (problem.q.size(3)) {
-      case 32: return launch_on_tensor_cores<T, 32>(problem, stream);
-      case 64: return launch_on_tensor_cores<T, 64>(problem, stream);
-      default: return launch_on_tensor_cores<T, 128>(problem, stream);
-    }
+  const Tensor& q = problem.q;
+  dispatch_tensor_cores(q, [&]<class T, int head_dim>(T, HeadDim<head_dim>) {
+    using Kernel = TensorCoreAttention<T, head_dim>;
+    launch(Kernel{AttentionArguments<T>(problem)},
+           q.size(0) * q.size(2) * ceil_div(q.size(1), Kernel::tile_queries), Kernel::shared_bytes,
+           stream);
   });
 }
 

@@ -6,6 +6,7 @@
 
 #include "tpkit/cuda/attention.cuh"
 #include "tpkit/cuda/attention_backend.hpp"
+#include "tpkit/cuda/attention_gradient.cuh"
 #include "tpkit/cuda/for_rows.cuh"
 #include "tpkit/cuda/matmul.cuh"
 #include "tpkit/cuda/transfer.cuh"
@@ -75,7 +76,7 @@ class Device {
     return result;
   }
 
-  /// cuBLASLt multiplies operands of one type.
+  /// Operands of two types would be widened to f32 on every call.
   static DType weight_dtype(DType /*stored*/, DType activations) { return activations; }
 
   void transfer(std::span<const Transfer> transfers, Reduction reduction) const {
@@ -108,6 +109,11 @@ class Device {
     if (backend && backend(problem, stream(), allocate)) return;
     const Tensor workspace = empty({attention_workspace_size(problem)});
     cuda::attention(problem, stream(), workspace.data<float>());
+  }
+
+  void attention_gradient(const AttentionGradientProblem& problem) const {
+    const detail::UsingGpu current(gpu());
+    cuda::attention_gradient(problem, stream());
   }
 
  private:

@@ -17,6 +17,7 @@ struct NoDevice {
   void for_rows(Index, Index, const auto&) const;
   void matmul(const auto&...) const;
   void attention(const auto&) const;
+  void attention_gradient(const auto&) const;
 };
 
 static_assert(tpkit::Device<NoDevice>);

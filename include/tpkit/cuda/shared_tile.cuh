@@ -21,21 +21,20 @@ class SharedTile {
 
   __device__ explicit SharedTile(std::uint32_t address) : address_(address) {}
 
-  /// Starts to copy the tile from global memory, with zeros from row `present_rows` on. All
-  /// `threads` of the block call it.
-  template <int threads, class T>
-  __device__ void load_async(const T* from, Index row_stride, int present_rows) const {
+  /// Starts to copy the tile from global memory, with zeros in each row that is not
+  /// `present(row)`. All `threads` of the block call it.
+  template <int threads, class T, class Present>
+  __device__ void load_async(const T* from, Index row_stride, Present present) const {
     constexpr int chunks_in_row = row_bytes / 16;
     constexpr int rows_per_pass = threads / chunks_in_row;
     static_assert(rows % rows_per_pass == 0 && rows_per_pass * row_bytes % period == 0);
     const std::uint32_t row = threadIdx.x / chunks_in_row;
     const std::uint32_t chunk = threadIdx.x % chunks_in_row;
     const std::uint32_t to = address_ + offset(row, chunk);
-    const int rows_left = present_rows - static_cast<int>(row);
     from += row * row_stride + chunk * Index{8};
 #pragma unroll
     for (std::uint32_t first = 0; first < rows; first += rows_per_pass) {
-      ptx::copy_async(to + first * row_bytes, from, static_cast<int>(first) < rows_left);
+      ptx::copy_async(to + first * row_bytes, from, present(static_cast<int>(first + row)));
       from += rows_per_pass * row_stride;
     }
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <numeric>
+
 #include "checks/harness.cuh"
 
 #ifdef TPKIT_HAS_CUDNN
@@ -25,6 +27,8 @@ struct AttentionCase {
   Index gap = 0;              ///< Unused elements before each head.
   bool float_out = false;
   float scale = 0.3F;
+
+  Range used() const { return {gap, gap + head_dim}; }
 };
 
 struct AttentionResult {
@@ -32,25 +36,20 @@ struct AttentionResult {
   Values log_sum_exp;
 };
 
-/// The definition, in float64, from host tensors.
-inline AttentionResult reference_attention(const AttentionProblem& problem) {
-  const Values q = to_values<double>(problem.q);
-  const Values k = to_values<double>(problem.k);
-  const Values v = to_values<double>(problem.v);
+/// Calls `visit(row, KV row)` for each query of each head and each key that it sees. Rows count
+/// [batch, tokens, heads] in order, and the tensors are on the host.
+template <class Visit>
+void for_each_visible_pair(const AttentionProblem& problem, Visit visit) {
   const AttentionMask& mask = problem.mask;
   const Values present = to_values<double>(mask.key_mask);
   const Values ids = to_values<double>(mask.sequence_ids);
   const Index queries = problem.q.size(1);
   const Index heads = problem.q.size(2);
-  const Index width = problem.q.size(3);
   const Index keys = problem.k.size(1);
-
-  AttentionResult result{Values(q.size()), {}};
   for (Index row = 0; row < problem.q.size(0) * queries * heads; ++row) {
     const Index batch = row / heads / queries;
     const Index position = mask.query_offset + row / heads % queries;
     const Index kv_head = (problem.first_in_group + row % heads) / problem.heads_per_kv;
-    double total = 0;
     for (Index key = 0; key < keys; ++key) {
       const Index other = mask.key_offset + key;
       const auto id = [&](Index of) { return at(ids, batch * mask.sequence_ids.size(1) + of); };
@@ -58,18 +57,49 @@ inline AttentionResult reference_attention(const AttentionProblem& problem) {
           (mask.key_mask && at(present, batch * mask.key_mask.size(1) + other) == 0)) {
         continue;
       }
-      const Index start = ((batch * keys + key) * problem.k.size(2) + kv_head) * width;
-      double score = 0;
-      for (Index i = 0; i < width; ++i) score += at(q, row * width + i) * at(k, start + i);
-      const double weight = std::exp(score * problem.scale);
-      total += weight;
-      for (Index i = 0; i < width; ++i)
-        at(result.out, row * width + i) += weight * at(v, start + i);
+      visit(row, (batch * keys + key) * problem.k.size(2) + kv_head);
     }
-    for (Index i = 0; i < width && total > 0; ++i) at(result.out, row * width + i) /= total;
-    result.log_sum_exp.push_back(std::log(total));
   }
-  return result;
+}
+
+/// The heads of a host tensor, one after another, in float64.
+struct HeadValues {
+  Values values;
+  Index width;
+
+  explicit HeadValues(const Tensor& heads)
+      : values(to_values<double>(heads)), width(heads.size(3)) {}
+
+  double dot(Index row, const HeadValues& other, Index other_row) const {
+    const double* const mine = values.data() + row * width;
+    return std::inner_product(mine, mine + width, other.values.data() + other_row * width, 0.0);
+  }
+
+  /// Adds `factor` times this tensor's `row` to the row `to_row` of `sums`.
+  void add(Index row, double factor, Values& sums, Index to_row) const {
+    const double* const from = values.data() + row * width;
+    double* const to = sums.data() + to_row * width;
+    for (Index i = 0; i < width; ++i) to[i] += factor * from[i];
+  }
+};
+
+/// The definition, in float64, from host tensors.
+inline AttentionResult reference_attention(const AttentionProblem& problem) {
+  const HeadValues q(problem.q);
+  const HeadValues k(problem.k);
+  const HeadValues v(problem.v);
+  Values out(q.values.size());
+  Values totals(out.size() / detail::to_size(q.width));
+  for_each_visible_pair(problem, [&](Index row, Index key) {
+    const double weight = std::exp(q.dot(row, k, key) * problem.scale);
+    at(totals, row) += weight;
+    v.add(key, weight, out, row);
+  });
+  for (Index i = 0; i < problem.q.count(); ++i) {
+    if (at(totals, i / q.width) > 0) at(out, i) /= at(totals, i / q.width);
+  }
+  for (double& total : totals) total = std::log(total);
+  return {out, totals};
 }
 
 inline AttentionMask mask_of(const AttentionCase& given) {
@@ -89,34 +119,48 @@ inline AttentionMask mask_of(const AttentionCase& given) {
   return mask;
 }
 
-inline void expect_attention(const cuda::Device& device, const AttentionCase& given) {
+inline void fill_with_nan(const Tensor& host) {
+  host_copy(host, from_values(Values(detail::to_size(host.count()), NAN), host.shape()));
+}
+
+/// The inputs of a case, each passed through `place`. Masked keys hold NaN.
+template <class Place>
+AttentionProblem problem_of(const AttentionCase& given, Place place) {
   const Index kv_heads = detail::ceil_div(given.first_in_group + given.heads, given.heads_per_kv);
-  const Range used{given.gap, given.gap + given.head_dim};
+  const Range used = given.used();
   const Tensor q =
       random_tensor({given.batch, given.queries, given.heads, used.stop}, given.dtype, 1);
   const Tensor k = random_tensor({given.batch, given.keys, kv_heads, used.stop}, given.dtype, 2);
   const Tensor v = random_tensor({given.batch, kv_heads, given.keys, used.stop}, given.dtype, 3);
-  const auto problem_in = [&](auto place) {
-    AttentionMask mask = mask_of(given);
-    mask.key_mask = place(mask.key_mask);
-    mask.sequence_ids = place(mask.sequence_ids);
-    return AttentionProblem{{},
-                            {},
-                            place(q).slice(3, used),
-                            place(k).slice(3, used),
-                            place(v).transpose(1, 2).slice(3, used),
-                            mask,
-                            given.scale,
-                            given.heads_per_kv,
-                            given.first_in_group};
-  };
-  const AttentionResult expected = reference_attention(problem_in(std::identity{}));
+  AttentionMask mask = mask_of(given);
+  for (Index i = 0; given.key_mask && i < given.batch * given.keys; ++i) {
+    const Index batch = i / given.keys;
+    const Index key = i % given.keys;
+    if (Rows<std::uint8_t>(mask.key_mask)[batch][given.key_offset + key] != 0) continue;
+    fill_with_nan(k.select(0, batch).select(0, key));
+    fill_with_nan(v.select(0, batch).select(1, key));
+  }
+  mask.key_mask = place(mask.key_mask);
+  mask.sequence_ids = place(mask.sequence_ids);
+  return {{},
+          {},
+          place(q).slice(3, used),
+          place(k).slice(3, used),
+          place(v).transpose(1, 2).slice(3, used),
+          mask,
+          given.scale,
+          given.heads_per_kv,
+          given.first_in_group};
+}
 
+inline void expect_attention(const cuda::Device& device, const AttentionCase& given) {
+  const AttentionResult expected = reference_attention(problem_of(given, std::identity{}));
   AttentionProblem problem =
-      problem_in([&](const Tensor& host) { return exact_copy(device, host); });
-  problem.out =
-      exact_empty(device, q.shape(), given.float_out ? DType::f32 : given.dtype).slice(3, used);
-  problem.log_sum_exp = exact_empty(device, q.shape().spliced(3, 1, {}), DType::f32);
+      problem_of(given, [&](const Tensor& host) { return exact_copy(device, host); });
+  const Shape stored = problem.q.shape().with(3, given.used().stop);
+  problem.out = exact_empty(device, stored, given.float_out ? DType::f32 : given.dtype)
+                    .slice(3, given.used());
+  problem.log_sum_exp = exact_empty(device, stored.spliced(3, 1, {}), DType::f32);
   device.attention(problem);
   const std::string what =
       concat(given.dtype, " attention of ", problem.q.shape(), " over ", given.keys, " keys");
@@ -127,11 +171,13 @@ inline void expect_attention(const cuda::Device& device, const AttentionCase& gi
 }
 
 /// Every kind of mask and layout, on the kernel that `base` selects.
-inline void expect_all_masks(const cuda::Device& device, const AttentionCase& base) {
+inline void expect_all_masks(const cuda::Device& device, const AttentionCase& base,
+                             void (*expect_case)(const cuda::Device&,
+                                                 const AttentionCase&) = expect_attention) {
   const auto with = [&](auto change) {
     AttentionCase changed = base;
     change(changed);
-    expect_attention(device, changed);
+    expect_case(device, changed);
   };
   with([](auto& c) { c.causal = true, c.query_offset = c.keys - c.queries; });
   with(

@@ -8,6 +8,7 @@
 #include <iostream>
 
 #include "checks/attention.cuh"
+#include "checks/attention_gradient.cuh"
 #include "checks/instructions.cuh"
 #include "checks/matmul.cuh"
 #include "checks/pointwise.cuh"
