@@ -18,8 +18,14 @@ inline void check(cublasStatus_t status, std::string_view call) {
   }
 }
 
-/// A row-major matrix, which cuBLASLt reads as its column-major transpose.
+/// Whether a matrix is stored column by column.
+inline bool is_transposed(const Tensor& matrix) {
+  return matrix.size(1) > 1 && matrix.stride(1) != 1;
+}
+
+/// A matrix as it is stored, row-major, which cuBLASLt reads as its column-major transpose.
 struct BlasMatrix {
+  bool transposed;  ///< Whether the matrix that is meant is the transpose of the one stored.
   void* data;
   cudaDataType type;
   Index rows;
@@ -29,14 +35,15 @@ struct BlasMatrix {
 
   /// A u8 tensor holds two FP4 codes in each byte, and needs its `scales`.
   explicit BlasMatrix(const Tensor& matrix, const Tensor& scales = {})
-      : data(matrix.address()),
+      : transposed(is_transposed(matrix)),
+        data(matrix.address()),
         type(type_of(matrix.dtype())),
-        rows(matrix.size(0)),
-        columns(matrix.size(1)),
-        stride(rows > 1 ? matrix.stride(0) : columns),
+        rows(matrix.size(transposed ? 1 : 0)),
+        columns(matrix.size(transposed ? 0 : 1)),
+        stride(rows > 1 ? matrix.stride(transposed ? 1 : 0) : columns),
         block_scales(scales.address()) {
-    require((matrix.stride(1) == 1 || columns == 1) && stride >= columns,
-            "a product needs matrices with contiguous rows, got shape ", matrix.shape(),
+    require((matrix.stride(transposed ? 0 : 1) == 1 || columns == 1) && stride >= columns,
+            "a product needs matrices with contiguous rows or columns, got shape ", matrix.shape(),
             " with strides ", matrix.strides());
     alignment_ = static_cast<Index>(reinterpret_cast<std::uintptr_t>(data)) | 256 |
                  stride * size_of(matrix.dtype());
@@ -91,7 +98,8 @@ class Blas {
       check(cublasLtMatmulDescSetAttribute(&operation, attribute, bytes, sizeof(value)),
             "cublasLtMatmulDescSetAttribute");
     };
-    set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+    set(CUBLASLT_MATMUL_DESC_TRANSA, weight.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (weight.type == CUDA_R_4F_E2M1) {
       set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3);
       set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3);
@@ -109,7 +117,10 @@ class Blas {
 
     Layouts layouts{layout_of(weight), layout_of(x), layout_of(out)};
     auto& [a, b, d] = layouts;
-    const Key key{key_of(weight), key_of(x), key_of(out), {factors != nullptr}};
+    const Key key{key_of(weight),
+                  key_of(x),
+                  key_of(out),
+                  {factors != nullptr, weight.transposed, x.transposed}};
     if (algorithms_.size() > most_remembered) algorithms_.clear();
     auto found = algorithms_.find(key);
     if (found == algorithms_.end()) {
@@ -163,8 +174,8 @@ class Blas {
     const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
         handle_.get(), &operation, &a, &b, &d, &d, &preference, 1, &best, &found);
     check(status == CUBLAS_STATUS_SUCCESS && found == 0 ? CUBLAS_STATUS_NOT_SUPPORTED : status,
-          concat("finding a way to multiply [", x.rows, ", ", x.columns, "] by [", weight.rows,
-                 ", ", weight.columns, "] in cudaDataType ", weight.type));
+          concat("finding a way to multiply matrices stored as [", x.rows, ", ", x.columns,
+                 "] and [", weight.rows, ", ", weight.columns, "] in cudaDataType ", weight.type));
     return best.algo;
   }
 

@@ -54,6 +54,9 @@ class Product {
     require(shape_of(weight)[1] == depth_, "cannot multiply ", shape_of(x), " by the transpose of ",
             shape_of(weight));
     require_shape(out, {shape_of(x)[0], shape_of(weight)[0]}, "the output of a product");
+    require(out.empty() || !is_transposed(out),
+            "the output of a product needs contiguous rows, got strides ", out.strides());
+    require(is_compute_type(out.dtype()), "a product gives f32, bf16 or f16, not ", out.dtype());
     if (bias) {
       require_on_gpu(bias, "the bias");
       require_shape(bias, {out.size(1)}, "the bias");
@@ -64,11 +67,13 @@ class Product {
   void run(NarrowFormats formats, Index tile_bytes) const {
     if (out_.empty()) return;
     if (depth_ == 0) return finish({});
-    const bool fp8 = formats.fp8 && both<Fp8View>();
+    // cuBLASLt has every pairing of FP8 types but E5M2 with itself.
+    const bool fp8 = formats.fp8 && both<Fp8View>() && !(is_e5m2(x_) && is_e5m2(weight_));
     const bool fp4 = formats.fp4 && both<Nvfp4View>();
     // cuBLASLt takes no f32 bias with a 16-bit output, and writes narrow products in 16-byte runs.
     const Index columns = fp8 || fp4 ? round_up(out_.size(1), 8) : out_.size(1);
-    const bool fits = !(fp8 || fp4) || (columns == out_.size(1) && rows_aligned(out_, 16));
+    const bool fits = fp8 || fp4 ? columns == out_.size(1) && rows_aligned(out_, 16)
+                                 : out_.dtype() == DType::f32 || out_.dtype() == operand_type();
     const bool in_place = fits && (!bias_ || out_.dtype() == DType::f32);
     const Tensor sums = in_place ? out_ : queue_.empty({out_.size(0), columns}, DType::f32);
     const Tensor factors = combined_scales();
@@ -89,6 +94,8 @@ class Product {
     return std::holds_alternative<Format>(x_) && std::holds_alternative<Format>(weight_);
   }
 
+  static bool is_e5m2(const Matrix& matrix) { return elements_of(matrix).dtype() == DType::e5m2; }
+
   cudaStream_t stream() const { return queue_.stream().get(); }
 
   Tensor combined_scales() const {
@@ -108,36 +115,46 @@ class Product {
     });
   }
 
-  /// The type of a dense operand, if there is one.
+  /// cuBLASLt multiplies operands of one type: that of the dense ones, or f32 if theirs differ.
   DType operand_type() const {
     const auto* x = std::get_if<Tensor>(&x_);
     const auto* weight = std::get_if<Tensor>(&weight_);
-    const DType narrowest = out_.dtype() == DType::f32 ? DType::bf16 : out_.dtype();
-    const DType type = x ? x->dtype() : weight ? weight->dtype() : narrowest;
-    require(is_compute_type(type) && (!weight || weight->dtype() == type) &&
-                (out_.dtype() == type || out_.dtype() == DType::f32),
-            "a product on a GPU takes operands that are both f32, bf16 or f16, and gives that or "
-            "f32; got ",
-            type, " times ", weight ? weight->dtype() : type, " into ", out_.dtype());
-    return type;
+    for (const Tensor* dense : {x, weight}) {
+      if (dense == nullptr || is_compute_type(dense->dtype())) continue;
+      fail("a dense operand of a product must be f32, bf16 or f16, got ", dense->dtype());
+    }
+    if (x && weight) return x->dtype() == weight->dtype() ? x->dtype() : DType::f32;
+    if (x || weight) return (x ? x : weight)->dtype();
+    return out_.dtype() == DType::f32 ? DType::bf16 : out_.dtype();
   }
 
-  /// The `rows` of `matrix` as a dense tensor, without its global scale.
+  static bool is_dense(const Matrix& matrix, DType type) {
+    return std::holds_alternative<Tensor>(matrix) && std::get<Tensor>(matrix).dtype() == type;
+  }
+
+  Tensor decoded(const Matrix& matrix, Range rows, DType type) const {
+    const Index columns = shape_of(matrix)[1];
+    Tensor out = queue_.empty({rows.size(), round_up(columns, 8)}, type).slice(1, {0, columns});
+    decode(out, matrix, rows.start, {}, stream());
+    return out;
+  }
+
+  /// The `rows` of `matrix` as a tensor of `type`, without its global scale. What is stored by
+  /// column stays so: it is read along its memory, and cuBLASLt takes it either way.
   Tensor dense(const Matrix& matrix, Range rows, DType type) const {
-    if (const auto* tensor = std::get_if<Tensor>(&matrix)) return tensor->slice(0, rows);
-    Tensor decoded = queue_.empty({rows.size(), round_up(depth_, 8)}, type).slice(1, {0, depth_});
-    decode(decoded, matrix, rows.start, {}, stream());
-    return decoded;
+    const Tensor elements = elements_of(matrix);
+    if (is_dense(matrix, type)) return elements.slice(0, rows);
+    if (!elements || !is_transposed(elements)) return decoded(matrix, rows, type);
+    return decoded(elements.slice(0, rows).transpose(0, 1), {0, depth_}, type).transpose(0, 1);
   }
 
-  /// A packed weight is decoded a tile of rows at a time, so that no whole copy of it exists.
+  /// A weight is decoded a tile of rows at a time, so that no whole copy of it exists.
   void multiply_decoded(const Tensor& sums, const float* alpha, Index tile_bytes) const {
     const DType type = operand_type();
     const Tensor x = dense(x_, {0, sums.size(0)}, type);
     const Index outputs = sums.size(1);
-    const Index tiles = std::holds_alternative<Tensor>(weight_)
-                            ? 1
-                            : ceil_div(outputs * depth_ * size_of(type), tile_bytes);
+    const Index tiles =
+        is_dense(weight_, type) ? 1 : ceil_div(outputs * depth_ * size_of(type), tile_bytes);
     const Index step = round_up(ceil_div(outputs, tiles), 128);
     for (Index first = 0; first < outputs; first += step) {
       const Range rows{first, std::min(first + step, outputs)};
@@ -146,9 +163,18 @@ class Product {
     }
   }
 
-  /// `codes` with `rows` rows of a multiple of 16 aligned bytes: itself, or a zero-padded copy.
+  /// `codes` as FP8 products need them, with `rows` contiguous rows of a multiple of 16 aligned
+  /// bytes: itself, or a zero-padded copy.
   Tensor padded(const Tensor& codes, Index rows) const {
     const Shape shape{rows, round_up(depth_, 16)};
+    if (is_transposed(codes)) {
+      const Tensor copy = queue_.empty({rows, round_up(depth_, TransposeCodes::run)}, DType::u8);
+      const TransposeCodes kernel{Rows<std::uint8_t>(copy), rows,
+                                  StridedCodes<std::uint8_t>(codes.reinterpret(DType::u8)),
+                                  codes.size(0), depth_};
+      launch(kernel, ceil_div(kernel.tasks(), TransposeCodes::threads), 0, stream());
+      return copy.slice(1, {0, shape[1]}).reinterpret(codes.dtype());
+    }
     if (codes.shape() == shape && rows_aligned(codes, 16)) return codes;
     Tensor copy = queue_.empty(shape, codes.dtype());
     const Tensor top = copy.slice(0, {0, codes.size(0)});

@@ -6,6 +6,7 @@
 #include "tpkit/quant/matrix.hpp"
 
 // Kernels that read FP8 and NVFP4 matrices: to decode them, or to lay them out for cuBLASLt.
+// A 16-bit matrix that must be widened to f32 is decoded like them.
 
 namespace tpkit::cuda {
 namespace detail {
@@ -60,12 +61,27 @@ struct Nvfp4Decoder {
   }
 };
 
-struct Fp8Decoder {
-  Rows<E4M3> codes;
+template <class Code>
+struct StridedCodes {
+  const Code* data;
+  Index row_stride;
+  Index column_stride;
+
+  explicit StridedCodes(const Tensor& matrix)
+      : data(matrix.data<Code>()), row_stride(matrix.stride(0)), column_stride(matrix.stride(1)) {}
+
+  __device__ Code operator()(Index row, Index column) const {
+    return data[row * row_stride + column * column_stride];
+  }
+};
+
+template <class Code>
+struct ElementDecoder {
+  StridedCodes<Code> codes;
   Scale global;
 
   __device__ float step(Index /*row*/, Index /*column*/) const { return global.apply(1); }
-  __device__ float code(Index row, Index column) const { return codes[row][column]; }
+  __device__ float code(Index row, Index column) const { return codes(row, column); }
 };
 
 template <class T, class Decoder>
@@ -95,6 +111,13 @@ struct Decode {
   }
 };
 
+/// The tensor that has one element for each of the matrix's. Absent for NVFP4.
+inline Tensor elements_of(const Matrix& matrix) {
+  if (const auto* dense = std::get_if<Tensor>(&matrix)) return *dense;
+  if (const auto* fp8 = std::get_if<Fp8View>(&matrix)) return fp8->codes;
+  return {};
+}
+
 inline GlobalScale global_scale_of(const Matrix& matrix) {
   if (const auto* nvfp4 = std::get_if<Nvfp4View>(&matrix)) return nvfp4->global_scale;
   if (const auto* fp8 = std::get_if<Fp8View>(&matrix)) return fp8->scale;
@@ -114,22 +137,58 @@ inline void require_on_gpu(const Matrix& matrix, std::string_view name) {
   require_on_gpu(global_scale_of(matrix).value, name);
 }
 
-/// Fills `out` from the rows of `packed` from `first_row` on, with `global` for its own scale.
+/// Fills `out` from the rows of `packed` from `first_row` on, with `global` for its own scale. A
+/// plain tensor holds FP8 codes, or 16-bit elements that go to f32.
 inline void decode(const Tensor& out, const Matrix& packed, Index first_row, Scale global,
                    cudaStream_t stream) {
-  const auto run = [&]<class Decoder>(const Decoder& decoder) {
-    dispatch(out.dtype(), [&]<class T>(T) {
-      const Decode<T, Decoder> kernel{Rows<T>(out), decoder, first_row, out.size(1),
-                                      rows_aligned(out, 16)};
-      for_rows(out.size(0), out.size(1) / 4, kernel, stream);
-    });
+  const auto run = [&]<class T, class Decoder>(T, const Decoder& decoder) {
+    const Decode<T, Decoder> kernel{Rows<T>(out), decoder, first_row, out.size(1),
+                                    rows_aligned(out, 16)};
+    for_rows(out.size(0), out.size(1) / 4, kernel, stream);
   };
   if (const auto* nvfp4 = std::get_if<Nvfp4View>(&packed)) {
-    run(Nvfp4Decoder{Nvfp4Codes(*nvfp4), Nvfp4Scales(*nvfp4), global});
-  } else {
-    run(Fp8Decoder{Rows<E4M3>(std::get<Fp8View>(packed).codes), global});
+    const Nvfp4Decoder decoder{Nvfp4Codes(*nvfp4), Nvfp4Scales(*nvfp4), global};
+    return dispatch(out.dtype(), [&](auto type) { run(type, decoder); });
   }
+  const Tensor codes = elements_of(packed);
+  dispatch_among<E4M3, E5M2, BFloat16, Float16>(codes.dtype(), [&]<class Code>(Code) {
+    const ElementDecoder<Code> decoder{StridedCodes<Code>(codes), global};
+    if constexpr (sizeof(Code) == 1) {
+      dispatch(out.dtype(), [&](auto type) { run(type, decoder); });
+    } else {
+      run(float{}, decoder);
+    }
+  });
 }
+
+/// Rewrites FP8 codes that are stored by column as rows, with zeros around the matrix. A thread
+/// writes 32 bytes of one row, and a warp reads 32 of each column: whole memory sectors both ways.
+struct TransposeCodes {
+  static constexpr int threads = 256;
+  static constexpr int run = 32;
+
+  Rows<std::uint8_t> out;  ///< Its rows are aligned, and a multiple of `run` long.
+  Index out_rows;
+  StridedCodes<std::uint8_t> from;
+  Index rows;
+  Index columns;
+
+  TPKIT_HOST_DEVICE Index tasks() const { return out_rows * (out.stride / run); }
+
+  __device__ void operator()() const {
+    const Index task = Index{blockIdx.x} * threads + thread_in_block();
+    if (task >= tasks()) return;
+    const Index row = task % out_rows;
+    const Index first = task / out_rows * run;
+    Packet<std::uint32_t, run / 4> words{};
+#pragma unroll
+    for (int i = 0; i < run; ++i) {
+      const std::uint32_t code = row < rows && first + i < columns ? from(row, first + i) : 0U;
+      words.elements[i / 4] |= code << (i % 4 * 8);
+    }
+    *reinterpret_cast<decltype(words)*>(out[row] + first) = words;
+  }
+};
 
 /// Rewrites NVFP4 codes in a given nibble order, with zeros around the matrix.
 struct RepackCodes {

@@ -198,8 +198,9 @@ inline void run_plans(const TransferPlanner& planner, Reduction reduction, cudaS
 /// any mix of shapes and types. One launch serves up to 240 transfers (q, k and v for 80 peers),
 /// with 16-byte accesses in each whose addresses allow it.
 ///
-/// The transfers run at once, so no destination may overlap another transfer's tensors. The tensors
-/// may be views of raw pointers, and must stay valid until the stream has passed the call.
+/// A destination may be one of its own sources, since one thread reads an element and then writes
+/// it. It must overlap nothing else: the transfers run at once. The tensors may be views of raw
+/// pointers, and must stay valid until the stream has passed the call.
 inline void transfer(std::span<const Transfer> transfers, Reduction reduction,
                      cudaStream_t stream) {
   using namespace detail;

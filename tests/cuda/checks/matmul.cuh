@@ -10,16 +10,21 @@ struct Known {
   Values values;
 };
 
-/// With `gap` unused elements before each row, which also misaligns it.
+/// With `gap` unused elements before each row, or each column if `transposed`, which misaligns it.
 inline Known known_dense(const cuda::Device& device, Index rows, Index columns, DType dtype,
-                         Index gap) {
-  const Tensor host = random_tensor({rows, gap + columns}, dtype, static_cast<unsigned>(rows));
-  const Range used{gap, gap + columns};
-  return {exact_copy(device, host).slice(1, used), to_values<double>(host.slice(1, used))};
+                         Index gap, bool transposed = false) {
+  const Range used{gap, gap + (transposed ? rows : columns)};
+  const Tensor host =
+      random_tensor({transposed ? columns : rows, used.stop}, dtype, static_cast<unsigned>(rows));
+  const auto view = [&](const Tensor& stored) {
+    return stored.slice(1, used).transpose(0, transposed ? 1 : 0);
+  };
+  return {view(exact_copy(device, host)), to_values<double>(view(host))};
 }
 
-inline Known known_fp8(const cuda::Device& device, Index rows, Index columns, Index gap = 0) {
-  Known known = known_dense(device, rows, columns, DType::e4m3, gap);
+inline Known known_fp8(const cuda::Device& device, Index rows, Index columns, Index gap = 0,
+                       DType dtype = DType::e4m3, bool transposed = false) {
+  Known known = known_dense(device, rows, columns, dtype, gap, transposed);
   for (double& value : known.values) value *= 0.37F;
   const GlobalScale scale{upload(device, GlobalScale::of(0.37F).value)};
   return {Fp8View{std::get<Tensor>(known.matrix), scale}, known.values};
@@ -147,6 +152,52 @@ TPKIT_CHECK(matmul, both_operands_packed) {
   }
 }
 
+/// Each pairing of types, with each operand stored by row and by column. Any of a shape's three
+/// sizes can be a count of tokens: the depth is one in a weight's gradient.
+inline void expect_any_layout(const cuda::Device& device, DType x_type, DType weight_type) {
+  constexpr ProductShape shapes[] = {{16, 16, 16}, {5, 24, 37}, {19, 131, 3}, {1, 7, 9}, {6, 1, 33},
+                                     {3, 8, 1},    {0, 8, 16},  {4, 0, 16},   {4, 8, 0}};
+  const auto known = [&](Index rows, Index depth, DType dtype, Index gap, bool transposed) {
+    return is_compute_type(dtype) ? known_dense(device, rows, depth, dtype, gap, transposed)
+                                  : known_fp8(device, rows, depth, gap, dtype, transposed);
+  };
+  const bool narrow = !is_compute_type(x_type) && !is_compute_type(weight_type);
+  const DType out_types[] = {DType::f32, is_compute_type(x_type) ? x_type : DType::bf16};
+  for (const auto& [rows, outputs, depth] : shapes) {
+    for (int layout = 0; layout < 4; ++layout) {
+      expect_product(device, known(rows, depth, x_type, outputs % 2, layout % 2 == 1),
+                     known(outputs, depth, weight_type, rows % 2, layout / 2 == 1),
+                     out_types[layout == 3 ? 0 : (layout + depth) % 2],
+                     narrow && !simulated ? 1e-3 : 0);
+    }
+  }
+}
+
+TPKIT_CHECK(matmul, transposed_dense) {
+  for (const DType dtype : compute_types) expect_any_layout(device, dtype, dtype);
+}
+
+TPKIT_CHECK(matmul, transposed_fp8) {
+  using enum DType;
+  for (const DType x : {e4m3, e5m2}) {
+    for (const DType weight : {e4m3, e5m2}) expect_any_layout(device, x, weight);
+  }
+  expect_any_layout(
+      cuda::Device({.gpu = device.gpu(), .narrow_products = false, .decode_tile_bytes = 1}), e5m2,
+      e4m3);
+}
+
+TPKIT_CHECK(matmul, transposed_mixed_types) {
+  using enum DType;
+  const cuda::Device tiled({.gpu = device.gpu(), .decode_tile_bytes = 1});
+  for (const auto& [x, weight] :
+       {std::pair(f32, bf16), {f16, f32}, {bf16, f16}, {f32, e4m3}, {e5m2, f32}, {f16, e5m2}}) {
+    expect_any_layout(tiled, x, weight);
+  }
+  expect_product(tiled, known_dense(tiled, 5, 48, bf16, 0, true), known_nvfp4(tiled, 9, 48, {}),
+                 f32);
+}
+
 TPKIT_CHECK(matmul, dequantize_and_arrange_scales) {
   const auto expect_decoded = [&](const Known& known) {
     for (const DType dtype : compute_types) {
@@ -157,6 +208,7 @@ TPKIT_CHECK(matmul, dequantize_and_arrange_scales) {
     }
   };
   expect_decoded(known_fp8(device, 5, 40));
+  expect_decoded(known_fp8(device, 5, 40, 1, DType::e5m2, true));
   expect_decoded(known_nvfp4(device, 5, 21, nvfp4_forms[1]));
   expect_decoded(known_nvfp4(device, 5, 80, nvfp4_forms[2]));
 
@@ -174,11 +226,14 @@ TPKIT_CHECK(matmul, refuses_what_it_cannot_multiply) {
   const Tensor out = device.empty({2, 2});
   expect_throw<InvalidArgument>("[2, 4] by the transpose of [2, 2]",
                                 [&] { device.matmul(out, x, out); });
-  expect_throw<InvalidArgument>("f32 times bf16",
-                                [&] { device.matmul(out, x, device.empty({2, 4}, DType::bf16)); });
+  expect_throw<InvalidArgument>("f32, bf16 or f16, got e4m3",
+                                [&] { device.matmul(out, x, device.empty({2, 4}, DType::e4m3)); });
   expect_throw<InvalidArgument>("host memory", [&] { device.matmul(out, x, host_tensor({2, 4})); });
-  expect_throw<InvalidArgument>(
-      "contiguous rows", [&] { device.matmul(out, x, device.empty({4, 2}).transpose(0, 1)); });
+  expect_throw<InvalidArgument>("contiguous rows or columns", [&] {
+    device.matmul(out, x, device.empty({2, 4, 2}).select(2, 0));
+  });
+  expect_throw<InvalidArgument>("output of a product needs contiguous rows",
+                                [&] { device.matmul(out.transpose(0, 1), x, x); });
 }
 
 }  // namespace tpkit::checks

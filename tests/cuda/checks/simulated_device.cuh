@@ -2,7 +2,7 @@
 
 #include "tpkit/nccl/session.hpp"
 
-#include "checks/attention.cuh"
+#include "checks/attention_gradient.cuh"
 #include "checks/matmul.cuh"
 #include "simulator/control.hpp"
 
@@ -73,14 +73,19 @@ TPKIT_CHECK(device, each_generation_multiplies_what_it_can) {
       return simulator::counters().narrow_products > before;
     };
     expect(is_narrow(known_fp8(gpu, 3, 20)) == fp8, "FP8 on ", capability);
+    expect(is_narrow(known_fp8(gpu, 3, 20, 0, DType::e4m3, true)) == fp8, "transposed FP8 on ",
+           capability);
     expect(is_narrow(known_nvfp4(gpu, 3, 20, {})) == fp4, "FP4 on ", capability);
     expect_attention(gpu, {.head_dim = 128, .queries = 2, .keys = 2});
+    expect_gradient(gpu, {.head_dim = 128, .queries = 2, .keys = 2});
   }
 }
 
 TPKIT_CHECK(device, attention_has_no_bank_conflicts) {
-  for (const Index head_dim : {32, 64, 128})
+  for (const Index head_dim : {32, 64, 128}) {
     expect_attention(device, {.head_dim = head_dim, .queries = 40, .keys = 9});
+    expect_gradient(device, {.head_dim = head_dim, .queries = 9, .keys = 9});
+  }
   expect(simulator::counters().bank_conflicts == 0, simulator::counters().bank_conflicts,
          " conflicts");
 }
@@ -135,8 +140,8 @@ TPKIT_CHECK(simulator, catches_misbehaving_kernels) {
 TPKIT_CHECK(simulator, enforces_cublaslts_rules) {
   using cuda::detail::BlasMatrix;
   cuda::detail::Blas blas(*device.queue());
-  const BlasMatrix out(device.empty({8, 8}));
-  const Tensor codes = device.empty({8, 32}, DType::e4m3);
+  const BlasMatrix out(device.empty({16, 16}));
+  const Tensor codes = device.empty({16, 32}, DType::e4m3);
   const auto refuses = [&](const BlasMatrix& x) {
     expect_throw<cuda::DeviceError>("failed", [&] { blas.multiply(out, x, x, nullptr); });
   };
@@ -144,7 +149,8 @@ TPKIT_CHECK(simulator, enforces_cublaslts_rules) {
   refuses(BlasMatrix(codes.slice(1, {8, 24})));
   refuses(BlasMatrix(codes.reinterpret(DType::e5m2)));
   refuses(BlasMatrix(codes.reinterpret(DType::u8), codes));  // FP4, which Hopper lacks.
-  refuses(BlasMatrix(host_tensor({8, 32})));
+  refuses(BlasMatrix(device.empty({32, 16}, DType::e4m3).transpose(0, 1)));
+  refuses(BlasMatrix(host_tensor({16, 32})));
 }
 
 TPKIT_CHECK(simulator, reports_an_unmatched_send) {

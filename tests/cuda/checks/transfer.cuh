@@ -44,7 +44,7 @@ inline Mirrored random_view(const cuda::Device& device, const Shape& shape, DTyp
 }
 
 /// `count` transfers of random shapes, types and strides in one call of `run`. Whole allocations
-/// are compared, so that a write beside a view shows.
+/// are compared, so that a write beside a view shows. Every fifth destination is its first source.
 template <class Run>
 void expect_random_transfers(const cuda::Device& device, int count, Reduction reduction, Run run) {
   std::mt19937 random(static_cast<unsigned>(count));
@@ -61,6 +61,10 @@ void expect_random_transfers(const cuda::Device& device, int count, Reduction re
     const Mirrored to = destinations.emplace_back(random_view(device, shape, dtype, random));
     Values expected(detail::to_size(shape.count()));
     transfers.push_back({to.device, {}});
+    if (i % 5 == 4) {
+      transfers.back().from.push_back(to.device);
+      expected = to_values<double>(to.host);
+    }
     for (auto sources = random() % 4; sources > 0; --sources) {
       const Mirrored from = random_view(device, shape, dtype, random);
       transfers.back().from.push_back(from.device);
@@ -118,6 +122,27 @@ TPKIT_CHECK(transfer, sums_in_f32_in_order_and_rounds_once) {
   }
 }
 
+/// As gradients are accumulated: over several blocks, with 16-byte accesses and without.
+TPKIT_CHECK(transfer, sums_in_place) {
+  for (const DType dtype : compute_types) {
+    for (const Range columns : {Range{0, 2048}, Range{1, 300}}) {
+      const auto part = [&](unsigned seed) { return random_tensor({5, 2048}, dtype, seed); };
+      const Tensor total = exact_copy(device, part(0)).slice(1, columns);
+      std::vector<float> expected = to_values<float>(part(0).slice(1, columns));
+      for (unsigned step = 1; step <= 2; ++step) {
+        const Tensor term = part(step);
+        const Transfer sum{total, {total, exact_copy(device, term).slice(1, columns)}};
+        device.transfer({&sum, 1}, Reduction::sum);
+        std::ranges::transform(expected, to_values<float>(term.slice(1, columns)), expected.begin(),
+                               std::plus{});
+        expected = to_values<float>(host_clone(from_values(expected), dtype));
+      }
+      expect_close(values_of(device, total), Values(expected.begin(), expected.end()), 0,
+                   concat("a sum in place of ", dtype));
+    }
+  }
+}
+
 TPKIT_CHECK(transfer, nan_wins_a_maximum) {
   const auto on_device = [&](float a, float b) {
     return upload(device, from_values<float>({a, b}));
@@ -140,7 +165,7 @@ TPKIT_CHECK(transfer, divides_by_multiplying) {
 /// Rows 2^31 elements apart. Only their ends are touched, so the simulator needs no such memory.
 TPKIT_CHECK(transfer, offsets_past_32_bits) {
   constexpr Index far = (Index{1} << 31) + 64;
-  const Tensor memory = exact_empty(device, {far + 64}, DType::bf16);
+  const Tensor memory = exact_empty(device, {far + 512}, DType::bf16);
   const Tensor rows(memory.address(), DType::bf16, {1, 2, 2, 32}, {0, far, 32, 1}, Memory::device);
   const Tensor x = upload(device, random_tensor(rows.shape(), DType::bf16, 1));
   copy(device, rows, x);
@@ -153,6 +178,28 @@ TPKIT_CHECK(transfer, offsets_past_32_bits) {
       return values_of(device, out);
     };
     expect_close(attend(rows), attend(x), 0, "attention over rows far apart");
+  }
+
+  // The gradients' rows lie 2^32 bytes apart, in the same block as the inputs'.
+  const Tensor statistics = zeros(device, {1, 2, 2});
+  const auto differentiate = [&](const Tensor& qkv, const Tensor& gradients) {
+    const Transfer clear{gradients, {}};
+    device.transfer({&clear, 1}, Reduction::sum);
+    device.attention_gradient({{{}, statistics, qkv, qkv, qkv, {}, 0.05F, 1, 0},
+                               qkv,
+                               statistics,
+                               gradients.select(0, 0),
+                               gradients.select(0, 1),
+                               gradients.select(0, 2)});
+    return values_of(device, gradients);
+  };
+  const Tensor far_gradients(memory.address() + 128, DType::f32, {3, 1, 2, 2, 32},
+                             {64, 0, far / 2, 32, 1}, Memory::device);
+  for (const Range used : {Range{0, 32}, Range{0, 20}}) {  // One for each kernel again.
+    const Tensor near_gradients = device.empty(far_gradients.shape());
+    expect_close(differentiate(rows.slice(3, used), far_gradients.slice(4, used)),
+                 differentiate(x.slice(3, used), near_gradients.slice(4, used)), 0,
+                 "attention's backward over rows far apart");
   }
 }
 

@@ -36,6 +36,7 @@ struct Operand {
   Index columns;
   Index leading;
   std::byte* data = nullptr;
+  bool summed_by_column = true;  ///< As both inputs of a TN product are.
 
   explicit Operand(cublasLtMatrixLayout_t layout, const void* address = nullptr)
       : type(read<cudaDataType>(cublasLtMatrixLayoutGetAttribute, layout,
@@ -82,16 +83,22 @@ struct Operand {
     return detail::to_size(detail::ceil_div(columns, 128) * scale_tiles_across() * 512);
   }
 
-  /// Every element, times its block's scale if it has one.
+  /// The extent that a product sums over, and the other one.
+  Index depth() const { return summed_by_column ? rows : columns; }
+  Index breadth() const { return summed_by_column ? columns : rows; }
+
+  /// [breadth, depth]: every element, times its block's scale if it has one.
   std::vector<float> values(const std::byte* scales) const {
-    std::vector<float> all;
+    std::vector<float> all(detail::to_size(rows * columns));
     for (Index column = 0; column < columns; ++column) {
       for (Index row = 0; row < rows; ++row) {
-        all.push_back(get(row, column));
+        float& value =
+            all[detail::to_size(summed_by_column ? column * rows + row : row * columns + column)];
+        value = get(row, column);
         if (!fp4()) continue;
         const Index tile = column / 128 * scale_tiles_across() + row / 64;
-        all.back() *= detail::load<E4M3>(scales + tile * 512 + column % 32 * 16 +
-                                         column % 128 / 32 * 4 + row / 16 % 4);
+        value *= detail::load<E4M3>(scales + tile * 512 + column % 32 * 16 + column % 128 / 32 * 4 +
+                                    row / 16 % 4);
       }
     }
     return all;
@@ -105,19 +112,33 @@ struct Operation {
   T get(cublasLtMatmulDescAttributes_t attribute) const {
     return read<T>(cublasLtMatmulDescGetAttribute, descriptor, attribute);
   }
+
+  /// An algorithm serves only the transpositions that it was chosen for.
+  std::uint64_t form() const {
+    return detail::to_size(3 * get(CUBLASLT_MATMUL_DESC_TRANSA) + get(CUBLASLT_MATMUL_DESC_TRANSB));
+  }
+
+  Operand as_a(Operand stored) const {
+    stored.summed_by_column = get(CUBLASLT_MATMUL_DESC_TRANSA) != CUBLAS_OP_N;
+    return stored;
+  }
+
+  Operand as_b(Operand stored) const {
+    stored.summed_by_column = get(CUBLASLT_MATMUL_DESC_TRANSB) == CUBLAS_OP_N;
+    return stored;
+  }
 };
 
 /// Why cuBLASLt's manual rules this product out, or why it is not simulated. Null if neither.
 const char* objection(Operation operation, const Operand& a, const Operand& b, const Operand& d) {
   const int capability = machine().settings.compute_capability;
   const bool narrow = a.fp4() || a.fp8();
-  if (operation.get(CUBLASLT_MATMUL_DESC_TRANSA) != CUBLAS_OP_T ||
-      operation.get(CUBLASLT_MATMUL_DESC_TRANSB) != CUBLAS_OP_N ||
-      operation.get(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE) != CUBLAS_COMPUTE_32F ||
+  if (operation.get(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE) != CUBLAS_COMPUTE_32F ||
       operation.get(CUBLASLT_MATMUL_DESC_EPILOGUE) != CUBLASLT_EPILOGUE_DEFAULT) {
-    return "only TN products in f32 with no epilogue are simulated";
+    return "only products in f32 with no epilogue are simulated";
   }
-  if (a.rows != b.rows || d.rows != a.columns || d.columns != b.columns)
+  if (narrow && !(a.summed_by_column && b.summed_by_column)) return "FP8 and FP4 must be TN";
+  if (a.depth() != b.depth() || d.rows != a.breadth() || d.columns != b.breadth())
     return "the shapes disagree";
   for (const Operand* each : {&a, &b, &d}) {
     if (each->rows < 1 || each->columns < 1) return "a matrix is empty";
@@ -163,12 +184,13 @@ struct Product {
     }
     const std::vector<float> left = a.values(a_scales);
     const std::vector<float> right = b.values(b_scales);
+    const Index depth = a.depth();
     for (Index n = 0; n < d.columns; ++n) {
       for (Index m = 0; m < d.rows; ++m) {
-        const float* x = left.data() + m * a.rows;
-        const float* y = right.data() + n * a.rows;
+        const float* x = left.data() + m * depth;
+        const float* y = right.data() + n * depth;
         float sum = 0;
-        for (Index k = 0; k < a.rows; ++k) sum += x[k] * y[k];
+        for (Index k = 0; k < depth; ++k) sum += x[k] * y[k];
         d.set(m, n, factor * sum + (kept == 0 ? 0 : kept * d.get(m, n)));
       }
     }
@@ -191,14 +213,16 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
 }
 
 /// The algorithm it returns uses all the alignment and workspace that the caller has promised.
-cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t operation,
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t descriptor,
                                               cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t d,
                                               cublasLtMatmulPreference_t preference, int,
                                               cublasLtMatmulHeuristicResult_t results[],
                                               int* count) {
   const std::lock_guard lock(machine().mutex);
-  if (const char* why = objection({operation}, Operand(a), Operand(b), Operand(d))) {
+  const Operation operation{descriptor};
+  if (const char* why = objection(operation, operation.as_a(Operand(a)), operation.as_b(Operand(b)),
+                                  Operand(d))) {
     return refuse(CUBLAS_STATUS_NOT_SUPPORTED, why);
   }
   const auto alignment = [&](cublasLtMatmulPreferenceAttributes_t which) {
@@ -210,7 +234,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
                       std::max(alignment(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES),
                                alignment(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES)),
                       read<std::uint64_t>(cublasLtMatmulPreferenceGetAttribute, preference,
-                                          CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES)}};
+                                          CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES),
+                      operation.form()}};
   *count = 1;
   return CUBLAS_STATUS_SUCCESS;
 }
@@ -235,8 +260,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     if (machine().holds(gpu, factor, 4) != on_device)
       return invalid("alpha or beta is not where it is said to be");
   }
-  const Product product{Operand(a_layout, a),
-                        Operand(b_layout, b),
+  const Product product{operation.as_a(Operand(a_layout, a)),
+                        operation.as_b(Operand(b_layout, b)),
                         Operand(d_layout, d),
                         operation.get<const std::byte*>(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER),
                         operation.get<const std::byte*>(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER),
@@ -255,6 +280,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     if (!aligned(each->data, *needs++) || (narrow && !aligned(each->data, 16)))
       return invalid("a matrix is misaligned");
   }
+  if (algorithm->data[4] != operation.form()) return invalid("the algorithm is another product's");
   if (c != d) return invalid("only products in place are simulated");
   if (workspace_bytes < *needs || !aligned(workspace, 256) ||
       !machine().holds(gpu, workspace, workspace_bytes)) {
