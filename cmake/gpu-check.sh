@@ -111,7 +111,7 @@ run() {
   nvidia-smi --query-gpu=name,compute_cap,driver_version --format=csv,noheader 2>/dev/null
 
   # A process each, since a fault in a kernel spoils everything after it.
-  for group in instructions attention transfer pointwise matmul; do
+  for group in instructions attention gradient transfer pointwise matmul; do
     step "$group" 40 "$checks" "$group/"
   done
   if "$checks" --list | grep -q ^cudnn/; then
@@ -142,7 +142,8 @@ run() {
   if sanitizer=$(PATH=$PATH:/usr/local/cuda/bin command -v compute-sanitizer); then
     for tool in memcheck racecheck synccheck; do
       step "kernels under $tool" 60 "$sanitizer" --tool $tool --error-exitcode 1 \
-        "$checks" instructions/ attention/ pointwise/ transfer/random matmul/dequantize
+        "$checks" instructions/ attention/ gradient/ pointwise/ transfer/random \
+        matmul/dequantize matmul/transposed_fp8
     done
     wrapper="$sanitizer --error-exitcode 1" step "H3 under memcheck" 60 model "$kit/h3_diffusers" bf16 1
   else

@@ -37,13 +37,25 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
     return functional.scaled_dot_product_attention(q, k, v, is_causal=causal)[0].transpose(0, 1)
 
 
-def best_attention(tokens: int, causal: bool, batch: int) -> float:
+def forward_call(tokens: int, causal: bool) -> Callable[[], object]:
     q, k, v = random(tokens, 3, HEADS, HEAD_DIM).unbind(1)
+    return lambda: attend(q, k, v, causal)
+
+
+def backward_call(tokens: int, causal: bool) -> Callable[[], object]:
+    q, k, v = (random(tokens, HEADS, HEAD_DIM).requires_grad_() for _ in range(3))
+    out, d_out = attend(q, k, v, causal), random(tokens, HEADS, HEAD_DIM)
+    return lambda: torch.autograd.grad(out, (q, k, v), d_out, retain_graph=True)
+
+
+def best_attention(
+    prepare: Callable[[int, bool], Callable[[], object]], tokens: int, causal: bool, batch: int
+) -> float:
     times = []
     for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION):
         try:
             with sdpa_kernel(backend):
-                times.append(milliseconds(lambda: attend(q, k, v, causal), batch))
+                times.append(milliseconds(prepare(tokens, causal), batch))
         except RuntimeError:
             print(f"PyTorch has no {backend.name} here")
     return min(times)
@@ -91,10 +103,12 @@ def main() -> None:
         print("These timings are from the simulator and mean nothing.")
     with torch.inference_mode():
         theirs = {
-            "attention": best_attention(tokens, False, batch),
-            "causal attention": best_attention(tokens, True, batch),
+            "attention": best_attention(forward_call, tokens, False, batch),
+            "causal attention": best_attention(forward_call, tokens, True, batch),
             "h3 block": eager_block(tokens, batch),
         }
+    theirs["attention backward"] = best_attention(backward_call, tokens, False, batch)
+    theirs["causal attention backward"] = best_attention(backward_call, tokens, True, batch)
 
     print(f"packing: {ours['copy']['ms'] / ours['pack']['ms']:.0%} of a device copy")
     for name, row in ours.items():

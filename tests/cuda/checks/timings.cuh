@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <iostream>
+#include <utility>
 
 #include "tpkit/comm/threads.hpp"
 #include "tpkit/cuda/no_device.hpp"
@@ -39,12 +40,11 @@ void report(const cuda::Device& device, const std::string& name, std::string_vie
 }
 
 /// [tokens, 3, heads, head_dim], of random values: a GPU multiplies zeros faster.
-inline Tensor timed_qkv(const cuda::Device& device) {
+inline Tensor timed_qkv(const cuda::Device& device, DType dtype = DType::bf16) {
   const Shape shape{timed.tokens, 3, timed.heads, timed.head_dim};
-  const Tensor source =
-      random_tensor({shape.count() / timed.tokens + timed.tokens}, DType::bf16, 1);
+  const Tensor source = random_tensor({shape.count() / timed.tokens + timed.tokens}, dtype, 1);
   return upload(device,
-                Tensor(source.address(), DType::bf16, shape, row_major_strides(shape).with(0, 1)));
+                Tensor(source.address(), dtype, shape, row_major_strides(shape).with(0, 1)));
 }
 
 /// Packs q, k and v for a Ulysses exchange over 6 ranks, whose shares of the heads are uneven.
@@ -67,6 +67,53 @@ inline void time_packing(const cuda::Device& device) {
   report(device, "pack", "TB/s", moved, [&] { device.transfer(packs, Reduction::sum); });
 }
 
+/// Counts the five products that the backward needs, though the kernels compute seven.
+inline void time_attention_gradient(const cuda::Device& device) {
+  const Tensor qkv = timed_qkv(device).with_batch();
+  const Tensor gradients = zeros(device, qkv.shape());
+  const Tensor q = qkv.select(2, 0);
+  const Tensor delta = zeros(device, q.shape().spliced(3, 1, {}));
+  const float scale = 1 / std::sqrt(static_cast<float>(timed.head_dim));
+  for (const bool causal : {false, true}) {
+    AttentionProblem forward{device.empty(q.shape(), q.dtype()),
+                             device.empty(delta.shape()),
+                             q,
+                             qkv.select(2, 1),
+                             qkv.select(2, 2),
+                             {.causal = causal},
+                             scale,
+                             1,
+                             0};
+    device.attention(forward);
+    const Tensor d_out = std::exchange(forward.out, {});
+    const double flop = static_cast<double>(timed.tokens * q.count()) * (causal ? 5 : 10);
+    report(device, causal ? "causal attention backward" : "attention backward", "TFLOP/s", flop,
+           [&] {
+             device.attention_gradient({forward, d_out, delta, gradients.select(2, 0),
+                                        gradients.select(2, 1), gradients.select(2, 2)});
+           });
+  }
+}
+
+/// The gradient of a square weight, d_out^T x. Both operands are transposed, which FP8 pays for.
+inline void time_weight_gradient(const cuda::Device& device) {
+  const Tensor qkv = timed_qkv(device).flatten(2, 3);
+  const Tensor d_out = qkv.select(1, 0).transpose(0, 1);
+  const Tensor x = qkv.select(1, 1).transpose(0, 1);
+  const Tensor out = device.empty({x.size(0), x.size(0)});
+  const auto flop = static_cast<double>(2 * timed.tokens * out.count());
+  report(device, "weight gradient", "TFLOP/s", flop, [&] { device.matmul(out, d_out, x); });
+
+  const auto in_fp8 = [&](DType dtype) {
+    return Fp8View{timed_qkv(device, dtype).flatten(2, 3).select(1, 0).transpose(0, 1),
+                   {upload(device, GlobalScale::of(1).value)}};
+  };
+  const Matrix d_out_codes = in_fp8(DType::e5m2);
+  const Matrix x_codes = in_fp8(DType::e4m3);
+  report(device, "FP8 weight gradient", "TFLOP/s", flop,
+         [&] { device.matmul(out, d_out_codes, x_codes); });
+}
+
 inline void time_attention_and_block(const cuda::Device& device, const std::string& suffix) {
   const Tensor qkv = timed_qkv(device);
   for (const bool causal : {false, true}) {
@@ -85,6 +132,8 @@ inline void time_attention_and_block(const cuda::Device& device, const std::stri
 inline void time_kernels() {
   time_packing(cuda::Device());
   time_attention_and_block(cuda::Device(), "");
+  time_attention_gradient(cuda::Device());
+  time_weight_gradient(cuda::Device());
 #ifdef TPKIT_HAS_CUDNN
   time_attention_and_block(cuda::Device({.attention = cli::cudnn_attention()}), " (cuDNN)");
 #endif
