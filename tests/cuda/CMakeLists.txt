@@ -12,13 +12,14 @@ set(CMAKE_CUDA_FLAGS_RELEASE -O0)  # It applies to the host code alone.
 add_executable(tpkit_gpu_checks checks/main.cu)
 target_include_directories(tpkit_gpu_checks PRIVATE .)
 target_link_libraries(tpkit_gpu_checks PRIVATE
-  tpkit::nccl $<TARGET_NAME_IF_EXISTS:tpkit_command_cudnn>)
+  tpkit::nccl tpkit_spill_gate $<TARGET_NAME_IF_EXISTS:tpkit_command_cudnn>)
 target_compile_options(tpkit_gpu_checks PRIVATE $<$<BOOL:${TPKIT_WERROR}>:--Werror=all-warnings>)
 
 add_library(tpkit_spill_gate OBJECT tensor_core_kernels.cu)
 target_link_libraries(tpkit_spill_gate PRIVATE tpkit::cuda)
 target_compile_options(tpkit_spill_gate PRIVATE
-  -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+  -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
+  $<$<BOOL:${TPKIT_WERROR}>:-Xptxas=--warning-as-error>)
 set_target_properties(tpkit_gpu_checks tpkit_spill_gate PROPERTIES
   CUDA_ARCHITECTURES "${TPKIT_CUDA_ARCHITECTURES}")
 

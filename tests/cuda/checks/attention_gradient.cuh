@@ -4,6 +4,18 @@
 
 #include "checks/attention.cuh"
 
+#ifdef __CUDACC__
+namespace tpkit::cuda::detail {
+
+// These are slow to compile, and tensor_core_kernels.cu has them already.
+extern template void gradient_on_tensor_cores<Side::queries>(const AttentionGradientProblem&,
+                                                             cudaStream_t);
+extern template void gradient_on_tensor_cores<Side::keys>(const AttentionGradientProblem&,
+                                                          cudaStream_t);
+
+}  // namespace tpkit::cuda::detail
+#endif
+
 namespace tpkit::checks {
 
 /// One case's backward: the problem on the device, and d_q, d_k and d_v in float64.

@@ -167,8 +167,7 @@ inline void expect_any_layout(const cuda::Device& device, DType x_type, DType we
     for (int layout = 0; layout < 4; ++layout) {
       expect_product(device, known(rows, depth, x_type, outputs % 2, layout % 2 == 1),
                      known(outputs, depth, weight_type, rows % 2, layout / 2 == 1),
-                     out_types[layout == 3 ? 0 : (layout + depth) % 2],
-                     narrow && !simulated ? 1e-3 : 0);
+                     out_types[(layout + depth) % 2], narrow && !simulated ? 1e-3 : 0);
     }
   }
 }
