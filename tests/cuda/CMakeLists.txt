@@ -15,7 +15,7 @@ target_link_libraries(tpkit_gpu_checks PRIVATE
   tpkit::nccl tpkit_spill_gate $<TARGET_NAME_IF_EXISTS:tpkit_command_cudnn>)
 target_compile_options(tpkit_gpu_checks PRIVATE $<$<BOOL:${TPKIT_WERROR}>:--Werror=all-warnings>)
 
-add_library(tpkit_spill_gate OBJECT tensor_core_kernels.cu)
+add_library(tpkit_spill_gate OBJECT attention_kernels.cu)
 target_link_libraries(tpkit_spill_gate PRIVATE tpkit::cuda)
 target_compile_options(tpkit_spill_gate PRIVATE
   -Xptxas=--warn-on-spills,--warn-on-local-memory-usage

@@ -87,6 +87,9 @@ struct PlainAttentionGradient {
   }
 };
 
+template <class T, Side side>
+inline constexpr int resident_blocks<PlainAttentionGradient<T, side>> = 8;
+
 template <Side side>
 void plain_gradient(const AttentionGradientProblem& problem, cudaStream_t stream) {
   const AttentionProblem& forward = problem.forward;

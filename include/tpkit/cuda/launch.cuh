@@ -16,8 +16,14 @@ namespace tpkit::cuda::detail {
 
 inline constexpr int warp_size = 32;
 
+/// How many of a kernel's blocks must fit on a multiprocessor, which sets its budget of registers.
+/// Zero leaves that to the assembler, which may spill a few to fit more blocks.
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::threads) run(const __grid_constant__ Kernel kernel) {
+inline constexpr int resident_blocks = 0;
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::threads, resident_blocks<Kernel>)
+    run(const __grid_constant__ Kernel kernel) {
   kernel();
 }
 

@@ -7,11 +7,13 @@
 #ifdef __CUDACC__
 namespace tpkit::cuda::detail {
 
-// These are slow to compile, and tensor_core_kernels.cu has them already.
+// These are slow to compile, and attention_kernels.cu has them already.
 extern template void gradient_on_tensor_cores<Side::queries>(const AttentionGradientProblem&,
                                                              cudaStream_t);
 extern template void gradient_on_tensor_cores<Side::keys>(const AttentionGradientProblem&,
                                                           cudaStream_t);
+extern template void plain_gradient<Side::queries>(const AttentionGradientProblem&, cudaStream_t);
+extern template void plain_gradient<Side::keys>(const AttentionGradientProblem&, cudaStream_t);
 
 }  // namespace tpkit::cuda::detail
 #endif

@@ -1,4 +1,5 @@
-// Instantiates the tensor-core kernels alone, so that the assembler can be told to refuse spills.
+// Instantiates the attention kernels alone, so that the assembler can be told to refuse spills.
+#include "tpkit/cuda/attention_gradient_plain.cuh"
 #include "tpkit/cuda/attention_gradient_tensor_core.cuh"
 #include "tpkit/cuda/attention_tensor_core.cuh"
 
@@ -7,5 +8,7 @@ namespace tpkit::cuda::detail {
 template void gradient_on_tensor_cores<Side::queries>(const AttentionGradientProblem&,
                                                       cudaStream_t);
 template void gradient_on_tensor_cores<Side::keys>(const AttentionGradientProblem&, cudaStream_t);
+template void plain_gradient<Side::queries>(const AttentionGradientProblem&, cudaStream_t);
+template void plain_gradient<Side::keys>(const AttentionGradientProblem&, cudaStream_t);
 
 }  // namespace tpkit::cuda::detail
