@@ -67,15 +67,19 @@ ranks() {
   return $status
 }
 
-# model FOLDER DTYPE RANKS [OPTION...]: on GPUs against the CPU in float32.
+# model FOLDER DTYPE RANKS [OPTION...]: on GPUs against the CPU in float32. If the options start
+# with --steps, it trains.
 model() {
   local folder=$1 dtype=$2 count=$3 tolerance=5e-2 out
   shift 3
   [[ $dtype != f32 ]] || tolerance=1e-4
   out=$(mktemp -d -p "$work")
-  local run=("$kit/tpkit" run "$folder" --input "$folder/case.safetensors" "$@")
+  local run=("$kit/tpkit" run "$folder" --input "$folder/case.safetensors" "$@") type=--dtype
+  if [[ ${1-} == --steps ]]; then
+    run[1]=train type=--precision
+  fi
   "${run[@]}" --output "$out/cpu.safetensors" >/dev/null || return
-  run+=(--device cuda --dtype "$dtype" --output "$out/gpu.safetensors")
+  run+=(--device cuda "$type" "$dtype" --output "$out/gpu.safetensors")
   if ((count > 1)); then
     ranks "$count" "${run[@]}" --rendezvous "$out/id" >/dev/null || return
   else
@@ -125,6 +129,10 @@ run() {
   step "H3 with NVFP4 weights" 20 quantised_model nvfp4
   step "Llama in f32, generating" 20 model "$kit/llama_tied" f32 1 --generate 12
   step "Llama in bf16" 20 model "$kit/llama_tied" bf16 1
+  step "training in f32" 20 model "$kit/llama_tied" f32 1 --steps 3
+  step "training in bf16" 20 model "$kit/llama_tied" bf16 1 --steps 3
+  step "training in FP8" 20 "$kit/tpkit" train "$kit/llama_tied" --device cuda --precision fp8 \
+    --input "$kit/llama_tied/case.safetensors" --steps 5
 
   step timings 90 timings
   if "$python" -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then
@@ -137,6 +145,7 @@ run() {
     step "NCCL on $count ranks" 60 ranks $count "$checks" --nccl "$work/id$count"
     step "H3 on $count ranks" 45 model "$kit/h3_diffusers" f32 $count
     step "Llama on $count ranks" 45 model "$kit/llama_tied" bf16 $count
+    step "a pipeline on $count ranks" 45 model "$kit/llama_tied" f32 $count --steps 3 --mesh pp=$count
   done
 
   if sanitizer=$(PATH=$PATH:/usr/local/cuda/bin command -v compute-sanitizer); then

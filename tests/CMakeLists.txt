@@ -70,7 +70,9 @@ else()
   tpkit_skipped_test(ranks.mpi "MPI was not found")
 endif()
 
-tpkit_test(command ${CMAKE_COMMAND} -E env TPKIT_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY}
-           TPKIT_MPIRUN=${launcher} ${Python3_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/command_test.py)
+foreach(script command train_command)
+  tpkit_test(${script} ${CMAKE_COMMAND} -E env TPKIT_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY}
+             TPKIT_MPIRUN=${launcher} ${Python3_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/${script}_test.py)
+endforeach()
 
 add_subdirectory(cuda)

@@ -13,9 +13,10 @@ int main(int argc, char** argv) try {
   const TensorMap expected = read_safetensors(argv[2]).tensors;
   bool same = !got.empty();
   for (const auto& [name, tensor] : got) {
-    detail::require(expected.contains(name), argv[2], " has no tensor ", name);
+    const auto want = expected.find(expected.contains(name) ? name : "adamw_" + name);
+    detail::require(want != expected.end(), argv[2], " has no tensor ", name);
     const double tolerance = is_integer(tensor.dtype()) ? 0 : std::stod(argv[3]);
-    const Comparison result = compare(tensor, expected.at(name), {.of_largest = tolerance});
+    const Comparison result = compare(tensor, want->second, {.of_largest = tolerance});
     std::cout << "  " << name << ": " << result << '\n';
     same = same && result;
   }

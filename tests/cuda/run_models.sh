@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs checkpoints on simulated GPUs and compares the outputs with their stored results.
-# Usage: run_models.sh BIN fixtures|reference|mpi [MPIEXEC...]
+# Usage: run_models.sh BIN fixtures|training|reference|mpi [MPIEXEC...]
 set -euo pipefail
 
 bin=$1
@@ -15,7 +15,7 @@ matches() {
   shift 2
   echo "$(basename "$folder") $*"
   rm -f "$work/out.safetensors"
-  "${launcher[@]}" "$bin/tpkit_simulated" run "$folder" --device cuda \
+  "${launcher[@]}" "$bin/tpkit_simulated" "${command-run}" "$folder" --device cuda \
     --input "$folder/${variant-}case.safetensors" --output "$work/out.safetensors" "$@" >/dev/null
   "$bin/tpkit_compare_outputs" "$work/out.safetensors" "$folder/${variant-}expected.safetensors" "$tolerance"
 }
@@ -49,6 +49,9 @@ case $2 in
     on_few_ranks "$TPKIT_REFERENCE_DIR/h3_tiny"
     on_few_ranks "$TPKIT_REFERENCE_DIR/h3_nvfp4"
     on_few_ranks "$TPKIT_REFERENCE_DIR/llama_tiny" --generate 16
+    for mesh in pp=2,tp=2 pp=2,fsdp=2 pp=2,dp=2 pp=3; do
+      command=train matches "$TPKIT_REFERENCE_DIR/llama_tiny" 1e-4 --steps 3 --mesh $mesh --microbatches 2
+    done
     ;;
   fixtures)
     on_few_ranks "$fixtures/h3_diffusers"
@@ -76,6 +79,30 @@ case $2 in
     refuses "--transport staged" env TPKIT_SIMULATED_GPUS=2 "$bin/tpkit_simulated" run --device cuda --ranks 3
     refuses "needs --device cuda" "$bin/tpkit_simulated" run --transport staged
     refuses "no CUDA GPU is available" env CUDA_VISIBLE_DEVICES= "$bin/tpkit" run --device cuda
+    ;;
+  training)
+    command=train variant=training_
+    for mesh in tp=1 dp=2,tp=2 fsdp=2,sp=2 ring=3 pp=3; do
+      matches "$fixtures/llama_tied" 1e-4 --steps 4 --mesh $mesh --microbatches 2
+    done
+    matches "$fixtures/llama_biased" 1e-4 --steps 4 --mesh pp=2,fsdp=2 --schedule interleaved --recompute
+    matches "$fixtures/llama_biased" 1e-4 --steps 4 --mesh tp=2 --transport nccl-native
+    # Its heads of 32 go through the tensor cores.
+    matches "$fixtures/llama_biased" 5e-2 --steps 4 --mesh ring=2 --precision bf16
+
+    # FP8 on 33 tokens, decoded and on FP8 tensor cores, against the CPU. Resuming changes no bit.
+    mkdir "$work/fp8"
+    cp "$fixtures"/llama_biased/{config.json,model.safetensors,training_case.safetensors} "$work/fp8"
+    fp8=(train "$work/fp8" --input "$work/fp8/training_case.safetensors" --mesh "dp=2,tp=2" --precision fp8)
+    "$bin/tpkit" "${fp8[@]}" --steps 4 --output "$work/fp8/training_expected.safetensors" >/dev/null
+    for capability in 80 90; do
+      TPKIT_SIMULATED_SM=$capability matches "$work/fp8" 0.25 --steps 4 --mesh dp=2,tp=2 --precision fp8
+    done
+    fp8+=(--device cuda)
+    "$bin/tpkit_simulated" "${fp8[@]}" --steps 2 --save "$work/straight" >/dev/null
+    "$bin/tpkit_simulated" "${fp8[@]}" --steps 1 --save "$work/resumed" >/dev/null
+    "$bin/tpkit_simulated" "${fp8[@]}" --steps 1 --save "$work/resumed" --resume "$work/resumed" >/dev/null
+    cmp "$work"/{straight,resumed}/snapshot.safetensors
     ;;
   mpi)
     launcher=("${@:3}")

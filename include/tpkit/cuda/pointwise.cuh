@@ -57,9 +57,10 @@ void normalize(T* out, const T* x, Index rows, Index width, const NormOptions& o
   using namespace detail;
   for_rows(
       rows, width,
-      Normalize<T>{rows_of(x, width), rows_of(out, width), options.weight, options.bias,
-                   lookup_of(options.shift, rows, width), lookup_of(options.scale, rows, width),
-                   options.epsilon, options.kind, width},
+      Normalize<T>{
+          {rows_of(x, width), options.weight, options.bias, lookup_of(options.shift, rows, width),
+           lookup_of(options.scale, rows, width), options.epsilon, options.kind, width},
+          rows_of(out, width)},
       stream);
 }
 
@@ -72,9 +73,9 @@ void normalize_and_rotate(T* out, const T* x, Index tokens, Index heads, Index h
           " pairs of channels in heads of ", head_dim);
   const Index width = heads * head_dim;
   for_rows(tokens * heads, head_dim,
-           NormalizeAndRotate<T>{rows_of(x, width), rows_of(out, width), heads, head_dim,
-                                 options.gain, 0, nullptr, options.epsilon, options.cos,
-                                 options.sin, options.pairs, tokens},
+           NormalizeAndRotate<T>{{rows_of(x, width), heads, head_dim, options.gain, 0, nullptr,
+                                  options.epsilon, options.cos, options.sin, options.pairs, tokens},
+                                 rows_of(out, width)},
            stream);
 }
 
