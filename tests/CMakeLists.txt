@@ -29,6 +29,10 @@ set(TPKIT_TEST_ENVIRONMENT TPKIT_TIMEOUT=120
   OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
   OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_odls_base_sigkill_timeout=0)
 
+if(CMAKE_CXX_FLAGS MATCHES -fsanitize)
+  list(APPEND TPKIT_TEST_ENVIRONMENT TPKIT_SANITIZED=1)
+endif()
+
 function(tpkit_test name)
   add_test(NAME ${name} COMMAND ${ARGN})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77
@@ -40,7 +44,7 @@ function(tpkit_skipped_test name reason)
 endfunction()
 
 set(with_reference "the reference*")
-foreach(suite core partition threads product ops io quant dialects models ranks)
+foreach(suite core partition threads product ops io quant dialects models ranks large)
   tpkit_test(${suite} tpkit_tests --test-suite=${suite} --test-case-exclude=${with_reference})
 endforeach()
 tpkit_test(product.plain tpkit_plain_tests)
@@ -62,6 +66,7 @@ if(TARGET tpkit::mpi)
   set(launcher ${MPIEXEC_EXECUTABLE})
   set(processes ${launcher} ${MPIEXEC_NUMPROC_FLAG} 9 $<TARGET_FILE:tpkit_tests>)
   tpkit_test(ranks.mpi ${processes} --test-suite=ranks,mpi --test-case-exclude=${with_reference})
+  tpkit_test(large.mpi ${launcher} ${MPIEXEC_NUMPROC_FLAG} 2 $<TARGET_FILE:tpkit_tests> --test-suite=large)
   tpkit_test(reference.mpi ${if_reference} ${processes} --test-suite=ranks --test-case=${with_reference})
 else()
   tpkit_skipped_test(ranks.mpi "MPI was not found")
@@ -71,3 +76,7 @@ tpkit_test(command ${CMAKE_COMMAND} -E env TPKIT_BIN=${CMAKE_RUNTIME_OUTPUT_DIRE
            TPKIT_MPIRUN=${launcher} ${Python3_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/command_test.py)
 
 add_subdirectory(cuda)
+add_subdirectory(faults)
+if(CMAKE_CXX_FLAGS MATCHES fuzzer)
+  add_subdirectory(fuzz)
+endif()

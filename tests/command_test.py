@@ -4,6 +4,7 @@ import array
 import json
 import os
 import re
+import resource
 import shutil
 import struct
 import subprocess
@@ -17,10 +18,29 @@ FIXTURES = Path(__file__).parent / "fixtures"
 needs_mpi = unittest.skipUnless(MPIRUN, "built without MPI")
 
 
-def start(*arguments, processes=None, program="tpkit"):
+def start(*arguments, processes=None, program="tpkit", **options):
     launcher = [MPIRUN, "-n", str(processes)] if processes else []
     command = [*launcher, BIN / program, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=100, check=False)
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=100, check=False, **options
+    )
+
+
+def measure(*arguments):
+    """The standard error, processor seconds and peak megabytes of one run of the command."""
+    with subprocess.Popen([BIN / "tpkit", *arguments], stderr=subprocess.PIPE, text=True) as job:
+        errors = job.stderr.read()
+        usage = os.wait4(job.pid, 0)[2]
+    return errors, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
+
+
+def write_header(path, start, middle, end):
+    """A safetensors file with `middle` repeated to make a header of 99 MB."""
+    block = middle * (1_000_000 // len(middle))
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(start) + 99 * len(block) + len(end)) + start)
+        file.writelines([block] * 99 + [end])
+    return path
 
 
 def split_file(path):
@@ -87,6 +107,13 @@ class CommandTest(unittest.TestCase):
             self.assertTrue(all(abs(a - b) <= allowed for a, b in zip(got[key][1], want)), key)
         return result
 
+    def altered(self, name, **settings):
+        """A copy of a fixture, with other settings in its config."""
+        model = shutil.copytree(FIXTURES / name, tempfile.mktemp(dir=self.folder))
+        config = Path(model) / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+        return Path(model)
+
     def test_the_built_in_model_passes_its_check_and_shows_the_shares(self):
         out = self.succeeds("run", "--ranks", 6, "--check").stdout
         heads = re.findall(r"^  \d +\d+ +(\d+) ", out, re.MULTILINE)
@@ -122,10 +149,8 @@ class CommandTest(unittest.TestCase):
         self.assertEqual(result.stderr, "warning: ignoring the unknown input typo\n")
 
     def test_weights_that_the_config_leaves_out_are_warned_about(self):
-        model = shutil.copytree(FIXTURES / "llama_biased", self.folder / "model")
-        self.assertEqual(self.succeeds("run", model).stderr, "")
-        config = json.loads((model / "config.json").read_text()) | {"num_hidden_layers": 1}
-        (model / "config.json").write_text(json.dumps(config))
+        self.assertEqual(self.succeeds("run", self.altered("llama_biased")).stderr, "")
+        model = self.altered("llama_biased", num_hidden_layers=1)
         self.assertIn("does not use model.layers.1.", self.succeeds("run", model).stderr)
 
     def test_bad_input_gets_one_message(self):
@@ -139,11 +164,80 @@ class CommandTest(unittest.TestCase):
         self.fails("No such file", "run", self.folder / "absent")
         self.fails("--generate is for Llama", "run", "--generate", 3)
         self.fails("the input hidden_states is missing", "run", "--input", inputs)
-        self.fails(
-            "holds 53 at element 1, outside [0, 53)", "run", llama, "--input", inputs, "--ranks", 3
-        )
+        outside = f"{inputs}: input_ids holds 53 at element 1, outside [0, 53)"
+        self.fails(outside, "run", llama, "--input", inputs, "--ranks", 3)
         self.fails("would overwrite an input", "run", llama, "--input", inputs, "--output", inputs)
         self.fails("cannot create it", "run", "--output", self.folder / "absent/out")
+
+    @unittest.skipIf(os.environ.get("TPKIT_SANITIZED"), "sanitizers cost time and memory")
+    def test_what_is_past_a_limit_is_refused_at_little_cost(self):
+        def refused(message, model):
+            errors, seconds, megabytes = measure("run", model)
+            self.assertIn(message, errors)
+            self.assertLess(seconds, 1, message)
+            self.assertLess(megabytes, 256, message)
+
+        path = self.folder / "model.safetensors"
+        entry = b'"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]},'.replace(b"a", b"a" * 40, 1)
+        refused("at most 8 dimensions", write_header(path, b'{"a":{"shape":[', b"1,", b"1]}}"))
+        refused("nested more than 64", write_header(path, b"{", entry, b'"b":' + b"[" * 64))
+        refused("JSON values", write_header(path, b"{", b'"a":1,', b'"a":1}'))
+        path.write_bytes(struct.pack("<Q", 2**40) + b"{}")
+        refused("header too large", path)
+        refused("from 1 to 16777216", self.altered("llama_biased", vocab_size=2**24 + 1))
+        refused("only 35 tensors", self.altered("llama_biased", num_hidden_layers=2**24))
+        refused("the model needs", self.altered("llama_biased", head_dim=2**24))
+        for key in ("text_dim", "audio_in_channels"):
+            refused("the model needs", self.altered("h3_diffusers", **{key: 2**24}))
+
+    def test_a_model_is_read_from_a_hub_cache_with_a_config_saved_on_windows(self):
+        source = FIXTURES / "llama_tied"
+        config = json.loads((source / "config.json").read_text())
+        config |= {"vocab_size": 53.0, "unknown": float("inf"), "sliding_window": None}
+        text = json.dumps(dict(reversed(config.items())), indent=2).replace("\n", "\r\n")
+        blobs = shutil.copytree(source, self.folder / "blobs")
+        (blobs / "config.json").write_bytes(text.encode("utf-8-sig"))
+        snapshot = self.folder / "snapshots/main"
+        snapshot.mkdir(parents=True)
+        for number, file in enumerate(list(blobs.iterdir())):
+            file.rename(blobs / str(number))
+            (snapshot / file.name).symlink_to(f"../../blobs/{number}")
+        self.matches(snapshot, "--generate", 12, env=os.environ | {"LC_ALL": "de_DE.UTF-8"})
+
+    def test_a_full_disk_leaves_the_old_output_as_it_was(self):
+        def with_little_room():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+
+        model = FIXTURES / "llama_biased"
+        self.output.write_text("old")
+        for command in (
+            ["run", model, "--ranks", 2, "--output", self.output],
+            ["convert", model, self.output, "--to", "nvfp4"],
+        ):
+            self.fails(f"{self.output}: cannot write it", *command, preexec_fn=with_little_room)
+            self.assertEqual(self.output.read_text(), "old")
+            self.assertEqual(list(self.folder.iterdir()), [self.output])
+
+    def test_a_killed_conversion_leaves_the_old_output_as_it_was(self):
+        # Its report of these layers overfills the pipe, so it cannot finish.
+        names = [f"{'layer' * 40}{i}.weight" for i in range(2000)]
+        header = {
+            name: {"dtype": "F32", "shape": [1, 16], "data_offsets": [64 * i, 64 * i + 64]}
+            for i, name in enumerate(names)
+        }
+        text = json.dumps(header).encode()
+        model = self.folder / "model.safetensors"
+        model.write_bytes(struct.pack("<Q", len(text)) + text + bytes(64 * len(names)))
+        self.output.write_text("old")
+        command = [BIN / "tpkit", "convert", model, self.output, "--to", "nvfp4"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as job:
+            self.assertIn(b"relative RMS error", job.stdout.readline())
+            job.kill()
+        self.assertEqual(job.returncode, -9)
+        self.assertEqual(self.output.read_text(), "old")
+
+    def test_a_checkpoint_of_format_version_1_still_runs(self):
+        self.matches("converted_v1", "--ranks", 2, "--generate", 12)
 
     def test_a_converted_model_runs_with_no_config_beside_it(self):
         for name, target in (("llama_biased", "nvfp4"), ("h3_diffusers", "fp8")):
@@ -186,6 +280,25 @@ class CommandTest(unittest.TestCase):
         self.fails("needs 2 ranks, but there are 3", "run", "--mesh", "tp=2", processes=3)
         self.fails("--nonsense", "run", "--nonsense", processes=3)
         self.fails("cannot create it", "run", "--output", self.folder / "absent/out", processes=3)
+
+    @needs_mpi
+    def test_processes_that_load_different_things_are_told(self):
+        def disagree(message, first, second):
+            self.fails(message, "run", *first, ":", "-n", 1, BIN / "tpkit", "run", *second, processes=2)
+
+        model = FIXTURES / "llama_biased"
+        tuned = self.altered("llama_biased")
+        weights = tuned / "model.safetensors"
+        weights.write_bytes(weights.read_bytes()[:-2] + b"\0\0")
+        disagree("on the checkpoint's tensor model.norm.weight: rank 0 has f16 [48]", [model], [tuned])
+        disagree(
+            "on the config's rms_norm_eps: rank 0 has 0.001 but rank 2 has 0.1",
+            [model],
+            [self.altered("llama_biased", rms_norm_eps=0.1)],
+        )
+        one, two = (write_ids(self.folder / str(i), input_ids=[1, i]) for i in (1, 2))
+        disagree("on the input's tensor input_ids", [model, "--input", one], [model, "--input", two])
+        disagree("Mesh(tp=3) but rank 2 called Mesh(sp=3)", [model], [model, "--mesh", "sp=3"])
 
     @needs_mpi
     def test_a_parity_failure_fails_the_job(self):

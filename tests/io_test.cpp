@@ -1,7 +1,12 @@
+#include <ctime>
+#include <locale>
+
 #include "tpkit/comm/mesh.hpp"
+#include "tpkit/io/facts.hpp"
 #include "tpkit/io/read_linear.hpp"
 #include "tpkit/layers/linear.hpp"
 
+#include "fuzz/parsers.hpp"
 #include "support.hpp"
 
 namespace tests {
@@ -75,6 +80,10 @@ TEST_SUITE("io") {
     CHECK_FAILS(FileError, "tensor b overlaps",
                 with(entry("a", "U8", "4", "0,4") + ',' + entry("b", "U8", "4", "2,6"), 6));
     CHECK_FAILS(FileError, "tensor \\x1b[2J: it has no dtype", with(R"("\u001b[2J":1)", 0));
+    CHECK_FAILS(FileError, "tensor \\xc2\\x9b2J: it has no dtype", with(R"("\u009b2J":1)", 0));
+    CHECK_FAILS(FileError, "tensor a: it has a list of more than 8 entries",
+                with(entry("a", "U8", "1,1,1,1,1,1,1,1,1", "0,1"), 1));
+    CHECK_NOTHROW(with(entry("a", "U8", "1,1,1,1,1,1,1,1", "0,1"), 1));
     CHECK_FAILS(FileError, "No such file", read_safetensors(folder / "absent"));
   }
 
@@ -90,6 +99,94 @@ TEST_SUITE("io") {
     CHECK(read_safetensors(path).tensors.contains("old"));
     CHECK(std::distance(std::filesystem::directory_iterator(folder.path()), {}) == 1);
     CHECK_FAILS(FileError, "not a regular file", write_safetensors(folder.path(), {}));
+  }
+
+  TEST_CASE("a file that replaces another keeps its permissions") {
+    const TemporaryFolder folder;
+    const Path path = folder.write("a.safetensors", "old");
+    std::filesystem::permissions(path, std::filesystem::perms::owner_read);
+    write_safetensors(path, {});
+    CHECK(std::filesystem::status(path).permissions() == std::filesystem::perms::owner_read);
+  }
+
+  TEST_CASE("a tensor is read from beyond 4 GiB into its file") {
+    const TemporaryFolder folder;
+    const std::string header = '{' + entry("a", "U8", "2,2147483656", "0,4294967312") + ',' +
+                               entry("b", "U8", "2", "4294967312,4294967314") + '}';
+    const Path path = folder.write("sparse.safetensors", safetensors_bytes(header, 0));
+    std::filesystem::resize_file(path, 8 + header.size() + 4294967311);
+    std::ofstream(path, std::ios::app) << "xyz";
+    const TensorMap tensors = read_safetensors(path).tensors;
+    CHECK(to_values<int>(tensors.at("a").select(1, 2147483655)) == std::vector<int>{0, 'x'});
+    CHECK(to_values<int>(tensors.at("b")) == std::vector<int>{'y', 'z'});
+  }
+
+  TEST_CASE("ten times the tensors take about ten times as long") {
+    const TemporaryFolder folder;
+    const auto processor_time = [&](int tensors) {
+      std::string header;
+      for (int i = 0; i < tensors; ++i) {
+        header += (i == 0 ? '{' : ',') + entry(detail::concat("model.layers.", i, ".weight"), "U8",
+                                               "1,1", detail::concat(i, ',', i + 1));
+      }
+      const Path path =
+          folder.write("a.safetensors", safetensors_bytes(header + '}', detail::to_size(tensors)));
+      std::clock_t least = std::numeric_limits<std::clock_t>::max();
+      for (int round = 0; round < 3; ++round) {
+        const std::clock_t start = std::clock();
+        CHECK(std::ssize(Checkpoint(path).tensors()) == tensors);
+        least = std::min(least, std::clock() - start);
+      }
+      return least;
+    };
+    CHECK(processor_time(30000) < 25 * processor_time(3000));  // Quadratic would be 100.
+  }
+
+  TEST_CASE("checkpoints differ in their facts if they differ in a setting or a weight") {
+    const auto facts = [](const char* config, float last_weight) {
+      const Tensor weight = tabulate({64, 64}, [&](Index i) { return i == 4095 ? last_weight : 0; });
+      return facts_of(Checkpoint({{"w", weight}}, Config::parse(config, "c.json")));
+    };
+    const Facts base = facts(R"({"a": 1, "b": [2]})", 1);
+    CHECK(base == facts("{\"b\":[ 2 ],\r\n\"a\":1}", 1));
+    CHECK(base.at("the config's b") == "[2]");
+    CHECK(Text{base.at("the checkpoint's tensor w")} == "f32 [64, 64] with checksum ");
+    CHECK(base != facts(R"({"a": 1, "b": [3]})", 1));
+    CHECK(base != facts(R"({"a": 1, "b": [2]})", -1));
+    // Changes to the top bit of two words cancel in a weak checksum.
+    CHECK(facts_of({{"x", floats({1, 2, 3, 4}, {4})}}) !=
+          facts_of({{"x", floats({1, -2, 3, -4}, {4})}}));
+  }
+
+  TEST_CASE("the fuzzers' inputs are accepted or refused") {
+    const TemporaryFolder scratch;
+    for (const fuzz::Parser& parser : fuzz::parsers) {
+      int inputs = 0;
+      for (const auto& file :
+           std::filesystem::directory_iterator(fixture("../fuzz/inputs") / parser.name)) {
+        INFO(file.path());
+        CHECK_NOTHROW(parser.read(detail::MappedFile(file.path()).bytes, scratch.path()));
+        ++inputs;
+      }
+      CHECK(inputs > 0);
+    }
+  }
+
+  TEST_CASE("numbers are read and written alike in any locale") {
+    struct Continental : std::numpunct<char> {
+      char do_decimal_point() const override { return ','; }
+      char do_thousands_sep() const override { return '.'; }
+      std::string do_grouping() const override { return "\3"; }
+    };
+    const TemporaryFolder folder;
+    const std::locale before = std::locale::global({std::locale::classic(), new Continental});
+    write_safetensors(folder / "model.safetensors", {{"a", filled({1234}, 1)}});
+    Config::parse(R"({"eps": 1234.5})", "c.json").write(folder / "config.json");
+    const Checkpoint checkpoint(folder.path());
+    CHECK(checkpoint.config().number("eps") == 1234.5);
+    CHECK_FAILS(FileError, "has shape [1234], but the model needs [2000]",
+                checkpoint.floats("a", {2000}));
+    std::locale::global(before);
   }
 
   TEST_CASE("a folder's weights are found, through an index and links") {
@@ -108,10 +205,11 @@ TEST_SUITE("io") {
       return Checkpoint(folder.path());
     };
     CHECK(compare(indexed("2.safetensors").tensor("b"), filled({1}, 2)));
-    CHECK_FAILS(FileError, "3.safetensors: cannot open it", indexed("3.safetensors"));
+    CHECK_FAILS(FileError, "tensor b: its shard 3.safetensors is missing", indexed("3.safetensors"));
     CHECK_FAILS(FileError, "b is missing from its shard", indexed("1.safetensors"));
     CHECK_FAILS(FileError, "inside the index's folder", indexed("../2.safetensors"));
     CHECK_FAILS(FileError, "inside the index's folder", indexed("/2.safetensors"));
+    CHECK_FAILS(FileError, "inside the index's folder", indexed("2.safetensors\\u0000x"));
   }
 
   TEST_CASE("a config is read as people and Python save it") {
@@ -126,6 +224,8 @@ TEST_SUITE("io") {
     CHECK_FAILS(FileError, "c.json: a is 1e-05; expected a whole number", config.size("a"));
     CHECK_FAILS(FileError, "expected a finite, positive number", config.positive("d"));
     CHECK_FAILS(FileError, "e is \"NaN\"; expected a number", config.number("e"));
+    CHECK_FAILS(FileError, "c.json: too large: more than 1048576 JSON values",
+                Config::parse("{\"a\":[" + std::string(1 << 20, ','), "c.json"));
     CHECK_FAILS(FileError, "UTF-16", Config::parse("\xff\xfe{", "c.json"));
   }
 }

@@ -1,4 +1,7 @@
+#include <functional>
 #include <iostream>
+
+#include "tpkit/io/facts.hpp"
 
 #include "job.hpp"
 #include "terminal.hpp"
@@ -42,6 +45,15 @@ class InputFile {
     return optional(name);
   }
 
+  /// Runs `checks`, and names the file if they fail.
+  void check(const std::function<void()>& checks) const {
+    try {
+      checks();
+    } catch (const InvalidArgument& error) {
+      throw FileError(text(escaped(path_), ": ", error.what()));
+    }
+  }
+
   void warn_of_the_rest(std::ostream& warnings) {
     tensors_.erase("labels");
     for (const auto& [name, tensor] : tensors_)
@@ -82,7 +94,7 @@ H3Job prepare_h3(const RunOptions& options, const Checkpoint& checkpoint, std::o
                         file.needed("timestep_indices"),
                         file.needed("token_tags"),
                         file.needed("position_ids")};
-  inputs.checked_tokens(config);
+  file.check([&] { inputs.checked_tokens(config); });
   for (const float time : to_values<float>(inputs.timestep)) {
     if (time < 0 || time > 1)
       warnings << "warning: timestep " << time << " is not between 0 and 1\n";
@@ -106,7 +118,7 @@ LlamaJob prepare_llama(const RunOptions& options, const Checkpoint& checkpoint, 
   InputFile file(options.input);
   const LlamaInputs inputs{file.needed("input_ids"), file.optional("attention_mask"),
                            file.optional("position_ids")};
-  inputs.checked_shape(config);
+  file.check([&] { inputs.checked_shape(config); });
   file.warn_of_the_rest(warnings);
   return {config, inputs};
 }
@@ -137,6 +149,20 @@ Plan make_plan(const RunOptions& options, std::optional<int> processes, Index he
                                max_threads, " run as threads"));
   }
   return {mesh, options.shares};
+}
+
+/// All that decides the answer, but for the plan, which the mesh compares itself.
+Facts facts_to_agree_on(const RunOptions& options, const Checkpoint& checkpoint) {
+  Facts facts = facts_of(checkpoint);
+  if (!options.input.empty()) {
+    for (const auto& [name, value] : facts_of(read_safetensors(options.input).tensors))
+      facts["the input's " + name] = value;
+  }
+  if (options.dtype) facts["--dtype"] = text(*options.dtype);
+  if (options.tokens) facts["--tokens"] = text(*options.tokens);
+  if (options.generate) facts["--generate"] = text(*options.generate);
+  if (options.qkv_order == QkvOrder::interleaved) facts["--qkv-order"] = "original";
+  return facts;
 }
 
 }  // namespace
@@ -174,7 +200,8 @@ Job prepare(const RunOptions& options, std::optional<int> processes, bool talkat
     std::cerr << warnings.str();
     std::cout << out.str() << std::flush;
   }
-  return {options, checkpoint, model, plan};
+  return {options, checkpoint, model, plan,
+          processes ? facts_to_agree_on(options, checkpoint) : Facts{}};
 }
 
 }  // namespace cli

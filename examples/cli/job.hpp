@@ -3,6 +3,7 @@
 #include <string>
 #include <variant>
 
+#include "tpkit/comm/require_same.hpp"
 #include "tpkit/models/h3.hpp"
 #include "tpkit/models/llama.hpp"
 
@@ -26,6 +27,7 @@ struct Job {
   tpkit::Checkpoint checkpoint;
   std::variant<H3Job, LlamaJob> model;
   tpkit::Plan plan;
+  tpkit::Facts facts;  ///< What processes must agree on. Threads share one job, and have none.
 };
 
 /// `processes` is how many ranks a launcher started, if one did. Only a `talkative` call prints.

@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <csignal>
 #include <cstdlib>
 #include <iostream>
 
@@ -29,8 +31,8 @@ void run_on_gpus([[maybe_unused]] const cli::RunOptions& options,
 #endif
 }
 
-/// `world` holds a launcher's processes; without it, ranks are threads.
-void execute(const cli::Arguments& arguments, const cli::CpuWorld* world) {
+/// `world` holds a launcher's processes; without it, ranks are threads. Returns the exit status.
+int execute(const cli::Arguments& arguments, const cli::CpuWorld* world) {
   const bool first = world == nullptr || world->rank() == 0;
   if (!arguments.run) {
     if (first && arguments.convert) cli::convert(*arguments.convert);
@@ -41,18 +43,21 @@ void execute(const cli::Arguments& arguments, const cli::CpuWorld* world) {
     cli::run_on_cpu(*world, cli::prepare(*arguments.run, world->size(), first));
   } else {
     const cli::Job job = cli::prepare(*arguments.run, {}, true);
-    tpkit::cpu::run_threads(job.plan.mesh().ranks(),
-                            [&](const cli::CpuWorld& threads) { cli::run_on_cpu(threads, job); });
+    return tpkit::cpu::run(job.plan.mesh().ranks(),
+                           [&](const cli::CpuWorld& threads) { cli::run_on_cpu(threads, job); });
   }
+  return 0;
 }
 
 int start(int argc, char** argv) {
 #ifdef TPKIT_HAS_MPI
   if (tpkit::mpi::launched()) {
-    return tpkit::mpi::run(argc, argv, [&](const cli::CpuWorld& world) {
+    int own_status = 0;
+    const int status = tpkit::mpi::run(argc, argv, [&](const cli::CpuWorld& world) {
       // One process is no job to speak of, and may still ask for threads.
-      execute(cli::parse_arguments(argc, argv), world.size() == 1 ? nullptr : &world);
+      own_status = execute(cli::parse_arguments(argc, argv), world.size() == 1 ? nullptr : &world);
     });
+    return std::max(status, own_status);
   }
 #else
   if (std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr || std::getenv("PMI_SIZE") != nullptr) {
@@ -60,19 +65,18 @@ int start(int argc, char** argv) {
         "this tpkit was built without MPI; use --ranks, or install MPI and rebuild");
   }
 #endif
-  execute(cli::parse_arguments(argc, argv), nullptr);
-  return 0;
+  return execute(cli::parse_arguments(argc, argv), nullptr);
 }
 
 }  // namespace
 
-int main(int argc, char** argv) {
-  try {
-    return start(argc, argv);
-  } catch (const std::bad_alloc&) {
-    std::cerr << "error: out of memory\n";
-  } catch (const std::exception& error) {
-    std::cerr << "error: " << error.what() << '\n';
-  }
+int main(int argc, char** argv) try {
+  // A write past the limit on file size then fails as one to a full disk does, and is reported.
+  std::signal(SIGXFSZ, SIG_IGN);
+  const int status = start(argc, argv);
+  if (status == 0 && !std::cout.flush()) throw tpkit::FileError("cannot write the standard output");
+  return status;
+} catch (...) {
+  tpkit::detail::print_error(tpkit::detail::cause_of(std::current_exception()));
   return 1;
 }

@@ -23,6 +23,7 @@ class Runner {
       : world_(world), job_(job), dtype_(job.options.dtype.value_or(dtype)) {}
 
   void run() const {
+    tpkit::require_same(world_, job_.facts);
     const tpkit::TensorMap outputs = run_on(Mesh(world_, job_.plan), world_.rank() == 0);
     const Comm alone = world_.split(world_.rank(), 0);
     if (world_.rank() != 0) return;

@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "tpkit/core/base.hpp"
+#include "tpkit/core/error.hpp"
 
 namespace cli {
 
@@ -25,12 +26,7 @@ std::string text(const Parts&... parts) {
 }
 
 /// Names from files must not reach the terminal as control codes.
-inline std::string escaped(std::string name) {
-  for (char& letter : name) {
-    if (static_cast<unsigned char>(letter) < ' ' || letter == '\x7f') letter = '?';
-  }
-  return name;
-}
+inline std::string escaped(const std::string& name) { return tpkit::detail::printable(name); }
 
 class Stopwatch {
  public:

@@ -10,6 +10,7 @@
 #include "tpkit/core/random.hpp"
 #include "tpkit/cpu/run.hpp"
 #include "tpkit/io/convert.hpp"
+#include "tpkit/io/facts.hpp"
 #include "tpkit/layers/block.hpp"
 #include "tpkit/layers/h3_final_layer.hpp"
 #include "tpkit/layers/vocabulary.hpp"

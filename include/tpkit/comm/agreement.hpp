@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <numeric>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,14 +16,19 @@
 
 namespace tpkit::detail {
 
-/// FNV-1a over whole numbers.
+/// FNV-1a over whole numbers, with a shift that lets their high bits reach the low ones.
 struct Fingerprint {
   std::uint64_t value = 0xcbf29ce484222325;
 
-  void add(Index number) { value = (value ^ static_cast<std::uint64_t>(number)) * 0x100000001b3; }
+  void add(Index number) {
+    value = (value ^ static_cast<std::uint64_t>(number)) * 0x100000001b3;
+    value ^= value >> 32U;
+  }
   void add(std::string_view text) {
-    for (const char letter : text) add(letter);
     add(std::ssize(text));
+    for (; text.size() >= sizeof(Index); text.remove_prefix(sizeof(Index)))
+      add(load<Index>(text.data()));
+    for (const char letter : text) add(static_cast<unsigned char>(letter));
   }
 };
 
@@ -81,13 +88,18 @@ class CallBuffer {
   Tensor bytes_;
 };
 
-/// Waits, and names the operation if the deadline passes.
+/// Waits, and names the operation if the deadline passes. A request whose failure can surface after
+/// `wait` has returned offers `wait_in(call)`, and does the naming itself.
 template <Request R>
 void wait_for(R& request, const Call& call) {
-  try {
-    request.wait();
-  } catch (const TimeoutError& error) {
-    fail<TimeoutError>(error.what(), " in ", call.description());
+  if constexpr (requires { request.wait_in(call); }) {
+    request.wait_in(call);
+  } else {
+    try {
+      request.wait();
+    } catch (const TimeoutError& error) {
+      fail<TimeoutError>(error.what(), " in ", call.description());
+    }
   }
 }
 
@@ -120,6 +132,39 @@ std::vector<Call> gather_calls(const Comm& comm, const Call& call) {
     if (!calls.back().agrees_with(calls[0])) fail_mismatch(0, calls[0], rank, calls.back());
   }
   return calls;
+}
+
+/// One group of a split, which all ranks of `comm` must make together.
+struct Split {
+  /// `members` gives each rank of `comm` its rank in the whole job. `note` is carried along.
+  template <Communicator Comm>
+  Split(const Comm& comm, const std::vector<int>& members, int color, int key, Index note = 0) {
+    Call call("split");
+    call.values = {color, key, note};
+    const std::vector<Call> calls = gather_calls(comm, call);
+    std::vector<std::pair<Index, int>> order;
+    for (int peer = 0; peer < comm.size(); ++peer) {
+      const auto& values = at(calls, peer).values;
+      if (values[0] == color) order.emplace_back(values[1], peer);
+      largest_note = std::max(largest_note, values[2]);
+    }
+    std::ranges::sort(order);
+    for (const auto& [peer_key, peer] : order) {
+      if (peer == comm.rank()) rank = static_cast<int>(group.size());
+      group.push_back(at(members, peer));
+    }
+  }
+
+  std::vector<int> group;  ///< Each member's rank in the whole job.
+  int rank = 0;            ///< In the group.
+  Index largest_note = 0;  ///< Of all ranks of `comm`.
+};
+
+/// The `members` of a whole job.
+inline std::vector<int> all_ranks(int ranks) {
+  std::vector<int> members(to_size(ranks));
+  std::iota(members.begin(), members.end(), 0);
+  return members;
 }
 
 template <Communicator Comm>

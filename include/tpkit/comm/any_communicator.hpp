@@ -23,12 +23,14 @@ class AnyCommunicator {
 
     bool test() { return held_->test(); }
     void wait() { held_->wait(); }
+    void wait_in(const detail::Call& call) { held_->wait_in(call); }
 
    private:
     struct Interface {
       virtual ~Interface() = default;
       virtual bool test() = 0;
       virtual void wait() = 0;
+      virtual void wait_in(const detail::Call& call) = 0;
     };
 
     template <class R>
@@ -36,6 +38,7 @@ class AnyCommunicator {
       explicit Holder(R held) : request(std::move(held)) {}
       bool test() override { return request.test(); }
       void wait() override { request.wait(); }
+      void wait_in(const detail::Call& call) override { detail::wait_for(request, call); }
       R request;
     };
 

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <concepts>
 #include <cstdlib>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -20,6 +21,7 @@ struct Message {
 
 /// An exchange in flight. `test` says whether it is complete, without blocking; `wait` returns once
 /// work queued on the device afterwards will see it complete. Both throw a CommError on failure.
+/// If it is dropped unfinished its messages still take place, and keep their tensors alive.
 template <class R>
 concept Request = std::movable<R> && requires(R request) {
   { request.test() } -> std::same_as<bool>;
@@ -103,10 +105,21 @@ inline void require_messages(std::span<const Message> messages, int rank, int ra
   }
 }
 
-template <class Ranks>
-[[noreturn]] void fail_timeout(int rank, Seconds timeout, const Ranks& silent) {
-  fail<TimeoutError>("rank ", rank, " waited ", timeout.count(), " s for rank",
-                     silent.size() == 1 ? " " : "s ", join(silent));
+/// `silent` is empty if it is not known who they are, and `operation` if the caller will add it.
+inline std::string timeout_message(int rank, Seconds timeout, const std::set<int>& silent,
+                                   std::string_view operation = {}) {
+  const char* whom = silent.empty() ? "the other ranks" : silent.size() == 1 ? "rank " : "ranks ";
+  return concat("rank ", rank, " waited ", timeout.count(), " s for ", whom, join(silent),
+                operation.empty() ? "" : " in ", operation);
+}
+
+[[noreturn]] inline void fail_timeout(int rank, Seconds timeout, const std::set<int>& silent,
+                                      std::string_view operation = {}) {
+  throw TimeoutError(timeout_message(rank, timeout, silent, operation));
+}
+
+[[noreturn]] inline void fail_returned(int gone, int waiting) {
+  fail<PeerError>("rank ", gone, " returned while rank ", waiting, " was still waiting for it");
 }
 
 }  // namespace detail

@@ -71,13 +71,14 @@ class Switchboard {
     }
   }
 
-  /// Makes sure that no thread touches these links' memory any more. That ends the job if one was
-  /// unfinished, since later messages would be matched with the wrong partners.
+  /// For an exchange that its rank no longer waits for. A link keeps memory alive that has an owner,
+  /// and stays in place. One with borrowed memory ends the job, so that no thread touches that.
   void abandon(int rank, const Links& links) {
     std::unique_lock lock(mutex_);
     for (const auto& link : links) {
       changed_.wait(lock, [&] { return link->state != Link::State::copying; });
-      if (link->state == Link::State::open) record(rank, "it left an exchange unfinished");
+      if (link->state == Link::State::open && !(link->sender == rank ? link->from : link->to).owner())
+        record(rank, "it left an exchange of borrowed memory unfinished");
     }
   }
 
@@ -91,6 +92,17 @@ class Switchboard {
     const std::lock_guard lock(mutex_);
     departed_.insert(rank);
     announce();
+  }
+
+  /// For the end of a job: throws if a message was posted at one end only.
+  void require_all_matched() {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [channel, queue] : unmatched_) {
+      if (queue.empty()) continue;
+      const Link& link = *queue.front();
+      link.from ? fail_returned(link.receiver, link.sender)
+                : fail_returned(link.sender, link.receiver);
+    }
   }
 
   std::optional<int> first_to_fail() {
@@ -130,8 +142,7 @@ class Switchboard {
         if (joined) require_same_size(*link);
         throw_if_failed();
         if (joined) copy(lock, *link);
-        require<PeerError>(joined || !departed_.contains(peer), "rank ", peer,
-                           " returned while rank ", rank, " was still waiting for it");
+        if (!joined && departed_.contains(peer)) fail_returned(peer, rank);
       }
       if (link->state != Link::State::done) silent.insert(peer);
     }

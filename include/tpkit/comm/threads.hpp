@@ -3,13 +3,16 @@
 #include <exception>
 #include <functional>
 #include <memory>
-#include <numeric>
+#include <mutex>
+#include <optional>
+#include <string>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "tpkit/comm/agreement.hpp"
 #include "tpkit/comm/switchboard.hpp"
+#include "tpkit/comm/watchdog.hpp"
 
 namespace tpkit {
 
@@ -58,10 +61,8 @@ class ThreadCommunicator {
   ThreadCommunicator(std::shared_ptr<detail::Switchboard> board, int rank, int ranks, D device,
                      const CommOptions& options)
       : self_(std::make_shared<Rank>(Rank{std::move(board), rank, std::move(device), options})),
-        members_(detail::to_size(ranks)),
-        rank_(rank) {
-    std::iota(members_.begin(), members_.end(), 0);
-  }
+        members_(detail::all_ranks(ranks)),
+        rank_(rank) {}
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(members_.size()); }
@@ -75,24 +76,12 @@ class ThreadCommunicator {
   }
 
   ThreadCommunicator split(int color, int key) const {
-    detail::Call call("split");
-    call.values = {color, key, self_->last_context};
-    std::vector<std::pair<Index, int>> order;
-    int rank = 0;
-    for (const detail::Call& peer : detail::gather_calls(*this, call)) {
-      if (peer.values[0] == color) order.emplace_back(peer.values[1], rank);
-      self_->last_context = std::max(self_->last_context, peer.values[2]);
-      ++rank;
-    }
-    std::ranges::sort(order);
-
+    const detail::Split split(*this, members_, color, key, self_->last_context);
     ThreadCommunicator group = *this;
-    group.context_ = ++self_->last_context;  // Above any context that a member has used.
-    group.members_.clear();
-    for (const auto& [peer_key, peer] : order) {
-      if (peer == rank_) group.rank_ = group.size();
-      group.members_.push_back(detail::at(members_, peer));
-    }
+    group.members_ = split.group;
+    group.rank_ = split.rank;
+    // Above any context that a member has used.
+    group.context_ = self_->last_context = split.largest_note + 1;
     return group;
   }
 
@@ -119,12 +108,9 @@ void run_threads(
   const auto run_rank = [&](int rank) {
     try {
       body(ThreadCommunicator<D>(board, rank, ranks, detail::at(devices, rank), options));
-    } catch (const std::exception& error) {
-      detail::at(errors, rank) = std::current_exception();
-      board->abort(rank, error.what());
     } catch (...) {
       detail::at(errors, rank) = std::current_exception();
-      board->abort(rank, "an exception that is not a std::exception");
+      board->abort(rank, detail::cause_of(std::current_exception()));
     }
     board->leave(rank);
   };
@@ -140,11 +126,46 @@ void run_threads(
     run_rank(0);
   }
 
-  if (const std::optional<int> first = board->first_to_fail()) {
-    std::swap(errors[0], detail::at(errors, *first));
-  }
+  const std::optional<int> first = board->first_to_fail();
+  if (!first) return board->require_all_matched();
+  std::swap(errors[0], detail::at(errors, *first));
   for (const std::exception_ptr& error : errors) {
     if (error) std::rethrow_exception(error);
+  }
+}
+
+/// `run_threads` for `main`: returns the exit status. If a rank throws, the first cause is printed
+/// once and the status is 1. If another rank then fails to stop, this ends the process.
+template <Device D>
+int run(const std::vector<D>& devices,
+        const std::type_identity_t<std::function<void(const ThreadCommunicator<D>&)>>& body,
+        const CommOptions& options = {}) {
+  std::vector<std::string> causes(devices.size());
+  std::once_flag first_failure;
+  std::optional<detail::Watchdog> watchdog;
+  const auto watched = [&](const ThreadCommunicator<D>& world) {
+    try {
+      body(world);
+    } catch (...) {
+      std::string& cause = detail::at(causes, world.rank());
+      cause = detail::cause_of(std::current_exception());
+      std::call_once(first_failure, [&] {
+        watchdog.emplace(detail::grace_after_failure, detail::on_rank(world.rank(), cause));
+      });
+      throw;
+    }
+  };
+  try {
+    run_threads(devices, watched, options);
+    return 0;
+  } catch (...) {
+    watchdog.reset();
+    const std::string cause = detail::cause_of(std::current_exception());
+    const auto struck = std::ranges::count(causes, cause);
+    const auto rank = static_cast<int>(std::ranges::find(causes, cause) - causes.begin());
+    detail::print_error(struck == 0 || struck == std::ssize(causes) ? cause
+                                                                    : detail::on_rank(rank, cause));
+    return 1;
   }
 }
 

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <exception>
 #include <locale>
+#include <new>
 #include <ostream>
 #include <sstream>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <typeinfo>
 
 namespace tpkit {
 
@@ -80,16 +83,32 @@ constexpr void require(bool holds, const Parts&... parts) {
 /// Text from a file, made safe for a terminal: control characters become \xNN.
 inline std::string printable(std::string_view text) {
   constexpr std::string_view digits = "0123456789abcdef";
+  const auto code_at = [&](std::size_t i) {
+    return i < text.size() ? static_cast<unsigned char>(text[i]) : 0U;
+  };
+  // Terminals also obey U+0080 to U+009F, which take two bytes.
+  const auto wide_control_at = [&](std::size_t i) {
+    return code_at(i) == 0xc2 && code_at(i + 1) >= 0x80 && code_at(i + 1) < 0xa0;
+  };
   std::string safe;
-  for (const char letter : text) {
-    const auto code = static_cast<unsigned char>(letter);
-    if (code >= 0x20 && code != 0x7f) {
-      safe += letter;
-    } else {
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const unsigned code = code_at(i);
+    if (code < 0x20 || code == 0x7f || wide_control_at(i) || (i > 0 && wide_control_at(i - 1))) {
       safe += {'\\', 'x', digits[code / 16U], digits[code % 16U]};
+    } else {
+      safe += text[i];
     }
   }
   return safe;
+}
+
+/// One line that tells people what went wrong.
+inline std::string cause_of(const std::exception_ptr& failure) try {
+  std::rethrow_exception(failure);
+} catch (const std::exception& error) {
+  return typeid(error) == typeid(std::bad_alloc) ? "out of memory" : printable(error.what());
+} catch (...) {
+  return "an exception that is not a std::exception";
 }
 
 }  // namespace detail

@@ -10,14 +10,28 @@ namespace tpkit::cpu {
 
 using Communicator = ThreadCommunicator<Device>;
 
+namespace detail {
+
+inline std::vector<Device> devices_for(int ranks) {
+  const Options share{.threads = threads_per_rank(ranks)};
+  std::vector<Device> devices;
+  for (int rank = 0; rank < ranks; ++rank) devices.emplace_back(share);
+  return devices;
+}
+
+}  // namespace detail
+
 /// Runs `body(world)` on `ranks` threads, which divide the process's cores among them, and returns
 /// when all are done. If one throws, all stop, and the first cause is rethrown here.
 inline void run_threads(int ranks, const std::function<void(const Communicator&)>& body,
                         const CommOptions& options = {}) {
-  const Options share{.threads = threads_per_rank(ranks)};
-  std::vector<Device> devices;
-  for (int rank = 0; rank < ranks; ++rank) devices.emplace_back(share);
-  tpkit::run_threads(devices, body, options);
+  tpkit::run_threads(detail::devices_for(ranks), body, options);
+}
+
+/// The same for `main`: it prints the first cause and returns the exit status. See `tpkit::run`.
+inline int run(int ranks, const std::function<void(const Communicator&)>& body,
+               const CommOptions& options = {}) {
+  return tpkit::run(detail::devices_for(ranks), body, options);
 }
 
 }  // namespace tpkit::cpu

@@ -178,17 +178,22 @@ class Checkpoint {
 
  private:
   void read_shards(const Path& index) {
-    const Config map = Config::read(index).section("weight_map");
+    const Config map = Config::read(index, detail::index_limits).section("weight_map");
     if (map.empty()) fail("it has no weight_map");
     files_.push_back(index);
     std::map<std::string, TensorMap> shards;
     for (auto item = map.json().begin(); item != map.json().end(); ++item) {
-      const Path shard = map.text(item.key()).value_or("");
-      if (shard.empty() || shard.is_absolute() || std::ranges::count(shard, Path("..")) > 0) {
+      const Path named = map.text(item.key()).value_or("");
+      if (named.empty() || named.is_absolute() || std::ranges::count(named, Path("..")) > 0 ||
+          named.native().find('\0') != std::string::npos) {
         map.refuse(item.key(), "a shard must be inside the index's folder");
       }
+      const Path shard = named.lexically_normal();  // However it is spelled, it is read once.
       if (!shards.contains(shard)) {
-        Safetensors file = read_safetensors(files_.emplace_back(index.parent_path() / shard));
+        const Path& path = files_.emplace_back(index.parent_path() / shard);
+        if (!detail::is_present(path))
+          fail("tensor ", item.key(), ": its shard ", shard.native(), " is missing");
+        Safetensors file = read_safetensors(path);
         shards[shard] = std::move(file.tensors);
         metadata_.merge(file.metadata);
       }

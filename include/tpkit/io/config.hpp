@@ -8,69 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include <nlohmann/json.hpp>
-
-#include "tpkit/io/files.hpp"
+#include "tpkit/io/json.hpp"
 
 namespace tpkit {
-namespace detail {
-
-using Json = nlohmann::json;
-
-inline constexpr Index max_json_bytes = 100'000'000;
-inline constexpr int max_json_depth = 64;
-
-/// Replaces the words that Python writes but JSON lacks, and refuses runaway nesting.
-inline std::string standard_json(std::string_view text, std::string_view file) {
-  std::string clean;
-  int depth = 0;
-  bool quoted = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char letter = text[i];
-    if (!quoted && (text.substr(i).starts_with("Infinity") || text.substr(i).starts_with("NaN"))) {
-      clean += letter == 'I' ? "1e308" : "\"NaN\"";
-      i += letter == 'I' ? 7 : 2;
-      continue;
-    }
-    clean += letter;
-    if (letter == '"') quoted = !quoted;
-    if (quoted && letter == '\\' && i + 1 < text.size()) clean += text[++i];
-    if (!quoted && (letter == ']' || letter == '}')) --depth;
-    if (!quoted && (letter == '[' || letter == '{') && ++depth > max_json_depth) {
-      fail_in(file, "JSON nested more than ", max_json_depth, " deep");
-    }
-  }
-  return clean;
-}
-
-inline void refuse_lfs_pointer(std::string_view bytes, std::string_view file) {
-  if (bytes.starts_with("version https://git-lfs")) {
-    fail_in(file, "a Git LFS pointer, not the file itself; fetch it with git lfs pull");
-  }
-}
-
-inline Json parse_json_object(std::string_view text, std::string_view file) {
-  if (std::ssize(text) > max_json_bytes) {
-    fail_in(file, "too large: ", text.size(), " bytes of JSON, and the limit is ", max_json_bytes);
-  }
-  refuse_lfs_pointer(text, file);
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
-    fail_in(file, "UTF-16 text; save it as UTF-8");
-  try {
-    Json value = Json::parse(standard_json(text, file));
-    if (!value.is_object()) fail_in(file, "expected a JSON object, found ", value.type_name());
-    return value;
-  } catch (const Json::exception& error) {
-    const std::string_view message = error.what();
-    fail_in(file, "not valid JSON: ", message.substr(message.find(']') + 2, 200));
-  }
-}
-
-inline std::string to_text(const Json& value, int indent = -1) {
-  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
-}
-
-}  // namespace detail
 
 /// A JSON object of settings, such as a config.json. A key that is missing or null has no value;
 /// one of the wrong kind is a FileError that names the file and the key.
@@ -82,12 +22,13 @@ class Config {
   Config() : Config(detail::Json::object(), "the config") {}
 
   /// `file` is for error messages.
-  static Config parse(std::string_view text, const std::string& file) {
-    return {detail::parse_json_object(text, file), file};
+  static Config parse(std::string_view text, const std::string& file,
+                      const detail::JsonLimits& limits = detail::config_limits) {
+    return {detail::parse_json_object(text, file, limits), file};
   }
 
-  static Config read(const Path& path) {
-    return parse(detail::MappedFile(path).bytes, path.native());
+  static Config read(const Path& path, const detail::JsonLimits& limits = detail::config_limits) {
+    return parse(detail::MappedFile(path).bytes, path.native(), limits);
   }
 
   /// The file appears whole or not at all.

@@ -191,6 +191,7 @@ class Converter {
     const DType dtype = plain_dtype(plain ? weight.dtype() : DType::f32);
     for (const char* suffix : weight_suffixes) others_.erase(name + '.' + suffix);
     specs_.merge(encoder_.announce(name, source, format, dtype));
+    groups_[fusion_group(name)].push_back(layers_.size());
     layers_.push_back({name, source, format, dtype, report});
   }
 
@@ -225,9 +226,9 @@ class Converter {
   Tensor shared_amax(const Layer& layer, const Tensor& weight) {
     const std::string group = fusion_group(layer.name);
     const auto [known, is_new] = group_amax_.try_emplace(group, largest_of(weight));
-    for (const Layer& other : layers_) {
-      if (is_new && other.name != layer.name && other.format == layer.format &&
-          fusion_group(other.name) == group) {
+    for (const std::size_t member : groups_.at(group)) {
+      const Layer& other = layers_[member];
+      if (is_new && other.name != layer.name && other.format == layer.format) {
         known->second = std::max(known->second, largest_of(decoded(other.source.weight)));
       }
     }
@@ -289,6 +290,7 @@ class Converter {
   LinearEncoder encoder_;
   std::vector<Layer> layers_;
   TensorSpecs specs_;
+  std::map<std::string, std::vector<std::size_t>> groups_;  // Of fused layers, by their index.
   std::map<std::string, float> group_amax_;
 };
 

@@ -92,13 +92,16 @@ class AtomicFile {
   }
 
   void commit() {
+    // The old file's permissions are kept, where the file system has any.
+    if (struct stat old{}; stat(path_.c_str(), &old) == 0) fchmod(file_.get(), old.st_mode & 0777);
+    if (fsync(file_.get()) != 0) fail_with_errno(path_, "write it");
     // Gives an unnamed file its name. Where it has one already, this fails and does no harm.
     const std::string link = concat("/proc/self/fd/", file_.get());
     static_cast<void>(
         linkat(AT_FDCWD, link.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) == 0);
-    if (fsync(file_.get()) != 0 || std::rename(temporary_.c_str(), path_.c_str()) != 0) {
-      fail_with_errno(path_, "write it");
-    }
+    if (std::rename(temporary_.c_str(), path_.c_str()) != 0) fail_with_errno(path_, "write it");
+    // So that the new name survives a power cut. Not every file system can promise that.
+    fsync(Descriptor(open((path_.parent_path() / ".").c_str(), O_RDONLY | O_CLOEXEC)).get());
   }
 
  private:

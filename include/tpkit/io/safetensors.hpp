@@ -36,14 +36,15 @@ inline std::string_view header_text(std::string_view bytes, std::string_view fil
   if (bytes.size() < 8)
     fail_in(file, "truncated: ", bytes.size(), " bytes is too short for a safetensors file");
   const auto length = load<std::uint64_t>(bytes.data());
-  if (length > max_json_bytes || length > bytes.size() - 8) {
+  constexpr auto limit = static_cast<std::uint64_t>(header_limits.bytes);
+  if (length > limit || length > bytes.size() - 8) {
     if (bytes.starts_with("PK\3\4") || (bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5 &&
                                         !bytes.substr(8).starts_with('{'))) {
       fail_in(file, "a pickle, as torch.save writes, not a safetensors file");
     }
-    if (length > max_json_bytes) {
+    if (length > limit) {
       fail_in(file, "not a safetensors file, or its header too large: ", length,
-              " bytes, and the limit is ", max_json_bytes);
+              " bytes, and the limit is ", limit);
     }
     fail_in(file, "truncated: its header takes ", length, " bytes, but the file has ",
             bytes.size());
@@ -85,16 +86,12 @@ inline HeaderEntry parse_entry(const Json& entry) {
   return {dtype, shape, bytes};
 }
 
-}  // namespace detail
-
-/// Maps a safetensors file and checks its header. No tensor is read until it is used.
-inline Safetensors read_safetensors(const Path& path) {
-  using detail::fail_in;
-  const std::string& name = path.native();
-  const detail::MappedFile file(path);
-  const std::string_view text = detail::header_text(file.bytes, name);
-  const std::string_view data = file.bytes.substr(8 + text.size());
-  const detail::Json header = detail::parse_json_object(text, name);
+/// The tensors view `content`, and share its `owner`. `name` is for error messages.
+inline Safetensors parse_safetensors(std::string_view content, const std::shared_ptr<void>& owner,
+                                     std::string_view name) {
+  const std::string_view text = header_text(content, name);
+  const std::string_view data = content.substr(8 + text.size());
+  const Json header = parse_json_object(text, name, header_limits);
 
   Safetensors result;
   std::vector<std::tuple<Index, Index, std::string_view>> extents;
@@ -109,11 +106,11 @@ inline Safetensors read_safetensors(const Path& path) {
       continue;
     }
     try {
-      const auto [dtype, shape, bytes] = detail::parse_entry(*item);
-      detail::require(bytes.stop <= std::ssize(data), "the file is truncated: it needs bytes ",
+      const auto [dtype, shape, bytes] = parse_entry(*item);
+      require(bytes.stop <= std::ssize(data), "the file is truncated: it needs bytes ",
                       bytes, " of the data, but there are ", data.size());
       result.tensors[key] = Tensor(const_cast<char*>(data.data()) + bytes.start, dtype, shape,
-                                   row_major_strides(shape), Memory::host, file.owner);
+                                   row_major_strides(shape), Memory::host, owner);
       extents.emplace_back(bytes.start, bytes.stop, key);
     } catch (const InvalidArgument& error) {
       fail_in(name, "tensor ", key, ": ", error.what());
@@ -131,6 +128,14 @@ inline Safetensors read_safetensors(const Path& path) {
   if (end != std::ssize(data))
     fail_in(name, std::ssize(data) - end, " bytes follow the last tensor");
   return result;
+}
+
+}  // namespace detail
+
+/// Maps a safetensors file and checks its header. No tensor is read until it is used.
+inline Safetensors read_safetensors(const Path& path) {
+  const detail::MappedFile file(path);
+  return detail::parse_safetensors(file.bytes, file.owner, path.native());
 }
 
 struct TensorSpec {
@@ -162,6 +167,8 @@ class SafetensorsWriter {
       }
     }
     std::string text = detail::to_text(header);
+    // A file that could not be read back is worse than none.
+    detail::require_within(detail::header_limits, text, path.native());
     const Index length = detail::round_up(std::ssize(text), 8);
     text.resize(detail::to_size(length), ' ');
     file_.write(0, &length, 8);

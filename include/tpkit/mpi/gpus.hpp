@@ -20,11 +20,8 @@ inline bool is_cuda_aware() {
 }
 
 /// This rank's number on its host, which is usually the GPU to take. All ranks must call it.
-inline int local_rank(MPI_Comm comm) {
-  MPI_Comm on_host = MPI_COMM_NULL;
-  detail::check(MPI_Comm_split_type(comm, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &on_host),
-                "MPI_Comm_split_type");
-  return detail::Handle(on_host).rank();
+inline int local_rank(MPI_Comm comm, Seconds timeout = detail::default_timeout()) {
+  return detail::Handle(detail::Handle::on_host(comm, timeout)).rank();
 }
 
 }  // namespace tpkit::mpi

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <array>
-#include <optional>
-#include <string>
+#include <memory>
 #include <string_view>
+#include <thread>
 
 // The C interface is all that is needed, and the C++ one needs a library of its own.
 #ifndef OMPI_SKIP_MPICXX
@@ -14,8 +14,7 @@
 #endif
 #include <mpi.h>
 
-#include "tpkit/core/base.hpp"
-#include "tpkit/core/error.hpp"
+#include "tpkit/comm/communicator.hpp"
 
 namespace tpkit::mpi::detail {
 
@@ -37,6 +36,11 @@ inline bool is_running() {
   return started != 0 && finished == 0;
 }
 
+inline void require_running() {
+  require<CommError>(is_running(),
+                     "MPI is not running: call MPI_Init first, or use tpkit::mpi::run");
+}
+
 /// Owns an MPI_Comm, whose errors are returned rather than fatal.
 class Handle {
  public:
@@ -52,13 +56,31 @@ class Handle {
   }
 
   /// A private copy of `comm`, so that tpkit's messages never meet its owner's.
-  static MPI_Comm duplicate(MPI_Comm comm) {
-    require<CommError>(is_running(),
-                       "MPI is not running: call MPI_Init first, or use tpkit::mpi::run");
+  static MPI_Comm duplicate(MPI_Comm comm, Seconds timeout) {
+    require_running();
     require(comm != MPI_COMM_NULL, "cannot adopt MPI_COMM_NULL");
-    MPI_Comm copy = MPI_COMM_NULL;
-    check(MPI_Comm_dup(comm, &copy), "MPI_Comm_dup");
-    return copy;
+    int rank = 0;
+    check(MPI_Comm_rank(comm, &rank), "MPI_Comm_rank");
+    // Never freed if the wait is given up, since MPI may still write it.
+    auto* copy = new MPI_Comm(MPI_COMM_NULL);
+    MPI_Request request = MPI_REQUEST_NULL;
+    check(MPI_Comm_idup(comm, copy, &request), "MPI_Comm_idup");
+    const Clock::time_point deadline = deadline_after(timeout);
+    for (int done = 0;; std::this_thread::yield()) {
+      check(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Comm_idup");
+      if (done != 0) return *std::unique_ptr<MPI_Comm>(copy);
+      if (Clock::now() >= deadline) fail_timeout(rank, timeout, {}, "adopting an MPI communicator");
+    }
+  }
+
+  /// The ranks of `comm` that share this one's host. MPI's own call has no deadline, so the ranks
+  /// first meet in one that has.
+  static MPI_Comm on_host(MPI_Comm comm, Seconds timeout) {
+    const Handle all(duplicate(comm, timeout));
+    MPI_Comm shared = MPI_COMM_NULL;
+    check(MPI_Comm_split_type(all.get(), MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &shared),
+          "MPI_Comm_split_type");
+    return shared;
   }
 
   MPI_Comm get() const { return comm_; }
@@ -69,60 +91,6 @@ class Handle {
   MPI_Comm comm_;
   int rank_ = 0;
   int size_ = 0;
-};
-
-/// Carries the news of a failure to every rank, on a communicator of its own.
-class Alarm {
- public:
-  struct Failure {
-    int rank;
-    std::string reason;
-  };
-
-  explicit Alarm(MPI_Comm world) : handle_(Handle::duplicate(world)) {}
-
-  const Handle& handle() const { return handle_; }
-
-  /// Tells the other ranks, unless a failure is already known.
-  void raise(const std::string& reason) {
-    if (failure_) return;
-    failure_ = Failure{handle_.rank(), reason};
-    // Never freed: nobody waits for these sends, and MPI may read their text at any time.
-    const auto* text = new std::string(reason.substr(0, 1000));
-    for (int peer = 0; peer < handle_.size(); ++peer) {
-      MPI_Request request = MPI_REQUEST_NULL;
-      if (peer != handle_.rank() &&
-          MPI_Isend(text->data(), static_cast<int>(text->size()), MPI_CHAR, peer, 0, handle_.get(),
-                    &request) == MPI_SUCCESS) {
-        MPI_Request_free(&request);
-      }
-    }
-  }
-
-  /// The failure of the lowest rank heard from so far.
-  const std::optional<Failure>& listen() {
-    int arrived = 0;
-    MPI_Status status;
-    while (MPI_Iprobe(MPI_ANY_SOURCE, 0, handle_.get(), &arrived, &status) == MPI_SUCCESS &&
-           arrived != 0) {
-      int length = 0;
-      MPI_Get_count(&status, MPI_CHAR, &length);
-      std::string reason(to_size(length), ' ');
-      MPI_Recv(reason.data(), length, MPI_CHAR, status.MPI_SOURCE, 0, handle_.get(),
-               MPI_STATUS_IGNORE);
-      if (!failure_ || status.MPI_SOURCE < failure_->rank)
-        failure_ = Failure{status.MPI_SOURCE, reason};
-    }
-    return failure_;
-  }
-
-  void throw_if_raised() const {
-    if (failure_) fail<PeerError>("rank ", failure_->rank, " failed: ", failure_->reason);
-  }
-
- private:
-  Handle handle_;
-  std::optional<Failure> failure_;
 };
 
 }  // namespace tpkit::mpi::detail

@@ -2,14 +2,15 @@
 
 #include <limits>
 #include <memory>
+#include <optional>
 #include <set>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "tpkit/comm/agreement.hpp"
+#include "tpkit/mpi/ending.hpp"
 #include "tpkit/mpi/gpus.hpp"
-#include "tpkit/mpi/handles.hpp"
 
 namespace tpkit::mpi {
 
@@ -18,12 +19,28 @@ struct Options : CommOptions {
   Index max_piece_bytes = Index{1} << 30;
 };
 
+namespace detail {
+
+/// An MPI communicator of the job. Errors name ranks as the whole job counts them.
+struct Group {
+  Group(MPI_Comm owned, std::vector<int> in_job) : handle(owned), members(std::move(in_job)) {
+    if (members.empty()) members = all_ranks(handle.size());
+  }
+
+  int in_job() const { return at(members, handle.rank()); }
+
+  Handle handle;
+  std::vector<int> members;
+};
+
+}  // namespace detail
+
 /// Messages in flight. MPI moves them only while `test` or `wait` runs.
 class Request {
  public:
-  Request(std::shared_ptr<const detail::Handle> comm, std::shared_ptr<detail::Alarm> alarm,
+  Request(std::shared_ptr<const detail::Group> group, std::shared_ptr<detail::Alarm> alarm,
           const Options& options, std::span<const Message> sends, std::span<const Message> receives)
-      : state_(new State{std::move(comm), std::move(alarm), options.timeout}) {
+      : state_(new State{std::move(group), std::move(alarm), options.timeout}) {
     for (const Message& message : receives) post(message, true, options.max_piece_bytes);
     for (const Message& message : sends) post(message, false, options.max_piece_bytes);
   }
@@ -37,26 +54,30 @@ class Request {
 
   void wait() {
     const auto deadline = detail::deadline_after(state_->timeout);
+    const auto eager_until = detail::deadline_after(Seconds(1));
     while (true) {
       for (int spin = 0; spin < 32; ++spin) {
         if (poll()) return;
       }
       if (test()) return;
-      if (detail::Clock::now() >= deadline)
-        detail::fail_timeout(state_->comm->rank(), state_->timeout, silent_ranks());
+      const auto now = detail::Clock::now();
+      if (now >= deadline)
+        detail::fail_timeout(state_->group->in_job(), state_->timeout, silent_ranks());
       std::this_thread::yield();  // Ranks may outnumber cores.
+      if (now > eager_until) std::this_thread::sleep_for(std::chrono::microseconds(100));
     }
   }
 
  private:
   struct Piece {
-    Message message;
+    Tensor data;
+    int peer;  // In the whole job.
     int bytes;
     bool incoming;
   };
 
   struct State {
-    std::shared_ptr<const detail::Handle> comm;
+    std::shared_ptr<const detail::Group> group;
     std::shared_ptr<detail::Alarm> alarm;
     Seconds timeout;
     std::vector<Piece> pieces{};
@@ -75,13 +96,15 @@ class Request {
   void post(const Message& message, bool incoming, Index max_piece_bytes) {
     detail::require(message.data.memory() == Memory::host || is_cuda_aware(),
                     "this MPI cannot read device memory; wrap it in a cuda::StagedCommunicator");
+    const int peer = detail::at(state_->group->members, message.peer);
     const Index total = message.data.bytes();
     for (Index offset = 0; offset < total; offset += max_piece_bytes) {
       const auto bytes = static_cast<int>(std::min(max_piece_bytes, total - offset));
       std::byte* data = message.data.address() + offset;
-      state_->pieces.push_back({message, bytes, incoming});
+      state_->pieces.push_back({message.data, peer, bytes, incoming});
+      state_->alarm->count(peer, incoming);
       MPI_Request* request = &state_->requests.emplace_back(MPI_REQUEST_NULL);
-      MPI_Comm comm = state_->comm->get();
+      MPI_Comm comm = state_->group->handle.get();
       detail::check(incoming ? MPI_Irecv(data, bytes, MPI_BYTE, message.peer, 0, comm, request)
                              : MPI_Isend(data, bytes, MPI_BYTE, message.peer, 0, comm, request),
                     incoming ? "MPI_Irecv" : "MPI_Isend");
@@ -92,15 +115,23 @@ class Request {
     if (state_->requests[index] == MPI_REQUEST_NULL) return true;
     int complete = 0;
     MPI_Status status;
-    detail::check(MPI_Test(&state_->requests[index], &complete, &status), "an MPI message");
-    if (const Piece& piece = state_->pieces[index]; complete != 0 && piece.incoming) {
-      int bytes = 0;
-      MPI_Get_count(&status, MPI_BYTE, &bytes);
-      detail::require<MismatchError>(bytes == piece.bytes, "rank ", piece.message.peer, " sent ",
-                                     bytes, " bytes but rank ", state_->comm->rank(), " expected ",
-                                     piece.bytes);
-    }
-    return complete != 0;
+    const int result = MPI_Test(&state_->requests[index], &complete, &status);
+    if (result == MPI_SUCCESS && complete == 0) return false;
+    if (state_->pieces[index].incoming) require_same_size(state_->pieces[index], result, status);
+    detail::check(result, "an MPI message");
+    return true;
+  }
+
+  void require_same_size(const Piece& piece, int result, const MPI_Status& status) const {
+    int kind = MPI_SUCCESS;
+    int bytes = piece.bytes;
+    result == MPI_SUCCESS ? MPI_Get_count(&status, MPI_BYTE, &bytes)
+                          : MPI_Error_class(result, &kind);
+    if (kind != MPI_ERR_TRUNCATE && bytes == piece.bytes) return;
+    detail::fail<MismatchError>("rank ", piece.peer, " sent ",
+                                kind == MPI_ERR_TRUNCATE ? "more than " : "", bytes,
+                                " bytes but rank ", state_->group->in_job(), " expected ",
+                                piece.bytes);
   }
 
   bool poll() {
@@ -111,7 +142,7 @@ class Request {
   std::set<int> silent_ranks() {
     std::set<int> ranks;
     for (std::size_t index = state_->done; index < state_->requests.size(); ++index) {
-      if (!finished(index)) ranks.insert(state_->pieces[index].message.peer);
+      if (!finished(index)) ranks.insert(state_->pieces[index].peer);
     }
     return ranks;
   }
@@ -129,40 +160,48 @@ class Transport {
   /// Adopts the ranks of `comm`, which stays the caller's: tpkit works on duplicates. All of its
   /// ranks must call this.
   Transport(MPI_Comm comm, D device, const Options& options = {})
-      : comm_(std::make_shared<const detail::Handle>(detail::Handle::duplicate(comm))),
-        alarm_(std::make_shared<detail::Alarm>(comm)),
+      : group_(std::make_shared<const detail::Group>(
+            detail::Handle::duplicate(comm, options.timeout), std::vector<int>{})),
+        alarm_(std::make_shared<detail::Alarm>(comm, options.timeout)),
         device_(std::move(device)),
         options_(options) {
+    // Until the ranks are known to cut messages alike, they do not cut them.
+    options_.max_piece_bytes = std::numeric_limits<int>::max();
     detail::require(
-        options.max_piece_bytes >= 1 && options.max_piece_bytes <= std::numeric_limits<int>::max(),
+        options.max_piece_bytes >= 1 && options.max_piece_bytes <= options_.max_piece_bytes,
         "max_piece_bytes must be from 1 to 2^31 - 1, got ", options.max_piece_bytes);
+    detail::gather_calls(*this, detail::Call(detail::concat(
+                                    "adopt(check_agreement = ", options.check_agreement,
+                                    ", max_piece_bytes = ", options.max_piece_bytes, ')')));
+    options_ = options;
   }
 
-  int rank() const { return comm_->rank(); }
-  int size() const { return comm_->size(); }
+  int rank() const { return group_->handle.rank(); }
+  int size() const { return group_->handle.size(); }
   const D& device() const { return device_; }
   const Options& options() const { return options_; }
 
   Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
+    detail::require_running();
     detail::require_messages(sends, rank(), size());
     detail::require_messages(receives, rank(), size());
     if (sends.empty() && receives.empty())
       alarm_->listen();  // How NCCL asks after the other ranks.
     alarm_->throw_if_raised();
-    return {comm_, alarm_, options_, sends, receives};
+    return {group_, alarm_, options_, sends, receives};
   }
 
   Transport split(int color, int key) const {
     // MPI_Comm_split has no deadline, so the ranks first meet in an exchange that has one.
-    detail::Call call("split");
-    call.values[0] = color;
-    const std::vector<detail::Call> calls = detail::gather_calls(*this, call);
-    const auto first = std::ranges::find(calls, call.values, &detail::Call::values) - calls.begin();
+    const detail::Split split(*this, group_->members, color, key);
+    std::optional<detail::Watchdog> watchdog;
+    if (alarm_->owns_process)
+      watchdog = detail::watch_over("split", group_->in_job(), options_.timeout);
     MPI_Comm part = MPI_COMM_NULL;
-    detail::check(MPI_Comm_split(comm_->get(), static_cast<int>(first), key, &part),
+    detail::check(MPI_Comm_split(group_->handle.get(), split.group[0], split.rank, &part),
                   "MPI_Comm_split");
     Transport group = *this;
-    group.comm_ = std::make_shared<const detail::Handle>(part);
+    group.group_ = std::make_shared<const detail::Group>(part, split.group);
     return group;
   }
 
@@ -172,7 +211,7 @@ class Transport {
   detail::Alarm& alarm() const { return *alarm_; }
 
  private:
-  std::shared_ptr<const detail::Handle> comm_;
+  std::shared_ptr<const detail::Group> group_;
   std::shared_ptr<detail::Alarm> alarm_;
   D device_;
   Options options_;

@@ -4,7 +4,6 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
-#include <set>
 #include <span>
 #include <utility>
 #include <vector>
@@ -65,6 +64,12 @@ class Communicator {
       flight_.reset();
     }
 
+    /// The same, as part of `call`, which is named if the deadline passes afterwards.
+    void wait_in(const detail::Call& call) {
+      if (flight_) flight_->group->session->name(flight_->group->channel, flight_->number, call);
+      wait();
+    }
+
    private:
     friend Communicator;
 
@@ -73,6 +78,7 @@ class Communicator {
       std::vector<Tensor> buffers{};
       std::vector<std::pair<Tensor, Tensor>> to_host{};
       std::optional<detail::Event> done{};
+      Index number = 0;  // Among the channel's operations.
 
       void join() {
         if (done) done->precede(group->device.queue()->stream());
@@ -91,12 +97,11 @@ class Communicator {
   };
 
   /// Starts from any communicator that carries host messages, such as MPI or threads. All its ranks
-  /// must call this. `host` is kept, to tell the ranks when one of them fails.
+  /// must call this. `host` is kept, to tell the ranks when one of them fails or returns, and to ask
+  /// who is missing when a deadline passes.
   template <tpkit::Communicator Host>
   Communicator(const Host& host, const Device& device, const Options& options = {})
-      : Communicator(device, options,
-                     {[host] { host.exchange({}, {}).test(); },
-                      [host](const std::string& reason) { host.abort(reason); }}) {
+      : Communicator(device, options, detail::Lifeline(host)) {
     detail::open_memory_to_threads(host, device.gpu());
     join(detail::shared_id(host), host.rank(), host.size());
   }
@@ -105,7 +110,7 @@ class Communicator {
   /// exist yet; it is gone again afterwards. All ranks must call this.
   Communicator(const Placement& place, const std::filesystem::path& rendezvous,
                const Device& device, const Options& options = {})
-      : Communicator(device, options, {}) {
+      : Communicator(device, options, std::nullopt) {
     const detail::Rendezvous meeting(rendezvous, place.rank, options.timeout);
     join(meeting.id(), place.rank, place.ranks);
   }
@@ -118,16 +123,21 @@ class Communicator {
     detail::check(ncclCommCuDevice(handle, &gpu), "ncclCommCuDevice");
     detail::require(gpu == device.gpu(), "the NCCL communicator is on GPU ", gpu,
                     " but the device is GPU ", device.gpu());
-    Communicator comm(device, options, {});
+    Communicator comm(device, options, std::nullopt);
     comm.group_->owned = false;
-    comm.group_->session->submit(comm.group_->channel, "adopt",
-                                 [&] { comm.group_->channel.handle = handle; });
-    comm.group_->learn_place();
+    detail::Channel& channel = comm.group_->channel;
+    comm.group_->session->submit(channel, "adopt", [&] { channel.handle = handle; });
+    comm.group_->session->submit(channel, "adopt", [&] {
+      int ranks = 0;
+      detail::check(ncclCommCount(handle, &ranks), "ncclCommCount");
+      channel.members = detail::all_ranks(ranks);
+      detail::check(ncclCommUserRank(handle, &channel.rank), "ncclCommUserRank");
+    });
     return comm;
   }
 
   int rank() const { return group_->channel.rank; }
-  int size() const { return group_->size; }
+  int size() const { return static_cast<int>(group_->channel.members.size()); }
   const Device& device() const { return group_->device; }
   CommOptions options() const { return {group_->options.timeout, group_->options.check_agreement}; }
 
@@ -137,24 +147,24 @@ class Communicator {
     detail::require_messages(receives, rank(), size());
     Request request(group_);
     std::vector<Tensor>& buffers = request.flight_->buffers;
-    std::set<int> peers;
+    std::vector<int> peers;
     for (const auto& [peer, data] : sends) {
       buffers.push_back(data.memory() == Memory::host ? upload(device(), data) : data);
-      peers.insert(peer);
+      peers.push_back(peer);
     }
     for (const auto& [peer, data] : receives) {
       buffers.push_back(data.memory() == Memory::host ? device().empty(data.shape(), data.dtype())
                                                       : data);
       if (data.memory() == Memory::host)
         request.flight_->to_host.emplace_back(data, buffers.back());
-      peers.insert(peer);
+      peers.push_back(peer);
     }
     if (peers.empty()) {
       group_->session->require_not_failed();
       request.flight_.reset();
       return request;
     }
-    request.flight_->done = post(std::move(peers), [&](ncclComm_t comm, cudaStream_t stream) {
+    request.flight_->done = post(peers, [&](ncclComm_t comm, cudaStream_t stream) {
       const Tensor* buffer = buffers.data();
       for (const Message& send : sends) {
         const std::size_t bytes = detail::to_size(buffer->bytes());
@@ -167,6 +177,7 @@ class Communicator {
                       "ncclRecv");
       }
     });
+    request.flight_->number = group_->channel.tracked;
     return request;
   }
 
@@ -178,22 +189,23 @@ class Communicator {
     if (!collective) return {};
     detail::require_on(device(), move.local, "the input of a collective");
     detail::require_shape(move.local, move.from.local_shape(rank()), "the input of a collective");
-    detail::check_agreement(*this,
-                            detail::describe_moves("a native collective", {&move, 1}, reduction));
+    const detail::Call call = detail::describe_moves("a native collective", {&move, 1}, reduction);
+    detail::check_agreement(*this, call);
     const Tensor in = contiguous(device(), move.local);
     Tensor out = device().empty(move.to.local_shape(rank()), in.dtype());
-    std::set<int> peers;
-    for (int peer = 0; peer < size(); ++peer) peers.insert(peer);
-    peers.erase(rank());
-    post(std::move(peers), [&](ncclComm_t comm, cudaStream_t stream) {
+    std::vector<int> peers = detail::all_ranks(size());
+    std::erase(peers, rank());
+    post(peers, [&](ncclComm_t comm, cudaStream_t stream) {
       detail::check(collective->post(out, in, comm, stream), "an NCCL collective");
     }).precede(device().queue()->stream());
+    group_->session->name(group_->channel, group_->channel.tracked, call);
     return out;
   }
 
   /// All ranks must call it. `color` is not negative.
   Communicator split(int color, int key) const {
     detail::require(color >= 0, "a color cannot be negative, got ", color);
+    const detail::Split split(*this, group_->channel.members, color, key);
     Communicator part(std::make_shared<Group>(group_->device, group_->options, group_->session));
     // NCCL may write the new handle from a thread of its own, up to when the parent has settled.
     ncclComm_t made = nullptr;
@@ -202,8 +214,11 @@ class Communicator {
       detail::check(ncclCommSplit(group_->channel.handle, color, key, &made, nullptr),
                     "ncclCommSplit");
     });
-    session.submit(part.group_->channel, "split", [&] { part.group_->channel.handle = made; });
-    part.group_->learn_place();
+    session.submit(part.group_->channel, "split", [&] {
+      part.group_->channel.handle = made;
+      part.group_->channel.rank = split.rank;
+      part.group_->channel.members = split.group;
+    });
     return part;
   }
 
@@ -223,26 +238,18 @@ class Communicator {
     Group& operator=(const Group&) = delete;
     ~Group() { session->close(channel, owned, std::uncaught_exceptions() > exceptions_at_start); }
 
-    void learn_place() {
-      session->submit(channel, "start-up", [&] {
-        detail::check(ncclCommUserRank(channel.handle, &channel.rank), "ncclCommUserRank");
-        detail::check(ncclCommCount(channel.handle, &size), "ncclCommCount");
-      });
-    }
-
     Device device;
     Options options;
     std::shared_ptr<detail::Session> session;
     detail::Stream stream;
     detail::Channel& channel;
-    int size = 0;
     bool owned = true;
     int exceptions_at_start = std::uncaught_exceptions();
   };
 
   explicit Communicator(std::shared_ptr<Group> group) : group_(std::move(group)) {}
 
-  Communicator(const Device& device, const Options& options, detail::Lifeline lifeline)
+  Communicator(const Device& device, const Options& options, std::optional<detail::Lifeline> lifeline)
       : group_(std::make_shared<Group>(device, options,
                                        std::make_shared<detail::Session>(
                                            device.queue(), options.timeout, std::move(lifeline)))) {
@@ -255,21 +262,23 @@ class Communicator {
     detail::Channel& channel = group_->channel;
     group_->session->submit(channel, "start-up", [&] {
       channel.rank = rank;
+      channel.members = detail::all_ranks(ranks);
       detail::check(ncclCommInitRankConfig(&channel.handle, ranks, id, rank, &config),
                     "starting NCCL");
     });
-    group_->size = ranks;
   }
 
   /// Queues `calls(comm, stream)` on the side stream, after the device's work so far.
   template <class Calls>
-  detail::Event post(std::set<int> peers, Calls calls) const {
+  detail::Event post(const std::vector<int>& peers, Calls calls) const {
     Group& group = *group_;
     detail::Event(device().queue()->stream()).precede(group.stream);
-    group.session->submit(group.channel, "an exchange", [&] {
+    detail::Tally awaited = group.session->count(group.channel, peers);
+    const auto as_group = [&] {
       detail::grouped([&] { calls(group.channel.handle, group.stream.get()); });
-    });
-    return group.session->track(group.channel, group.stream, std::move(peers));
+    };
+    group.session->submit(group.channel, "an exchange", as_group, awaited);
+    return group.session->track(group.channel, group.stream, std::move(awaited));
   }
 
   std::shared_ptr<Group> group_;

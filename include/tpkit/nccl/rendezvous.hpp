@@ -64,7 +64,8 @@ ncclUniqueId shared_id(const Host& host) {
   } else {
     receives.push_back({0, bytes});
   }
-  host.exchange(sends, receives).wait();
+  auto request = host.exchange(sends, receives);
+  wait_for(request, Call("starting NCCL"));
   return load<ncclUniqueId>(bytes.address());
 }
 

@@ -9,18 +9,33 @@
 
 namespace tpkit::nccl {
 
-/// Runs `body(world)` on `ranks` threads, rank r on GPU r, and returns when all are done. If one
-/// throws, all stop, and the first cause is rethrown here.
-inline void run_threads(int ranks, const std::function<void(const Communicator&)>& body,
-                        const Options& options = {}) {
-  detail::require(ranks >= 1, "a job needs at least one rank, got ", ranks);
+namespace detail {
+
+/// Calls `start`, which is `tpkit::run` or `tpkit::run_threads`, with rank r on GPU r.
+inline auto on_gpus(auto start, int ranks, const std::function<void(const Communicator&)>& body,
+                    const Options& options) {
+  require(ranks >= 1, "a job needs at least one rank, got ", ranks);
   const auto on_gpu = [&](const ThreadCommunicator<cuda::NoDevice>& host) {
     const cuda::Device device({.gpu = host.rank()});
     body(Communicator(host, device, options));
     device.synchronize();
   };
-  tpkit::run_threads(std::vector<cuda::NoDevice>(detail::to_size(ranks)), on_gpu,
-                     {.timeout = options.timeout});
+  return start(std::vector<cuda::NoDevice>(to_size(ranks)), on_gpu, CommOptions{options.timeout});
+}
+
+}  // namespace detail
+
+/// Runs `body(world)` on `ranks` threads, rank r on GPU r, and returns when all are done. If one
+/// throws, all stop, and the first cause is rethrown here.
+inline void run_threads(int ranks, const std::function<void(const Communicator&)>& body,
+                        const Options& options = {}) {
+  detail::on_gpus(tpkit::run_threads<cuda::NoDevice>, ranks, body, options);
+}
+
+/// The same for `main`: it prints the first cause and returns the exit status. See `tpkit::run`.
+inline int run(int ranks, const std::function<void(const Communicator&)>& body,
+               const Options& options = {}) {
+  return detail::on_gpus(tpkit::run<cuda::NoDevice>, ranks, body, options);
 }
 
 }  // namespace tpkit::nccl

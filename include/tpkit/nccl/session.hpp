@@ -4,22 +4,22 @@
 #include <condition_variable>
 #include <deque>
 #include <exception>
-#include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include <nccl.h>
 
-#include "tpkit/comm/communicator.hpp"
 #include "tpkit/cuda/queue.hpp"
+#include "tpkit/nccl/lifeline.hpp"
 
 namespace tpkit::nccl::detail {
 
-using namespace tpkit::detail;
 using cuda::detail::Event;
 using cuda::detail::ignoring_errors;
 using cuda::detail::poll_until;
@@ -52,18 +52,17 @@ struct Channel {
   struct Operation {
     Event done;
     Clock::time_point posted;
-    std::set<int> peers;
+    Tally awaited;  ///< What each peer must have posted for it to finish.
+    Call call{"an exchange"};
   };
+
+  int in_job() const { return at(members, rank); }
 
   ncclComm_t handle = nullptr;  ///< Null until NCCL has made it, and again once it is aborted.
   int rank = 0;
+  std::vector<int> members{0};  ///< Each one's rank in the whole job, which is what errors name.
   std::deque<Operation> operations{};
-};
-
-/// A second way to reach the ranks. NCCL itself does not tell them that one has failed.
-struct Lifeline {
-  std::function<void()> require_alive;
-  std::function<void(const std::string&)> abort;
+  Index tracked = 0;  ///< How many operations there have been.
 };
 
 /// All NCCL communicators of one rank, which fail together. A kernel that waits for a dead peer
@@ -71,7 +70,8 @@ struct Lifeline {
 /// any CUDA call. So a watchdog thread keeps the deadlines too.
 class Session final : public cuda::detail::Monitor {
  public:
-  Session(std::shared_ptr<cuda::detail::Queue> queue, Seconds timeout, Lifeline lifeline)
+  Session(std::shared_ptr<cuda::detail::Queue> queue, Seconds timeout,
+          std::optional<Lifeline> lifeline)
       : queue_(std::move(queue)),
         timeout_(timeout),
         lifeline_(std::move(lifeline)),
@@ -90,28 +90,49 @@ class Session final : public cuda::detail::Monitor {
   /// Runs `calls`, which may use NCCL, and waits until NCCL has taken them in on `channel`. Only
   /// then is their work in its stream. A failure ends the session.
   template <class Calls>
-  void submit(Channel& channel, std::string_view what, Calls calls) {
+  void submit(Channel& channel, std::string_view what, Calls calls, const Tally& awaited = {}) {
     const Clock::time_point deadline = deadline_after(timeout_);
     guarded(calls);
     poll_until([&] {
-      if (guarded([&] { return settled(channel, deadline, what); })) return true;
+      if (guarded([&] { return settled(channel, deadline, awaited, what); })) return true;
       require_healthy();
       return false;
     });
   }
 
+  /// Counts a message to or from each of `peers`, and returns what those must have posted by then.
+  Tally count(const Channel& channel, const std::vector<int>& peers) {
+    Tally awaited;
+    for (const int peer : peers) {
+      const int in_job = at(channel.members, peer);
+      awaited[in_job] = ++posted_[in_job];
+    }
+    return awaited;
+  }
+
   /// Puts the work that `stream` has just been given under the deadline.
-  Event track(Channel& channel, const Stream& stream, std::set<int> peers) {
+  Event track(Channel& channel, const Stream& stream, Tally awaited) {
     return guarded([&] {
-      channel.operations.push_back({Event(stream), Clock::now(), std::move(peers)});
+      channel.operations.push_back({Event(stream), Clock::now(), std::move(awaited)});
+      ++channel.tracked;
       return channel.operations.back().done;
     });
   }
 
+  /// Says what the channel's operation `number`, counted from one, is part of.
+  void name(Channel& channel, Index number, const Call& call) {
+    const std::lock_guard lock(mutex_);
+    const Index place = std::ssize(channel.operations) - 1 - (channel.tracked - number);
+    if (place >= 0) at(channel.operations, place).call = call;
+  }
+
   void require_healthy() override {
     guarded([&] {
-      if (lifeline_.require_alive) lifeline_.require_alive();
-      inspect();
+      if (lifeline_) lifeline_->require_alive(posted_);
+      if (const Channel* late = overdue(timeout_)) {
+        const Channel::Operation& oldest = late->operations.front();
+        time_out(*late, oldest.awaited, oldest.call.description());
+      }
     });
   }
 
@@ -122,7 +143,7 @@ class Session final : public cuda::detail::Monitor {
 
   void abort(int rank, const std::string& reason) {
     const std::lock_guard lock(mutex_);
-    if (lifeline_.abort) lifeline_.abort(reason);
+    if (lifeline_) lifeline_->abort(reason);
     end(std::make_exception_ptr(PeerError(concat("rank ", rank, " failed: ", reason))));
     reported_ = true;
   }
@@ -138,7 +159,10 @@ class Session final : public cuda::detail::Monitor {
         require_healthy();
         return false;
       });
-      if (!owned || unwinding) return;
+      if (unwinding) return;
+      // Before finalising, which may wait for the other ranks.
+      guarded([&] { say_if_last(Lifeline::State::returned); });
+      if (!owned) return;
       submit(channel, "ncclCommFinalize",
              [&] { check(ncclCommFinalize(channel.handle), "ncclCommFinalize"); });
       guarded([&] {
@@ -146,6 +170,7 @@ class Session final : public cuda::detail::Monitor {
       });
     });
     const std::lock_guard lock(mutex_);
+    ignoring_errors([&] { say_if_last(Lifeline::State::failed); });
     reported_ = was_reported || (unwinding && failure_);
     if (owned && channel.handle != nullptr) ncclCommAbort(channel.handle);
     channels_.remove_if([&](const Channel& each) { return &each == &channel; });
@@ -161,7 +186,7 @@ class Session final : public cuda::detail::Monitor {
       const UsingGpu current(queue_->stream().gpu());
       return action();
     } catch (const std::exception& error) {
-      if (!std::exchange(reported_, true) && lifeline_.abort) lifeline_.abort(error.what());
+      if (!std::exchange(reported_, true) && lifeline_) lifeline_->abort(error.what());
       end(std::current_exception());
       throw;
     }
@@ -175,11 +200,27 @@ class Session final : public cuda::detail::Monitor {
     return status;
   }
 
-  bool settled(const Channel& channel, Clock::time_point deadline, std::string_view what) const {
+  bool settled(const Channel& channel, Clock::time_point deadline, const Tally& awaited,
+               std::string_view what) {
     if (status_of(channel) == ncclSuccess) return true;
-    require<TimeoutError>(Clock::now() < deadline, "rank ", channel.rank, " waited ",
-                          timeout_.count(), " s for the other ranks in ", what);
+    if (Clock::now() >= deadline) time_out(channel, awaited, what);
     return false;
+  }
+
+  static std::set<int> peers_of(const Tally& awaited) {
+    std::set<int> peers;
+    for (const auto& [peer, messages] : awaited) peers.insert(peer);
+    return peers;
+  }
+
+  /// Names the peers that are missing or, if that cannot be told, all of them.
+  [[noreturn]] void time_out(const Channel& channel, const Tally& awaited, std::string_view what) {
+    const std::set<int> absent = lifeline_ ? lifeline_->roll_call(awaited, posted_) : std::set<int>();
+    fail_timeout(channel.in_job(), timeout_, absent.empty() ? peers_of(awaited) : absent, what);
+  }
+
+  void say_if_last(Lifeline::State state) {
+    if (lifeline_ && channels_.size() == 1) lifeline_->tell(state, posted_);
   }
 
   /// Forgets finished operations that are at least `age` old. True if none is left.
@@ -192,14 +233,15 @@ class Session final : public cuda::detail::Monitor {
     return operations.empty();
   }
 
-  void inspect() {
+  /// A channel whose oldest operation has taken `limit` or longer, if there is one.
+  const Channel* overdue(Seconds limit) {
     for (Channel& channel : channels_) {
       status_of(channel);
       const Clock::time_point now = Clock::now();
       if (retire(channel, std::min(timeout_, Seconds(1)))) continue;
-      const Channel::Operation& oldest = channel.operations.front();
-      if (now - oldest.posted >= timeout_) fail_timeout(channel.rank, timeout_, oldest.peers);
+      if (now - channel.operations.front().posted >= limit) return &channel;
     }
+    return nullptr;
   }
 
   /// Aborts as one group: aborting a communicator can wait for another one's kernels.
@@ -222,7 +264,12 @@ class Session final : public cuda::detail::Monitor {
     while (!never.wait_for(lock, stop, std::chrono::milliseconds(100), over)) {
       try {
         cuda::detail::check(cudaSetDevice(queue_->stream().gpu()), "cudaSetDevice");
-        inspect();
+        // The rank's own thread goes first if it can, since it can ask who is missing.
+        if (const Channel* late = overdue(timeout_ + Seconds(0.5))) {
+          const Channel::Operation& oldest = late->operations.front();
+          fail_timeout(late->in_job(), timeout_, peers_of(oldest.awaited),
+                       oldest.call.description());
+        }
       } catch (const std::exception&) {
         end(std::current_exception());
       }
@@ -231,7 +278,8 @@ class Session final : public cuda::detail::Monitor {
 
   std::shared_ptr<cuda::detail::Queue> queue_;
   Seconds timeout_;
-  Lifeline lifeline_;
+  std::optional<Lifeline> lifeline_;  // Only the rank's own thread uses it.
+  Tally posted_;
   std::mutex mutex_;
   std::list<Channel> channels_;
   std::exception_ptr failure_;

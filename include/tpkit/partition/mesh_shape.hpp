@@ -52,6 +52,8 @@ class MeshShape {
 
   /// Reads text such as "tp=2,sp=3".
   static MeshShape parse(std::string_view text) {
+    detail::require(text.size() <= 1000, "a mesh is written in at most 1000 characters, got ",
+                    text.size());
     std::vector<Axis> axes;
     for (std::size_t start = 0, stop = 0; start <= text.size(); start = stop + 1) {
       stop = std::min(text.find(',', start), text.size());

@@ -184,8 +184,10 @@ inline void wait_in_vain(const nccl::Options& options,
 }
 
 TPKIT_CHECK(nccl, a_silent_peer_ends_at_the_deadline) {
-  expect_throw<TimeoutError>("rank 0 waited 2 s for rank 1",
-                             [] { wait_in_vain({.timeout = Seconds(2)}, [](const auto&) {}); });
+  expect_throw<TimeoutError>("rank 0 waited 2 s for rank 1", [] {
+    wait_in_vain({.timeout = Seconds(2)},
+                 [](const auto&) { std::this_thread::sleep_for(Seconds(3.5)); });
+  });
 }
 
 TPKIT_CHECK(nccl, a_failing_peer_stops_the_others) {

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <algorithm>
+#include <limits>
+#include <string>
+#include <string_view>
+
+#include "tpkit/comm/require_same.hpp"
+#include "tpkit/io/checkpoint.hpp"
+
+// What `require_same` compares when ranks load their files separately.
+
+namespace tpkit {
+namespace detail {
+
+/// Type, shape, and a checksum of the first, middle and last `sample` bytes.
+inline std::string summary_of(const Tensor& tensor, Index sample) {
+  const bool in_place = tensor.contiguous() && tensor.memory() == Memory::host;
+  const Tensor dense = in_place ? tensor : host_clone(tensor, tensor.dtype());
+  const std::string_view bytes(reinterpret_cast<const char*>(dense.address()),
+                               to_size(dense.bytes()));
+  Fingerprint checksum;
+  if (const Index last = dense.bytes() - sample; last <= 0) {
+    checksum.add(bytes);
+  } else {
+    for (const Index start : {Index{0}, last / 2, last})
+      checksum.add(bytes.substr(to_size(start), to_size(sample)));
+  }
+  return concat(tensor.dtype(), ' ', tensor.shape(), " with checksum ", std::hex, checksum.value);
+}
+
+}  // namespace detail
+
+/// The type, shape and a checksum of each host tensor, such as a model's inputs. Reads them whole.
+inline Facts facts_of(const TensorMap& tensors) {
+  Facts facts;
+  for (const auto& [name, tensor] : tensors)
+    facts["tensor " + name] = detail::summary_of(tensor, std::numeric_limits<Index>::max());
+  return facts;
+}
+
+/// The checkpoint's settings, and its tensors' types, shapes and checksums. Where and how it is
+/// stored plays no part. Only 3 KiB of each tensor are read: enough to tell a fine-tuned model from
+/// its base, but not to find a damaged byte.
+inline Facts facts_of(const Checkpoint& checkpoint) {
+  Facts facts;
+  for (const auto& [name, tensor] : checkpoint.tensors())
+    facts["the checkpoint's tensor " + name] = detail::summary_of(tensor, 1024);
+  const auto add = [&](const std::string& place, const Config& config) {
+    for (const auto& item : config.json().items())
+      facts[place + item.key()] = detail::to_text(item.value());
+  };
+  add("the config's ", checkpoint.config());
+  add("hf_quant_config.json's ", checkpoint.quantization_file());
+  add("the header's quantisation setting ", checkpoint.header().quantization);
+  add("the header's format of ", checkpoint.header().layers);
+  const auto& [dialect, activations] = checkpoint.options();
+  if (dialect) facts["the dialect to assume"] = detail::concat(*dialect);
+  if (activations != Activations::as_stored)
+    facts["the activations"] = activations == Activations::full ? "full" : "quantized";
+  return facts;
+}
+
+}  // namespace tpkit

@@ -1,0 +1,114 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "tpkit/mpi/handles.hpp"
+
+namespace tpkit::mpi::detail {
+
+/// Carries the news that a rank has failed or returned, on a communicator of its own. One serves
+/// all communicators split from the same `world`, whose ranks are those meant here.
+class Alarm {
+ public:
+  struct Failure {
+    int rank;
+    std::string reason;
+  };
+
+  Alarm(MPI_Comm world, Seconds timeout)
+      : handle_(Handle::duplicate(world, timeout)), posted_(to_size(handle_.size())) {}
+
+  const Handle& handle() const { return handle_; }
+
+  /// Set by `run`: calls that block inside MPI may then end the process at their deadline.
+  bool owns_process = false;
+
+  void count(int peer, bool incoming) {
+    ++(incoming ? at(posted_, peer).receives : at(posted_, peer).sends);
+  }
+
+  /// Tells the other ranks, unless a failure is already known.
+  void raise(const std::string& reason) {
+    if (failure_) return;
+    failure_ = Failure{handle_.rank(), reason};
+    // Never freed: nobody waits for these sends, and MPI may read their text at any time.
+    const auto* text = new std::string(reason.substr(0, 1000));
+    for (int peer = 0; peer < handle_.size(); ++peer)
+      tell(peer, failed, text->data(), text->size());
+  }
+
+  /// Tells the other ranks that this one will post nothing more, and waits until all have said so.
+  /// That has no deadline, since a rank may have long work of its own left to do.
+  void leave() {
+    throw_if_raised();
+    for (int peer = 0; peer < handle_.size(); ++peer)
+      tell(peer, returned, &at(posted_, peer), sizeof(Posted));
+    while (true) {
+      listen();
+      throw_if_raised();
+      if (std::ssize(returned_) + 1 == handle_.size()) return;
+      std::this_thread::sleep_for(std::chrono::microseconds(500));
+    }
+  }
+
+  /// Takes in the news. Returns the failure of the lowest rank heard from so far.
+  const std::optional<Failure>& listen() {
+    int arrived = 0;
+    MPI_Status status;
+    while (MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, handle_.get(), &arrived, &status) ==
+               MPI_SUCCESS &&
+           arrived != 0) {
+      const int peer = status.MPI_SOURCE;
+      int length = 0;
+      MPI_Get_count(&status, MPI_BYTE, &length);
+      std::string news(to_size(length), ' ');
+      MPI_Recv(news.data(), length, MPI_BYTE, peer, status.MPI_TAG, handle_.get(),
+               MPI_STATUS_IGNORE);
+      if (status.MPI_TAG == returned) {
+        returned_[peer] = load<Posted>(news.data());
+      } else if (!failure_ || peer < failure_->rank) {
+        failure_ = Failure{peer, news};
+      }
+    }
+    return failure_;
+  }
+
+  /// News can overtake a rank's last messages. So its return is a fault only by the count: if this
+  /// rank has posted a message that the other never matched.
+  void throw_if_raised() const {
+    if (failure_) fail<PeerError>("rank ", failure_->rank, " failed: ", failure_->reason);
+    for (const auto& [peer, theirs] : returned_) {
+      const Posted& mine = at(posted_, peer);
+      if (mine.sends > theirs.receives || mine.receives > theirs.sends)
+        fail_returned(peer, handle_.rank());
+    }
+  }
+
+ private:
+  static constexpr int failed = 0;
+  static constexpr int returned = 1;
+
+  struct Posted {
+    Index sends = 0;
+    Index receives = 0;
+  };
+
+  void tell(int peer, int tag, const void* news, std::size_t bytes) const {
+    MPI_Request request = MPI_REQUEST_NULL;
+    if (peer != handle_.rank() && MPI_Isend(news, static_cast<int>(bytes), MPI_BYTE, peer, tag,
+                                            handle_.get(), &request) == MPI_SUCCESS) {
+      MPI_Request_free(&request);
+    }
+  }
+
+  Handle handle_;
+  std::vector<Posted> posted_;      // By this rank, with each peer.
+  std::map<int, Posted> returned_;  // By each peer that has returned, with this rank.
+  std::optional<Failure> failure_;
+};
+
+}  // namespace tpkit::mpi::detail

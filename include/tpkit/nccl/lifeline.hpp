@@ -1,0 +1,124 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "tpkit/comm/agreement.hpp"
+
+namespace tpkit::nccl::detail {
+
+using namespace tpkit::detail;
+
+/// By peer: how many messages a rank has posted to or from it.
+using Tally = std::map<int, Index>;
+
+/// A second way to reach the ranks. NCCL itself does not tell them that one has failed or returned,
+/// nor whom an exchange is waiting for.
+///
+/// Each rank sends each other one note, with its tally: when it is done with NCCL, when its deadline
+/// passes, or in answer to such a note. Until then the lifeline carries nothing.
+class Lifeline {
+ public:
+  enum class State : std::uint8_t { waiting, returned, failed };
+
+  /// All ranks of `host` must call it.
+  template <Communicator Host>
+  explicit Lifeline(const Host& host)
+      : post_([own = host.split(0, 0)](Messages sends, Messages receives) -> Test {
+          using Request = decltype(own.exchange(sends, receives));
+          const auto request = std::make_shared<Request>(own.exchange(sends, receives));
+          return [request] { return request->test(); };
+        }),
+        abort_([host](const std::string& reason) { host.abort(reason); }),
+        rank_(host.rank()),
+        ranks_(host.size()) {
+    for (int peer = 0; peer < ranks_; ++peer) {
+      if (peer == rank_) continue;
+      const Message message{peer, host_tensor({2}, DType::i64)};
+      expected_.emplace(peer, Expected{message.data, post_({}, {&message, 1})});
+    }
+  }
+
+  void abort(const std::string& reason) const { abort_(reason); }
+
+  /// Throws a PeerError if a rank has failed, or has returned without matching all of `posted`.
+  void require_alive(const Tally& posted) {
+    post_({}, {})();
+    if (Clock::now() < next_look_) return;
+    next_look_ = deadline_after(std::chrono::milliseconds(50));
+    collect();
+    for (const auto& [peer, note] : notes_) {
+      if (note.state == State::waiting) tell(State::waiting, posted);
+      if (note.state == State::returned && note.posted < count(posted, peer))
+        fail_returned(peer, rank_);
+    }
+  }
+
+  /// Asks the ranks how far they are. Returns those of `awaited` that have not posted their side of
+  /// it, or do not answer within a second.
+  std::set<int> roll_call(const Tally& awaited, const Tally& posted) {
+    tell(State::waiting, posted);
+    const auto answered = [&](const auto& peer) { return notes_.contains(peer.first); };
+    const Clock::time_point deadline = deadline_after(Seconds(1));
+    for (collect(); !std::ranges::all_of(awaited, answered) && Clock::now() < deadline; collect())
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    std::set<int> absent;
+    for (const auto& [peer, messages] : awaited) {
+      if (!notes_.contains(peer) || notes_.at(peer).posted < messages) absent.insert(peer);
+    }
+    return absent;
+  }
+
+  /// Sends this rank's note, unless it has been sent.
+  void tell(State state, const Tally& posted) {
+    if (std::exchange(told_, true)) return;
+    std::vector<Message> notes;
+    for (int peer = 0; peer < ranks_; ++peer) {
+      const std::vector<Index> note{static_cast<Index>(state), count(posted, peer)};
+      if (peer != rank_) notes.push_back({peer, from_values(note)});
+    }
+    post_(notes, {})();
+  }
+
+ private:
+  using Messages = std::span<const Message>;
+  using Test = std::function<bool()>;
+
+  struct Note {
+    State state;
+    Index posted;
+  };
+
+  struct Expected {
+    Tensor buffer;
+    Test arrived;
+  };
+
+  static Index count(const Tally& tally, int peer) {
+    return tally.contains(peer) ? tally.at(peer) : 0;
+  }
+
+  void collect() {
+    for (const auto& [peer, expected] : expected_) {
+      if (notes_.contains(peer) || !expected.arrived()) continue;
+      const std::vector<Index> note = to_values<Index>(expected.buffer);
+      notes_[peer] = {static_cast<State>(note[0]), note[1]};
+    }
+  }
+
+  std::function<Test(Messages, Messages)> post_;
+  std::function<void(const std::string&)> abort_;
+  int rank_;
+  int ranks_;
+  std::map<int, Expected> expected_;
+  std::map<int, Note> notes_;
+  Clock::time_point next_look_{};
+  bool told_ = false;
+};
+
+}  // namespace tpkit::nccl::detail

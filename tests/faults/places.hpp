@@ -1,0 +1,83 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include "tpkit/comm/collectives.hpp"
+#include "tpkit/comm/mesh.hpp"
+#include "tpkit/comm/point_to_point.hpp"
+#include "tpkit/comm/require_same.hpp"
+#include "tpkit/testing/conformance.hpp"
+
+// The columns of the fault matrix: work for three ranks, which succeeds unless a fault strikes.
+
+namespace faults {
+
+using namespace tpkit;
+
+/// What a rank is to do. Faults change it for one rank.
+struct Task {
+  /// A place calls this once, where a rank is to fail.
+  std::function<void()> strike = [] {};
+  Shape shape{4, 8};
+  DType dtype = DType::f32;
+  int dim = 0;
+  bool other_operation = false;
+  bool other_order = false;
+  std::string mesh = "tp=3";
+  Facts facts{{"the seed", "1"}};
+  std::string folder{};  ///< Empty at the start, for a place that writes files.
+};
+
+template <Communicator Comm>
+Tensor input_of(const Comm& world, const Task& task) {
+  return upload(world.device(), host_zeros(task.shape, task.dtype));
+}
+
+template <Communicator Comm>
+void start_up(const Comm& world, const Task& task) {
+  task.strike();
+  require_same(world, task.facts);
+  const Mesh mesh(world, MeshShape::parse(task.mesh));
+}
+
+template <Communicator Comm>
+void collective(const Comm& world, const Task& task) {
+  const Tensor x = input_of(world, task);
+  all_reduce(world, x);
+  task.strike();
+  if (task.other_order) barrier(world);
+  world.device().download(task.other_operation ? all_gather_along_dim(world, x, task.dim)
+                                               : reduce_scatter_along_dim(world, x, task.dim));
+  if (!task.other_order) barrier(world);
+}
+
+/// Ranks 1 and 2 are ranks 0 and 1 of a group, but must be named as the job counts them. Rank 0 has
+/// nothing to do.
+template <Communicator Comm>
+void message(const Comm& world, const Task& task) {
+  const Comm pair = world.split(world.rank() == 0 ? 0 : 1, 0);
+  task.strike();
+  if (world.rank() == 1) receive(pair, 1);
+  if (world.rank() == 2) send(pair, input_of(world, task), 0);
+}
+
+template <Communicator Comm>
+void conformance(const Comm& world, const Task& task) {
+  task.strike();
+  check_conformance(world);
+}
+
+template <Communicator Comm>
+void run_place(const std::string& name, const Comm& world, const Task& task) {
+  const std::map<std::string, void (*)(const Comm&, const Task&)> places{
+      {"start_up", start_up<Comm>},
+      {"collective", collective<Comm>},
+      {"message", message<Comm>},
+      {"conformance", conformance<Comm>},
+  };
+  places.at(name)(world, task);
+}
+
+}  // namespace faults
