@@ -186,9 +186,10 @@ class CommandTest(unittest.TestCase):
         refused("header too large", path)
         refused("from 1 to 16777216", self.altered("llama_biased", vocab_size=2**24 + 1))
         refused("only 35 tensors", self.altered("llama_biased", num_hidden_layers=2**24))
-        refused("the model needs", self.altered("llama_biased", head_dim=2**24))
-        for key in ("text_dim", "audio_in_channels"):
+        refused("the limit is 65536", self.altered("llama_biased", head_dim=2**24))
+        for key in ("text_dim", "audio_in_channels", "in_channels"):
             refused("the model needs", self.altered("h3_diffusers", **{key: 2**24}))
+        refused("product is from 1", self.altered("h3_diffusers", patch_size=[2**24] * 3))
 
     def test_a_model_is_read_from_a_hub_cache_with_a_config_saved_on_windows(self):
         source = FIXTURES / "llama_tied"
@@ -203,6 +204,16 @@ class CommandTest(unittest.TestCase):
             file.rename(blobs / str(number))
             (snapshot / file.name).symlink_to(f"../../blobs/{number}")
         self.matches(snapshot, "--generate", 12, env=os.environ | {"LC_ALL": "de_DE.UTF-8"})
+
+    def test_a_position_that_is_not_finite_is_refused(self):
+        source = FIXTURES / "h3_diffusers/case.safetensors"
+        header, data = split_file(source)
+        entry = header["position_ids"]
+        content = bytearray(source.read_bytes())
+        start = len(content) - len(data) + entry["data_offsets"][0]
+        struct.pack_into({"F32": "f", "F64": "d"}[entry["dtype"]], content, start, float("inf"))
+        self.output.write_bytes(content)
+        self.fails("position_ids holds inf", "run", source.parent, "--input", self.output)
 
     def test_a_full_disk_leaves_the_old_output_as_it_was(self):
         def with_little_room():
@@ -284,20 +295,26 @@ class CommandTest(unittest.TestCase):
     @needs_mpi
     def test_processes_that_load_different_things_are_told(self):
         def disagree(message, first, second):
-            self.fails(message, "run", *first, ":", "-n", 1, BIN / "tpkit", "run", *second, processes=2)
+            self.fails(
+                message, "run", *first, ":", "-n", 1, BIN / "tpkit", "run", *second, processes=2
+            )
 
         model = FIXTURES / "llama_biased"
         tuned = self.altered("llama_biased")
         weights = tuned / "model.safetensors"
         weights.write_bytes(weights.read_bytes()[:-2] + b"\0\0")
-        disagree("on the checkpoint's tensor model.norm.weight: rank 0 has f16 [48]", [model], [tuned])
+        disagree(
+            "on the checkpoint's tensor model.norm.weight: rank 0 has f16 [48]", [model], [tuned]
+        )
         disagree(
             "on the config's rms_norm_eps: rank 0 has 0.001 but rank 2 has 0.1",
             [model],
             [self.altered("llama_biased", rms_norm_eps=0.1)],
         )
         one, two = (write_ids(self.folder / str(i), input_ids=[1, i]) for i in (1, 2))
-        disagree("on the input's tensor input_ids", [model, "--input", one], [model, "--input", two])
+        disagree(
+            "on the input's tensor input_ids", [model, "--input", one], [model, "--input", two]
+        )
         disagree("Mesh(tp=3) but rank 2 called Mesh(sp=3)", [model], [model, "--mesh", "sp=3"])
 
     @needs_mpi

@@ -144,7 +144,8 @@ TEST_SUITE("io") {
 
   TEST_CASE("checkpoints differ in their facts if they differ in a setting or a weight") {
     const auto facts = [](const char* config, float last_weight) {
-      const Tensor weight = tabulate({64, 64}, [&](Index i) { return i == 4095 ? last_weight : 0; });
+      const Tensor weight =
+          tabulate({64, 64}, [&](Index i) { return i == 4095 ? last_weight : 0; });
       return facts_of(Checkpoint({{"w", weight}}, Config::parse(config, "c.json")));
     };
     const Facts base = facts(R"({"a": 1, "b": [2]})", 1);
@@ -205,7 +206,8 @@ TEST_SUITE("io") {
       return Checkpoint(folder.path());
     };
     CHECK(compare(indexed("2.safetensors").tensor("b"), filled({1}, 2)));
-    CHECK_FAILS(FileError, "tensor b: its shard 3.safetensors is missing", indexed("3.safetensors"));
+    CHECK_FAILS(FileError, "tensor b: its shard 3.safetensors is missing",
+                indexed("3.safetensors"));
     CHECK_FAILS(FileError, "b is missing from its shard", indexed("1.safetensors"));
     CHECK_FAILS(FileError, "inside the index's folder", indexed("../2.safetensors"));
     CHECK_FAILS(FileError, "inside the index's folder", indexed("/2.safetensors"));

@@ -6,6 +6,7 @@
 #include "tpkit/comm/point_to_point.hpp"
 #include "tpkit/comm/require_same.hpp"
 #include "tpkit/cpu/run.hpp"
+#include "tpkit/nccl/lifeline.hpp"
 #include "tpkit/testing/conformance.hpp"
 
 #include "support.hpp"
@@ -59,7 +60,8 @@ TEST_SUITE("threads") {
   TEST_CASE("an abandoned exchange of borrowed memory ends the job, and leaves that alone") {
     float borrowed = 0;
     const auto body = [&](const World& world) {
-      if (world.rank() == 0) world.exchange({}, std::array{Message{1, Tensor::borrow(&borrowed, {1})}});
+      if (world.rank() == 0)
+        world.exchange({}, std::array{Message{1, Tensor::borrow(&borrowed, {1})}});
       barrier(world);
     };
     CHECK_FAILS(PeerError, "rank 0 failed: it left an exchange of borrowed memory unfinished",
@@ -82,6 +84,23 @@ TEST_SUITE("ranks") {
       barrier(world);
       if (world.rank() == 1) side.exchange(std::array{Message{0, filled({5000}, 1)}}, {}).wait();
       CHECK(compare(all_reduce(side, filled({2}, 3)), filled({2}, 6)));
+    });
+  }
+
+  TEST_CASE("NCCL's lifeline tells who is behind, and who has returned too soon") {
+    on_ranks(4, [](const World& world) {
+      using nccl::detail::Lifeline;
+      Lifeline lifeline(world);
+      if (world.rank() == 0) {
+        const nccl::detail::Tally posted{{1, 5}, {2, 5}, {3, 5}};
+        barrier(world);
+        CHECK(lifeline.roll_call(posted, posted) == std::set{2, 3});
+        CHECK_FAILS(PeerError, "rank 3 returned while rank 0", lifeline.require_alive(posted));
+      } else {
+        lifeline.tell(world.rank() == 2 ? Lifeline::State::waiting : Lifeline::State::returned,
+                      {{0, world.rank() == 1 ? 5 : 4}});
+        barrier(world);
+      }
     });
   }
 

@@ -28,6 +28,17 @@ Checkpoint built_in_model() {
                     Config::parse(R"({"rope_freq_dim": 2})", "the built-in config"));
 }
 
+/// Finds a missing or misshapen weight before anything of the config's sizes is made or loaded.
+void require_weights(const Checkpoint& checkpoint, const Schema& schema) {
+  for (const auto& [name, shape] : schema) {
+    if (shape.dims() == 2 && name.ends_with(".weight")) {
+      read_linear(checkpoint, name.substr(0, name.rfind('.')), shape);
+    } else {
+      checkpoint.floats(name, shape);
+    }
+  }
+}
+
 /// Hands out the tensors of the input file, and notices those that nobody asked for.
 class InputFile {
  public:
@@ -69,6 +80,7 @@ H3Job prepare_h3(const RunOptions& options, const Checkpoint& checkpoint, std::o
                  std::ostream& warnings) {
   if (options.generate) throw InvalidArgument("--generate is for Llama, but this is MiniMax-H3");
   const H3Config config = H3Config::read(checkpoint);
+  require_weights(checkpoint, config.schema());
   out << "MiniMax-H3" << (options.model.empty() ? " (built in)" : "") << ": " << config.layers
       << " blocks, width " << config.hidden << ", " << config.heads << " heads of "
       << config.head_dim << ", MLP " << config.ffn << '\n';
@@ -108,6 +120,7 @@ LlamaJob prepare_llama(const RunOptions& options, const Checkpoint& checkpoint, 
   if (options.qkv_order)
     throw InvalidArgument("--qkv-order is for MiniMax-H3, but this is a Llama");
   const LlamaConfig config = LlamaConfig::read(checkpoint);
+  require_weights(checkpoint, config.schema());
   out << "Llama: " << config.layers << " blocks, width " << config.hidden << ", " << config.heads
       << " heads of " << config.head_dim << " over " << config.kv_heads << " KV heads, MLP "
       << config.intermediate << ", vocabulary " << config.vocabulary << '\n';

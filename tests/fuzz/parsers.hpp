@@ -55,7 +55,7 @@ inline void safetensors(std::string_view input, const Path& scratch) {
   const std::string content = with_header_length(input);
   accepted_or_refused([&] {
     // From the heap first, where a sanitizer knows the bounds to the byte.
-    for (const auto& [name, tensor] : detail::parse_safetensors(content, {}, "input").tensors)
+    for (const auto& [name, tensor] : detail::parse_safetensors(content, "input").tensors)
       to_values<double>(tensor);
     const Checkpoint checkpoint(written(scratch / "input.safetensors", content));
     for (const auto& [name, tensor] : checkpoint.tensors())

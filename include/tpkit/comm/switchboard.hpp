@@ -71,13 +71,15 @@ class Switchboard {
     }
   }
 
-  /// For an exchange that its rank no longer waits for. A link keeps memory alive that has an owner,
-  /// and stays in place. One with borrowed memory ends the job, so that no thread touches that.
+  /// For an exchange that its rank no longer waits for. A link keeps memory alive that has an
+  /// owner, and stays in place. One with borrowed memory ends the job, so that no thread touches
+  /// that.
   void abandon(int rank, const Links& links) {
     std::unique_lock lock(mutex_);
     for (const auto& link : links) {
       changed_.wait(lock, [&] { return link->state != Link::State::copying; });
-      if (link->state == Link::State::open && !(link->sender == rank ? link->from : link->to).owner())
+      if (link->state == Link::State::open &&
+          !(link->sender == rank ? link->from : link->to).owner())
         record(rank, "it left an exchange of borrowed memory unfinished");
     }
   }

@@ -146,6 +146,7 @@ int run(const std::vector<D>& devices,
   const auto watched = [&](const ThreadCommunicator<D>& world) {
     try {
       body(world);
+      world.exchange({}, {});  // Throws after an `abort` that no wait has noticed.
     } catch (...) {
       std::string& cause = detail::at(causes, world.rank());
       cause = detail::cause_of(std::current_exception());

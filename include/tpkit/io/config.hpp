@@ -22,13 +22,13 @@ class Config {
   Config() : Config(detail::Json::object(), "the config") {}
 
   /// `file` is for error messages.
-  static Config parse(std::string_view text, const std::string& file,
-                      const detail::JsonLimits& limits = detail::config_limits) {
-    return {detail::parse_json_object(text, file, limits), file};
+  static Config parse(std::string_view text, const std::string& file) {
+    return {detail::parse_json_object(text, file, detail::config_limits), file};
   }
 
   static Config read(const Path& path, const detail::JsonLimits& limits = detail::config_limits) {
-    return parse(detail::MappedFile(path).bytes, path.native(), limits);
+    const detail::MappedFile file(path);
+    return {detail::parse_json_object(file.bytes, path.native(), limits, &file), path.native()};
   }
 
   /// The file appears whole or not at all.
@@ -52,6 +52,20 @@ class Config {
       refuse(key, detail::concat("expected a whole number from ", least, " to ", max_size));
     }
     return static_cast<Index>(*value);
+  }
+
+  /// The product of a list of such sizes, which is one too.
+  std::optional<Index> product(std::string_view key) const {
+    const detail::Json* list = find(key);
+    if (list == nullptr) return {};
+    double product = 1;
+    for (const detail::Json& item : *list) {
+      const double size = item.is_number() ? item.get<double>() : 0;
+      product *= size;
+      if (!list->is_array() || size < 1 || size != std::floor(size) || product > max_size)
+        refuse(key, detail::concat("expected whole numbers whose product is from 1 to ", max_size));
+    }
+    return static_cast<Index>(product);
   }
 
   std::optional<double> number(std::string_view key) const {

@@ -67,6 +67,9 @@ struct MappedFile {
     bytes = {static_cast<const char*>(start), size};
   }
 
+  /// Takes what has been read out of this process's memory. It is mapped again when touched.
+  void release_pages() const { madvise(owner.get(), bytes.size(), MADV_DONTNEED); }
+
   std::shared_ptr<void> owner;
   std::string_view bytes;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <string>
 #include <string_view>
@@ -27,45 +28,72 @@ inline constexpr JsonLimits config_limits{16'000'000, Index{1} << 20};
 inline constexpr JsonLimits index_limits{100'000'000, Index{1} << 23};
 inline constexpr JsonLimits header_limits{100'000'000, Index{1} << 23, true};
 
-/// Calls `visit(position, depth, key)` for each character outside strings. `key` is the last one
-/// seen of the outermost object.
-inline void for_each_unquoted(std::string_view text, auto visit) {
-  std::string_view key;
-  int depth = 0;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '"') {
-      const std::size_t start = ++i;
-      while (i < text.size() && text[i] != '"') i += text[i] == '\\' ? 2U : 1U;
-      if (depth == 1) key = text.substr(start, i - start);
-    } else {
-      depth += (text[i] == '[' || text[i] == '{') - (text[i] == ']' || text[i] == '}');
-      if (depth < 0) return;  // The parser stops here too.
-      visit(i, depth, key);
+/// Follows strings and brackets through a JSON text, without parsing it.
+class JsonWalk {
+ public:
+  explicit JsonWalk(std::string_view text) : text_(text) {}
+
+  /// Calls `visit(position)` for each character outside strings, up to the position `stop`.
+  void advance(std::size_t stop, auto visit) {
+    // The parser gets no further than a bracket that closes nothing.
+    for (stop = std::min(stop, text_.size()); next_ < stop && depth_ >= 0; ++next_) {
+      const char letter = text_[next_];
+      if (letter == '"') {
+        quoted_ = !quoted_;
+        if (depth_ == 1 && quoted_) key_start_ = next_ + 1;
+        if (depth_ == 1 && !quoted_) key_ = text_.substr(key_start_, next_ - key_start_);
+      } else if (quoted_) {
+        next_ += letter == '\\' ? 1U : 0U;
+      } else {
+        depth_ += (letter == '[' || letter == '{') - (letter == ']' || letter == '}');
+        visit(next_);
+      }
     }
   }
-}
 
-/// Parsing takes tens of bytes for each byte of text, so limits are checked before it starts.
-inline void require_within(const JsonLimits& limits, std::string_view text, std::string_view file) {
+  int depth() const { return depth_; }
+
+  /// The last key seen of the outermost object.
+  std::string_view key() const { return key_; }
+
+ private:
+  std::string_view text_;
+  std::size_t next_ = 0;
+  std::size_t key_start_ = 0;
+  std::string_view key_;
+  int depth_ = 0;
+  bool quoted_ = false;
+};
+
+/// Parsing takes tens of bytes for each byte of text, so limits are checked before it starts. If
+/// the text lies in a `mapping`, even that stays out of memory.
+inline void require_within(const JsonLimits& limits, std::string_view text, std::string_view file,
+                           const MappedFile* mapping = nullptr) {
   if (std::ssize(text) > limits.bytes) {
     fail_in(file, "too large: ", text.size(), " bytes of JSON, and the limit is ", limits.bytes);
   }
+  JsonWalk walk(text);
   Index values = 0;
   std::array<Index, JsonLimits::depth + 1> list_length{};  // By depth; zero in an object.
-  for_each_unquoted(text, [&](std::size_t i, int depth, std::string_view key) {
-    const char letter = text[i];
+  const auto count = [&](std::size_t position) {
+    const char letter = text[position];
     if (letter != '[' && letter != '{' && letter != ',') return;
-    if (depth > JsonLimits::depth)
+    if (walk.depth() > JsonLimits::depth)
       fail_in(file, "JSON nested more than ", JsonLimits::depth, " deep");
     if (++values > limits.values)
       fail_in(file, "too large: more than ", limits.values, " JSON values");
-    Index& length = at(list_length, depth);
+    Index& length = at(list_length, walk.depth());
     length = letter == '[' ? 1 : letter == ',' && length > 0 ? length + 1 : 0;
     if (limits.of_tensors && length > max_dims) {
-      fail_in(file, "tensor ", key.substr(0, 200), ": it has a list of more than ", max_dims,
+      fail_in(file, "tensor ", walk.key().substr(0, 200), ": it has a list of more than ", max_dims,
               " entries, and a tensor has at most ", max_dims, " dimensions");
     }
-  });
+  };
+  constexpr std::size_t window = std::size_t{4} << 20;
+  for (std::size_t start = 0; start < text.size(); start += window) {
+    if (mapping != nullptr && start > 0) mapping->release_pages();
+    walk.advance(start + window, count);
+  }
 }
 
 /// Replaces the words that Python writes but JSON lacks.
@@ -77,7 +105,7 @@ inline std::string standard_json(std::string_view text) {
     clean.append(text.substr(copied, i - copied)).append(by);
     copied = i + word.size();
   };
-  for_each_unquoted(text, [&](std::size_t i, int /*depth*/, std::string_view /*key*/) {
+  JsonWalk(text).advance(text.size(), [&](std::size_t i) {
     replace(i, "Infinity", "1e308");
     replace(i, "NaN", "\"NaN\"");
   });
@@ -91,11 +119,11 @@ inline void refuse_lfs_pointer(std::string_view bytes, std::string_view file) {
 }
 
 inline Json parse_json_object(std::string_view text, std::string_view file,
-                              const JsonLimits& limits) {
+                              const JsonLimits& limits, const MappedFile* mapping = nullptr) {
   refuse_lfs_pointer(text, file);
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
     fail_in(file, "UTF-16 text; save it as UTF-8");
-  require_within(limits, text, file);
+  require_within(limits, text, file, mapping);
   try {
     Json value = Json::parse(standard_json(text));
     if (!value.is_object()) fail_in(file, "expected a JSON object, found ", value.type_name());

@@ -86,12 +86,13 @@ inline HeaderEntry parse_entry(const Json& entry) {
   return {dtype, shape, bytes};
 }
 
-/// The tensors view `content`, and share its `owner`. `name` is for error messages.
-inline Safetensors parse_safetensors(std::string_view content, const std::shared_ptr<void>& owner,
-                                     std::string_view name) {
+/// The tensors view `content`, and keep its `mapping` if it has one. `name` is for error messages.
+inline Safetensors parse_safetensors(std::string_view content, std::string_view name,
+                                     const MappedFile* mapping = nullptr) {
   const std::string_view text = header_text(content, name);
   const std::string_view data = content.substr(8 + text.size());
-  const Json header = parse_json_object(text, name, header_limits);
+  const Json header = parse_json_object(text, name, header_limits, mapping);
+  const std::shared_ptr<void> owner = mapping != nullptr ? mapping->owner : nullptr;
 
   Safetensors result;
   std::vector<std::tuple<Index, Index, std::string_view>> extents;
@@ -107,8 +108,8 @@ inline Safetensors parse_safetensors(std::string_view content, const std::shared
     }
     try {
       const auto [dtype, shape, bytes] = parse_entry(*item);
-      require(bytes.stop <= std::ssize(data), "the file is truncated: it needs bytes ",
-                      bytes, " of the data, but there are ", data.size());
+      require(bytes.stop <= std::ssize(data), "the file is truncated: it needs bytes ", bytes,
+              " of the data, but there are ", data.size());
       result.tensors[key] = Tensor(const_cast<char*>(data.data()) + bytes.start, dtype, shape,
                                    row_major_strides(shape), Memory::host, owner);
       extents.emplace_back(bytes.start, bytes.stop, key);
@@ -135,7 +136,7 @@ inline Safetensors parse_safetensors(std::string_view content, const std::shared
 /// Maps a safetensors file and checks its header. No tensor is read until it is used.
 inline Safetensors read_safetensors(const Path& path) {
   const detail::MappedFile file(path);
-  return detail::parse_safetensors(file.bytes, file.owner, path.native());
+  return detail::parse_safetensors(file.bytes, path.native(), &file);
 }
 
 struct TensorSpec {

@@ -224,6 +224,9 @@ inline void read_h3_settings(H3Config& config, const Config& json) {
   size(config.refiner_layers, "num_refiner_layers", 0);
   size(config.audio_width, "audio_in_channels");
   size(config.text_width, "text_dim");
+  const std::optional<Index> channels = json.size("in_channels");
+  const std::optional<Index> patch = json.product("patch_size");
+  if (channels && patch) config.video_width = *channels * *patch;
   if (config.time_table_rows == 0) {  // A pruned file may lie beside the full model's config.
     size(config.time_frequencies, "freq_dim");
     size(config.time_hidden, "time_embed_hidden_dim");

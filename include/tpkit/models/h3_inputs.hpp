@@ -89,12 +89,8 @@ struct H3Packing {
     tags = checked_indices(inputs.token_tags, {total}, {0, 3}, "token_tags");
     require_shape(inputs.position_ids, {total, 3}, "position_ids");
     // One such value would make every output NaN, with no word of why.
-    const auto require_finite = [](const std::vector<float>& values, std::string_view name) {
-      for (Index i = 0; i < std::ssize(values); ++i)
-        require(std::isfinite(at(values, i)), name, " holds ", at(values, i), " at element ", i);
-    };
-    require_finite(timesteps, "timestep");
-    require_finite(to_values<float>(inputs.position_ids), "position_ids");
+    for (const float position : to_values<float>(inputs.position_ids))
+      require(std::isfinite(position), "position_ids holds ", position);
   }
 
   Index total = 0;

@@ -151,6 +151,12 @@ inline LlamaConfig LlamaConfig::read(const Checkpoint& checkpoint) {
     json.refuse("head_dim",
                 detail::concat("rotation needs an even size, but heads have ", config.head_dim));
   }
+  constexpr Index max_head_dim = 1
+                                 << 16;  // Its frequencies are computed before any weight is read.
+  if (config.head_dim > max_head_dim) {
+    json.refuse("head_dim", detail::concat("heads have ", config.head_dim,
+                                           " features, and the limit is ", max_head_dim));
+  }
   config.norm_epsilon = static_cast<float>(json.positive("rms_norm_eps", true).value_or(1e-6));
   config.rope_frequencies = detail::llama_frequencies(json, config.head_dim);
   config.attention_bias = json.flag("attention_bias").value_or(false);

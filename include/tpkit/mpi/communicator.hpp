@@ -78,7 +78,8 @@ inline std::optional<std::string> own_failure(
 
 /// Starts MPI, runs `body(world)` on the CPU and ends MPI; returns the exit status for `main`. If
 /// any rank throws, or returns while another waits for it, all stop, the cause is printed once and
-/// the status is 1. If a rank fails to stop, or MPI blocks past the deadline, this ends the process.
+/// the status is 1. If a rank fails to stop, or MPI blocks past the deadline, this ends the
+/// process.
 inline int run(int& argc, char**& argv, const std::function<void(const Communicator&)>& body,
                const std::optional<Options>& options = {}) try {
   const Communicator world = detail::start(argc, argv, options ? *options : Options{});

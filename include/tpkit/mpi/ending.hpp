@@ -47,7 +47,8 @@ inline void abort_job(Alarm& alarm, const std::optional<std::string>& cause) {
   const int rank = alarm.handle().rank();
   const Alarm::Failure first = alarm.listen().value_or(Alarm::Failure{rank, "MPI failed"});
   if (first.rank != rank) std::this_thread::sleep_for(turn(rank + 1));
-  print_error(on_rank(first.rank, first.rank == rank ? cause.value_or(first.reason) : first.reason));
+  print_error(
+      on_rank(first.rank, first.rank == rank ? cause.value_or(first.reason) : first.reason));
   MPI_Abort(MPI_COMM_WORLD, 1);
 }
 

@@ -128,10 +128,9 @@ class Request {
     result == MPI_SUCCESS ? MPI_Get_count(&status, MPI_BYTE, &bytes)
                           : MPI_Error_class(result, &kind);
     if (kind != MPI_ERR_TRUNCATE && bytes == piece.bytes) return;
-    detail::fail<MismatchError>("rank ", piece.peer, " sent ",
-                                kind == MPI_ERR_TRUNCATE ? "more than " : "", bytes,
-                                " bytes but rank ", state_->group->in_job(), " expected ",
-                                piece.bytes);
+    detail::fail<MismatchError>(
+        "rank ", piece.peer, " sent ", kind == MPI_ERR_TRUNCATE ? "more than " : "", bytes,
+        " bytes but rank ", state_->group->in_job(), " expected ", piece.bytes);
   }
 
   bool poll() {
@@ -170,9 +169,9 @@ class Transport {
     detail::require(
         options.max_piece_bytes >= 1 && options.max_piece_bytes <= options_.max_piece_bytes,
         "max_piece_bytes must be from 1 to 2^31 - 1, got ", options.max_piece_bytes);
-    detail::gather_calls(*this, detail::Call(detail::concat(
-                                    "adopt(check_agreement = ", options.check_agreement,
-                                    ", max_piece_bytes = ", options.max_piece_bytes, ')')));
+    detail::gather_calls(
+        *this, detail::Call(detail::concat("adopt(check_agreement = ", options.check_agreement,
+                                           ", max_piece_bytes = ", options.max_piece_bytes, ')')));
     options_ = options;
   }
 

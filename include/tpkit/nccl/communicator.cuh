@@ -97,8 +97,8 @@ class Communicator {
   };
 
   /// Starts from any communicator that carries host messages, such as MPI or threads. All its ranks
-  /// must call this. `host` is kept, to tell the ranks when one of them fails or returns, and to ask
-  /// who is missing when a deadline passes.
+  /// must call this. `host` is kept, to tell the ranks when one of them fails or returns, and to
+  /// ask who is missing when a deadline passes.
   template <tpkit::Communicator Host>
   Communicator(const Host& host, const Device& device, const Options& options = {})
       : Communicator(device, options, detail::Lifeline(host)) {
@@ -249,7 +249,8 @@ class Communicator {
 
   explicit Communicator(std::shared_ptr<Group> group) : group_(std::move(group)) {}
 
-  Communicator(const Device& device, const Options& options, std::optional<detail::Lifeline> lifeline)
+  Communicator(const Device& device, const Options& options,
+               std::optional<detail::Lifeline> lifeline)
       : group_(std::make_shared<Group>(device, options,
                                        std::make_shared<detail::Session>(
                                            device.queue(), options.timeout, std::move(lifeline)))) {

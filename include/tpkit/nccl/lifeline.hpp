@@ -20,8 +20,8 @@ using Tally = std::map<int, Index>;
 /// A second way to reach the ranks. NCCL itself does not tell them that one has failed or returned,
 /// nor whom an exchange is waiting for.
 ///
-/// Each rank sends each other one note, with its tally: when it is done with NCCL, when its deadline
-/// passes, or in answer to such a note. Until then the lifeline carries nothing.
+/// Each rank sends each other one note, with its tally: when it is done with NCCL, when its
+/// deadline passes, or in answer to such a note. Until then the lifeline carries nothing.
 class Lifeline {
  public:
   enum class State : std::uint8_t { waiting, returned, failed };

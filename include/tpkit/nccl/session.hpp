@@ -215,7 +215,8 @@ class Session final : public cuda::detail::Monitor {
 
   /// Names the peers that are missing or, if that cannot be told, all of them.
   [[noreturn]] void time_out(const Channel& channel, const Tally& awaited, std::string_view what) {
-    const std::set<int> absent = lifeline_ ? lifeline_->roll_call(awaited, posted_) : std::set<int>();
+    const std::set<int> absent =
+        lifeline_ ? lifeline_->roll_call(awaited, posted_) : std::set<int>();
     fail_timeout(channel.in_job(), timeout_, absent.empty() ? peers_of(awaited) : absent, what);
   }
 
