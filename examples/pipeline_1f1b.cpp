@@ -18,7 +18,7 @@ namespace {
 
 using namespace tpkit;
 
-Split split_between_blocks(const Trace& traced, Index blocks, int stages) {
+PipelinePlan split_between_blocks(const Trace& traced, Index blocks, int stages) {
   if (stages > blocks) return split_by_cost(traced, stages);
   std::vector<Cut> cuts;
   for (const Range own : balanced_ranges(blocks, stages)) {
@@ -42,8 +42,8 @@ void run(const mpi::Communicator& world, const Path& folder, const Path& output)
 
   const Mesh mesh(world, MeshShape{{"pp", world.size()}});
   const PipelineModel model(mesh, weights);
-  const Split stages = split_between_blocks(trace(model.unit(), microbatches(0)[0].inputs),
-                                            model.layers(), world.size());
+  const PipelinePlan stages = split_between_blocks(trace(model.unit(), microbatches(0)[0].inputs),
+                                                   model.layers(), world.size());
   const Pipeline pipeline(mesh, stages);
   const PipelineOptions options{
       .loss = [&](const Tensors& got,

@@ -143,9 +143,9 @@ TEST_SUITE("ranks") {
         const Tensors example{filled({8, 64}, 0), {}};
         const Trace traced = trace(PipelineModel(mesh, weights).unit(), example, atomic);
         CHECK(traced.calls.size() == (atomic.empty() ? 18 : 11));
-        const Split stages = split(traced, {Cut::before("layers.1")});
+        const PipelinePlan stages = split(traced, {Cut::before("layers.1")});
         REQUIRE(stages.stages.size() == 2);
-        for (const Split::Stage& stage : stages.stages)
+        for (const PipelinePlan::Stage& stage : stages.stages)
           CHECK(stage.inputs.size() == 1);  // Not the mask.
 
         const Pipeline pipeline(mesh, stages);

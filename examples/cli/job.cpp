@@ -1,4 +1,7 @@
+#include <functional>
 #include <iostream>
+
+#include "tpkit/io/facts.hpp"
 
 #include "job.hpp"
 #include "terminal.hpp"
@@ -25,6 +28,17 @@ Checkpoint built_in_model() {
                     Config::parse(R"({"rope_freq_dim": 2})", "the built-in config"));
 }
 
+/// Finds a missing or misshapen weight before anything of the config's sizes is made or loaded.
+void require_weights(const Checkpoint& checkpoint, const Schema& schema) {
+  for (const auto& [name, shape] : schema) {
+    if (shape.dims() == 2 && name.ends_with(".weight")) {
+      read_linear(checkpoint, name.substr(0, name.rfind('.')), shape);
+    } else {
+      checkpoint.floats(name, shape);
+    }
+  }
+}
+
 /// Hands out the tensors of the input file, and notices those that nobody asked for.
 class InputFile {
  public:
@@ -40,6 +54,15 @@ class InputFile {
     if (!tensors_.contains(name))
       throw FileError(text(escaped(path_), ": the input ", name, " is missing"));
     return optional(name);
+  }
+
+  /// Runs `checks`, and names the file if they fail.
+  void check(const std::function<void()>& checks) const {
+    try {
+      checks();
+    } catch (const InvalidArgument& error) {
+      throw FileError(text(escaped(path_), ": ", error.what()));
+    }
   }
 
   void warn_of_the_rest(std::ostream& warnings) {
@@ -58,6 +81,7 @@ H3Job prepare_h3(const RunOptions& options, const Checkpoint& checkpoint, std::o
   if (options.train) throw InvalidArgument("tpkit train is for Llama, but this is MiniMax-H3");
   if (options.generate) throw InvalidArgument("--generate is for Llama, but this is MiniMax-H3");
   const H3Config config = H3Config::read(checkpoint);
+  require_weights(checkpoint, config.schema());
   out << "MiniMax-H3" << (options.model.empty() ? " (built in)" : "") << ": " << config.layers
       << " blocks, width " << config.hidden << ", " << config.heads << " heads of "
       << config.head_dim << ", MLP " << config.ffn << '\n';
@@ -83,7 +107,7 @@ H3Job prepare_h3(const RunOptions& options, const Checkpoint& checkpoint, std::o
                         file.needed("timestep_indices"),
                         file.needed("token_tags"),
                         file.needed("position_ids")};
-  inputs.checked_tokens(config);
+  file.check([&] { inputs.checked_tokens(config); });
   for (const float time : to_values<float>(inputs.timestep)) {
     if (time < 0 || time > 1)
       warnings << "warning: timestep " << time << " is not between 0 and 1\n";
@@ -97,6 +121,7 @@ LlamaJob prepare_llama(const RunOptions& options, const Checkpoint& checkpoint, 
   if (options.qkv_order)
     throw InvalidArgument("--qkv-order is for MiniMax-H3, but this is a Llama");
   const LlamaConfig config = LlamaConfig::read(checkpoint);
+  require_weights(checkpoint, config.schema());
   out << "Llama: " << config.layers << " blocks, width " << config.hidden << ", " << config.heads
       << " heads of " << config.head_dim << " over " << config.kv_heads << " KV heads, MLP "
       << config.intermediate << ", vocabulary " << config.vocabulary << '\n';
@@ -108,7 +133,7 @@ LlamaJob prepare_llama(const RunOptions& options, const Checkpoint& checkpoint, 
   const LlamaInputs inputs{file.needed("input_ids"), file.optional("attention_mask"),
                            file.optional("position_ids")};
   const Tensor labels = options.train ? file.needed("labels") : Tensor{};
-  labels ? inputs.checked_shape(config, labels) : inputs.checked_shape(config);
+  file.check([&] { labels ? inputs.checked_shape(config, labels) : inputs.checked_shape(config); });
   file.warn_of_the_rest(warnings);
   return {config, inputs, labels};
 }
@@ -141,6 +166,32 @@ Plan make_plan(const RunOptions& options, std::optional<int> processes, Index he
                                max_threads, " run as threads"));
   }
   return {mesh, options.shares};
+}
+
+/// All that decides the answer, but for the plan, which the mesh compares itself.
+Facts facts_to_agree_on(const RunOptions& options, const Checkpoint& checkpoint) {
+  Facts facts = facts_of(checkpoint);
+  if (!options.input.empty()) {
+    for (const auto& [name, value] : facts_of(read_safetensors(options.input).tensors))
+      facts["the input's " + name] = value;
+  }
+  if (options.dtype) facts["--dtype"] = text(*options.dtype);
+  if (options.tokens) facts["--tokens"] = text(*options.tokens);
+  if (options.generate) facts["--generate"] = text(*options.generate);
+  if (options.qkv_order == QkvOrder::interleaved) facts["--qkv-order"] = "original";
+  if (const std::optional<TrainOptions>& train = options.train) {
+    const auto number = [&](const char* flag, std::optional<double> value) {
+      if (value) facts[flag] = text(std::setprecision(15), *value);
+    };
+    number("--steps", train->steps);
+    number("--batch", train->batch);
+    number("--lr", train->learning_rate);
+    number("--clip", train->clip);
+    if (train->precision)
+      facts["--precision"] =
+          std::array{"f32", "bf16", "fp8"}[static_cast<std::size_t>(*train->precision)];
+  }
+  return facts;
 }
 
 }  // namespace
@@ -178,7 +229,8 @@ Job prepare(const RunOptions& options, std::optional<int> processes, bool talkat
     std::cerr << warnings.str();
     std::cout << out.str() << std::flush;
   }
-  return {options, checkpoint, model, plan};
+  return {options, checkpoint, model, plan,
+          processes ? facts_to_agree_on(options, checkpoint) : Facts{}};
 }
 
 }  // namespace cli

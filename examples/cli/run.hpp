@@ -131,6 +131,7 @@ class Runner {
 /// The job on one rank. `dtype` is the device's default for `run`.
 template <tpkit::Communicator Comm>
 void run_job(const Comm& world, const Job& job, tpkit::DType dtype) {
+  tpkit::require_same(world, job.facts);
   job.options.train ? Training(world, job).run() : Runner(world, job, dtype).run();
 }
 

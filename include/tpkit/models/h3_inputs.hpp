@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "tpkit/models/h3_config.hpp"
@@ -97,6 +98,9 @@ struct H3Packing {
                             "timestep_indices");
     tags = checked_indices(inputs.token_tags, {total}, {0, 3}, "token_tags");
     require_shape(inputs.position_ids, {total, 3}, "position_ids");
+    // One such value would make every output NaN, with no word of why.
+    for (const float position : to_values<float>(inputs.position_ids))
+      require(std::isfinite(position), "position_ids holds ", position);
   }
 
   Index total = 0;

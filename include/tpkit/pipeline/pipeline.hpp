@@ -65,21 +65,21 @@ template <Communicator Comm>
 class Pipeline {
  public:
   /// Builds this rank's units, and no others. Does not communicate.
-  Pipeline(const Mesh<Comm>& mesh, Split split)
-      : pp_(mesh.pp()), split_(std::move(split)), last_reads_(detail::last_reads(split_.trace)) {
+  Pipeline(const Mesh<Comm>& mesh, PipelinePlan plan)
+      : pp_(mesh.pp()), plan_(std::move(plan)), last_reads_(detail::last_reads(plan_.trace)) {
     detail::require(stages() % pp_.size() == 0, "a split into ", stages(), " stages cannot run on ",
                     pp_.size(), " ranks along pp");
     std::vector<Unit> own;
     for (int stage = pp_.rank(); stage < stages(); stage += pp_.size()) {
-      const Range calls = detail::at(split_.stages, stage).calls;
+      const Range calls = detail::at(plan_.stages, stage).calls;
       for (Index call = calls.start; call < calls.stop; ++call) {
-        own.push_back(detail::at(split_.trace.calls, call).unit);
+        own.push_back(detail::at(plan_.trace.calls, call).unit);
       }
     }
     parameters_ = parameters_of(own);
   }
 
-  int stages() const { return static_cast<int>(split_.stages.size()); }
+  int stages() const { return static_cast<int>(plan_.stages.size()); }
 
   /// This rank's. A `Trainer` sums the gradients of those that share a name across stages.
   const Parameters& parameters() const { return parameters_; }
@@ -116,7 +116,7 @@ class Pipeline {
 
  private:
   void require_as_traced(const Tensors& inputs) const {
-    const std::vector<int>& traced = split_.trace.inputs;
+    const std::vector<int>& traced = plan_.trace.inputs;
     detail::require(inputs.size() == traced.size(), "the model was traced with ", traced.size(),
                     " inputs, but a microbatch has ", inputs.size());
     for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -128,21 +128,21 @@ class Pipeline {
   Tensors first_inputs(const Microbatch& microbatch, const Tape& tape) const {
     Tensors inputs;
     for (std::size_t i = 0; i < microbatch.inputs.size(); ++i) {
-      if (split_.trace.inputs[i] >= 0) inputs.push_back(tape.constant(microbatch.inputs[i]));
+      if (plan_.trace.inputs[i] >= 0) inputs.push_back(tape.constant(microbatch.inputs[i]));
     }
     return inputs;
   }
 
   Tensors run(int number, const Tensors& passed) const {
     using detail::at;
-    const Split::Stage& stage = at(split_.stages, number);
+    const PipelinePlan::Stage& stage = at(plan_.stages, number);
     detail::require<MismatchError>(passed.size() == stage.inputs.size(), "stage ", number,
                                    " takes ", stage.inputs.size(), " values but was passed ",
                                    passed.size(), "; do all ranks have the same split?");
     std::map<int, Tensor> values;
     for (std::size_t i = 0; i < passed.size(); ++i) values[stage.inputs[i]] = passed[i];
     for (Index index = stage.calls.start; index < stage.calls.stop; ++index) {
-      const Trace::Call& call = at(split_.trace.calls, index);
+      const Trace::Call& call = at(plan_.trace.calls, index);
       Values inputs;
       for (const int id : call.inputs) inputs.emplace_back(values[id]);
       const Values outputs = call.unit.run(inputs);
@@ -161,7 +161,7 @@ class Pipeline {
   }
 
   Comm pp_;
-  Split split_;
+  PipelinePlan plan_;
   std::vector<Index> last_reads_;
   Parameters parameters_;
 };

@@ -19,7 +19,7 @@ struct Cut {
 };
 
 /// A traced model in stages. Plain data, which every rank computes alike.
-struct Split {
+struct PipelinePlan {
   struct Stage {
     Range calls;
     /// The values that it is passed: all that exist by then and that it or a later stage needs.
@@ -31,10 +31,10 @@ struct Split {
   std::vector<Stage> stages;
 
   /// A line for each stage: its first and last unit, its cost and how many values it is passed.
-  friend std::ostream& operator<<(std::ostream& out, const Split& split) {
-    for (std::size_t i = 0; i < split.stages.size(); ++i) {
-      const Stage& stage = split.stages[i];
-      const auto unit = [&](Index call) { return detail::at(split.trace.calls, call).unit; };
+  friend std::ostream& operator<<(std::ostream& out, const PipelinePlan& plan) {
+    for (std::size_t i = 0; i < plan.stages.size(); ++i) {
+      const Stage& stage = plan.stages[i];
+      const auto unit = [&](Index call) { return detail::at(plan.trace.calls, call).unit; };
       double cost = 0;
       for (Index call = stage.calls.start; call < stage.calls.stop; ++call)
         cost += unit(call).cost();
@@ -60,13 +60,13 @@ inline std::vector<Index> last_reads(const Trace& trace) {
   return last;
 }
 
-inline Split split_calls(const Trace& trace, const Ranges& parts) {
+inline PipelinePlan split_calls(const Trace& trace, const Ranges& parts) {
   const std::vector<Index> last = last_reads(trace);
-  Split split{trace, {}};
+  PipelinePlan plan{trace, {}};
   std::vector<int> live = trace.inputs;
   std::erase(live, -1);
   for (const Range calls : parts) {
-    Split::Stage& stage = split.stages.emplace_back(Split::Stage{calls, live, {}});
+    PipelinePlan::Stage& stage = plan.stages.emplace_back(PipelinePlan::Stage{calls, live, {}});
     for (Index call = calls.start; call < calls.stop; ++call) {
       const std::vector<int>& made = at(trace.calls, call).outputs;
       live.insert(live.end(), made.begin(), made.end());
@@ -74,14 +74,14 @@ inline Split split_calls(const Trace& trace, const Ranges& parts) {
     std::erase_if(live, [&](int id) { return at(last, id) < calls.stop; });
     stage.outputs = live;
   }
-  split.stages.back().outputs = trace.outputs;
-  return split;
+  plan.stages.back().outputs = trace.outputs;
+  return plan;
 }
 
 }  // namespace detail
 
 /// Cuts at the beginnings or ends of named units, given in any order.
-inline Split split(const Trace& trace, const std::vector<Cut>& cuts) {
+inline PipelinePlan split(const Trace& trace, const std::vector<Cut>& cuts) {
   const auto refuse = [&](const Cut& cut, const std::string& why) {
     detail::fail("cannot cut ", cut.at_end ? "after " : "before ", detail::printable(cut.unit),
                  ": ", detail::printable(why), "; the units are ", detail::unit_names(trace));
@@ -107,7 +107,7 @@ inline Split split(const Trace& trace, const std::vector<Cut>& cuts) {
 }
 
 /// Cuts into so many stages that the dearest, by its units' costs, is as cheap as can be.
-inline Split split_by_cost(const Trace& trace, int stages) {
+inline PipelinePlan split_by_cost(const Trace& trace, int stages) {
   if (stages < 1 || stages > std::ssize(trace.calls)) {
     detail::fail("cannot cut ", trace.calls.size(), " calls into ", stages,
                  " stages with none empty; the units are ", detail::unit_names(trace));
@@ -118,7 +118,7 @@ inline Split split_by_cost(const Trace& trace, int stages) {
 }
 
 /// Stages listed by hand: each unit, kept whole, takes the outputs of the one before.
-inline Split split_by_hand(const std::vector<Unit>& stages, const Tensors& example) {
+inline PipelinePlan split_by_hand(const std::vector<Unit>& stages, const Tensors& example) {
   std::vector<std::string> names;
   for (const Unit& stage : stages) names.push_back(stage.name());
   const Unit model = Unit::composite("all stages", stages, [stages](Values values) {
