@@ -1,3 +1,4 @@
+#include "tpkit/cpu/run.hpp"
 #include "tpkit/layers/block.hpp"
 #include "tpkit/layers/h3_final_layer.hpp"
 #include "tpkit/layers/vocabulary.hpp"
@@ -108,6 +109,41 @@ struct AttentionTrial {
 
 }  // namespace
 
+TEST_SUITE("models") {
+  TEST_CASE("at ten times the tokens a block takes ten times the memory, and no more") {
+    for (const char* axis : {"tp", "sp", "ring"}) {
+      const auto peak = [&](Index tokens) {
+        Index bytes = 0;
+        cpu::run_threads(2, [&](const World& world) {
+          const Linear layer{filled({32, 32}, 0)};
+          const Mesh mesh(world, MeshShape{{axis, 2}});
+          const TransformerBlock block(
+              mesh, BlockWeights{NormParameters{}, AttentionWeights{layer, layer, layer, layer, 16},
+                                 NormParameters{}, MlpWeights{layer, layer, layer}});
+          block.forward(filled({1, tokens / 2, 32}, 1), mesh.tokens(tokens));
+          if (world.rank() == 0) bytes = world.device().memory_stats().peak_in_use;
+        });
+        return bytes;
+      };
+      CHECK(peak(5120) <= 10 * peak(512));
+    }
+  }
+
+  TEST_CASE("a causal ring gives its ranks equal work") {
+    for (const int ranks : {2, 3, 8, 13}) {
+      for (const Index tokens : {1000, 4097}) {
+        std::vector<double> pairs;
+        for (const Ranges& block :
+             Plan(MeshShape{{"ring", ranks}}).tokens(0, tokens, TokenOrder::zigzag).ring) {
+          double& work = pairs.emplace_back();
+          for (const Index position : indices_of(block)) work += static_cast<double>(position + 1);
+        }
+        CHECK(std::ranges::max(pairs) <= 1.03 * std::ranges::min(pairs));
+      }
+    }
+  }
+}
+
 TEST_SUITE("ranks") {
   TEST_CASE("tensor-parallel attention takes its heads from each third of a fused weight") {
     for (const int ranks : {2, 6}) {
@@ -157,8 +193,8 @@ TEST_SUITE("ranks") {
     for (int ranks = 1; ranks <= 8; ++ranks) {
       on_ranks(ranks, [](const World& world) {
         Random random(detail::to_size(world.size()));
-        for (int number = 0; number < 20; ++number) {
-          const Mesh mesh(world, random_plan(random, world.size()));
+        for (int number = 0; number < 30; ++number) {
+          const Mesh mesh(world, random_plan(random, world.size()), {.overlap_rows = number % 2});
           const AttentionTrial trial(random);
           INFO("trial ", number, " on ", mesh.plan().mesh());
           const Index count = trial.x.size(1);
@@ -185,6 +221,48 @@ TEST_SUITE("ranks") {
         }
       });
     }
+  }
+
+  TEST_CASE("FP8 on the wire stays near float64, in pieces or whole") {
+    on_ranks(4, [](const World& world) {
+      Random random(3);
+      for (int number = 0; number < 10; ++number) {
+        const MeshShape shape =
+            number % 2 == 0 ? MeshShape{{"sp", 4}} : MeshShape{{"tp", 2}, {"sp", 2}};
+        const AttentionTrial trial(random);
+        const auto run = [&](Index overlap_rows) {
+          const Mesh mesh(world, shape, {overlap_rows, true});
+          return trial.run(mesh, Attention(mesh, trial.weights), {0, trial.x.size(1)}, nullptr);
+        };
+        const Tensor whole = run(0);
+        CHECK(compare(whole, trial.want, {.of_largest = 0.15}));
+        CHECK(!compare(whole, trial.want, near_float64));
+        CHECK(compare(run(1), whole, near_float64));
+      }
+    });
+  }
+
+  TEST_CASE("once warm, a block asks for no memory and works out no route") {
+    on_ranks(8, [](const World& world) {
+      Random random(4);
+      const auto layer = [&] { return random_linear(random, 32, 32); };
+      const Mesh mesh(world, MeshShape{{"tp", 2}, {"sp", 2}, {"ring", 2}}, {.overlap_rows = 2});
+      const TransformerBlock block(
+          mesh, BlockWeights{NormParameters{},
+                             AttentionWeights{layer(), layer(), layer(), layer(), 4, true},
+                             NormParameters{}, MlpWeights{layer(), layer(), layer()}});
+      const auto effort = [&] {
+        run_whole(mesh, block, filled({1, 37, 32}, 1));
+        barrier(world);
+        return std::array{world.device().memory_stats().system_allocations,
+                          mesh.tp().routes().built(), mesh.sp().routes().built(),
+                          mesh.ring().routes().built()};
+      };
+      effort();
+      const std::array warm = effort();
+      CHECK(std::ranges::count(warm, 0) == 0);
+      for (int pass = 0; pass < 5; ++pass) CHECK(effort() == warm);
+    });
   }
 
   TEST_CASE("a row-parallel bias is added once") {

@@ -124,6 +124,8 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
       ->excludes(input);
   add_count<Index>(run, "--generate", options.generate, 0, Config::max_size,
                    "Llama: also generate so many tokens, greedily");
+  run.add_flag("--fp8-wire", options.traffic.fp8_wire,
+               "Send activations as FP8 in sp's exchanges and tp's gathers; it changes the answer");
   run.add_flag("--check", options.check, "Also run on one rank, and fail if the answers differ");
   add_choice<QkvOrder>(run, "--qkv-order", options.qkv_order,
                        {{"comfy", QkvOrder::stacked},

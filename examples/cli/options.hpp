@@ -59,6 +59,7 @@ struct RunOptions {
   tpkit::CheckpointOptions reading;
   DeviceKind device = DeviceKind::cpu;
   GpuOptions gpu;
+  tpkit::MeshOptions traffic;
   bool check = false;
   std::optional<TrainOptions> train;
 };

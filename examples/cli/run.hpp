@@ -24,7 +24,7 @@ class Runner {
       : world_(world), job_(job), dtype_(job.options.dtype.value_or(dtype)) {}
 
   void run() const {
-    const tpkit::TensorMap outputs = run_on(Mesh(world_, job_.plan), true);
+    const tpkit::TensorMap outputs = run_on(Mesh(world_, job_.plan, job_.options.traffic), true);
     const Comm alone = world_.split(world_.rank(), 0);
     if (world_.rank() != 0) return;
     warn_if_not_finite(outputs);
@@ -100,8 +100,10 @@ class Runner {
     }
   }
 
+  bool is_exact() const { return dtype_ == tpkit::DType::f32 && !job_.options.traffic.fp8_wire; }
+
   void check(const tpkit::TensorMap& outputs, const tpkit::TensorMap& expected) const {
-    const double allowed = dtype_ == tpkit::DType::f32 ? 1e-4 : 5e-2;
+    const double allowed = is_exact() ? 1e-4 : 5e-2;
     for (const auto& [name, got] : outputs) {
       if (name == "greedy") continue;
       const tpkit::Comparison result =
@@ -117,8 +119,7 @@ class Runner {
       std::cout << text("check greedy: ", differing, " of ", outputs.at("greedy").count(),
                         " ids differ\n");
       // In 16 bits a near tie may fall either way, and every later id follows from it.
-      if (differing > 0 && dtype_ == tpkit::DType::f32)
-        throw tpkit::ParityError("greedy differs from one rank's");
+      if (differing > 0 && is_exact()) throw tpkit::ParityError("greedy differs from one rank's");
     }
     std::cout << "check passed: the same answer as one rank\n";
   }

@@ -8,7 +8,12 @@
 #include "tpkit/comm/mesh.hpp"
 #include "tpkit/comm/point_to_point.hpp"
 #include "tpkit/comm/require_same.hpp"
+#include "tpkit/layers/norm.hpp"
+#include "tpkit/ops/loss.hpp"
+#include "tpkit/pipeline/run_schedule.hpp"
+#include "tpkit/pipeline/schedule.hpp"
 #include "tpkit/testing/conformance.hpp"
+#include "tpkit/train/trainer.hpp"
 
 // The columns of the fault matrix: work for three ranks, which succeeds unless a fault strikes.
 

@@ -54,6 +54,7 @@ class AnyCommunicator {
   int size() const { return held_->size; }
   const D& device() const { return held_->device; }
   const CommOptions& options() const { return held_->options; }
+  detail::RouteCache& routes() const { return held_->routes; }
   Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
     return held_->exchange(sends, receives);
   }
@@ -81,6 +82,7 @@ class AnyCommunicator {
     int size;
     D device;
     CommOptions options;
+    mutable detail::RouteCache routes;
   };
 
   template <class Comm>

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "tpkit/core/device.hpp"
+#include "tpkit/partition/route.hpp"
 
 namespace tpkit {
 

@@ -11,17 +11,29 @@
 
 namespace tpkit {
 
+/// How layers communicate in passes that are not on a tape. The same on all ranks.
+struct MeshOptions {
+  /// If each rank has at least so many rows, exchanges go in pieces that overlap with the work.
+  /// Zero turns that off.
+  Index overlap_rows = 256;
+  /// Whether the exchanges of sp and the gathers of tp carry FP8. It changes the answer.
+  bool fp8_wire = false;
+};
+
 /// A plan with running ranks: one communicator per axis. A cheap handle, which layers keep.
 template <Communicator Comm>
 class Mesh {
  public:
   /// All ranks of `world` must call it, with the same plan.
-  Mesh(const Comm& world, const Plan& plan) : state_(std::make_shared<const State>(world, plan)) {}
+  Mesh(const Comm& world, const Plan& plan, const MeshOptions& options = {})
+      : state_(std::make_shared<const State>(world, plan, options)) {}
 
   /// Equal shares.
-  Mesh(const Comm& world, const MeshShape& shape) : Mesh(world, Plan(shape)) {}
+  Mesh(const Comm& world, const MeshShape& shape, const MeshOptions& options = {})
+      : Mesh(world, Plan(shape), options) {}
 
   const Plan& plan() const { return state_->plan; }
+  const MeshOptions& options() const { return state_->options; }
   const Comm& world() const { return state_->world; }
   const typename Comm::Device& device() const { return world().device(); }
 
@@ -54,8 +66,9 @@ class Mesh {
 
  private:
   struct State {
-    State(const Comm& comm, const Plan& agreed)
-        : plan(checked(comm, agreed)),
+    State(const Comm& comm, const Plan& agreed, const MeshOptions& given)
+        : plan(checked(comm, agreed, given)),
+          options(given),
           world(comm),
           self(comm.size() == 1 ? comm : comm.split(comm.rank(), 0)),
           replica(group(1, size("tp") * size("sp") * size("ring"))),
@@ -66,8 +79,12 @@ class Mesh {
       }
     }
 
-    static Plan checked(const Comm& comm, const Plan& plan) {
+    static Plan checked(const Comm& comm, const Plan& plan, const MeshOptions& options) {
+      detail::require(options.overlap_rows >= 0, "overlap_rows cannot be negative, got ",
+                      options.overlap_rows);
       detail::Fingerprint details;
+      details.add(options.overlap_rows);
+      details.add(options.fp8_wire ? 1 : 0);
       const std::string name = detail::concat("Mesh(", plan.mesh(), ')');
       details.add(name);
       for (const double share : plan.shares()) details.add(std::bit_cast<Index>(share));
@@ -88,6 +105,7 @@ class Mesh {
     }
 
     Plan plan;
+    MeshOptions options;
     Comm world;
     Comm self;
     Comm replica;

@@ -17,6 +17,13 @@ struct Move {
   Layout to;
 };
 
+/// Whether an exchange first checks that all ranks called it alike, if the communicator's options
+/// say so. The check waits for every rank.
+enum class Agreement : std::uint8_t {
+  checked,
+  assumed,  ///< For one whose arguments follow from those of an earlier one that was checked.
+};
+
 namespace detail {
 
 inline Tensor cut(Tensor tensor, const Shape& start, const Shape& size) {
@@ -123,6 +130,16 @@ inline Call describe_moves(std::string_view name, std::span<const Move> moves,
   return Call(name, moves[0].from.shape(), moves[0].local.dtype(), details);
 }
 
+/// A transport may offer `routes()`, a `RouteCache`.
+template <Communicator Comm>
+std::shared_ptr<const Route> route_of(const Comm& comm, const Move& move) {
+  if constexpr (requires { comm.routes(); }) {
+    return comm.routes().find(move.from, move.to, comm.rank(), comm.size());
+  } else {
+    return std::make_shared<const Route>(move.from, move.to, comm.rank(), comm.size());
+  }
+}
+
 /// A transport may offer `native(move, reduction)`: the result by a collective of its own, or an
 /// absent tensor, on every rank alike, if it has none that fits.
 template <Communicator Comm>
@@ -181,13 +198,15 @@ MoveRecorder move_recorder(const Comm& comm, std::span<const Move> moves, Reduct
 /// A redistribution in flight. It owns its buffers. The inputs must stay unchanged until `wait`
 /// has returned, and every rank must get that far.
 template <Communicator Comm>
-class [[nodiscard]] Pending {
+class Pending {
  public:
   /// Starts moving all of `moves` in one exchange. See `redistribute`. `name` is for error
   /// messages.
-  Pending(const Comm& comm, std::span<const Move> moves, Reduction reduction = Reduction::sum,
-          std::string_view name = "redistribute")
-      : Pending(comm, prepare(comm, moves, name), reduction,
+  [[nodiscard]] Pending(const Comm& comm, std::span<const Move> moves,
+                        Reduction reduction = Reduction::sum,
+                        std::string_view name = "redistribute",
+                        Agreement agreement = Agreement::checked)
+      : Pending(comm, prepare(comm, moves, name), reduction, agreement,
                 detail::describe_moves(name, moves, reduction),
                 detail::move_recorder(comm, moves, reduction, name)) {}
 
@@ -197,6 +216,7 @@ class [[nodiscard]] Pending {
   /// This rank's part of each tensor under its `to` layout: new and contiguous. Call it once.
   std::vector<Tensor> wait() {
     detail::wait_for(request_, call_);
+    sends_.clear();
     device_.transfer(std::exchange(unpacks_, {}), reduction_);
     Tensors results = std::exchange(results_, {});
     return recorder_ ? std::exchange(recorder_, {})(std::move(results)) : results;
@@ -207,33 +227,34 @@ class [[nodiscard]] Pending {
   using Exchange = decltype(std::declval<const Comm&>().exchange(std::span<const Message>{},
                                                                  std::span<const Message>{}));
 
-  Pending(const Comm& comm, Shipment shipment, Reduction reduction, const detail::Call& call,
-          detail::MoveRecorder recorder)
+  Pending(const Comm& comm, Shipment shipment, Reduction reduction, Agreement agreement,
+          const detail::Call& call, detail::MoveRecorder recorder)
       : device_(comm.device()),
         recorder_(std::move(recorder)),
         call_(call),
         reduction_(reduction),
         unpacks_(std::move(shipment.unpacks)),
         results_(std::move(shipment.results)),
-        request_(post(comm, shipment, call)) {}
+        sends_(std::move(shipment.sends)),
+        request_(post(comm, shipment, agreement)) {}
 
   static Shipment prepare(const Comm& comm, std::span<const Move> moves, std::string_view name) {
     Shipment shipment(comm.device(), comm.rank());
     for (const Move& move : moves) {
       detail::require_on(comm.device(), move.local, "the input of a collective");
-      const detail::Route route(move.from, move.to, comm.rank(), comm.size());
-      detail::require(move.local.shape() == route.input_shape, name, " was given shape ",
+      const std::shared_ptr<const detail::Route> route = detail::route_of(comm, move);
+      detail::require(move.local.shape() == route->input_shape, name, " was given shape ",
                       move.local.shape(), " on rank ", comm.rank(), ", whose share of ",
-                      move.from.shape(), " is ", route.input_shape);
-      shipment.add(route, move.local);
+                      move.from.shape(), " is ", route->input_shape);
+      shipment.add(*route, move.local);
     }
     return shipment;
   }
 
-  static Exchange post(const Comm& comm, const Shipment& shipment, const detail::Call& call) {
-    comm.device().transfer(shipment.packs, Reduction::sum);
-    detail::check_agreement(comm, call);
-    return comm.exchange(shipment.sends, shipment.receives);
+  Exchange post(const Comm& comm, const Shipment& shipment, Agreement agreement) const {
+    device_.transfer(shipment.packs, Reduction::sum);
+    if (agreement == Agreement::checked) detail::check_agreement(comm, call_);
+    return comm.exchange(sends_, shipment.receives);
   }
 
   typename Comm::Device device_;
@@ -242,6 +263,8 @@ class [[nodiscard]] Pending {
   Reduction reduction_;
   std::vector<Transfer> unpacks_;
   std::vector<Tensor> results_;
+  std::vector<Message>
+      sends_;  // Kept until `wait`, so that what a pool holds owes nothing to timing.
   Exchange request_;
 };
 

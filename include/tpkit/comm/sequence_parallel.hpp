@@ -42,13 +42,15 @@ class SequenceParallelContext {
                     tokens_.size(), " token shares and ", heads_.size(),
                     " head shares were given for ", comm_.size(), " ranks");
     detail::require(head_dim >= 1, "head_dim must be positive, got ", head_dim);
-    const HeadShare all{{heads_.front().query.start, heads_.back().query.stop},
-                        heads_[0].heads_per_kv};
-    for (const HeadShare share : heads_) {
-      query_.push_back(share.query.shifted(-all.query.start));
-      kv_.push_back(share.kv().shifted(-all.kv().start));
-      if (share.query.empty()) kv_.back() = {};
-    }
+    all_ = {{heads_.front().query.start, heads_.back().query.stop}, heads_[0].heads_per_kv};
+  }
+
+  /// The context for number `index` of `count` pieces of each rank's heads. It takes tensors with
+  /// all the heads, and gives back only those of the piece.
+  SequenceParallelContext piece(Index index, Index count) const {
+    SequenceParallelContext part = *this;
+    for (HeadShare& share : part.heads_) share = share.piece(index, count);
+    return part;
   }
 
   Range local_token_range() const { return detail::at(tokens_, comm_.rank()); }
@@ -61,16 +63,28 @@ class SequenceParallelContext {
   /// [local tokens, heads, head_dim] -> [tokens, local heads, head_dim], all three in one exchange.
   /// k and v have the KV heads, and come back with those that the local heads read.
   std::array<Tensor, 3> seq_to_heads(const Tensor& q, const Tensor& k, const Tensor& v) const {
-    const std::array moves{to_heads(q, query_), to_heads(k, kv_), to_heads(v, kv_)};
-    const std::vector<Tensor> moved = Pending(comm_, moves, Reduction::sum, "seq_to_heads").wait();
+    const Tensors moved = start_seq_to_heads(q, k, v).wait();
     return {moved[0], moved[1], moved[2]};
   }
 
   /// [tokens, local heads, head_dim] -> [local tokens, heads, head_dim]
-  Tensor heads_to_seq(const Tensor& x) const {
-    Move move = to_heads(x, query_);
+  Tensor heads_to_seq(const Tensor& x) const { return start_heads_to_seq(x).wait()[0]; }
+
+  /// The two above, left in flight.
+  [[nodiscard]] Pending<Comm> start_seq_to_heads(const Tensor& q, const Tensor& k, const Tensor& v,
+                                                 Agreement agreement = Agreement::checked) const {
+    const std::array moves{to_heads(q, false), to_heads(k, true), to_heads(v, true)};
+    return {comm_, moves, Reduction::sum, "seq_to_heads", agreement};
+  }
+
+  [[nodiscard]] Pending<Comm> start_heads_to_seq(const Tensor& x,
+                                                 Agreement agreement = Agreement::checked) const {
+    Move move = to_heads(x, false);
     std::swap(move.from, move.to);
-    return redistribute(comm_, move, Reduction::sum, "heads_to_seq");
+    Ranges present;
+    for (const Range range : shares(false)) detail::append(present, range);
+    move.to = std::move(move.to).split(-2, std::vector(heads_.size(), present));
+    return {comm_, {&move, 1}, Reduction::sum, "heads_to_seq", agreement};
   }
 
   /// [local tokens, width] -> [tokens, width]
@@ -90,20 +104,30 @@ class SequenceParallelContext {
     return shape.weights.empty() ? std::vector(detail::to_size(comm.size()), 1.0) : shape.weights;
   }
 
-  Move to_heads(const Tensor& x, const Ranges& heads) const {
+  /// Each rank's query or KV heads, counted from the first that the ranks hold.
+  Ranges shares(bool of_kv) const {
+    Ranges ranges;
+    for (const HeadShare share : heads_) {
+      ranges.push_back(share.query.empty() ? Range{}
+                       : of_kv             ? share.kv().shifted(-all_.kv().start)
+                                           : share.query.shifted(-all_.query.start));
+    }
+    return ranges;
+  }
+
+  Move to_heads(const Tensor& x, bool of_kv) const {
     detail::require(x.dims() >= 3, "expected [..., tokens, heads, head_dim], got shape ",
                     x.shape());
-    const Shape whole =
-        x.shape().spliced(-3, 3, {tokens_.back().stop, detail::extent_of(heads), head_dim_});
-    return {x, Layout(whole).split(-3, tokens_), Layout(whole).split(-2, heads)};
+    const Index count = (of_kv ? all_.kv() : all_.query).size();
+    const Shape whole = x.shape().spliced(-3, 3, {tokens_.back().stop, count, head_dim_});
+    return {x, Layout(whole).split(-3, tokens_), Layout(whole).split(-2, shares(of_kv))};
   }
 
   Comm comm_;
   Ranges tokens_;
   std::vector<HeadShare> heads_;
   Index head_dim_;
-  Ranges query_;  // Like kv_, counted from the first head that the ranks hold.
-  Ranges kv_;
+  HeadShare all_;
 };
 
 }  // namespace tpkit

@@ -28,6 +28,7 @@ class ThreadCommunicator {
     D device;
     CommOptions options;
     Index last_context = 0;
+    detail::RouteCache routes{};
   };
 
  public:
@@ -68,6 +69,7 @@ class ThreadCommunicator {
   int size() const { return static_cast<int>(members_.size()); }
   const D& device() const { return self_->device; }
   const CommOptions& options() const { return self_->options; }
+  detail::RouteCache& routes() const { return self_->routes; }
 
   Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
     detail::require_messages(sends, rank_, size());

@@ -69,6 +69,7 @@ class StagedCommunicator {
   int size() const { return host_.size(); }
   const Device& device() const { return device_; }
   CommOptions options() const { return detail::options_of(host_); }
+  detail::RouteCache& routes() const { return *routes_; }
 
   Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
     detail::require_messages(sends, rank(), size());
@@ -112,6 +113,7 @@ class StagedCommunicator {
   Host host_;
   Device device_;
   Staging staging_;
+  std::shared_ptr<detail::RouteCache> routes_ = std::make_shared<detail::RouteCache>();
 };
 
 }  // namespace tpkit::cuda

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <array>
 #include <optional>
 #include <vector>
 
-#include "tpkit/comm/sequence_parallel.hpp"
 #include "tpkit/layers/kv_cache.hpp"
 #include "tpkit/layers/linear.hpp"
 #include "tpkit/ops/norm.hpp"
@@ -67,16 +65,15 @@ class Attention {
                  KvCache* cache = nullptr) const {
     if (x.dims() == 2) return forward(x.with_batch(), tokens, inputs, cache).select(0, 0);
     detail::require_dims(x, 3, "an attention layer's input", "[batch, tokens, width]");
-    std::array<Tensor, 3> qkv = project(x, tokens, inputs.rotation);
-    Tensor mixed;
-    if (mesh_.sp().size() == 1) {
-      mixed = attend(qkv, tokens, inputs, cache);
-    } else {
-      const SequenceParallelContext context(mesh_.sp(), tokens.sp, sp_heads_, head_dim_);
-      qkv = context.seq_to_heads(qkv[0], qkv[1], qkv[2]);
-      mixed = context.heads_to_seq(attend(qkv, tokens, inputs, cache));
-    }
-    qkv = {};
+    const bool overlaps = !cache && detail::pieces_of_rows(mesh_, x, tokens) > 0;
+    const Index pieces = overlaps ? detail::most_head_pieces : 1;
+    const auto mix = [&](const detail::Qkv& qkv, HeadShare share) {
+      return attend(qkv, share, tokens, inputs, cache, pieces);
+    };
+    const Tensor mixed = mesh_.sp().size() == 1
+                             ? mix(project(x, tokens, inputs.rotation), heads())
+                             : detail::attend_over_sp(mesh_, project(x, tokens, inputs.rotation),
+                                                      tokens, sp_heads_, pieces, mix);
     return out_.forward(mixed.flatten(-2, -1), tokens);
   }
 
@@ -129,20 +126,19 @@ class Attention {
     return normalize_and_rotate(mesh_.device(), split_heads(x), norm, rotation);
   }
 
-  std::array<Tensor, 3> project(const Tensor& x, const TokenShare& tokens,
-                                const Rotation& rotation) const {
+  detail::Qkv project(const Tensor& x, const TokenShare& tokens, const Rotation& rotation) const {
     const std::vector<Tensor> qkv = qkv_.forward(x, tokens);
     return {prepare(qkv[0], q_norm_, rotation), prepare(qkv[1], k_norm_, rotation),
             split_heads(qkv[2])};
   }
 
-  Tensor attend(const std::array<Tensor, 3>& qkv, const TokenShare& tokens,
-                const AttentionInputs& inputs, KvCache* cache) const {
+  Tensor attend(const detail::Qkv& qkv, HeadShare share, const TokenShare& tokens,
+                const AttentionInputs& inputs, KvCache* cache, Index pieces) const {
     const auto& device = mesh_.device();
     const Comm& ring = mesh_.ring();
     const Index past = cache ? cache->length() : 0;
     const AttentionOptions options{
-        {causal_, inputs.key_mask, inputs.sequence_ids, past}, scale_, heads()};
+        {causal_, inputs.key_mask, inputs.sequence_ids, past}, scale_, share};
     auto [q, k, v] = qkv;
     if (cache) {
       cache->append(device, k, v, detail::at(tokens.ring, ring.rank()), tokens.total);
@@ -151,7 +147,7 @@ class Attention {
     }
     if (ring.size() == 1) return attention(device, q, k, v, options);
     const PartialAttention result =
-        past == 0 ? ring_attention(ring, q, k, v, tokens.ring, tokens.ring, options)
+        past == 0 ? ring_attention(ring, q, k, v, tokens.ring, tokens.ring, options, pieces)
                   : detail::attend_where_keys_are(ring, q, k, v, tokens.ring, cache->positions(),
                                                   options);
     return cast(device, result.out, q.dtype());

@@ -1,11 +1,12 @@
 #pragma once
 
-#include <optional>
+#include <algorithm>
+#include <functional>
 #include <utility>
 #include <vector>
 
 #include "tpkit/layers/linear_share.hpp"
-#include "tpkit/layers/tokens.hpp"
+#include "tpkit/layers/overlap.hpp"
 
 // Like every layer, these are built from whole weights on the host, in any format, and upload only
 // the rank's own part. `dtype` is the activations' type. Building does not communicate; all ranks
@@ -68,18 +69,24 @@ class ColumnParallelLinear {
 
   /// [batch, own tokens, in_features] -> per part, [batch, gathered tokens, own outputs].
   Tensors forward(const Tensor& x, const TokenShare& tokens) const {
-    return forward_gathered(detail::gather_over_tp(mesh_, x, tokens));
+    const bool may_cut = std::ranges::all_of(parts_, &detail::LinearShare<Comm>::treats_rows_alone);
+    return detail::gather_and_apply(mesh_, x, tokens, may_cut, ready_for(x));
   }
 
   /// The same for rows that every tp member already has.
-  Tensors forward_gathered(const Tensor& x) const {
-    Tensors outputs;
-    outputs.reserve(parts_.size());
-    for (const auto& part : parts_) outputs.push_back(part.forward(x, x.dtype()));
-    return outputs;
-  }
+  Tensors forward_gathered(const Tensor& x) const { return ready_for(x)(x); }
 
  private:
+  std::function<Tensors(const Tensor&)> ready_for(const Tensor& x) const {
+    std::vector<std::function<Tensor(const Tensor&)>> linears;
+    for (const auto& part : parts_) linears.push_back(part.ready_for(x, x.dtype()));
+    return [linears](const Tensor& rows) {
+      Tensors outputs;
+      for (const auto& linear : linears) outputs.push_back(linear(rows));
+      return outputs;
+    };
+  }
+
   Mesh<Comm> mesh_;
   std::vector<detail::LinearShare<Comm>> parts_;
 };
@@ -110,7 +117,8 @@ class RowParallelLinear {
 
   /// [batch, gathered tokens, own inputs] -> [batch, own tokens, out_features]
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {
-    const Tensor total = detail::sum_over_tp(mesh_, layer_.forward(x, DType::f32), tokens);
+    const Tensor total = detail::apply_and_sum(mesh_, x, tokens, layer_.treats_rows_alone(),
+                                               layer_.ready_for(x, DType::f32));
     return detail::affine(mesh_.device(), total, {}, bias_.value(x), x.dtype());
   }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <functional>
 
 #include "tpkit/ops/linear.hpp"
 #include "tpkit/ops/parameter.hpp"
@@ -37,11 +37,20 @@ class LinearShare {
     return layer;
   }
 
-  /// All ranks must call it.
-  Tensor forward(const Tensor& x, DType dtype) const {
-    return apply_linear(mesh_.device(), x, value(x), dtype, agree_over(mesh_.replica()),
-                        weight_ ? weight_.state().fp8 : nullptr);
+  /// Whether it may be applied to a few rows at a time: not if it scales its input by the largest.
+  bool treats_rows_alone() const {
+    return weight_ || fixed_.full_precision_matrix_mult || fixed_.input_scale;
   }
+
+  /// A function from rows of `x` to their outputs in `dtype`. All ranks must call both.
+  std::function<Tensor(const Tensor&)> ready_for(const Tensor& x, DType dtype) const {
+    return [this, layer = value(x), dtype](const Tensor& rows) {
+      return apply_linear(mesh_.device(), rows, layer, dtype, agree_over(mesh_.replica()),
+                          weight_ ? weight_.state().fp8 : nullptr);
+    };
+  }
+
+  Tensor forward(const Tensor& x, DType dtype) const { return ready_for(x, dtype)(x); }
 
  private:
   LinearShare(const Mesh<Comm>& mesh, const Linear& whole, Linear share, int dim,

@@ -32,19 +32,27 @@ std::vector<Ranges> token_owners(const Mesh<Comm>& mesh, const TokenShare& token
   return owners;
 }
 
-template <Communicator Comm>
-Tensor gather_over_tp(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
+inline void require_own_rows(const Tensor& x, const TokenShare& tokens) {
   require(x.dims() >= 2 && x.size(-2) == total_length(tokens.own), "a layer was given shape ",
           x.shape(), " on a rank that owns ", total_length(tokens.own), " of ", tokens.total,
           " tokens");
+}
+
+inline void require_gathered_rows(const Tensor& x, const TokenShare& tokens) {
+  require(x.dims() >= 2 && x.size(-2) == total_length(tokens.gathered), "a layer was given shape ",
+          x.shape(), " on a rank whose tp group holds ", total_length(tokens.gathered), " of ",
+          tokens.total, " tokens");
+}
+
+template <Communicator Comm>
+Tensor gather_over_tp(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
+  require_own_rows(x, tokens);
   return mesh.tp().size() == 1 ? x : all_gather_along_dim(mesh.tp(), x, -2, tokens.tp);
 }
 
 template <Communicator Comm>
 Tensor sum_over_tp(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
-  require(x.dims() >= 2 && x.size(-2) == total_length(tokens.gathered), "a layer was given shape ",
-          x.shape(), " on a rank whose tp group holds ", total_length(tokens.gathered), " of ",
-          tokens.total, " tokens");
+  require_gathered_rows(x, tokens);
   return mesh.tp().size() == 1 ? x : reduce_scatter_along_dim(mesh.tp(), x, -2, tokens.tp);
 }
 

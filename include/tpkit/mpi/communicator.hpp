@@ -50,7 +50,7 @@ namespace detail {
 inline Communicator start(int& argc, char**& argv, const Options& options) {
   const Watchdog watchdog = watch_over("MPI's start-up", launcher_rank(), options.timeout);
   int granted = 0;
-  check(MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &granted), "MPI_Init_thread");
+  check(MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &granted), "MPI_Init_thread");
   Communicator world = adopt(MPI_COMM_WORLD, options);
   world.alarm().owns_process = true;
   return world;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <limits>
 #include <memory>
 #include <optional>
@@ -11,6 +12,7 @@
 #include "tpkit/comm/agreement.hpp"
 #include "tpkit/mpi/ending.hpp"
 #include "tpkit/mpi/gpus.hpp"
+#include "tpkit/mpi/pump.hpp"
 
 namespace tpkit::mpi {
 
@@ -35,14 +37,20 @@ struct Group {
 
 }  // namespace detail
 
-/// Messages in flight. MPI moves them only while `test` or `wait` runs.
+/// Messages in flight. Unless MPI was started with MPI_THREAD_MULTIPLE, as `run` does, they move
+/// only while `test` or `wait` runs.
 class Request {
  public:
   Request(std::shared_ptr<const detail::Group> group, std::shared_ptr<detail::Alarm> alarm,
-          const Options& options, std::span<const Message> sends, std::span<const Message> receives)
+          detail::Pump& pump, const Options& options, std::span<const Message> sends,
+          std::span<const Message> receives)
       : state_(new State{std::move(group), std::move(alarm), options.timeout}) {
     for (const Message& message : receives) post(message, true, options.max_piece_bytes);
     for (const Message& message : sends) post(message, false, options.max_piece_bytes);
+    const auto is_long = [](const Piece& piece) {
+      return piece.bytes >= detail::Pump::least_bytes;
+    };
+    if (std::ranges::any_of(state_->pieces, is_long)) pumping_ = pump.keep_going();
   }
 
   bool test() {
@@ -135,7 +143,9 @@ class Request {
 
   bool poll() {
     while (state_->done < state_->requests.size() && finished(state_->done)) ++state_->done;
-    return state_->done == state_->requests.size();
+    if (state_->done < state_->requests.size()) return false;
+    pumping_.reset();
+    return true;
   }
 
   std::set<int> silent_ranks() {
@@ -147,6 +157,7 @@ class Request {
   }
 
   std::unique_ptr<State, FreeIfFinished> state_;
+  std::shared_ptr<void> pumping_;
 };
 
 /// MPI as a communicator for the device `D`. It uses only point-to-point messages, so results match
@@ -179,6 +190,7 @@ class Transport {
   int size() const { return group_->handle.size(); }
   const D& device() const { return device_; }
   const Options& options() const { return options_; }
+  detail::RouteCache& routes() const { return *routes_; }
 
   Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
     detail::require_running();
@@ -187,7 +199,7 @@ class Transport {
     if (sends.empty() && receives.empty())
       alarm_->listen();  // How NCCL asks after the other ranks.
     alarm_->throw_if_raised();
-    return {group_, alarm_, options_, sends, receives};
+    return {group_, alarm_, *pump_, options_, sends, receives};
   }
 
   Transport split(int color, int key) const {
@@ -212,6 +224,8 @@ class Transport {
  private:
   std::shared_ptr<const detail::Group> group_;
   std::shared_ptr<detail::Alarm> alarm_;
+  std::shared_ptr<detail::Pump> pump_ = std::make_shared<detail::Pump>();
+  std::shared_ptr<detail::RouteCache> routes_ = std::make_shared<detail::RouteCache>();
   D device_;
   Options options_;
 };

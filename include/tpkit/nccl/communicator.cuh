@@ -140,6 +140,7 @@ class Communicator {
   int size() const { return static_cast<int>(group_->channel.members.size()); }
   const Device& device() const { return group_->device; }
   CommOptions options() const { return {group_->options.timeout, group_->options.check_agreement}; }
+  tpkit::detail::RouteCache& routes() const { return *routes_; }
 
   /// The request keeps the messages' tensors alive.
   Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
@@ -283,6 +284,8 @@ class Communicator {
   }
 
   std::shared_ptr<Group> group_;
+  std::shared_ptr<tpkit::detail::RouteCache> routes_ =
+      std::make_shared<tpkit::detail::RouteCache>();
 };
 
 static_assert(tpkit::Communicator<Communicator>);

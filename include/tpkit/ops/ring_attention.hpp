@@ -31,6 +31,19 @@ void for_each_visible(Range queries, const Ranges& keys, const AttentionOptions&
   });
 }
 
+/// Results for different queries (`dim` is -3) or heads (-2), as one.
+template <Device D>
+PartialAttention joined(const D& device, const std::vector<PartialAttention>& parts, int dim) {
+  if (parts.size() == 1) return parts[0];
+  Tensors outs;
+  Tensors logs;
+  for (const PartialAttention& part : parts) {
+    outs.push_back(part.out);
+    logs.push_back(part.log_sum_exp);
+  }
+  return {concatenate(device, outs, dim), concatenate(device, logs, dim + 1)};
+}
+
 /// The attention of queries at `positions`, built up from blocks of keys.
 template <Device D>
 class AttentionAccumulator {
@@ -61,16 +74,12 @@ class AttentionAccumulator {
 
   /// After at least one `add`.
   PartialAttention result() const {
-    Tensors outs;
-    Tensors logs;
+    std::vector<PartialAttention> sums;
     for (const Run& run : runs_) {
-      const PartialAttention sum =
-          run.sum.out ? run.sum : partial_attention(device_, run.q, no_keys_, no_keys_, options_);
-      if (runs_.size() == 1) return sum;
-      outs.push_back(sum.out);
-      logs.push_back(sum.log_sum_exp);
+      sums.push_back(run.sum.out ? run.sum
+                                 : partial_attention(device_, run.q, no_keys_, no_keys_, options_));
     }
-    return {concatenate(device_, outs, -3), concatenate(device_, logs, -2)};
+    return joined(device_, sums, -3);
   }
 
  private:
@@ -94,22 +103,57 @@ inline Layout rotated_layout(const Tensor& x, int dim, std::vector<Ranges> posit
   return Layout(x.shape().with(dim, extent)).split(dim, std::move(positions));
 }
 
-/// Calls `visit(turn, k, v, positions)` with each rank's keys and values in turn, this rank's
-/// first. The next block travels meanwhile.
+/// Calls `visit(turn, piece, k, v, positions)` with each rank's keys and values in turn, this
+/// rank's first. `pieces` holds a k and a v for each of some runs of heads. A piece of the next
+/// block travels while those before it are used.
 template <Communicator Comm, class Visit>
-void pass_round(const Comm& comm, Tensors kv, const std::vector<Ranges>& keys, Visit visit) {
+void pass_round(const Comm& comm, std::vector<Tensors> pieces, const std::vector<Ranges>& keys,
+                Visit visit) {
   const int ranks = comm.size();
+  std::vector<std::optional<Pending<Comm>>> next(pieces.size());
   for (int turn = 0; turn < ranks; ++turn) {
-    std::optional<Pending<Comm>> next;
-    if (turn + 1 < ranks) {
-      const Layout from = rotated_layout(kv[0], -3, keys, turn);
-      const Layout to = rotated_layout(kv[0], -3, keys, turn + 1);
-      next.emplace(comm, std::array{Move{kv[0], from, to}, Move{kv[1], from, to}}, Reduction::sum,
-                   "ring_attention");
+    for (std::size_t piece = 0; piece < pieces.size(); ++piece) {
+      Tensors& kv = pieces[piece];
+      if (auto arriving = std::exchange(next[piece], {})) kv = arriving->wait();
+      if (turn + 1 < ranks) {
+        const Layout from = rotated_layout(kv[0], -3, keys, turn);
+        const Layout to = rotated_layout(kv[0], -3, keys, turn + 1);
+        next[piece].emplace(comm, std::array{Move{kv[0], from, to}, Move{kv[1], from, to}},
+                            Reduction::sum, "ring_attention",
+                            turn == 0 && piece == 0 ? Agreement::checked : Agreement::assumed);
+      }
+      visit(turn, piece, kv[0], kv[1], at(keys, (comm.rank() + ranks - turn) % ranks));
     }
-    visit(turn, kv[0], kv[1], at(keys, (comm.rank() + ranks - turn) % ranks));
-    if (next) kv = next->wait();
   }
+}
+
+template <Communicator Comm>
+PartialAttention attend_round(const Comm& comm, const Tensors& qkv, const Ranges& queries,
+                              const std::vector<Ranges>& keys, const AttentionOptions& options,
+                              Index most_pieces) {
+  const auto& device = comm.device();
+  const Index count = std::max<Index>(std::min(qkv[1].size(-2), most_pieces), 1);
+  std::vector<AttentionAccumulator<typename Comm::Device>> sums;
+  std::vector<Tensors> pieces;
+  if (count == 1) {
+    sums.emplace_back(device, qkv[0], queries, options);
+    pieces.push_back({qkv[1], qkv[2]});
+  }
+  for (Index i = 0; count > 1 && i < count; ++i) {
+    const HeadShare all =
+        options.heads ? *options.heads : all_heads(qkv[0].size(-2), qkv[1].size(-2));
+    const HeadShare heads = all.piece(i, count);
+    const Range kv = heads.kv().shifted(-all.kv().start);
+    sums.emplace_back(device, qkv[0].slice(-2, heads.query.shifted(-all.query.start)), queries,
+                      AttentionOptions{options.mask, options.scale, heads});
+    pieces.push_back({qkv[1].slice(-2, kv), qkv[2].slice(-2, kv)});
+  }
+  pass_round(comm, pieces, keys, [&](int /*turn*/, std::size_t piece, const auto&... block) {
+    sums[piece].add(block...);
+  });
+  std::vector<PartialAttention> results;
+  for (const auto& sum : sums) results.push_back(sum.result());
+  return joined(device, results, -2);
 }
 
 /// The keys go round again, and each block's gradients go home while the next is worked on.
@@ -127,7 +171,8 @@ Tensors ring_gradients(const Comm& comm, const Tensors& qkv, const QueryGradient
                           Transfer{total[2], {total[2], d[1]}}};
     device.transfer(sums, Reduction::sum);
   };
-  const auto differentiate = [&](int turn, const Tensor& k, const Tensor& v, const Ranges& held) {
+  const auto differentiate = [&](int turn, std::size_t /*piece*/, const Tensor& k, const Tensor& v,
+                                 const Ranges& held) {
     const Tensor d_k = zeros(device, k.shape());
     const Tensor d_v = zeros(device, v.shape());
     for_each_range(queries, [&](Range positions, Range own) {
@@ -143,9 +188,9 @@ Tensors ring_gradients(const Comm& comm, const Tensors& qkv, const QueryGradient
     const Layout from = rotated_layout(k, -3, keys, turn);
     const Layout home = rotated_layout(k, -3, keys, 0);
     homeward.emplace(comm, std::array{Move{d_k, from, home}, Move{d_v, from, home}}, Reduction::sum,
-                     "the gradient of ring_attention");
+                     "the gradient of ring_attention", Agreement::assumed);
   };
-  pass_round(comm, {qkv[1], qkv[2]}, keys, differentiate);
+  pass_round(comm, {Tensors{qkv[1], qkv[2]}}, keys, differentiate);
   collect();
   return total;
 }
@@ -154,21 +199,19 @@ Tensors ring_gradients(const Comm& comm, const Tensors& qkv, const QueryGradient
 
 /// This rank's queries over every rank's keys. Rank r holds the queries at the positions
 /// `queries[r]` and the keys at `keys[r]`, any of which may be empty. Keys and values travel round
-/// the ring, the next block while this one is used. All ranks must call it.
+/// the ring, the next block while this one is used, in up to `pieces` runs of KV heads. All ranks
+/// must call it.
 template <Communicator Comm>
 PartialAttention ring_attention(const Comm& comm, const Tensor& q, const Tensor& k, const Tensor& v,
                                 const std::vector<Ranges>& queries, const std::vector<Ranges>& keys,
-                                const AttentionOptions& options = {}) {
+                                const AttentionOptions& options = {}, Index pieces = 1) {
   const int ranks = comm.size();
   detail::require(std::ssize(queries) == ranks && std::ssize(keys) == ranks, queries.size(),
                   " query shares and ", keys.size(), " key shares were given for ", ranks,
                   " ranks");
   const Ranges& own = detail::at(queries, comm.rank());
-  detail::AttentionAccumulator sum(comm.device(), q.detached(), own, options);
-  detail::pass_round(comm, {k.detached(), v.detached()}, keys,
-                     [&](int /*turn*/, const auto&... block) { sum.add(block...); });
-
-  const PartialAttention result = sum.result();
+  const PartialAttention result = detail::attend_round(
+      comm, {q.detached(), k.detached(), v.detached()}, own, keys, options, pieces);
   const auto backward = [=](const Tensors& d) {
     return detail::ring_gradients(comm, {q, k, v},
                                   detail::QueryGradients::of(comm.device(), result, d, q.dtype()),

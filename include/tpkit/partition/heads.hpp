@@ -28,6 +28,15 @@ struct HeadShare {
   /// How far into its group the first query head is.
   constexpr Index first_in_group() const { return query.start % heads_per_kv; }
 
+  /// Number `index` of `count` pieces, which are cut between KV heads. It may be empty.
+  HeadShare piece(Index index, Index count) const {
+    const Range groups = detail::at(balanced_ranges(kv().size(), count, EmptyShares::allow), index);
+    const Range heads = groups.shifted(kv().start).scaled(heads_per_kv);
+    return {{std::clamp(heads.start, query.start, query.stop),
+             std::clamp(heads.stop, query.start, query.stop)},
+            heads_per_kv};
+  }
+
   friend constexpr bool operator==(HeadShare, HeadShare) = default;
 };
 

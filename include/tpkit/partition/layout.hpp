@@ -69,9 +69,12 @@ class Layout {
   /// Calls `visit(number)` with numbers that together identify the layout.
   template <class Visit>
   void describe(Visit visit) const {
+    visit(shape_.dims());
     for (int dim = 0; dim < shape_.dims(); ++dim) {
+      const Split* split = find(dim);
       visit(shape_[dim]);
-      if (const Split* split = find(dim)) {
+      visit(split ? std::ssize(split->shares) : -1);
+      if (split) {
         for (const Ranges& share : split->shares) {
           visit(std::ssize(share));
           for (const Range range : share) {

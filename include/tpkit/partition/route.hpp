@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
+#include <memory>
 #include <vector>
 
 #include "tpkit/partition/layout.hpp"
@@ -171,6 +173,35 @@ struct Route {
   std::vector<Parcel> outgoing;
   std::vector<Parcel> incoming;  ///< The rank's own part is among them.
   std::vector<Cell> cells;
+};
+
+/// The routes that a communicator has used, since a model asks for the same ones in every pass.
+class RouteCache {
+ public:
+  std::shared_ptr<const Route> find(const Layout& from, const Layout& to, int rank, int ranks) {
+    key_ = {rank, ranks};
+    for (const Layout* layout : {&from, &to})
+      layout->describe([&](Index number) { key_.push_back(number); });
+    if (const auto found = routes_.find(key_); found != routes_.end()) return found->second;
+    // Shapes that keep changing would otherwise leave a route each behind.
+    constexpr Index most_numbers = Index{1} << 17;
+    if ((numbers_ += std::ssize(key_)) > most_numbers) {
+      routes_.clear();
+      numbers_ = std::ssize(key_);
+    }
+    auto route = std::make_shared<const Route>(from, to, rank, ranks);
+    ++built_;
+    return routes_[key_] = std::move(route);
+  }
+
+  /// How often a route had to be worked out.
+  Index built() const { return built_; }
+
+ private:
+  std::map<std::vector<Index>, std::shared_ptr<const Route>> routes_;
+  std::vector<Index> key_;
+  Index numbers_ = 0;
+  Index built_ = 0;
 };
 
 }  // namespace tpkit::detail

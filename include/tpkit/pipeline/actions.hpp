@@ -33,6 +33,7 @@ struct Action {
     return {Kind::send, direction, previous_stage(), microbatch};
   }
 
+  friend bool operator==(const Action&, const Action&) = default;
   friend auto operator<=>(const Action&, const Action&) = default;
   friend std::ostream& operator<<(std::ostream& out, const Action& action) {
     return out << std::array{"the receive for the ", "the ",

@@ -134,7 +134,8 @@ class Trainer {
     }
     const SnapshotHeader header{steps_, options_.adamw, options_.max_gradient_norm,
                                 fp8_ ? std::optional(fp8_->recipe()) : std::nullopt, notes};
-    write(folder, Snapshot::file_name, kinds, DType::f32, extra, Snapshot::metadata(header));
+    write(folder, Snapshot::file_name, {kinds.begin(), kinds.end()}, DType::f32, extra,
+          Snapshot::metadata(header));
   }
 
   /// Takes the weights, moments, step count and FP8 state from `snapshot`, which any mesh may have
@@ -185,8 +186,8 @@ class Trainer {
     refuse_to_overwrite(folder / "config.json", original.files());
     TensorMap untrained = original.tensors();
     for (const std::string& name : names_) untrained.erase(name);
-    write(folder, "model.safetensors", std::array{Kind{"", &detail::Shard::master}}, dtype,
-          untrained, {{"format", "pt"}});
+    write(folder, "model.safetensors", {Kind{"", &detail::Shard::master}}, dtype, untrained,
+          {{"format", "pt"}});
     if (mesh_.world().rank() == 0 && !original.config().empty()) {
       detail::Json config = original.config().json();
       for (const char* key : {"dtype", "torch_dtype"}) {
@@ -206,9 +207,9 @@ class Trainer {
     Tensor detail::Shard::* member;
   };
 
-  static constexpr std::array kinds{Kind{"weight.", &detail::Shard::master},
-                                    Kind{"first_moment.", &detail::Shard::first_moment},
-                                    Kind{"second_moment.", &detail::Shard::second_moment}};
+  static constexpr std::array<Kind, 3> kinds{Kind{"weight.", &detail::Shard::master},
+                                             Kind{"first_moment.", &detail::Shard::first_moment},
+                                             Kind{"second_moment.", &detail::Shard::second_moment}};
 
   static TrainerOptions checked(const TrainerOptions& options, const Parameters& parameters) {
     detail::require_valid(options.adamw);
@@ -245,7 +246,7 @@ class Trainer {
     return all_reduce(mesh_.world(), total.to);
   }
 
-  void write(const Path& folder, const char* name, std::span<const Kind> wanted, DType dtype,
+  void write(const Path& folder, const char* name, const std::vector<Kind>& wanted, DType dtype,
              const TensorMap& extra, const Metadata& metadata) {
     std::optional<SafetensorsWriter> writer;
     if (mesh_.world().rank() == 0) {
