@@ -171,11 +171,14 @@ class CommandTest(unittest.TestCase):
 
     @unittest.skipIf(os.environ.get("TPKIT_SANITIZED"), "sanitizers cost time and memory")
     def test_what_is_past_a_limit_is_refused_at_little_cost(self):
+        # Where CUDA's libraries are linked, loading them takes 200 MB or more.
+        _, _, at_rest = measure("run", self.folder / "absent")
+
         def refused(message, model):
             errors, seconds, megabytes = measure("run", model)
             self.assertIn(message, errors)
             self.assertLess(seconds, 1, message)
-            self.assertLess(megabytes, 256, message)
+            self.assertLess(megabytes - at_rest, 32, message)
 
         path = self.folder / "model.safetensors"
         entry = b'"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]},'.replace(b"a", b"a" * 40, 1)

@@ -19,7 +19,8 @@ tpkit_test(faults.threads ${matrix} $<TARGET_FILE:tpkit_faults> threads)
 
 if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
   tpkit_add_faults(tpkit_faults_tsan thread)
-  set_target_properties(tpkit_faults_tsan PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  # clang-tidy reads the source once, in its lighter form.
+  set_target_properties(tpkit_faults PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   tpkit_test(faults.threads.tsan ${matrix} $<TARGET_FILE:tpkit_faults_tsan> threads)
 endif()
 

@@ -224,7 +224,9 @@ class Communicator {
 
   /// Other ranks hear `reason` if they started from a host communicator. If not, they fail when
   /// NCCL notices the broken connection, or at their deadline.
-  void abort(const std::string& reason) const { group_->session->abort(rank(), reason); }
+  void abort(const std::string& reason) const {
+    group_->session->abort(group_->channel.in_job(), reason);
+  }
 
  private:
   struct Group {

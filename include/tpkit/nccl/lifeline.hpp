@@ -27,7 +27,8 @@ class Lifeline {
   enum class State : std::uint8_t { waiting, returned, failed };
 
   /// All ranks of `host` must call it.
-  template <Communicator Host>
+  template <class Host>
+    requires(!std::same_as<Host, Lifeline> && Communicator<Host>)
   explicit Lifeline(const Host& host)
       : post_([own = host.split(0, 0)](Messages sends, Messages receives) -> Test {
           using Request = decltype(own.exchange(sends, receives));
