@@ -5,30 +5,45 @@
 namespace bench {
 namespace {
 
-BlockWeights block_weights(const std::string& format) {
+struct BlockCase {
+  std::string axis;
+  std::string format = "f32";
+  Index tokens = 1024;
+  Index narrowing = 1;  ///< Divides the widths and the number of heads.
+  MeshOptions options{};
+
+  Index width() const { return hidden / narrowing; }
+  DType dtype() const { return format == "bf16" ? DType::bf16 : DType::f32; }
+};
+
+BlockWeights block_weights(const BlockCase& sizes) {
   Random random(1);
   const auto weight = [&](Index outputs, Index inputs) {
-    return Linear{random_weight(random, outputs, inputs, format)};
+    return Linear{random_weight(random, outputs, inputs, sizes.format)};
   };
-  const auto gain = [&](Index width) { return random.normal({width}, 0.1, 1); };
-  const std::vector<LinearPart> qkv = unfuse(weight(3 * inner, hidden), {inner, inner, inner});
-  const std::vector<LinearPart> halves = unfuse(weight(2 * ffn, hidden), {ffn, ffn});
-  return {{gain(hidden)},
-          {qkv[0], qkv[1], qkv[2], weight(hidden, inner), head_dim, false, gain(head_dim),
-           gain(head_dim)},
-          {gain(hidden)},
-          {halves[0], halves[1], weight(hidden, ffn)}};
+  const auto norm = [&](Index width) { return NormParameters{random.normal({width}, 0.1, 1)}; };
+  const Index width = sizes.width();
+  const Index mixed = inner / sizes.narrowing;
+  const Index wide = ffn / sizes.narrowing;
+  const std::vector<LinearPart> qkv = unfuse(weight(3 * mixed, width), {mixed, mixed, mixed});
+  const std::vector<LinearPart> halves = unfuse(weight(2 * wide, width), {wide, wide});
+  return {norm(width),
+          AttentionWeights{qkv[0], qkv[1], qkv[2], weight(width, mixed), head_dim, false,
+                           norm(head_dim), norm(head_dim)},
+          norm(width), MlpWeights{halves[0], halves[1], weight(width, wide)}};
 }
 
 /// A block's inputs for one rank.
-struct Pass {
-  Pass(const Mesh<World>& mesh, Index count, DType dtype) : tokens(mesh.tokens(count)) {
+struct BlockInputs {
+  BlockInputs(const Mesh<World>& mesh, Index count, const BlockCase& sizes)
+      : tokens(mesh.tokens(count)) {
     Random random(2);
-    x = upload(mesh.device(), own_tokens(mesh, uniform(random, {1, count, hidden}), tokens), dtype);
+    x = upload(mesh.device(), own_tokens(mesh, uniform(random, {1, count, sizes.width()}), tokens),
+               sizes.dtype());
     const Tensor positions =
         take_ranges(mesh.device(), uniform(random, {count, 3}, 10), 0, tokens.gathered);
     inputs.rotation = make_rotation(mesh.device(), positions, rotary_frequencies(16, 10000));
-    modulation = BlockModulation::from_table(uniform(random, {1, 6, hidden}, 0.3),
+    modulation = BlockModulation::from_table(uniform(random, {1, 6, sizes.width()}, 0.3),
                                              host_zeros({x.size(1)}, DType::i64));
   }
 
@@ -42,35 +57,46 @@ struct Pass {
   BlockModulation modulation;
 };
 
-void time_block(benchmark::State& state, const World& world, const std::string& axis,
-                const std::string& format, Index tokens) {
-  const DType dtype = format == "bf16" ? DType::bf16 : DType::f32;
-  const Mesh mesh(world, MeshShape{{axis, world.size()}});
-  const BlockWeights weights = block_weights(format);
-  const TransformerBlock block(mesh, weights, dtype);
+void time_block(benchmark::State& state, const World& world, const BlockCase& sizes) {
+  const MeshShape shape{{sizes.axis, world.size()}};
+  const BlockWeights weights = block_weights(sizes);
   {
+    // Few tokens, which go in pieces if the timed ones will.
+    const Mesh eager(world, shape, {std::min<Index>(sizes.options.overlap_rows, 1)});
     const Mesh alone(world.split(world.rank(), 0), Plan());
-    const Pass few(mesh, 33, dtype);
-    expect(compare(all_tokens(mesh, few.through(block), few.tokens),
-                   Pass(alone, 33, dtype).through({alone, weights, dtype}),
-                   Tolerance::for_type(dtype)));
+    const BlockInputs few(eager, 33, sizes);
+    const Tensor got = all_tokens(eager, few.through({eager, weights, sizes.dtype()}), few.tokens);
+    expect(compare(got, BlockInputs(alone, 33, sizes).through({alone, weights, sizes.dtype()}),
+                   Tolerance::for_type(sizes.dtype())));
   }
-  const Pass pass(mesh, tokens, dtype);
+  const Mesh mesh(world, shape, sizes.options);
+  const TransformerBlock block(mesh, weights, sizes.dtype());
+  const BlockInputs pass(mesh, sizes.tokens, sizes);
   pass.through(block);
-  const auto flop = static_cast<double>(2 * tokens * hidden * (4 * inner + 3 * ffn) +
-                                        4 * tokens * tokens * inner);
-  measure(state, world, [&] { pass.through(block); }, flop);
+  const Index per_token =
+      (2 * sizes.width() * (4 * inner + 3 * ffn) + 4 * sizes.tokens * inner) / sizes.narrowing;
+  measure(
+      state, world, [&] { pass.through(block); }, static_cast<double>(sizes.tokens * per_token));
 }
 
 }  // namespace
 
 void add_block_cases(const World& world) {
-  for (const auto& [axis, format] :
-       {std::pair{"tp", "f32"}, {"sp", "f32"}, {"ring", "f32"}, {"tp", "bf16"}, {"tp", "nvfp4"}}) {
-    add_case(detail::concat("h3_block/", axis, '/', format, "/1024"), [=](benchmark::State& state) {
-      time_block(state, world, axis, format, 1024);
+  const auto add = [&](const std::string& name, const BlockCase& sizes) {
+    add_case(name, [=](benchmark::State& state) {
+      time_block(state, world, sizes);
     })->Iterations(3);
+  };
+  for (const std::string axis : {"tp", "sp", "ring"}) {
+    add("h3_block/" + axis + "/f32/1024", {axis});
+    add("blocking/" + axis + "/f32/1024", {.axis = axis, .options = {.overlap_rows = 0}});
+    // At a quarter of the width, attention has the share of the work that it has in a real clip of
+    // four times the tokens.
+    add("long/overlapped/" + axis, {axis, "f32", 8192, 4});
+    add("long/blocking/" + axis, {axis, "f32", 8192, 4, {.overlap_rows = 0}});
   }
+  for (const std::string format : {"bf16", "nvfp4"})
+    add("h3_block/tp/" + format + "/1024", {"tp", format});
 }
 
 }  // namespace bench

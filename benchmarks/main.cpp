@@ -1,6 +1,7 @@
 // tpkit_bench takes Google Benchmark's flags. Under mpirun its ranks are the processes; each has
-// one thread, and only rank 0 reports.
+// one thread, unless TPKIT_BENCH_THREADS gives another number, and only rank 0 reports.
 
+#include <cstdlib>
 #include <iostream>
 
 #include "tpkit/cpu/run.hpp"
@@ -59,6 +60,8 @@ void run_cases(const bench::World& world, int argc, char** argv) {
   bench::add_block_cases(world);
   bench::add_collective_cases(world);
   bench::add_kernel_cases(world);
+  bench::add_peer_cases(world);
+  bench::add_pipeline_cases(world);
   Reporter reporter(world.rank() == 0);
   benchmark::RunSpecifiedBenchmarks(&reporter, filter_for_plain_names());
   benchmark::ClearRegisteredBenchmarks();
@@ -67,7 +70,8 @@ void run_cases(const bench::World& world, int argc, char** argv) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const tpkit::cpu::Device device({.threads = 1});
+  const char* threads = std::getenv("TPKIT_BENCH_THREADS");
+  const tpkit::cpu::Device device({.threads = threads == nullptr ? 1 : std::atoi(threads)});
 #ifdef TPKIT_HAS_MPI
   if (tpkit::mpi::launched()) {
     return tpkit::mpi::run(argc, argv, [&](const tpkit::mpi::Communicator&) {

@@ -73,7 +73,7 @@ def write_ids(path, **rows):
     return path
 
 
-class CommandTest(unittest.TestCase):
+class ProgramTest(unittest.TestCase):
     def setUp(self):
         self.folder = Path(tempfile.mkdtemp(prefix="tpkit tést "))
         self.addCleanup(shutil.rmtree, self.folder)
@@ -91,6 +91,14 @@ class CommandTest(unittest.TestCase):
         self.assertEqual(len(errors), 1, result.stderr)
         self.assertIn(message, errors[0])
 
+    def assert_close(self, got, expected):
+        for key, (shape, want) in expected.items():
+            self.assertEqual((got[key][0], got[key][1].typecode), (shape, want.typecode))
+            allowed = 1e-4 * max(map(abs, want), default=0)
+            self.assertTrue(all(abs(a - b) <= allowed for a, b in zip(got[key][1], want)), key)
+
+
+class CommandTest(ProgramTest):
     def matches(self, name, *arguments, case="", **options):
         folder = FIXTURES / name
         inputs = folder / f"{case}case.safetensors"
@@ -101,10 +109,7 @@ class CommandTest(unittest.TestCase):
         expected = read_tensors(folder / f"{case}expected.safetensors")
         expected.pop("loss", None)
         self.assertEqual(got.keys(), expected.keys())
-        for key, (shape, want) in expected.items():
-            self.assertEqual((got[key][0], got[key][1].typecode), (shape, want.typecode))
-            allowed = 1e-4 * max(map(abs, want), default=0)
-            self.assertTrue(all(abs(a - b) <= allowed for a, b in zip(got[key][1], want)), key)
+        self.assert_close(got, expected)
         return result
 
     def altered(self, name, **settings):

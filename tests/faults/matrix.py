@@ -15,6 +15,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 ALL = ("threads", "mpi", "nccl")
 SOON = 15  # Seconds. Faults that need no deadline get one far beyond this.
@@ -104,12 +105,26 @@ PLACES = {
         },
     ),
     "message": Place("receive", {name: FAILURES[name] for name in ("return", "stall")}),
+    "pipeline": Place(
+        r"a pipeline's transfer for the \w+ of microbatch \d on stage \d",
+        {
+            **FAILURES,
+            "none": Fault(""),
+            "other_shape": Fault(
+                r"(rank \d: )?ranks disagree: rank 0 called a pipeline step of 8 microbatches on 3 "
+                r"stages but rank \d called a pipeline step of 9 microbatches on 3 stages"
+            ),
+        },
+    ),
+    "snapshot": Place(
+        r"(the collection of w of f32 \[4, 8\]|barrier)", {**FAILURES, "none": Fault("")}
+    ),
     "conformance": Place("", {"none": Fault("")}),
 }
 
 
 def run(command, deadline):
-    """The exit status, or None after a hang, and the standard error."""
+    """The exit status, or None after a hang, the standard error, and the files left."""
     settings = {
         "TPKIT_TIMEOUT": str(deadline),
         # A job that fails leaves memory behind on purpose, and so does any MPI.
@@ -126,7 +141,7 @@ def run(command, deadline):
             job.terminate()  # A launcher then ends its ranks.
             status = None
         output.seek(0)
-        return status, output.read()
+        return status, output.read(), {p.name: p.read_bytes() for p in Path(folder).iterdir()}
 
 
 def complaint(place, name, fault, status, output):
@@ -151,9 +166,15 @@ def main(program, transport, *launcher):
         # MPI's start-up must fit into the deadline too.
         deadline = (3 if launcher else 2) if fault.waits_for_the_deadline else 100
         start = time.monotonic()
-        status, output = run([*launcher, program, transport, where, name], deadline)
+        status, output, files = run([*launcher, program, transport, where, name], deadline)
         seconds = time.monotonic() - start
         wrong = complaint(PLACES[where], name, fault, status, output)
+        if where == "snapshot" and not wrong:
+            kept = b'"second"' if name == "none" else b'"first"'
+            whole = (
+                list(files) == ["snapshot.safetensors"] and kept in files["snapshot.safetensors"]
+            )
+            wrong = "" if whole else f"it left {list(files)}, not the {kept.decode()} snapshot"
         wrong = wrong or ("too slow" if seconds > SOON else "")
         verdict = f"FAILED: {wrong}\n{output}" if wrong else "ok"
         print(f"{where}/{name} ({seconds:.1f} s): {verdict}\n", end="", flush=True)

@@ -8,7 +8,6 @@
 #include "tpkit/comm/mesh.hpp"
 #include "tpkit/comm/point_to_point.hpp"
 #include "tpkit/comm/require_same.hpp"
-#include "tpkit/layers/norm.hpp"
 #include "tpkit/ops/loss.hpp"
 #include "tpkit/pipeline/run_schedule.hpp"
 #include "tpkit/pipeline/schedule.hpp"
@@ -68,6 +67,30 @@ void message(const Comm& world, const Task& task) {
   if (world.rank() == 2) send(pair, input_of(world, task), 0);
 }
 
+/// Rank 2 has the middle stage, so that both others wait for it.
+template <Communicator Comm>
+void pipeline(const Comm& world, const Task& task) {
+  const Comm stages = world.split(0, world.rank() * 2 % 3);
+  const auto forward = [&](int stage, Index microbatch, const Tensors& inputs, const Tape& tape) {
+    if (microbatch == 1) task.strike();
+    const Tensor x = stage == 0 ? tape.watch(input_of(world, task)) : inputs[0];
+    return Tensors{stage == 2 ? sum(world.device(), x) : x};
+  };
+  run_schedule(stages, make_schedule(ScheduleKind::one_f_one_b, 3, 3, task.shape[1]), forward);
+  world.device().download(input_of(world, task));
+}
+
+/// The fault strikes while rank 0 is writing the second snapshot.
+template <Communicator Comm>
+void snapshot(const Comm& world, const Task& task) {
+  const Mesh mesh(world, MeshShape{{"fsdp", 3}});
+  const Checkpoint weights(TensorMap{{"w", host_zeros(task.shape)}});
+  Trainer trainer(mesh, {Parameter(mesh, weights.tensor("w"), "w")}, weights);
+  trainer.save(task.folder, {{"number", "first"}});
+  task.strike();
+  trainer.save(task.folder, {{"number", "second"}});
+}
+
 template <Communicator Comm>
 void conformance(const Comm& world, const Task& task) {
   task.strike();
@@ -77,10 +100,9 @@ void conformance(const Comm& world, const Task& task) {
 template <Communicator Comm>
 void run_place(const std::string& name, const Comm& world, const Task& task) {
   const std::map<std::string, void (*)(const Comm&, const Task&)> places{
-      {"start_up", start_up<Comm>},
-      {"collective", collective<Comm>},
-      {"message", message<Comm>},
-      {"conformance", conformance<Comm>},
+      {"start_up", start_up<Comm>}, {"collective", collective<Comm>},
+      {"message", message<Comm>},   {"pipeline", pipeline<Comm>},
+      {"snapshot", snapshot<Comm>}, {"conformance", conformance<Comm>},
   };
   places.at(name)(world, task);
 }

@@ -88,7 +88,8 @@ class Shards {
     Ranges rows(to_size(mesh_.world().size()));
     rows[0] = {0, shard.whole[0]};
     const Move move{own, owned_layout(shard, true), Layout(shard.whole).split(0, rows)};
-    return mesh_.device().download(redistribute(mesh_.world(), move, Reduction::sum, shard.name));
+    return mesh_.device().download(
+        redistribute(mesh_.world(), move, Reduction::sum, "the collection of " + shard.name));
   }
 
   /// Sends the masters to where they are stored. All ranks must call it.
