@@ -43,6 +43,23 @@ class TrainTest(command_test.ProgramTest):
         self.assertIn("rank 1  .  F0 B0    F1 B1\nidle 33%\n", out)
         self.assertRegex(out, r"step 2  loss \d\.\d{4}  \d+ tokens/s")
 
+    def test_a_trace_has_three_lanes_for_each_rank(self):
+        trace = self.folder / "trace.json"
+        for command, kernel in (
+            (["run", MODEL], "attention"),
+            ([*TRAIN, "--steps", 1], "AdamWUpdate"),
+        ):
+            self.succeeds(*command, "--mesh", "tp=2,pp=2", "--trace", trace)
+            events = json.loads(trace.read_text())["traceEvents"]
+            lanes = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+            spans = [e for e in events if e["ph"] == "X" and e["ts"] >= 0 and e["dur"] >= 0]
+            seen = {(e["pid"], lanes[e["tid"]], e["name"]) for e in spans}
+            for rank in range(4):
+                self.assertIn((rank, "compute", kernel), seen)
+                self.assertIn((rank, "packing", "transfer"), seen)
+                self.assertIn((rank, "waiting", "all_gather along dimension 1"), seen)
+        self.fails("name the same file", "run", "--trace", trace, "--output", trace)
+
     def test_a_resumed_run_takes_up_the_batches_and_settings_where_it_stopped(self):
         for precision in ("f32", "bf16", "fp8"):
             common = ("--mesh", "fsdp=2,sp=2", "--batch", 2)

@@ -175,6 +175,7 @@ Facts facts_to_agree_on(const RunOptions& options, const Checkpoint& checkpoint)
     for (const auto& [name, value] : facts_of(read_safetensors(options.input).tensors))
       facts["the input's " + name] = value;
   }
+  if (!options.trace.empty()) facts["--trace"] = "it";
   if (options.dtype) facts["--dtype"] = text(*options.dtype);
   if (options.tokens) facts["--tokens"] = text(*options.tokens);
   if (options.generate) facts["--generate"] = text(*options.generate);
@@ -199,11 +200,14 @@ Facts facts_to_agree_on(const RunOptions& options, const Checkpoint& checkpoint)
 Job prepare(const RunOptions& options, std::optional<int> processes, bool talkative) {
   const Checkpoint checkpoint =
       options.model.empty() ? built_in_model() : Checkpoint(options.model, options.reading);
-  if (!options.output.empty() && talkative) {
-    refuse_to_overwrite(options.output, checkpoint.files());
-    refuse_to_overwrite(options.output, {options.input});
-    require_writable(options.output);
+  for (const std::string& path : {options.output, options.trace}) {
+    if (path.empty() || !talkative) continue;
+    refuse_to_overwrite(path, checkpoint.files());
+    refuse_to_overwrite(path, {options.input});
+    require_writable(path);
   }
+  if (!options.trace.empty() && same_place(options.trace, options.output))
+    throw InvalidArgument("--trace and --output name the same file");
 
   // Held back until all is known to be well, so that an error stands alone.
   std::ostringstream out;

@@ -31,6 +31,11 @@ struct Job {
   tpkit::Facts facts;  ///< What processes must agree on. Threads share one job, and have none.
 };
 
+/// Whether two paths name one file, which need not exist yet.
+inline bool same_place(const tpkit::Path& a, const tpkit::Path& b) {
+  return !a.empty() && !b.empty() && weakly_canonical(absolute(a)) == weakly_canonical(absolute(b));
+}
+
 /// `processes` is how many ranks a launcher started, if one did. Only a `talkative` call prints.
 Job prepare(const RunOptions& options, std::optional<int> processes, bool talkative);
 

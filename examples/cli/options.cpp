@@ -94,6 +94,8 @@ void add_device(CLI::App& run, RunOptions& options) {
 }
 
 void add_ranks(CLI::App& app, RunOptions& options, const std::string& axes) {
+  app.add_option("--trace", options.trace, "Where to write what each rank did when, for Perfetto")
+      ->type_name("FILE");
   app.add_option("--mesh", options.mesh, "Sizes of the axes " + axes)->type_name("AXES");
   add_count(app, "--ranks", options.ranks, 1, max_threads,
             "Ranks, as threads; under mpirun they are its processes");

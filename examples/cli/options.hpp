@@ -49,6 +49,7 @@ struct RunOptions {
   std::string model;
   std::string input;
   std::string output;
+  std::string trace;
   std::optional<std::string> mesh;
   std::vector<double> shares;
   std::optional<int> ranks;

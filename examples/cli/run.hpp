@@ -24,7 +24,9 @@ class Runner {
       : world_(world), job_(job), dtype_(job.options.dtype.value_or(dtype)) {}
 
   void run() const {
+    if (!job_.options.trace.empty()) tpkit::start_profile(world_);
     const tpkit::TensorMap outputs = run_on(Mesh(world_, job_.plan, job_.options.traffic), true);
+    if (!job_.options.trace.empty()) tpkit::write_profile(world_, job_.options.trace);
     const Comm alone = world_.split(world_.rank(), 0);
     if (world_.rank() != 0) return;
     warn_if_not_finite(outputs);

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "tpkit/io/profile_file.hpp"
 #include "tpkit/train/trainer.hpp"
 
 #include "job.hpp"
@@ -59,6 +60,7 @@ class Training {
     const tpkit::BackwardOptions options{flags_.microbatches.value_or(stages), flags_.schedule.kind,
                                          flags_.recompute};
     describe(options, stages);
+    if (!job_.options.trace.empty()) tpkit::start_profile(mesh_.world());
     tpkit::TensorMap outputs;
     std::vector<float> losses;
     for (Index left = flags_.steps.value_or(0); left > 0; --left) {
@@ -79,6 +81,7 @@ class Training {
       const bool due = flags_.save_every && trainer_.steps() % *flags_.save_every == 0;
       if (!flags_.save.empty() && (due || left == 1)) save();
     }
+    if (!job_.options.trace.empty()) tpkit::write_profile(mesh_.world(), job_.options.trace);
     outputs["losses"] = tpkit::from_values(losses);
     if (first() && !job_.options.output.empty())
       tpkit::write_safetensors(job_.options.output, outputs);
@@ -96,17 +99,18 @@ class Training {
     if (world.rank() != 0) return snapshot;
     std::vector<tpkit::Path> inputs = job_.checkpoint.files();
     inputs.emplace_back(job_.options.input);
-    const tpkit::Path output = job_.options.output;
-    if (snapshot) tpkit::refuse_to_overwrite(output, {snapshot->path()});
+    const std::array<tpkit::Path, 2> outputs{job_.options.output, job_.options.trace};
+    for (const tpkit::Path& output : outputs) {
+      if (snapshot) tpkit::refuse_to_overwrite(output, {snapshot->path()});
+    }
     if (flags_.save.empty()) return snapshot;
     tpkit::create_folder(flags_.save);
     for (const char* name : {tpkit::Snapshot::file_name, "model.safetensors", "config.json"}) {
       const tpkit::Path path = tpkit::Path(flags_.save) / name;
       tpkit::refuse_to_overwrite(path, inputs);
       tpkit::require_writable(path);
-      if (!output.empty() &&
-          weakly_canonical(absolute(output)) == weakly_canonical(absolute(path))) {
-        throw tpkit::FileError(text(escaped(output), ": --save writes that file too"));
+      if (same_place(outputs[0], path) || same_place(outputs[1], path)) {
+        throw tpkit::FileError(text(escaped(path), ": --save writes that file too"));
       }
     }
     return snapshot;

@@ -11,6 +11,7 @@
 #include "tpkit/cpu/run.hpp"
 #include "tpkit/io/convert.hpp"
 #include "tpkit/io/facts.hpp"
+#include "tpkit/io/profile_file.hpp"
 #include "tpkit/layers/block.hpp"
 #include "tpkit/layers/h3_final_layer.hpp"
 #include "tpkit/layers/vocabulary.hpp"

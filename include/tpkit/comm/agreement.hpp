@@ -10,6 +10,7 @@
 
 #include "tpkit/comm/communicator.hpp"
 #include "tpkit/core/host.hpp"
+#include "tpkit/core/profile.hpp"
 
 // Ranks tell each other what they called before any payload moves. Transports do not catch a
 // disagreement themselves: they hang, return garbage or write past a buffer.
@@ -103,6 +104,13 @@ void wait_for(R& request, const Call& call) {
   }
 }
 
+/// The same, noted in the profile of `device`.
+template <Device D, Request R>
+void wait_for(const D& device, R& request, const Call& call) {
+  const Profile::Span span(profile_of(device), Activity::waiting, call.name());
+  wait_for(request, call);
+}
+
 [[noreturn]] inline void fail_mismatch(int rank, const Call& call, int other_rank,
                                        const Call& other) {
   const std::string first = call.description();
@@ -124,7 +132,7 @@ std::vector<Call> gather_calls(const Comm& comm, const Call& call) {
     receives.push_back(buffer.message(peer, peer));
   }
   auto request = comm.exchange(sends, receives);
-  wait_for(request, call);
+  wait_for(comm.device(), request, call);
 
   std::vector<Call> calls;
   for (int rank = 0; rank < comm.size(); ++rank) {

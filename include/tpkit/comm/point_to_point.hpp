@@ -28,7 +28,7 @@ template <Communicator Comm>
 template <Communicator Comm>
 void send(const Comm& comm, const Tensor& x, int peer) {
   auto request = start_send(comm, x, peer);
-  detail::wait_for(request, detail::Call("send", x.shape(), x.dtype()));
+  detail::wait_for(comm.device(), request, detail::Call("send", x.shape(), x.dtype()));
 }
 
 /// The next tensor that `peer` sends to this rank: new and contiguous.
@@ -38,7 +38,7 @@ Tensor receive(const Comm& comm, int peer) {
   const detail::Call call("receive");
   const auto take = [&](const Message& message) {
     auto request = comm.exchange({}, {&message, 1});
-    detail::wait_for(request, call);
+    detail::wait_for(comm.device(), request, call);
   };
   const detail::CallBuffer header(1);
   take(header.message(peer, 0));

@@ -215,7 +215,7 @@ class Pending {
 
   /// This rank's part of each tensor under its `to` layout: new and contiguous. Call it once.
   std::vector<Tensor> wait() {
-    detail::wait_for(request_, call_);
+    detail::wait_for(device_, request_, call_);
     sends_.clear();
     device_.transfer(std::exchange(unpacks_, {}), reduction_);
     Tensors results = std::exchange(results_, {});

@@ -36,6 +36,14 @@ class Runs {
     return (dim >= outer_ ? tensor.stride(dim) : 1) * size_of(tensor.dtype());
   }
 
+  /// How many runs, from this one on, lie `gap` bytes apart.
+  Index evenly_spaced_from(Index run) const {
+    return outer_ == 0 ? 1 : shape_[outer_ - 1] - run % shape_[outer_ - 1];
+  }
+  Index gap(const Tensor& tensor) const {
+    return outer_ == 0 ? 0 : tensor.stride(outer_ - 1) * size_of(tensor.dtype());
+  }
+
   std::byte* start(const Tensor& tensor, Index run) const {
     Index offset = 0;
     for (int dim = outer_ - 1; dim >= 0; run /= shape_[dim--]) {

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <memory>
 #include <span>
 
 #include "tpkit/core/device.hpp"
+#include "tpkit/core/profile.hpp"
 #include "tpkit/cpu/cores.hpp"
 #include "tpkit/cpu/isa.hpp"
 #include "tpkit/cpu/lanes.hpp"
@@ -42,6 +44,7 @@ class Device {
 
   const Options& options() const { return options_; }
   MemoryStats memory_stats() const { return workers_.pool->stats(); }
+  detail::Profile& profile() const { return *profile_; }
 
   Tensor empty(const Shape& shape, DType dtype = DType::f32) const {
     return workers_.allocate(shape, dtype);
@@ -66,11 +69,15 @@ class Device {
   }
 
   void transfer(std::span<const Transfer> transfers, Reduction reduction) const {
+    if (transfers.empty()) return;
+    const Span span(profile_.get(), detail::Activity::packing, "transfer");
     for (const Transfer& transfer : transfers) detail::Mover(transfer, reduction).run(workers_);
   }
 
   template <class Kernel>
   void for_rows(Index rows, Index width, const Kernel& kernel) const {
+    constexpr std::string_view name = detail::kernel_name<Kernel>();
+    const Span span = computing(name);
     workers_.split(rows, width, [&](Range part) {
 #ifdef __x86_64__
       if (options_.isa != Isa::portable) return detail::run_rows_avx2(kernel, part);
@@ -81,6 +88,7 @@ class Device {
 
   void matmul(const Tensor& out, const Matrix& x, const Matrix& weight,
               const Tensor& bias = {}) const {
+    const Span span = computing("matmul");
     const detail::Product product(workers_, *kernels_, out, x, weight, bias);
     if (options_.products != Products::automatic)
       return product.run(options_.products == Products::library);
@@ -90,6 +98,7 @@ class Device {
 
   void attention(const AttentionProblem& problem) const {
     using detail::ceil_div;
+    const Span span = computing("attention");
     const Tensor& q = problem.q;
     if (q.empty()) return;
     const Index groups = q.size(0) * problem.k.size(2);
@@ -107,6 +116,7 @@ class Device {
   }
 
   void attention_gradient(const AttentionGradientProblem& gradient) const {
+    const Span span = computing("attention_gradient");
     const AttentionProblem& problem = gradient.forward;
     const Tensor& q = problem.q;
     if (q.empty()) return;
@@ -124,8 +134,14 @@ class Device {
   }
 
  private:
+  using Span = detail::Profile::Span;
+
   /// As many queries times heads as keep a task's state in the L2 cache.
   static constexpr Index most_columns = 512;
+
+  Span computing(std::string_view name) const {
+    return {profile_.get(), detail::Activity::compute, name};
+  }
 
   /// `group` counts the KV heads of all batch items.
   static detail::AttentionTask task_of(const AttentionProblem& problem, Index group,
@@ -145,6 +161,7 @@ class Device {
   Options options_;
   const detail::Kernels* kernels_;
   detail::Workers workers_;
+  std::shared_ptr<detail::Profile> profile_ = std::make_shared<detail::Profile>();
 };
 
 static_assert(tpkit::Device<Device>);

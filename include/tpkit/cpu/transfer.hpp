@@ -25,9 +25,19 @@ class Mover {
     const Index piece = from_.size() > 1 ? sum_piece : copy_piece;
     const Index pieces = ceil_div(runs_.length(), piece);
     workers.split(runs_.count() * pieces, std::min(piece, runs_.length()) / 4, [&](Range part) {
-      for (Index index = part.start; index < part.stop; ++index) {
+      std::vector<Span> spans(1 + from_.size());
+      for (Index index = part.start; index < part.stop;) {
+        const Index run = index / pieces;
         const Index first = index % pieces * piece;
-        move(index / pieces, first, std::min(piece, runs_.length() - first));
+        // Short runs are many, so all that lie evenly spaced are located at once.
+        const Index together =
+            pieces == 1 ? std::min(runs_.evenly_spaced_from(run), part.stop - index) : 1;
+        for (std::size_t i = 0; i < spans.size(); ++i)
+          spans[i] = locate(i == 0 ? to_ : from_[i - 1], run, first);
+        for (const Index stop = index + together; index < stop; ++index) {
+          move(spans[0], std::span(spans).subspan(1), std::min(piece, runs_.length() - first));
+          for (Span& span : spans) span.data += index + 1 < stop ? span.gap : 0;
+        }
       }
     });
   }
@@ -48,31 +58,43 @@ class Mover {
   struct Span {
     std::byte* data;
     Index step;
+    Index gap;  // To the next run.
   };
 
   Span locate(const Tensor& tensor, Index run, Index first) const {
     const Index step = runs_.step(tensor);
-    return {runs_.start(tensor, run) + first * step, step};
+    return {runs_.start(tensor, run) + first * step, step, runs_.gap(tensor)};
   }
 
-  void move(Index run, Index first, Index count) const {
+  void move(Span to, std::span<const Span> from, Index count) const {
     const Index size = size_of(to_.dtype());
-    const Span to = locate(to_, run, first);
-    if (from_.size() == 1) {
-      const Span from = locate(from_[0], run, first);
-      copy_run(to.data, to.step, from.data, from.step, count, size);
-    } else if (from_.empty()) {
+    if (from.size() == 1) {
+      copy_run(to.data, to.step, from[0].data, from[0].step, count, size);
+    } else if (from.size() == 2 && to_.dtype() == DType::f32 && reduction_ == Reduction::sum &&
+               to.step == size && from[0].step == size && from[1].step == size) {
+      add_two(to.data, from[0].data, from[1].data, count);
+    } else if (from.empty()) {
       constexpr std::byte zero[8]{};
       to.step == size ? void(std::memset(to.data, 0, to_size(count * size)))
                       : copy_run(to.data, to.step, zero, 0, count, size);
     } else if (is_compute_type(to_.dtype())) {
-      dispatch(to_.dtype(), [&]<class T>(T) { reduce<float>(to, run, first, count, Floats<T>{}); });
+      dispatch(to_.dtype(), [&]<class T>(T) { reduce<float>(to, from, count, Floats<T>{}); });
     } else if (to_.dtype() == DType::u64) {
-      reduce<std::uint64_t>(to, run, first, count, Others{to_.dtype()});
+      reduce<std::uint64_t>(to, from, count, Others{to_.dtype()});
     } else if (is_integer(to_.dtype())) {
-      reduce<std::int64_t>(to, run, first, count, Others{to_.dtype()});
+      reduce<std::int64_t>(to, from, count, Others{to_.dtype()});
     } else {
-      reduce<double>(to, run, first, count, Others{to_.dtype()});
+      reduce<double>(to, from, count, Others{to_.dtype()});
+    }
+  }
+
+  /// What two ranks, and every accumulation of a gradient, come to.
+  TPKIT_VECTORIZED static void add_two(std::byte* to, const std::byte* a, const std::byte* b,
+                                       Index count) {
+    TPKIT_INDEPENDENT_ITERATIONS
+    for (Index i = 0; i < count; ++i) {
+      const float sum = load<float>(a + 4 * i) + load<float>(b + 4 * i);
+      std::memcpy(to + 4 * i, &sum, sizeof sum);
     }
   }
 
@@ -111,12 +133,12 @@ class Mover {
   };
 
   template <class Wide, class Access>
-  void reduce(Span to, Index run, Index first, Index count, Access access) const {
+  void reduce(Span to, std::span<const Span> from, Index count, Access access) const {
     Wide total[sum_piece];
     Wide next[sum_piece];
-    access.read(total, locate(from_[0], run, first), count);
-    for (const Tensor& source : std::span(from_).subspan(1)) {
-      access.read(next, locate(source, run, first), count);
+    access.read(total, from[0], count);
+    for (const Span source : from.subspan(1)) {
+      access.read(next, source, count);
       combine(total, next, count);
     }
     access.write(to, total, count);

@@ -1,9 +1,13 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <span>
 
+#include <nvtx3/nvToolsExt.h>
+
+#include "tpkit/core/profile.hpp"
 #include "tpkit/cuda/attention.cuh"
 #include "tpkit/cuda/attention_backend.hpp"
 #include "tpkit/cuda/attention_gradient.cuh"
@@ -43,12 +47,18 @@ class Device {
   /// Ten times the major version plus the minor: 90 on an H100.
   int compute_capability() const { return state_->capability; }
   MemoryStats memory_stats() const { return queue()->memory_stats(); }
+  /// Its times are those of queueing the work. Nsight Systems shows the GPU's, under the same
+  /// names.
+  detail::Profile& profile() const { return state_->profile; }
 
   /// For communicators, which order their own streams against it.
   const std::shared_ptr<detail::Queue>& queue() const { return state_->queue; }
 
   /// Waits for all queued work. Throws if a kernel or a communicator on this device has failed.
-  void synchronize() const { queue()->synchronize(); }
+  void synchronize() const {
+    const Working working(*this, "synchronize", detail::Activity::waiting);
+    queue()->synchronize();
+  }
 
   Tensor empty(const Shape& shape, DType dtype = DType::f32) const {
     return queue()->empty(shape, dtype);
@@ -80,19 +90,20 @@ class Device {
   static DType weight_dtype(DType /*stored*/, DType activations) { return activations; }
 
   void transfer(std::span<const Transfer> transfers, Reduction reduction) const {
-    const detail::UsingGpu current(gpu());
+    const Working working(*this, "transfer", detail::Activity::packing);
     cuda::transfer(transfers, reduction, stream());
   }
 
   template <class Kernel>
   void for_rows(Index rows, Index width, const Kernel& kernel) const {
-    const detail::UsingGpu current(gpu());
+    constexpr std::string_view name = detail::kernel_name<Kernel>();
+    const Working working(*this, name);
     cuda::for_rows(rows, width, kernel, stream());
   }
 
   void matmul(const Tensor& out, const Matrix& x, const Matrix& weight,
               const Tensor& bias = {}) const {
-    const detail::UsingGpu current(gpu());
+    const Working working(*this, "matmul");
     const Options& options = state_->options;
     if (!state_->blas) state_->blas = std::make_unique<detail::Blas>(*queue());
     detail::Product(*queue(), *state_->blas, out, x, weight, bias)
@@ -102,7 +113,7 @@ class Device {
   }
 
   void attention(const AttentionProblem& problem) const {
-    const detail::UsingGpu current(gpu());
+    const Working working(*this, "attention");
     detail::require_valid(problem);
     const Allocator allocate = [&](Index bytes) { return empty({bytes}, DType::u8); };
     const AttentionBackend& backend = state_->options.attention;
@@ -112,11 +123,30 @@ class Device {
   }
 
   void attention_gradient(const AttentionGradientProblem& problem) const {
-    const detail::UsingGpu current(gpu());
+    const Working working(*this, "attention_gradient");
     cuda::attention_gradient(problem, stream());
   }
 
  private:
+  /// For the length of a call: selects the GPU, and names the work for NVTX and the profile.
+  class Working {
+   public:
+    Working(const Device& device, std::string_view name,
+            detail::Activity activity = detail::Activity::compute)
+        : current_(device.gpu()), span_(&device.profile(), activity, name) {
+      std::array<char, 64> terminated{};
+      name.copy(terminated.data(), terminated.size() - 1);
+      nvtxRangePushA(terminated.data());
+    }
+    Working(const Working&) = delete;
+    Working& operator=(const Working&) = delete;
+    ~Working() { nvtxRangePop(); }
+
+   private:
+    detail::UsingGpu current_;
+    detail::Profile::Span span_;
+  };
+
   struct State {
     State(const Options& given, int found)
         : options(given),
@@ -132,6 +162,7 @@ class Device {
     int capability;
     std::shared_ptr<detail::Queue> queue;
     std::unique_ptr<detail::Blas> blas;
+    detail::Profile profile;
   };
 
   static int capability_of(int gpu) {

@@ -52,7 +52,7 @@ class ScheduleRunner {
       }
       sending_.remove_if([](Sending& sending) { return sending.request.test(); });
     }
-    for (Sending& sending : sending_) wait_for(sending.request, sending.call);
+    for (Sending& sending : sending_) wait_for(comm_.device(), sending.request, sending.call);
   }
 
  private:
@@ -157,7 +157,7 @@ class ScheduleRunner {
     const auto collect = [&] {
       if (messages.empty()) return;
       auto request = comm_.exchange({}, std::exchange(messages, {}));
-      wait_for(request, call);
+      wait_for(comm_.device(), request, call);
     };
     const CallBuffer first(1);
     messages.push_back(first.message(peer, 0));
