@@ -15,7 +15,9 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
+SUPPRESSIONS = Path(__file__).with_name("asan.supp")
 ALL = ("threads", "mpi", "nccl")
 SOON = 15  # Seconds. Faults that need no deadline get one far beyond this.
 
@@ -113,7 +115,7 @@ def run(command, deadline):
     settings = {
         "TPKIT_TIMEOUT": str(deadline),
         # A job that fails leaves memory behind on purpose, and so does any MPI.
-        "ASAN_OPTIONS": "allocator_may_return_null=1:detect_leaks=0",
+        "ASAN_OPTIONS": f"allocator_may_return_null=1:detect_leaks=0:suppressions='{SUPPRESSIONS}'",
         "TSAN_OPTIONS": "allocator_may_return_null=1:atexit_sleep_ms=0",
     }
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
@@ -129,7 +131,7 @@ def run(command, deadline):
         return status, output.read()
 
 
-def complaint(place, name, fault, status, output):
+def complaint(where, name, fault, status, output):
     errors = re.findall(r"^error: (.*)$", output, re.MULTILINE)
     if status is None:
         return "it hung"
@@ -139,10 +141,12 @@ def complaint(place, name, fault, status, output):
         return f"status {status}" if status != 0 or errors else ""
     if fault.message is None:
         return "" if status != 0 and len(errors) <= 1 else f"status {status}, {len(errors)} errors"
-    message = fault.message.replace("{operation}", place.operation)
+    message = fault.message.replace("{operation}", PLACES[where].operation)
     if len(errors) != 1 or not re.fullmatch(message, errors[0]):
         return f"expected one error, {message}"
-    return "" if status == 1 else f"status {status}"
+    # After a failure in its start-up, MPICH's launcher reports the ranks that it killed.
+    in_start_up = name in ("stall_before_set_up", "other_options")
+    return "" if status == 1 or (in_start_up and status == 9) else f"status {status}"
 
 
 def main(program, transport, *launcher):
@@ -153,7 +157,7 @@ def main(program, transport, *launcher):
         start = time.monotonic()
         status, output = run([*launcher, program, transport, where, name], deadline)
         seconds = time.monotonic() - start
-        wrong = complaint(PLACES[where], name, fault, status, output)
+        wrong = complaint(where, name, fault, status, output)
         wrong = wrong or ("too slow" if seconds > SOON else "")
         verdict = f"FAILED: {wrong}\n{output}" if wrong else "ok"
         print(f"{where}/{name} ({seconds:.1f} s): {verdict}\n", end="", flush=True)

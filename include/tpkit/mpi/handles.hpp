@@ -52,7 +52,11 @@ class Handle {
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
   ~Handle() {
-    if (is_running()) MPI_Comm_free(&comm_);
+    if (!is_running()) return;
+    // A failure can leave messages unmatched. MPICH would then end the job here, hiding the cause.
+    int unmatched = 0;
+    MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, comm_, &unmatched, MPI_STATUS_IGNORE);
+    if (unmatched == 0) MPI_Comm_free(&comm_);
   }
 
   /// A private copy of `comm`, so that tpkit's messages never meet its owner's.
