@@ -1,17 +1,24 @@
 cmake_minimum_required(VERSION 3.22)
-project(tpkit VERSION 0.0.1 LANGUAGES CXX
+project(tpkit VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Transformers of any shape on any number of ranks")
 
 option(TPKIT_BUILD_EXAMPLES "Build the tpkit command and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(TPKIT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(TPKIT_BUILD_BENCHMARKS "Build tpkit_bench" ${PROJECT_IS_TOP_LEVEL})
-option(TPKIT_WITH_MPI "Provide tpkit::mpi if MPI is found" ON)
-option(TPKIT_WITH_OPENBLAS "Use OpenBLAS if it is found" ON)
-option(TPKIT_WITH_OPENMP "Use threads within a rank if OpenMP is found" ON)
+option(TPKIT_INSTALL "Provide the install rules and the archive" ${PROJECT_IS_TOP_LEVEL})
 
+find_package(Threads REQUIRED)
+find_package(Eigen3 3.4 REQUIRED NO_MODULE)
+find_package(nlohmann_json 3.10 REQUIRED)
+
+set(tpkit_include_dir ${PROJECT_SOURCE_DIR}/include)
+set(tpkit_imported "")
 include(cmake/Libraries.cmake)
 include(cmake/Cuda.cmake)
 
+if(TARGET tpkit::nccl AND (TPKIT_BUILD_EXAMPLES OR TPKIT_BUILD_TESTS))
+  include(cmake/CudaCompiler.cmake)
+endif()
 if(TPKIT_BUILD_EXAMPLES OR TPKIT_BUILD_TESTS OR TPKIT_BUILD_BENCHMARKS)
   include(cmake/Programs.cmake)
 endif()
@@ -24,4 +31,7 @@ endif()
 if(TPKIT_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+if(TPKIT_INSTALL)
+  include(cmake/Package.cmake)
 endif()

@@ -1,15 +1,17 @@
-# The header-only targets that users link: tpkit::tpkit and, where MPI is found, tpkit::mpi.
+# The header-only targets that users link: tpkit::tpkit, and others where their library is found.
+# The installed package reads this file and Cuda.cmake too, so it holds no path of the machine that
+# made it. The caller sets tpkit_include_dir, and tpkit_imported to IMPORTED or to nothing.
 
-find_package(Threads REQUIRED)
-find_package(Eigen3 3.4 REQUIRED NO_MODULE)
-find_package(nlohmann_json 3.10 REQUIRED)
+option(TPKIT_WITH_MPI "Provide tpkit::mpi if MPI is found" ON)
+option(TPKIT_WITH_OPENBLAS "Use OpenBLAS if it is found" ON)
+option(TPKIT_WITH_OPENMP "Use threads within a rank if OpenMP is found" ON)
 
-add_library(tpkit_headers INTERFACE)
-target_include_directories(tpkit_headers INTERFACE ${PROJECT_SOURCE_DIR}/include)
+add_library(tpkit_headers INTERFACE ${tpkit_imported})
+target_include_directories(tpkit_headers INTERFACE ${tpkit_include_dir})
 target_compile_features(tpkit_headers INTERFACE cxx_std_20)
 target_link_libraries(tpkit_headers INTERFACE Threads::Threads nlohmann_json::nlohmann_json)
 
-add_library(tpkit_cpu INTERFACE)
+add_library(tpkit_cpu INTERFACE ${tpkit_imported})
 add_library(tpkit::tpkit ALIAS tpkit_cpu)
 target_link_libraries(tpkit_cpu INTERFACE tpkit_headers Eigen3::Eigen)
 # Ranks and their threads already fill the cores.
@@ -37,7 +39,7 @@ if(TPKIT_WITH_MPI)
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI COMPONENTS CXX)
   if(MPI_CXX_FOUND)
-    add_library(tpkit_mpi INTERFACE)
+    add_library(tpkit_mpi INTERFACE ${tpkit_imported})
     add_library(tpkit::mpi ALIAS tpkit_mpi)
     target_link_libraries(tpkit_mpi INTERFACE tpkit::tpkit MPI::MPI_CXX)
     target_compile_definitions(tpkit_mpi INTERFACE TPKIT_HAS_MPI)

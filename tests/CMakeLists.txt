@@ -80,6 +80,7 @@ foreach(script command train_command)
              TPKIT_MPIRUN=${launcher} ${Python3_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/${script}_test.py)
 endforeach()
 
+add_subdirectory(adoption)
 add_subdirectory(cuda)
 add_subdirectory(faults)
 if(CMAKE_CXX_FLAGS MATCHES fuzzer)

@@ -1,0 +1,117 @@
+"""Builds a user's project outside the checkout. TPKIT_BUILD names tpkit's build folder."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+SOURCE = HERE.parents[1]
+BUILD = Path(os.environ["TPKIT_BUILD"])
+MPIRUN = os.environ.get("TPKIT_MPIRUN")
+GCC = shutil.which("g++-12") or "c++"
+CLANG = shutil.which("clang++-19")
+BARE = ["-DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON", "-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON"]
+
+
+class Package(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.scratch = Path(tempfile.mkdtemp(prefix="tpkit user "))
+        cls.addClassCleanup(shutil.rmtree, cls.scratch)
+        cls.project = shutil.copytree(HERE / "project", cls.scratch / "project")
+        packed = cls.scratch / "packed"
+        cls.call("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", packed)
+        (archive,) = packed.glob("tpkit-0.1.0-*.tar.gz")
+        cls.call("tar", "-xf", archive, "-C", cls.scratch)
+        shutil.rmtree(packed)
+        (unpacked,) = cls.scratch.glob("tpkit-0.1.0-*")
+        cls.prefix = unpacked.rename(cls.scratch / "moved")
+        cls.installed = f"-DCMAKE_PREFIX_PATH={cls.prefix}"
+
+    @classmethod
+    def call(cls, *command, fails=False):
+        result = subprocess.run(
+            command, cwd=cls.scratch, capture_output=True, text=True, timeout=500, check=False
+        )
+        output = result.stdout + result.stderr
+        if (result.returncode != 0) != fails:
+            raise AssertionError(f"{command} ended with {result.returncode}:\n{output}")
+        return output
+
+    def setUp(self):
+        self.build = self.scratch / self.id()
+
+    def configure(self, *options, fails=False):
+        return self.call("cmake", "-S", self.project, "-B", self.build, *options, fails=fails)
+
+    def check_nothing_is_brought_in(self):
+        commands = json.loads((self.build / "compile_commands.json").read_text())
+        self.assertEqual(sorted(Path(c["file"]).stem for c in commands), ["main", "model"])
+        self.assertNotRegex(commands[0]["command"], r" -[WO]")
+        self.assertIn("Total Tests: 0", self.call("ctest", "--test-dir", self.build, "-N"))
+
+    def build_and_run(self, *launcher):
+        self.check_nothing_is_brought_in()
+        self.call("cmake", "--build", self.build, "--parallel", "2")
+        self.assertIn("3 ranks: shape [1, 7, 13]", self.call(*launcher, self.build / "user"))
+
+    def test_the_archive_with_gcc(self):
+        parts = ["-DPARTS=mpi"] if MPIRUN else []
+        output = self.configure(
+            self.installed, f"-DCMAKE_CXX_COMPILER={GCC}", "-DWANTED=0.1", *parts
+        )
+        if "tpkit_command_cuda" in (BUILD / "CMakeFiles/TargetDirectories.txt").read_text():
+            self.assertIn("the user has tpkit::cuda", output)
+        self.build_and_run(*([MPIRUN, "-n", "3"] if MPIRUN else []))
+
+    @unittest.skipUnless(CLANG and shutil.which("git"), "needs clang++-19 and git")
+    def test_a_git_url_with_clang_and_without_mpi_or_cuda(self):
+        # A new repository, so that what is not yet committed is tested too.
+        origin = self.scratch / "origin"
+        for folder in ("cmake", "include"):
+            shutil.copytree(SOURCE / folder, origin / folder)
+        shutil.copy(SOURCE / "CMakeLists.txt", origin)
+        git = ["git", "-C", origin, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+        self.call(*git, "init", "--initial-branch=main")
+        self.call(*git, "add", ".")
+        self.call(*git, "commit", "--no-gpg-sign", "--message=All")
+        output = self.configure(f"-DURL={origin.as_uri()}", f"-DCMAKE_CXX_COMPILER={CLANG}", *BARE)
+        self.assertNotIn("the user has", output)
+        self.build_and_run()
+
+    def test_a_subdirectory_brings_and_installs_nothing(self):
+        self.configure(f"-DFOLDER={SOURCE}", *BARE)
+        self.check_nothing_is_brought_in()
+        self.call("cmake", "--install", self.build, "--prefix", self.scratch / "empty")
+        self.assertFalse((self.scratch / "empty").exists())
+
+    def test_the_package_needs_only_what_is_asked_for(self):
+        self.assertNotIn("the user has", self.configure(self.installed, *BARE))
+        self.assertIn("There is no tpkit::mpi", self.configure("-DPARTS=mpi", fails=True))
+        self.assertIn("version: 0.1.0", self.configure("-DPARTS=", "-DWANTED=1.0", fails=True))
+
+    def test_the_package_names_no_folder_of_its_making(self):
+        files = list(self.prefix.rglob("*.cmake"))
+        self.assertTrue(files)
+        for path in files:
+            self.assertNotIn(str(SOURCE), path.read_text())
+            self.assertNotIn(str(BUILD), path.read_text())
+
+    def test_the_command_runs_from_the_archive(self):
+        output = self.call(self.prefix / "bin/tpkit", "run", "--ranks", "2", "--tokens", "9")
+        self.assertIn("on 2 ranks", output)
+
+    def test_partitions_and_nvfp4_views_need_only_the_include_folder(self):
+        program, listed = self.scratch / "headers_only", self.scratch / "headers_only.d"
+        source = self.project / "headers_only.cpp"
+        self.call(GCC, "-std=c++20", "-I", self.prefix / "include", source, "-MD", "-o", program)
+        self.assertEqual(self.call(program), "[5, 16][5, 16][5, 8]")
+        self.assertNotRegex(listed.read_text(), r"nlohmann|Eigen|cblas|/mpi\.h|/omp\.h")
+
+
+if __name__ == "__main__":
+    unittest.main()
