@@ -94,6 +94,8 @@ void add_device(CLI::App& run, RunOptions& options) {
 }
 
 void add_ranks(CLI::App& app, RunOptions& options, const std::string& axes) {
+  app.add_option("--trace", options.trace, "Where to write what each rank did when, for Perfetto")
+      ->type_name("FILE");
   app.add_option("--mesh", options.mesh, "Sizes of the axes " + axes)->type_name("AXES");
   add_count(app, "--ranks", options.ranks, 1, max_threads,
             "Ranks, as threads; under mpirun they are its processes");
@@ -124,6 +126,8 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
       ->excludes(input);
   add_count<Index>(run, "--generate", options.generate, 0, Config::max_size,
                    "Llama: also generate so many tokens, greedily");
+  run.add_flag("--fp8-wire", options.traffic.fp8_wire,
+               "Send activations as FP8 in sp's exchanges and tp's gathers; it changes the answer");
   run.add_flag("--check", options.check, "Also run on one rank, and fail if the answers differ");
   add_choice<QkvOrder>(run, "--qkv-order", options.qkv_order,
                        {{"comfy", QkvOrder::stacked},

@@ -49,6 +49,7 @@ struct RunOptions {
   std::string model;
   std::string input;
   std::string output;
+  std::string trace;
   std::optional<std::string> mesh;
   std::vector<double> shares;
   std::optional<int> ranks;
@@ -59,6 +60,7 @@ struct RunOptions {
   tpkit::CheckpointOptions reading;
   DeviceKind device = DeviceKind::cpu;
   GpuOptions gpu;
+  tpkit::MeshOptions traffic;
   bool check = false;
   std::optional<TrainOptions> train;
 };

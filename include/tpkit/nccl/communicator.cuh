@@ -140,6 +140,7 @@ class Communicator {
   int size() const { return static_cast<int>(group_->channel.members.size()); }
   const Device& device() const { return group_->device; }
   CommOptions options() const { return {group_->options.timeout, group_->options.check_agreement}; }
+  tpkit::detail::RouteCache& routes() const { return *routes_; }
 
   /// The request keeps the messages' tensors alive.
   Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
@@ -224,7 +225,9 @@ class Communicator {
 
   /// Other ranks hear `reason` if they started from a host communicator. If not, they fail when
   /// NCCL notices the broken connection, or at their deadline.
-  void abort(const std::string& reason) const { group_->session->abort(rank(), reason); }
+  void abort(const std::string& reason) const {
+    group_->session->abort(group_->channel.in_job(), reason);
+  }
 
  private:
   struct Group {
@@ -283,6 +286,8 @@ class Communicator {
   }
 
   std::shared_ptr<Group> group_;
+  std::shared_ptr<tpkit::detail::RouteCache> routes_ =
+      std::make_shared<tpkit::detail::RouteCache>();
 };
 
 static_assert(tpkit::Communicator<Communicator>);
