@@ -21,7 +21,7 @@ BlockWeights block_weights(const BlockCase& sizes) {
   const auto weight = [&](Index outputs, Index inputs) {
     return Linear{random_weight(random, outputs, inputs, sizes.format)};
   };
-  const auto norm = [&](Index width) { return NormParameters{random.normal({width}, 0.1, 1)}; };
+  const auto norm = [&](Index width) { return NormWeights{random.normal({width}, 0.1, 1)}; };
   const Index width = sizes.width();
   const Index mixed = inner / sizes.narrowing;
   const Index wide = ffn / sizes.narrowing;

@@ -77,14 +77,14 @@ TEST_SUITE("ranks") {
           INFO(folder);
           const TensorMap want =
               read_safetensors(reference_layer(folder, "expected.safetensors")).tensors;
-          const auto read = [&](Activations activations) {
+          const auto read = [&](ActivationPrecision activations) {
             return read_linear(Checkpoint(reference_layer(folder), {.activations = activations}),
                                "layers.0.proj");
           };
           const Tensor x = host_clone(want.at("input"), DType::f32);
-          check_both_cuts(mesh, read(Activations::full), x, want.at("output"));
+          check_both_cuts(mesh, read(ActivationPrecision::full), x, want.at("output"));
           // With no stored scale, ComfyUI rounds the one that it computes to the input's type.
-          const Linear stored = read(Activations::as_stored);
+          const Linear stored = read(ActivationPrecision::as_stored);
           const bool computed = !stored.full_precision_matrix_mult && !stored.input_scale;
           check_both_cuts(mesh, stored, computed ? want.at("input") : x,
                           want.at(want.contains("output_w4a4") ? "output_w4a4" : "output"));

@@ -128,7 +128,9 @@ TEST_SUITE("ops") {
       const auto part = [&](Range keys) {
         return partial_attention(device, x[0], x[1].slice(1, keys), x[2].slice(1, keys));
       };
-      return merge(device, merge(device, part({0, 0}), part({0, 2})), part({2, 7})).out;
+      return merge_attention(device, merge_attention(device, part({0, 0}), part({0, 2})),
+                             part({2, 7}))
+          .out;
     };
     check_gradients(
         device,

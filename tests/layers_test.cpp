@@ -118,8 +118,8 @@ TEST_SUITE("models") {
           const Linear layer{filled({32, 32}, 0)};
           const Mesh mesh(world, MeshShape{{axis, 2}});
           const TransformerBlock block(
-              mesh, BlockWeights{NormParameters{}, AttentionWeights{layer, layer, layer, layer, 16},
-                                 NormParameters{}, MlpWeights{layer, layer, layer}});
+              mesh, BlockWeights{NormWeights{}, AttentionWeights{layer, layer, layer, layer, 16},
+                                 NormWeights{}, MlpWeights{layer, layer, layer}});
           block.forward(filled({1, tokens / 2, 32}, 1), mesh.tokens(tokens));
           if (world.rank() == 0) bytes = world.device().memory_stats().peak_in_use;
         });
@@ -248,9 +248,9 @@ TEST_SUITE("ranks") {
       const auto layer = [&] { return random_linear(random, 32, 32); };
       const Mesh mesh(world, MeshShape{{"tp", 2}, {"sp", 2}, {"ring", 2}}, {.overlap_rows = 2});
       const TransformerBlock block(
-          mesh, BlockWeights{NormParameters{},
-                             AttentionWeights{layer(), layer(), layer(), layer(), 4, true},
-                             NormParameters{}, MlpWeights{layer(), layer(), layer()}});
+          mesh,
+          BlockWeights{NormWeights{}, AttentionWeights{layer(), layer(), layer(), layer(), 4, true},
+                       NormWeights{}, MlpWeights{layer(), layer(), layer()}});
       const auto effort = [&] {
         run_whole(mesh, block, filled({1, 37, 32}, 1));
         barrier(world);

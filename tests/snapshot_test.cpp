@@ -71,6 +71,24 @@ TEST_SUITE("ranks") {
 }
 
 TEST_SUITE("models") {
+  TEST_CASE("a tied head that a file holds twice is trained and exported as one") {
+    cpu::run_threads(1, [](const World& world) {
+      const Checkpoint once(fixture("llama_tied"));
+      TensorMap tensors = once.tensors();
+      tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"];
+      const TemporaryFolder folder;
+      write_safetensors(folder / "model.safetensors", tensors);
+      once.config().write(folder / "config.json");
+      copy_file(fixture("llama_tied/training_case.safetensors"), folder / "case.safetensors");
+      LlamaRun run(Mesh(world, MeshShape()), folder.path(), "");
+      const TensorMap want =
+          read_safetensors(fixture("llama_tied/training_expected.safetensors")).tensors;
+      CHECK(compare(run.train(4), want.at("losses"), training_tolerance));
+      run.trainer.export_weights(folder / "out", run.checkpoint);
+      CHECK(!Checkpoint(folder / "out").contains("lm_head.weight"));
+    });
+  }
+
   TEST_CASE("a snapshot that does not fit is refused, and changes nothing") {
     cpu::run_threads(1, [](const World& world) {
       const Mesh mesh(world, MeshShape());

@@ -184,7 +184,7 @@ TEST_SUITE("ranks") {
     const Tensor x = random.normal({1, 7, 5});
     const auto gradients = [&](const Mesh<World>& mesh) {
       const auto norm = [&](const std::string& name) {
-        return NormParameters{.weight = weights.tensor(name + ".weight"), .name = name};
+        return NormWeights{.weight = weights.tensor(name + ".weight"), .name = name};
       };
       const Attention layer(
           mesh, AttentionWeights{read_linear(weights, "q"), read_linear(weights, "k"),

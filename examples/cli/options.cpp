@@ -137,11 +137,11 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
                        "H3: the rows of qkv_proj, stacked as ComfyUI has them (the default) or "
                        "interleaved by head as in the original release");
   add_reading(run, options.reading);
-  add_choice<Activations>(
+  add_choice<ActivationPrecision>(
       run, "--activations", options.reading.activations,
-      {{"as-stored", Activations::as_stored},
-       {"full", Activations::full},
-       {"quantized", Activations::quantized}},
+      {{"as-stored", ActivationPrecision::as_stored},
+       {"full", ActivationPrecision::full},
+       {"quantized", ActivationPrecision::quantized}},
       "Whether quantised layers also quantise their input; by default as the checkpoint says");
   return &run;
 }

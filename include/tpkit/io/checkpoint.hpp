@@ -14,12 +14,12 @@
 namespace tpkit {
 
 /// Whether a quantised layer also quantises its input (W4A4, W8A8) or not (weight-only).
-enum class Activations : std::uint8_t { as_stored, full, quantized };
+enum class ActivationPrecision : std::uint8_t { as_stored, full, quantized };
 
 /// How to read quantised layers.
 struct CheckpointOptions {
   std::optional<Dialect> dialect{};  ///< For layers whose dialect the files do not tell.
-  Activations activations = Activations::as_stored;
+  ActivationPrecision activations = ActivationPrecision::as_stored;
 };
 
 namespace detail {

@@ -56,8 +56,8 @@ inline Facts facts_of(const Checkpoint& checkpoint) {
   add("the header's format of ", checkpoint.header().layers);
   const auto& [dialect, activations] = checkpoint.options();
   if (dialect) facts["the dialect to assume"] = detail::concat(*dialect);
-  if (activations != Activations::as_stored)
-    facts["the activations"] = activations == Activations::full ? "full" : "quantized";
+  if (activations != ActivationPrecision::as_stored)
+    facts["the activations"] = activations == ActivationPrecision::full ? "full" : "quantized";
   return facts;
 }
 

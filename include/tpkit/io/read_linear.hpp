@@ -42,8 +42,8 @@ class LinearReader {
     if (marker_.flag("full_precision_matrix_mult").value_or(false))
       linear.full_precision_matrix_mult = true;
     if (const Activations wanted = checkpoint_.options().activations;
-        wanted != Activations::as_stored) {
-      linear.full_precision_matrix_mult = wanted == Activations::full;
+        wanted != ActivationPrecision::as_stored) {
+      linear.full_precision_matrix_mult = wanted == ActivationPrecision::full;
     }
     return linear;
   }

@@ -20,8 +20,8 @@ struct AttentionWeights {
   bool causal = false;
   /// Optional RMS norms, with no bias. A weight of [head_dim] normalises each head alone; one with
   /// a gain per output, all together.
-  NormParameters q_norm{};
-  NormParameters k_norm{};
+  NormWeights q_norm{};
+  NormWeights k_norm{};
   std::optional<float> scale{};  ///< 1 / sqrt(head_dim) by default.
 };
 
@@ -97,7 +97,7 @@ class Attention {
     return all_heads(inner / head_dim, kv / head_dim);
   }
 
-  QkNorm make_norm(const NormParameters& norm, const LinearPart& projection, Range held,
+  QkNorm make_norm(const NormWeights& norm, const LinearPart& projection, Range held,
                    Range owned) const {
     detail::require(norm.kind == NormKind::rms && !norm.bias,
                     "a q/k norm must be an RMS norm with no bias");

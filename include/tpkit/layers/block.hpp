@@ -9,9 +9,9 @@ namespace tpkit {
 /// When listing the members in braces, name their types, as in `AttentionWeights{...}`: if a later
 /// one throws, g++ 12 destroys bare nested braces twice.
 struct BlockWeights {
-  NormParameters attention_norm{};
+  NormWeights attention_norm{};
   AttentionWeights attention{};
-  NormParameters mlp_norm{};
+  NormWeights mlp_norm{};
   MlpWeights mlp{};
 };
 

@@ -12,7 +12,7 @@ namespace tpkit {
 
 struct H3FinalWeights {
   H3TimeWeights time{};
-  NormParameters norm{};
+  NormWeights norm{};
   Linear modulation{};  ///< The shift, then the scale.
   Linear video{};
   Linear audio{};

@@ -9,7 +9,7 @@ namespace tpkit {
 template <Communicator Comm>
 class Norm {
  public:
-  Norm(const Mesh<Comm>& mesh, const NormParameters& whole)
+  Norm(const Mesh<Comm>& mesh, const NormWeights& whole)
       : device_(mesh.device()),
         weight_(mesh, whole.weight, detail::member_name(whole.name, "weight")),
         bias_(mesh, whole.bias, detail::member_name(whole.name, "bias")),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
 #include <numbers>
 #include <string>
 #include <vector>
@@ -113,6 +114,11 @@ inline std::vector<float> llama_frequencies(const Config& config, Index head_dim
   return frequencies;
 }
 
+inline bool are_copies(const Tensor& a, const Tensor& b) {
+  return !a.empty() && a.shape() == b.shape() && a.dtype() == b.dtype() && a.contiguous() &&
+         b.contiguous() && std::memcmp(a.address(), b.address(), to_size(a.bytes())) == 0;
+}
+
 inline void refuse_other_llamas(const Config& config) {
   if (config.text("model_type").value_or("llama") != "llama")
     config.refuse("model_type", "tpkit runs llama and MiniMax-H3");
@@ -164,11 +170,12 @@ inline LlamaConfig LlamaConfig::read(const Checkpoint& checkpoint) {
 
   if (checkpoint.contains("norm.weight")) config.prefix = "";
   config.embedding = config.prefix + "embed_tokens";
-  // Of tied tensors a file may keep either. If it has both, each is used as it is.
-  const bool has_embedding = checkpoint.contains(config.embedding + ".weight");
+  // Of tied tensors a file may keep either, or both. If those differ, each is used as it is.
+  const Tensor embedding = checkpoint.find(config.embedding + ".weight");
   config.tied = json.flag("tie_word_embeddings").value_or(false) &&
-                has_embedding != detail::has_linear(checkpoint, "lm_head");
-  if (config.tied && !has_embedding) config.embedding = "lm_head";
+                (static_cast<bool>(embedding) != detail::has_linear(checkpoint, "lm_head") ||
+                 detail::are_copies(embedding, checkpoint.find("lm_head.weight")));
+  if (config.tied && !embedding) config.embedding = "lm_head";
   return config;
 }
 

@@ -38,7 +38,9 @@ inline std::vector<std::string> unused_tensors(const Checkpoint& checkpoint, con
   for (const auto& [name, tensor] : checkpoint.tensors()) {
     const auto weight = schema.find(name.substr(0, name.rfind('.')) + ".weight");
     const bool of_linear = weight != schema.end() && weight->second.dims() == 2;
-    if (!schema.contains(name) && !of_linear && !name.ends_with("inv_freq")) unused.push_back(name);
+    const bool redundant =
+        name.ends_with("inv_freq") || name == "lm_head.weight";  // If it is tied.
+    if (!schema.contains(name) && !of_linear && !redundant) unused.push_back(name);
   }
   return unused;
 }
@@ -56,7 +58,7 @@ class WeightReader {
   }
   Tensor weight(const std::string& layer) const { return tensor(layer + ".weight"); }
 
-  NormParameters norm(const std::string& layer, float epsilon) const {
+  NormWeights norm(const std::string& layer, float epsilon) const {
     return {.weight = weight(layer), .epsilon = epsilon, .name = layer};
   }
 

@@ -191,7 +191,7 @@ Tensor attention(const D& device, const Tensor& q, const Tensor& k, const Tensor
   return detail::attend(device, q, k, v, options, q.dtype()).out;
 }
 
-/// The same, in the form that `merge` takes.
+/// The same, in the form that `merge_attention` takes.
 template <Device D>
 PartialAttention partial_attention(const D& device, const Tensor& q, const Tensor& k,
                                    const Tensor& v, const AttentionOptions& options = {}) {
@@ -200,7 +200,8 @@ PartialAttention partial_attention(const D& device, const Tensor& q, const Tenso
 
 /// The attention of the same queries over the keys of both parts.
 template <Device D>
-PartialAttention merge(const D& device, const PartialAttention& a, const PartialAttention& b) {
+PartialAttention merge_attention(const D& device, const PartialAttention& a,
+                                 const PartialAttention& b) {
   const Shape rows = a.out.shape().spliced(-1, 1, {});
   detail::require_shape(b.out, a.out.shape(), "the second attention result");
   const Tensor a_out = detail::as_matrix(device, a.out);

@@ -8,7 +8,7 @@ namespace tpkit {
 
 enum class NormKind : std::uint8_t { rms, layer };
 
-struct NormParameters {
+struct NormWeights {
   Tensor weight{};  ///< [width], optional.
   Tensor bias{};    ///< [width], optional.
   float epsilon = 1e-5F;
@@ -120,7 +120,7 @@ struct NormalizeBackward {
 /// Normalises the last dimension of `x`, then modulates it, rounding once. The parameters are f32
 /// on `device`.
 template <Device D>
-Tensor normalize(const D& device, const Tensor& x, const NormParameters& norm,
+Tensor normalize(const D& device, const Tensor& x, const NormWeights& norm,
                  const Modulation& modulation = {}) {
   const Tensor matrix = detail::as_matrix(device, x);
   const Index width = matrix.size(1);

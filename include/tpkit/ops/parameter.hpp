@@ -14,7 +14,7 @@
 namespace tpkit {
 
 /// Which part of a model's tensor a rank computes with.
-struct Placement {
+struct ParameterShare {
   std::string name;  ///< As in the checkpoint. Parameters of one name are parts of one tensor.
   Shape whole;
   int dim = 0;
@@ -29,7 +29,7 @@ inline Ranges fsdp_shares(const Plan& plan, Index rows) {
 }
 
 struct ParameterState {
-  Placement placement;
+  ParameterShare share;
   Shape shape;     ///< Of the value.
   DType dtype;     ///< Of the value, once it is being trained.
   bool of_linear;  ///< Whether it is a matrix that could be multiplied in FP8.
@@ -54,15 +54,15 @@ class Parameter {
   /// Uploads `part`, a host tensor, as `dtype`, or as `stored` until it is trained. Does not
   /// communicate.
   template <Communicator Comm>
-  Parameter(const Mesh<Comm>& mesh, const Tensor& part, Placement placement, DType dtype,
+  Parameter(const Mesh<Comm>& mesh, const Tensor& part, ParameterShare share, DType dtype,
             std::optional<DType> stored = {}) {
-    detail::require_shape(part, placement.whole.with(placement.dim, total_length(placement.held)),
+    detail::require_shape(part, share.whole.with(share.dim, total_length(share.held)),
                           "a rank's part of a parameter");
-    placement.dim = placement.whole.resolve(placement.dim);
+    share.dim = share.whole.resolve(share.dim);
     const Comm& fsdp = mesh.axis("fsdp");
     const Ranges rows = detail::fsdp_shares(mesh.plan(), part.size(0));
     state_ = std::make_shared<detail::ParameterState>(
-        detail::ParameterState{std::move(placement), part.shape(), dtype, false,
+        detail::ParameterState{std::move(share), part.shape(), dtype, false,
                                upload(mesh.device(), part.slice(0, detail::at(rows, fsdp.rank())),
                                       stored.value_or(dtype))});
     if (fsdp.size() == 1) return;
@@ -80,8 +80,8 @@ class Parameter {
   }
 
   explicit operator bool() const { return state_ != nullptr; }
-  const Placement& placement() const { return state().placement; }
-  const std::string& name() const { return placement().name; }
+  const ParameterShare& share() const { return state().share; }
+  const std::string& name() const { return share().name; }
 
   /// The rank's part, on the device. If `activation` is on a tape then so is the result, and that
   /// tape's backward adds to `gradient`. All ranks along fsdp must call it.

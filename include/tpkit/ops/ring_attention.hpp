@@ -67,7 +67,7 @@ class AttentionAccumulator {
           run.positions, positions, options_, [&](Range rows, const AttentionOptions& block) {
             const PartialAttention part =
                 partial_attention(device_, run.q, k.slice(-3, rows), v.slice(-3, rows), block);
-            run.sum = run.sum.out ? merge(device_, run.sum, part) : part;
+            run.sum = run.sum.out ? merge_attention(device_, run.sum, part) : part;
           });
     }
   }
@@ -249,7 +249,8 @@ PartialAttention attend_where_keys_are(const Comm& comm, const Tensor& q, const 
     return PartialAttention{parts[0].select(0, rank), parts[1].select(0, rank)};
   };
   PartialAttention merged = part(0);
-  for (int rank = 1; rank < comm.size(); ++rank) merged = merge(comm.device(), merged, part(rank));
+  for (int rank = 1; rank < comm.size(); ++rank)
+    merged = merge_attention(comm.device(), merged, part(rank));
   return merged;
 }
 

@@ -56,14 +56,14 @@ class NumberStream {
 };
 
 inline void put_parameter(NumberStream& stream, const ParameterState& state) {
-  const Placement& placement = state.placement;
-  require(!placement.name.empty(), "a parameter of shape ", placement.whole,
+  const ParameterShare& share = state.share;
+  require(!share.name.empty(), "a parameter of shape ", share.whole,
           " has no name; give the weights that its layer is built from a `name`");
-  stream.put(placement.name);
-  stream.put(placement.whole);
-  stream.put(Shape{placement.dim, static_cast<Index>(state.dtype), state.of_linear ? 1 : 0});
+  stream.put(share.name);
+  stream.put(share.whole);
+  stream.put(Shape{share.dim, static_cast<Index>(state.dtype), state.of_linear ? 1 : 0});
   std::vector<Index> bounds;
-  for (const Range range : placement.held) bounds.insert(bounds.end(), {range.start, range.stop});
+  for (const Range range : share.held) bounds.insert(bounds.end(), {range.start, range.stop});
   stream.put(bounds);
 }
 

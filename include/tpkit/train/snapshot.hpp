@@ -73,7 +73,8 @@ class Snapshot {
       fail("tensor ", name, " is missing; is it another model's snapshot?");
     const Tensor& x = found->second;
     if (x.dtype() != DType::f32 || x.shape() != shape) {
-      fail("tensor ", name, " is ", x.dtype(), ' ', x.shape(), ", but the model needs f32 ", shape);
+      fail("tensor ", name, " is ", x.dtype(), ' ', x.shape(), ", but the model needs f32 ", shape,
+           "; is it another model's snapshot?");
     }
     return x;
   }

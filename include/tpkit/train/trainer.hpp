@@ -186,6 +186,13 @@ class Trainer {
     refuse_to_overwrite(folder / "config.json", original.files());
     TensorMap untrained = original.tensors();
     for (const std::string& name : names_) untrained.erase(name);
+    // A second copy of a tied head would be out of date.
+    if (original.config().flag("tie_word_embeddings") == true &&
+        std::ranges::any_of(names_, [](const std::string& name) {
+          return name.ends_with("embed_tokens.weight");
+        })) {
+      untrained.erase("lm_head.weight");
+    }
     write(folder, "model.safetensors", {Kind{"", &detail::Shard::master}}, dtype, untrained,
           {{"format", "pt"}});
     if (mesh_.world().rank() == 0 && !original.config().empty()) {

@@ -65,8 +65,8 @@ class H3Block {
                           .v = qkv[2],
                           .out = linear(sizes.hidden, inner),
                           .head_dim = sizes.head_dim,
-                          .q_norm = NormParameters{gain},
-                          .k_norm = NormParameters{gain}},
+                          .q_norm = NormWeights{gain},
+                          .k_norm = NormWeights{gain}},
             .mlp = {.gate = up[0], .up = up[1], .down = linear(sizes.hidden, sizes.ffn)}};
   }
 
