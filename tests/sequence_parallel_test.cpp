@@ -142,7 +142,7 @@ TEST_SUITE("ranks") {
       CHECK(compare(some.out, filled({1, 1, 1}, 3), {1e-6}));
       CHECK(compare(some.log_sum_exp, filled({1, 1}, 1.098612F), {1e-6}));
       const PartialAttention none = run(Ranges(4));
-      for (const PartialAttention& empty : {none, merge(world.device(), none, none)}) {
+      for (const PartialAttention& empty : {none, merge_attention(world.device(), none, none)}) {
         CHECK(to_values<float>(empty.out)[0] == 0);
         CHECK(to_values<float>(empty.log_sum_exp)[0] == -INFINITY);
       }

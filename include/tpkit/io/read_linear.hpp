@@ -41,7 +41,7 @@ class LinearReader {
     if (linear.pre_quant_scale) checkpoint_.floats(name("pre_quant_scale"), {linear.in_features()});
     if (marker_.flag("full_precision_matrix_mult").value_or(false))
       linear.full_precision_matrix_mult = true;
-    if (const Activations wanted = checkpoint_.options().activations;
+    if (const ActivationPrecision wanted = checkpoint_.options().activations;
         wanted != ActivationPrecision::as_stored) {
       linear.full_precision_matrix_mult = wanted == ActivationPrecision::full;
     }
