@@ -24,7 +24,8 @@ class Tape {
  public:
   Tape() = default;
 
-  template <Device D>
+  template <class D>
+    requires(!std::same_as<D, Tape> && Device<D>)
   explicit Tape(const D& device)
       : recording_(std::make_shared<detail::Recording>(detail::Recording{
             [device](const Shape& shape) { return device.empty(shape, DType::f32); },
