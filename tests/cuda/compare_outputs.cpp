@@ -1,5 +1,6 @@
-// tpkit_compare_outputs GOT EXPECTED TOLERANCE compares each tensor of one safetensors file with
-// its namesake in another. Floats may differ by TOLERANCE of the largest value, ids not at all.
+// tpkit_compare_outputs GOT EXPECTED TOLERANCE [NAME] compares each tensor of one safetensors file,
+// or just the one named, with its namesake in another. Floats may differ by TOLERANCE of the
+// largest value, ids not at all.
 
 #include <iostream>
 
@@ -8,8 +9,10 @@
 
 int main(int argc, char** argv) try {
   using namespace tpkit;
-  detail::require(argc == 4, "usage: tpkit_compare_outputs GOT EXPECTED TOLERANCE");
-  const TensorMap got = read_safetensors(argv[1]).tensors;
+  detail::require(argc == 4 || argc == 5,
+                  "usage: tpkit_compare_outputs GOT EXPECTED TOLERANCE [NAME]");
+  TensorMap got = read_safetensors(argv[1]).tensors;
+  if (argc == 5) got = {{argv[4], got.at(argv[4])}};
   const TensorMap expected = read_safetensors(argv[2]).tensors;
   bool same = !got.empty();
   for (const auto& [name, tensor] : got) {

@@ -90,15 +90,15 @@ case $2 in
     # Its heads of 32 go through the tensor cores.
     matches "$fixtures/llama_biased" 5e-2 --steps 4 --mesh ring=2 --precision bf16
 
-    # FP8 on 33 tokens, decoded and on FP8 tensor cores, against the CPU. Resuming changes no bit.
-    mkdir "$work/fp8"
-    cp "$fixtures"/llama_biased/{config.json,model.safetensors,training_case.safetensors} "$work/fp8"
-    fp8=(train "$work/fp8" --input "$work/fp8/training_case.safetensors" --mesh "dp=2,tp=2" --precision fp8)
-    "$bin/tpkit" "${fp8[@]}" --steps 4 --output "$work/fp8/training_expected.safetensors" >/dev/null
+    # FP8 on 33 tokens. Its losses follow transformers' in f32, FP8 tensor cores give what decoding
+    # gives, and resuming changes no bit.
+    fp8=(train "$fixtures/llama_biased" --input "$fixtures/llama_biased/training_case.safetensors"
+         --mesh "dp=2,tp=2" --precision fp8 --device cuda)
     for capability in 80 90; do
-      TPKIT_SIMULATED_SM=$capability matches "$work/fp8" 0.25 --steps 4 --mesh dp=2,tp=2 --precision fp8
+      TPKIT_SIMULATED_SM=$capability "$bin/tpkit_simulated" "${fp8[@]}" --steps 4 --output "$work/$capability" >/dev/null
     done
-    fp8+=(--device cuda)
+    "$bin/tpkit_compare_outputs" "$work/90" "$fixtures/llama_biased/training_expected.safetensors" 5e-2 losses
+    "$bin/tpkit_compare_outputs" "$work/90" "$work/80" 2e-2
     "$bin/tpkit_simulated" "${fp8[@]}" --steps 2 --save "$work/straight" >/dev/null
     "$bin/tpkit_simulated" "${fp8[@]}" --steps 1 --save "$work/resumed" >/dev/null
     "$bin/tpkit_simulated" "${fp8[@]}" --steps 1 --save "$work/resumed" --resume "$work/resumed" >/dev/null
