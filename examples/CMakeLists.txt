@@ -2,7 +2,7 @@ find_package(CLI11 2 REQUIRED)
 
 # All but the GPU's part, which the tests replace with a simulated one.
 add_library(tpkit_command OBJECT
-  cli/run_on_cpu.cpp cli/convert.cpp cli/job.cpp cli/main.cpp cli/options.cpp)
+  cli/run_on_cpu.cpp cli/convert.cpp cli/job.cpp cli/main.cpp cli/options.cpp cli/plan.cpp)
 target_link_libraries(tpkit_command PUBLIC tpkit_program PRIVATE CLI11::CLI11)
 
 add_executable(tpkit)

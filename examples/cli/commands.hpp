@@ -12,5 +12,6 @@ using CpuWorld = tpkit::AnyCommunicator<tpkit::cpu::Device>;
 
 void run_on_cpu(const CpuWorld& world, const Job& job);
 void convert(const ConvertCommand& command);
+void plan(const PlanCommand& command);
 
 }  // namespace cli

@@ -36,6 +36,7 @@ int execute(const cli::Arguments& arguments, const cli::CpuWorld* world) {
   const bool first = world == nullptr || world->rank() == 0;
   if (!arguments.run) {
     if (first && arguments.convert) cli::convert(*arguments.convert);
+    if (first && arguments.plan) cli::plan(*arguments.plan);
     if (first) std::cout << arguments.help;
   } else if (arguments.run->device == cli::DeviceKind::cuda) {
     run_on_gpus(*arguments.run, world);

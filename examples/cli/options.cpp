@@ -1,5 +1,7 @@
 #include <array>
+#include <cstring>
 #include <functional>
+#include <map>
 
 #include <CLI/CLI.hpp>
 
@@ -56,6 +58,23 @@ CLI::Option* add_number(CLI::App& app, const std::string& flag, std::optional<do
   return app.add_option_function<std::string>(flag, store, help)->type_name("X");
 }
 
+CLI::Option* add_bytes(CLI::App& app, const std::string& flag, std::optional<double>& target,
+                       const std::string& help) {
+  const auto store = [=, &target](const std::string& text) {
+    const std::map<std::string, double> units{{"B", 1},        {"KB", 1e3},     {"MB", 1e6},
+                                              {"GB", 1e9},     {"TB", 1e12},    {"KiB", 0x1p10},
+                                              {"MiB", 0x1p20}, {"GiB", 0x1p30}, {"TiB", 0x1p40}};
+    double value = 0;
+    const char* end = std::from_chars(text.data(), text.data() + text.size(), value).ptr;
+    const auto unit = units.find(end + std::strspn(end, " "));
+    if (unit == units.end() || !(value > 0 && value * unit->second < 0x1p62)) {
+      throw CLI::ValidationError(flag, "expected a size such as 24GiB or 500MB, got " + text);
+    }
+    target = value * unit->second;
+  };
+  return app.add_option_function<std::string>(flag, store, help)->type_name("SIZE");
+}
+
 std::vector<std::pair<std::string, Dialect>> dialects() {
   std::vector<std::pair<std::string, Dialect>> choices;
   for (const std::string_view name : dialect_names)
@@ -93,6 +112,12 @@ void add_device(CLI::App& run, RunOptions& options) {
   });
 }
 
+void add_dtype(CLI::App& app, std::optional<DType>& dtype) {
+  add_choice<DType>(app, "--dtype", dtype,
+                    {{"f32", DType::f32}, {"bf16", DType::bf16}, {"f16", DType::f16}},
+                    "The activations' type; by default f32 on the CPU and bf16 on GPUs");
+}
+
 void add_ranks(CLI::App& app, RunOptions& options, const std::string& axes) {
   app.add_option("--trace", options.trace, "Where to write what each rank did when, for Perfetto")
       ->type_name("FILE");
@@ -117,9 +142,7 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
   run.add_option("--output", options.output, "Where to write the outputs, as safetensors")
       ->type_name("FILE");
   add_ranks(run, options, "tp, sp, ring and pp, such as tp=2,sp=3");
-  add_choice<DType>(run, "--dtype", options.dtype,
-                    {{"f32", DType::f32}, {"bf16", DType::bf16}, {"f16", DType::f16}},
-                    "The activations' type; by default f32 on the CPU and bf16 on GPUs");
+  add_dtype(run, options.dtype);
   add_device(run, options);
   add_count<Index>(run, "--tokens", options.tokens, 1, Config::max_size,
                    "How many tokens the seeded inputs have")
@@ -219,6 +242,32 @@ CLI::App* add_convert(CLI::App& app, ConvertCommand& command) {
   return &convert;
 }
 
+CLI::App* add_plan(CLI::App& app, PlanCommand& command) {
+  CLI::App& plan = *app.add_subcommand(
+      "plan", "Show what each rank would hold and send, and rank the meshes, without running");
+  plan.add_option("MODEL", command.model,
+                  "A folder or .safetensors file, or h3 for the released 33B MiniMax-H3")
+      ->required();
+  add_count(plan, "--ranks", command.ranks, 1, 1 << 14, "How many ranks there are");
+  plan.add_option("--mesh", command.mesh,
+                  "Sizes of the axes tp, sp, ring and pp; without it, all meshes are ranked")
+      ->type_name("AXES");
+  add_count<Index>(plan, "--tokens", command.tokens, 1, Config::max_size,
+                   "The sequence's length; 4096 by default");
+  add_choice<DeviceKind>(plan, "--device", command.device,
+                         {{"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}},
+                         "Where it would run; cpu by default");
+  add_dtype(plan, command.dtype);
+  add_bytes(plan, "--memory", command.memory, "What each rank has, such as 24GiB");
+  add_number(plan, "--tflops", command.teraflops,
+             "Each rank's compute rate in TFLOP/s; by default 1, or 400 with cuda");
+  add_number(plan, "--link", command.link,
+             "What each rank can send, in GB/s; by default 10, or 100 with cuda");
+  add_number(plan, "--latency", command.latency, "Microseconds for each exchange; 10 by default");
+  plan.add_flag("--json", command.json, "Print JSON, with every rank and every mesh");
+  return &plan;
+}
+
 }  // namespace
 
 Arguments parse_arguments(int argc, char** argv) {
@@ -227,20 +276,23 @@ Arguments parse_arguments(int argc, char** argv) {
   RunOptions run;
   RunOptions train;
   ConvertCommand convert;
+  PlanCommand plan;
   const CLI::App* run_app = add_run(app, run);
   const CLI::App* train_app = add_train(app, train);
   const CLI::App* convert_app = add_convert(app, convert);
+  const CLI::App* plan_app = add_plan(app, plan);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success&) {
-    return {.run = {}, .convert = {}, .help = app.help()};
+    return {.help = app.help()};
   } catch (const CLI::ParseError& error) {
     throw InvalidArgument(std::string(error.what()) + " (see --help)");
   }
-  if (run_app->parsed()) return {run, {}, {}};
-  if (train_app->parsed()) return {train, {}, {}};
-  if (convert_app->parsed()) return {{}, convert, {}};
-  throw InvalidArgument("name a command: run, train or convert (see --help)");
+  if (run_app->parsed()) return {.run = run};
+  if (train_app->parsed()) return {.run = train};
+  if (convert_app->parsed()) return {.convert = convert};
+  if (plan_app->parsed()) return {.plan = plan};
+  throw InvalidArgument("name a command: run, train, plan or convert (see --help)");
 }
 
 }  // namespace cli

@@ -72,10 +72,25 @@ struct ConvertCommand {
   tpkit::ConvertOptions converting;
 };
 
+struct PlanCommand {
+  std::string model;
+  std::optional<std::string> mesh;
+  std::optional<int> ranks;
+  std::optional<tpkit::Index> tokens;
+  std::optional<tpkit::DType> dtype;
+  DeviceKind device = DeviceKind::cpu;
+  std::optional<double> memory;  ///< In bytes.
+  std::optional<double> teraflops;
+  std::optional<double> link;     ///< In GB/s.
+  std::optional<double> latency;  ///< In microseconds.
+  bool json = false;
+};
+
 struct Arguments {
-  std::optional<RunOptions> run;
-  std::optional<ConvertCommand> convert;
-  std::string help;  ///< If neither is set.
+  std::optional<RunOptions> run{};
+  std::optional<ConvertCommand> convert{};
+  std::optional<PlanCommand> plan{};
+  std::string help{};  ///< If none is set.
 };
 
 /// Throws tpkit::InvalidArgument.

@@ -1,6 +1,6 @@
 #pragma once
 
-// Everything but the plug-ins that need another library: mpi/, cuda/ and nccl/.
+// Everything but what needs another library: mpi/, cuda/, nccl/, dlpack/ and cpu/eigen.hpp.
 
 #include "tpkit/comm/any_communicator.hpp"
 #include "tpkit/comm/collectives.hpp"
@@ -15,6 +15,7 @@
 #include "tpkit/layers/block.hpp"
 #include "tpkit/layers/h3_final_layer.hpp"
 #include "tpkit/layers/vocabulary.hpp"
+#include "tpkit/models/cost_model.hpp"
 #include "tpkit/models/h3.hpp"
 #include "tpkit/models/llama.hpp"
 #include "tpkit/partition/segments.hpp"

@@ -1,0 +1,155 @@
+#include <iostream>
+
+#include <nlohmann/json.hpp>
+
+#include "tpkit/models/cost_model.hpp"
+
+#include "commands.hpp"
+#include "terminal.hpp"
+
+namespace cli {
+namespace {
+
+using namespace tpkit;
+using Json = nlohmann::ordered_json;
+
+ModelOutline read_model(const PlanCommand& command) {
+  const bool gpu = command.device == DeviceKind::cuda;
+  const DType dtype = command.dtype.value_or(gpu ? DType::bf16 : DType::f32);
+  // As cuda::Device, which only nvcc can compile.
+  const WeightDType on_gpus = [](DType /*stored*/, DType activations) { return activations; };
+  const WeightDType held = gpu ? on_gpus : cpu::Device::weight_dtype;
+  if (command.model == "h3") return outline_of(H3Config{}, nullptr, dtype, held);
+
+  const Checkpoint file(command.model);
+  if (H3Config::describes(file)) return outline_of(H3Config::read(file), &file, dtype, held);
+  if (!LlamaConfig::describes(file) && !file.config().has("model_type")) {
+    file.fail("its tensors are named like neither MiniMax-H3's nor a Llama's");
+  }
+  return outline_of(LlamaConfig::read(file), &file, dtype, held);
+}
+
+Workload workload_of(const PlanCommand& command) {
+  const bool gpu = command.device == DeviceKind::cuda;
+  Workload work{.flops = 1e12 * command.teraflops.value_or(gpu ? 400 : 1),
+                .link = 1e9 * command.link.value_or(gpu ? 100 : 10),
+                .latency = command.latency.value_or(10) / 1e6};
+  work.tokens = command.tokens.value_or(work.tokens);
+  work.memory = command.memory.value_or(work.memory);
+  return work;
+}
+
+MeshShape given_mesh(const std::string& axes, std::optional<int> ranks) {
+  MeshShape mesh = MeshShape::parse(axes);
+  if (ranks && ranks != mesh.ranks()) {
+    throw InvalidArgument(
+        text("the mesh ", mesh, " needs ", mesh.ranks(), " ranks, but there are ", *ranks));
+  }
+  return mesh;
+}
+
+std::string size_text(Index bytes) {
+  if (bytes < 1024) return text(bytes, " B");
+  auto value = static_cast<double>(bytes) / 1024;
+  std::string_view prefixes = "KMGTPE";
+  for (; value >= 1024; prefixes.remove_prefix(1)) value /= 1024;
+  return text(std::fixed, std::setprecision(value < 10 ? 2 : 1), value, ' ', prefixes[0], "iB");
+}
+
+std::string share_text(Range share) { return share.empty() ? "0" : text(share.size(), ' ', share); }
+
+void print_ranking(const std::vector<MeshCost>& meshes, const Workload& work) {
+  constexpr std::size_t shown = 10;
+  std::cout << text("\nThe meshes, by time = arithmetic / ", work.flops / 1e12,
+                    " TFLOP/s + bytes sent / ", work.link / 1e9, " GB/s + exchanges x ",
+                    work.latency * 1e6, " us:\n");
+  std::vector<std::vector<std::string>> table{
+      {"mesh", "seconds", "imbalance", "sent per block", "memory"}};
+  for (const MeshCost& cost : std::span(meshes).first(std::min(shown, meshes.size()))) {
+    table.push_back({text(cost.mesh), text(cost.seconds), text(cost.imbalance),
+                     size_text(cost.sent_per_block),
+                     size_text(cost.memory) + (cost.fits ? "" : " (does not fit)")});
+  }
+  print_table(std::cout, table);
+  if (meshes.size() > shown) {
+    std::cout << "  and " << meshes.size() - shown << " more, which --json lists\n";
+  }
+}
+
+void print_ranks(const PlanCost& cost) {
+  std::cout << text("\nThe mesh ", cost.total.mesh, ":\n");
+  std::vector<std::vector<std::string>> table{{"rank", "tokens", "heads", "KV heads",
+                                               "MLP features", "blocks", "weights", "activations",
+                                               "sent per block"}};
+  for (const RankCost& rank : cost.ranks) {
+    table.push_back({text(table.size() - 1), text(rank.tokens), share_text(rank.heads.query),
+                     share_text(rank.heads.kv()), share_text(rank.features),
+                     share_text(rank.blocks), size_text(rank.weight_bytes),
+                     size_text(rank.activation_bytes), size_text(rank.sent_per_block)});
+  }
+  print_table(std::cout, table);
+  std::cout << text("Imbalance ", cost.total.imbalance,
+                    " (the busiest rank's arithmetic over the mean), at most ",
+                    size_text(cost.total.memory), " on a rank, about ", cost.total.seconds,
+                    " s a pass.\n");
+}
+
+Json json_of(const MeshCost& cost) {
+  return {{"mesh", text(cost.mesh)},     {"seconds", cost.seconds},
+          {"imbalance", cost.imbalance}, {"sent_bytes_per_block", cost.sent_per_block},
+          {"memory_bytes", cost.memory}, {"fits", cost.fits}};
+}
+
+void print_json(const ModelOutline& model, const Workload& work, const PlanCost& cost,
+                const std::vector<MeshCost>& meshes) {
+  const auto pair = [](Range range) { return Json::array({range.start, range.stop}); };
+  Json all = json_of(cost.total);
+  all["tokens"] = work.tokens;
+  all["dtype"] = text(model.dtype);
+  all["cost_model"] = {{"flops_per_second", work.flops},
+                       {"bytes_per_second", work.link},
+                       {"latency_seconds", work.latency}};
+  for (const RankCost& rank : cost.ranks) {
+    all["ranks"].push_back({{"tokens", rank.tokens},
+                            {"heads", pair(rank.heads.query)},
+                            {"kv_heads", pair(rank.heads.kv())},
+                            {"features", pair(rank.features)},
+                            {"blocks", pair(rank.blocks)},
+                            {"weight_bytes", rank.weight_bytes},
+                            {"activation_bytes", rank.activation_bytes},
+                            {"sent_bytes_per_block", rank.sent_per_block}});
+  }
+  for (const MeshCost& mesh : meshes) all["meshes"].push_back(json_of(mesh));
+  std::cout << all.dump() << '\n';
+}
+
+}  // namespace
+
+void plan(const PlanCommand& command) {
+  if (!command.mesh && !command.ranks) throw InvalidArgument("plan needs --ranks or --mesh");
+  const ModelOutline model = read_model(command);
+  const Workload work = workload_of(command);
+  const std::vector<MeshCost> meshes =
+      command.mesh ? std::vector<MeshCost>{} : rank_meshes(model, command.ranks.value_or(1), work);
+  const PlanCost cost = estimate(
+      model, command.mesh ? given_mesh(*command.mesh, command.ranks) : meshes[0].mesh, work);
+
+  if (command.json) {
+    print_json(model, work, cost, meshes);
+  } else {
+    std::cout << text(model.blocks(), " blocks, width ", model.hidden, ", ", model.heads,
+                      " heads of ", model.head_dim, " over ", model.kv_heads, " KV heads, MLP ",
+                      model.features, "; ", work.tokens, " tokens in ", model.dtype, '\n');
+    if (!meshes.empty()) print_ranking(meshes, work);
+    print_ranks(cost);
+  }
+  if (!cost.total.fits) {
+    std::cout.flush();
+    std::cerr << text(
+        "warning: ", meshes.empty() ? "the mesh needs " : "every mesh needs at least ",
+        size_text(cost.total.memory), " on a rank, but --memory gives ",
+        size_text(static_cast<Index>(work.memory)), '\n');
+  }
+}
+
+}  // namespace cli
