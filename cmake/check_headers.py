@@ -28,12 +28,19 @@ FLOORS = {
     "testing": 6,
 }
 # What a plug-in may include besides floors 1 to 3. cuda/ launches the kernels of ops/.
-PLUG_INS: dict[str, set[str]] = {"cpu": set(), "cuda": {"ops"}, "mpi": {"cpu"}, "nccl": {"cuda"}}
+PLUG_INS: dict[str, set[str]] = {
+    "cpu": set(),
+    "cuda": {"ops"},
+    "dlpack": set(),
+    "mpi": {"cpu"},
+    "nccl": {"cuda"},
+}
 # Each other library, by how its headers start, and the one folder that may include it.
 LIBRARIES = {
     "Eigen/": "cpu",
     "cblas.h": "cpu",
     "immintrin.h": "cpu",
+    "dlpack/": "dlpack",
     "nlohmann/": "io",
     "mpi": "mpi",
     "cuda": "cuda",

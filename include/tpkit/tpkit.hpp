@@ -8,6 +8,7 @@
 #include "tpkit/comm/point_to_point.hpp"
 #include "tpkit/comm/sequence_parallel.hpp"
 #include "tpkit/core/random.hpp"
+#include "tpkit/core/span.hpp"
 #include "tpkit/cpu/run.hpp"
 #include "tpkit/io/convert.hpp"
 #include "tpkit/io/facts.hpp"

@@ -13,3 +13,9 @@ else()
 endif()
 
 tpkit_script_test(plan)
+
+if(TARGET tpkit::dlpack)
+  target_link_libraries(tpkit_tests PRIVATE tpkit::dlpack)
+else()
+  tpkit_skipped_test(dlpack "DLPack was not found")
+endif()
