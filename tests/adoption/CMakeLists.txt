@@ -14,6 +14,11 @@ endif()
 
 tpkit_script_test(plan)
 
+tpkit_example(nvfp4_mlp)
+tpkit_example(own_communicator)
+tpkit_example(gpt2)
+tpkit_script_test(examples)
+
 if(TARGET tpkit::dlpack)
   target_link_libraries(tpkit_tests PRIVATE tpkit::dlpack)
 else()

@@ -1,0 +1,44 @@
+"""Runs the examples that show a user's own layers, communicator and model."""
+
+import tempfile
+import unittest
+from pathlib import Path
+
+from command_test import FIXTURES, read_tensors, start, write_ids
+
+GPT2 = FIXTURES / "gpt2"
+
+
+class Examples(unittest.TestCase):
+    def output_of(self, program, *arguments):
+        result = start(*arguments, program=program)
+        self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
+        return result.stdout
+
+    def test_the_nvfp4_mlp(self):
+        self.assertIn("features [0, 96): shape [1, 17, 64]", self.output_of("nvfp4_mlp"))
+
+    def test_a_communicator_of_ones_own(self):
+        self.assertEqual(self.output_of("own_communicator"), "the communicator conforms\n")
+
+    def test_gpt2_gives_the_logits_of_transformers(self):
+        case = GPT2 / "case.safetensors"
+        shape, want = read_tensors(case)["logits"]
+        for mesh in ["tp=1", "tp=5", "sp=5", "ring=5", "tp=2,sp=2,ring=2"]:
+            with self.subTest(mesh), tempfile.TemporaryDirectory() as scratch:
+                self.output_of("gpt2", GPT2, mesh, case, Path(scratch, "out"))
+                got_shape, got = read_tensors(Path(scratch, "out"))["logits"]
+                self.assertEqual(got_shape, shape)
+                limit = 1e-5 * max(map(abs, want))
+                self.assertTrue(all(abs(got[i] - want[i]) < limit for i in range(len(want))))
+
+    def test_gpt2_refuses_more_tokens_than_it_has_positions(self):
+        with tempfile.TemporaryDirectory() as scratch:
+            write_ids(Path(scratch, "in"), input_ids=[1] * 17)
+            result = start(GPT2, "tp=2", Path(scratch, "in"), Path(scratch, "out"), program="gpt2")
+        self.assertEqual(result.returncode, 1)
+        self.assertIn("16 positions, got 17 tokens", result.stderr)
+
+
+if __name__ == "__main__":
+    unittest.main()
