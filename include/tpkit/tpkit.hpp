@@ -1,6 +1,6 @@
 #pragma once
 
-// Everything but the plug-ins that need another library: mpi/, cuda/ and nccl/.
+// Everything but what needs another library: mpi/, cuda/, nccl/, dlpack/ and cpu/eigen.hpp.
 
 #include "tpkit/comm/any_communicator.hpp"
 #include "tpkit/comm/collectives.hpp"
@@ -8,6 +8,7 @@
 #include "tpkit/comm/point_to_point.hpp"
 #include "tpkit/comm/sequence_parallel.hpp"
 #include "tpkit/core/random.hpp"
+#include "tpkit/core/span.hpp"
 #include "tpkit/cpu/run.hpp"
 #include "tpkit/io/convert.hpp"
 #include "tpkit/io/facts.hpp"
@@ -15,6 +16,7 @@
 #include "tpkit/layers/block.hpp"
 #include "tpkit/layers/h3_final_layer.hpp"
 #include "tpkit/layers/vocabulary.hpp"
+#include "tpkit/models/cost_model.hpp"
 #include "tpkit/models/h3.hpp"
 #include "tpkit/models/llama.hpp"
 #include "tpkit/partition/segments.hpp"
