@@ -11,7 +11,7 @@ set(lower main.cpp core_test.cpp partition_test.cpp collectives_test.cpp transpo
           product_test.cpp ops_test.cpp gradients_test.cpp sequence_parallel_test.cpp
           schedule_test.cpp io_test.cpp quant_test.cpp views_test.cpp)
 set(upper layers_test.cpp models_test.cpp dialects_test.cpp training_test.cpp fp8_training_test.cpp
-          snapshot_test.cpp pipeline_test.cpp cost_model_test.cpp)
+          snapshot_test.cpp pipeline_test.cpp manual.cpp released/api_0_1.cpp cost_model_test.cpp)
 add_executable(tpkit_tests ${upper} ${lower})
 target_link_libraries(tpkit_tests PRIVATE tpkit_program tpkit_doctest)
 target_compile_options(tpkit_tests PRIVATE -O1)
@@ -46,7 +46,7 @@ function(tpkit_skipped_test name reason)
 endfunction()
 
 set(with_reference "the reference*")
-foreach(suite core partition threads product ops io quant dialects models ranks large)
+foreach(suite core partition threads product ops io quant dialects models ranks large released)
   tpkit_test(${suite} tpkit_tests --test-suite=${suite} --test-case-exclude=${with_reference})
 endforeach()
 tpkit_test(product.plain tpkit_plain_tests)

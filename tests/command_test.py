@@ -280,6 +280,18 @@ class CommandTest(ProgramTest):
             self.fails("--from-dialect", *command)
             self.succeeds(*command, "--from-dialect", "modelopt")
 
+    def test_the_code_in_the_docs_is_compiled_somewhere(self):
+        root = Path(__file__).parent.parent
+        sources = [
+            *root.glob("examples/*.?pp"),
+            root / "tests/manual.cpp",
+            root / "tests/cuda/checks/manual.cuh",
+        ]
+        compiled = "".join("".join(path.read_text().split()) for path in sources)
+        for page in root.glob("docs/*.md"):
+            for code in re.findall(r"```cpp\n(.*?)```", page.read_text(), re.DOTALL):
+                self.assertTrue("".join(code.split()) in compiled, f"{page.name}:\n{code}")
+
     def test_the_first_program_is_the_readme_s(self):
         self.assertEqual(self.succeeds(program="ulysses").stdout, "[17, 10, 128] -> [3, 56, 128]\n")
         root = Path(__file__).parent.parent

@@ -10,6 +10,7 @@
 #include "checks/attention.cuh"
 #include "checks/attention_gradient.cuh"
 #include "checks/instructions.cuh"
+#include "checks/manual.cuh"
 #include "checks/matmul.cuh"
 #include "checks/pointwise.cuh"
 #include "checks/ranks.cuh"
