@@ -2,7 +2,10 @@
 
 #include <iostream>
 
-#include <tpkit/tpkit.hpp>
+#include <tpkit/core/random.hpp>
+#include <tpkit/cpu/run.hpp>
+#include <tpkit/layers/mlp.hpp>
+#include <tpkit/testing/compare.hpp>
 
 namespace {
 

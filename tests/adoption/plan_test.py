@@ -5,7 +5,7 @@ import os
 import re
 import unittest
 
-from command_test import FIXTURES, measure, start
+from command_test import FIXTURES, start
 
 
 def plan(*arguments):
@@ -33,11 +33,11 @@ class Plan(unittest.TestCase):
             self.assertEqual([row[:6] for row in planned], ran)
 
     def test_memory_decides_which_mesh_comes_first(self):
-        arguments = ["h3", "--ranks", 8, "--device", "cuda", "--link", 1]
+        arguments = ["h3", "--ranks", 8, "--device", "cuda", "--link", 200]
         free, tight = plan(*arguments), plan(*arguments, "--memory", "24GiB")
         self.assertEqual(len(free["meshes"]), 20)
         self.assertEqual(tight["mesh"], tight["meshes"][0]["mesh"])
-        self.assertEqual(free["cost_model"]["bytes_per_second"], 1e9)
+        self.assertEqual(free["cost_model"]["bytes_per_second"], 2e11)
         self.assertLessEqual(tight["memory_bytes"], 24 << 30)
         self.assertGreater(free["memory_bytes"], 24 << 30)
 
@@ -47,9 +47,10 @@ class Plan(unittest.TestCase):
 
     @unittest.skipIf(os.environ.get("TPKIT_SANITIZED"), "a sanitizer slows it down")
     def test_1024_ranks_take_under_a_second(self):
-        errors, seconds, _ = measure("plan", "h3", "--ranks", "1024")
-        self.assertEqual(errors, "")
-        self.assertLess(seconds, 1)
+        before = os.times().children_user
+        result = plan("h3", "--ranks", 1024)
+        self.assertLess(os.times().children_user - before, 1)
+        self.assertEqual((len(result["ranks"]), len(result["meshes"])), (1024, 251))
 
     def test_bad_input_is_named(self):
         for arguments, message in [

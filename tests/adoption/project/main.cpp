@@ -1,5 +1,7 @@
 #include <iostream>
 
+#include <tpkit/tpkit.hpp>
+
 #include "model.hpp"
 
 int main([[maybe_unused]] int argc, [[maybe_unused]] char** argv) {

@@ -1,3 +1,6 @@
+#include <tpkit/core/random.hpp>
+#include <tpkit/layers/mlp.hpp>
+
 #include "model.hpp"
 
 tpkit::Tensor run_model(const Comm& world) {

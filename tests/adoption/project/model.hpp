@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tpkit/tpkit.hpp>
+#include <tpkit/cpu/run.hpp>
 
 #ifdef TPKIT_HAS_MPI
 #include <tpkit/mpi/communicator.hpp>
