@@ -25,7 +25,7 @@ struct Gpt2Weights {
             tensor(name + ".bias", {outputs})};
   }
 
-  tpkit::NormParameters norm(const std::string& name) const {
+  tpkit::NormWeights norm(const std::string& name) const {
     return {tensor(name + ".weight", {width}), tensor(name + ".bias", {width}),
             static_cast<float>(config.number("layer_norm_epsilon").value_or(1e-5)),
             tpkit::NormKind::layer};

@@ -152,7 +152,7 @@ TEST_SUITE("models") {
     for (const WeightFormat format : {WeightFormat::nvfp4, WeightFormat::fp8}) {
       const Path path = folder / detail::concat(static_cast<int>(format), ".safetensors");
       convert(cpu::Device(), planned_llama(), path, {.to = format});
-      check_estimate<Llama<World>>(Checkpoint(path, {.activations = Activations::full}),
+      check_estimate<Llama<World>>(Checkpoint(path, {.activations = ActivationPrecision::full}),
                                    MeshShape{{"tp", 3}}, 1501, DType::f32);
     }
   }
