@@ -29,13 +29,15 @@ set(TPKIT_TEST_ENVIRONMENT TPKIT_TIMEOUT=120
   OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
   OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_odls_base_sigkill_timeout=0)
 
+set(TPKIT_TEST_SECONDS 600)
 if(CMAKE_CXX_FLAGS MATCHES -fsanitize)
+  set(TPKIT_TEST_SECONDS 3600)
   list(APPEND TPKIT_TEST_ENVIRONMENT TPKIT_SANITIZED=1)
 endif()
 
 function(tpkit_test name)
   add_test(NAME ${name} COMMAND ${ARGN})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77
+  set_tests_properties(${name} PROPERTIES TIMEOUT ${TPKIT_TEST_SECONDS} SKIP_RETURN_CODE 77
                        ENVIRONMENT "${TPKIT_TEST_ENVIRONMENT}")
 endfunction()
 
