@@ -1,8 +1,11 @@
 find_package(CLI11 2 REQUIRED)
 
 # All but the GPU's part, which the tests replace with a simulated one.
-add_library(tpkit_command OBJECT
-  cli/run_on_cpu.cpp cli/convert.cpp cli/job.cpp cli/main.cpp cli/options.cpp cli/plan.cpp)
+set(preparation cli/convert.cpp cli/job.cpp cli/options.cpp cli/plan.cpp)
+add_library(tpkit_command OBJECT cli/run_on_cpu.cpp ${preparation} cli/main.cpp)
+# Together these take no longer than the models, which are compiled beside them.
+set_target_properties(tpkit_command PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${preparation} PROPERTIES UNITY_GROUP preparation)
 target_link_libraries(tpkit_command PUBLIC tpkit_program PRIVATE CLI11::CLI11)
 
 add_executable(tpkit)

@@ -62,7 +62,9 @@ PipelineOptions squared_loss(const cpu::Device& device, bool mean) {
 /// and some row numbers. The last uses `aux` only if there is a mask, and shares the first one's
 /// weight.
 struct SkippingModel {
-  SkippingModel(const Mesh<World>& mesh, int depth) {
+  SkippingModel(const Mesh<World>& mesh, int depth) : unit(build(mesh, depth)) {}
+
+  Unit build(const Mesh<World>& mesh, int depth) {
     Random random(1);
     TensorMap tensors{{"aux.weight", random.normal({4, 4})}};
     for (int i = 0; i + 1 < depth; ++i)
@@ -86,7 +88,7 @@ struct SkippingModel {
               mask ? add(device, x, activate(device, extra, Activation::silu, mask)) : x;
           return order ? take_rows(device, mixed, order) : mixed;
         }));
-    unit = Unit::composite("model", units, [=](Value x, const Value& mask, const Value& order) {
+    return Unit::composite("model", units, [=](Value x, const Value& mask, const Value& order) {
       const Value extra = aux(x);
       for (const Unit& next : line) x = next(x);
       return mix(x, extra, mask, order);
@@ -94,8 +96,8 @@ struct SkippingModel {
   }
 
   Checkpoint weights{TensorMap{}};
-  std::optional<Unit> unit;
   std::vector<std::array<Index, 2>> seen;  // The rows, and whether there was a mask.
+  Unit unit;
 };
 
 /// Runs the model with one linear on each stage, and holds it to the whole model on one tape.
@@ -107,20 +109,20 @@ void check_against_unsplit(const Mesh<World>& mesh, int stages,
   SkippingModel model(mesh, stages);
   std::vector<Cut> cuts;
   for (int stage = 1; stage < stages; ++stage) cuts.push_back(Cut::before(std::to_string(stage)));
-  const Pipeline pipeline(mesh, split(trace(model.unit.value(), microbatches[0].inputs), cuts));
+  const Pipeline pipeline(mesh, split(trace(model.unit, microbatches[0].inputs), cuts));
   Trainer trainer(mesh, pipeline.parameters(), model.weights);
   const PipelineResult result = pipeline.step(microbatches, options);
 
   const Mesh alone(mesh.world().split(mesh.world().rank(), 0), MeshShape());
   SkippingModel whole(alone, stages);
-  Trainer expected(alone, whole.unit.value().parameters(), whole.weights);
+  Trainer expected(alone, whole.unit.parameters(), whole.weights);
   const bool last = mesh.pp().rank() + 1 == mesh.pp().size();
   REQUIRE(result.losses.size() == (last ? microbatches.size() : 0));
   for (std::size_t i = 0; i < microbatches.size(); ++i) {
     const Tape tape(alone.device());
     const Tensors& in = microbatches[i].inputs;
-    const Tensor loss = options.loss(
-        {whole.unit.value()(tape.constant(in[0]), in[1], in[2]).tensor()}, microbatches[i].targets);
+    const Tensor loss = options.loss({whole.unit(tape.constant(in[0]), in[1], in[2]).tensor()},
+                                     microbatches[i].targets);
     tape.backward(sum(alone.device(), loss, microbatches[i].share));
     if (last && !in[0].empty()) CHECK(compare(result.losses[i], loss));
   }
@@ -199,8 +201,7 @@ TEST_SUITE("ranks") {
 
       const auto gradients = [&](Index count) {
         SkippingModel model(mesh, 3);
-        const Pipeline pipeline(
-            mesh, split_by_cost(trace(model.unit.value(), microbatches[0].inputs), 3));
+        const Pipeline pipeline(mesh, split_by_cost(trace(model.unit, microbatches[0].inputs), 3));
         Trainer trainer(mesh, pipeline.parameters(), model.weights);
         pipeline.step(plain_batch(8, count), squared_loss(mesh.device(), true));
         return trainer.gradients();

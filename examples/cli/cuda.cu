@@ -42,7 +42,7 @@ void run_beside(const Processes& host, const Job& job) {
   run(nccl::Communicator(host.world, open_gpu(gpu, options), nccl_options(options)), job);
 }
 
-void run_on_threads(const Job& job) {
+int run_on_threads(const Job& job) {
   const int ranks = job.plan.mesh().ranks();
   const int gpus = cuda::gpu_count();
   if (ranks > gpus && job.options.gpu.transport != Transport::staged) {
@@ -50,8 +50,9 @@ void run_on_threads(const Job& job) {
                                " ranks, and this process sees ", gpus,
                                "; --transport staged lets ranks share one"));
   }
-  run_threads(std::vector<cuda::NoDevice>(static_cast<std::size_t>(ranks)),
-              [&](const HostWorld& threads) { run_beside({threads, threads.rank(), false}, job); });
+  return tpkit::run(
+      std::vector<cuda::NoDevice>(static_cast<std::size_t>(ranks)),
+      [&](const HostWorld& threads) { run_beside({threads, threads.rank(), false}, job); });
 }
 
 void run_from_rendezvous(const RunOptions& options) {
@@ -64,7 +65,7 @@ void run_from_rendezvous(const RunOptions& options) {
 
 }  // namespace
 
-void run_on_gpus(const RunOptions& options, const std::optional<Processes>& processes) {
+int run_on_gpus(const RunOptions& options, const std::optional<Processes>& processes) {
   cuda::gpu_count();  // Without a GPU, that is the one thing to say.
   if (!options.gpu.rendezvous.empty()) {
     if (processes || options.gpu.transport == Transport::staged) {
@@ -76,8 +77,9 @@ void run_on_gpus(const RunOptions& options, const std::optional<Processes>& proc
     const HostWorld& world = processes->world;
     run_beside(*processes, prepare(options, world.size(), world.rank() == 0));
   } else {
-    run_on_threads(prepare(options, {}, true));
+    return run_on_threads(prepare(options, {}, true));
   }
+  return 0;
 }
 
 }  // namespace cli

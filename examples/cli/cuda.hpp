@@ -41,6 +41,7 @@ struct Processes {
 };
 
 /// `tpkit run --device cuda`. Without `processes`, ranks are threads or meet at a rendezvous file.
-void run_on_gpus(const RunOptions& options, const std::optional<Processes>& processes);
+/// Returns the exit status.
+int run_on_gpus(const RunOptions& options, const std::optional<Processes>& processes);
 
 }  // namespace cli

@@ -14,8 +14,8 @@
 
 namespace {
 
-void run_on_gpus([[maybe_unused]] const cli::RunOptions& options,
-                 [[maybe_unused]] const cli::CpuWorld* world) {
+int run_on_gpus([[maybe_unused]] const cli::RunOptions& options,
+                [[maybe_unused]] const cli::CpuWorld* world) {
 #ifdef TPKIT_HAS_CUDA
 #ifdef TPKIT_HAS_MPI
   if (world != nullptr) {
@@ -24,7 +24,7 @@ void run_on_gpus([[maybe_unused]] const cli::RunOptions& options,
                                                     tpkit::mpi::is_cuda_aware()});
   }
 #endif
-  cli::run_on_gpus(options, {});
+  return cli::run_on_gpus(options, {});
 #else
   throw tpkit::InvalidArgument(
       "this tpkit was built without CUDA; install the CUDA toolkit and NCCL, and rebuild");
@@ -39,7 +39,7 @@ int execute(const cli::Arguments& arguments, const cli::CpuWorld* world) {
     if (first && arguments.plan) cli::plan(*arguments.plan);
     if (first) std::cout << arguments.help;
   } else if (arguments.run->device == cli::DeviceKind::cuda) {
-    run_on_gpus(*arguments.run, world);
+    return run_on_gpus(*arguments.run, world);
   } else if (world != nullptr) {
     cli::run_on_cpu(*world, cli::prepare(*arguments.run, world->size(), first));
   } else {

@@ -107,7 +107,7 @@ class H3 {
     }
     const Tensor tags = upload(device(), from_values(table_rows));
 
-    if (pieces.contains(0)) x = input_->forward(inputs, packing, tokens, tape);
+    if (pieces.contains(0)) x = detail::held(input_).forward(inputs, packing, tokens, tape);
     for (Index index = 0; index < config_.layers; ++index) {
       if (!pieces.contains(index + 1)) continue;
       const auto block = [this, index, tokens, shared, tags](const Tensors& in) {
@@ -127,9 +127,9 @@ class H3 {
   }
 
   H3Outputs finish(const Tensor& x, const detail::H3Packing& packing) const {
-    return final_->forward_sequence_parallel(x, token_share(packing.total), packing.timesteps,
-                                             output_rows(packing, packing.video),
-                                             output_rows(packing, packing.audio));
+    return detail::held(final_).forward_sequence_parallel(
+        x, token_share(packing.total), packing.timesteps, output_rows(packing, packing.video),
+        output_rows(packing, packing.audio));
   }
 
   static H3Rows output_rows(const detail::H3Packing& packing, const std::vector<Index>& rows) {

@@ -71,7 +71,7 @@ class Llama {
           x = run(pieces, std::move(x), inputs.slice(rows), tokens, {tape, options.recompute});
           if (!pieces.contains(config_.layers + 1)) return x;
           const Tensor losses =
-              head_->losses(own_logits(x, tokens), targets.slice(0, rows), tokens);
+              detail::held(head_).losses(own_logits(x, tokens), targets.slice(0, rows), tokens);
           // All of a tp group have these losses, and each counts those of its own tokens.
           return sum(mesh_.device(), losses.slice(1, detail::at(tokens.tp, mesh_.tp().rank())),
                      1 / static_cast<float>(std::max<Index>(counted, 1)));
@@ -182,7 +182,8 @@ class Llama {
     const AttentionInputs shared{rotation(inputs.position_ids, tokens),
                                  upload(mesh_.device(), inputs.attention_mask, DType::u8),
                                  upload(mesh_.device(), inputs.sequence_ids, DType::i32)};
-    if (pieces.contains(0)) x = embedding_->forward(inputs.input_ids, tokens, extras.tape);
+    if (pieces.contains(0))
+      x = detail::held(embedding_).forward(inputs.input_ids, tokens, extras.tape);
     for (const auto& [index, block] : blocks_) {
       if (!pieces.contains(index + 1)) continue;
       KvCache* cache = extras.caches ? &(*extras.caches)[index] : nullptr;
@@ -204,7 +205,7 @@ class Llama {
   }
 
   Tensor own_logits(const Tensor& x, const TokenShare& tokens) const {
-    return head_->forward(norm_->forward(x), tokens);
+    return detail::held(head_).forward(detail::held(norm_).forward(x), tokens);
   }
 
   /// f32 [batch, 1, vocabulary], for the last token.
@@ -218,7 +219,7 @@ class Llama {
     const Tensor last = redistribute(
         mesh_.replica(), {x, Layout(whole).split(1, detail::token_owners(mesh_, tokens)),
                           Layout(whole).split(1, owners)});
-    return head_->all_logits(own_logits(last, one), one);
+    return detail::held(head_).all_logits(own_logits(last, one), one);
   }
 
   /// i64 [batch, 1] on the host: each row's best word, the lowest of equals.

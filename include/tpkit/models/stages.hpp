@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "tpkit/comm/collectives.hpp"
@@ -22,6 +23,13 @@ struct BackwardOptions {
 };
 
 namespace detail {
+
+/// A layer that only the ranks of its stage have built.
+template <class Layer>
+const Layer& held(const std::optional<Layer>& layer) {
+  if (!layer) throw InvalidArgument("this rank does not hold the stage that it was to run");
+  return *layer;
+}
 
 /// A model as a line of pieces (its input layers, each block, its output layers), which are cut
 /// into stages for the mesh's pp axis and pass one tensor along.

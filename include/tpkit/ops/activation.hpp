@@ -103,8 +103,8 @@ Tensor activate(const D& device, const Tensor& x, Activation activation, const T
   });
 
   const auto backward = [=](const Tensor& d_out) {
-    const Tensors d{device.empty(d_out.shape(), DType::f32),
-                    detail::empty_if(static_cast<bool>(factors), device, d_out.shape())};
+    Tensors d{device.empty(d_out.shape(), DType::f32),
+              detail::empty_if(static_cast<bool>(factors), device, d_out.shape())};
     dispatch(matrix.dtype(), [&]<class T>(T) {
       device.for_rows(d_out.size(0), d_out.size(1),
                       detail::ActivateBackward<T>{Rows<const T>(matrix), Rows<const T>(factors),

@@ -125,8 +125,8 @@ PartialAttention attend(const D& device, const Tensor& q, const Tensor& k, const
 
   const PartialAttention result{problem.out, problem.log_sum_exp};
   const auto backward = [=](const Tensors& d) {
-    const Tensors d_qkv{zeros(device, inputs.q.shape()), zeros(device, inputs.k.shape()),
-                        zeros(device, inputs.v.shape())};
+    Tensors d_qkv{zeros(device, inputs.q.shape()), zeros(device, inputs.k.shape()),
+                  zeros(device, inputs.v.shape())};
     QueryGradients::of(device, result, d, inputs.q.dtype())
         .add_to(d_qkv, device, inputs, {0, inputs.q.size(1)});
     return d_qkv;

@@ -114,7 +114,7 @@ Tensor sum_rows_into(const D& device, const Tensor& x, const RowTargets& targets
   const Index chunk = 64 * std::max<Index>(table_rows, 1);
   const Index chunks = std::max<Index>(ceil_div(rows, chunk), 1);
   const Index groups = std::clamp<Index>(table_rows / 16, 1, 128);
-  const Tensor copies = zeros(device, {chunks * table_rows, width});
+  Tensor copies = zeros(device, {chunks * table_rows, width});
   device.for_rows(chunks * groups, width * std::min(rows, chunk) / groups,
                   AddRows{Rows<const float>(matrix), Rows<float>(copies), targets, rows, chunk,
                           groups, table_rows, width});

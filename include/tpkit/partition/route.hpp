@@ -185,7 +185,8 @@ class RouteCache {
     if (const auto found = routes_.find(key_); found != routes_.end()) return found->second;
     // Shapes that keep changing would otherwise leave a route each behind.
     constexpr Index most_numbers = Index{1} << 17;
-    if ((numbers_ += std::ssize(key_)) > most_numbers) {
+    numbers_ += std::ssize(key_);
+    if (numbers_ > most_numbers) {
       routes_.clear();
       numbers_ = std::ssize(key_);
     }

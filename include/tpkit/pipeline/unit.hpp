@@ -111,7 +111,8 @@ class Unit {
   /// A leaf with nothing to build; `function` is as for a `Module`.
   template <class Function>
   static Unit function(std::string name, Function function, const UnitOptions& options = {}) {
-    return leaf(std::move(name), [function] { return Module(function); }, options);
+    return leaf(
+        std::move(name), [function = std::move(function)] { return Module(function); }, options);
   }
 
   /// A unit that only calls its `children`. `forward` takes values, one by one or as `Values`, and
@@ -181,8 +182,8 @@ class Unit {
   explicit Unit(State state) : state_(std::make_shared<State>(std::move(state))) {}
 
   const Module& built() const {
-    if (!state_->module) return state_->module.emplace(state_->build());
-    return *state_->module;
+    std::optional<Module>& module = state_->module;
+    return module ? *module : module.emplace(state_->build());
   }
 
   std::shared_ptr<State> state_;

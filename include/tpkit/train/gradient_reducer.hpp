@@ -69,7 +69,8 @@ class GradientReducer {
       return add_to(*item.shard, take_gradient(item, mesh_.stage().rank()));
     if (std::ranges::find(bucket_, item.part, &Item::part) != bucket_.end()) return;
     bucket_.push_back(item);
-    if ((bytes_ += item.part->bytes) >= bucket_bytes_) launch(mesh_.stage());
+    bytes_ += item.part->bytes;
+    if (bytes_ >= bucket_bytes_) launch(mesh_.stage());
     if (!in_flight_.empty()) in_flight_.back().first.test();  // MPI moves only when asked.
   }
 

@@ -56,7 +56,7 @@ class Prefetcher {
 
   /// Lets go of all that was gathered, before the weights change.
   void release() {
-    drop_prefetch();
+    take_prefetch();
     values_.clear();
     current_.reset();
     if (!order_.empty()) last_order_ = std::exchange(order_, {});
@@ -80,16 +80,18 @@ class Prefetcher {
             "the gather of " + blocks_[block][0].parameter.name()};
   }
 
-  void drop_prefetch() {
-    if (ahead_) std::exchange(ahead_, {})->wait();
+  /// What was fetched ahead, or else nothing.
+  Tensors take_prefetch() {
+    std::optional<Pending<Comm>> ahead = std::exchange(ahead_, {});
+    return ahead ? ahead->wait() : Tensors{};
   }
 
   void switch_to(std::size_t block) {
     values_.clear();
     const std::size_t place = order_.size();
     const bool foreseen = place < last_order_.size() && last_order_[place] == block;
-    if (!foreseen) drop_prefetch();
-    values_ = ahead_ ? std::exchange(ahead_, {})->wait() : start(block).wait();
+    if (!foreseen) take_prefetch();
+    values_ = ahead_ ? take_prefetch() : start(block).wait();
     current_ = block;
     order_.push_back(block);
     if (foreseen && place + 1 < last_order_.size()) ahead_.emplace(start(last_order_[place + 1]));

@@ -120,7 +120,8 @@ class Shards {
           }
           moves.push_back({value, shard.owned, part.stored});
           targets.push_back(&part);
-          if ((bytes += part.bytes) >= bucket_bytes) flush();
+          bytes += part.bytes;
+          if (bytes >= bucket_bytes) flush();
         }
       }
       flush();

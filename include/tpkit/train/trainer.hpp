@@ -172,7 +172,7 @@ class Trainer {
     for (const auto& [name, view] : scales) {
       copy(device(), view, upload(device(), snapshot.tensor("fp8." + name, view.shape())));
     }
-    if (!scales.empty()) fp8_->refresh();
+    if (fp8_ && recipe) fp8_->refresh();
     steps_ = snapshot.header().steps;
     shards_.publish(options_.bucket_bytes);
   }
