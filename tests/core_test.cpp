@@ -71,7 +71,7 @@ TEST_SUITE("core") {
                       .select(0, 1)
                       .transpose(0, 1);
     CHECK(to_values<int>(part) == std::vector{13, 17, 21, 14, 18, 22});
-    CHECK_FALSE(part.contiguous());
+    CHECK_FALSE(part.is_contiguous());
     CHECK(part.unflatten(1, {3, 1}).flatten(1, 2).strides() == Strides{1, 4});
     CHECK_FAILS(InvalidArgument, "needs a copy", part.flatten(0, 1));
     CHECK_FAILS(InvalidArgument, "[2, 5) is outside dimension 1 of shape [2, 3]",

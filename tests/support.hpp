@@ -118,8 +118,8 @@ inline Tensor scattered(const Tensor& tensor, Random& random) {
 }
 
 inline bool same_bytes(const Tensor& a, const Tensor& b) {
-  const Tensor x = a.contiguous() ? a : host_clone(a, a.dtype());
-  const Tensor y = b.contiguous() ? b : host_clone(b, b.dtype());
+  const Tensor x = a.is_contiguous() ? a : host_clone(a, a.dtype());
+  const Tensor y = b.is_contiguous() ? b : host_clone(b, b.dtype());
   return x.shape() == y.shape() && x.dtype() == y.dtype() &&
          (x.empty() || std::memcmp(x.address(), y.address(), detail::to_size(x.bytes())) == 0);
 }

@@ -50,7 +50,7 @@ TEST_SUITE("released") {
     CHECK(
         (x.strides() == row_major_strides(x.shape()) && x.bytes() == 6 * size_of(dtype_of<float>)));
     CHECK(first(x.transpose(0, 1).slice(0, {1, 3}).select(1, 1)) == 4);
-    CHECK(x.flatten(0, 1).unflatten(0, {3, 2}).with_batch().reshape({6}).contiguous());
+    CHECK(x.flatten(0, 1).unflatten(0, {3, 2}).with_batch().reshape({6}).is_contiguous());
     CHECK(as_span<float>(borrow(std::span(values), {3, 2})).data() == x.data<float>());
     CHECK(cpu::borrow(cpu::as_eigen<float>(x)).shape() == Shape{2, 3});
     CHECK(Rows<const float>(x)[1][2] == 5);

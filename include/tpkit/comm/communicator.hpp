@@ -39,7 +39,7 @@ concept Request = std::movable<R> && requires(R request) {
 /// - `abort(reason)` makes the other ranks' waits fail, on every communicator split from this one.
 template <class C>
 concept Communicator =
-    std::copyable<C> && Device<typename C::Device> &&
+    std::copyable<C> &&
     requires(const C comm, std::span<const Message> messages, const std::string& reason) {
       { comm.rank() } -> std::same_as<int>;
       { comm.size() } -> std::same_as<int>;
@@ -47,7 +47,7 @@ concept Communicator =
       { comm.exchange(messages, messages) } -> Request;
       { comm.split(0, 0) } -> std::same_as<C>;
       comm.abort(reason);
-    };
+    } && Device<typename C::Device>;
 
 using Seconds = std::chrono::duration<double>;
 
@@ -101,7 +101,7 @@ inline void require_peer(int peer, int rank, int ranks) {
 inline void require_messages(std::span<const Message> messages, int rank, int ranks) {
   for (const Message& message : messages) {
     require_peer(message.peer, rank, ranks);
-    require(message.data.contiguous(), "a message must be contiguous, got shape ",
+    require(message.data.is_contiguous(), "a message must be contiguous, got shape ",
             message.data.shape(), " with strides ", message.data.strides());
   }
 }

@@ -73,7 +73,7 @@ class Shipment {
   Tensor packed(const Parcel& parcel, const Tensor& input) {
     if (parcel.overlaps.size() == 1) {
       Tensor in_place = cut(input, parcel.overlaps[0].in_sender, parcel.shape);
-      if (in_place.contiguous()) return in_place;
+      if (in_place.is_contiguous()) return in_place;
     }
     Tensor message = device_.empty(parcel.shape, input.dtype());
     for (const Overlap& overlap : parcel.overlaps) {
@@ -87,7 +87,7 @@ class Shipment {
     std::vector<Tensor> arrived(route.incoming.size());
     for (const Cell& cell : route.cells) {
       Transfer unpack{cut(result, cell.box.start, cell.box.size), {}};
-      if (lands_in_place(route, cell) && unpack.to.contiguous()) {
+      if (lands_in_place(route, cell) && unpack.to.is_contiguous()) {
         arrived[cell.sources[0].parcel] = unpack.to;
         continue;
       }

@@ -151,7 +151,7 @@ Tensor zeros(const D& device, const Shape& shape, DType dtype = DType::f32) {
 /// `tensor` itself if it is contiguous, else a copy that is.
 template <Device D>
 Tensor contiguous(const D& device, const Tensor& tensor) {
-  if (tensor.contiguous()) return tensor;
+  if (tensor.is_contiguous()) return tensor;
   Tensor result = device.empty(tensor.shape(), tensor.dtype());
   copy(device, result, tensor);
   return record(result, {tensor}, [](const Tensor& d) { return Tensors{d}; });

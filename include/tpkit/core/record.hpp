@@ -39,7 +39,7 @@ struct GradientSlot {
       : link(x.link()),
         shape(x.shape()),
         strides(x.strides()),
-        is_whole(link.node && x.count() == link.node->count && x.contiguous()) {}
+        is_whole(link.node && x.count() == link.node->count && x.is_contiguous()) {}
 
   bool wanted() const { return link.node && link.node->differentiable; }
   Tensor view() const {
@@ -76,7 +76,7 @@ struct Recording {
   /// total += term, where `total` is contiguous or absent. Memory that others see is not written.
   void accumulate(Tensor& total, const Tensor& term) const {
     if (!total) {
-      total = term.contiguous() ? term : summed(term.shape(), {term});
+      total = term.is_contiguous() ? term : summed(term.shape(), {term});
     } else if (total.owner().use_count() == 1) {
       sum(total, {total, term});
     } else {
@@ -127,7 +127,7 @@ inline std::shared_ptr<Recording> recording_of(std::span<const Tensor> tensors) 
 inline Tensor enter(const std::shared_ptr<Recording>& tape, const Tensor& x, bool differentiable) {
   if (!x) return x;
   differentiable = differentiable && is_compute_type(x.dtype());
-  require(!differentiable || x.contiguous(), "a value on a tape must be contiguous, got shape ",
+  require(!differentiable || x.is_contiguous(), "a value on a tape must be contiguous, got shape ",
           x.shape(), " with strides ", x.strides());
   return x.linked({std::make_shared<Node>(Node{tape, x.count(), differentiable}), 0});
 }

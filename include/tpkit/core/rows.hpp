@@ -21,8 +21,9 @@ const T* parameter_data(const D& device, const Tensor& parameter, const Shape& s
   if (!parameter) return nullptr;
   require_on(device, parameter, name);
   require_shape(parameter, shape, name);
-  require(parameter.dtype() == dtype_of<T> && parameter.contiguous(), name, " must be contiguous ",
-          dtype_of<T>, ", got ", parameter.dtype(), " with strides ", parameter.strides());
+  require(parameter.dtype() == dtype_of<T> && parameter.is_contiguous(), name,
+          " must be contiguous ", dtype_of<T>, ", got ", parameter.dtype(), " with strides ",
+          parameter.strides());
   return parameter.data<T>();
 }
 

@@ -27,7 +27,7 @@ template <class T>
 std::span<T> as_span(const Tensor& tensor) {
   detail::require(tensor.memory() == Memory::host,
                   "a span cannot view device memory; download the tensor first");
-  detail::require(tensor.contiguous(), "a span cannot view shape ", tensor.shape(),
+  detail::require(tensor.is_contiguous(), "a span cannot view shape ", tensor.shape(),
                   " with strides ", tensor.strides(), "; make it contiguous first");
   return {tensor.data<T>(), detail::to_size(tensor.count())};
 }

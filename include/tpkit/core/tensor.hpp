@@ -83,7 +83,7 @@ class Tensor {
   }
 
   /// Whether the elements lie in row-major order with no gaps.
-  bool contiguous() const {
+  bool is_contiguous() const {
     const std::optional<Index> step = merged_stride(0, dims());
     return step && (*step == 1 || count() <= 1);
   }
@@ -145,7 +145,7 @@ class Tensor {
   /// The elements of a contiguous tensor in another shape.
   Tensor reshape(const Shape& shape) const {
     detail::require(shape.count() == count(), "cannot reshape ", shape_, " to ", shape);
-    detail::require(contiguous(), "reshaping ", shape_, " with strides ", strides_,
+    detail::require(is_contiguous(), "reshaping ", shape_, " with strides ", strides_,
                     " needs a copy");
     return with_layout(shape, row_major_strides(shape));
   }

@@ -27,7 +27,7 @@ class Product {
     require(out.stride(1) == 1 || out.size(1) <= 1, "a product's output needs contiguous rows");
     if (bias) {
       require_shape(bias, {weight_.rows}, "a product's bias");
-      require(bias.contiguous(), "a product's bias must be contiguous");
+      require(bias.is_contiguous(), "a product's bias must be contiguous");
     }
   }
 

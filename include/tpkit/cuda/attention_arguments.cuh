@@ -127,7 +127,7 @@ inline void require_heads(const Tensor& tensor, const Shape& shape, DType dtype,
 inline void require_one_per_head(const Tensor& tensor, const Tensor& q, std::string_view name) {
   require_shape(tensor, q.shape().spliced(3, 1, {}), name);
   require_on_gpu(tensor, name);
-  require(tensor.dtype() == DType::f32 && tensor.contiguous(), name,
+  require(tensor.dtype() == DType::f32 && tensor.is_contiguous(), name,
           " must be contiguous f32, got ", tensor.dtype(), " with strides ", tensor.strides());
 }
 

@@ -76,7 +76,7 @@ class Device {
   Tensor download(const Tensor& tensor) const {
     detail::require_on_gpu(tensor, "the tensor to download");
     Tensor packed = tensor;
-    if (!tensor.contiguous()) {
+    if (!tensor.is_contiguous()) {
       packed = empty(tensor.shape(), tensor.dtype());
       const Transfer pack{packed, {tensor}};
       transfer({&pack, 1}, Reduction::sum);

@@ -60,7 +60,7 @@ class Product {
     if (bias) {
       require_on_gpu(bias, "the bias");
       require_shape(bias, {out.size(1)}, "the bias");
-      require(bias.contiguous(), "the bias must be contiguous");
+      require(bias.is_contiguous(), "the bias must be contiguous");
     }
   }
 

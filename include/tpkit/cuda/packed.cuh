@@ -247,7 +247,7 @@ inline void arrange_scales(const Tensor& out, ScaleLayout layout, const Nvfp4Vie
   require_on_gpu(from, "the NVFP4 matrix");
   require_on_gpu(out, "the arranged scales");
   require_shape(out, nvfp4_scale_shape(from.rows(), from.blocks(), layout), "the arranged scales");
-  require(out.contiguous(), "the arranged scales must be contiguous");
+  require(out.is_contiguous(), "the arranged scales must be contiguous");
   const ArrangeScales kernel{out.data<E4M3>(),  {layout, out.size(1)}, out.size(1),
                              Nvfp4Scales(from), from.rows(),           from.blocks()};
   for_rows(out.size(0), out.size(1), kernel, stream);

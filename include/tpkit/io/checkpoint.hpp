@@ -77,6 +77,14 @@ inline Path find_weights(const Path& folder) {
   fail_in(folder.native(), "it holds no .safetensors file");
 }
 
+/// What a checkpoint says about quantisation outside its config.json, parsed once.
+struct QuantizationNotes {
+  Config file;    ///< hf_quant_config.json
+  Config header;  ///< The safetensors header's settings for all layers,
+  Config layers;  ///< its format for each,
+  Config shapes;  ///< and the true shapes of padded ones.
+};
+
 }  // namespace detail
 
 /// A model's tensors and settings. Opening one maps its files and reads their headers; a layer that
@@ -98,16 +106,16 @@ class Checkpoint {
 
     if (const auto version = metadata_.find(detail::version_key); version == metadata_.end()) {
       config_ = read_beside(weights, "config.json");
-      quantization_file_ = read_beside(weights, "hf_quant_config.json");
+      quantization_.file = read_beside(weights, "hf_quant_config.json");
     } else if (version->second == detail::format_version) {
       // A converted file carries its own config; one that lies beside it may be another model's.
       config_ = json_metadata(detail::config_key);
     } else {
       fail("format version ", version->second, " is newer than this release of tpkit reads");
     }
-    header_ = {json_metadata("quantization_config"),
-               json_metadata("_quantization_metadata").section("layers"),
-               json_metadata(detail::shapes_key)};
+    quantization_.header = json_metadata("quantization_config");
+    quantization_.layers = json_metadata("_quantization_metadata").section("layers");
+    quantization_.shapes = json_metadata(detail::shapes_key);
   }
 
   /// Tensors that are already in host memory.
@@ -165,16 +173,8 @@ class Checkpoint {
     detail::fail_in(name_, parts...);
   }
 
-  /// What the safetensors header says about quantisation, parsed once.
-  struct Header {
-    Config quantization;
-    Config layers;
-    Config shapes;
-  };
-  const Header& header() const { return header_; }
-
-  /// The content of hf_quant_config.json, if there is one.
-  const Config& quantization_file() const { return quantization_file_; }
+  /// For `read_linear`.
+  const detail::QuantizationNotes& quantization() const { return quantization_; }
 
  private:
   void read_shards(const Path& index) {
@@ -220,8 +220,7 @@ class Checkpoint {
   TensorMap tensors_;
   Metadata metadata_;
   Config config_;
-  Config quantization_file_;
-  Header header_;
+  detail::QuantizationNotes quantization_;
   std::vector<Path> files_;
 };
 

@@ -26,7 +26,10 @@ class Config {
     return {detail::parse_json_object(text, file, detail::config_limits), file};
   }
 
-  static Config read(const Path& path, const detail::JsonLimits& limits = detail::config_limits) {
+  static Config read(const Path& path) { return read(path, detail::config_limits); }
+
+  /// For indices of shards, which may be larger.
+  static Config read(const Path& path, const detail::JsonLimits& limits) {
     const detail::MappedFile file(path);
     return {detail::parse_json_object(file.bytes, path.native(), limits, &file), path.native()};
   }

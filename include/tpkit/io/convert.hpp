@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "tpkit/core/progress.hpp"
 #include "tpkit/io/write_linear.hpp"
 #include "tpkit/quant/quantize.hpp"
 
@@ -33,7 +34,7 @@ struct ConvertOptions {
   /// The true shapes of weights, by tensor name, for files that pad them without saying so.
   std::map<std::string, Shape, std::less<>> shapes{};
   std::function<void(const ConvertedLayer&)> on_layer{};
-  std::function<void(Index done, Index total)> progress{};  ///< In tensors and layers.
+  Progress progress{};  ///< In tensors and layers.
 };
 
 /// Whether a layer's name marks it as one that quantising harms most and shrinks least: embeddings
@@ -107,7 +108,7 @@ class Converter {
     SafetensorsWriter writer(path, specs_, encoder_.metadata(checkpoint_.metadata(), config));
     Index done = 0;
     const auto step = [&] {
-      if (options_.progress) options_.progress(++done, std::ssize(layers_) + std::ssize(others_));
+      report(options_.progress, ++done, std::ssize(layers_) + std::ssize(others_));
     };
     for (const Layer& layer : layers_) {
       ConvertedLayer report = layer.report;

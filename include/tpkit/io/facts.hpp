@@ -15,7 +15,7 @@ namespace detail {
 
 /// Type, shape, and a checksum of the first, middle and last `sample` bytes.
 inline std::string summary_of(const Tensor& tensor, Index sample) {
-  const bool in_place = tensor.contiguous() && tensor.memory() == Memory::host;
+  const bool in_place = tensor.is_contiguous() && tensor.memory() == Memory::host;
   const Tensor dense = in_place ? tensor : host_clone(tensor, tensor.dtype());
   const std::string_view bytes(reinterpret_cast<const char*>(dense.address()),
                                to_size(dense.bytes()));
@@ -51,9 +51,9 @@ inline Facts facts_of(const Checkpoint& checkpoint) {
       facts[place + item.key()] = detail::to_text(item.value());
   };
   add("the config's ", checkpoint.config());
-  add("hf_quant_config.json's ", checkpoint.quantization_file());
-  add("the header's quantisation setting ", checkpoint.header().quantization);
-  add("the header's format of ", checkpoint.header().layers);
+  add("hf_quant_config.json's ", checkpoint.quantization().file);
+  add("the header's quantisation setting ", checkpoint.quantization().header);
+  add("the header's format of ", checkpoint.quantization().layers);
   const auto& [dialect, activations] = checkpoint.options();
   if (dialect) facts["the dialect to assume"] = detail::concat(*dialect);
   if (activations != ActivationPrecision::as_stored)

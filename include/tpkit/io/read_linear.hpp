@@ -86,7 +86,7 @@ class LinearReader {
       return Config::parse(std::string(text.begin(), text.end()), name("comfy_quant"));
     }
     // The header may name layers without the prefix that their tensors have.
-    const Config& layers = checkpoint_.header().layers;
+    const Config& layers = checkpoint_.quantization().layers;
     std::string_view key = layer_;
     for (const std::string_view prefix : {"model.", "diffusion_model."}) {
       if (!layers.has(key) && key.starts_with(prefix)) key.remove_prefix(prefix.size());
@@ -144,10 +144,10 @@ class LinearReader {
   /// ModelOpt's settings, from wherever it put them; empty if it did not write this checkpoint.
   Config modelopt_settings() const {
     for (const Config& config :
-         {checkpoint_.header().quantization, checkpoint_.config().section("quantization_config")}) {
+         {checkpoint_.quantization().header, checkpoint_.config().section("quantization_config")}) {
       if (config.text("quant_method") == "modelopt") return config;
     }
-    const Config& file = checkpoint_.quantization_file();
+    const Config& file = checkpoint_.quantization().file;
     return file.section("producer").text("name") == "modelopt" ? file.section("quantization")
                                                                : Config{};
   }
@@ -156,7 +156,7 @@ class LinearReader {
     const std::optional<Dialect> given = checkpoint_.options().dialect;
     const bool could_be_plain = scales.shape() == scale_shape(codes, ScaleLayout::row_major);
     const bool could_be_tiled = scales.shape() == scale_shape(codes, ScaleLayout::tiled);
-    const bool single_file = checkpoint_.header().quantization.text("quant_method") == "modelopt";
+    const bool single_file = checkpoint_.quantization().header.text("quant_method") == "modelopt";
     const auto contradiction = [&](std::string_view writer) {
       fail("--from-dialect says ", *given, ", but the checkpoint says that ", writer, " wrote it");
     };
@@ -208,7 +208,7 @@ class LinearReader {
 
   /// Writers pad to 16 and do not record it, so the true shape is known only from other tensors.
   Shape true_shape(const Nvfp4View& view, const Linear& linear) const {
-    const Config recorded = checkpoint_.header().shapes.section(layer_);
+    const Config recorded = checkpoint_.quantization().shapes.section(layer_);
     return {recorded.size("rows").value_or(linear.bias ? linear.bias.count() : view.rows()),
             recorded.size("columns").value_or(
                 linear.pre_quant_scale ? linear.pre_quant_scale.count() : view.columns)};

@@ -186,7 +186,7 @@ class SafetensorsWriter {
     detail::require_shape(tensor, entry.shape, name);
     detail::require(tensor.dtype() == entry.dtype, name, " is ", tensor.dtype(), ", expected ",
                     entry.dtype);
-    const bool in_place = tensor.contiguous() && tensor.memory() == Memory::host;
+    const bool in_place = tensor.is_contiguous() && tensor.memory() == Memory::host;
     const Tensor dense = in_place ? tensor : host_clone(tensor, tensor.dtype());
     file_.write(data_start_ + entry.bytes.start, dense.address(), entry.bytes.size());
     unwritten_.erase(found);

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "tpkit/core/progress.hpp"
 #include "tpkit/models/h3_input_layers.hpp"
 #include "tpkit/models/stages.hpp"
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "tpkit/core/progress.hpp"
 #include "tpkit/layers/block.hpp"
 #include "tpkit/layers/vocabulary.hpp"
 #include "tpkit/models/llama_inputs.hpp"

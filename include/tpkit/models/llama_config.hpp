@@ -115,8 +115,8 @@ inline std::vector<float> llama_frequencies(const Config& config, Index head_dim
 }
 
 inline bool are_copies(const Tensor& a, const Tensor& b) {
-  return !a.empty() && a.shape() == b.shape() && a.dtype() == b.dtype() && a.contiguous() &&
-         b.contiguous() && std::memcmp(a.address(), b.address(), to_size(a.bytes())) == 0;
+  return !a.empty() && a.shape() == b.shape() && a.dtype() == b.dtype() && a.is_contiguous() &&
+         b.is_contiguous() && std::memcmp(a.address(), b.address(), to_size(a.bytes())) == 0;
 }
 
 inline void refuse_other_llamas(const Config& config) {

@@ -16,9 +16,6 @@ namespace tpkit {
 /// The name and shape of each tensor of a model, as an unquantised checkpoint holds them.
 using Schema = std::map<std::string, Shape, std::less<>>;
 
-/// Called with how many of how many steps are done.
-using Progress = std::function<void(Index done, Index total)>;
-
 /// f32 weights that keep activations near unit size, the same for one seed on every rank.
 inline TensorMap random_weights(const Schema& schema, std::uint64_t seed) {
   Random random(seed);
@@ -94,10 +91,6 @@ inline void require_layers(const Checkpoint& checkpoint, std::string_view key, I
     checkpoint.config().refuse(
         key, concat("the checkpoint has only ", checkpoint.tensors().size(), " tensors"));
   }
-}
-
-inline void report(const Progress& progress, Index done, Index total) {
-  if (progress) progress(done, total);
 }
 
 /// The values of an input that holds indices, after checking each against `valid`.

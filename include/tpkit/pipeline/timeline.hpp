@@ -32,8 +32,10 @@ class Timeline {
   };
 
   /// Throws InvalidArgument if the schedule would deadlock, or misses or repeats an action.
-  explicit Timeline(const Schedule& schedule,
-                    detail::Transfers transfers = detail::Transfers::listed)
+  explicit Timeline(const Schedule& schedule) : Timeline(schedule, detail::Transfers::listed) {}
+
+  /// For `with_transfers`.
+  Timeline(const Schedule& schedule, detail::Transfers transfers)
       : schedule_(schedule),
         implied_(transfers == detail::Transfers::implied),
         lanes_(schedule.actions.size()) {

@@ -97,7 +97,7 @@ inline void require_valid(const Nvfp4View& view) {
   require_shape(view.scales, nvfp4_scale_shape(view.rows(), view.blocks(), view.scale_layout),
                 "the NVFP4 scales");
   const bool dense = view.scale_layout == ScaleLayout::tiled
-                         ? view.scales.contiguous()
+                         ? view.scales.is_contiguous()
                          : view.scales.stride(1) == 1 || view.blocks() <= 1;
   require(dense && (view.codes.stride(1) == 1 || view.codes.empty()),
           "NVFP4 codes and scales need contiguous rows, and tiled scales must be contiguous");
@@ -110,7 +110,7 @@ inline void copy_scales(const Tensor& to, ScaleLayout to_layout, const Tensor& f
   require(to.memory() == Memory::host && from.memory() == Memory::host,
           "NVFP4 scales are rearranged in host memory; download them first");
   require_shape(to, nvfp4_scale_shape(total_length(rows), blocks.size(), to_layout), "the scales");
-  require(to.contiguous() && size_of(to.dtype()) == 1 && size_of(from.dtype()) == 1,
+  require(to.is_contiguous() && size_of(to.dtype()) == 1 && size_of(from.dtype()) == 1,
           "scales are single bytes, and are written to contiguous memory");
   if (to.empty()) return;
   std::memset(to.address(), 0, to_size(to.bytes()));
@@ -137,8 +137,8 @@ inline Tensor gather_scales(const Tensor& from, ScaleLayout from_layout,
 
 }  // namespace detail
 
-/// Writes row-major host `scales` [rows, blocks] into `tiled`, whose padding becomes zero.
-inline void tile_scales(const Tensor& scales, const Tensor& tiled) {
+/// Fills `tiled` from row-major host `scales` [rows, blocks], and its padding with zeros.
+inline void tile_scales(const Tensor& tiled, const Tensor& scales) {
   detail::require_dims(scales, 2, "the scales", "[rows, blocks]");
   const Tensor dense = scales.stride(1) == 1 ? scales : host_clone(scales, scales.dtype());
   detail::copy_scales(tiled, ScaleLayout::tiled, dense, ScaleLayout::row_major,
@@ -149,7 +149,7 @@ inline void tile_scales(const Tensor& scales, const Tensor& tiled) {
 inline Tensor tile_scales(const Tensor& scales) {
   Tensor tiled = host_tensor(nvfp4_scale_shape(scales.size(0), scales.size(-1), ScaleLayout::tiled),
                              scales.dtype());
-  tile_scales(scales, tiled);
+  tile_scales(tiled, scales);
   return tiled;
 }
 
