@@ -14,8 +14,8 @@
 namespace tpkit::cpu {
 
 /// Who multiplies matrices of many rows. `library` is OpenBLAS if the build found it, else Eigen.
-/// `automatic` gives large f32 products to OpenBLAS and the others to the built-in kernels; on a
-/// processor for which there are none, the library takes all.
+/// `automatic` takes the built-in kernels, except that under AVX2 large f32 products go to
+/// OpenBLAS; on a processor for which there are none, the library takes all.
 enum class Products : std::uint8_t { automatic, built_in, library };
 
 struct Options {
@@ -93,7 +93,7 @@ class Device {
     if (options_.products != Products::automatic)
       return product.run(options_.products == Products::library);
     product.run(options_.isa == Isa::portable ||
-                (product.suits_library() && detail::library_is_tuned_for(options_.isa)));
+                (product.suits_library() && detail::library_is_faster(options_.isa)));
   }
 
   void attention(const AttentionProblem& problem) const {
@@ -122,7 +122,7 @@ class Device {
     if (q.empty()) return;
     const int team = workers_.threads_for(q.count() * detail::ceil_div(problem.k.size(1), 16));
     const Index block =
-        detail::round_up(detail::ceil_div(most_columns / 2, problem.heads_per_kv), kernels_->panel);
+        detail::round_up(detail::ceil_div(most_columns / 4, problem.heads_per_kv), kernels_->panel);
     // One thread takes all that is added to a KV head, so the order of the sums is fixed.
     detail::Workers::run(q.size(0) * problem.k.size(2), team, [&](Index group) {
       for (Index first = 0; first < q.size(1); first += block) {
@@ -137,7 +137,7 @@ class Device {
   using Span = detail::Profile::Span;
 
   /// As many queries times heads as keep a task's state in the L2 cache.
-  static constexpr Index most_columns = 512;
+  static constexpr Index most_columns = 1024;
 
   Span computing(std::string_view name) const {
     return {profile_.get(), detail::Activity::compute, name};

@@ -26,11 +26,11 @@ struct FloatRows {
 
 #ifdef TPKIT_HAS_OPENBLAS
 
-/// Whether OpenBLAS chose kernels as wide as `isa`. A release older than the processor may not.
-inline bool library_is_tuned_for(Isa isa) {
+/// Whether OpenBLAS beats the built-in kernels for `isa`. It does by a few percent under AVX2,
+/// unless it is older than the processor and so chose narrower ones.
+inline bool library_is_faster(Isa isa) {
   const std::string_view core = openblas_get_corename();
-  if (core == "SkylakeX" || core == "Cooperlake" || core == "SapphireRapids") return true;
-  return isa == Isa::portable || (isa == Isa::avx2 && (core == "Haswell" || core == "Zen"));
+  return isa == Isa::avx2 && (core == "Haswell" || core == "Zen");
 }
 
 /// out [x.rows, weight.rows], contiguous, = x weight^T, on the calling thread alone.
@@ -52,7 +52,7 @@ inline void library_product(float* out, FloatRows x, FloatRows weight, Index dep
 #else
 
 /// Eigen is compiled for the command line's instruction set, which may be the oldest.
-inline bool library_is_tuned_for(Isa isa) { return isa == Isa::portable; }
+inline bool library_is_faster(Isa /*isa*/) { return false; }
 
 /// out [x.rows, weight.rows], contiguous, = x weight^T, on the calling thread alone.
 template <class Float>  // A template, so that only its users pay to compile Eigen's product.

@@ -52,7 +52,7 @@ class Product {
   /// Up to here, decoding the weights again for each row costs less than idle vector lanes.
   static constexpr Index few_rows = 4;
   static constexpr Index token_block = 512;
-  static constexpr Index output_block = 480;
+  static constexpr Index output_block = 1920;
 
   /// Calls `task(outputs)` on blocks of at most `most` outputs, the same number for each thread.
   void for_output_blocks(Index most, const std::function<void(Range)>& task) const {
@@ -117,7 +117,7 @@ class Product {
     const FloatRows x = as_floats(x_, tokens, decoded_x);
     constexpr Index panel_floats = Index{1} << 19;
     const Index most = weight_.format == Format::f32
-                           ? 4 * output_block
+                           ? output_block
                            : std::max<Index>(panel_floats / x_.columns, 48);
     for_output_blocks(most, [&](Range outputs) {
       Tensor decoded_weight;

@@ -7,6 +7,7 @@
 
 #include "tpkit/core/device.hpp"
 #include "tpkit/core/host.hpp"
+#include "tpkit/cpu/prefetch.hpp"
 #include "tpkit/cpu/simd/attributes.hpp"
 #include "tpkit/cpu/workers.hpp"
 
@@ -35,6 +36,7 @@ class Mover {
         for (std::size_t i = 0; i < spans.size(); ++i)
           spans[i] = locate(i == 0 ? to_ : from_[i - 1], run, first);
         for (const Index stop = index + together; index < stop; ++index) {
+          if (index + runs_ahead < stop) prefetch_ahead(spans);
           move(spans[0], std::span(spans).subspan(1), std::min(piece, runs_.length() - first));
           for (Span& span : spans) span.data += index + 1 < stop ? span.gap : 0;
         }
@@ -45,6 +47,7 @@ class Mover {
  private:
   static constexpr Index sum_piece = 2048;
   static constexpr Index copy_piece = Index{1} << 18;
+  static constexpr Index runs_ahead = 4;
 
   static const std::vector<Tensor>& checked(const Transfer& transfer) {
     for (const Tensor& source : transfer.from) {
@@ -64,6 +67,14 @@ class Mover {
   Span locate(const Tensor& tensor, Index run, Index first) const {
     const Index step = runs_.step(tensor);
     return {runs_.start(tensor, run) + first * step, step, runs_.gap(tensor)};
+  }
+
+  /// The hardware's prefetcher does not follow short runs with gaps between them.
+  TPKIT_PREFETCHES void prefetch_ahead(std::span<const Span> spans) const {
+    for (const Span& span : spans) {
+      const Index bytes = runs_.length() * span.step;
+      if (bytes <= 2048 && bytes < span.gap) prefetch(span.data + runs_ahead * span.gap, bytes);
+    }
   }
 
   void move(Span to, std::span<const Span> from, Index count) const {

@@ -15,6 +15,10 @@
 #define TPKIT_END_TARGET TPKIT_PRAGMA(GCC pop_options)
 #endif
 
+// For a function that only prefetches. Unless it is inlined, g++ sees no effect and drops its
+// calls.
+#define TPKIT_PREFETCHES [[gnu::always_inline]] inline
+
 // For a function whose plain loops must become vector code, which g++ does only at -O3.
 #if defined(__clang__) || !defined(__OPTIMIZE__) || defined(__SANITIZE_ADDRESS__)
 #define TPKIT_VECTORIZED [[gnu::flatten]]

@@ -9,6 +9,7 @@
 
 #include "tpkit/core/device.hpp"
 #include "tpkit/cpu/operand.hpp"
+#include "tpkit/cpu/prefetch.hpp"
 #include "tpkit/cpu/simd/attributes.hpp"
 
 // The vector kernels are written once, in the .inl files here. Each instruction set's header

@@ -75,13 +75,10 @@ inline void pack_panel(const Operand& x, Range tokens, Index index, float* packe
 }
 
 /// Asks for the weights that the next tile will decode, a part of them per call.
-inline void prefetch_rows(const Operand& weight, Range rows, Index first, Index depth) {
+TPKIT_PREFETCHES void prefetch_rows(const Operand& weight, Range rows, Index first, Index depth) {
   if (weight.transposed) return;
   for (Index row = rows.start; row < std::min(rows.stop, weight.rows); ++row) {
-    const std::byte* start = weight.row(row) + bytes_for(weight.format, first);
-    for (Index byte = 0; byte < bytes_for(weight.format, depth); byte += 64) {
-      __builtin_prefetch(start + byte, 0, 2);
-    }
+    prefetch(weight.row(row) + bytes_for(weight.format, first), bytes_for(weight.format, depth));
   }
 }
 
@@ -102,6 +99,7 @@ inline void multiply_block(const float* packed, Index tokens, const Operand& wei
       prefetch_rows(weight, ahead.shifted(row + tile_rows), first, depth);
       float* c = sums + p * panel_step + (row - outputs.start) * panel;
       const float* b = packed + p * round_up(depth, lanes) * panel;
+      prefetch(c, tile_rows * panel * size_of(DType::f32));
       if (tokens - p * panel > lanes) {
         multiply_tile<tile_rows, 2>(c, tile, depth_block, 1, b, depth, true);
       } else {
