@@ -1,5 +1,9 @@
 cmake_minimum_required(VERSION 3.22)
-project(tpkit VERSION 0.1.0 LANGUAGES CXX
+
+file(READ include/tpkit/core/version.hpp tpkit_version)
+string(REGEX MATCHALL "[0-9]+" tpkit_version "${tpkit_version}")
+list(JOIN tpkit_version . tpkit_version)
+project(tpkit VERSION ${tpkit_version} LANGUAGES CXX
         DESCRIPTION "Transformers of any shape on any number of ranks")
 
 option(TPKIT_BUILD_EXAMPLES "Build the tpkit command and the examples" ${PROJECT_IS_TOP_LEVEL})

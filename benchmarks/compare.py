@@ -1,14 +1,14 @@
 """Runs tpkit and its peers in turn, and prints tables of ratios. `./dev bench` calls this.
 
-Usage: compare.py [speed] [overlap] [training] [decoding] [--chart FILE.svg]
+Usage: compare.py [speed] [overlap] [training] [decoding] [--rounds N] [--chart FILE.svg]
 
 Without a part named it runs `speed`. `overlap` needs root, for a network namespace of its own.
 `decoding` downloads a model, and includes llama.cpp if llama-bench is on the PATH.
 """
 
 import argparse
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from programs import duration, mpirun, print_heading, print_row, torch_seconds, tpkit_seconds
@@ -18,55 +18,82 @@ LINEAR_FLOP = 2 * 1024 * 5376 * 7168
 Ratios = list[tuple[str, float]]
 
 
-@functools.cache
-def ours(case: str, ranks: int, threads: int = 1) -> float:
-    return tpkit_seconds(case, mpirun(ranks) if ranks > 1 else [], threads)
+@dataclass(frozen=True)
+class Run:
+    """A case of tpkit_bench, or PyTorch's counterpart of one."""
+
+    case: str
+    ranks: int
+    threads: int = 1
+    link: float | None = None
+    in_torch: bool = False
+
+    def seconds(self) -> float:
+        if self.in_torch:
+            return torch_seconds(self.case, self.ranks)
+        if self.link:
+            return tpkit_seconds(self.case, slow_link(self.link))
+        return tpkit_seconds(self.case, mpirun(self.ranks) if self.ranks > 1 else [], self.threads)
 
 
-def speed() -> Ratios:
-    print_heading("Case", "Ranks", "tpkit", "Peer", "Its time", "Ratio", "Target")
-    to_torch: Ratios = []
+@dataclass(frozen=True)
+class Contest:
+    ours: Run
+    peer: str
+    theirs: Run
+    target: float
+    work: float = 1  # Ours over theirs.
 
-    def row(case: str, ranks: int, peer: str, seconds: float, target: float | None) -> float:
-        ratio = seconds / ours(case, ranks)
-        verdict = "" if target is None else f"{target:.2g}{'' if ratio >= target else ', short'}"
-        times = duration(ours(case, ranks)), peer, duration(seconds)
-        print_row(f"`{case}`", ranks, *times, f"{ratio:.2f}", verdict)
-        return ratio
 
-    def beside_torch(case: str, ranks: int, target: float | None) -> None:
-        ours(case, ranks)
-        to_torch.append((case, row(case, ranks, "PyTorch", torch_seconds(case, ranks), target)))
+def best_of(rounds: int, runs: list[Run]) -> dict[Run, float]:
+    """Takes the runs in turn. Other load on a machine only ever adds time, so the least counts."""
+    times: dict[Run, list[float]] = {run: [] for run in runs}
+    for _ in range(rounds):
+        for run, seconds in times.items():
+            seconds.append(run.seconds())
+    return {run: min(seconds) for run, seconds in times.items()}
+
+
+def contests() -> Iterator[Contest]:
+    def beside_torch(case: str, ranks: int, target: float) -> Contest:
+        return Contest(Run(case, ranks), "PyTorch", Run(case, ranks, in_torch=True), target)
+
+    def beside(case: str, ranks: int, peer: str, other: str, target: float) -> Contest:
+        return Contest(Run(case, ranks), peer, Run(other, ranks), target)
 
     for case in ("h3_block/tp/f32/1024", "h3_block/sp/f32/1024"):
-        beside_torch(case, 2, 1.2)
-        at_peak = ours("peer/openblas/1024", 2) * BLOCK_FLOP / (2 * LINEAR_FLOP)
-        row(case, 2, "OpenBLAS's rate", at_peak, 0.9)
+        yield beside_torch(case, 2, 1.2)
+        at_peak = beside(case, 2, "OpenBLAS's rate", "peer/openblas/1024", 0.9)
+        yield replace(at_peak, work=BLOCK_FLOP / (2 * LINEAR_FLOP))
     for kind in ("bf16", "nvfp4"):
-        row(f"h3_block/tp/{kind}/1024", 2, "tpkit in f32", ours("h3_block/tp/f32/1024", 2), 0.9)
+        yield beside(f"h3_block/tp/{kind}/1024", 2, "tpkit in f32", "h3_block/tp/f32/1024", 0.9)
     for dim in range(3):
         case = f"reduce_scatter/4x1024x512/dim{dim}"
-        beside_torch(case, 2, 4)
-        row(case, 2, "MPI", ours("peer/mpi/4x1024x512", 2), 3)
-    row("reduce_scatter/8x16x32/dim1", 2, "MPI", ours("peer/mpi/8x16x32", 2), 0.4)
-    beside_torch("seq_to_heads/1024", 2, 3)
-    beside_torch("attention/4096x8", 1, 1.1)
-    beside_torch("linear/nvfp4/1", 1, 2.5)
-    row("linear/nvfp4/1024", 1, "OpenBLAS in f32", ours("peer/openblas/1024", 1), 0.9)
-    beside_torch("pipeline_1f1b/traced", 2, 3)
-    row("pipeline_1f1b/atomic", 2, "tpkit, traced", ours("pipeline_1f1b/traced", 2), 1 / 1.2)
+        yield beside_torch(case, 2, 4)
+        yield beside(case, 2, "MPI", "peer/mpi/4x1024x512", 3)
+    yield beside("reduce_scatter/8x16x32/dim1", 2, "MPI", "peer/mpi/8x16x32", 0.4)
+    yield beside_torch("seq_to_heads/1024", 2, 3)
+    yield beside_torch("attention/4096x8", 1, 1.1)
+    yield beside_torch("linear/nvfp4/1", 1, 2.5)
+    yield beside("linear/nvfp4/1024", 1, "OpenBLAS in f32", "peer/openblas/1024", 0.9)
+    yield beside_torch("pipeline_1f1b/traced", 2, 3)
+    yield beside("pipeline_1f1b/atomic", 2, "tpkit, traced", "pipeline_1f1b/traced", 1 / 1.2)
     case = "long/overlapped/tp"
-    one, two = ours(case, 1), ours(case, 1, threads=2)
-    verdict = "1.7" if one / two >= 1.7 else "1.7, short"
-    print_row(
-        f"`{case}`, 2 threads",
-        1,
-        duration(two),
-        "1 thread",
-        duration(one),
-        f"{one / two:.2f}",
-        verdict,
-    )
+    yield Contest(Run(case, 1, threads=2), "tpkit on one thread, not two", Run(case, 1), 1.7)
+
+
+def speed(rounds: int) -> Ratios:
+    best = best_of(rounds, [run for c in contests() for run in (c.ours, c.theirs)])
+    print_heading("Case", "Ranks", "tpkit", "Peer", "Its time", "Ratio", "Target")
+    to_torch: Ratios = []
+    for contest in contests():
+        ours, theirs = best[contest.ours], best[contest.theirs] * contest.work
+        case, ratio = contest.ours.case, theirs / ours
+        verdict = f"{contest.target:.2g}{'' if ratio >= contest.target else ', short'}"
+        times = duration(ours), contest.peer, duration(theirs)
+        print_row(f"`{case}`", contest.ours.ranks, *times, f"{ratio:.2f}", verdict)
+        if contest.theirs.in_torch:
+            to_torch.append((case, ratio))
     return to_torch
 
 
@@ -84,7 +111,7 @@ def slow_link(bits_per_second: float) -> list[str]:
     return ["unshare", "-n", "sh", "-c", script, "sh", *mpirun(2, *options)]
 
 
-def overlap() -> None:
+def overlap(rounds: int) -> None:
     print_heading(
         "Case", "Shared memory, blocking", "Overlapped", "Link", "Blocking", "Overlapped", "Hidden"
     )
@@ -97,10 +124,10 @@ def overlap() -> None:
             else (f"blocking/{axis}/f32/1024", f"h3_block/{axis}/f32/1024")
         )
         floats_per_token = {"tp": 4 * 5376, "sp": 2 * 7168, "ring": 2 * 7168}[axis] / narrowing
-        fast = [ours(case, 2) for case in cases]
+        fast = list(best_of(rounds, [Run(case, 2) for case in cases]).values())
         # The link takes half as long as the work, and so a third of the whole.
         rate = 32 * tokens * floats_per_token / (fast[0] / 2)
-        slow = [tpkit_seconds(case, slow_link(rate)) for case in cases]
+        slow = list(best_of(rounds, [Run(case, 2, link=rate) for case in cases]).values())
         hidden = 1 - (slow[1] - fast[1]) / (slow[0] - fast[0])
         link = f"{rate / 1e6:.0f} Mbit/s"
         print_row(
@@ -127,13 +154,14 @@ def main() -> None:
     import llamas
 
     parts: dict[str, Callable[[], Ratios | None]] = {
-        "speed": speed,
-        "overlap": overlap,
+        "speed": lambda: speed(arguments.rounds),
+        "overlap": lambda: overlap(arguments.rounds),
         "training": llamas.training,
         "decoding": llamas.decoding,
     }
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART")
+    parser.add_argument("--rounds", type=int, default=1, help="how often to time speed and overlap")
     parser.add_argument("--chart", type=Path, help="where to draw the ratios to PyTorch")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):

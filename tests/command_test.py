@@ -158,6 +158,15 @@ class CommandTest(ProgramTest):
         model = self.altered("llama_biased", num_hidden_layers=1)
         self.assertIn("does not use model.layers.1.", self.succeeds("run", model).stderr)
 
+    def test_generating_after_padding_gets_a_warning(self):
+        for mask, warned in (([1, 1, 0], True), ([0, 1, 1], False)):
+            ids = write_ids(self.folder / "ids", input_ids=[1, 2, 3], attention_mask=mask)
+            result = self.succeeds("run", FIXTURES / "llama_tied", "--input", ids, "--generate", 1)
+            self.assertEqual("pad on the left" in result.stderr, warned)
+
+    def test_the_version_is_printed(self):
+        self.assertRegex(self.succeeds("--version").stdout, r"^tpkit \d+\.\d+\.\d+\n$")
+
     def test_bad_input_gets_one_message(self):
         llama = FIXTURES / "llama_tied"
         inputs = write_ids(self.folder / "in", input_ids=[1, 53])
@@ -173,6 +182,13 @@ class CommandTest(ProgramTest):
         self.fails(outside, "run", llama, "--input", inputs, "--ranks", 3)
         self.fails("would overwrite an input", "run", llama, "--input", inputs, "--output", inputs)
         self.fails("cannot create it", "run", "--output", self.folder / "absent/out")
+        self.fails("only for train", "run", "--mesh", "dp=2")
+        self.fails("the argument after run is empty", "run", "", "--check")
+        self.fails("the argument after --output is empty", "run", "--output", "")
+        copy = shutil.copytree(llama, self.folder / "copy")
+        self.fails(
+            "would hide the sharded", "convert", copy, copy / "model.safetensors", "--to", "f32"
+        )
 
     @unittest.skipIf(os.environ.get("TPKIT_SANITIZED"), "sanitizers cost time and memory")
     def test_what_is_past_a_limit_is_refused_at_little_cost(self):

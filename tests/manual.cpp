@@ -22,6 +22,14 @@ void layers(const World& world, const tpkit::Tensor& x) {
       all_tokens(mesh, mlp.forward(own_tokens(mesh, x, tokens), tokens), tokens);
 }
 
+void generating(const World& world) {
+  const tpkit::Llama model(tpkit::Mesh(world, tpkit::MeshShape::parse("tp=4")),
+                           tpkit::Checkpoint("path/to/llama"));
+  const tpkit::Tensor prompt = tpkit::from_values<tpkit::Index>({504, 3575, 282}, {1, 3});
+  const tpkit::Tensor next = model.generate({.input_ids = prompt}, 32);
+  for (const tpkit::Index id : tpkit::to_values<tpkit::Index>(next)) std::cout << id << ' ';
+}
+
 void profile(const World& world, const Llama& model, const tpkit::LlamaInputs& inputs) {
   tpkit::start_profile(world);
   model.forward(inputs);
@@ -34,14 +42,17 @@ void same_facts(const World& world, const tpkit::Checkpoint& checkpoint, int see
   tpkit::require_same(world, facts);
 }
 
-void training(const World& world, const tpkit::Tensor& ids, const tpkit::Tensor& labels) {
+void training(const World& world) {
   const tpkit::Mesh mesh(world, tpkit::MeshShape::parse("fsdp=2,tp=2"));
   const tpkit::Checkpoint weights("path/to/llama");
   const tpkit::Llama model(mesh, weights, {.dtype = tpkit::DType::bf16});
-  tpkit::Trainer trainer(mesh, model.parameters(), weights, {.max_gradient_norm = 1});
+  tpkit::Trainer trainer(mesh, model.parameters(), weights,
+                         {.adamw = {.learning_rate = 1e-4}, .max_gradient_norm = 1});
+  if (std::filesystem::exists("run")) trainer.resume(tpkit::Snapshot("run"));
 
+  const tpkit::TensorMap batch = tpkit::read_safetensors("batch.safetensors").tensors;
   while (trainer.steps() < 100) {
-    const float loss = model.backward({.input_ids = ids}, labels);
+    const float loss = model.backward({.input_ids = batch.at("input_ids")}, batch.at("labels"));
     trainer.step();
     if (world.rank() == 0) std::cout << loss << '\n';
   }

@@ -129,6 +129,18 @@ class TrainTest(command_test.ProgramTest):
         self.fails(
             "would overwrite an input", "train", copy, *TRAIN[2:], "--steps", 1, "--save", copy
         )
+        fails("would hide the sharded model", "--save", copy)
+        fails("the argument after --resume is empty", "--resume", "")
+
+    def test_likely_slips_get_a_warning(self):
+        saved = self.folder / "new"
+        saving = (*TRAIN, "--steps", 1, "--save", saved, "--output", saved / "losses")
+        self.assertEqual(self.succeeds(*saving).stderr, "")
+        self.assertEqual(self.succeeds(*saving, "--resume", saved).stderr, "")
+        self.assertIn("will be replaced", self.succeeds(*saving).stderr)
+        ids = write_ids(self.folder / "ids", input_ids=[1, 2], labels=[1, -100])
+        result = self.succeeds("train", MODEL, "--input", ids, "--steps", 1)
+        self.assertIn("no label counts", result.stderr)
 
     def test_a_run_that_diverges_keeps_the_last_snapshot(self):
         self.succeeds(*TRAIN, "--steps", 1, "--save", self.folder)

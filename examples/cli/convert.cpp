@@ -1,6 +1,7 @@
 #include <iostream>
 
 #include "commands.hpp"
+#include "outputs.hpp"
 #include "terminal.hpp"
 
 namespace cli {
@@ -41,6 +42,7 @@ void complete_folder(const Path& output, const Config& config) {
 void convert(const ConvertCommand& command) {
   const Stopwatch watch;
   const Checkpoint checkpoint(command.input, command.reading);
+  refuse_to_hide_shards(command.output);
   ProgressLine progress("convert", true);
   Index quantized = 0;
   ConvertOptions options = command.converting;

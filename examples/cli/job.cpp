@@ -2,8 +2,10 @@
 #include <iostream>
 
 #include "tpkit/io/facts.hpp"
+#include "tpkit/train/snapshot.hpp"
 
 #include "job.hpp"
+#include "outputs.hpp"
 #include "terminal.hpp"
 
 namespace cli {
@@ -116,6 +118,20 @@ H3Job prepare_h3(const RunOptions& options, const Checkpoint& checkpoint, std::o
   return {config, inputs};
 }
 
+/// Inputs that are valid, but hardly what was meant.
+void warn_of_slips(const RunOptions& options, const LlamaInputs& inputs, const Tensor& labels,
+                   std::ostream& warnings) {
+  const Index tokens = inputs.input_ids.size(1);
+  if (options.generate && inputs.attention_mask &&
+      std::ranges::count(to_values<Index>(inputs.attention_mask.select(1, tokens - 1)), 0) > 0) {
+    warnings << "warning: a row ends in padding, and is continued from there; pad on the left\n";
+  }
+  if (labels && std::ranges::all_of(to_values<Index>(labels.slice(1, {1, tokens})),
+                                    [](Index label) { return label < 0; })) {
+    warnings << "warning: no label counts, so there is nothing to learn\n";
+  }
+}
+
 LlamaJob prepare_llama(const RunOptions& options, const Checkpoint& checkpoint, std::ostream& out,
                        std::ostream& warnings) {
   if (options.qkv_order)
@@ -135,6 +151,7 @@ LlamaJob prepare_llama(const RunOptions& options, const Checkpoint& checkpoint, 
   const Tensor labels = options.train ? file.needed("labels") : Tensor{};
   file.check([&] { labels ? inputs.checked_shape(config, labels) : inputs.checked_shape(config); });
   file.warn_of_the_rest(warnings);
+  warn_of_slips(options, inputs, labels, warnings);
   return {config, inputs, labels};
 }
 
@@ -156,7 +173,8 @@ Plan make_plan(const RunOptions& options, std::optional<int> processes, Index he
     };
     if (among({"tp", "sp", "ring", "pp"}) || (options.train && among({"dp", "fsdp"}))) continue;
     throw InvalidArgument(text("the mesh has an axis ", escaped(axis.name), "; the axes are ",
-                               options.train ? "dp, fsdp, " : "", "tp, sp, ring and pp"));
+                               options.train ? "dp, fsdp, " : "", "tp, sp, ring and pp",
+                               among({"dp", "fsdp"}) ? ", and that one is only for train" : ""));
   }
   if (ranks && ranks != mesh.ranks())
     throw InvalidArgument(
@@ -195,11 +213,34 @@ Facts facts_to_agree_on(const RunOptions& options, const Checkpoint& checkpoint)
   return facts;
 }
 
+/// Comes before the other outputs are tried, since they may lie in this folder.
+void prepare_save(const TrainOptions& train, const std::string& model, std::ostream& warnings) {
+  const Path folder = train.save;
+  if (same_place(folder / "", Path(model) / "")) {
+    throw FileError(
+        text(escaped(folder), ": --save would overwrite an input; choose another ",
+             "folder, or to go on in this one name the original MODEL and --resume it"));
+  }
+  refuse_to_hide_shards(folder / "model.safetensors");
+  create_folder(folder);
+  const Path snapshot = folder / Snapshot::file_name;
+  if (std::filesystem::exists(snapshot) &&
+      (train.resume.empty() || !same_place(snapshot, Path(train.resume) / Snapshot::file_name))) {
+    warnings << "warning: " << escaped(snapshot)
+             << " will be replaced; to go on from it, stop now and pass --resume\n";
+  }
+}
+
 }  // namespace
 
 Job prepare(const RunOptions& options, std::optional<int> processes, bool talkative) {
   const Checkpoint checkpoint =
       options.model.empty() ? built_in_model() : Checkpoint(options.model, options.reading);
+  // Held back until all is known to be well, so that an error stands alone.
+  std::ostringstream out;
+  std::ostringstream warnings;
+  if (talkative && options.train && !options.train->save.empty())
+    prepare_save(*options.train, options.model, warnings);
   for (const std::string& path : {options.output, options.trace}) {
     if (path.empty() || !talkative) continue;
     refuse_to_overwrite(path, checkpoint.files());
@@ -209,9 +250,6 @@ Job prepare(const RunOptions& options, std::optional<int> processes, bool talkat
   if (!options.trace.empty() && same_place(options.trace, options.output))
     throw InvalidArgument("--trace and --output name the same file");
 
-  // Held back until all is known to be well, so that an error stands alone.
-  std::ostringstream out;
-  std::ostringstream warnings;
   std::variant<H3Job, LlamaJob> model;
   if (H3Config::describes(checkpoint)) {
     model = prepare_h3(options, checkpoint, out, warnings);

@@ -5,7 +5,10 @@
 
 #include <CLI/CLI.hpp>
 
+#include "tpkit/core/version.hpp"
+
 #include "options.hpp"
+#include "terminal.hpp"
 
 namespace cli {
 namespace {
@@ -268,11 +271,22 @@ CLI::App* add_plan(CLI::App& app, PlanCommand& command) {
   return &plan;
 }
 
+/// An empty argument is a shell variable that was not set, and must not pass for one left out.
+void refuse_empty(int argc, char** argv) {
+  for (int i = 1; i < argc; ++i) {
+    if (*argv[i] == '\0')
+      throw InvalidArgument(text("the argument after ", escaped(argv[i - 1]), " is empty"));
+  }
+}
+
 }  // namespace
 
 Arguments parse_arguments(int argc, char** argv) {
+  refuse_empty(argc, argv);
   CLI::App app("Splits transformers over any number of ranks.", "tpkit");
   app.require_subcommand(0, 1);
+  app.set_version_flag("--version", text("tpkit ", TPKIT_VERSION_MAJOR, '.', TPKIT_VERSION_MINOR,
+                                         '.', TPKIT_VERSION_PATCH));
   RunOptions run;
   RunOptions train;
   ConvertCommand convert;
@@ -283,6 +297,8 @@ Arguments parse_arguments(int argc, char** argv) {
   const CLI::App* plan_app = add_plan(app, plan);
   try {
     app.parse(argc, argv);
+  } catch (const CLI::CallForVersion& version) {
+    return {.help = text(version.what(), '\n')};
   } catch (const CLI::Success&) {
     return {.help = app.help()};
   } catch (const CLI::ParseError& error) {

@@ -104,7 +104,6 @@ class Training {
       if (snapshot) tpkit::refuse_to_overwrite(output, {snapshot->path()});
     }
     if (flags_.save.empty()) return snapshot;
-    tpkit::create_folder(flags_.save);
     for (const char* name : {tpkit::Snapshot::file_name, "model.safetensors", "config.json"}) {
       const tpkit::Path path = tpkit::Path(flags_.save) / name;
       tpkit::refuse_to_overwrite(path, inputs);

@@ -9,6 +9,7 @@
 #include "tpkit/comm/sequence_parallel.hpp"
 #include "tpkit/core/random.hpp"
 #include "tpkit/core/span.hpp"
+#include "tpkit/core/version.hpp"
 #include "tpkit/cpu/run.hpp"
 #include "tpkit/io/convert.hpp"
 #include "tpkit/io/facts.hpp"
