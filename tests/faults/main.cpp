@@ -34,9 +34,6 @@ namespace {
 constexpr int ranks = 3;
 constexpr int victim = 2;
 
-/// Takes a rank out of its place, after which it returns as if all were well.
-struct Leave {};
-
 void stall() { std::this_thread::sleep_for(std::chrono::hours(1)); }
 
 /// What the victim does when its place calls `strike`.

@@ -20,6 +20,9 @@ namespace faults {
 
 using namespace tpkit;
 
+/// Takes a rank out of its place, after which it returns as if all were well.
+struct Leave {};
+
 /// What a rank is to do. Faults change it for one rank.
 struct Task {
   /// A place calls this once, where a rank is to fail.
@@ -76,7 +79,11 @@ void pipeline(const Comm& world, const Task& task) {
     const Tensor x = stage == 0 ? tape.watch(input_of(world, task)) : inputs[0];
     return Tensors{stage == 2 ? sum(world.device(), x) : x};
   };
-  run_schedule(stages, make_schedule(ScheduleKind::one_f_one_b, 3, 3, task.shape[1]), forward);
+  try {
+    run_schedule(stages, make_schedule(ScheduleKind::one_f_one_b, 3, 3, task.shape[1]), forward);
+  } catch (const Leave&) {
+    return;  // `stages` would take being unwound with messages in flight for a failure.
+  }
   world.device().download(input_of(world, task));
 }
 

@@ -143,18 +143,27 @@ int run(const std::vector<D>& devices,
         const std::type_identity_t<std::function<void(const ThreadCommunicator<D>&)>>& body,
         const CommOptions& options = {}) {
   std::vector<std::string> causes(devices.size());
-  std::once_flag first_failure;
+  std::mutex mutex;
   std::optional<detail::Watchdog> watchdog;
+  bool first_hand = false;
+  // A rank that only heard of a failure may get here before the one that it struck.
+  const auto note_failure = [&](int rank, bool own) {
+    const std::string& cause = detail::at(causes, rank) =
+        detail::cause_of(std::current_exception());
+    const std::lock_guard lock(mutex);
+    if (watchdog && (first_hand || !own)) return;
+    watchdog.emplace(detail::grace_after_failure, own ? detail::on_rank(rank, cause) : cause);
+    first_hand = own;
+  };
   const auto watched = [&](const ThreadCommunicator<D>& world) {
     try {
       body(world);
       world.exchange({}, {});  // Throws after an `abort` that no wait has noticed.
+    } catch (const PeerError&) {
+      note_failure(world.rank(), false);
+      throw;
     } catch (...) {
-      std::string& cause = detail::at(causes, world.rank());
-      cause = detail::cause_of(std::current_exception());
-      std::call_once(first_failure, [&] {
-        watchdog.emplace(detail::grace_after_failure, detail::on_rank(world.rank(), cause));
-      });
+      note_failure(world.rank(), true);
       throw;
     }
   };

@@ -61,18 +61,24 @@ class Lifeline {
   }
 
   /// Asks the ranks how far they are. Returns those of `awaited` that have not posted their side of
-  /// it, or do not answer within a second.
+  /// it, or do not answer within a second. If all of those answer, they are waiting themselves, and
+  /// it returns the ranks that do not.
   std::set<int> roll_call(const Tally& awaited, const Tally& posted) {
     tell(State::waiting, posted);
-    const auto answered = [&](const auto& peer) { return notes_.contains(peer.first); };
     const Clock::time_point deadline = deadline_after(Seconds(1));
-    for (collect(); !std::ranges::all_of(awaited, answered) && Clock::now() < deadline; collect())
+    for (collect(); notes_.size() < expected_.size() && Clock::now() < deadline; collect())
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     std::set<int> absent;
     for (const auto& [peer, messages] : awaited) {
       if (!notes_.contains(peer) || notes_.at(peer).posted < messages) absent.insert(peer);
     }
-    return absent;
+    std::set<int> silent;
+    for (const auto& [peer, expected] : expected_) {
+      if (!notes_.contains(peer)) silent.insert(peer);
+    }
+    const bool all_answer =
+        std::ranges::all_of(absent, [&](int peer) { return notes_.contains(peer); });
+    return all_answer && !silent.empty() ? silent : absent;
   }
 
   /// Sends this rank's note, unless it has been sent.

@@ -52,9 +52,17 @@ struct Channel {
   struct Operation {
     Event done;
     Clock::time_point posted;
-    Tally awaited;  ///< What each peer must have posted for it to finish.
-    Call call{"an exchange"};
+    Tally awaited;               ///< What each peer must have posted for it to finish.
+    std::optional<Call> call{};  ///< Known once it has been waited for.
   };
+
+  /// What the oldest operation is part of or, if that is not known, the first that it holds up.
+  std::string held_up() const {
+    for (const Operation& operation : operations) {
+      if (operation.call) return operation.call->description();
+    }
+    return "an exchange";
+  }
 
   int in_job() const { return at(members, rank); }
 
@@ -129,10 +137,8 @@ class Session final : public cuda::detail::Monitor {
   void require_healthy() override {
     guarded([&] {
       if (lifeline_) lifeline_->require_alive(posted_);
-      if (const Channel* late = overdue(timeout_)) {
-        const Channel::Operation& oldest = late->operations.front();
-        time_out(*late, oldest.awaited, oldest.call.description());
-      }
+      if (const Channel* late = overdue(timeout_))
+        time_out(*late, late->operations.front().awaited, late->held_up());
     });
   }
 
@@ -267,9 +273,8 @@ class Session final : public cuda::detail::Monitor {
         cuda::detail::check(cudaSetDevice(queue_->stream().gpu()), "cudaSetDevice");
         // The rank's own thread goes first if it can, since it can ask who is missing.
         if (const Channel* late = overdue(timeout_ + Seconds(0.5))) {
-          const Channel::Operation& oldest = late->operations.front();
-          fail_timeout(late->in_job(), timeout_, peers_of(oldest.awaited),
-                       oldest.call.description());
+          fail_timeout(late->in_job(), timeout_, peers_of(late->operations.front().awaited),
+                       late->held_up());
         }
       } catch (const std::exception&) {
         end(std::current_exception());
