@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "tpkit/layers/block.hpp"
 
 #include "cases.hpp"
@@ -57,6 +59,14 @@ struct BlockInputs {
   BlockModulation modulation;
 };
 
+double seconds_waited(const std::vector<detail::Profile::Event>& events) {
+  Seconds total{};
+  for (const detail::Profile::Event& event : events) {
+    if (event.activity == detail::Activity::waiting) total += event.length;
+  }
+  return total.count();
+}
+
 void time_block(benchmark::State& state, const World& world, const BlockCase& sizes) {
   const MeshShape shape{{sizes.axis, world.size()}};
   const BlockWeights weights = block_weights(sizes);
@@ -75,8 +85,17 @@ void time_block(benchmark::State& state, const World& world, const BlockCase& si
   pass.through(block);
   const Index per_token =
       (2 * sizes.width() * (4 * inner + 3 * ffn) + 4 * sizes.tokens * inner) / sizes.narrowing;
-  measure(
-      state, world, [&] { pass.through(block); }, static_cast<double>(sizes.tokens * per_token));
+  std::vector<double> waits;  // Negated, so that the maximum over ranks is the shortest.
+  const auto work = [&] {
+    world.device().profile().start();
+    pass.through(block);
+    waits.push_back(-seconds_waited(world.device().profile().stop()));
+  };
+  measure(state, world, work, static_cast<double>(sizes.tokens * per_token));
+  // The slowest rank waits least, and for the link rather than for the others.
+  waits = to_values<double>(all_reduce(world, from_values(waits), Reduction::max));
+  state.counters["waiting_ms"] =
+      -1000 * std::reduce(waits.begin(), waits.end()) / static_cast<double>(waits.size());
 }
 
 }  // namespace

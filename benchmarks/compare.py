@@ -7,6 +7,7 @@ Without a part named it runs `speed`. `overlap` needs root, for a network namesp
 """
 
 import argparse
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,15 +26,13 @@ class Run:
     case: str
     ranks: int
     threads: int = 1
-    link: float | None = None
     in_torch: bool = False
 
     def seconds(self) -> float:
         if self.in_torch:
             return torch_seconds(self.case, self.ranks)
-        if self.link:
-            return tpkit_seconds(self.case, slow_link(self.link))
-        return tpkit_seconds(self.case, mpirun(self.ranks) if self.ranks > 1 else [], self.threads)
+        launcher = mpirun(self.ranks) if self.ranks > 1 else []
+        return tpkit_seconds(self.case, launcher, self.threads)["wall"]
 
 
 @dataclass(frozen=True)
@@ -113,11 +112,11 @@ def slow_link(bits_per_second: float) -> list[str]:
 
 def overlap(rounds: int) -> None:
     print_heading(
-        "Case", "Shared memory, blocking", "Overlapped", "Link", "Blocking", "Overlapped", "Hidden"
+        "Case", "Shared memory", "Link", "On the link", "Of that, waiting", "Waiting hidden"
     )
-    for axis, tokens, narrowing in [
-        (a, *s) for s in ((8192, 4), (1024, 1)) for a in ("tp", "sp", "ring")
-    ]:
+    for (tokens, narrowing), axis in itertools.product(
+        ((8192, 4), (1024, 1)), ("tp", "sp", "ring")
+    ):
         cases = (
             (f"long/blocking/{axis}", f"long/overlapped/{axis}")
             if narrowing > 1
@@ -126,13 +125,12 @@ def overlap(rounds: int) -> None:
         floats_per_token = {"tp": 4 * 5376, "sp": 2 * 7168, "ring": 2 * 7168}[axis] / narrowing
         fast = list(best_of(rounds, [Run(case, 2) for case in cases]).values())
         # The link takes half as long as the work, and so a third of the whole.
-        rate = 32 * tokens * floats_per_token / (fast[0] / 2)
-        slow = list(best_of(rounds, [Run(case, 2, link=rate) for case in cases]).values())
-        hidden = 1 - (slow[1] - fast[1]) / (slow[0] - fast[0])
-        link = f"{rate / 1e6:.0f} Mbit/s"
-        print_row(
-            f"`{cases[1]}`", *map(duration, fast), link, *map(duration, slow), f"{hidden:.0%}"
-        )
+        rate = 32 * tokens * floats_per_token / (min(fast) / 2)
+        slow = [tpkit_seconds(case, slow_link(rate)) for case in cases]
+        walls, waits = ([times[kind] for times in slow] for kind in ("wall", "waiting"))
+        pairs = [" to ".join(map(duration, pair)) for pair in (fast, walls, waits)]
+        link, hidden = f"{rate / 1e6:.0f} Mbit/s", f"{1 - waits[1] / waits[0]:.0%}"
+        print_row(f"`{cases[1]}`", pairs[0], link, *pairs[1:], hidden)
 
 
 def draw(ratios: Ratios, path: Path) -> None:
@@ -161,7 +159,7 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART")
-    parser.add_argument("--rounds", type=int, default=1, help="how often to time speed and overlap")
+    parser.add_argument("--rounds", type=int, default=1, help="how often to time each case")
     parser.add_argument("--chart", type=Path, help="where to draw the ratios to PyTorch")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):

@@ -26,7 +26,8 @@ def mpirun(ranks: int, *options: str) -> list[str]:
     return ["mpirun", *root, *options, "-n", str(ranks)]
 
 
-def tpkit_seconds(case: str, launcher: Sequence[str] = (), threads: int = 1) -> float:
+def tpkit_seconds(case: str, launcher: Sequence[str] = (), threads: int = 1) -> dict[str, float]:
+    """The time of a call, as "wall", and how much of it a block spent "waiting"."""
     report = output_of(
         *launcher,
         BIN / "tpkit_bench",
@@ -35,7 +36,7 @@ def tpkit_seconds(case: str, launcher: Sequence[str] = (), threads: int = 1) -> 
         TPKIT_BENCH_THREADS=str(threads),
     )
     (run,) = json.loads(report)["benchmarks"]
-    return float(run["real_time"]) / 1000
+    return {"wall": run["real_time"] / 1000, "waiting": run.get("waiting_ms", 0) / 1000}
 
 
 def torch_seconds(case: str, ranks: int) -> float:

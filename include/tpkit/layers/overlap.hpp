@@ -131,18 +131,23 @@ Tensor attend_over_sp(const Mesh<Comm>& mesh, Qkv qkv, const TokenShare& tokens,
     count = std::max(count, std::min(share.kv().size(), most_pieces));
 
   for (Tensor& x : qkv) x = wire.encode(x);
-  std::vector<SequenceParallelContext<Comm>> pieces;
+  // One piece is asked for at a time: of many in flight, MPI may finish none until late.
   std::deque<Pending<Comm>> arriving;
-  for (Index i = 0; i < count; ++i) {
-    pieces.push_back(all.piece(i, count));
+  const auto ask_for = [&](Index i) {
     arriving.push_back(
-        pieces.back().start_seq_to_heads(qkv[0], qkv[1], qkv[2], agreement_of_piece(i == 0)));
-  }
+        all.piece(i, count).start_seq_to_heads(qkv[0], qkv[1], qkv[2], agreement_of_piece(i == 0)));
+  };
+  ask_for(0);
   std::deque<Pending<Comm>> returning;
-  for (const SequenceParallelContext<Comm>& piece : pieces) {
+  for (Index i = 0; i < count; ++i) {
     const Tensors got = arriving.front().wait();
     arriving.pop_front();
-    if (arriving.empty()) qkv = {};
+    if (i + 1 < count) {
+      ask_for(i + 1);
+    } else {
+      qkv = {};
+    }
+    const SequenceParallelContext<Comm> piece = all.piece(i, count);
     const Tensor out = attend({wire.decode(got[0]), wire.decode(got[1]), wire.decode(got[2])},
                               piece.local_heads());
     returning.push_back(piece.start_heads_to_seq(wire.encode(out), agreement_of_piece(count == 1)));

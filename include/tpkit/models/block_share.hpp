@@ -54,10 +54,15 @@ struct BlockShare {
     const double attended = ringed * q * element;
     const double mixed = gathered * projected_q * element;
     const double returning = attended + 2 * mixed - gathered * q * element;
-    const double attention =
-        std::max({projected + rotated, sp > 1 ? projected + sent_to_heads() + attending : 0,
-                  attending + (ring > 1 ? held_by_ring() : attended),
-                  sp > 1 ? attending / pieces + returning : 0, mixed + sums});
+    const double in_ring = ring > 1 ? held_by_ring() : 0;
+    // Beside the piece that arrives are the one in use and the results of those before.
+    const double earlier = attending / pieces + in_ring + (attended + mixed) * (1 - 1 / pieces);
+    const double trading =
+        projected + (sent_to_heads() + attending) / pieces + (pieces > 1 ? earlier : 0);
+    const double mixing = sp > 1
+                              ? std::max(trading, attending / pieces + std::max(returning, in_ring))
+                              : attending + (ring > 1 ? in_ring : attended);
+    const double attention = std::max({projected + rotated, mixing, mixed + sums});
     const double inner = gathered * features * element;
     return 2 * rows() + std::max(attention, rows() + std::max(3 * inner, inner + sums));
   }
