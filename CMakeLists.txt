@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
 
-file(READ include/tpkit/core/version.hpp tpkit_version)
+file(STRINGS include/tpkit/core/version.hpp tpkit_version REGEX "^#define TPKIT_VERSION_")
 string(REGEX MATCHALL "[0-9]+" tpkit_version "${tpkit_version}")
 list(JOIN tpkit_version . tpkit_version)
 project(tpkit VERSION ${tpkit_version} LANGUAGES CXX
@@ -12,7 +12,6 @@ option(TPKIT_BUILD_BENCHMARKS "Build tpkit_bench" ${PROJECT_IS_TOP_LEVEL})
 option(TPKIT_INSTALL "Provide the install rules and the archive" ${PROJECT_IS_TOP_LEVEL})
 
 find_package(Threads REQUIRED)
-find_package(Eigen3 3.4 REQUIRED NO_MODULE)
 find_package(nlohmann_json 3.10 REQUIRED)
 
 set(tpkit_include_dir ${PROJECT_SOURCE_DIR}/include)

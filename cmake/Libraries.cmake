@@ -13,9 +13,7 @@ target_link_libraries(tpkit_headers INTERFACE Threads::Threads nlohmann_json::nl
 
 add_library(tpkit_cpu INTERFACE ${tpkit_imported})
 add_library(tpkit::tpkit ALIAS tpkit_cpu)
-target_link_libraries(tpkit_cpu INTERFACE tpkit_headers Eigen3::Eigen)
-# Ranks and their threads already fill the cores.
-target_compile_definitions(tpkit_cpu INTERFACE EIGEN_DONT_PARALLELIZE)
+target_link_libraries(tpkit_cpu INTERFACE tpkit_headers)
 
 if(TPKIT_WITH_OPENMP)
   find_package(OpenMP COMPONENTS CXX)
@@ -44,6 +42,13 @@ if(TPKIT_WITH_MPI)
     target_link_libraries(tpkit_mpi INTERFACE tpkit::tpkit MPI::MPI_CXX)
     target_compile_definitions(tpkit_mpi INTERFACE TPKIT_HAS_MPI)
   endif()
+endif()
+
+find_package(Eigen3 3.4 QUIET NO_MODULE)
+if(TARGET Eigen3::Eigen)
+  add_library(tpkit_eigen INTERFACE ${tpkit_imported})
+  add_library(tpkit::eigen ALIAS tpkit_eigen)
+  target_link_libraries(tpkit_eigen INTERFACE tpkit_headers Eigen3::Eigen)
 endif()
 
 find_package(dlpack QUIET NO_MODULE)

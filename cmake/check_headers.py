@@ -1,4 +1,4 @@
-"""Checks that includes respect the floors, and that each header compiles alone.
+"""Checks that includes respect the floors, all.hpp has all, and each header compiles alone.
 
 Usage: check_headers.py COMPILER [FLAG...]
 """
@@ -35,6 +35,7 @@ PLUG_INS: dict[str, set[str]] = {
     "mpi": {"cpu"},
     "nccl": {"cuda"},
 }
+UMBRELLAS = ("tpkit.hpp", "all.hpp")
 # Each other library, by how its headers start, and the one folder that may include it.
 LIBRARIES = {
     "Eigen/": "cpu",
@@ -51,16 +52,30 @@ LIBRARIES = {
 
 
 def may_include(folder: str, other: str) -> bool:
-    if folder == "tpkit.hpp":
-        return other in FLOORS or other == "cpu"
+    if folder in UMBRELLAS:
+        return other in FLOORS or other in ("cpu", "tpkit.hpp")
     if folder in PLUG_INS:
         return other == folder or other in PLUG_INS[folder] or FLOORS.get(other, 9) <= 3
     return other == folder or FLOORS.get(other, 9) < FLOORS[folder]
 
 
+def includes_of(header: Path) -> list[str]:
+    return re.findall(r'^\s*#\s*include\s*[<"]([^>"]+)', header.read_text(), re.MULTILINE)
+
+
+def left_out_of_all(files: list[Path]) -> Iterator[str]:
+    reached = [ROOT / "all.hpp"]
+    for header in reached:
+        named = (INCLUDE / name for name in includes_of(header) if name.startswith("tpkit/"))
+        reached += [path for path in named if path not in reached]
+    for path in files:
+        if path.relative_to(ROOT).parts[0] in FLOORS and path not in reached:
+            yield f"{path}: all.hpp does not include it"
+
+
 def misplaced_includes(header: Path) -> Iterator[str]:
     folder = header.relative_to(ROOT).parts[0]
-    for name in re.findall(r'^\s*#\s*include\s*[<"]([^>"]+)', header.read_text(), re.MULTILINE):
+    for name in includes_of(header):
         if name.startswith("tpkit/"):
             allowed = may_include(folder, name.split("/")[1])
         elif homes := [home for start, home in LIBRARIES.items() if name.startswith(start)]:
@@ -85,6 +100,7 @@ def compile_errors(command: list[str], header: Path) -> str:
 def main() -> int:
     files = sorted(path for path in ROOT.rglob("*") if path.is_file())
     faults = [fault for path in files for fault in misplaced_includes(path)]
+    faults += left_out_of_all(files)
     # The GPU folders need CUDA's compiler, and their own build checks them.
     headers = [
         p

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <tpkit/io/checkpoint.hpp>
 #include <tpkit/tpkit.hpp>
 
 namespace {

@@ -1,4 +1,5 @@
 find_package(doctest REQUIRED)
+find_package(Eigen3 3.4 REQUIRED NO_MODULE)
 find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
 
 add_library(tpkit_doctest STATIC doctest.cpp)
@@ -13,7 +14,7 @@ set(lower main.cpp core_test.cpp partition_test.cpp collectives_test.cpp transpo
 set(upper layers_test.cpp models_test.cpp dialects_test.cpp training_test.cpp fp8_training_test.cpp
           snapshot_test.cpp pipeline_test.cpp manual.cpp released/api_0_1.cpp cost_model_test.cpp)
 add_executable(tpkit_tests ${upper} ${lower})
-target_link_libraries(tpkit_tests PRIVATE tpkit_program tpkit_doctest)
+target_link_libraries(tpkit_tests PRIVATE tpkit_program tpkit::eigen tpkit_doctest)
 target_compile_options(tpkit_tests PRIVATE -O1)
 set_target_properties(tpkit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${lower} PROPERTIES UNITY_GROUP lower)
@@ -21,7 +22,7 @@ set_source_files_properties(${upper} PROPERTIES UNITY_GROUP upper)
 
 # As a user without OpenBLAS or OpenMP builds it.
 add_executable(tpkit_plain_tests product_test.cpp product_main.cpp)
-target_link_libraries(tpkit_plain_tests PRIVATE tpkit_headers Eigen3::Eigen tpkit_warnings tpkit_doctest)
+target_link_libraries(tpkit_plain_tests PRIVATE tpkit::eigen tpkit_warnings tpkit_doctest)
 target_compile_options(tpkit_plain_tests PRIVATE -O1)
 
 # Lets MPI run as root and with more ranks than cores, on this machine only.

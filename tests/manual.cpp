@@ -2,7 +2,7 @@
 
 #include <iostream>
 
-#include "tpkit/tpkit.hpp"
+#include "tpkit/all.hpp"
 
 namespace manual {
 

@@ -1,3 +1,5 @@
+#include "tpkit/cpu/eigen.hpp"
+
 #include "float64.hpp"
 
 namespace tests {
@@ -12,7 +14,9 @@ std::vector<cpu::Device> every_product_kernel() {
     }
     devices.emplace_back(cpu::Options{1, isa, cpu::Products::automatic});
     devices.emplace_back(cpu::Options{3, isa, cpu::Products::built_in});
-    devices.emplace_back(cpu::Options{2, isa, cpu::Products::library});
+    const cpu::LibraryProduct found = cpu::Options{}.library;
+    devices.emplace_back(
+        cpu::Options{2, isa, cpu::Products::library, found ? found : cpu::eigen_product<>});
   }
   return devices;
 }
@@ -121,6 +125,23 @@ TEST_SUITE("product") {
         device.matmul(host_tensor({rows, size}), host_zeros({rows, size}), weight);
       CHECK(device.memory_stats().peak_in_use < size * size * 4 / 8);
     }
+  }
+
+  TEST_CASE("a library gets the products that the options give it, and no others") {
+    const auto sevens = [](const Tensor& out, const Tensor&, const Tensor&) {
+      host_copy(out, filled(out.shape(), 7));
+    };
+    const auto result = [](const cpu::Options& options) {
+      const Tensor out = host_tensor({8, 2});
+      cpu::Device(options).matmul(out, filled({8, 3}, 1), filled({2, 3}, 1));
+      return *out.data<float>();
+    };
+    CHECK(result({.products = cpu::Products::library, .library = sevens}) == 7);
+    CHECK(result({.products = cpu::Products::built_in, .library = sevens}) == 3);
+    CHECK(result({.isa = cpu::Isa::portable, .library = sevens}) == 7);
+    CHECK(result({.isa = cpu::Isa::portable, .library = nullptr}) == 3);
+    CHECK_FAILS(InvalidArgument, "needs Options::library",
+                result({.products = cpu::Products::library, .library = nullptr}));
   }
 
   TEST_CASE("sizes that do not fit are refused") {

@@ -1,6 +1,7 @@
 #pragma once
 
-// Everything but what needs another library: mpi/, cuda/, nccl/, dlpack/ and cpu/eigen.hpp.
+// What builds and runs a sharded model on the CPU: tensors, partitions, collectives, weight
+// formats, operations and layers. It needs only the standard library. all.hpp has the rest.
 
 #include "tpkit/comm/any_communicator.hpp"
 #include "tpkit/comm/collectives.hpp"
@@ -11,17 +12,9 @@
 #include "tpkit/core/span.hpp"
 #include "tpkit/core/version.hpp"
 #include "tpkit/cpu/run.hpp"
-#include "tpkit/io/convert.hpp"
-#include "tpkit/io/facts.hpp"
-#include "tpkit/io/profile_file.hpp"
 #include "tpkit/layers/block.hpp"
 #include "tpkit/layers/h3_final_layer.hpp"
 #include "tpkit/layers/vocabulary.hpp"
-#include "tpkit/models/cost_model.hpp"
-#include "tpkit/models/h3.hpp"
-#include "tpkit/models/llama.hpp"
 #include "tpkit/partition/segments.hpp"
-#include "tpkit/pipeline/pipeline.hpp"
 #include "tpkit/testing/conformance.hpp"
 #include "tpkit/testing/parity.hpp"
-#include "tpkit/train/trainer.hpp"

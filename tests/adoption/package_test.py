@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -14,7 +15,7 @@ BUILD = Path(os.environ["TPKIT_BUILD"])
 MPIRUN = os.environ.get("TPKIT_MPIRUN")
 GCC = shutil.which("g++-12") or "c++"
 CLANG = shutil.which("clang++-19")
-BARE = ["-DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON", "-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON"]
+BARE = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("MPI", "CUDAToolkit", "Eigen3")]
 
 
 class Package(unittest.TestCase):
@@ -111,6 +112,17 @@ class Package(unittest.TestCase):
         self.call(GCC, "-std=c++20", "-I", self.prefix / "include", source, "-MD", "-o", program)
         self.assertEqual(self.call(program), "[5, 16][5, 16][5, 8]")
         self.assertNotRegex(listed.read_text(), r"nlohmann|Eigen|cblas|/mpi\.h|/omp\.h")
+
+    def test_tpkit_hpp_needs_only_the_include_folder_and_stays_light(self):
+        source, listed = self.scratch / "light.cpp", self.scratch / "light.d"
+        source.write_text("#include <tpkit/tpkit.hpp>\n")
+        include = ["-std=c++20", "-I", self.prefix / "include"]
+        report = self.call(GCC, *include, "-c", source, "-MD", "-ftime-report")
+        self.assertNotRegex(listed.read_text(), r"nlohmann|Eigen|cblas|/mpi\.h|/omp\.h")
+        if not GCC.endswith("g++-12"):
+            self.skipTest("the limit is for g++ 12")
+        # The compiler's time follows the memory that it allocates, which no busy machine changes.
+        self.assertLess(int(re.search(r"TOTAL.* (\d+)M", report)[1]), 480)
 
 
 if __name__ == "__main__":

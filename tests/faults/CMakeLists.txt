@@ -3,7 +3,7 @@
 # Without OpenMP, whose threads ThreadSanitizer cannot follow.
 function(tpkit_add_faults program sanitizers)
   add_executable(${program} main.cpp)
-  target_link_libraries(${program} PRIVATE ${ARGN} tpkit_headers Eigen3::Eigen tpkit_warnings)
+  target_link_libraries(${program} PRIVATE ${ARGN} tpkit_headers tpkit_warnings)
   target_compile_options(${program} PRIVATE -O0 -g1)
   if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
     target_compile_options(${program} PRIVATE -fsanitize=${sanitizers} -fno-sanitize-recover=all)

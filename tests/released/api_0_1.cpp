@@ -7,8 +7,8 @@
 #include <doctest/doctest.h>
 #include <unistd.h>
 
+#include "tpkit/all.hpp"
 #include "tpkit/cpu/eigen.hpp"
-#include "tpkit/tpkit.hpp"
 
 namespace released_0_1 {
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <exception>
-#include <locale>
 #include <new>
 #include <ostream>
 #include <sstream>
@@ -49,12 +48,18 @@ struct PeerError : CommError {
 
 namespace detail {
 
+/// Each `<<` is slow to compile. This way there is one for each type, not for each use.
+template <class Part>
+void print(std::ostream& out, const Part& part) {
+  out << part;
+}
+
 /// Streams the parts into one string, whatever the global locale.
 template <class... Parts>
 std::string concat(const Parts&... parts) {
   std::ostringstream text;
   text.imbue(std::locale::classic());
-  (text << ... << parts);
+  (print<std::decay_t<const Parts>>(text, parts), ...);
   return text.str();
 }
 

@@ -8,20 +8,22 @@
 #include "tpkit/cpu/cores.hpp"
 #include "tpkit/cpu/isa.hpp"
 #include "tpkit/cpu/lanes.hpp"
+#include "tpkit/cpu/openblas.hpp"
 #include "tpkit/cpu/product.hpp"
 #include "tpkit/cpu/transfer.hpp"
 
 namespace tpkit::cpu {
 
-/// Who multiplies matrices of many rows. `library` is OpenBLAS if the build found it, else Eigen.
-/// `automatic` takes the built-in kernels, except that under AVX2 large f32 products go to
-/// OpenBLAS; on a processor for which there are none, the library takes all.
+/// Who multiplies matrices of many rows: tpkit's kernels or `Options::library`. `automatic` gives a
+/// library all of them on a processor without AVX2, and OpenBLAS large f32 ones under AVX2.
 enum class Products : std::uint8_t { automatic, built_in, library };
 
 struct Options {
   int threads = threads_per_rank();  ///< Without OpenMP there is only one.
   Isa isa = best_isa();
   Products products = Products::automatic;
+  /// OpenBLAS if the build found it, else none. Or `eigen_product`, or your own.
+  LibraryProduct library = detail::openblas_product;
 };
 
 /// The host's cores as a device. Calls return when their work is done. See `tpkit::Device`.
@@ -35,10 +37,11 @@ class Device {
       : options_(options), kernels_(&detail::kernels_for(options.isa)) {
     detail::require(options.threads >= 1, "a rank needs at least one thread, got ",
                     options.threads);
+    detail::require(options.library || options.products != Products::library,
+                    "Products::library needs Options::library, which is null without OpenBLAS");
 #ifndef _OPENMP
     options_.threads = 1;
 #endif
-
     workers_.threads = options_.threads;
   }
 
@@ -90,10 +93,7 @@ class Device {
               const Tensor& bias = {}) const {
     const Span span = computing("matmul");
     const detail::Product product(workers_, *kernels_, out, x, weight, bias);
-    if (options_.products != Products::automatic)
-      return product.run(options_.products == Products::library);
-    product.run(options_.isa == Isa::portable ||
-                (product.suits_library() && detail::library_is_faster(options_.isa)));
+    product.run(is_for_library(product) ? options_.library : nullptr);
   }
 
   void attention(const AttentionProblem& problem) const {
@@ -141,6 +141,13 @@ class Device {
 
   Span computing(std::string_view name) const {
     return {profile_.get(), detail::Activity::compute, name};
+  }
+
+  bool is_for_library(const detail::Product& product) const {
+    if (options_.products != Products::automatic) return options_.products == Products::library;
+    return options_.isa == Isa::portable ||
+           (options_.library == LibraryProduct{detail::openblas_product} && product.suits_library() &&
+            detail::openblas_is_faster(options_.isa));
   }
 
   /// `group` counts the KV heads of all batch items.

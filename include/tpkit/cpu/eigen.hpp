@@ -6,8 +6,8 @@
 
 #include "tpkit/core/tensor.hpp"
 
-// Between tensors and Eigen's matrices. Nothing is copied, and nothing is kept alive. tpkit.hpp
-// leaves this header out, since Eigen is slow to compile.
+// Between tensors and Eigen's matrices. Nothing is copied, and nothing is kept alive. No other
+// header includes this one, since Eigen is slow to compile.
 
 namespace tpkit::cpu {
 
@@ -43,6 +43,23 @@ EigenMap<T> as_eigen(const Tensor& tensor) {
   tpkit::detail::require(matrix.memory() == Memory::host,
                          "Eigen cannot view device memory; download the tensor first");
   return {matrix.data<T>(), matrix.size(0), matrix.size(1), {matrix.stride(0), matrix.stride(1)}};
+}
+
+/// For `Options::library`. Under OpenMP define EIGEN_DONT_PARALLELIZE: ranks already fill the cores.
+template <class Float = float>  // A template, so that only its users pay to compile the product.
+void eigen_product(const Tensor& out, const Tensor& x, const Tensor& weight) {
+  using RowMajor = Eigen::Matrix<Float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+  using Strided = Eigen::Map<const RowMajor, Eigen::Unaligned, Eigen::OuterStride<>>;
+  // Turning an operand costs little beside compiling the product four times.
+  const auto rows_of = [](const Tensor& matrix, RowMajor& turned) {
+    if (matrix.stride(1) == 1)
+      return Strided(matrix.data<Float>(), matrix.size(0), matrix.size(1), matrix.stride(0));
+    turned = as_eigen<const Float>(matrix);
+    return Strided(turned.data(), turned.rows(), turned.cols(), turned.cols());
+  };
+  RowMajor turned[2];
+  Eigen::Map<RowMajor>(out.data<Float>(), out.size(0), out.size(1)).noalias() =
+      rows_of(x, turned[0]) * rows_of(weight, turned[1]).transpose();
 }
 
 }  // namespace tpkit::cpu

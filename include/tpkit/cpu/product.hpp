@@ -2,11 +2,16 @@
 
 #include <algorithm>
 
-#include "tpkit/cpu/library_product.hpp"
 #include "tpkit/cpu/simd/kernels.hpp"
 #include "tpkit/cpu/workers.hpp"
 
-namespace tpkit::cpu::detail {
+namespace tpkit::cpu {
+
+/// Another library's out [M, N] = x [M, K] weight [N, K]^T, in f32 and on the calling thread alone.
+/// None is empty. `out` is contiguous, and the others have contiguous rows or columns.
+using LibraryProduct = void (*)(const Tensor& out, const Tensor& x, const Tensor& weight);
+
+namespace detail {
 
 /// Cuts out = x weight^T + bias into cache-sized pieces and deals them to the threads. Weights are
 /// decoded a piece at a time, so a whole decoded copy never exists.
@@ -37,14 +42,15 @@ class Product {
            std::min({x_.rows, x_.columns, weight_.rows}) >= 256;
   }
 
-  void run(bool use_library) const {
+  /// With no `library`, all goes to the built-in kernels.
+  void run(LibraryProduct library) const {
     if (x_.rows == 0 || weight_.rows == 0) return;
     const bool in_rows = !x_.transposed && !weight_.transposed;
     if ((x_.rows <= few_rows && in_rows) || x_.columns == 0) return by_dot_products();
     const Index block = round_up(ceil_div(x_.rows, ceil_div(x_.rows, token_block)), kernels_.panel);
     for (Index start = 0; start < x_.rows; start += block) {
       const Range tokens{start, std::min(start + block, x_.rows)};
-      use_library ? by_library(tokens) : by_tiles(tokens);
+      library ? by_library(library, tokens) : by_tiles(tokens);
     }
   }
 
@@ -63,36 +69,40 @@ class Product {
     });
   }
 
-  /// `rows` of `matrix` as floats: in place if they are already, else decoded into `storage`.
-  FloatRows as_floats(const Operand& matrix, Range rows, Tensor& storage) const {
+  /// `rows` of `matrix` as floats: in place if they are already, else decoded.
+  Tensor as_floats(const Operand& matrix, Range rows) const {
     const Range across{0, matrix.columns};
     const Range lines = matrix.transposed ? across : rows;
     const Range along = matrix.transposed ? rows : across;
+    const Shape shape{lines.size(), along.size()};
+    const auto turned = [&](const Tensor& floats) {
+      return matrix.transposed ? floats.transpose(0, 1) : floats;
+    };
     const auto address = reinterpret_cast<std::uintptr_t>(matrix.data);
     if (matrix.format == Format::f32 && address % alignof(float) == 0 &&
         matrix.row_bytes >= bytes_for(matrix.format, along.size())) {
-      return {reinterpret_cast<const float*>(matrix.row(lines.start)) + along.start, rows.size(),
-              matrix.row_bytes / 4, matrix.transposed};
+      auto* first = const_cast<std::byte*>(matrix.row(lines.start)) + 4 * along.start;
+      return turned({first, DType::f32, shape, {matrix.row_bytes / 4, 1}});
     }
-    storage = workers_.allocate({lines.size(), along.size()});
+    const Tensor storage = workers_.allocate(shape);
     auto* decoded = storage.data<float>();
     for (Index i = 0; i < lines.size(); ++i) {
       kernels_.decode(matrix, lines.start + i, along.start, along.size(),
                       decoded + i * along.size());
     }
-    return {decoded, rows.size(), along.size(), matrix.transposed};
+    return turned(storage);
   }
 
   void by_dot_products() const {
-    Tensor storage;
-    const FloatRows x = as_floats(x_, {0, x_.rows}, storage);
+    const Tensor floats = as_floats(x_, {0, x_.rows});
+    const Rows<const float> x(floats);
     for_output_blocks(weight_.rows, [&](Range outputs) {
       constexpr Index step = 16;  // So few weights stay cached from one row of x to the next.
       float sums[step];
       for (Index first = outputs.start; first < outputs.stop; first += step) {
         const Range some{first, std::min(first + step, outputs.stop)};
-        for (Index row = 0; row < x.rows; ++row) {
-          kernels_.dot_rows(x.data + row * x.stride, weight_, some, sums);
+        for (Index row = 0; row < x_.rows; ++row) {
+          kernels_.dot_rows(x[row], weight_, some, sums);
           kernels_.encode(target_, row, first, some.size(), sums);
         }
       }
@@ -112,18 +122,16 @@ class Product {
     });
   }
 
-  void by_library(Range tokens) const {
-    Tensor decoded_x;
-    const FloatRows x = as_floats(x_, tokens, decoded_x);
+  void by_library(LibraryProduct library, Range tokens) const {
+    const Tensor x = as_floats(x_, tokens);
     constexpr Index panel_floats = Index{1} << 19;
     const Index most = weight_.format == Format::f32
                            ? output_block
                            : std::max<Index>(panel_floats / x_.columns, 48);
     for_output_blocks(most, [&](Range outputs) {
-      Tensor decoded_weight;
       const Tensor storage = workers_.allocate({tokens.size(), outputs.size()});
-      auto* sums = storage.data<float>();
-      library_product(sums, x, as_floats(weight_, outputs, decoded_weight), x_.columns);
+      library(storage, x, as_floats(weight_, outputs));
+      const auto* sums = storage.data<float>();
       for (Index i = 0; i < tokens.size(); ++i) {
         kernels_.encode(target_, tokens.start + i, outputs.start, outputs.size(),
                         sums + i * outputs.size());
@@ -139,4 +147,5 @@ class Product {
   int team_;
 };
 
-}  // namespace tpkit::cpu::detail
+}  // namespace detail
+}  // namespace tpkit::cpu

@@ -5,7 +5,7 @@
 namespace tpkit::cuda {
 
 /// The device of a communicator that only carries host messages for ranks that compute on GPUs. It
-/// keeps the CPU device, and so Eigen, out of what nvcc compiles. It defines no operation.
+/// keeps the CPU device, out of what nvcc compiles. It defines no operation.
 struct NoDevice {
   static constexpr Memory memory = Memory::host;
 

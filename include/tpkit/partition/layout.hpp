@@ -93,8 +93,10 @@ class Layout {
   };
 
   const Split* find(int dim) const {
-    const auto found = std::ranges::find(splits_, dim, &Split::dim);
-    return found == splits_.end() ? nullptr : &*found;
+    for (const Split& split : splits_) {
+      if (split.dim == dim) return &split;
+    }
+    return nullptr;
   }
 
   Shape shape_;

@@ -1,13 +1,11 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <initializer_list>
 #include <ostream>
 #include <string>
 #include <string_view>
-#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -47,10 +45,8 @@ class MeshShape {
       detail::require(axis.size <= max_ranks / ranks_, "a mesh has at most ", max_ranks, " ranks");
       ranks_ *= axis.size;
     }
-    std::ranges::sort(axes_, {}, [](const Axis& axis) {
-      const std::string_view name = axis.name;
-      constexpr std::array<std::string_view, 4> first{"tp", "sp", "ring", "fsdp"};
-      return std::tuple(name == "pp", std::ranges::find(first, name) - first.begin(), name);
+    std::sort(axes_.begin(), axes_.end(), [](const Axis& a, const Axis& b) {
+      return place_of(a) != place_of(b) ? place_of(a) < place_of(b) : a.name < b.name;
     });
   }
 
@@ -122,6 +118,15 @@ class MeshShape {
   }
 
  private:
+  static int place_of(const Axis& axis) {
+    int place = 0;
+    for (const char* name : {"tp", "sp", "ring", "fsdp"}) {
+      if (axis.name == name) return place;
+      ++place;
+    }
+    return axis.name == "pp" ? place + 1 : place;
+  }
+
   static std::string_view trimmed(std::string_view text) {
     text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
     return text.substr(0, text.find_last_not_of(' ') + 1);

@@ -80,7 +80,7 @@ inline Ranges weighted_ranges(Index total, std::span<const double> weights, Inde
     counts.push_back(count);
     left -= count;
   }
-  std::ranges::sort(shortfalls);
+  std::sort(shortfalls.begin(), shortfalls.end());
   for (Index i = 0; i < left; ++i)
     ++counts[detail::at(shortfalls, i % std::ssize(shortfalls)).second];
   return detail::ranges_of_units(counts, unit, total);

@@ -106,7 +106,7 @@ inline std::vector<Cell> make_cells(const Shape& shape, const std::vector<Parcel
           cuts.insert(cuts.end(), {start, start + overlap.size[dim]});
       }
     }
-    std::ranges::sort(cuts);
+    std::sort(cuts.begin(), cuts.end());
     cuts.erase(std::unique(cuts.begin(), cuts.end()), cuts.end());
     grid.start[dim] = 0;
     grid.size[dim] = std::ssize(cuts) - 1;
@@ -124,7 +124,8 @@ inline std::vector<Cell> make_cells(const Shape& shape, const std::vector<Parcel
   });
 
   const auto edge_number = [&](int dim, Index edge) {
-    return std::ranges::lower_bound(at(edges, dim), edge) - at(edges, dim).begin();
+    const std::vector<Index>& cuts = at(edges, dim);
+    return std::lower_bound(cuts.begin(), cuts.end(), edge) - cuts.begin();
   };
   for (std::size_t parcel = 0; parcel < incoming.size(); ++parcel) {
     for (const Overlap& overlap : incoming[parcel].overlaps) {

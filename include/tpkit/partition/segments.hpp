@@ -39,7 +39,7 @@ inline std::vector<Segment> localize_segments(std::span<const Segment> segments,
 /// The tag of each of `rows` rows. The segments must cover every row once.
 inline std::vector<Index> segment_tags(std::span<const Segment> segments, Index rows) {
   std::vector<Segment> sorted = localize_segments(segments, 0, rows);
-  std::ranges::sort(sorted, {}, &Segment::start);
+  std::sort(sorted.begin(), sorted.end(), [](Segment a, Segment b) { return a.start < b.start; });
   std::vector<Index> tags;
   for (const Segment segment : sorted) {
     detail::require(segment.start >= std::ssize(tags), "row ", segment.start,

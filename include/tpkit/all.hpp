@@ -1,0 +1,14 @@
+#pragma once
+
+// tpkit.hpp, with checkpoints, the ready-made models, pipelines and training. These need
+// nlohmann/json, and take as long again to compile.
+
+#include "tpkit/io/convert.hpp"
+#include "tpkit/io/facts.hpp"
+#include "tpkit/io/profile_file.hpp"
+#include "tpkit/models/cost_model.hpp"
+#include "tpkit/models/h3.hpp"
+#include "tpkit/models/llama.hpp"
+#include "tpkit/pipeline/pipeline.hpp"
+#include "tpkit/tpkit.hpp"
+#include "tpkit/train/trainer.hpp"

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <limits>
+#include <string_view>
+
+#include "tpkit/core/tensor.hpp"
+#include "tpkit/cpu/isa.hpp"
+
+#ifdef TPKIT_HAS_OPENBLAS
+#include <cblas.h>
+#endif
+
+namespace tpkit::cpu::detail {
+
+#ifdef TPKIT_HAS_OPENBLAS
+
+/// Whether OpenBLAS beats the built-in kernels for `isa`. It does by a few percent under AVX2,
+/// unless it is older than the processor and so chose narrower ones.
+inline bool openblas_is_faster(Isa isa) {
+  const std::string_view core = openblas_get_corename();
+  return isa == Isa::avx2 && (core == "Haswell" || core == "Zen");
+}
+
+/// A `LibraryProduct`.
+inline void openblas_product(const Tensor& out, const Tensor& x, const Tensor& weight) {
+  const auto narrow = [](Index size) {
+    require(size <= std::numeric_limits<blasint>::max(), "OpenBLAS cannot take a size of ", size);
+    return static_cast<blasint>(size);
+  };
+  // The ranks' own threads already fill the cores. OpenBLAS has only this process-wide setting.
+  if (openblas_get_parallel() == OPENBLAS_THREAD && openblas_get_num_threads() != 1) {
+    openblas_set_num_threads(1);
+  }
+  const auto in_rows = [](const Tensor& matrix) {
+    return matrix.stride(1) == 1 && matrix.stride(0) >= matrix.size(1);
+  };
+  const auto stride = [&](const Tensor& matrix) {
+    return narrow(matrix.stride(in_rows(matrix) ? 0 : 1));
+  };
+  cblas_sgemm(CblasRowMajor, in_rows(x) ? CblasNoTrans : CblasTrans,
+              in_rows(weight) ? CblasTrans : CblasNoTrans, narrow(out.size(0)), narrow(out.size(1)),
+              narrow(x.size(1)), 1, x.data<float>(), stride(x), weight.data<float>(),
+              stride(weight), 0, out.data<float>(), stride(out));
+}
+
+#else
+
+inline bool openblas_is_faster(Isa /*isa*/) { return false; }
+inline constexpr auto openblas_product = nullptr;
+
+#endif
+
+}  // namespace tpkit::cpu::detail
