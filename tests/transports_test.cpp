@@ -171,7 +171,7 @@ TEST_SUITE("mpi") {
     MPI_Comm_split(MPI_COMM_WORLD, rank < 2 ? 0 : MPI_UNDEFINED, rank, &pair);
     if (rank == 0) {
       CHECK_FAILS(TimeoutError, "rank 0 waited 0.05 s for the other ranks in adopting",
-                  mpi::adopt(pair, {CommOptions{.timeout = Seconds(0.05)}}));
+                  mpi::adopt(pair, {.timeout = Seconds(0.05)}));
     }
     MPI_Barrier(MPI_COMM_WORLD);
     if (rank == 1) {  // Comes late, which leaves MPI with nothing unfinished.
@@ -181,9 +181,7 @@ TEST_SUITE("mpi") {
   }
 
   TEST_CASE("a long message goes in pieces" * doctest::skip(!mpi::launched())) {
-    mpi::Options options;
-    options.max_piece_bytes = 64;
-    const World world = mpi::adopt(MPI_COMM_WORLD, options);
+    const World world = mpi::adopt(MPI_COMM_WORLD, {.max_piece_bytes = 64});
     const Tensor bytes = tabulate({1000}, [](Index i) { return i % 251; }, DType::u8);
     CHECK(same_bytes(broadcast(world, world.rank() == 0 ? bytes : host_zeros({1000}, DType::u8), 0),
                      bytes));

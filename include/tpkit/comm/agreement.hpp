@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <numeric>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -142,37 +141,17 @@ std::vector<Call> gather_calls(const Comm& comm, const Call& call) {
   return calls;
 }
 
-/// One group of a split, which all ranks of `comm` must make together.
-struct Split {
-  /// `members` gives each rank of `comm` its rank in the whole job. `note` is carried along.
-  template <Communicator Comm>
-  Split(const Comm& comm, const std::vector<int>& members, int color, int key, Index note = 0) {
-    Call call("split");
-    call.values = {color, key, note};
-    const std::vector<Call> calls = gather_calls(comm, call);
-    std::vector<std::pair<Index, int>> order;
-    for (int peer = 0; peer < comm.size(); ++peer) {
-      const auto& values = at(calls, peer).values;
-      if (values[0] == color) order.emplace_back(values[1], peer);
-      largest_note = std::max(largest_note, values[2]);
-    }
-    std::ranges::sort(order);
-    for (const auto& [peer_key, peer] : order) {
-      if (peer == comm.rank()) rank = static_cast<int>(group.size());
-      group.push_back(at(members, peer));
-    }
+/// Fills the other ranks' `bytes`, which are on the host and not empty, with those of `root`.
+template <Communicator Comm>
+void share_bytes(const Comm& comm, const Tensor& bytes, int root, const Call& call) {
+  std::vector<Message> sends;
+  std::vector<Message> receives;
+  for (int peer = 0; comm.rank() == root && peer < comm.size(); ++peer) {
+    if (peer != root) sends.push_back({peer, bytes});
   }
-
-  std::vector<int> group;  ///< Each member's rank in the whole job.
-  int rank = 0;            ///< In the group.
-  Index largest_note = 0;  ///< Of all ranks of `comm`.
-};
-
-/// The `members` of a whole job.
-inline std::vector<int> all_ranks(int ranks) {
-  std::vector<int> members(to_size(ranks));
-  std::iota(members.begin(), members.end(), 0);
-  return members;
+  if (comm.rank() != root) receives.push_back({root, bytes});
+  auto request = comm.exchange(sends, receives);
+  wait_for(request, call);
 }
 
 template <Communicator Comm>

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "tpkit/comm/agreement.hpp"
-#include "tpkit/partition/route.hpp"
+#include "tpkit/comm/shipment.hpp"
 
 namespace tpkit {
 
@@ -25,96 +25,6 @@ enum class Agreement : std::uint8_t {
 };
 
 namespace detail {
-
-inline Tensor cut(Tensor tensor, const Shape& start, const Shape& size) {
-  for (int dim = 0; dim < size.dims(); ++dim) {
-    if (size[dim] != tensor.size(dim)) {
-      tensor = tensor.slice(dim, {start[dim], start[dim] + size[dim]});
-    }
-  }
-  return tensor;
-}
-
-/// The messages and copies that carry out some routes.
-template <Device D>
-class Shipment {
- public:
-  Shipment(D device, int rank) : device_(std::move(device)), rank_(rank) {}
-
-  void add(const Route& route, const Tensor& input) {
-    add_sends(route, input);
-    add_receives(route, input,
-                 results.emplace_back(device_.empty(route.output_shape, input.dtype())));
-  }
-
-  std::vector<Transfer> packs;
-  std::vector<Message> sends;
-  std::vector<Message> receives;
-  std::vector<Transfer> unpacks;
-  std::vector<Tensor> results;
-
- private:
-  static bool same_content(const Parcel& a, const Parcel& b) {
-    return std::ranges::equal(a.overlaps, b.overlaps, [](const Overlap& x, const Overlap& y) {
-      return x.size == y.size && x.in_sender == y.in_sender && x.in_message == y.in_message;
-    });
-  }
-
-  void add_sends(const Route& route, const Tensor& input) {
-    const Parcel* previous = nullptr;
-    for (const Parcel& parcel : route.outgoing) {
-      // A gather sends everyone the same thing, and packs it once.
-      const bool repeats = previous != nullptr && same_content(*previous, parcel);
-      sends.push_back({parcel.peer, repeats ? sends.back().data : packed(parcel, input)});
-      previous = &parcel;
-    }
-  }
-
-  Tensor packed(const Parcel& parcel, const Tensor& input) {
-    if (parcel.overlaps.size() == 1) {
-      Tensor in_place = cut(input, parcel.overlaps[0].in_sender, parcel.shape);
-      if (in_place.is_contiguous()) return in_place;
-    }
-    Tensor message = device_.empty(parcel.shape, input.dtype());
-    for (const Overlap& overlap : parcel.overlaps) {
-      packs.push_back({cut(message, overlap.in_message, overlap.size),
-                       {cut(input, overlap.in_sender, overlap.size)}});
-    }
-    return message;
-  }
-
-  void add_receives(const Route& route, const Tensor& input, const Tensor& result) {
-    std::vector<Tensor> arrived(route.incoming.size());
-    for (const Cell& cell : route.cells) {
-      Transfer unpack{cut(result, cell.box.start, cell.box.size), {}};
-      if (lands_in_place(route, cell) && unpack.to.is_contiguous()) {
-        arrived[cell.sources[0].parcel] = unpack.to;
-        continue;
-      }
-      for (const Cell::Source& source : cell.sources) {
-        const Parcel& parcel = route.incoming[source.parcel];
-        Tensor& data = arrived[source.parcel];
-        if (!data) data = parcel.peer == rank_ ? input : device_.empty(parcel.shape, input.dtype());
-        unpack.from.push_back(cut(data, source.start, cell.box.size));
-      }
-      unpacks.push_back(std::move(unpack));
-    }
-    for (std::size_t i = 0; i < arrived.size(); ++i) {
-      const int peer = route.incoming[i].peer;
-      if (peer != rank_) receives.push_back({peer, std::move(arrived[i])});
-    }
-  }
-
-  /// Whether the cell is exactly one whole message, with nothing to add to it.
-  bool lands_in_place(const Route& route, const Cell& cell) const {
-    if (cell.sources.size() != 1) return false;
-    const Parcel& parcel = route.incoming[cell.sources[0].parcel];
-    return parcel.peer != rank_ && parcel.shape == cell.box.size;
-  }
-
-  D device_;
-  int rank_;
-};
 
 inline Call describe_moves(std::string_view name, std::span<const Move> moves,
                            Reduction reduction) {
@@ -263,8 +173,8 @@ class Pending {
   Reduction reduction_;
   std::vector<Transfer> unpacks_;
   std::vector<Tensor> results_;
-  std::vector<Message>
-      sends_;  // Kept until `wait`, so that what a pool holds owes nothing to timing.
+  // Kept until `wait`, so that what a pool holds owes nothing to timing.
+  std::vector<Message> sends_;
   Exchange request_;
 };
 

@@ -27,18 +27,8 @@ template <Communicator Comm>
 Facts facts_from(const Comm& comm, int root, Index bytes, const std::string& own_lines) {
   if (bytes == 0) return {};
   const Tensor buffer = host_tensor({bytes}, DType::u8);
-  std::vector<Message> sends;
-  std::vector<Message> receives;
-  if (comm.rank() == root) {
-    std::memcpy(buffer.address(), own_lines.data(), own_lines.size());
-    for (int peer = 0; peer < comm.size(); ++peer) {
-      if (peer != root) sends.push_back({peer, buffer});
-    }
-  } else {
-    receives.push_back({root, buffer});
-  }
-  auto request = comm.exchange(sends, receives);
-  wait_for(request, Call("require_same"));
+  if (comm.rank() == root) std::memcpy(buffer.address(), own_lines.data(), own_lines.size());
+  share_bytes(comm, buffer, root, Call("require_same"));
 
   std::istringstream lines({reinterpret_cast<const char*>(buffer.address()), to_size(bytes)});
   Facts facts;

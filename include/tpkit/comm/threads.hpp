@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "tpkit/comm/agreement.hpp"
+#include "tpkit/comm/split.hpp"
 #include "tpkit/comm/switchboard.hpp"
 #include "tpkit/comm/watchdog.hpp"
 

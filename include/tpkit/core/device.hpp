@@ -141,6 +141,7 @@ void copy(const D& device, const Tensor& to, const Tensor& from) {
   device.transfer({&transfer, 1}, Reduction::sum);
 }
 
+/// A new, contiguous tensor on `device`.
 template <Device D>
 Tensor zeros(const D& device, const Shape& shape, DType dtype = DType::f32) {
   const Transfer transfer{device.empty(shape, dtype), {}};

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <typeinfo>
 
+#include "tpkit/core/base.hpp"
+
 namespace tpkit {
 
 /// The base of everything that tpkit throws.
@@ -83,6 +85,14 @@ template <class Exception = InvalidArgument, class... Parts>
 template <class Exception = InvalidArgument, class... Parts>
 constexpr void require(bool holds, const Parts&... parts) {
   if (!holds) fail<Exception, std::decay_t<const Parts>...>(parts...);
+}
+
+/// `at` for an index that a user gave. `what` names one of the items.
+template <class Items>
+const auto& checked_at(const Items& items, Index index, std::string_view what) {
+  require(0 <= index && index < std::ssize(items), "there is no ", what, ' ', index, " among ",
+          items.size());
+  return at(items, index);
 }
 
 /// Text from a file, made safe for a terminal: control characters become \xNN.

@@ -127,6 +127,7 @@ inline Tensor host_tensor(const Shape& shape, DType dtype = DType::f32) {
   return {data, dtype, shape, row_major_strides(shape), Memory::host, std::move(owner)};
 }
 
+/// A new host tensor of zeros.
 inline Tensor host_zeros(const Shape& shape, DType dtype = DType::f32) {
   Tensor zeros = host_tensor(shape, dtype);
   std::memset(zeros.address(), 0, detail::to_size(zeros.bytes()));
@@ -160,6 +161,16 @@ inline Tensor host_clone(const Tensor& tensor, DType dtype) {
   return copy;
 }
 
+namespace detail {
+
+/// `tensor` itself if the host can read it as one run of bytes, else a copy that it can.
+inline Tensor host_contiguous(const Tensor& tensor) {
+  const bool in_place = tensor.is_contiguous() && tensor.memory() == Memory::host;
+  return in_place ? tensor : host_clone(tensor, tensor.dtype());
+}
+
+}  // namespace detail
+
 /// A new host tensor holding `values` in row-major order.
 template <class T>
 Tensor from_values(const std::vector<T>& values, const Shape& shape) {
@@ -168,6 +179,7 @@ Tensor from_values(const std::vector<T>& values, const Shape& shape) {
   return host_clone(Tensor::borrow(values.data(), shape), dtype_of<T>);
 }
 
+/// The same with one dimension.
 template <class T>
 Tensor from_values(const std::vector<T>& values) {
   return from_values(values, {std::ssize(values)});

@@ -8,7 +8,7 @@
 #include <new>
 #include <vector>
 
-#include "tpkit/core/base.hpp"
+#include "tpkit/core/tensor.hpp"
 
 namespace tpkit {
 
@@ -36,6 +36,12 @@ class Pool : public std::enable_shared_from_this<Pool<System>> {
     const Index size = size_class(bytes);
     return {take(size),
             [pool = this->shared_from_this(), size](void* block) { pool->give_back(block, size); }};
+  }
+
+  Tensor empty(const Shape& shape, DType dtype, Memory memory) {
+    std::shared_ptr<void> block = allocate(bytes_of(shape, dtype));
+    void* const data = block.get();
+    return {data, dtype, shape, row_major_strides(shape), memory, std::move(block)};
   }
 
   MemoryStats stats() const {

@@ -78,6 +78,7 @@ class Shape {
 /// Steps between neighbours in each dimension, in elements.
 using Strides = Shape;
 
+/// Those of a contiguous tensor of `shape`.
 constexpr Strides row_major_strides(const Shape& shape) {
   Strides strides = shape;
   Index step = 1;

@@ -146,8 +146,8 @@ class Device {
   bool is_for_library(const detail::Product& product) const {
     if (options_.products != Products::automatic) return options_.products == Products::library;
     return options_.isa == Isa::portable ||
-           (options_.library == LibraryProduct{detail::openblas_product} && product.suits_library() &&
-            detail::openblas_is_faster(options_.isa));
+           (options_.library == LibraryProduct{detail::openblas_product} &&
+            product.suits_library() && detail::openblas_is_faster(options_.isa));
   }
 
   /// `group` counts the KV heads of all batch items.

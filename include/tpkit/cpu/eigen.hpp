@@ -45,7 +45,8 @@ EigenMap<T> as_eigen(const Tensor& tensor) {
   return {matrix.data<T>(), matrix.size(0), matrix.size(1), {matrix.stride(0), matrix.stride(1)}};
 }
 
-/// For `Options::library`. Under OpenMP define EIGEN_DONT_PARALLELIZE: ranks already fill the cores.
+/// For `Options::library`. Under OpenMP define EIGEN_DONT_PARALLELIZE: ranks already fill the
+/// cores.
 template <class Float = float>  // A template, so that only its users pay to compile the product.
 void eigen_product(const Tensor& out, const Tensor& x, const Tensor& weight) {
   using RowMajor = Eigen::Matrix<Float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;

@@ -44,9 +44,7 @@ struct Workers {
   std::shared_ptr<Pool<HostMemory>> pool = std::make_shared<Pool<HostMemory>>();
 
   Tensor allocate(const Shape& shape, DType dtype = DType::f32) const {
-    std::shared_ptr<void> block = pool->allocate(bytes_of(shape, dtype));
-    void* data = block.get();
-    return {data, dtype, shape, row_major_strides(shape), Memory::host, std::move(block)};
+    return pool->empty(shape, dtype, Memory::host);
   }
 
   /// How many threads a job that touches `work` elements is worth.

@@ -109,11 +109,11 @@ class Queue {
   MemoryStats memory_stats() const { return pool_->stats(); }
 
   Tensor empty(const Shape& shape, DType dtype) const {
-    return allocate(*pool_, shape, dtype, Memory::device);
+    return pool_->empty(shape, dtype, Memory::device);
   }
 
   Tensor pinned(const Shape& shape, DType dtype) const {
-    return allocate(*pinned_, shape, dtype, Memory::host);
+    return pinned_->empty(shape, dtype, Memory::host);
   }
 
   /// Queues a copy between contiguous tensors.
@@ -156,13 +156,6 @@ class Queue {
     Event done;
     Tensor pinned;
   };
-
-  template <class System>
-  static Tensor allocate(Pool<System>& pool, const Shape& shape, DType dtype, Memory memory) {
-    std::shared_ptr<void> block = pool.allocate(bytes_of(shape, dtype));
-    void* const data = block.get();
-    return {data, dtype, shape, row_major_strides(shape), memory, std::move(block)};
-  }
 
   /// The host reuses pinned memory at once, so that end is kept until the copy is known to be done.
   void copy(const Tensor& to, const Tensor& from, cudaMemcpyKind kind) {

@@ -173,8 +173,8 @@ class Converter {
         name, shape_of(source.weight), {}, quantizing() ? reason_to_keep(name, source) : ""};
 
     WeightFormat format = options_.to;
-    if (!report.kept_because
-             .empty()) {  // Only ComfyUI can describe two quantised formats in one file.
+    if (!report.kept_because.empty()) {
+      // Only ComfyUI can describe two quantised formats in one file.
       const bool can_stay = !plain && (stored == options_.to || options_.dialect == Dialect::comfy);
       format = can_stay ? stored.value_or(WeightFormat::f32) : WeightFormat::f32;
     }

@@ -15,8 +15,7 @@ namespace detail {
 
 /// Type, shape, and a checksum of the first, middle and last `sample` bytes.
 inline std::string summary_of(const Tensor& tensor, Index sample) {
-  const bool in_place = tensor.is_contiguous() && tensor.memory() == Memory::host;
-  const Tensor dense = in_place ? tensor : host_clone(tensor, tensor.dtype());
+  const Tensor dense = host_contiguous(tensor);
   const std::string_view bytes(reinterpret_cast<const char*>(dense.address()),
                                to_size(dense.bytes()));
   Fingerprint checksum;

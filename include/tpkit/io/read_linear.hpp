@@ -170,9 +170,8 @@ class LinearReader {
       if (given == Dialect::comfy) return Dialect::comfy;
       fail(
           "it is NVFP4 in ModelOpt's or ComfyUI's naming, which put the nibbles of a byte in "
-          "opposite orders, ",
-          "and neither the file nor a config beside it says which; pass --from-dialect modelopt, "
-          "modelopt-tiled or comfy");
+          "opposite orders, and neither the file nor a config beside it says which; pass "
+          "--from-dialect modelopt, modelopt-tiled or comfy");
     }
     if (given && !given_modelopt) contradiction("ModelOpt");
     if (could_be_plain != could_be_tiled)

@@ -43,6 +43,8 @@ inline std::string_view header_text(std::string_view bytes, std::string_view fil
       fail_in(file, "a pickle, as torch.save writes, not a safetensors file");
     }
     if (length > limit) {
+      if (file.ends_with(".json"))
+        fail_in(file, "it holds no weights; name the model's folder or its .safetensors file");
       fail_in(file, "not a safetensors file, or its header too large: ", length,
               " bytes, and the limit is ", limit);
     }
@@ -186,8 +188,7 @@ class SafetensorsWriter {
     detail::require_shape(tensor, entry.shape, name);
     detail::require(tensor.dtype() == entry.dtype, name, " is ", tensor.dtype(), ", expected ",
                     entry.dtype);
-    const bool in_place = tensor.is_contiguous() && tensor.memory() == Memory::host;
-    const Tensor dense = in_place ? tensor : host_clone(tensor, tensor.dtype());
+    const Tensor dense = detail::host_contiguous(tensor);
     file_.write(data_start_ + entry.bytes.start, dense.address(), entry.bytes.size());
     unwritten_.erase(found);
   }

@@ -63,8 +63,8 @@ class ColumnParallelLinear {
             {{whole, detail::at(mesh.plan().features(whole.out_features()), mesh.tp().rank())}},
             dtype) {}
 
-  /// This rank's share of a part, on the device.
-  Linear part(Index index) const { return detail::at(parts_, index).value(); }
+  /// This rank's share of a part, on the device. All ranks along fsdp must call it.
+  Linear part(Index index) const { return detail::checked_at(parts_, index, "part").value(); }
   Parameters parameters() const { return parameters_of(parts_); }
 
   /// [batch, own tokens, in_features] -> per part, [batch, gathered tokens, own outputs].

@@ -3,6 +3,7 @@
 #include <array>
 #include <deque>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "tpkit/comm/sequence_parallel.hpp"
@@ -132,22 +133,19 @@ Tensor attend_over_sp(const Mesh<Comm>& mesh, Qkv qkv, const TokenShare& tokens,
 
   for (Tensor& x : qkv) x = wire.encode(x);
   // One piece is asked for at a time: of many in flight, MPI may finish none until late.
-  std::deque<Pending<Comm>> arriving;
-  const auto ask_for = [&](Index i) {
-    arriving.push_back(
-        all.piece(i, count).start_seq_to_heads(qkv[0], qkv[1], qkv[2], agreement_of_piece(i == 0)));
-  };
-  ask_for(0);
+  SequenceParallelContext<Comm> next = all.piece(0, count);
+  std::optional<Pending<Comm>> arriving = next.start_seq_to_heads(qkv[0], qkv[1], qkv[2]);
   std::deque<Pending<Comm>> returning;
-  for (Index i = 0; i < count; ++i) {
-    const Tensors got = arriving.front().wait();
-    arriving.pop_front();
+  for (Index i = 0; arriving; ++i) {
+    const Tensors got = arriving->wait();
+    arriving.reset();
+    const SequenceParallelContext<Comm> piece = next;
     if (i + 1 < count) {
-      ask_for(i + 1);
+      next = all.piece(i + 1, count);
+      arriving = next.start_seq_to_heads(qkv[0], qkv[1], qkv[2], Agreement::assumed);
     } else {
       qkv = {};
     }
-    const SequenceParallelContext<Comm> piece = all.piece(i, count);
     const Tensor out = attend({wire.decode(got[0]), wire.decode(got[1]), wire.decode(got[2])},
                               piece.local_heads());
     returning.push_back(piece.start_heads_to_seq(wire.encode(out), agreement_of_piece(count == 1)));

@@ -239,12 +239,6 @@ class Estimator {
   Index tokens_in_two_runs_ = 0;
 };
 
-inline Ranges stages_of(const ModelOutline& model, int count) {
-  require(count <= model.blocks() + 2, "cannot cut a model of ", model.blocks(),
-          " blocks and its input and output layers into ", count, " stages");
-  return cost_balanced_ranges(model.costs, count);
-}
-
 inline std::vector<int> divisors_of(int number) {
   std::vector<int> divisors;
   for (int divisor = 1; divisor <= number; ++divisor) {
@@ -264,7 +258,7 @@ struct PlanCost {
 /// arithmetic on a rank / `flops` + its most bytes sent by a rank / `link` + exchanges * `latency`.
 /// That gives no credit for overlap, and counts every rank as equally fast.
 inline PlanCost estimate(const ModelOutline& model, const Plan& plan, const Workload& work = {}) {
-  const Ranges stages = detail::stages_of(model, plan.mesh().size("pp"));
+  const Ranges stages = detail::stages_of(model.costs, plan.mesh().size("pp"));
   PlanCost cost;
   cost.total = detail::Estimator(model, plan, work, stages).run([&](const RankCost& rank) {
     cost.ranks.push_back(rank);
@@ -281,7 +275,7 @@ inline std::vector<MeshCost> rank_meshes(const ModelOutline& model, int ranks,
   std::vector<MeshCost> meshes;
   for (const int pp : detail::divisors_of(ranks)) {
     if (pp > model.blocks() + 2) break;
-    const Ranges stages = detail::stages_of(model, pp);
+    const Ranges stages = detail::stages_of(model.costs, pp);
     for (const int ring : detail::divisors_of(ranks / pp)) {
       for (const int sp : detail::divisors_of(ranks / pp / ring)) {
         std::vector<Axis> axes{

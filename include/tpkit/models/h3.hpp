@@ -76,9 +76,7 @@ class H3 {
   H3(const Mesh<Comm>& mesh, const detail::H3Weights& weights, const H3Options& options)
       : mesh_(mesh),
         config_(weights.config),
-        // Only the text, a small part of the tokens, goes through the refiner.
-        stages_(mesh, config_.layers, {0.1 * static_cast<double>(config_.refiner_layers), 1, 0},
-                options.stages_per_rank),
+        stages_(mesh, detail::piece_costs(config_), options.stages_per_rank),
         time_(mesh, weights.time()) {
     if (stages_.holds_input()) input_.emplace(mesh, weights, options.dtype);
     for (Index index = 0; index < config_.layers; ++index) {

@@ -120,7 +120,7 @@ class Llama {
         const LlamaOptions& options)
       : mesh_(mesh),
         config_(config),
-        stages_(mesh, config.layers, costs(config), options.stages_per_rank) {
+        stages_(mesh, detail::piece_costs(config), options.stages_per_rank) {
     const auto embedding = [&] {
       return VocabParallelEmbedding(mesh, weights.weight(config.embedding), options.dtype,
                                     config.embedding);
@@ -139,13 +139,6 @@ class Llama {
     } else {
       head_.emplace(mesh, weights.linear("lm_head"), options.dtype);
     }
-  }
-
-  /// In products with a row of the hidden width, for each token.
-  static std::array<double, 3> costs(const LlamaConfig& config) {
-    const Index block =
-        2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.intermediate;
-    return {1, static_cast<double>(block), static_cast<double>(config.vocabulary)};
   }
 
   BlockWeights block_weights(const detail::WeightReader& weights, const std::string& block) const {

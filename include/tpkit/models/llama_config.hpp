@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "tpkit/models/pieces.hpp"
 #include "tpkit/models/schema.hpp"
 #include "tpkit/ops/rotary.hpp"
 
@@ -68,6 +69,14 @@ struct LlamaConfig {
 };
 
 namespace detail {
+
+/// In products with a row of the hidden width, for each token.
+inline std::vector<double> piece_costs(const LlamaConfig& config) {
+  const Index block =
+      2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.intermediate;
+  return piece_costs(1, config.layers, static_cast<double>(block),
+                     static_cast<double>(config.vocabulary));
+}
 
 /// Llama 3.1 slows the long waves by `factor`, keeps the short ones, and blends between.
 inline void apply_llama3_scaling(std::vector<float>& frequencies, const Config& rope,
@@ -157,8 +166,8 @@ inline LlamaConfig LlamaConfig::read(const Checkpoint& checkpoint) {
     json.refuse("head_dim",
                 detail::concat("rotation needs an even size, but heads have ", config.head_dim));
   }
-  constexpr Index max_head_dim = 1
-                                 << 16;  // Its frequencies are computed before any weight is read.
+  // Its frequencies are computed before any weight is read.
+  constexpr Index max_head_dim = 1 << 16;
   if (config.head_dim > max_head_dim) {
     json.refuse("head_dim", detail::concat("heads have ", config.head_dim,
                                            " features, and the limit is ", max_head_dim));

@@ -158,8 +158,6 @@ inline ModelOutline outline_of(const LlamaConfig& config, const Checkpoint* chec
                      .causal = true,
                      .tied = config.tied};
   const auto words = static_cast<double>(config.vocabulary);
-  const auto block_cost = static_cast<double>(
-      2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.intermediate);
   model.pieces.push_back({.per_word = weigher.matrix(config.embedding, dtype) / words});
   for (Index index = 0; index < config.layers; ++index) {
     model.pieces.push_back(detail::weigh_block(model, weigher, config.block_name(index), names));
@@ -167,9 +165,7 @@ inline ModelOutline outline_of(const LlamaConfig& config, const Checkpoint* chec
   model.pieces.push_back(
       {.whole = weigher.vector(config.prefix + "norm.weight"),
        .per_word = weigher.matrix(config.tied ? config.embedding : "lm_head", dtype) / words});
-  model.costs.assign(model.pieces.size(), block_cost);
-  model.costs.front() = 1;
-  model.costs.back() = words;
+  model.costs = detail::piece_costs(config);
   return model;
 }
 
@@ -208,9 +204,7 @@ inline ModelOutline outline_of(const H3Config& config, const Checkpoint* checkpo
   if (config.time_table_rows == 0) {
     model.on_every_stage = weigher.linear(all.time_first) + weigher.linear(all.time_second);
   }
-  model.costs.assign(model.pieces.size(), 1);
-  model.costs.front() = 0.1 * static_cast<double>(config.refiner_layers);
-  model.costs.back() = 0;
+  model.costs = detail::piece_costs(config);
   return model;
 }
 

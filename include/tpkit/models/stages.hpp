@@ -7,6 +7,7 @@
 
 #include "tpkit/comm/collectives.hpp"
 #include "tpkit/comm/mesh.hpp"
+#include "tpkit/models/pieces.hpp"
 #include "tpkit/ops/loss.hpp"
 #include "tpkit/pipeline/run_schedule.hpp"
 #include "tpkit/pipeline/schedule.hpp"
@@ -31,27 +32,17 @@ const Layer& held(const std::optional<Layer>& layer) {
   return *layer;
 }
 
-/// A model as a line of pieces (its input layers, each block, its output layers), which are cut
-/// into stages for the mesh's pp axis and pass one tensor along.
+/// A model's pieces, cut into stages for the mesh's pp axis. They pass one tensor along.
 template <Communicator Comm>
 class ModelStages {
  public:
   /// Runs `pieces` on `rows` of the batch. `x` is absent for the first piece.
   using Forward = std::function<Tensor(Range pieces, Range rows, Tensor x, const Tape& tape)>;
 
-  /// `costs` are those of the input layers, of each of `blocks`, and of the output layers.
-  ModelStages(const Mesh<Comm>& mesh, Index blocks, std::array<double, 3> costs,
-              int stages_per_rank)
+  ModelStages(const Mesh<Comm>& mesh, const std::vector<double>& costs, int stages_per_rank)
       : mesh_(mesh) {
-    const Index count = Index{stages_per_rank} * mesh.pp().size();
     require(stages_per_rank >= 1, "a rank needs at least one stage, got ", stages_per_rank);
-    require(count <= blocks + 2, "cannot cut a model into ", count,
-            " stages without an empty one: it has ", blocks + 2,
-            " pieces, namely its input layers, ", blocks, " blocks and its output layers");
-    std::vector<double> each(to_size(blocks + 2), costs[1]);
-    each.front() = costs[0];
-    each.back() = costs[2];
-    stages_ = cost_balanced_ranges(each, count);
+    stages_ = stages_of(costs, Index{stages_per_rank} * mesh.pp().size());
   }
 
   bool holds(Index piece) const {

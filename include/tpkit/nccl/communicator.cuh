@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "tpkit/comm/split.hpp"
 #include "tpkit/cuda/device.cuh"
 #include "tpkit/nccl/native.hpp"
 #include "tpkit/nccl/rendezvous.hpp"

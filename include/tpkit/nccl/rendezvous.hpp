@@ -55,17 +55,11 @@ inline ncclUniqueId new_id() {
 template <Communicator Host>
 ncclUniqueId shared_id(const Host& host) {
   const Tensor bytes = host_tensor({sizeof(ncclUniqueId)}, DType::u8);
-  std::vector<Message> sends;
-  std::vector<Message> receives;
   if (host.rank() == 0) {
     const ncclUniqueId id = new_id();
     std::memcpy(bytes.address(), &id, sizeof(id));
-    for (int peer = 1; peer < host.size(); ++peer) sends.push_back({peer, bytes});
-  } else {
-    receives.push_back({0, bytes});
   }
-  auto request = host.exchange(sends, receives);
-  wait_for(request, Call("starting NCCL"));
+  share_bytes(host, bytes, 0, Call("starting NCCL"));
   return load<ncclUniqueId>(bytes.address());
 }
 
@@ -113,8 +107,8 @@ class Rendezvous {
     require<FileError>(!std::filesystem::exists(file, error), "the rendezvous file ", file,
                        " exists already; each job needs a new one");
     id_ = new_id();
-    const std::filesystem::path draft =
-        file.string() + ".partial";  // Readers never see half of it.
+    // Readers never see half of it.
+    const std::filesystem::path draft = file.string() + ".partial";
     const bool written =
         std::ofstream(draft, std::ios::binary).write(id_.internal, sizeof(id_)).flush().good();
     if (written) std::filesystem::rename(draft, file, error);

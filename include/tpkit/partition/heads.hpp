@@ -30,7 +30,8 @@ struct HeadShare {
 
   /// Number `index` of `count` pieces, which are cut between KV heads. It may be empty.
   HeadShare piece(Index index, Index count) const {
-    const Range groups = detail::at(balanced_ranges(kv().size(), count, EmptyShares::allow), index);
+    const Range groups =
+        detail::checked_at(balanced_ranges(kv().size(), count, EmptyShares::allow), index, "piece");
     const Range heads = groups.shifted(kv().start).scaled(heads_per_kv);
     return {{std::clamp(heads.start, query.start, query.stop),
              std::clamp(heads.stop, query.start, query.stop)},

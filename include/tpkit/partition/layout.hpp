@@ -47,13 +47,14 @@ class Layout {
   /// What `rank` holds of dimension `dim`.
   Ranges share(int rank, int dim) const {
     const Split* split = find(shape_.resolve(dim));
-    return split ? detail::at(split->shares, rank) : Ranges{{0, shape_[dim]}};
+    return split ? detail::checked_at(split->shares, rank, "rank") : Ranges{{0, shape_[dim]}};
   }
 
+  /// The shape of what `rank` holds.
   Shape local_shape(int rank) const {
     Shape local = shape_;
     for (const Split& split : splits_) {
-      local[split.dim] = total_length(detail::at(split.shares, rank));
+      local[split.dim] = total_length(detail::checked_at(split.shares, rank, "rank"));
     }
     return local;
   }

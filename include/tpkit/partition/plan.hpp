@@ -75,6 +75,7 @@ class Plan {
   /// The heads that each sp member attends with, out of its tp coordinate's `share`.
   std::vector<HeadShare> sp_heads(HeadShare share) const { return split_heads(share, sp_); }
 
+  /// How a sequence of `total` tokens is divided, as `rank` sees it.
   TokenShare tokens(int rank, Index total, TokenOrder order = TokenOrder::consecutive) const {
     TokenShare share{total, order, ring_blocks(total, order), {}, {}, {}, {}};
     const Ranges& block = detail::at(share.ring, mesh_.coordinate(rank, "ring"));
@@ -88,6 +89,7 @@ class Plan {
 
   /// The rows of a batch of `total` that the replica of `rank` takes.
   Range rows(int rank, Index total) const {
+    mesh_.coordinate(rank, "pp");  // Checks the rank.
     const int replica = mesh_.size("tp") * mesh_.size("sp") * mesh_.size("ring");
     const int stage = mesh_.ranks() / mesh_.size("pp");
     std::vector<double> sums(detail::to_size(stage / replica));

@@ -63,7 +63,7 @@ inline Ranges weighted_ranges(Index total, std::span<const double> weights, Inde
   detail::require_partition(total, std::ssize(weights), unit);
   for (const double weight : weights) {
     detail::require(std::isfinite(weight) && weight >= 0,
-                    "a share's weight must be finite and not ", "negative, got ", weight);
+                    "a share's weight must be finite and not negative, got ", weight);
   }
   const long double sum = std::accumulate(weights.begin(), weights.end(), 0.0L);
   detail::require(sum > 0, "at least one share's weight must be positive");
@@ -124,6 +124,7 @@ inline Ranges cost_balanced_ranges(std::span<const double> costs, Index parts) {
   return ranges;
 }
 
+/// The size of each.
 inline std::vector<Index> range_lengths(std::span<const Range> ranges) {
   std::vector<Index> lengths;
   lengths.reserve(ranges.size());
@@ -131,6 +132,7 @@ inline std::vector<Index> range_lengths(std::span<const Range> ranges) {
   return lengths;
 }
 
+/// The sum of their sizes.
 constexpr Index total_length(std::span<const Range> ranges) {
   Index total = 0;
   for (const Range range : ranges) total += range.size();

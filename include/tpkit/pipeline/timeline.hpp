@@ -56,7 +56,9 @@ class Timeline {
   }
 
   /// A rank's forwards and backwards, in order.
-  const std::vector<Span>& spans(int rank) const { return detail::at(lanes_, rank).spans; }
+  const std::vector<Span>& spans(int rank) const {
+    return detail::checked_at(lanes_, rank, "rank").spans;
+  }
 
   Index duration() const { return std::ranges::max(lanes_, {}, &Lane::time).time; }
 

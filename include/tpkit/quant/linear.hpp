@@ -75,10 +75,12 @@ InputSlice<Weight> slice_inputs(BasicLinear<Weight> linear, Range range) {
   return {std::move(linear), std::move(bias)};
 }
 
+/// `select_outputs` for NVFP4.
 inline Nvfp4Linear select_nvfp4_outputs(const Nvfp4Linear& linear, const Ranges& ranges) {
   return select_outputs(linear, ranges);
 }
 
+/// `slice_inputs` for NVFP4.
 inline InputSlice<Nvfp4View> slice_nvfp4_inputs(const Nvfp4Linear& linear, Index start,
                                                 Index stop) {
   return slice_inputs(linear, {start, stop});

@@ -47,6 +47,7 @@ struct Nvfp4View {
   Index blocks() const { return detail::ceil_div(columns, nvfp4_block); }
 };
 
+/// The shape of the scales of `rows` rows of `blocks` blocks.
 constexpr Shape nvfp4_scale_shape(Index rows, Index blocks, ScaleLayout layout) {
   if (layout == ScaleLayout::row_major) return {rows, blocks};
   return {detail::round_up(rows, 128), detail::round_up(blocks, 4)};

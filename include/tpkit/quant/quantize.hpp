@@ -196,6 +196,7 @@ GlobalScale nvfp4_global_scale(const D& device, const Tensor& amax, Dialect dial
                                  in_source_type ? source : DType::f32);
 }
 
+/// The scale that maps `amax` to the largest E4M3.
 template <Device D>
 GlobalScale fp8_scale(const D& device, const Tensor& amax) {
   return detail::scale_for_range(device, amax, E4M3::largest(), ScaleRule::multiplies, DType::f32);
@@ -258,6 +259,7 @@ Tensor dequantize(const D& device, const Nvfp4View& view, DType dtype = DType::f
   return out;
 }
 
+/// The same for FP8.
 template <Device D>
 Tensor dequantize(const D& device, const Fp8View& view, DType dtype = DType::f32) {
   detail::require_valid(view);

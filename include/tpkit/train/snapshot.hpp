@@ -22,6 +22,35 @@ struct SnapshotHeader {
   Metadata notes{};  ///< The writer's own.
 };
 
+namespace detail {
+
+inline constexpr const char* snapshot_key = "tpkit.snapshot";
+inline constexpr Index snapshot_version = 1;
+inline constexpr std::array<std::pair<const char*, double AdamW::*>, 5> adamw_keys{
+    {{"learning_rate", &AdamW::learning_rate},
+     {"beta1", &AdamW::beta1},
+     {"beta2", &AdamW::beta2},
+     {"epsilon", &AdamW::epsilon},
+     {"weight_decay", &AdamW::weight_decay}}};
+
+/// `header` as a file holds it.
+inline Metadata metadata_of(const SnapshotHeader& header) {
+  Json json{{"version", snapshot_version}, {"steps", header.steps}};
+  for (const auto& [name, setting] : adamw_keys) json["adamw"][name] = header.adamw.*setting;
+  if (header.max_gradient_norm) json["max_gradient_norm"] = *header.max_gradient_norm;
+  if (header.fp8) {
+    json["fp8"] = {{"format", "hybrid"},
+                   {"history", header.fp8->history},
+                   {"rule", header.fp8->rule == AmaxRule::max ? "max" : "most_recent"},
+                   {"margin", header.fp8->margin}};
+  }
+  Metadata all = header.notes;
+  all[snapshot_key] = to_text(json);
+  return all;
+}
+
+}  // namespace detail
+
 /// A snapshot, mapped for reading. Its tensors are named weight.NAME, first_moment.NAME and
 /// second_moment.NAME for each parameter, and fp8.LAYER.{input,weight,gradient}.{history,scale}.
 class Snapshot {
@@ -31,12 +60,12 @@ class Snapshot {
   /// Throws a FileError unless `folder` holds a snapshot that this release reads.
   explicit Snapshot(const Path& folder)
       : path_(folder / file_name), file_(read_safetensors(path_)) {
-    const auto found = file_.metadata.find(key);
+    const auto found = file_.metadata.find(detail::snapshot_key);
     if (found == file_.metadata.end()) fail("it is not a tpkit snapshot");
     const Config json = Config::parse(found->second, path_.native());
-    if (const auto written = json.size("version"); written != version) {
+    if (const auto written = json.size("version"); written != detail::snapshot_version) {
       fail("its format version is ", written.value_or(0), ", and this release of tpkit reads ",
-           version);
+           detail::snapshot_version);
     }
     const auto number = [&](const Config& section, const char* name) {
       const std::optional<double> value = section.number(name);
@@ -50,7 +79,7 @@ class Snapshot {
       return static_cast<Index>(value);
     };
     header_.steps = count(json, "steps", 0x1p53);
-    for (const auto& [name, setting] : adamw_keys)
+    for (const auto& [name, setting] : detail::adamw_keys)
       header_.adamw.*setting = number(json.section("adamw"), name);
     header_.max_gradient_norm = json.positive("max_gradient_norm");
     if (const Config fp8 = json.section("fp8"); !fp8.empty()) {
@@ -59,7 +88,7 @@ class Snapshot {
                      static_cast<int>(count(fp8, "margin", 100))};
     }
     header_.notes = file_.metadata;
-    header_.notes.erase(key);
+    header_.notes.erase(detail::snapshot_key);
   }
 
   const Path& path() const { return path_; }
@@ -79,36 +108,11 @@ class Snapshot {
     return x;
   }
 
+ private:
   template <class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
     detail::fail_in(path_.native(), parts...);
   }
-
-  /// `header` as a file holds it.
-  static Metadata metadata(const SnapshotHeader& header) {
-    detail::Json json{{"version", version}, {"steps", header.steps}};
-    for (const auto& [name, setting] : adamw_keys) json["adamw"][name] = header.adamw.*setting;
-    if (header.max_gradient_norm) json["max_gradient_norm"] = *header.max_gradient_norm;
-    if (header.fp8) {
-      json["fp8"] = {{"format", "hybrid"},
-                     {"history", header.fp8->history},
-                     {"rule", header.fp8->rule == AmaxRule::max ? "max" : "most_recent"},
-                     {"margin", header.fp8->margin}};
-    }
-    Metadata all = header.notes;
-    all[key] = detail::to_text(json);
-    return all;
-  }
-
- private:
-  static constexpr const char* key = "tpkit.snapshot";
-  static constexpr Index version = 1;
-  static constexpr std::array<std::pair<const char*, double AdamW::*>, 5> adamw_keys{
-      {{"learning_rate", &AdamW::learning_rate},
-       {"beta1", &AdamW::beta1},
-       {"beta2", &AdamW::beta2},
-       {"epsilon", &AdamW::epsilon},
-       {"weight_decay", &AdamW::weight_decay}}};
 
   Path path_;
   Safetensors file_;

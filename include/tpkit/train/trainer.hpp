@@ -135,7 +135,7 @@ class Trainer {
     const SnapshotHeader header{steps_, options_.adamw, options_.max_gradient_norm,
                                 fp8_ ? std::optional(fp8_->recipe()) : std::nullopt, notes};
     write(folder, Snapshot::file_name, {kinds.begin(), kinds.end()}, DType::f32, extra,
-          Snapshot::metadata(header));
+          detail::metadata_of(header));
   }
 
   /// Takes the weights, moments, step count and FP8 state from `snapshot`, which any mesh may have
@@ -143,7 +143,8 @@ class Trainer {
   void resume(const Snapshot& snapshot) {
     const std::optional<Fp8Recipe>& recipe = snapshot.header().fp8;
     if (fp8_ && recipe && *recipe != fp8_->recipe()) {
-      snapshot.fail("its FP8 recipe is ", *recipe, ", but this run's is ", fp8_->recipe());
+      detail::fail_in(snapshot.path().native(), "its FP8 recipe is ", *recipe,
+                      ", but this run's is ", fp8_->recipe());
     }
     const TensorMap scales = fp8_ && recipe ? fp8_->tensors() : TensorMap{};
     for (const auto& [name, view] : scales) snapshot.tensor("fp8." + name, view.shape());
@@ -154,8 +155,8 @@ class Trainer {
       const std::string_view prefix = kinds[0].prefix;
       if (name.starts_with(prefix) &&
           !std::ranges::binary_search(names_, name.substr(prefix.size()))) {
-        snapshot.fail("the model has no use for its tensor ", name,
-                      "; is it another model's snapshot?");
+        detail::fail_in(snapshot.path().native(), "the model has no use for its tensor ", name,
+                        "; is it another model's snapshot?");
       }
     }
     detail::check_agreement(
