@@ -10,7 +10,8 @@ target_compile_definitions(tpkit_doctest INTERFACE
 # Most of a test file's compile time is the library's, so the files are compiled in two groups.
 set(lower main.cpp core_test.cpp partition_test.cpp collectives_test.cpp transports_test.cpp
           product_test.cpp ops_test.cpp gradients_test.cpp sequence_parallel_test.cpp
-          schedule_test.cpp io_test.cpp quant_test.cpp views_test.cpp)
+          schedule_test.cpp io_test.cpp quant_test.cpp views_test.cpp
+          released/api_0_1_plug_ins.cpp)
 set(upper layers_test.cpp models_test.cpp dialects_test.cpp training_test.cpp fp8_training_test.cpp
           snapshot_test.cpp pipeline_test.cpp manual.cpp released/api_0_1.cpp cost_model_test.cpp)
 add_executable(tpkit_tests ${upper} ${lower})

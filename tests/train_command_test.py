@@ -130,6 +130,8 @@ class TrainTest(command_test.ProgramTest):
             "would overwrite an input", "train", copy, *TRAIN[2:], "--steps", 1, "--save", copy
         )
         fails("would hide the sharded model", "--save", copy)
+        fails("cannot open it", "--resume", self.folder / "absent", "--save", self.folder / "new")
+        self.assertFalse((self.folder / "new").exists())
         fails("the argument after --resume is empty", "--resume", "")
 
     def test_likely_slips_get_a_warning(self):

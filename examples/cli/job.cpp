@@ -2,7 +2,6 @@
 #include <iostream>
 
 #include "tpkit/io/facts.hpp"
-#include "tpkit/train/snapshot.hpp"
 
 #include "job.hpp"
 #include "outputs.hpp"
@@ -166,19 +165,7 @@ Plan make_plan(const RunOptions& options, std::optional<int> processes, Index he
     const int count = ranks.value_or(std::max(static_cast<int>(options.shares.size()), 1));
     return {MeshShape::automatic(count, heads), options.shares};
   }
-  const MeshShape mesh = MeshShape::parse(*options.mesh);
-  for (const Axis& axis : mesh.axes()) {
-    const auto among = [&](std::initializer_list<std::string_view> names) {
-      return std::ranges::count(names, axis.name) > 0;
-    };
-    if (among({"tp", "sp", "ring", "pp"}) || (options.train && among({"dp", "fsdp"}))) continue;
-    throw InvalidArgument(text("the mesh has an axis ", escaped(axis.name), "; the axes are ",
-                               options.train ? "dp, fsdp, " : "", "tp, sp, ring and pp",
-                               among({"dp", "fsdp"}) ? ", and that one is only for train" : ""));
-  }
-  if (ranks && ranks != mesh.ranks())
-    throw InvalidArgument(
-        text("the mesh ", mesh, " needs ", mesh.ranks(), " ranks, but there are ", *ranks));
+  const MeshShape mesh = given_mesh(*options.mesh, ranks, options.train.has_value());
   if (!processes && mesh.ranks() > max_threads) {
     throw InvalidArgument(text("the mesh ", mesh, " needs ", mesh.ranks(), " ranks, but at most ",
                                max_threads, " run as threads"));
@@ -213,25 +200,30 @@ Facts facts_to_agree_on(const RunOptions& options, const Checkpoint& checkpoint)
   return facts;
 }
 
-/// Comes before the other outputs are tried, since they may lie in this folder.
-void prepare_save(const TrainOptions& train, const std::string& model, std::ostream& warnings) {
-  const Path folder = train.save;
-  if (same_place(folder / "", Path(model) / "")) {
-    throw FileError(
-        text(escaped(folder), ": --save would overwrite an input; choose another ",
-             "folder, or to go on in this one name the original MODEL and --resume it"));
-  }
-  refuse_to_hide_shards(folder / "model.safetensors");
-  create_folder(folder);
-  const Path snapshot = folder / Snapshot::file_name;
-  if (std::filesystem::exists(snapshot) &&
-      (train.resume.empty() || !same_place(snapshot, Path(train.resume) / Snapshot::file_name))) {
-    warnings << "warning: " << escaped(snapshot)
-             << " will be replaced; to go on from it, stop now and pass --resume\n";
-  }
+}  // namespace
+
+bool is_h3(const Checkpoint& checkpoint) {
+  if (H3Config::describes(checkpoint)) return true;
+  if (LlamaConfig::describes(checkpoint) || checkpoint.config().has("model_type")) return false;
+  checkpoint.fail("its tensors are named like neither MiniMax-H3's nor a Llama's");
 }
 
-}  // namespace
+MeshShape given_mesh(const std::string& axes, std::optional<int> ranks, bool training) {
+  MeshShape mesh = MeshShape::parse(axes);
+  for (const Axis& axis : mesh.axes()) {
+    const auto among = [&](std::initializer_list<std::string_view> names) {
+      return std::ranges::count(names, axis.name) > 0;
+    };
+    if (among({"tp", "sp", "ring", "pp"}) || (training && among({"dp", "fsdp"}))) continue;
+    throw InvalidArgument(text("the mesh has an axis ", escaped(axis.name), "; the axes are ",
+                               training ? "dp, fsdp, " : "", "tp, sp, ring and pp",
+                               among({"dp", "fsdp"}) ? ", and that one is only for train" : ""));
+  }
+  if (ranks && ranks != mesh.ranks())
+    throw InvalidArgument(
+        text("the mesh ", mesh, " needs ", mesh.ranks(), " ranks, but there are ", *ranks));
+  return mesh;
+}
 
 Job prepare(const RunOptions& options, std::optional<int> processes, bool talkative) {
   const Checkpoint checkpoint =
@@ -239,24 +231,11 @@ Job prepare(const RunOptions& options, std::optional<int> processes, bool talkat
   // Held back until all is known to be well, so that an error stands alone.
   std::ostringstream out;
   std::ostringstream warnings;
-  if (talkative && options.train && !options.train->save.empty())
-    prepare_save(*options.train, options.model, warnings);
-  for (const std::string& path : {options.output, options.trace}) {
-    if (path.empty() || !talkative) continue;
-    refuse_to_overwrite(path, checkpoint.files());
-    refuse_to_overwrite(path, {options.input});
-    require_writable(path);
-  }
-  if (!options.trace.empty() && same_place(options.trace, options.output))
-    throw InvalidArgument("--trace and --output name the same file");
-
   std::variant<H3Job, LlamaJob> model;
-  if (H3Config::describes(checkpoint)) {
+  if (is_h3(checkpoint)) {
     model = prepare_h3(options, checkpoint, out, warnings);
-  } else if (LlamaConfig::describes(checkpoint) || checkpoint.config().has("model_type")) {
-    model = prepare_llama(options, checkpoint, out, warnings);
   } else {
-    checkpoint.fail("its tensors are named like neither MiniMax-H3's nor a Llama's");
+    model = prepare_llama(options, checkpoint, out, warnings);
   }
   const std::vector<std::string> unused = unused_tensors(
       checkpoint, std::visit([](const auto& job) { return job.config.schema(); }, model));
@@ -267,12 +246,15 @@ Job prepare(const RunOptions& options, std::optional<int> processes, bool talkat
   }
   const Plan plan = make_plan(options, processes,
                               std::visit([](const auto& job) { return job.config.heads; }, model));
+  std::optional<Snapshot> snapshot;
+  if (options.train && !options.train->resume.empty()) snapshot.emplace(options.train->resume);
   if (talkative) {
+    prepare_outputs(options, checkpoint, warnings);
     std::cerr << warnings.str();
     std::cout << out.str() << std::flush;
   }
-  return {options, checkpoint, model, plan,
-          processes ? facts_to_agree_on(options, checkpoint) : Facts{}};
+  return {options, checkpoint, snapshot,
+          model,   plan,       processes ? facts_to_agree_on(options, checkpoint) : Facts{}};
 }
 
 }  // namespace cli

@@ -6,6 +6,7 @@
 #include "tpkit/comm/require_same.hpp"
 #include "tpkit/models/h3.hpp"
 #include "tpkit/models/llama.hpp"
+#include "tpkit/train/snapshot.hpp"
 
 #include "options.hpp"
 
@@ -26,17 +27,20 @@ struct LlamaJob {
 struct Job {
   RunOptions options;
   tpkit::Checkpoint checkpoint;
+  std::optional<tpkit::Snapshot> snapshot;  ///< To resume.
   std::variant<H3Job, LlamaJob> model;
   tpkit::Plan plan;
   tpkit::Facts facts;  ///< What processes must agree on. Threads share one job, and have none.
 };
 
-/// Whether two paths name one file, which need not exist yet.
-inline bool same_place(const tpkit::Path& a, const tpkit::Path& b) {
-  return !a.empty() && !b.empty() && weakly_canonical(absolute(a)) == weakly_canonical(absolute(b));
-}
+/// Or else it is a Llama. Throws if it is neither.
+bool is_h3(const tpkit::Checkpoint& checkpoint);
 
-/// `processes` is how many ranks a launcher started, if one did. Only a `talkative` call prints.
+/// What --mesh says, held to the axes that the command knows and to `ranks`.
+tpkit::MeshShape given_mesh(const std::string& axes, std::optional<int> ranks, bool training);
+
+/// `processes` is how many ranks a launcher started, if one did. Only a `talkative` call prints, or
+/// touches the outputs.
 Job prepare(const RunOptions& options, std::optional<int> processes, bool talkative);
 
 }  // namespace cli

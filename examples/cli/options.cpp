@@ -121,17 +121,21 @@ void add_dtype(CLI::App& app, std::optional<DType>& dtype) {
                     "The activations' type; by default f32 on the CPU and bf16 on GPUs");
 }
 
+CLI::Option* add_shares(CLI::App& app, std::vector<double>& shares) {
+  return app
+      .add_option("--shares", shares, "Each rank's weight, such as 2,1,1, for unequal devices")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->type_name("LIST");
+}
+
 void add_ranks(CLI::App& app, RunOptions& options, const std::string& axes) {
   app.add_option("--trace", options.trace, "Where to write what each rank did when, for Perfetto")
       ->type_name("FILE");
   app.add_option("--mesh", options.mesh, "Sizes of the axes " + axes)->type_name("AXES");
   add_count(app, "--ranks", options.ranks, 1, max_threads,
             "Ranks, as threads; under mpirun they are its processes");
-  app.add_option("--shares", options.shares,
-                 "Each rank's weight, such as 2,1,1, for unequal devices")
-      ->delimiter(',')
-      ->allow_extra_args(false)
-      ->type_name("LIST");
+  add_shares(app, options.shares);
 }
 
 CLI::App* add_run(CLI::App& app, RunOptions& options) {
@@ -248,13 +252,16 @@ CLI::App* add_convert(CLI::App& app, ConvertCommand& command) {
 CLI::App* add_plan(CLI::App& app, PlanCommand& command) {
   CLI::App& plan = *app.add_subcommand(
       "plan", "Show what each rank would hold and send, and rank the meshes, without running");
-  plan.add_option("MODEL", command.model,
-                  "A folder or .safetensors file, or h3 for the released 33B MiniMax-H3")
+  plan.add_option(
+          "MODEL", command.model,
+          "A folder, .safetensors file or config.json, or h3 for the released 33B MiniMax-H3")
       ->required();
   add_count(plan, "--ranks", command.ranks, 1, 1 << 14, "How many ranks there are");
-  plan.add_option("--mesh", command.mesh,
-                  "Sizes of the axes tp, sp, ring and pp; without it, all meshes are ranked")
-      ->type_name("AXES");
+  CLI::Option* mesh =
+      plan.add_option("--mesh", command.mesh,
+                      "Sizes of the axes tp, sp, ring and pp; without it, all meshes are ranked")
+          ->type_name("AXES");
+  add_shares(plan, command.shares)->needs(mesh);
   add_count<Index>(plan, "--tokens", command.tokens, 1, Config::max_size,
                    "The sequence's length; 4096 by default");
   add_choice<DeviceKind>(plan, "--device", command.device,

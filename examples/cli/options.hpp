@@ -75,6 +75,7 @@ struct ConvertCommand {
 struct PlanCommand {
   std::string model;
   std::optional<std::string> mesh;
+  std::vector<double> shares;
   std::optional<int> ranks;
   std::optional<tpkit::Index> tokens;
   std::optional<tpkit::DType> dtype;

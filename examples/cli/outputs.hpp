@@ -1,19 +1,18 @@
 #pragma once
 
-#include <filesystem>
+#include <ostream>
 
-#include "tpkit/io/files.hpp"
+#include "options.hpp"
 
-#include "terminal.hpp"
+// Finds out before the work what would otherwise go wrong after it.
 
 namespace cli {
 
 /// A folder's model.safetensors is read in place of its shards, so writing one would hide them.
-inline void refuse_to_hide_shards(const tpkit::Path& output) {
-  const tpkit::Path index = output.native() + ".index.json";
-  if (!std::filesystem::exists(index)) return;
-  throw tpkit::FileError(text(escaped(output), ": it would hide the sharded model that ",
-                              escaped(index.filename()), " lists; choose another folder"));
-}
+void refuse_to_hide_shards(const tpkit::Path& output);
+
+/// Throws unless every file of a run can be written and is no input. Makes the folder of --save.
+void prepare_outputs(const RunOptions& options, const tpkit::Checkpoint& checkpoint,
+                     std::ostream& warnings);
 
 }  // namespace cli

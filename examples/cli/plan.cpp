@@ -13,20 +13,45 @@ namespace {
 using namespace tpkit;
 using Json = nlohmann::ordered_json;
 
+/// As cuda::Device, which only nvcc can compile, holds all weights, and the CPU those stored in
+/// f32.
+DType as_activations(DType /*stored*/, DType activations) { return activations; }
+
+ModelOutline outline_from_config(const Config& json, DType dtype, WeightDType held) {
+  if (json.has("quantization_config"))
+    json.refuse("quantization_config",
+                "only the weights tell the layers' formats; name their folder");
+  // No weights back these counts, and planning takes time for each block.
+  constexpr Index most_blocks = 1000;
+  for (const char* key : {"num_hidden_layers", "num_layers", "num_refiner_layers"}) {
+    if (json.size(key, 0) > most_blocks) json.refuse(key, text("the limit is ", most_blocks));
+  }
+  if (json.text(json.has("dtype") ? "dtype" : "torch_dtype") == "float32") held = as_activations;
+  if (H3Config::describes(Checkpoint(TensorMap{}, json)))
+    return outline_of(H3Config::read(json), nullptr, dtype, held);
+  if (!json.has("model_type")) json.refuse("model_type", "is it a Llama's or MiniMax-H3's config?");
+  return outline_of(LlamaConfig::read(json), nullptr, dtype, held);
+}
+
+Checkpoint open_weights(const Path& model) try {
+  return Checkpoint(model);
+} catch (const FileError& error) {
+  if (std::error_code ignored; !std::filesystem::exists(model / "config.json", ignored)) throw;
+  throw FileError(
+      text(error.what(), "; to plan without weights, name ", escaped(model / "config.json")));
+}
+
 ModelOutline read_model(const PlanCommand& command) {
   const bool gpu = command.device == DeviceKind::cuda;
   const DType dtype = command.dtype.value_or(gpu ? DType::bf16 : DType::f32);
-  // As cuda::Device, which only nvcc can compile.
-  const WeightDType on_gpus = [](DType /*stored*/, DType activations) { return activations; };
-  const WeightDType held = gpu ? on_gpus : cpu::Device::weight_dtype;
+  const WeightDType held = gpu ? as_activations : cpu::Device::weight_dtype;
   if (command.model == "h3") return outline_of(H3Config{}, nullptr, dtype, held);
+  if (command.model.ends_with(".json") && !command.model.ends_with(".index.json"))
+    return outline_from_config(Config::read(command.model), dtype, held);
 
-  const Checkpoint file(command.model);
-  if (H3Config::describes(file)) return outline_of(H3Config::read(file), &file, dtype, held);
-  if (!LlamaConfig::describes(file) && !file.config().has("model_type")) {
-    file.fail("its tensors are named like neither MiniMax-H3's nor a Llama's");
-  }
-  return outline_of(LlamaConfig::read(file), &file, dtype, held);
+  const Checkpoint file = open_weights(command.model);
+  return is_h3(file) ? outline_of(H3Config::read(file), &file, dtype, held)
+                     : outline_of(LlamaConfig::read(file), &file, dtype, held);
 }
 
 Workload workload_of(const PlanCommand& command) {
@@ -37,15 +62,6 @@ Workload workload_of(const PlanCommand& command) {
   work.tokens = command.tokens.value_or(work.tokens);
   work.memory = command.memory.value_or(work.memory);
   return work;
-}
-
-MeshShape given_mesh(const std::string& axes, std::optional<int> ranks) {
-  MeshShape mesh = MeshShape::parse(axes);
-  if (ranks && ranks != mesh.ranks()) {
-    throw InvalidArgument(
-        text("the mesh ", mesh, " needs ", mesh.ranks(), " ranks, but there are ", *ranks));
-  }
-  return mesh;
 }
 
 std::string size_text(Index bytes) {
@@ -131,8 +147,9 @@ void plan(const PlanCommand& command) {
   const Workload work = workload_of(command);
   const std::vector<MeshCost> meshes =
       command.mesh ? std::vector<MeshCost>{} : rank_meshes(model, command.ranks.value_or(1), work);
-  const PlanCost cost = estimate(
-      model, command.mesh ? given_mesh(*command.mesh, command.ranks) : meshes[0].mesh, work);
+  const MeshShape mesh =
+      command.mesh ? given_mesh(*command.mesh, command.ranks, /*training=*/false) : meshes[0].mesh;
+  const PlanCost cost = estimate(model, {mesh, command.shares}, work);
 
   if (command.json) {
     print_json(model, work, cost, meshes);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cmath>
 #include <iostream>
 #include <optional>
@@ -46,13 +45,12 @@ class Training {
       : job_(job),
         flags_(job.options.train.value_or(TrainOptions{})),
         llama_(std::get<LlamaJob>(job.model)),
-        snapshot_(open_files(world)),
-        settings_(flags_, snapshot_),
+        settings_(flags_, job.snapshot),
         mesh_(world, job.plan),
         model_(mesh_, job.checkpoint, llama_.config,
                {.dtype = settings_.dtype, .stages_per_rank = flags_.schedule.stages_per_rank}),
         trainer_(mesh_, model_.parameters(), job.checkpoint, settings_.trainer) {
-    if (snapshot_) trainer_.resume(*snapshot_);
+    if (job.snapshot) trainer_.resume(*job.snapshot);
   }
 
   void run() {
@@ -91,29 +89,6 @@ class Training {
   using Index = tpkit::Index;
 
   bool first() const { return mesh_.world().rank() == 0; }
-
-  /// Finds out before the first step what would otherwise go wrong after the last.
-  std::optional<tpkit::Snapshot> open_files(const Comm& world) const {
-    std::optional<tpkit::Snapshot> snapshot;
-    if (!flags_.resume.empty()) snapshot.emplace(flags_.resume);
-    if (world.rank() != 0) return snapshot;
-    std::vector<tpkit::Path> inputs = job_.checkpoint.files();
-    inputs.emplace_back(job_.options.input);
-    const std::array<tpkit::Path, 2> outputs{job_.options.output, job_.options.trace};
-    for (const tpkit::Path& output : outputs) {
-      if (snapshot) tpkit::refuse_to_overwrite(output, {snapshot->path()});
-    }
-    if (flags_.save.empty()) return snapshot;
-    for (const char* name : {tpkit::Snapshot::file_name, "model.safetensors", "config.json"}) {
-      const tpkit::Path path = tpkit::Path(flags_.save) / name;
-      tpkit::refuse_to_overwrite(path, inputs);
-      tpkit::require_writable(path);
-      if (same_place(outputs[0], path) || same_place(outputs[1], path)) {
-        throw tpkit::FileError(text(escaped(path), ": --save writes that file too"));
-      }
-    }
-    return snapshot;
-  }
 
   void describe(const tpkit::BackwardOptions& options, int stages) const {
     print_shares(mesh_, model_, llama_.labels.size(1), settings_.dtype);
@@ -163,7 +138,6 @@ class Training {
   const Job& job_;
   TrainOptions flags_;
   const LlamaJob& llama_;
-  std::optional<tpkit::Snapshot> snapshot_;
   TrainSettings settings_;
   tpkit::Mesh<Comm> mesh_;
   tpkit::Llama<Comm> model_;

@@ -1,9 +1,12 @@
 """Runs `tpkit plan` as a user does. cost_model_test.cpp holds its figures to real runs."""
 
+import itertools
 import json
 import os
 import re
+import tempfile
 import unittest
+from pathlib import Path
 
 from command_test import FIXTURES, start
 
@@ -23,14 +26,46 @@ class Plan(unittest.TestCase):
         self.assertEqual(round(ranks[0]["weight_bytes"] / 2e9), 33)
 
     def test_the_shares_are_those_that_run_reports(self):
-        for model in ["llama_tied", "h3_original"]:
-            arguments = [FIXTURES / model, "--mesh", "tp=2,sp=2", "--tokens", 19]
+        for model, shares in itertools.product(
+            ["llama_tied", "h3_original"], [[], ["--shares", "5,1,2,1"]]
+        ):
+            arguments = [FIXTURES / model, "--mesh", "tp=2,sp=2", "--tokens", 19, *shares]
             ran, planned = (
                 [re.split(r"  +", line) for line in re.findall(r"^  \d.*", result.stdout, re.M)]
                 for result in (start("run", *arguments), start("plan", *arguments))
             )
             self.assertEqual(len(ran), 4)
             self.assertEqual([row[:6] for row in planned], ran)
+
+    def test_a_config_alone_gives_the_plan_of_its_weights(self):
+        for model, device in [
+            ("llama_tied", "cpu"),
+            ("llama_tied", "cuda"),
+            ("h3_diffusers", "cuda"),
+        ]:
+            arguments = ["--ranks", 6, "--device", device]
+            self.assertEqual(
+                plan(FIXTURES / model / "config.json", *arguments),
+                plan(FIXTURES / model, *arguments),
+            )
+
+    def test_a_config_that_cannot_stand_alone_is_refused(self):
+        llama = {"model_type": "llama"}
+        with tempfile.TemporaryDirectory() as folder:
+            config = Path(folder) / "config.json"
+            for settings, command, model, message in [
+                (llama, "plan", folder, f"to plan without weights, name {config}"),
+                (llama, "run", config, "name the model's folder"),
+                ({}, "plan", config, "model_type is missing"),
+                ({"model_type": "gpt2"}, "plan", config, "tpkit runs llama"),
+                (llama | {"num_hidden_layers": 10**6}, "plan", config, "the limit is 1000"),
+                (llama | {"quantization_config": {}}, "plan", config, "only the weights tell"),
+            ]:
+                with self.subTest(message):
+                    config.write_text(json.dumps(settings))
+                    result = start(command, model, "--ranks", 2)
+                    self.assertEqual((result.returncode, result.stdout), (1, ""))
+                    self.assertIn(message, result.stderr)
 
     def test_memory_decides_which_mesh_comes_first(self):
         arguments = ["h3", "--ranks", 8, "--device", "cuda", "--link", 200]
@@ -58,6 +93,9 @@ class Plan(unittest.TestCase):
             (["h3", "--ranks", 0], "from 1 to 16384, got 0"),
             (["h3", "--ranks", 5, "--mesh", "tp=2"], "needs 2 ranks, but there are 5"),
             (["h3", "--mesh", "\x1b=2"], "an axis \\x1b"),
+            (["h3", "--mesh", "dp=2"], "only for train"),
+            (["h3", "--ranks", 2, "--shares", "2,1"], "--shares requires --mesh"),
+            (["h3", "--mesh", "tp=3", "--shares", "2,1"], "2 shares were given for 3 ranks"),
             (["h3", "--mesh", "pp=60"], "50 blocks"),
             (["h3", "--ranks", 2, "--memory", "24"], "such as 24GiB"),
             (["h3", "--ranks", 2, "--tflops", 0], "must be positive"),

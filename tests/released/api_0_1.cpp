@@ -79,6 +79,8 @@ TEST_SUITE("released") {
     CHECK(plan.tokens(1, 5, TokenOrder::zigzag).own == Ranges{{3, 5}});
     const ModelOutline outline =
         outline_of(H3Config(), nullptr, DType::bf16, cpu::Device::weight_dtype);
+    const Config json = Config::parse(R"({"num_layers": 3, "num_hidden_layers": 4})", "a name");
+    CHECK((H3Config::read(json).layers == 3 && LlamaConfig::read(json).layers == 4));
     CHECK(estimate(outline, Plan(rank_meshes(outline, 2, Workload{}).at(0).mesh)).ranks.size() ==
           2);
   }

@@ -40,6 +40,9 @@ struct H3Config {
   /// From config.json where that speaks, and otherwise from the tensors' shapes.
   static H3Config read(const Checkpoint& checkpoint);
 
+  /// From config.json alone, in diffusers' naming.
+  static H3Config read(const Config& json);
+
   Schema schema() const {
     const detail::H3Names names(naming, prefix);
     Schema schema;
@@ -224,6 +227,13 @@ inline std::vector<float> h3_frequencies(const Checkpoint& checkpoint, const H3C
 inline bool H3Config::describes(const Checkpoint& checkpoint) {
   return detail::h3_prefix(checkpoint) ||
          checkpoint.config().text("_class_name") == "MiniMaxH3Transformer3DModel";
+}
+
+inline H3Config H3Config::read(const Config& json) {
+  H3Config config;
+  detail::read_h3_settings(config, json);
+  config.rope_frequencies = detail::h3_frequencies(Checkpoint(TensorMap{}, json), config);
+  return config;
 }
 
 inline H3Config H3Config::read(const Checkpoint& checkpoint) {

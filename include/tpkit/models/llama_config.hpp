@@ -40,6 +40,9 @@ struct LlamaConfig {
   /// in a way that tpkit does not follow are refused by name.
   static LlamaConfig read(const Checkpoint& checkpoint);
 
+  /// The same with no tensors to go by.
+  static LlamaConfig read(const Config& json);
+
   Schema schema() const {
     Schema schema{{embedding + ".weight", {vocabulary, hidden}},
                   {prefix + "norm.weight", {hidden}}};
@@ -145,16 +148,13 @@ inline void refuse_other_llamas(const Config& config) {
 
 }  // namespace detail
 
-inline LlamaConfig LlamaConfig::read(const Checkpoint& checkpoint) {
-  const Config& json = checkpoint.config();
-  if (json.empty()) checkpoint.fail("a Llama needs its config.json beside it");
+inline LlamaConfig LlamaConfig::read(const Config& json) {
   detail::refuse_other_llamas(json);
   LlamaConfig config;  // The defaults below are transformers'.
   config.vocabulary = json.size("vocab_size").value_or(32000);
   config.hidden = json.size("hidden_size").value_or(4096);
   config.intermediate = json.size("intermediate_size").value_or(11008);
   config.layers = json.size("num_hidden_layers").value_or(32);
-  detail::require_layers(checkpoint, "num_hidden_layers", config.layers);
   config.heads = json.size("num_attention_heads").value_or(32);
   config.kv_heads = json.size("num_key_value_heads").value_or(config.heads);
   if (config.heads % config.kv_heads != 0) {
@@ -176,14 +176,21 @@ inline LlamaConfig LlamaConfig::read(const Checkpoint& checkpoint) {
   config.rope_frequencies = detail::llama_frequencies(json, config.head_dim);
   config.attention_bias = json.flag("attention_bias").value_or(false);
   config.mlp_bias = json.flag("mlp_bias").value_or(false);
+  config.tied = json.flag("tie_word_embeddings").value_or(false);
+  return config;
+}
 
+inline LlamaConfig LlamaConfig::read(const Checkpoint& checkpoint) {
+  if (checkpoint.config().empty()) checkpoint.fail("a Llama needs its config.json beside it");
+  LlamaConfig config = read(checkpoint.config());
+  detail::require_layers(checkpoint, "num_hidden_layers", config.layers);
   if (checkpoint.contains("norm.weight")) config.prefix = "";
   config.embedding = config.prefix + "embed_tokens";
   // Of tied tensors a file may keep either, or both. If those differ, each is used as it is.
   const Tensor embedding = checkpoint.find(config.embedding + ".weight");
-  config.tied = json.flag("tie_word_embeddings").value_or(false) &&
-                (static_cast<bool>(embedding) != detail::has_linear(checkpoint, "lm_head") ||
-                 detail::are_copies(embedding, checkpoint.find("lm_head.weight")));
+  config.tied =
+      config.tied && (static_cast<bool>(embedding) != detail::has_linear(checkpoint, "lm_head") ||
+                      detail::are_copies(embedding, checkpoint.find("lm_head.weight")));
   if (config.tied && !embedding) config.embedding = "lm_head";
   return config;
 }

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <iostream>
 
+#include "../../released/api_0_1_gpu.cuh"
 #include "checks/attention.cuh"
 #include "checks/attention_gradient.cuh"
 #include "checks/instructions.cuh"
@@ -21,6 +22,12 @@
 #include "checks/simulated_device.cuh"
 #include "checks/simulated_ranks.cuh"
 #endif
+
+namespace tpkit::checks {
+
+TPKIT_CHECK(device, keeps_the_api_of_release_0_1) { released_0_1_gpu::use_everything(device); }
+
+}  // namespace tpkit::checks
 
 namespace {
 
