@@ -11,10 +11,13 @@
 #include "tpkit/core/random.hpp"
 #include "tpkit/core/span.hpp"
 #include "tpkit/core/version.hpp"
-#include "tpkit/cpu/run.hpp"
 #include "tpkit/layers/block.hpp"
 #include "tpkit/layers/h3_final_layer.hpp"
 #include "tpkit/layers/vocabulary.hpp"
 #include "tpkit/partition/segments.hpp"
 #include "tpkit/testing/conformance.hpp"
 #include "tpkit/testing/parity.hpp"
+
+#ifndef __NVCC__  // It cannot compile the vector kernels.
+#include "tpkit/cpu/run.hpp"
+#endif

@@ -2,8 +2,8 @@
 
 #include <iostream>
 
-#include "tpkit/comm/collectives.hpp"
 #include "tpkit/nccl/run.cuh"
+#include "tpkit/tpkit.hpp"
 
 // The code that docs/gpu.md shows, so that it is compiled.
 

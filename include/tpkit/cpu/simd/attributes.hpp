@@ -2,6 +2,10 @@
 
 // What g++ and clang spell differently.
 
+#ifdef __NVCC__
+#error "nvcc cannot compile tpkit's CPU device: use it, and mpi::Communicator, from a .cpp file"
+#endif
+
 #define TPKIT_PRAGMA(text) _Pragma(#text)
 
 // Functions between BEGIN and END are compiled for `features`, whatever the command line says.
