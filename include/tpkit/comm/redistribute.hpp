@@ -33,8 +33,8 @@ inline Call describe_moves(std::string_view name, std::span<const Move> moves,
   add(static_cast<Index>(reduction));
   for (const Move& move : moves) {
     add(static_cast<Index>(move.local.dtype()));
-    move.from.describe(add);
-    move.to.describe(add);
+    describe(move.from, add);
+    describe(move.to, add);
   }
   if (moves.empty()) return Call(name);
   return Call(name, moves[0].from.shape(), moves[0].local.dtype(), details);

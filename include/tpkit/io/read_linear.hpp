@@ -153,12 +153,14 @@ class LinearReader {
   }
 
   Dialect decide_dialect(const Tensor& codes, const Tensor& scales) const {
+    constexpr const char* dialect_option = "--from-dialect (CheckpointOptions::dialect)";
     const std::optional<Dialect> given = checkpoint_.options().dialect;
     const bool could_be_plain = scales.shape() == scale_shape(codes, ScaleLayout::row_major);
     const bool could_be_tiled = scales.shape() == scale_shape(codes, ScaleLayout::tiled);
     const bool single_file = checkpoint_.quantization().header.text("quant_method") == "modelopt";
     const auto contradiction = [&](std::string_view writer) {
-      fail("--from-dialect says ", *given, ", but the checkpoint says that ", writer, " wrote it");
+      fail(dialect_option, " says ", *given, ", but the checkpoint says that ", writer,
+           " wrote it");
     };
 
     if (find("comfy_quant") || (!marker_.empty() && !single_file)) {
@@ -170,8 +172,8 @@ class LinearReader {
       if (given == Dialect::comfy) return Dialect::comfy;
       fail(
           "it is NVFP4 in ModelOpt's or ComfyUI's naming, which put the nibbles of a byte in "
-          "opposite orders, and neither the file nor a config beside it says which; pass "
-          "--from-dialect modelopt, modelopt-tiled or comfy");
+          "opposite orders, and neither the file nor a config beside it says which; pass ",
+          dialect_option, " as modelopt, modelopt-tiled or comfy");
     }
     if (given && !given_modelopt) contradiction("ModelOpt");
     if (could_be_plain != could_be_tiled)
@@ -185,7 +187,7 @@ class LinearReader {
     fail(
         "ModelOpt's single-file export does not record whether it tiled the scales, and their "
         "shape ",
-        scales.shape(), " fits both; pass --from-dialect modelopt or modelopt-tiled");
+        scales.shape(), " fits both; pass ", dialect_option, " as modelopt or modelopt-tiled");
   }
 
   /// Schemes that store the same tensors as ours but compute something else.

@@ -40,7 +40,7 @@ class NativeCollective {
   NativeCollective(Kind kind, ncclDataType_t type) : kind_(kind), type_(type) {}
 
   static Cut cut_of(const Layout& layout, int ranks) {
-    layout.require_ranks(ranks);
+    tpkit::detail::require_ranks(layout, ranks);
     Cut cut = Cut::whole;
     Index outer = 1;
     for (int dim = 0; dim < layout.shape().dims(); outer *= layout.shape()[dim++]) {

@@ -9,6 +9,14 @@
 
 namespace tpkit {
 
+class Layout;
+
+namespace detail {
+inline void require_ranks(const Layout& layout, int ranks);
+template <class Visit>
+void describe(const Layout& layout, Visit visit);
+}  // namespace detail
+
 /// Which elements of a whole tensor each rank holds. A rank holds all of each dimension that is not
 /// split. Of one that is, it holds a list of ranges, laid end to end in its local tensor. Shares
 /// may be empty, may overlap, and need not cover the tensor.
@@ -59,35 +67,11 @@ class Layout {
     return local;
   }
 
-  /// Throws unless there is a share for each of exactly `ranks` ranks.
-  void require_ranks(int ranks) const {
-    for (const Split& split : splits_) {
-      detail::require(std::ssize(split.shares) == ranks, split.shares.size(),
-                      " shares were given for ", ranks, " ranks");
-    }
-  }
-
-  /// Calls `visit(number)` with numbers that together identify the layout.
-  template <class Visit>
-  void describe(Visit visit) const {
-    visit(shape_.dims());
-    for (int dim = 0; dim < shape_.dims(); ++dim) {
-      const Split* split = find(dim);
-      visit(shape_[dim]);
-      visit(split ? std::ssize(split->shares) : -1);
-      if (split) {
-        for (const Ranges& share : split->shares) {
-          visit(std::ssize(share));
-          for (const Range range : share) {
-            visit(range.start);
-            visit(range.stop);
-          }
-        }
-      }
-    }
-  }
-
  private:
+  friend void detail::require_ranks(const Layout& layout, int ranks);
+  template <class Visit>
+  friend void detail::describe(const Layout& layout, Visit visit);
+
   struct Split {
     int dim;
     std::vector<Ranges> shares;
@@ -104,4 +88,34 @@ class Layout {
   std::vector<Split> splits_;
 };
 
+namespace detail {
+
+/// Throws unless there is a share for each of exactly `ranks` ranks.
+inline void require_ranks(const Layout& layout, int ranks) {
+  for (const Layout::Split& split : layout.splits_) {
+    require(std::ssize(split.shares) == ranks, split.shares.size(), " shares were given for ",
+            ranks, " ranks");
+  }
+}
+
+/// Calls `visit(number)` with numbers that together identify the layout.
+template <class Visit>
+void describe(const Layout& layout, Visit visit) {
+  visit(layout.shape_.dims());
+  for (int dim = 0; dim < layout.shape_.dims(); ++dim) {
+    const Layout::Split* split = layout.find(dim);
+    visit(layout.shape_[dim]);
+    visit(split ? std::ssize(split->shares) : -1);
+    if (!split) continue;
+    for (const Ranges& share : split->shares) {
+      visit(std::ssize(share));
+      for (const Range range : share) {
+        visit(range.start);
+        visit(range.stop);
+      }
+    }
+  }
+}
+
+}  // namespace detail
 }  // namespace tpkit

@@ -155,8 +155,8 @@ struct Route {
   Route(const Layout& from, const Layout& to, int rank, int ranks) {
     require(from.shape() == to.shape(), "cannot redistribute shape ", from.shape(), " into shape ",
             to.shape());
-    from.require_ranks(ranks);
-    to.require_ranks(ranks);
+    require_ranks(from, ranks);
+    require_ranks(to, ranks);
     input_shape = from.local_shape(rank);
     output_shape = to.local_shape(rank);
     const auto keep = [](std::vector<Parcel>& parcels, Parcel parcel) {
@@ -182,7 +182,7 @@ class RouteCache {
   std::shared_ptr<const Route> find(const Layout& from, const Layout& to, int rank, int ranks) {
     key_ = {rank, ranks};
     for (const Layout* layout : {&from, &to})
-      layout->describe([&](Index number) { key_.push_back(number); });
+      describe(*layout, [&](Index number) { key_.push_back(number); });
     if (const auto found = routes_.find(key_); found != routes_.end()) return found->second;
     // Shapes that keep changing would otherwise leave a route each behind.
     constexpr Index most_numbers = Index{1} << 17;

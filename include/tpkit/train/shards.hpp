@@ -22,8 +22,8 @@ namespace tpkit::detail {
 
 inline bool same_layout(const Layout& a, const Layout& b) {
   std::vector<Index> numbers[2];
-  a.describe([&](Index number) { numbers[0].push_back(number); });
-  b.describe([&](Index number) { numbers[1].push_back(number); });
+  describe(a, [&](Index number) { numbers[0].push_back(number); });
+  describe(b, [&](Index number) { numbers[1].push_back(number); });
   return numbers[0] == numbers[1];
 }
 
