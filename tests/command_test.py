@@ -180,7 +180,8 @@ class CommandTest(ProgramTest):
         self.fails("the input hidden_states is missing", "run", "--input", inputs)
         outside = f"{inputs}: input_ids holds 53 at element 1, outside [0, 53)"
         self.fails(outside, "run", llama, "--input", inputs, "--ranks", 3)
-        self.fails("would overwrite an input", "run", llama, "--input", inputs, "--output", inputs)
+        valid = write_ids(self.folder / "valid", input_ids=[1, 52])
+        self.fails("would overwrite an input", "run", llama, "--input", valid, "--output", valid)
         self.fails("cannot create it", "run", "--output", self.folder / "absent/out")
         self.fails("only for train", "run", "--mesh", "dp=2")
         self.fails("the argument after run is empty", "run", "", "--check")
