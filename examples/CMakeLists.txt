@@ -6,7 +6,7 @@ add_library(tpkit_command OBJECT cli/run_on_cpu.cpp ${preparation} cli/main.cpp)
 # Together these take no longer than the models, which are compiled beside them.
 set_target_properties(tpkit_command PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${preparation} PROPERTIES UNITY_GROUP preparation)
-target_link_libraries(tpkit_command PUBLIC tpkit_program PRIVATE CLI11::CLI11)
+target_link_libraries(tpkit_command PUBLIC tpkit_instances PRIVATE CLI11::CLI11)
 
 add_executable(tpkit)
 target_link_libraries(tpkit PRIVATE tpkit_command)

@@ -1,14 +1,11 @@
 #pragma once
 
-#include "tpkit/comm/any_communicator.hpp"
-#include "tpkit/cpu/device.hpp"
-
+#include "instances/models.hpp"
 #include "job.hpp"
 
 namespace cli {
 
-/// Threads and MPI alike, so that the models are compiled once.
-using CpuWorld = tpkit::AnyCommunicator<tpkit::cpu::Device>;
+using instances::CpuWorld;
 
 void run_on_cpu(const CpuWorld& world, const Job& job);
 void convert(const ConvertCommand& command);

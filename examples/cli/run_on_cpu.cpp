@@ -1,4 +1,5 @@
 #include "commands.hpp"
+#include "instances/training.hpp"
 #include "run.hpp"
 
 namespace cli {

@@ -4,7 +4,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from command_test import FIXTURES, read_tensors, start, write_ids
+from programs import FIXTURES, read_tensors, start, write_ids
 
 GPT2 = FIXTURES / "gpt2"
 

@@ -33,7 +33,9 @@ inline Isa best_isa() {
 
 namespace detail {
 
-inline const Kernels& kernels_for(Isa isa) {
+/// A template, so that a program can compile the kernels once with `extern template`.
+template <class = void>
+const Kernels& kernels_for(Isa isa) {
   require(isa <= best_isa(), "this processor cannot run the ", isa, " kernels; its best is ",
           best_isa());
 #ifdef __x86_64__

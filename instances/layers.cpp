@@ -1,0 +1,3 @@
+#include "instances/layers.hpp"
+
+TPKIT_LAYER_INSTANCES()

@@ -1,0 +1,3 @@
+#include "instances/training.hpp"
+
+template class tpkit::Trainer<instances::CpuWorld>;

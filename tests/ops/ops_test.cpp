@@ -1,0 +1,168 @@
+#include "tpkit/ops/attention.hpp"
+#include "tpkit/ops/indexing.hpp"
+#include "tpkit/ops/norm.hpp"
+#include "tpkit/ops/rotary.hpp"
+#include "tpkit/partition/segments.hpp"
+
+#include "support/float64.hpp"
+
+namespace tests {
+namespace {
+
+std::vector<cpu::Device> every_isa() {
+  std::vector<cpu::Device> devices;
+  for (int isa = 0; isa <= static_cast<int>(cpu::best_isa()); ++isa) {
+    devices.emplace_back(cpu::Options{.threads = 1 + isa, .isa = static_cast<cpu::Isa>(isa)});
+  }
+  return devices;
+}
+
+/// f32 arithmetic, then one rounding to `dtype`.
+Tolerance rounded_once(DType dtype) {
+  return {.relative = dtype == DType::bf16  ? 0x1p-8
+                      : dtype == DType::f16 ? 0x1p-11
+                                            : 0,
+          .of_largest = 1e-5};
+}
+
+constexpr std::array compute_types{DType::f32, DType::bf16, DType::f16};
+
+}  // namespace
+
+TEST_SUITE("ops") {
+  TEST_CASE("attention matches float64 on random shapes, strides and masks") {
+    Random random(1);
+    for (int trial = 0; trial < 80; ++trial) {
+      const Index batch = random.integer({1, 3});
+      const Index kv_heads = random.integer({1, 3});
+      const Index heads = kv_heads * random.integer({1, 4});
+      const Index head_dim = trial % 10 == 0 ? 128 : random.integer({1, 40});
+      const Index queries = trial == 7 ? 600 : random.integer({1, trial % 2 == 0 ? 4 : 120});
+      const Index keys = random.integer({0, 250});
+      const DType dtype = detail::at(compute_types, trial % 3);
+      const auto draw = [&](Index tokens, Index count) {
+        return scattered(host_clone(random.normal({batch, tokens, count, head_dim}), dtype),
+                         random);
+      };
+      const Tensor q = draw(queries, heads);
+      const Tensor k = draw(keys, kv_heads);
+      const Tensor v = draw(keys, kv_heads);
+
+      const Index length = 900;
+      const std::vector<int> shown = to_values<int>(random.integers({batch, length}, {0, 4}));
+      const Index run = random.integer({1, 200});
+      AttentionMask mask{.causal = random.uniform() < 0.5,
+                         .query_offset = random.integer({0, 200}),
+                         .key_offset = random.integer({0, 100})};
+      if (random.uniform() < 0.4)
+        mask.key_mask = host_clone(from_values(shown, {batch, length}), DType::u8);
+      if (random.uniform() < 0.4)
+        mask.sequence_ids =
+            tabulate({batch, length}, [&](Index i) -> Index { return i / run; }, DType::i32);
+      const Tensor want = float64::attention(q, k, v, [&](Index b, Index query, Index key) {
+        const Index from = b * length + mask.query_offset + query;
+        const Index to = b * length + mask.key_offset + key;
+        return (!mask.causal || to <= from) && (!mask.key_mask || detail::at(shown, to) != 0) &&
+               (!mask.sequence_ids || from / run == to / run);
+      });
+      for (const cpu::Device& device : every_isa()) {
+        INFO("trial ", trial, ", ", device.options().isa);
+        CHECK(compare(attention(device, q, k, v, {mask}), want, rounded_once(dtype)));
+      }
+    }
+  }
+
+  TEST_CASE("attention survives huge scores, ignores what masked keys hold, and keeps a NaN") {
+    for (const cpu::Device& device : every_isa()) {
+      const Tensor v = floats({1, 2, NAN}, {3, 1, 1});
+      const AttentionOptions options{
+          {.key_mask = host_clone(floats({1, 1, 0}, {1, 3}), DType::u8)}};
+      CHECK(compare(attention(device, filled({1, 1, 1}, 1e4F),
+                              floats({-1e4F, 1e4F, NAN}, {3, 1, 1}), v, options),
+                    filled({1, 1, 1}, 2)));
+      CHECK(std::isnan(
+          to_values<float>(attention(device, filled({1, 1, 1}, 1), v, filled({3, 1, 1}, 1)))[0]));
+    }
+  }
+
+  TEST_CASE("attention's memory is linear in the tokens") {
+    const auto peak = [](Index tokens) {
+      const cpu::Device device({.threads = 1});
+      const Tensor x = host_zeros({tokens, 1, 16});
+      attention(device, x, x, x);
+      return device.memory_stats().peak_in_use;
+    };
+    CHECK(peak(5120) <= 10 * peak(512));
+  }
+
+  TEST_CASE("attention refuses shapes that do not fit") {
+    const cpu::Device device;
+    const Tensor q = filled({4, 3, 8}, 0);
+    CHECK_FAILS(InvalidArgument, "3 query heads cannot be grouped over 2",
+                attention(device, q, q.slice(1, {0, 2}), q.slice(1, {0, 2})));
+    CHECK_FAILS(InvalidArgument, "cannot attend with q [4, 3, 8], k [4, 3, 8] and v [2, 3, 8]",
+                attention(device, q, q, q.slice(0, {0, 2})));
+    CHECK_FAILS(InvalidArgument, "the key mask is u8 [1, 3], expected u8 [1, 4]",
+                attention(device, q, q, q, {{.key_mask = host_zeros({1, 3}, DType::u8)}}));
+  }
+
+  TEST_CASE("norms, modulation by segment and gated sums match float64") {
+    Random random(2);
+    const Index width = 37;
+    const Tensor weight = random.normal({width});
+    const Tensor bias = random.normal({width});
+    const Tensor table = random.normal({3, 2, width});
+    const std::vector<Index> tags =
+        segment_tags(std::vector<Segment>{{0, 2, 2}, {2, 3, 0}, {3, 7, 1}}, 7);
+    const auto by_token = [&](Index part) {
+      const std::vector<double> values = to_values<double>(table.select(1, part));
+      return tabulate({7, width}, [&](Index i) {
+        return detail::at(values, detail::at(tags, i / width) * width + i % width);
+      });
+    };
+    const TaggedRows shift{table.select(1, 0), from_values(tags)};
+    const TaggedRows scale{table.select(1, 1), from_values(tags)};
+    for (const cpu::Device& device : every_isa()) {
+      for (const DType dtype : compute_types) {
+        const Tensor x = scattered(host_clone(random.normal({2, 7, width}, 1, 3), dtype), random);
+        const Tensor rms = float64::times(float64::normalize(x, width, 0.1), weight);
+        CHECK(compare(normalize(device, x, {weight, {}, 0.1F}), rms, rounded_once(dtype)));
+        CHECK(compare(
+            normalize(device, x, {weight, bias, 0.1F, NormKind::layer}),
+            float64::plus(float64::times(float64::normalize(x, width, 0.1, true), weight), bias),
+            rounded_once(dtype)));
+        CHECK(compare(
+            normalize(device, x, {weight, {}, 0.1F}, {shift, scale}),
+            float64::plus(float64::plus(rms, float64::times(rms, by_token(1))), by_token(0)),
+            rounded_once(dtype)));
+        CHECK(compare(add(device, x, x, scale), float64::plus(x, float64::times(x, by_token(1))),
+                      rounded_once(dtype)));
+      }
+    }
+  }
+
+  TEST_CASE("activations match float64") {
+    for (const cpu::Device& device : every_isa()) {
+      for (const Tensor& x :
+           {Random(3).normal({5, 41}, 3), floats({-1e30F, -200, 200, 1e30F}, {4})}) {
+        for (const auto& [activation, function] : float64::activations()) {
+          const Tensor want = float64::zip(x, x, [&](double z, double) { return function(z); });
+          CHECK(compare(activate(device, x, activation), want, {1e-6, 1e-6}));
+          CHECK(compare(activate(device, x, activation, filled(x.shape(), -2)),
+                        float64::times(want, filled({1}, -2)), {1e-6, 2e-6}));
+        }
+      }
+    }
+  }
+
+  TEST_CASE("rows are taken by index, with zeros for those held elsewhere") {
+    const cpu::Device device;
+    const Tensor x = tabulate({2, 3, 2}, [](Index i) { return i + 1; });
+    CHECK(compare(take_rows(device, x, from_values<Index>({12, 3, 10}), 10),
+                  floats({5, 6, 0, 0, 1, 2, 11, 12, 0, 0, 7, 8}, {2, 3, 2})));
+    CHECK(compare(take_ranges(device, x, 1, Ranges{{2, 3}, {0, 1}}),
+                  floats({5, 6, 1, 2, 11, 12, 7, 8}, {2, 2, 2})));
+  }
+}
+
+}  // namespace tests

@@ -1,0 +1,206 @@
+#include "tpkit/io/convert.hpp"
+#include "tpkit/models/cost_model.hpp"
+
+#include "instances/models.hpp"
+#include "support/support.hpp"
+
+namespace tests {
+namespace {
+
+/// Adds up the bytes that its rank sends, on every communicator split from it too.
+struct CountingWorld {
+  using Device = cpu::Device;
+
+  struct Request {
+    bool test() { return inner.test(); }
+    void wait() {
+      inner.wait();
+      buffers.clear();
+    }
+
+    Tensors buffers;
+    World::Request inner;
+  };
+
+  int rank() const { return inner.rank(); }
+  int size() const { return inner.size(); }
+  const Device& device() const { return own; }
+  static CommOptions options() { return {.check_agreement = false}; }
+  CountingWorld split(int color, int key) const { return {inner.split(color, key), own, sent}; }
+  void abort(const std::string& reason) const { inner.abort(reason); }
+
+  /// Threads get only the addresses, or a slow one would keep this rank's buffers in use.
+  Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
+    Tensors buffers;
+    const auto borrowed = [&](std::span<const Message> messages) {
+      std::vector<Message> views;
+      for (const auto& [peer, data] : messages) {
+        buffers.push_back(data);
+        views.push_back({peer, Tensor(data.address(), data.dtype(), data.shape(), data.strides())});
+      }
+      return views;
+    };
+    for (const Message& message : sends) *sent += message.data.bytes();
+    World::Request request = inner.exchange(borrowed(sends), borrowed(receives));
+    return {std::move(buffers), std::move(request)};
+  }
+
+  World inner;
+  Device own{cpu::Options{.threads = 1}};  // A new one, whose peak is this run's.
+  std::shared_ptr<Index> sent = std::make_shared<Index>(0);
+};
+
+Checkpoint planned_llama() {
+  const LlamaConfig config{.vocabulary = 601,
+                           .hidden = 192,
+                           .intermediate = 656,
+                           .layers = 5,
+                           .heads = 6,
+                           .kv_heads = 2,
+                           .head_dim = 32};
+  return Checkpoint(random_weights(config.schema(), 1), Config::parse(R"({"vocab_size": 601,
+      "hidden_size": 192, "intermediate_size": 656, "num_hidden_layers": 5, "model_type": "llama",
+      "num_attention_heads": 6, "num_key_value_heads": 2})",
+                                                                      "the config"));
+}
+
+Checkpoint planned_h3() {
+  const H3Config config{.hidden = 160,
+                        .heads = 7,
+                        .head_dim = 32,
+                        .ffn = 432,
+                        .layers = 5,
+                        .refiner_layers = 1,
+                        .text_width = 64,
+                        .time_frequencies = 32,
+                        .time_hidden = 64,
+                        .time_width = 48};
+  return Checkpoint(random_weights(config.schema(), 1),
+                    Config::parse(R"({"rope_freq_dim": 4})", "the config"));
+}
+
+LlamaInputs planned_inputs(const LlamaConfig& config, Index tokens) {
+  return {Random(1).integers({1, tokens}, {0, config.vocabulary})};
+}
+
+H3Inputs planned_inputs(const H3Config& config, Index tokens) {
+  return H3Inputs::random(config, tokens, 1);
+}
+
+double relative_error(Index estimated, Index measured) {
+  return std::abs(static_cast<double>(estimated) / static_cast<double>(measured) - 1);
+}
+
+/// Runs the model, and holds each rank to its estimate. Memory is only compared if `large`: in a
+/// tiny model it is mostly the device's scratch.
+template <class Model>
+void check_estimate(const Checkpoint& checkpoint, const Plan& plan, Index tokens, DType dtype,
+                    bool large = true) {
+  on_ranks(plan.mesh().ranks(), [&](const World& world) {
+    INFO("mesh ", plan.mesh(), ", ", tokens, " tokens in ", dtype);
+    const CountingWorld counting{world};
+    const Model model(Mesh<World>(counting, plan), checkpoint, {.dtype = dtype});
+    const Index weights = counting.own.memory_stats().in_use;
+    std::vector<Index> after_blocks;
+    model.forward(planned_inputs(model.config(), tokens),
+                  [&](Index, Index) { after_blocks.push_back(*counting.sent); });
+
+    const ModelOutline outline =
+        outline_of(model.config(), &checkpoint, dtype, cpu::Device::weight_dtype);
+    const RankCost want =
+        detail::at(estimate(outline, plan, {.tokens = tokens}).ranks, world.rank());
+    CHECK(want.tokens == total_length(model.token_share(tokens).own));
+    CHECK(want.blocks.size() == std::ssize(model.blocks()));
+    for (const auto& [index, block] : model.blocks()) {
+      CHECK(want.blocks.contains(index));
+      CHECK(want.heads == block.attention().heads());
+      CHECK(want.features == block.mlp().features());
+    }
+    if (plan.mesh().size("pp") <= 2) CHECK(after_blocks.size() >= 2);
+    for (std::size_t i = 1; i < after_blocks.size(); ++i) {
+      CHECK(want.sent_per_block == after_blocks[i] - after_blocks[i - 1]);
+    }
+    if (!large) return;
+    const Index peak = counting.own.memory_stats().peak_in_use;
+    CHECK(relative_error(want.weight_bytes, weights) < 0.15);
+    CHECK(relative_error(want.weight_bytes + want.activation_bytes, peak) < 0.15);
+  });
+}
+
+ModelOutline released_h3() {
+  return outline_of(H3Config{}, nullptr, DType::bf16, cpu::Device::weight_dtype);
+}
+
+}  // namespace
+
+TEST_SUITE("models") {
+  TEST_CASE("an estimate has the bytes that a block sends, and the memory within 15%") {
+    const Checkpoint llama = planned_llama();
+    const Checkpoint h3 = planned_h3();
+    DType dtype = DType::f32;
+    for (const char* mesh : {"tp=1", "tp=4", "sp=3", "ring=3", "pp=2", "tp=2,sp=2", "tp=2,pp=2",
+                             "sp=2,ring=2", "tp=2,ring=4"}) {
+      check_estimate<Llama<World>>(llama, MeshShape::parse(mesh), 1501, dtype);
+      dtype = dtype == DType::f32 ? DType::bf16 : DType::f32;
+      check_estimate<H3<World>>(h3, MeshShape::parse(mesh), 1501, dtype);
+    }
+  }
+
+  TEST_CASE("an estimate follows quantised weights") {
+    const TemporaryFolder folder;
+    for (const WeightFormat format : {WeightFormat::nvfp4, WeightFormat::fp8}) {
+      const Path path = folder / detail::concat(static_cast<int>(format), ".safetensors");
+      convert(cpu::Device(), planned_llama(), path, {.to = format});
+      check_estimate<Llama<World>>(Checkpoint(path, {.activations = ActivationPrecision::full}),
+                                   MeshShape{{"tp", 3}}, 1501, DType::f32);
+    }
+  }
+
+  TEST_CASE("an estimate has the bytes sent with empty and unequal shares") {
+    const Checkpoint llama = planned_llama();
+    const Checkpoint h3 = planned_h3();
+    for (const Plan& plan :
+         {Plan(MeshShape{{"tp", 8}}), Plan(MeshShape{{"sp", 8}}), Plan(MeshShape{{"pp", 7}}),
+          Plan({{"tp", 2}, {"sp", 2}, {"ring", 2}}, {5, 1, 2, 1, 1, 1, 3, 1}),
+          Plan({{"sp", 2}, {"ring", 2}, {"pp", 2}}), Plan({{"ring", 3}}, {1, 0, 2})}) {
+      for (const Index tokens : {1, 23}) {
+        check_estimate<Llama<World>>(llama, plan, tokens, DType::bf16, false);
+        check_estimate<H3<World>>(h3, plan, tokens, DType::f32, false);
+      }
+    }
+  }
+
+  TEST_CASE("meshes are ranked by time, after those that do not fit") {
+    const ModelOutline model = released_h3();
+    const std::vector<MeshCost> free = rank_meshes(model, 12, {.link = 1e9});
+    CHECK(free.size() == 40);
+    CHECK(std::ranges::is_sorted(free, {}, &MeshCost::seconds));
+    CHECK(free[0].mesh.size("tp") == 1);
+
+    const std::vector<MeshCost> tight = rank_meshes(model, 12, {.link = 1e9, .memory = 24e9});
+    CHECK(tight[0].memory <= 24e9);
+    CHECK(tight[0].seconds > free[0].seconds);
+    CHECK(!tight.back().fits);
+    CHECK(std::ranges::is_partitioned(tight, &MeshCost::fits));
+  }
+
+  TEST_CASE("an estimate's time and imbalance are those of the stated model") {
+    const ModelOutline model = released_h3();
+    const double products = 2.0 * 1000 * 5376 * (4 * 56 * 128 + 3 * 14336);
+    const double attention = 4.0 * 1000 * 1000 * 56 * 128;
+    const Workload work{.tokens = 1000, .flops = 1e12, .link = 1e9, .latency = 1e-3};
+    const MeshCost two = estimate(model, MeshShape{{"sp", 2}}, work).total;
+    const double sent = 4.0 * 500 * 28 * 128 * 2;
+    CHECK(two.seconds == doctest::Approx(50 * ((products + attention) / 2e12 + sent / 1e9 + 2e-3)));
+    CHECK(two.imbalance == doctest::Approx(1));
+    // One of five ranks attends with 12 of the 56 heads.
+    CHECK(estimate(model, MeshShape{{"sp", 5}}, work).total.imbalance ==
+          doctest::Approx((products + attention * 12 * 5 / 56) / (products + attention)));
+
+    CHECK_FAILS(InvalidArgument, "an axis dp", estimate(model, MeshShape{{"dp", 2}}));
+    CHECK_FAILS(InvalidArgument, "into 53 stages", estimate(model, MeshShape{{"pp", 53}}));
+    CHECK_FAILS(InvalidArgument, "must be positive", estimate(model, {}, {.link = 0}));
+  }
+}
+
+}  // namespace tests

@@ -1,0 +1,95 @@
+#pragma once
+
+#include "instances/models.hpp"
+#include "instances/training.hpp"
+#include "support/support.hpp"
+
+namespace tests {
+
+inline constexpr Tolerance training_tolerance{.of_largest = 1e-4};
+
+/// Calls `check` on each mesh, written like "dp=2,tp=2".
+inline void on_meshes(const std::vector<std::string>& meshes,
+                      const std::function<void(const Mesh<World>&)>& check) {
+  for (const std::string& text : meshes) {
+    const MeshShape shape = MeshShape::parse(text);
+    on_ranks(shape.ranks(), [&](const World& world) {
+      INFO("mesh ", shape);
+      check(Mesh(world, shape));
+    });
+  }
+}
+
+/// Holds rank 0's `got` to the tensors of `want` whose names start with `prefix`.
+inline void check_named(const World& world, const TensorMap& got, const TensorMap& want,
+                        const std::string& prefix, Tolerance tolerance = training_tolerance) {
+  if (world.rank() != 0) return;
+  std::size_t count = 0;
+  for (const auto& entry : want) {
+    if (!entry.first.starts_with(prefix)) continue;
+    INFO(entry.first);
+    CHECK(compare(got.at(entry.first.substr(prefix.size())), entry.second, tolerance));
+    ++count;
+  }
+  CHECK(got.size() == count);
+}
+
+inline H3Inputs h3_inputs(const Path& folder) {
+  TensorMap in = read_safetensors(folder / "case.safetensors").tensors;
+  return {in["hidden_states"], in["audio_hidden_states"], in["encoder_hidden_states"],
+          in["video_indices"], in["audio_indices"],       in["text_indices"],
+          in["timestep"],      in["timestep_indices"],    in["token_tags"],
+          in["position_ids"]};
+}
+
+/// A Llama with a trainer and one batch.
+struct LlamaRun {
+  LlamaRun(const Mesh<World>& mesh, const Path& folder, const std::string& case_name,
+           const TrainerOptions& options = {}, const LlamaOptions& building = {})
+      : checkpoint(folder),
+        batch(read_safetensors(folder / (case_name + "case.safetensors")).tensors),
+        model(mesh, checkpoint, building),
+        trainer(mesh, model.parameters(), checkpoint, options) {}
+
+  float backward(const BackwardOptions& options = {}) {
+    return model.backward({batch["input_ids"], batch["attention_mask"]}, batch["labels"], options);
+  }
+
+  /// The loss before each step.
+  Tensor train(Index steps, const BackwardOptions& options = {}) {
+    std::vector<float> losses;
+    for (Index step = 0; step < steps; ++step) {
+      losses.push_back(backward(options));
+      trainer.step();
+    }
+    return from_values(losses);
+  }
+
+  Checkpoint checkpoint;
+  TensorMap batch;
+  Llama<World> model;
+  Trainer<World> trainer;
+};
+
+/// A folder that all ranks of a test share, also when they are processes.
+class SharedFolder {
+ public:
+  explicit SharedFolder(const World& world) : world_(world) {
+    if (world.rank() == 0) own_.emplace();
+    const std::string mine = own_ ? own_->path().native() : "";
+    const Tensor letters = from_values(std::vector<std::uint8_t>(mine.begin(), mine.end()));
+    const auto all = to_values<std::uint8_t>(all_gather_along_dim(world, letters, 0));
+    path = std::string(all.begin(), all.end());
+  }
+
+  /// Once all ranks are done with it.
+  void close() const { barrier(world_); }
+
+  Path path;
+
+ private:
+  World world_;
+  std::optional<TemporaryFolder> own_;
+};
+
+}  // namespace tests
