@@ -2,6 +2,7 @@ find_package(CLI11 2 REQUIRED)
 
 # All but the GPU's part, which the tests replace with a simulated one.
 set(preparation cli/convert.cpp cli/job.cpp cli/options.cpp cli/outputs.cpp cli/plan.cpp)
+list(APPEND preparation cli/train_options.cpp)
 add_library(tpkit_command OBJECT cli/run_on_cpu.cpp ${preparation} cli/main.cpp)
 # Together these take no longer than the models, which are compiled beside them.
 set_target_properties(tpkit_command PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

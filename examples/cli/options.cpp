@@ -1,12 +1,8 @@
 #include <array>
-#include <cstring>
-#include <functional>
-#include <map>
-
-#include <CLI/CLI.hpp>
 
 #include "tpkit/core/version.hpp"
 
+#include "flags.hpp"
 #include "options.hpp"
 #include "terminal.hpp"
 
@@ -14,69 +10,6 @@ namespace cli {
 namespace {
 
 using namespace tpkit;
-
-/// An option that takes one of some words.
-template <class Value, class Target>
-CLI::Option* add_choice(CLI::App& app, const std::string& flag, Target& target,
-                        const std::vector<std::pair<std::string, Value>>& choices,
-                        const std::string& help) {
-  std::string words;
-  for (const auto& [word, value] : choices) words += (words.empty() ? "" : "|") + word;
-  const auto store = [=, &target](std::string word) {
-    std::ranges::replace(word, '_', '-');
-    const auto found = std::ranges::find(choices, word, &std::pair<std::string, Value>::first);
-    if (found == choices.end())
-      throw CLI::ValidationError(flag, "expected " + words + ", got " + word);
-    target = found->second;
-  };
-  return app.add_option_function<std::string>(flag, store, help)->type_name(words);
-}
-
-template <class Number>
-CLI::Option* add_count(CLI::App& app, const std::string& flag, std::optional<Number>& target,
-                       Number least, Number most, const std::string& help) {
-  const auto store = [=, &target](const std::string& text) {
-    Number value = 0;
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error != std::errc{} || end != text.data() + text.size() || value < least || value > most) {
-      throw CLI::ValidationError(flag, "expected a whole number from " + std::to_string(least) +
-                                           " to " + std::to_string(most) + ", got " + text);
-    }
-    target = value;
-  };
-  return app.add_option_function<std::string>(flag, store, help)->type_name("N");
-}
-
-CLI::Option* add_number(CLI::App& app, const std::string& flag, std::optional<double>& target,
-                        const std::string& help) {
-  const auto store = [=, &target](const std::string& text) {
-    double value = 0;
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error != std::errc{} || end != text.data() + text.size() || !(value >= 0 && value < 1e38)) {
-      throw CLI::ValidationError(flag,
-                                 "expected a finite number that is not negative, got " + text);
-    }
-    target = value;
-  };
-  return app.add_option_function<std::string>(flag, store, help)->type_name("X");
-}
-
-CLI::Option* add_bytes(CLI::App& app, const std::string& flag, std::optional<double>& target,
-                       const std::string& help) {
-  const auto store = [=, &target](const std::string& text) {
-    const std::map<std::string, double> units{{"B", 1},        {"KB", 1e3},     {"MB", 1e6},
-                                              {"GB", 1e9},     {"TB", 1e12},    {"KiB", 0x1p10},
-                                              {"MiB", 0x1p20}, {"GiB", 0x1p30}, {"TiB", 0x1p40}};
-    double value = 0;
-    const char* end = std::from_chars(text.data(), text.data() + text.size(), value).ptr;
-    const auto unit = units.find(end + std::strspn(end, " "));
-    if (unit == units.end() || !(value > 0 && value * unit->second < 0x1p62)) {
-      throw CLI::ValidationError(flag, "expected a size such as 24GiB or 500MB, got " + text);
-    }
-    target = value * unit->second;
-  };
-  return app.add_option_function<std::string>(flag, store, help)->type_name("SIZE");
-}
 
 std::vector<std::pair<std::string, Dialect>> dialects() {
   std::vector<std::pair<std::string, Dialect>> choices;
@@ -178,44 +111,14 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
 
 CLI::App* add_train(CLI::App& app, RunOptions& options) {
   CLI::App& train = *app.add_subcommand("train", "Train a Llama with AdamW, split over ranks");
-  TrainOptions& own = options.train.emplace();
-  constexpr Index many = Index{1} << 30;
   train.add_option("MODEL", options.model, "A folder or .safetensors file")->required();
   train
       .add_option("--input", options.input,
                   "input_ids, labels and, if there is padding, attention_mask")
       ->type_name("FILE")
       ->required();
-  add_count<Index>(train, "--steps", own.steps, 1, many, "How many steps this call takes")
-      ->required();
-  add_count<Index>(train, "--batch", own.batch, 1, many,
-                   "Rows for each step, taken in turn; by default all");
-  add_number(train, "--lr", own.learning_rate,
-             "The learning rate; by default the snapshot's, or 0.001");
-  add_number(train, "--clip", own.clip,
-             "The largest norm of the gradients; by default the snapshot's, or no limit");
-  add_choice<Precision>(
-      train, "--precision", own.precision,
-      {{"f32", Precision::f32}, {"bf16", Precision::bf16}, {"fp8", Precision::fp8}},
-      "Of the products; by default the snapshot's, or f32");
+  add_train_flags(train, options.train.emplace());
   add_ranks(train, options, "dp, fsdp, tp, sp, ring and pp, such as dp=2,tp=2");
-  add_count<Index>(train, "--microbatches", own.microbatches, 1, 1 << 16,
-                   "Parts that a replica takes its rows in; by default one for each stage");
-  add_choice<ScheduleChoice>(
-      train, "--schedule", own.schedule,
-      {{"1f1b", {ScheduleKind::one_f_one_b, 1}},
-       {"gpipe", {ScheduleKind::gpipe, 1}},
-       {"interleaved", {ScheduleKind::one_f_one_b, 2}}},
-      "Of a pipeline; 1f1b by default. interleaved gives each rank two stages");
-  train.add_flag("--recompute", own.recompute,
-                 "Keep only each block's input, and run it again in the backward");
-  CLI::Option* save =
-      train.add_option("--save", own.save, "Where to write a snapshot and the weights")
-          ->type_name("DIR");
-  add_count<Index>(train, "--save-every", own.save_every, 1, many, "Also save after so many steps")
-      ->needs(save);
-  train.add_option("--resume", own.resume, "Go on from the snapshot in this folder")
-      ->type_name("DIR");
   train
       .add_option("--output", options.output,
                   "Where to write the losses and the first step's gradients")

@@ -8,6 +8,8 @@
 #include "tpkit/io/convert.hpp"
 #include "tpkit/models/h3.hpp"
 
+#include "train_options.hpp"
+
 namespace cli {
 
 inline constexpr int max_threads = 4096;
@@ -21,27 +23,6 @@ struct GpuOptions {
   Transport transport = Transport::nccl;
   std::string rendezvous;
   bool cudnn = false;
-};
-
-enum class Precision : std::uint8_t { f32, bf16, fp8 };
-
-struct ScheduleChoice {
-  tpkit::ScheduleKind kind = tpkit::ScheduleKind::one_f_one_b;
-  int stages_per_rank = 1;
-};
-
-struct TrainOptions {
-  std::optional<tpkit::Index> steps;
-  std::optional<tpkit::Index> batch;
-  std::optional<tpkit::Index> microbatches;
-  std::optional<tpkit::Index> save_every;
-  std::optional<Precision> precision;
-  std::optional<double> learning_rate;
-  std::optional<double> clip;
-  ScheduleChoice schedule;
-  bool recompute = false;
-  std::string save;
-  std::string resume;
 };
 
 /// Of `run`, and of `train`.
