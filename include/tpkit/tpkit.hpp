@@ -14,6 +14,8 @@
 #include "tpkit/layers/block.hpp"
 #include "tpkit/layers/h3_final_layer.hpp"
 #include "tpkit/layers/vocabulary.hpp"
+#include "tpkit/ops/softmax.hpp"
+#include "tpkit/ops/top_k.hpp"
 #include "tpkit/partition/segments.hpp"
 #include "tpkit/testing/conformance.hpp"
 #include "tpkit/testing/parity.hpp"

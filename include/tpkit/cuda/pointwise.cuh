@@ -24,6 +24,7 @@ struct NormOptions {
   TaggedVectors scale{};
   float epsilon = 1e-5F;
   NormKind kind = NormKind::rms;
+  float gain_offset = 0;  ///< Added to each element of `weight`.
 };
 
 struct HeadOptions {
@@ -31,7 +32,9 @@ struct HeadOptions {
   float epsilon = 1e-5F;
   const float* cos = nullptr;  ///< [tokens, pairs]
   const float* sin = nullptr;
-  Index pairs = 0;  ///< Channel i turns with channel i + pairs.
+  Index pairs = 0;
+  Pairing pairing = Pairing::halves;
+  float gain_offset = 0;  ///< Added to each element of `gain`.
 };
 
 namespace detail {
@@ -57,10 +60,10 @@ void normalize(T* out, const T* x, Index rows, Index width, const NormOptions& o
   using namespace detail;
   for_rows(
       rows, width,
-      Normalize<T>{
-          {rows_of(x, width), options.weight, options.bias, lookup_of(options.shift, rows, width),
-           lookup_of(options.scale, rows, width), options.epsilon, options.kind, width},
-          rows_of(out, width)},
+      Normalize<T>{{rows_of(x, width), options.weight, options.gain_offset, options.bias,
+                    lookup_of(options.shift, rows, width), lookup_of(options.scale, rows, width),
+                    options.epsilon, options.kind, width},
+                   rows_of(out, width)},
       stream);
 }
 
@@ -73,9 +76,10 @@ void normalize_and_rotate(T* out, const T* x, Index tokens, Index heads, Index h
           " pairs of channels in heads of ", head_dim);
   const Index width = heads * head_dim;
   for_rows(tokens * heads, head_dim,
-           NormalizeAndRotate<T>{{rows_of(x, width), heads, head_dim, options.gain, 0, nullptr,
-                                  options.epsilon, options.cos, options.sin, options.pairs, tokens},
-                                 rows_of(out, width)},
+           NormalizeAndRotate<T>{
+               {rows_of(x, width), heads, head_dim, options.gain, 0, options.gain_offset, nullptr,
+                options.epsilon, options.cos, options.sin, options.pairs, tokens, options.pairing},
+               rows_of(out, width)},
            stream);
 }
 

@@ -81,6 +81,7 @@ class Attention {
   struct QkNorm {
     Parameter gain;
     float epsilon;
+    float gain_offset;
     Index across = 0;  // If it spans heads: the features of all ranks,
     Range counted{};   // and the local ones that this rank adds to their sum.
   };
@@ -104,12 +105,12 @@ class Attention {
     const Tensor& gain = norm.weight;
     const std::string name = detail::member_name(norm.name, "weight");
     if (!gain || gain.shape() == Shape{head_dim_})
-      return {Parameter(mesh_, gain, name), norm.epsilon};
+      return {Parameter(mesh_, gain, name), norm.epsilon, norm.gain_offset};
     const Index features = projection.out_features();
     detail::require_shape(gain, {features}, "a q/k norm's gain, unless per head,");
     const Range mine = held.scaled(head_dim_);
     return {Parameter(mesh_, gain.slice(0, mine), {name, gain.shape(), 0, {mine}}, DType::f32),
-            norm.epsilon, features, owned.shifted(-held.start).scaled(head_dim_)};
+            norm.epsilon, norm.gain_offset, features, owned.shifted(-held.start).scaled(head_dim_)};
   }
 
   Tensor split_heads(const Tensor& x) const {
@@ -117,7 +118,7 @@ class Attention {
   }
 
   Tensor prepare(const Tensor& x, const QkNorm& qk, const Rotation& rotation) const {
-    HeadNorm norm{qk.gain.value(x), qk.epsilon};
+    HeadNorm norm{qk.gain.value(x), qk.epsilon, {}, qk.gain_offset};
     if (qk.across > 0) {
       norm.gain = split_heads(norm.gain);
       norm.mean_square = all_reduce(

@@ -14,13 +14,15 @@ class Norm {
         weight_(mesh, whole.weight, detail::member_name(whole.name, "weight")),
         bias_(mesh, whole.bias, detail::member_name(whole.name, "bias")),
         epsilon_(whole.epsilon),
-        kind_(whole.kind) {}
+        kind_(whole.kind),
+        gain_offset_(whole.gain_offset) {}
 
   Parameters parameters() const { return parameters_of(weight_, bias_); }
 
   /// [..., tokens, width] -> the same shape and type. Communicates only along fsdp.
   Tensor forward(const Tensor& x, const Modulation& modulation = {}) const {
-    return normalize(device_, x, {weight_.value(x), bias_.value(x), epsilon_, kind_}, modulation);
+    const NormWeights norm{weight_.value(x), bias_.value(x), epsilon_, kind_, {}, gain_offset_};
+    return normalize(device_, x, norm, modulation);
   }
 
  private:
@@ -29,6 +31,7 @@ class Norm {
   Parameter bias_;
   float epsilon_;
   NormKind kind_;
+  float gain_offset_;
 };
 
 }  // namespace tpkit

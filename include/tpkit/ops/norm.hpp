@@ -14,6 +14,7 @@ struct NormWeights {
   float epsilon = 1e-5F;
   NormKind kind = NormKind::rms;
   std::string name{};  ///< Its tensors are called `name`.weight and `name`.bias. Training needs it.
+  float gain_offset = 0;  ///< With a weight, the gain is `gain_offset` + weight.
 };
 
 /// x * (1 + scale) + shift, with vectors chosen per token. Either may be absent.
@@ -29,6 +30,7 @@ template <class T>
 struct NormInputs {
   Rows<const T> x;
   const float* weight;
+  float gain_offset;
   const float* bias;
   TagLookup shifts;
   TagLookup scales;
@@ -54,10 +56,12 @@ struct NormInputs {
     return {mean, inverse_root(square + epsilon)};
   }
 
+  TPKIT_HOST_DEVICE float gained(float value, Index i) const {
+    return weight ? value * (gain_offset + weight[i]) : value;
+  }
+
   TPKIT_HOST_DEVICE float weighted(float value, Index i) const {
-    if (weight) value *= weight[i];
-    if (bias) value += bias[i];
-    return value;
+    return bias ? gained(value, i) + bias[i] : gained(value, i);
   }
 };
 
@@ -95,7 +99,6 @@ struct NormalizeBackward {
     const auto standard = norm.standardizer(in, lanes);
     const float* d = d_out[row];
     const float* scale = norm.scales[row];
-    const float* weight = norm.weight;
     const auto write = [&](Rows<float> rows, auto term) {
       if (float* to = rows.data ? rows[row] : nullptr) {
         lanes.for_each(norm.width, [&](Index i) { to[i] = term(i); });
@@ -105,7 +108,7 @@ struct NormalizeBackward {
     write(for_scale, [&](Index i) { return d[i] * norm.weighted(standard(in[i]), i); });
     write(for_bias, before_scale);
     write(for_weight, [&](Index i) { return before_scale(i) * standard(in[i]); });
-    write(d_x, [&](Index i) { return weight ? before_scale(i) * weight[i] : before_scale(i); });
+    write(d_x, [&](Index i) { return norm.gained(before_scale(i), i); });
 
     const float* g = d_x[row];
     const float mean =
@@ -129,6 +132,7 @@ Tensor normalize(const D& device, const Tensor& x, const NormWeights& norm,
     return detail::NormInputs<T>{
         Rows<const T>(matrix),
         detail::parameter_data(device, norm.weight, {width}, "a norm's weight"),
+        norm.gain_offset,
         detail::parameter_data(device, norm.bias, {width}, "a norm's bias"),
         shifts,
         scales,

@@ -12,10 +12,17 @@
 
 namespace tpkit {
 
-/// Turns channels i and i + pairs of every head by a token's angle i; later channels stay.
+/// Which channels of a head make up pair i.
+enum class Pairing : std::uint8_t {
+  halves,      ///< i and i + pairs
+  neighbours,  ///< 2 i and 2 i + 1
+};
+
+/// Turns pair i of every head by a token's angle i. Channels after the last pair stay.
 struct Rotation {
   Tensor cos{};  ///< f32 [tokens, pairs] or [batch, tokens, pairs]. Absent: no rotation.
   Tensor sin{};
+  Pairing pairing = Pairing::halves;
 };
 
 /// theta^(-j / count) for j below `count`.
@@ -28,6 +35,28 @@ inline std::vector<float> rotary_frequencies(Index count, double theta) {
   return frequencies;
 }
 
+/// The rotation by host `angles`, f32 or f64 [..., tokens, pairs], whose cosines and sines are
+/// computed in that type and multiplied by `magnitude`.
+template <Device D>
+Rotation rotation_by(const D& device, const Tensor& angles, float magnitude = 1,
+                     Pairing pairing = Pairing::halves) {
+  const bool is_wide = angles.dtype() == DType::f64;
+  detail::require(angles.dims() >= 2 && (is_wide || angles.dtype() == DType::f32),
+                  "a rotation's angles are ", angles.dtype(), ' ', angles.shape(),
+                  ", expected f32 or f64 [..., tokens, pairs]");
+  std::vector<float> cos;
+  std::vector<float> sin;
+  const auto tabulate = [&](const auto& values) {
+    for (const auto angle : values) {
+      cos.push_back(static_cast<float>(std::cos(angle) * magnitude));
+      sin.push_back(static_cast<float>(std::sin(angle) * magnitude));
+    }
+  };
+  is_wide ? tabulate(to_values<double>(angles)) : tabulate(to_values<float>(angles));
+  return {upload(device, Tensor::borrow(cos.data(), angles.shape())),
+          upload(device, Tensor::borrow(sin.data(), angles.shape())), pairing};
+}
+
 /// The rotation for host `positions` [..., tokens, axes]: each axis in turn takes one pair per
 /// frequency. Pass the tokens' true positions, not their places in a shard.
 template <Device D>
@@ -35,17 +64,12 @@ Rotation make_rotation(const D& device, const Tensor& positions,
                        std::span<const float> frequencies) {
   detail::require(positions.dims() >= 2, "positions have shape ", positions.shape(),
                   ", expected [..., tokens, axes]");
-  std::vector<float> cos;
-  std::vector<float> sin;
+  std::vector<float> angles;
   for (const float position : to_values<float>(positions)) {
-    for (const float frequency : frequencies) {
-      cos.push_back(std::cos(position * frequency));
-      sin.push_back(std::sin(position * frequency));
-    }
+    for (const float frequency : frequencies) angles.push_back(position * frequency);
   }
   const Shape shape = positions.shape().with(-1, positions.size(-1) * std::ssize(frequencies));
-  return {upload(device, Tensor::borrow(cos.data(), shape)),
-          upload(device, Tensor::borrow(sin.data(), shape))};
+  return rotation_by(device, Tensor::borrow(angles.data(), shape));
 }
 
 struct HeadNorm {
@@ -53,6 +77,7 @@ struct HeadNorm {
   float epsilon = 1e-5F;
   /// For a norm across heads: f32 [..., tokens], each token's mean square over all ranks' heads.
   Tensor mean_square{};
+  float gain_offset = 0;  ///< Added to each element of `gain`.
 };
 
 namespace detail {
@@ -65,12 +90,14 @@ struct HeadInputs {
   Index head_dim;
   const float* gains;
   Index gain_stride;
+  float gain_offset;
   const float* mean_square;
   float epsilon;
   const float* cos;
   const float* sin;
   Index pairs;
   Index rotations;
+  Pairing pairing;
 
   struct Head {
     const T* in;
@@ -95,16 +122,23 @@ struct HeadInputs {
             sin + angles};
   }
 
+  TPKIT_HOST_DEVICE float gain(const Head& of, Index i) const { return gain_offset + of.gain[i]; }
+
   /// Turns `value(i)` by the head's angles times `direction`, which is 1 or -1.
   template <class To>
   TPKIT_HOST_DEVICE void turn(To* to, auto value, const Head& by, float direction,
                               auto lanes) const {
-    lanes.for_each(pairs, [&](Index i) {
-      const float a = value(i);
-      const float b = value(i + pairs);
-      to[i] = To(a * by.cos[i] - b * (direction * by.sin[i]));
-      to[i + pairs] = To(b * by.cos[i] + a * (direction * by.sin[i]));
-    });
+    const auto turn_pair = [&](Index i, Index first, Index second) {
+      const float a = value(first);
+      const float b = value(second);
+      to[first] = To(a * by.cos[i] - b * (direction * by.sin[i]));
+      to[second] = To(b * by.cos[i] + a * (direction * by.sin[i]));
+    };
+    if (pairing == Pairing::halves) {
+      lanes.for_each(pairs, [&](Index i) { turn_pair(i, i, i + pairs); });
+    } else {
+      lanes.for_each(pairs, [&](Index i) { turn_pair(i, 2 * i, 2 * i + 1); });
+    }
     lanes.for_each(head_dim - 2 * pairs,
                    [&](Index i) { to[2 * pairs + i] = To(value(2 * pairs + i)); });
   }
@@ -118,7 +152,7 @@ struct NormalizeAndRotate {
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     const auto head = inputs.head(row, lanes);
     const auto normed = [&](Index i) {
-      return head.gain ? head.in[i] * head.factor * head.gain[i] : float{head.in[i]};
+      return head.gain ? head.in[i] * head.factor * inputs.gain(head, i) : float{head.in[i]};
     };
     T* to = out[row / inputs.heads] + row % inputs.heads * inputs.head_dim;
     inputs.turn(to, normed, head, 1, lanes);
@@ -143,14 +177,14 @@ struct RotateBackward {
 
     const float factor = head.factor;
     const float d_square = -0.5F * factor * factor * factor * lanes.sum(width, [&](Index i) {
-      return g[i] * head.gain[i] * head.in[i];
+      return g[i] * inputs.gain(head, i) * head.in[i];
     });
     if (for_mean_square) lanes.for_each(1, [&](Index) { for_mean_square[row] = d_square; });
     const float through_square = for_mean_square ? 0 : 2 * d_square / static_cast<float>(width);
     float* to_gain = for_gain + row * width;
     lanes.for_each(width, [&](Index i) {
       to_gain[i] = g[i] * head.in[i] * factor;
-      g[i] = g[i] * head.gain[i] * factor + head.in[i] * through_square;
+      g[i] = g[i] * inputs.gain(head, i) * factor + head.in[i] * through_square;
     });
   }
 };
@@ -218,12 +252,14 @@ Tensor normalize_and_rotate(const D& device, const Tensor& x, const HeadNorm& no
         parameter_data(device, norm.gain, per_head ? Shape{heads, head_dim} : Shape{head_dim},
                        "a q/k norm's gain"),
         per_head ? head_dim : 0,
+        norm.gain_offset,
         parameter_data(device, norm.mean_square, tokens, "a q/k norm's mean square"),
         norm.epsilon,
         parameter_data(device, rotation.cos, angles, "a rotation's cosines"),
         parameter_data(device, rotation.sin, angles, "a rotation's sines"),
         pairs,
-        angles.with(-1, 1).count()};
+        angles.with(-1, 1).count(),
+        rotation.pairing};
   };
   const Index rows = tokens.count() * heads;
   const Tensor out = device.empty(matrix.shape(), x.dtype());
