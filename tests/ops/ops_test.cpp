@@ -4,30 +4,10 @@
 #include "tpkit/ops/rotary.hpp"
 #include "tpkit/partition/segments.hpp"
 
+#include "ops/kernel_cases.hpp"
 #include "support/float64.hpp"
 
 namespace tests {
-namespace {
-
-std::vector<cpu::Device> every_isa() {
-  std::vector<cpu::Device> devices;
-  for (int isa = 0; isa <= static_cast<int>(cpu::best_isa()); ++isa) {
-    devices.emplace_back(cpu::Options{.threads = 1 + isa, .isa = static_cast<cpu::Isa>(isa)});
-  }
-  return devices;
-}
-
-/// f32 arithmetic, then one rounding to `dtype`.
-Tolerance rounded_once(DType dtype) {
-  return {.relative = dtype == DType::bf16  ? 0x1p-8
-                      : dtype == DType::f16 ? 0x1p-11
-                                            : 0,
-          .of_largest = 1e-5};
-}
-
-constexpr std::array compute_types{DType::f32, DType::bf16, DType::f16};
-
-}  // namespace
 
 TEST_SUITE("ops") {
   TEST_CASE("attention matches float64 on random shapes, strides and masks") {

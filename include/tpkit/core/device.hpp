@@ -29,6 +29,9 @@ struct AttentionMask {
   Tensor sequence_ids{};
   Index query_offset = 0;
   Index key_offset = 0;
+  /// Unless 0, a query sees only this many keys: the one at its own position, and those just
+  /// before. Needs `causal`.
+  Index window = 0;
 };
 
 /// One attention call, with nothing left to default. The last dimension of each tensor has stride
@@ -119,6 +122,15 @@ concept Device =
       device.attention(problem);
       device.attention_gradient(gradient);
     };
+
+/// Optional: a device whose `attention` and `attention_gradient` honour `AttentionMask::window`. It
+/// says so by naming itself, as in `using Windowed = MyDevice;`, so a class that derives from such
+/// a device, and may replace those functions, does not inherit the claim.
+///
+/// Other devices are never given a window. They get the same answers more slowly, from a call for
+/// each query.
+template <class D>
+concept WindowedDevice = Device<D> && std::same_as<typename D::Windowed, D>;
 
 namespace detail {
 

@@ -30,6 +30,7 @@ struct Options {
 class Device {
  public:
   static constexpr Memory memory = Memory::host;
+  using Windowed = Device;
 
   Device() : Device(Options{}) {}
 
@@ -171,6 +172,6 @@ class Device {
   std::shared_ptr<detail::Profile> profile_ = std::make_shared<detail::Profile>();
 };
 
-static_assert(tpkit::Device<Device>);
+static_assert(WindowedDevice<Device>);
 
 }  // namespace tpkit::cpu

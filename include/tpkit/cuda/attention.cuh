@@ -16,7 +16,9 @@ inline Index key_splits(const AttentionProblem& problem) {
   constexpr Index fewest_keys = 64;
   if (!is_decoding(problem) || problem.q.empty()) return 1;
   const Index wanted = ceil_div(wanted_warps, problem.log_sum_exp.count());
-  return std::max<Index>(1, std::min(wanted, problem.k.size(1) / fewest_keys));
+  const Index window = problem.mask.window;
+  const Index keys = window > 0 ? std::min(window, problem.k.size(1)) : problem.k.size(1);
+  return std::max<Index>(1, std::min(wanted, keys / fewest_keys));
 }
 
 }  // namespace detail

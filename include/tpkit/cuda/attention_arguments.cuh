@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tpkit/core/device.hpp"
+#include "tpkit/core/band.hpp"
 #include "tpkit/cuda/launch.cuh"
 
 // An AttentionProblem as the attention kernels see it.
@@ -30,29 +30,29 @@ struct Heads {
   }
 };
 
+/// A `Range` in half the registers.
+struct Interval {
+  int start;
+  int stop;
+
+  __device__ int size() const { return stop - start; }
+};
+
+__device__ inline Interval narrowed(Range range) {
+  return {static_cast<int>(range.start), static_cast<int>(range.stop)};
+}
+
 /// Which keys each query sees. Both count from the start of this call's tensors.
-class Visibility {
+class Visibility : public Band {
  public:
-  Visibility(const AttentionMask& mask, Index keys)
-      : key_mask_(mask.key_mask),
-        sequence_ids_(mask.sequence_ids),
-        query_offset_(mask.query_offset),
-        key_offset_(mask.key_offset),
-        keys_(keys),
-        causal_(mask.causal) {}
+  explicit Visibility(const AttentionProblem& problem)
+      : Band(problem),
+        key_mask_(problem.mask.key_mask),
+        sequence_ids_(problem.mask.sequence_ids),
+        query_offset_(problem.mask.query_offset),
+        key_offset_(problem.mask.key_offset) {}
 
-  /// No key from this one on is visible to `query`. Never decreases with `query`.
-  __device__ Index key_limit(Index query) const {
-    const Index past = query_offset_ + query + 1 - key_offset_;
-    return !causal_ || past > keys_ ? keys_ : past < 0 ? 0 : past;
-  }
-
-  /// No query before this one sees `key`. It may lie outside the queries.
-  __device__ Index first_query(Index key) const {
-    return causal_ ? key_offset_ + key - query_offset_ : 0;
-  }
-
-  /// Whether keys below the limit can be hidden too.
+  /// Whether keys inside the band can be hidden too.
   __device__ bool has_gaps() const { return key_mask_.data || sequence_ids_.data; }
 
   /// The key mask from `key` on, or null.
@@ -77,8 +77,6 @@ class Visibility {
   Rows<std::int32_t> sequence_ids_;
   Index query_offset_;
   Index key_offset_;
-  Index keys_;
-  bool causal_;
 };
 
 template <class T>
@@ -103,7 +101,7 @@ struct AttentionArguments {
         v(problem.v),
         out(problem.out),
         log_sum_exp(problem.log_sum_exp.data<float>()),
-        visibility(problem.mask, problem.k.size(1)),
+        visibility(problem),
         queries(problem.q.size(1)),
         keys(problem.k.size(1)),
         heads(problem.q.size(2)),
@@ -140,6 +138,7 @@ inline void require_valid_inputs(const AttentionProblem& problem) {
   require_heads(k, {q.size(0), k.size(1), k.size(2), q.size(3)}, q.dtype(), "k");
   require_heads(v, k.shape(), q.dtype(), "v");
   require_one_per_head(log_sum_exp, q, "the log-sum-exp");
+  require_window(mask.window, mask.causal);
   if (q.empty()) return;
   require(heads_per_kv > 0 && first_in_group >= 0 &&
               first_in_group + q.size(2) <= heads_per_kv * k.size(2),

@@ -18,20 +18,13 @@ inline constexpr Index most_gradient_tokens = Index{1} << 30;
 
 /// All that the backward needs of a query or key of one head, beside its vectors.
 struct alignas(16) Token {
-  std::int32_t bound = 0;  ///< A query's key limit, or a key's index.
+  std::int32_t bound = 0;  ///< A query's `Band::edge_of`, or a key's index.
   std::int32_t sequence = 0;
   float log_sum_exp = -INFINITY;  ///< Zero for a key that is present.
   float delta = 0;                ///< Zero for a key.
 
   /// Masked keys and queries that saw nothing are not, and their vectors may hold anything.
   __device__ bool present() const { return log_sum_exp != -INFINITY; }
-};
-
-struct Interval {
-  int start;
-  int stop;
-
-  __device__ int size() const { return stop - start; }
 };
 
 /// The operands that belong to one side.
@@ -74,7 +67,7 @@ class GradientArguments {
         scale(problem.forward.scale),
         log_sum_exp_(problem.forward.log_sum_exp.data<float>()),
         delta_(problem.delta.data<float>()),
-        visibility_(problem.forward.mask, problem.forward.k.size(1)),
+        visibility_(problem.forward),
         heads_per_kv_(problem.forward.heads_per_kv),
         first_in_group_(problem.forward.first_in_group) {}
 
@@ -89,13 +82,13 @@ class GradientArguments {
     }
   }
 
-  /// The other side's tokens that a causal mask lets meet any of `tokens`.
+  /// The other side's tokens that the band lets meet any of `tokens`.
   __device__ Interval other_tokens(Interval tokens) const {
-    if constexpr (owns_keys) {
-      return {clamped(visibility_.first_query(tokens.start), other.tokens), other.tokens};
-    } else {
-      return {0, static_cast<int>(visibility_.key_limit(clamped(tokens.stop, own.tokens) - 1))};
-    }
+    const auto partners = [&](int token) {
+      return owns_keys ? visibility_.queries_of(token) : visibility_.keys_of(token);
+    };
+    return narrowed(
+        {partners(tokens.start).start, partners(clamped(tokens.stop, own.tokens) - 1).stop});
   }
 
   __device__ Token own_token(int batch, int index, int head) const {
@@ -106,9 +99,10 @@ class GradientArguments {
     return owns_keys ? query(other, batch, index, head) : key(other, batch, index);
   }
 
-  __device__ static bool meet(const Token& mine, const Token& theirs) {
+  __device__ bool meet(const Token& mine, const Token& theirs) const {
     return mine.present() && theirs.present() && mine.sequence == theirs.sequence &&
-           (owns_keys ? mine.bound < theirs.bound : theirs.bound < mine.bound);
+           (owns_keys ? visibility_.holds(theirs.bound, mine.bound)
+                      : visibility_.holds(mine.bound, theirs.bound));
   }
 
   __device__ static const Token& query_of(const Token& mine, const Token& theirs) {
@@ -123,7 +117,7 @@ class GradientArguments {
   __device__ Token query(const SideOperands<T>& queries, int batch, int index, int head) const {
     if (index >= queries.tokens) return {};
     const Index row = (Index{batch} * queries.tokens + index) * queries.heads + head;
-    return {static_cast<std::int32_t>(visibility_.key_limit(index)),
+    return {static_cast<std::int32_t>(visibility_.edge_of(index)),
             visibility_.sequence_of_query(batch, index), log_sum_exp_[row], delta_[row]};
   }
 

@@ -62,7 +62,7 @@ struct PlainAttentionGradient {
         const Token theirs = problem.other_token(batch, first + lane, other_head);
         const Token& query = Arguments::query_of(mine, theirs);
         weights[lane] = slopes[lane] = 0;
-        if (Arguments::meet(mine, theirs)) {
+        if (problem.meet(mine, theirs)) {
           weights[lane] = expf(problem.scale * times(scored, other.scored) - query.log_sum_exp);
           slopes[lane] = weights[lane] * (times(mixed, other.mixed) - query.delta);
         }

@@ -57,16 +57,19 @@ struct TensorCoreAttentionGradient {
     const int first = (owns_keys ? block % tiles : tiles - 1 - block % tiles) * own_tokens;
     const Interval heads = problem.other_heads(head);
     const Interval others = problem.other_tokens({first, first + own_tokens});
-    const int steps_per_head = (others.size() + step_tokens - 1) / step_tokens;
+    // Queries number their steps from key 0, which spares the register for `others.start`.
+    const int origin = owns_keys ? others.start : 0;
+    const int first_step = (others.start - origin) / step_tokens;
+    const int steps_per_head = (others.stop - origin + step_tokens - 1) / step_tokens;
     const int steps = heads.size() * steps_per_head;
-    if (steps == 0) return;
+    if (steps == first_step) return;
 
     const int thread = thread_in_block();
     const auto head_of = [&](int step) {
       return heads.start + (owns_keys ? step / steps_per_head : 0);
     };
     const auto first_of = [&](int step) {
-      return others.start + (owns_keys ? step % steps_per_head : step) * step_tokens;
+      return origin + (owns_keys ? step % steps_per_head : step) * step_tokens;
     };
     const auto read_token = [&](int step) {
       if (thread >= step_tokens || step >= steps) return Token{};
@@ -84,14 +87,14 @@ struct TensorCoreAttentionGradient {
     Tiles<own_tokens>(0).load_async(problem.own, batch, first, head,
                                     [&](int row) { return first + row < problem.own.tokens; });
     if (thread < own_tokens) mine()[thread] = problem.own_token(batch, first + thread, head);
-    share_token(0, read_token(0));
-    share_token(1, read_token(1));
+    share_token(first_step, read_token(first_step));
+    share_token(first_step + 1, read_token(first_step + 1));
     ptx::sync_block();  // The first Tokens are here.
-    fetch(0);
+    fetch(first_step);
 
     Sums d_scored = {};
     Sums d_v = {};
-    for (int step = 0; step < steps; ++step) {
+    for (int step = first_step; step < steps; ++step) {
       ptx::wait_for_copies();
       ptx::sync_block();  // This step is here, and every warp is done with the last.
       if (step + 1 < steps) fetch(step + 1);
@@ -147,7 +150,7 @@ struct TensorCoreAttentionGradient {
                              const Token* others) const {
     std::uint32_t visible = 0;
     for_each_pair(others, [&](int strip, int piece, int e, Token a, Token b) {
-      visible |= Arguments::meet(a, b) ? bit_of(strip, piece, e) : 0;
+      visible |= problem.meet(a, b) ? bit_of(strip, piece, e) : 0;
     });
     if (!ptx::any_lane(visible != 0)) return;
 

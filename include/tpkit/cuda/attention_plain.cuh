@@ -91,10 +91,10 @@ struct PlainAttention {
     if (task >= rows * splits) return;
     const RowPlace row(task / splits, problem.queries, problem.heads);
     const Visibility& visibility = problem.visibility;
-    const Index limit = visibility.key_limit(row.query);
-    const Index span = round_up(ceil_div(limit, splits), warp_size);
-    const Index start = task % splits * span;
-    const Index stop = start + span < limit ? start + span : limit;
+    const Range keys = visibility.keys_of(row.query);
+    const Index span = round_up(ceil_div(keys.stop - keys.start, splits), warp_size);
+    const Index start = keys.start + task % splits * span;
+    const Index stop = start + span < keys.stop ? start + span : keys.stop;
     const Index kv_head = problem.kv_head(row.head);
     const std::int32_t sequence = visibility.sequence_of_query(row.batch, row.query);
 

@@ -111,8 +111,10 @@ struct TensorCoreAttention {
     // Late queries go first: under a causal mask they have the most work.
     const int first_query = (tiles - 1 - block % tiles) * tile_queries;
     const int warp_query = first_query + warp_in_block() * warp_queries;
-    const int key_stop = key_limit(first_query + tile_queries - 1);
-    const int seen_by_all = problem.visibility.has_gaps() ? 0 : key_limit(warp_query);
+    const int key_start = keys_of(first_query).start;
+    const int key_stop = keys_of(first_query + tile_queries - 1).stop;
+    const Interval seen_by_all{keys_of(warp_query + warp_queries - 1).start,
+                               problem.visibility.has_gaps() ? 0 : keys_of(warp_query).stop};
 
     const QueryTile q(ptx::shared_address());
     const KeyTile k(ptx::shared_address() + QueryTile::bytes);
@@ -125,15 +127,15 @@ struct TensorCoreAttention {
           from.at(batch, key, kv_head), from.token_stride,
           [&](int row) { return row < key_stop - key && (!mask || mask[row] != 0); });
     };
-    if (key_stop > 0) {
+    if (key_start < key_stop) {
       q.template load_async<threads>(problem.q.at(batch, first_query, head), problem.q.token_stride,
                                      [&](int row) { return row < queries - first_query; });
-      fetch(k, problem.k, 0);
+      fetch(k, problem.k, key_start);
     }
 
     Results results;
-    for (int key = 0; key < key_stop; key += tile_keys) {
-      const bool partly_hidden = key + tile_keys > seen_by_all;
+    for (int key = key_start; key < key_stop; key += tile_keys) {
+      const bool partly_hidden = key < seen_by_all.start || key + tile_keys > seen_by_all.stop;
       const std::uint64_t visible = partly_hidden ? visible_scores(batch, warp_query, key) : ~0ULL;
       const bool has_work = ptx::any_lane(visible != 0);
 
@@ -167,8 +169,8 @@ struct TensorCoreAttention {
     return query < last ? query : last;
   }
 
-  __device__ int key_limit(int query) const {
-    return static_cast<int>(problem.visibility.key_limit(clamped(query)));
+  __device__ Interval keys_of(int query) const {
+    return narrowed(problem.visibility.keys_of(clamped(query)));
   }
 
   __device__ static int bit_of(int strip, int piece, int e) {
@@ -178,24 +180,24 @@ struct TensorCoreAttention {
   /// One bit for each of this lane's scores. Found before the scores exist, to spare registers.
   __device__ std::uint64_t visible_scores(int batch, int warp_query, int first_key) const {
     const Visibility& visibility = problem.visibility;
-    int limit[2 * strips];
+    std::int32_t edge[2 * strips];
     std::int32_t sequence[2 * strips];
 #pragma unroll
     for (int row = 0; row < 2 * strips; ++row) {
-      const int query = warp_query + lane_in_warp() / 4 + 8 * row;
-      limit[row] = key_limit(query);
-      sequence[row] = visibility.sequence_of_query(batch, clamped(query));
+      const int query = clamped(warp_query + lane_in_warp() / 4 + 8 * row);
+      edge[row] = static_cast<std::int32_t>(visibility.edge_of(query));
+      sequence[row] = visibility.sequence_of_query(batch, query);
     }
     std::uint64_t bits = 0;
 #pragma unroll 1
     for (int i = 0; i < tile_keys / 4; ++i) {
       const int key = first_key + i / 2 * 8 + lane_in_warp() % 4 * 2 + i % 2;
-      if (key >= limit[2 * strips - 1] || visibility.masked(batch, key)) continue;
+      if (key >= static_cast<int>(problem.keys) || visibility.masked(batch, key)) continue;
       const std::int32_t of_key = visibility.sequence_of_key(batch, key);
       std::uint32_t rows = 0;
 #pragma unroll
       for (int row = 0; row < 2 * strips; ++row) {
-        if (key < limit[row] && sequence[row] == of_key) rows |= 1U << (2 * row);
+        if (visibility.holds(edge[row], key) && sequence[row] == of_key) rows |= 1U << (2 * row);
       }
       bits |= std::uint64_t{rows} << bit_of(0, i / 2, i % 2);
     }

@@ -61,8 +61,8 @@ class CudnnAttention {
     return true;
   }
 
-  /// Unmasked problems, and causal ones whose diagonal starts or ends in a corner. Decoding is left
-  /// out, since each new length would need a new graph.
+  /// Unmasked problems, and causal ones with no window whose diagonal starts or ends in a corner.
+  /// Decoding is left out, since each new length would need a new graph.
   static bool can_express(const AttentionProblem& problem) {
     const auto& [out, log_sum_exp, q, k, v, mask, scale, heads_per_kv, first_in_group] = problem;
     const Index lead = mask.query_offset - mask.key_offset;
@@ -71,8 +71,8 @@ class CudnnAttention {
       return strides % 8 == 0 && reinterpret_cast<std::uintptr_t>(tensor.address()) % 16 == 0;
     };
     return q.dtype() != DType::f32 && out.dtype() == q.dtype() && !q.empty() && !k.empty() &&
-           q.size(1) > 1 && !mask.key_mask && !mask.sequence_ids && first_in_group == 0 &&
-           q.size(2) == heads_per_kv * k.size(2) && scale > 0 &&
+           q.size(1) > 1 && !mask.key_mask && !mask.sequence_ids && mask.window == 0 &&
+           first_in_group == 0 && q.size(2) == heads_per_kv * k.size(2) && scale > 0 &&
            (!mask.causal || lead == 0 || (lead > 0 && lead == k.size(1) - q.size(1))) &&
            aligned(q) && aligned(k) && aligned(v) && aligned(out);
   }

@@ -26,7 +26,7 @@ struct Options {
   bool narrow_products = true;
   /// About how much of a packed weight exists in decoded form at a time.
   Index decode_tile_bytes = Index{32} << 20;
-  /// Tried first, if given. See `cudnn_attention`.
+  /// Tried first, if given, for problems without a window. See `cudnn_attention`.
   AttentionBackend attention{};
 };
 
@@ -35,6 +35,7 @@ struct Options {
 class Device {
  public:
   static constexpr Memory memory = Memory::device;
+  using Windowed = Device;
 
   Device() : Device(Options{}) {}
 
@@ -117,7 +118,7 @@ class Device {
     detail::require_valid(problem);
     const Allocator allocate = [&](Index bytes) { return empty({bytes}, DType::u8); };
     const AttentionBackend& backend = state_->options.attention;
-    if (backend && backend(problem, stream(), allocate)) return;
+    if (backend && problem.mask.window == 0 && backend(problem, stream(), allocate)) return;
     const Tensor workspace = empty({attention_workspace_size(problem)});
     cuda::attention(problem, stream(), workspace.data<float>());
   }
@@ -184,6 +185,6 @@ class Device {
   std::shared_ptr<State> state_;
 };
 
-static_assert(tpkit::Device<Device>);
+static_assert(WindowedDevice<Device>);
 
 }  // namespace tpkit::cuda

@@ -23,6 +23,8 @@ struct AttentionWeights {
   NormWeights q_norm{};
   NormWeights k_norm{};
   std::optional<float> scale{};  ///< 1 / sqrt(head_dim) by default.
+  Index window =
+      0;  ///< Unless 0, a query sees only so many keys, its own included. Needs `causal`.
 };
 
 /// What one pass gives every attention layer, all optional and on the device.
@@ -41,6 +43,7 @@ class Attention {
       : mesh_(mesh),
         head_dim_(weights.head_dim),
         causal_(weights.causal),
+        window_(weights.window),
         scale_(weights.scale),
         heads_(detail::at(
             mesh.plan().tp_heads(checked_heads(weights), head_dim_, weights.out.input_alignment()),
@@ -53,7 +56,9 @@ class Attention {
              dtype),
         out_(mesh, weights.out, heads_.query.scaled(head_dim_), dtype),
         q_norm_(make_norm(weights.q_norm, weights.q, heads_.query, heads_.query)),
-        k_norm_(make_norm(weights.k_norm, weights.k, heads_.kv(), heads_.owned_kv())) {}
+        k_norm_(make_norm(weights.k_norm, weights.k, heads_.kv(), heads_.owned_kv())) {
+    detail::require_window(window_, causal_);
+  }
 
   /// The heads that this rank attends with.
   HeadShare heads() const { return detail::at(sp_heads_, mesh_.sp().rank()); }
@@ -139,7 +144,7 @@ class Attention {
     const Comm& ring = mesh_.ring();
     const Index past = cache ? cache->length() : 0;
     const AttentionOptions options{
-        {causal_, inputs.key_mask, inputs.sequence_ids, past}, scale_, share};
+        {causal_, inputs.key_mask, inputs.sequence_ids, past, 0, window_}, scale_, share};
     auto [q, k, v] = qkv;
     if (cache) {
       cache->append(device, k, v, detail::at(tokens.ring, ring.rank()), tokens.total);
@@ -157,6 +162,7 @@ class Attention {
   Mesh<Comm> mesh_;
   Index head_dim_;
   bool causal_;
+  Index window_;
   std::optional<float> scale_;
   HeadShare heads_;  // Those that this rank projects.
   std::vector<HeadShare> sp_heads_;

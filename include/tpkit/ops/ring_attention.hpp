@@ -23,11 +23,7 @@ void for_each_visible(Range queries, const Ranges& keys, const AttentionOptions&
     AttentionOptions block = options;
     block.mask.query_offset += queries.start;
     block.mask.key_offset += range.start;
-    const AttentionMask& mask = block.mask;
-    if (range.empty() || (mask.causal && mask.key_offset >= mask.query_offset + queries.size())) {
-      return;
-    }
-    visit(rows, block);
+    if (!Band(block.mask, queries.size(), range.size()).hides_all()) visit(rows, block);
   });
 }
 

@@ -6,15 +6,41 @@
 
 #include "tpkit/comm/collectives.hpp"
 #include "tpkit/comm/point_to_point.hpp"
+#include "tpkit/testing/compare.hpp"
 
 namespace tpkit {
 
-/// A communicator broke a rule of the concept.
+/// A communicator, or its device, broke a rule of its concept.
 struct ConformanceError : Error {
   using Error::Error;
 };
 
 namespace detail {
+
+/// With equal scores and a window of two, the fourth query averages the last two values.
+template <WindowedDevice D>
+void check_windows(const D& device) {
+  const auto heads = [&](const std::vector<float>& numbers) {
+    return upload(device, from_values(numbers, {1, std::ssize(numbers), 1, 1}));
+  };
+  const auto blank = [&](Index tokens) { return zeros(device, {1, tokens, 1, 1}); };
+  const auto expect = [&](const Tensor& got, const Tensor& want, std::string_view rule) {
+    require<ConformanceError>(
+        compare(device.download(got), device.download(want), {.absolute = 1e-3}).passed(),
+        "the device is a WindowedDevice, but this is broken: ", rule);
+  };
+  const AttentionMask mask{.causal = true, .query_offset = 3, .window = 2};
+  const Tensor values = heads({1, 2, 4, 8});
+  AttentionProblem problem{blank(1), blank(1).select(3, 0), blank(1), blank(4), values, mask, 1, 1,
+                           0};
+  device.attention(problem);
+  expect(std::exchange(problem.out, {}), heads({6}), "attention honours a window");
+
+  const Tensor d_v = blank(4);
+  device.attention_gradient(
+      {problem, heads({2}), heads({12}).select(3, 0), blank(1), blank(4), d_v});
+  expect(d_v, heads({0, 0, 1, 1}), "attention_gradient honours a window");
+}
 
 template <Communicator Comm>
 class Conformance {
@@ -127,8 +153,9 @@ class Conformance {
 
 }  // namespace detail
 
-/// Tries a communicator against the rules that tpkit relies on, and throws a ConformanceError that
-/// names the first one broken. All ranks must call it; three or more test the most.
+/// Tries a communicator, and what its device claims, against the rules that tpkit relies on, and
+/// throws a ConformanceError that names the first one broken. All ranks must call it; three or more
+/// test the most.
 template <Communicator Comm>
 void check_conformance(const Comm& comm) {
   const detail::Conformance checks(comm);
@@ -136,6 +163,7 @@ void check_conformance(const Comm& comm) {
   checks.requests_are_independent();
   checks.split_groups_and_orders();
   checks.collectives_are_ragged();
+  if constexpr (WindowedDevice<typename Comm::Device>) detail::check_windows(comm.device());
 }
 
 }  // namespace tpkit

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "tpkit/ops/attention.hpp"
+
 #include "checks/harness.cuh"
 
 #ifdef TPKIT_HAS_CUDNN
@@ -27,6 +29,7 @@ struct AttentionCase {
   Index gap = 0;              ///< Unused elements before each head.
   bool float_out = false;
   float scale = 0.3F;
+  Index window = 0;
 
   Range used() const { return {gap, gap + head_dim}; }
 };
@@ -53,7 +56,9 @@ void for_each_visible_pair(const AttentionProblem& problem, Visit visit) {
     for (Index key = 0; key < keys; ++key) {
       const Index other = mask.key_offset + key;
       const auto id = [&](Index of) { return at(ids, batch * mask.sequence_ids.size(1) + of); };
-      if ((mask.causal && other > position) || (mask.sequence_ids && id(other) != id(position)) ||
+      if ((mask.causal && other > position) ||
+          (mask.window > 0 && position - other >= mask.window) ||
+          (mask.sequence_ids && id(other) != id(position)) ||
           (mask.key_mask && at(present, batch * mask.key_mask.size(1) + other) == 0)) {
         continue;
       }
@@ -103,8 +108,11 @@ inline AttentionResult reference_attention(const AttentionProblem& problem) {
 }
 
 inline AttentionMask mask_of(const AttentionCase& given) {
-  AttentionMask mask{
-      .causal = given.causal, .query_offset = given.query_offset, .key_offset = given.key_offset};
+  AttentionMask mask{.causal = given.causal,
+                     .query_offset = given.query_offset,
+                     .key_offset = given.key_offset,
+                     .window = given.window};
+  if (!given.key_mask && given.sequence_length == 0) return mask;
   const Index positions =
       std::max(given.query_offset + given.queries, given.key_offset + given.keys);
   std::vector<std::uint8_t> present;
@@ -189,6 +197,25 @@ inline void expect_all_masks(const cuda::Device& device, const AttentionCase& ba
   with([](auto& c) { c.keys = 0; });
 }
 
+/// Windows narrower and wider than a tile, alone and with other masks, on the kernel that `base`
+/// selects.
+inline void expect_windows(const cuda::Device& device, AttentionCase base,
+                           void (*expect_case)(const cuda::Device&, const AttentionCase&)) {
+  base.causal = true;
+  base.query_offset = base.keys - base.queries;
+  const auto with = [&](auto change) {
+    AttentionCase changed = base;
+    change(changed);
+    expect_case(device, changed);
+  };
+  with([](auto& c) { c.window = 1; });
+  with([](auto& c) { c.window = 33, c.heads = 2, c.heads_per_kv = 2; });
+  with([](auto& c) { c.window = c.keys - 20; });
+  with([](auto& c) { c.window = 50, c.key_mask = true, c.sequence_length = 90, c.key_offset = 7; });
+  with([](auto& c) { c.window = 9, c.query_offset += 40; });  // The late queries see no key.
+  with([](auto& c) { c.window = 9, c.query_offset += Index{1} << 40; });  // None does.
+}
+
 TPKIT_CHECK(attention, tensor_core_types_and_heads) {
   for (const DType dtype : {DType::bf16, DType::f16}) {
     for (const Index head_dim : {32, 64, 128}) {
@@ -227,6 +254,30 @@ TPKIT_CHECK(attention, decoding_splits_the_keys) {
   expect_attention(device,
                    {.dtype = DType::f32, .head_dim = 20, .queries = 1, .keys = 3000, .heads = 2});
   expect_attention(device, {.queries = 1, .keys = 5});
+}
+
+TPKIT_CHECK(attention, windows) {
+  expect_windows(device, {.queries = 140, .keys = 210}, expect_attention);
+  expect_windows(device, {.dtype = DType::f16, .head_dim = 128, .queries = 41, .scale = 0.1F},
+                 expect_attention);
+  expect_windows(device, {.dtype = DType::f32, .head_dim = 12, .queries = 45}, expect_attention);
+  expect_windows(device, {.head_dim = 64, .queries = 1, .keys = 700}, expect_attention);
+}
+
+TPKIT_CHECK(attention, keys_before_every_window_are_not_read) {
+  const AttentionCase given{.causal = true, .query_offset = 80, .window = 10};
+  AttentionProblem host = problem_of(given, std::identity{});
+  const Values expected = reference_attention(host).out;
+  fill_with_nan(host.v.slice(1, {0, 71}));
+  const Tensor out = attention(device, upload(device, host.q), upload(device, host.k),
+                               upload(device, host.v), {host.mask, host.scale});
+  expect_close(values_of(device, out), expected, 2 * rounding_of(given.dtype), "a window");
+}
+
+TPKIT_CHECK(attention, backends_are_not_given_windows) {
+  const auto serves_nothing = [](const auto&...) { return true; };
+  expect_attention(cuda::Device({.gpu = device.gpu(), .attention = serves_nothing}),
+                   {.queries = 9, .causal = true, .window = 3});
 }
 
 TPKIT_CHECK(attention, survives_huge_scores) {
@@ -268,6 +319,7 @@ TPKIT_CHECK(attention, refuses_what_would_leave_its_tensors) {
   refuses("more than 2 KV heads", [](auto& p) { p.first_in_group = 1; });
   refuses("host memory", [&](auto& p) { p.k = host_tensor(x.shape(), x.dtype()); });
   refuses("positions [0, 4)", [&](auto& p) { p.mask.key_mask = device.empty({1, 3}, DType::u8); });
+  refuses("needs causal", [](auto& p) { p.mask.window = 2; });
   refuses("v has shape", [&](auto& p) { p.v = x.slice(1, {0, 3}); });
 }
 

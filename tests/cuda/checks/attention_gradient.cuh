@@ -157,6 +157,15 @@ TPKIT_CHECK(gradient, plain) {
   expect_gradient(device, {.head_dim = 2048, .queries = 2, .keys = 3, .scale = 0.02F});
 }
 
+TPKIT_CHECK(gradient, windows) {
+  expect_windows(device, {.queries = 140, .keys = 170}, expect_gradient);
+  expect_windows(device,
+                 {.dtype = DType::f16, .head_dim = 128, .queries = 41, .keys = 110, .scale = 0.1F},
+                 expect_gradient);
+  expect_windows(device, {.dtype = DType::f32, .head_dim = 12, .queries = 45, .keys = 110},
+                 expect_gradient);
+}
+
 /// The weight of a hidden score, were it computed, would overflow.
 TPKIT_CHECK(gradient, survives_huge_scores) {
   for (const Index head_dim : {32, 40})

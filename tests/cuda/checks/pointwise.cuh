@@ -3,6 +3,10 @@
 #include <numeric>
 
 #include "tpkit/cuda/pointwise.cuh"
+#include "tpkit/ops/loss.hpp"
+#include "tpkit/ops/softmax.hpp"
+#include "tpkit/ops/tape.hpp"
+#include "tpkit/ops/top_k.hpp"
 
 #include "checks/harness.cuh"
 
@@ -120,6 +124,63 @@ TPKIT_CHECK(pointwise, head_norm_and_rotation) {
     return normed(i) * cos[angle] +
            (i % width < pairs ? -normed(i + pairs) : normed(i - pairs)) * sin[angle];
   });
+}
+
+TPKIT_CHECK(pointwise, gain_offsets_and_neighbours) {
+  constexpr Index width = 70;
+  const Sample<float> x(device, {1, width}, 1);
+  const Sample<float> out(device, {1, width}, 2);
+  const Sample<float> gain(device, {width}, 3);
+  const Sample<float> cos(device, {width / 2}, 4);
+  const Sample<float> sin(device, {width / 2}, 5);
+  const double squares =
+      std::inner_product(x.values.begin(), x.values.end(), x.values.begin(), 0.0);
+  const auto normed = [&](Index i) { return x[i] / std::sqrt(squares / width) * (1 + gain[i]); };
+  cuda::normalize(out.data(), x.data(), 1, width,
+                  {.weight = gain.data(), .epsilon = 0, .gain_offset = 1}, device.stream());
+  expect_elements(device, out, "a norm", normed);
+  cuda::normalize_and_rotate(
+      out.data(), x.data(), 1, 1, width,
+      {gain.data(), 0, cos.data(), sin.data(), width / 2, Pairing::neighbours, 1}, device.stream());
+  expect_elements(device, out, "a rotation", [&](Index i) {
+    return normed(i) * cos[i / 2] + (i % 2 == 0 ? -normed(i + 1) : normed(i - 1)) * sin[i / 2];
+  });
+}
+
+/// As a router does, with the gradient of the sum of the chosen shares.
+TPKIT_CHECK(pointwise, softmax_and_top_k) {
+  constexpr Index rows = 3;
+  constexpr Index k = 35;
+  for (const Index width : {37, 4200}) {
+    const Sample<float> x(device, {rows, width}, 1);
+    const Tape tape(device);
+    const Tensor watched = tape.watch(x.tensor);
+    const TopK top = top_k(device, softmax(device, watched), k);
+    tape.backward(sum(device, top.values));
+
+    Values values;
+    Values indices;
+    Values gradient;
+    for (Index row = 0; row < rows; ++row) {
+      Values shares;
+      for (Index i = 0; i < width; ++i) shares.push_back(std::exp(x[row * width + i]));
+      const double total = std::accumulate(shares.begin(), shares.end(), 0.0);
+      for (double& share : shares) share /= total;
+      Values largest = shares;
+      std::ranges::sort(largest, std::greater{});
+      largest.resize(k);
+      const double chosen = std::accumulate(largest.begin(), largest.end(), 0.0);
+      for (const double share : largest) {
+        values.push_back(share);
+        indices.push_back(static_cast<double>(std::ranges::find(shares, share) - shares.begin()));
+      }
+      for (const double share : shares)
+        gradient.push_back(share * ((share >= largest.back() ? 1 : 0) - chosen));
+    }
+    expect_close(values_of(device, top.values), values, 1e-5, "the top shares");
+    expect_close(values_of(device, top.indices), indices, 0, "their indices");
+    expect_close(values_of(device, tape.gradient(watched)), gradient, 1e-5, "their gradient");
+  }
 }
 
 TPKIT_CHECK(pointwise, swiglu_and_gated_residual) {

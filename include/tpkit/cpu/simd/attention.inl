@@ -7,8 +7,9 @@ class Attender : AttentionBlocks {
 
   void run() {
     for (Index p = 0; p < panels; ++p) load_panel(problem.q, p, queries_);
-    for (Index first = 0; first < key_count(); first += key_block) {
-      load_keys({first, std::min(first + key_block, key_count())});
+    const Range visible = visible_keys();
+    for (Index first = visible.start; first < visible.stop; first += key_block) {
+      load_keys({first, std::min(first + key_block, visible.stop)});
       for (Index p = 0; p < panels; ++p) {
         columns_in(p) > lanes ? attend_panel<2>(p) : attend_panel<1>(p);
       }

@@ -31,7 +31,7 @@ struct PanelState {
   float top[panel];    // The largest score so far; in the backward, the log-sum-exp.
   float total[panel];  // The sum of the weights so far; in the backward, delta.
   std::int32_t sequence[panel];
-  Index visible[panel];  // How many keys the causal mask lets through.
+  Range visible[panel];  // The keys that the causal mask and the window let through.
   Range sequences;       // Covers `sequence`.
 };
 
@@ -109,8 +109,10 @@ class AttentionBlocks {
     }
   }
 
-  /// How many keys the last column sees, which is the most.
-  Index key_count() const { return states[panels - 1].visible[panel - 1]; }
+  /// The keys that any of the columns sees.
+  Range visible_keys() const {
+    return {states[0].visible[0].start, states[panels - 1].visible[panel - 1].stop};
+  }
 
   void load_keys(Range block) {
     const auto rows_of = [&](const Tensor& tensor) {
@@ -141,27 +143,34 @@ class AttentionBlocks {
   /// How many of the loaded keys a panel has to look at.
   Index keys_for(const PanelState& state) const {
     if (intersect(state.sequences, block_sequences_).empty()) return 0;
-    return intersect(block_, {0, state.visible[panel - 1]}).size();
+    if (block_.stop <= state.visible[0].start) return 0;
+    return intersect(block_, {0, state.visible[panel - 1].stop}).size();
   }
 
   /// Scales one vector's `count` products, sets those that the mask hides to -infinity, and returns
   /// the largest.
   Floats scale_and_mask(float* scores, const PanelState& state, Index lane, Index count) const {
-    const bool masked = any_hidden_ || state.visible[0] < block_.start + count ||
+    const bool masked = any_hidden_ || state.visible[0].stop < block_.start + count ||
+                        state.visible[panel - 1].start > block_.start ||
                         state.sequences.size() > 1 || block_sequences_.size() > 1;
     const Floats scale = splat(problem.scale * log2_of_e);
     const Floats lowest = splat(minus_infinity);
     const auto sequence = Ints(load_floats(state.sequence + lane));
-    Ints visible{};
+    const auto in_block = [&](Index key) {
+      return static_cast<int>(std::clamp<Index>(key - block_.start, 0, count));
+    };
+    Ints start{};
+    Ints stop{};
     for (Index i = 0; masked && i < lanes; ++i) {
-      visible[i] =
-          static_cast<int>(std::clamp<Index>(state.visible[lane + i] - block_.start, 0, count));
+      start[i] = in_block(state.visible[lane + i].start);
+      stop[i] = in_block(state.visible[lane + i].stop);
     }
     Floats top = lowest;
     for (int j = 0; j < count; ++j) {
       Floats score = load_floats(scores + j * panel) * scale;
       if (masked) {
-        score = visible > (hidden_[j] ? int{key_block} : j) ? score : lowest;
+        score = start > j ? lowest : score;
+        score = stop > (hidden_[j] ? int{key_block} : j) ? score : lowest;
         score = sequence == key_sequence_[j] ? score : lowest;
       }
       store(scores + j * panel, score);
@@ -195,14 +204,13 @@ class AttentionBlocks {
 
   void describe_panel(Index p) {
     const AttentionMask& mask = problem.mask;
-    const Index count = problem.k.size(1);
+    const Band band(problem);
     PanelState& state = *new (states + p) PanelState{};
     for (Index i = 0; i < panel; ++i) {
-      const Index position = mask.query_offset + query_of(std::min(p * panel + i, columns - 1));
+      const Index query = query_of(std::min(p * panel + i, columns - 1));
       state.top[i] = minus_infinity;
-      state.visible[i] =
-          mask.causal ? std::clamp<Index>(position - mask.key_offset + 1, 0, count) : count;
-      state.sequence[i] = entry<std::int32_t>(mask.sequence_ids, position, 0);
+      state.visible[i] = band.keys_of(query);
+      state.sequence[i] = entry<std::int32_t>(mask.sequence_ids, mask.query_offset + query, 0);
       state.sequences = including(state.sequences, state.sequence[i]);
     }
   }

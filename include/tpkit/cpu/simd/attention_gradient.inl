@@ -15,8 +15,9 @@ class Differentiator : AttentionBlocks {
 
   void run() {
     for (Index p = 0; p < panels; ++p) load_columns(p);
-    for (Index first = 0; first < key_count(); first += key_block) {
-      const Range block{first, std::min(first + key_block, key_count())};
+    const Range visible = visible_keys();
+    for (Index first = visible.start; first < visible.stop; first += key_block) {
+      const Range block{first, std::min(first + key_block, visible.stop)};
       load_keys(block);
       for (Index p = 0; p < panels; ++p) differentiate_panel(p);
       hand_over(d_keys_, gradient_.d_k, block);

@@ -7,7 +7,7 @@
 #include <limits>
 #include <utility>
 
-#include "tpkit/core/device.hpp"
+#include "tpkit/core/band.hpp"
 #include "tpkit/cpu/operand.hpp"
 #include "tpkit/cpu/prefetch.hpp"
 #include "tpkit/cpu/simd/attributes.hpp"

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <algorithm>
+
+#include "tpkit/core/device.hpp"
+
+namespace tpkit::detail {
+
+/// The pairs of a query and a key that `causal` and `window` leave visible: a diagonal band of the
+/// scores. Queries and keys count from the start of one attention call's tensors.
+class Band {
+ public:
+  Band(const AttentionMask& mask, Index queries, Index keys) : queries_(queries), keys_(keys) {
+    const Index lead = mask.query_offset - mask.key_offset;
+    const bool slides = mask.causal && 0 < mask.window && mask.window <= lead + queries;
+    oldest_ = slides ? std::min(lead - mask.window + 1, keys) : -queries;
+    newest_ = mask.causal ? std::clamp(lead, -queries, keys) : keys;
+  }
+
+  explicit Band(const AttentionProblem& problem)
+      : Band(problem.mask, problem.q.size(1), problem.k.size(1)) {}
+
+  /// The keys that `query` sees. Neither end falls as `query` rises.
+  TPKIT_HOST_DEVICE Range keys_of(Index query) const {
+    return {clamped(query + oldest_, keys_), clamped(query + newest_ + 1, keys_)};
+  }
+
+  /// The queries that see `key`. Neither end falls as `key` rises.
+  TPKIT_HOST_DEVICE Range queries_of(Index key) const {
+    return {clamped(key - newest_, queries_), clamped(key - oldest_ + 1, queries_)};
+  }
+
+  bool hides_all() const { return queries_ == 0 || keys_of(0).start == keys_of(queries_ - 1).stop; }
+  bool hides_none() const { return keys_of(queries_ - 1).start == 0 && keys_of(0).stop == keys_; }
+
+  /// The latest key that `query` would see, if the keys went on without end on both sides.
+  TPKIT_HOST_DEVICE Index edge_of(Index query) const { return query + newest_; }
+
+  /// Whether the query with that `edge` sees `key`, in one comparison. For calls of at most 2^30
+  /// queries and keys.
+  TPKIT_HOST_DEVICE bool holds(std::int32_t edge, std::int32_t key) const {
+    return static_cast<std::uint32_t>(edge) - static_cast<std::uint32_t>(key) <=
+           static_cast<std::uint32_t>(newest_ - oldest_);
+  }
+
+ private:
+  TPKIT_HOST_DEVICE static Index clamped(Index value, Index most) {
+    return value < 0 ? 0 : value > most ? most : value;
+  }
+
+  Index queries_;
+  Index keys_;
+  Index oldest_;  // A pair is visible if key - query is at least this,
+  Index newest_;  // and at most this.
+};
+
+/// Throws unless the two go together as `AttentionMask` says.
+inline void require_window(Index window, bool causal) {
+  require(window >= 0, "an attention window cannot be negative, got ", window);
+  require(window == 0 || causal, "a window of ", window, " keys needs causal attention");
+}
+
+}  // namespace tpkit::detail
