@@ -47,6 +47,16 @@ class Descriptor {
 
   int get() const { return number_; }
 
+  /// `path` is for error messages.
+  void write(Index offset, const void* data, Index size, const Path& path) const {
+    for (Index done = 0; done < size;) {
+      const ssize_t count = pwrite(number_, static_cast<const char*>(data) + done,
+                                   to_size(size - done), offset + done);
+      if (count < 0 && errno != EINTR) fail_with_errno(path, "write it");
+      if (count > 0) done += count;
+    }
+  }
+
  private:
   int number_;
 };
@@ -74,25 +84,34 @@ struct MappedFile {
   std::string_view bytes;
 };
 
+/// The file that writing to `path` should change: the end of its symbolic links, which need not
+/// exist yet.
+inline Path link_target(const Path& path) {
+  constexpr int most_links = 40;
+  Path target = path;
+  for (int links = 0; links <= most_links; ++links) {
+    std::error_code no_link;
+    const Path next = std::filesystem::read_symlink(target, no_link);
+    if (no_link) return target;
+    target = target.parent_path() / next;
+  }
+  fail_in(path.native(), "cannot write it: its symbolic links form a loop");
+}
+
 /// A file that appears whole at `commit`, or not at all. Until then an existing one stays as it is.
+/// A symbolic link stays too, and its target is replaced.
 class AtomicFile {
  public:
   explicit AtomicFile(Path path)
       : path_(std::move(path)),
-        temporary_(path_.parent_path() / concat(".tpkit-", std::random_device{}(), ".partial")),
+        target_(link_target(path_)),
+        temporary_(target_.parent_path() / concat(".tpkit-", std::random_device{}(), ".partial")),
         file_(create(path_, temporary_)) {}
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile() { unlink(temporary_.c_str()); }
 
-  void write(Index offset, const void* data, Index size) {
-    for (Index done = 0; done < size;) {
-      const ssize_t count = pwrite(file_.get(), static_cast<const char*>(data) + done,
-                                   to_size(size - done), offset + done);
-      if (count < 0 && errno != EINTR) fail_with_errno(path_, "write it");
-      if (count > 0) done += count;
-    }
-  }
+  void write(Index offset, const void* data, Index size) { file_.write(offset, data, size, path_); }
 
   void commit() {
     // The old file's permissions are kept, where the file system has any.
@@ -102,9 +121,9 @@ class AtomicFile {
     const std::string link = concat("/proc/self/fd/", file_.get());
     static_cast<void>(
         linkat(AT_FDCWD, link.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) == 0);
-    if (std::rename(temporary_.c_str(), path_.c_str()) != 0) fail_with_errno(path_, "write it");
+    if (std::rename(temporary_.c_str(), target_.c_str()) != 0) fail_with_errno(path_, "write it");
     // So that the new name survives a power cut. Not every file system can promise that.
-    fsync(Descriptor(open((path_.parent_path() / ".").c_str(), O_RDONLY | O_CLOEXEC)).get());
+    fsync(Descriptor(open((target_.parent_path() / ".").c_str(), O_RDONLY | O_CLOEXEC)).get());
   }
 
  private:
@@ -117,7 +136,7 @@ class AtomicFile {
     // A file with no name leaves nothing behind if the process is killed.
     if (access("/proc/self/fd", X_OK) == 0) {
       const int unnamed =
-          open((path.parent_path() / ".").c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666);
+          open((temporary.parent_path() / ".").c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666);
       if (unnamed >= 0) return unnamed;
     }
 #endif
@@ -127,6 +146,7 @@ class AtomicFile {
   }
 
   Path path_;
+  Path target_;
   Path temporary_;
   Descriptor file_;
 };

@@ -104,8 +104,8 @@ class Rendezvous {
  private:
   void publish(const std::filesystem::path& file) {
     std::error_code error;
-    require<FileError>(!std::filesystem::exists(file, error), "the rendezvous file ", file,
-                       " exists already; each job needs a new one");
+    require<FileError>(!exists(std::filesystem::symlink_status(file, error)),
+                       "the rendezvous file ", file, " exists already; each job needs a new one");
     id_ = new_id();
     // Readers never see half of it.
     const std::filesystem::path draft = file.string() + ".partial";
