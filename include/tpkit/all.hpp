@@ -5,10 +5,13 @@
 
 #include "tpkit/io/convert.hpp"
 #include "tpkit/io/facts.hpp"
+#include "tpkit/io/folder_lock.hpp"
 #include "tpkit/io/profile_file.hpp"
 #include "tpkit/models/cost_model.hpp"
 #include "tpkit/models/h3.hpp"
 #include "tpkit/models/llama.hpp"
 #include "tpkit/pipeline/pipeline.hpp"
 #include "tpkit/tpkit.hpp"
+#include "tpkit/train/examples.hpp"
+#include "tpkit/train/log.hpp"
 #include "tpkit/train/trainer.hpp"

@@ -105,13 +105,16 @@ TEST_SUITE("models") {
       CHECK_FAILS(FileError, "history 5, margin 0, but this run's is", resume());
 
       run.trainer.save(folder.path());
-      Safetensors file = read_safetensors(folder / Snapshot::file_name);
-      file.tensors["weight.model.layers.2.mlp.up_proj.weight"] = filled({1}, 0);
-      write_safetensors(folder / Snapshot::file_name, file.tensors, file.metadata);
+      TensorMap more = Snapshot(folder.path()).tensors();
+      more["weight.model.layers.2.mlp.up_proj.weight"] = filled({1}, 0);
+      detail::ChecksumWriter writer(folder / Snapshot::file_name, detail::specs_of(more),
+                                    detail::metadata_of({}));
+      for (const auto& [name, tensor] : more) writer.write(name, tensor);
+      writer.commit();
       CHECK_FAILS(FileError, "no use for its tensor weight.model.layers.2", resume());
       write_safetensors(folder / Snapshot::file_name, {},
-                        {{"tpkit.snapshot", R"({"version": 2})"}});
-      CHECK_FAILS(FileError, "its format version is 2, and this release of tpkit reads 1",
+                        {{"tpkit.snapshot", R"({"version": 3})"}});
+      CHECK_FAILS(FileError, "its format version is 3, and this release of tpkit reads 1 to 2",
                   resume());
       write_safetensors(folder / Snapshot::file_name, {});
       CHECK_FAILS(FileError, "it is not a tpkit snapshot", resume());

@@ -17,6 +17,7 @@
 namespace tpkit::detail {
 
 /// FNV-1a over whole numbers, with a shift that lets their high bits reach the low ones.
+/// Snapshots store its values, so its arithmetic must never change.
 struct Fingerprint {
   std::uint64_t value = 0xcbf29ce484222325;
 

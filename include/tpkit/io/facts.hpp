@@ -13,6 +13,9 @@
 namespace tpkit {
 namespace detail {
 
+/// Enough to tell a fine-tuned weight from its base.
+inline constexpr Index weight_sample_bytes = 1024;
+
 /// Type, shape, and a checksum of the first, middle and last `sample` bytes.
 inline std::string summary_of(const Tensor& tensor, Index sample) {
   const Tensor dense = host_contiguous(tensor);
@@ -44,7 +47,8 @@ inline Facts facts_of(const TensorMap& tensors) {
 inline Facts facts_of(const Checkpoint& checkpoint) {
   Facts facts;
   for (const auto& [name, tensor] : checkpoint.tensors())
-    facts["the checkpoint's tensor " + name] = detail::summary_of(tensor, 1024);
+    facts["the checkpoint's tensor " + name] =
+        detail::summary_of(tensor, detail::weight_sample_bytes);
   const auto add = [&](const std::string& place, const Config& config) {
     for (const auto& item : config.json().items())
       facts[place + item.key()] = detail::to_text(item.value());

@@ -148,6 +148,16 @@ struct TensorSpec {
 
 using TensorSpecs = std::map<std::string, TensorSpec, std::less<>>;
 
+namespace detail {
+
+inline TensorSpecs specs_of(const TensorMap& tensors) {
+  TensorSpecs specs;
+  for (const auto& [name, tensor] : tensors) specs[name] = {tensor.dtype(), tensor.shape()};
+  return specs;
+}
+
+}  // namespace detail
+
 /// Writes a safetensors file one tensor at a time, in any order. The file appears at `commit`; if
 /// that is never reached, whatever was at the path stays as it was.
 class SafetensorsWriter {
@@ -208,9 +218,7 @@ class SafetensorsWriter {
 /// Writes host tensors to a safetensors file, which appears whole or not at all.
 inline void write_safetensors(const Path& path, const TensorMap& tensors,
                               const Metadata& metadata = {}) {
-  TensorSpecs specs;
-  for (const auto& [name, tensor] : tensors) specs[name] = {tensor.dtype(), tensor.shape()};
-  SafetensorsWriter writer(path, specs, metadata);
+  SafetensorsWriter writer(path, detail::specs_of(tensors), metadata);
   for (const auto& [name, tensor] : tensors) writer.write(name, tensor);
   writer.commit();
 }

@@ -1,17 +1,14 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "tpkit/train/name_filter.hpp"
 #include "tpkit/train/prefetcher.hpp"
 #include "tpkit/train/shards.hpp"
 
 namespace tpkit {
-
-/// Chooses among tensors or layers by name. It must answer alike on all ranks.
-using NameFilter = std::function<bool(std::string_view name)>;
 
 struct Fp8Options {
   Fp8Recipe recipe{};
@@ -58,6 +55,14 @@ class Fp8Layers {
       if (options_.reduce_amax)
         copy(world_.device(), latest, all_reduce(world_, latest, Reduction::max));
       scales->update(world_.device());
+    }
+  }
+
+  /// Forgets the magnitudes that the current step has seen.
+  void discard_step() const {
+    for (const DelayedScales* scales : {&forward_, &backward_}) {
+      const Tensor latest = scales->history().select(1, 0);
+      copy(world_.device(), latest, zeros(world_.device(), latest.shape()));
     }
   }
 

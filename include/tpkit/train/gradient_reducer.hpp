@@ -24,6 +24,9 @@ class GradientReducer {
         if (eager || !more_follow) offer(item);
       };
     });
+    for_each_frozen([](ParameterState& state) {
+      state.on_gradient = [&state](bool /*more_follow*/) { state.gradient = {}; };
+    });
   }
 
   GradientReducer(const GradientReducer&) = delete;
@@ -31,10 +34,15 @@ class GradientReducer {
 
   ~GradientReducer() {
     for_each_part(false, [](const Item& item) { item.part->parameter.state().on_gradient = {}; });
+    for_each_frozen([](ParameterState& state) { state.on_gradient = {}; });
   }
 
   /// Reduces whatever is left. All ranks must call it.
   void finish() {
+    for_each_frozen([](ParameterState& state) {
+      state.gradient = {};
+      state.open_uses = 0;
+    });
     for_each_part(false, [&](const Item& item) {
       if (item.part->parameter.gradient()) offer(item);
       item.part->parameter.state().open_uses = 0;
@@ -58,9 +66,18 @@ class GradientReducer {
   };
 
   void for_each_part(bool spanning_stages, auto visit) {
-    for (Shard& shard : shards_) {
-      if (shard.spans_stages != spanning_stages) continue;
-      for (const Shard::Part& part : shard.parts) visit(Item{&shard, &part});
+    for (Shard* shard : shards_.trained()) {
+      if (shard->spans_stages != spanning_stages) continue;
+      for (const Shard::Part& part : shard->parts) visit(Item{shard, &part});
+    }
+  }
+
+  /// A frozen parameter's gradient is dropped where it arises, and never travels.
+  void for_each_frozen(auto visit) {
+    for (const Shard& shard : shards_) {
+      for (const Shard::Part& part : shard.parts) {
+        if (shard.frozen && part.parameter) visit(part.parameter.state());
+      }
     }
   }
 

@@ -8,6 +8,7 @@
 
 #include "tpkit/ops/elementwise.hpp"
 #include "tpkit/train/census.hpp"
+#include "tpkit/train/name_filter.hpp"
 
 // While it is trained, a tensor has three layouts, and all traffic is a move between two of them:
 //
@@ -49,8 +50,9 @@ struct Shard {
   std::vector<Ranges> owners;  ///< and how.
   Layout owned;
   std::vector<Part> parts{};  ///< None if this rank has nothing to do with it.
+  bool frozen = false;
 
-  // f32, under `owned`.
+  // f32, under `owned`. A frozen tensor has none of them.
   Tensor master{};
   Tensor first_moment{};
   Tensor second_moment{};
@@ -62,13 +64,19 @@ template <Communicator Comm>
 class Shards {
  public:
   /// All ranks must call it.
-  Shards(const Mesh<Comm>& mesh, const Parameters& parameters) : mesh_(mesh) {
+  Shards(const Mesh<Comm>& mesh, const Parameters& parameters, const NameFilter& frozen)
+      : mesh_(mesh) {
     for (const auto& [name, tensor] : take_census(mesh, parameters)) add(name, tensor);
+    for (Shard& shard : shards_) {
+      frozen&& frozen(shard.name) ? freeze(shard) : trained_.push_back(&shard);
+    }
   }
 
   const Mesh<Comm>& mesh() const { return mesh_; }
   std::deque<Shard>::iterator begin() { return shards_.begin(); }
   std::deque<Shard>::iterator end() { return shards_.end(); }
+  /// Those that are not frozen.
+  const std::vector<Shard*>& trained() const { return trained_; }
 
   /// This rank's part of the host tensor `whole`, in f32 on the device.
   Tensor own_part(const Shard& shard, const Tensor& whole) const {
@@ -111,7 +119,7 @@ class Shards {
         bytes = 0;
       };
       for (const Shard& shard : shards_) {
-        if (shard.spans_stages != spans_stages) continue;
+        if (shard.frozen || shard.spans_stages != spans_stages) continue;
         for (const Shard::Part& part : shard.parts) {
           const Tensor value = cast(mesh_.device(), shard.master, part.dtype);
           if (part.stored_as_owned) {
@@ -133,6 +141,16 @@ class Shards {
   using RowChoice = std::function<Range(int rank, Index count)>;
 
   static Shape nothing(const Shape& whole, int dim) { return whole.with(0, 0).with(dim, 0); }
+
+  /// A backward needs the weights in the type that they are trained in, and none will be published.
+  void freeze(Shard& shard) const {
+    shard.frozen = true;
+    for (const Shard::Part& part : shard.parts) {
+      if (!part.parameter) continue;
+      Tensor& stored = part.parameter.state().stored;
+      stored = cast(mesh_.device(), stored, part.dtype);
+    }
+  }
 
   /// The layout in which the ranks at `pp` hold some rows of `held`, and the others nothing.
   Layout layout(const Shape& whole, int dim, const std::vector<Ranges>& held, int pp,
@@ -217,6 +235,7 @@ class Shards {
   Mesh<Comm> mesh_;
   std::vector<double> fsdp_weights_ = mesh_.plan().weights("fsdp");
   std::deque<Shard> shards_;
+  std::vector<Shard*> trained_;
 };
 
 }  // namespace tpkit::detail

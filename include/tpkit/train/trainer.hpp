@@ -1,25 +1,26 @@
 #pragma once
 
-#include <array>
+#include <algorithm>
+#include <cmath>
 #include <exception>
-#include <memory>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "tpkit/io/checkpoint.hpp"
-#include "tpkit/train/fp8_layers.hpp"
+#include "tpkit/io/facts.hpp"
+#include "tpkit/train/export.hpp"
 #include "tpkit/train/gradient_reducer.hpp"
+#include "tpkit/train/shard_files.hpp"
 #include "tpkit/train/snapshot.hpp"
+#include "tpkit/train/trainer_options.hpp"
 
 namespace tpkit {
 
-struct TrainerOptions {
-  AdamW adamw{};
-  NameFilter decayed{};  ///< The parameters that weight decay applies to; all by default.
-  std::optional<double> max_gradient_norm{};  ///< Clips by the norm over all parameters.
-  std::optional<Fp8Options> fp8{};
-  Index bucket_bytes = Index{8} << 20;  ///< About how much gradient travels at a time.
+/// What one step of a `Trainer` used.
+struct StepResult {
+  double learning_rate = 0;
+  float gradient_norm = 0;  ///< Before any clipping.
 };
 
 /// Trains parameters with AdamW on any mesh. Run any number of backward passes, then `step`.
@@ -38,15 +39,22 @@ class Trainer {
           const TrainerOptions& options = {})
       : mesh_(mesh),
         options_(checked(options, parameters)),
-        shards_(mesh, parameters_of(parameters)),
+        shards_(mesh, parameters_of(parameters), options.frozen),
         reducer_(shards_, options.bucket_bytes),
         prefetcher_(mesh, parameters_of(parameters)) {
     for (detail::Shard& shard : shards_) {
+      const Tensor whole = weights.floats(shard.name, shard.whole);
+      if (shard.frozen) {
+        frozen_[shard.name] = detail::summary_of(whole, detail::weight_sample_bytes);
+        continue;
+      }
       names_.push_back(shard.name);
-      shard.master = shards_.own_part(shard, weights.floats(shard.name, shard.whole));
+      shard.master = shards_.own_part(shard, whole);
       shard.first_moment = zeros(device(), shard.master.shape());
       shard.second_moment = zeros(device(), shard.master.shape());
     }
+    detail::require(frozen_.empty() || !names_.empty(), "all ", frozen_.size(),
+                    " parameters are frozen, so there is nothing to train");
     if (options.fp8) fp8_.emplace(shards_, *options.fp8);
     shards_.publish(options.bucket_bytes);
   }
@@ -65,31 +73,45 @@ class Trainer {
     }
   }
 
-  /// The model's tensors, on all stages, in order.
+  /// The tensors that are trained, on all stages, in order.
   const std::vector<std::string>& names() const { return names_; }
+
+  /// The tensors that are frozen, on all stages, in order.
+  std::vector<std::string> frozen_names() const {
+    std::vector<std::string> names;
+    for (const auto& [name, summary] : frozen_) names.push_back(name);
+    return names;
+  }
+
   Index steps() const { return steps_; }
 
   /// Updates the weights by the gradients so far, which it then clears. A parameter without one
-  /// counts as having zeros. Does not wait for the device.
-  void step(std::optional<double> learning_rate = {}) {
+  /// counts as having zeros. A `learning_rate` replaces that of the schedule.
+  ///
+  /// Waits for the gradients' norm. If that is not finite, all ranks throw a NotFiniteError. The
+  /// gradients are then cleared and nothing else has changed, so training can go on.
+  StepResult step(std::optional<double> learning_rate = {}) {
     AdamW adamw = options_.adamw;
-    adamw.learning_rate = learning_rate.value_or(adamw.learning_rate);
+    adamw.learning_rate =
+        learning_rate.value_or(adamw.learning_rate * options_.rates.factor(steps_));
     detail::require_valid(adamw);
     reducer_.finish();
     prefetcher_.release();
-    const Tensor squares = options_.max_gradient_norm ? squared_norm() : Tensor{};
-    const detail::Clipping clipping{squares ? squares.data<float>() : nullptr,
+    const Tensor squares = squared_norm();
+    const float norm = root_of(squares);
+    if (!std::isfinite(norm)) refuse_step();
+    const detail::Clipping clipping{options_.max_gradient_norm ? squares.data<float>() : nullptr,
                                     static_cast<float>(options_.max_gradient_norm.value_or(0))};
     ++steps_;
-    for (detail::Shard& shard : shards_) {
-      adamw.weight_decay =
-          !options_.decayed || options_.decayed(shard.name) ? options_.adamw.weight_decay : 0;
-      detail::adamw_update(device(), shard.master, shard.first_moment, shard.second_moment,
-                           own_gradient(shard), adamw, steps_, clipping);
-      shard.gradient = {};
+    for (detail::Shard* shard : shards_.trained()) {
+      adamw.weight_decay = decays(*shard) ? options_.adamw.weight_decay : 0;
+      detail::adamw_update(device(), shard->master, shard->first_moment, shard->second_moment,
+                           own_gradient(*shard), adamw, steps_, clipping);
+      shard->gradient = {};
     }
     shards_.publish(options_.bucket_bytes);
     if (fp8_) fp8_->update();
+    return {adamw.learning_rate, norm};
   }
 
   /// Forgets the gradients so far.
@@ -107,7 +129,7 @@ class Trainer {
   /// The norm of all gradients so far, before any clipping.
   float gradient_norm() {
     reducer_.finish();
-    return std::sqrt(to_values<float>(device().download(squared_norm()))[0]);
+    return root_of(squared_norm());
   }
 
   /// On rank 0, the whole f32 masters, on the host. Elsewhere none.
@@ -124,23 +146,35 @@ class Trainer {
   }
 
   /// Rank 0 writes a `Snapshot` into `folder`, one tensor at a time. It replaces an earlier one
-  /// only once it is whole. Gradients are not part of it, so call this after `step`.
-  void save(const Path& folder, const Metadata& notes = {}) {
+  /// only once it is whole, and never with weights that are not finite. Gradients are not part of
+  /// it, so call this after `step`. `notes` and `position` come back in the snapshot's header.
+  void save(const Path& folder, const Metadata& notes = {},
+            std::optional<DataPosition> position = {}) {
     TensorMap extra;
     for (const auto& [name, tensor] : fp8_state()) {
       // What this step has seen so far is not state yet.
       if (name.ends_with(".history")) *tensor.template data<float>() = 0;
       extra["fp8." + name] = tensor;
     }
-    const SnapshotHeader header{steps_, options_.adamw, options_.max_gradient_norm,
-                                fp8_ ? std::optional(fp8_->recipe()) : std::nullopt, notes};
-    write(folder, Snapshot::file_name, {kinds.begin(), kinds.end()}, DType::f32, extra,
-          detail::metadata_of(header));
+    const SnapshotHeader header{.steps = steps_,
+                                .adamw = options_.adamw,
+                                .max_gradient_norm = options_.max_gradient_norm,
+                                .fp8 = fp8_ ? std::optional(fp8_->recipe()) : std::nullopt,
+                                .notes = notes,
+                                .rates = options_.rates,
+                                .decay_vectors = options_.decay_vectors,
+                                .position = position,
+                                .frozen = frozen_};
+    detail::write_shards<detail::ChecksumWriter>(shards_, folder / Snapshot::file_name,
+                                                 detail::optimiser_state, DType::f32, extra,
+                                                 detail::metadata_of(header));
   }
 
   /// Takes the weights, moments, step count and FP8 state from `snapshot`, which any mesh may have
-  /// written, and clears the gradients. The options stay. If it does not fit, nothing changes.
+  /// written, and clears the gradients. The options stay. If the snapshot does not fit, or ranks
+  /// pass different ones, nothing changes.
   void resume(const Snapshot& snapshot) {
+    require_same(mesh_.world(), facts_of(snapshot));
     const std::optional<Fp8Recipe>& recipe = snapshot.header().fp8;
     if (fp8_ && recipe && *recipe != fp8_->recipe()) {
       detail::fail_in(snapshot.path().native(), "its FP8 recipe is ", *recipe,
@@ -148,26 +182,15 @@ class Trainer {
     }
     const TensorMap scales = fp8_ && recipe ? fp8_->tensors() : TensorMap{};
     for (const auto& [name, view] : scales) snapshot.tensor("fp8." + name, view.shape());
-    for (const detail::Shard& shard : shards_) {
-      for (const Kind& kind : kinds) snapshot.tensor(kind.prefix + shard.name, shard.whole);
-    }
-    for (const auto& [name, tensor] : snapshot.tensors()) {
-      const std::string_view prefix = kinds[0].prefix;
-      if (name.starts_with(prefix) &&
-          !std::ranges::binary_search(names_, name.substr(prefix.size()))) {
-        detail::fail_in(snapshot.path().native(), "the model has no use for its tensor ", name,
-                        "; is it another model's snapshot?");
-      }
-    }
-    detail::check_agreement(
-        mesh_.world(), detail::Call("resume from step " + std::to_string(snapshot.header().steps)));
+    detail::require_same_frozen(snapshot, frozen_);
+    detail::require_fit(snapshot, shards_.trained());
 
     clear_gradients();
     prefetcher_.release();
-    for (detail::Shard& shard : shards_) {
-      for (const Kind& kind : kinds) {
-        shard.*kind.member =
-            shards_.own_part(shard, snapshot.tensor(kind.prefix + shard.name, shard.whole));
+    for (detail::Shard* shard : shards_.trained()) {
+      for (const auto& [prefix, member] : detail::optimiser_state) {
+        shard->*member =
+            shards_.own_part(*shard, snapshot.tensor(prefix + shard->name, shard->whole));
       }
     }
     for (const auto& [name, view] : scales) {
@@ -178,53 +201,23 @@ class Trainer {
     shards_.publish(options_.bucket_bytes);
   }
 
-  /// Rank 0 writes model.safetensors and config.json into `folder`, as transformers and tpkit load
-  /// them: `original` with the trained weights, in `dtype`, and with no optimiser or FP8 state.
+  /// Rank 0 writes a folder that transformers and tpkit load: `original`, with its config and its
+  /// `companion_files`, but with the trained weights, in `dtype`. Frozen ones are copied unchanged.
   void export_weights(const Path& folder, const Checkpoint& original, DType dtype = DType::f32) {
     detail::require(is_compute_type(dtype), "weights are exported in f32, bf16 or f16, not ",
                     dtype);
     refuse_to_overwrite(folder / "model.safetensors", original.files());
     refuse_to_overwrite(folder / "config.json", original.files());
-    TensorMap untrained = original.tensors();
-    for (const std::string& name : names_) untrained.erase(name);
-    // A second copy of a tied head would be out of date.
-    if (original.config().flag("tie_word_embeddings") == true &&
-        std::ranges::any_of(names_, [](const std::string& name) {
-          return name.ends_with("embed_tokens.weight");
-        })) {
-      untrained.erase("lm_head.weight");
-    }
-    write(folder, "model.safetensors", {Kind{"", &detail::Shard::master}}, dtype, untrained,
-          {{"format", "pt"}});
-    if (mesh_.world().rank() == 0 && !original.config().empty()) {
-      detail::Json config = original.config().json();
-      for (const char* key : {"dtype", "torch_dtype"}) {
-        if (config.contains(key))
-          config[key] =
-              std::array{"float32", "bfloat16", "float16"}[static_cast<std::size_t>(dtype)];
-      }
-      Config::parse(detail::to_text(config), original.config().file())
-          .write(folder / "config.json");
-    }
+    detail::write_shards<SafetensorsWriter>(
+        shards_, folder / "model.safetensors", detail::weights_alone, dtype,
+        detail::untrained_tensors(original, names_), {{"format", "pt"}});
+    if (mesh_.world().rank() == 0) detail::complete_export(folder, original, dtype);
     barrier(mesh_.world());
   }
 
  private:
-  struct Kind {
-    const char* prefix;
-    Tensor detail::Shard::* member;
-  };
-
-  static constexpr std::array<Kind, 3> kinds{Kind{"weight.", &detail::Shard::master},
-                                             Kind{"first_moment.", &detail::Shard::first_moment},
-                                             Kind{"second_moment.", &detail::Shard::second_moment}};
-
   static TrainerOptions checked(const TrainerOptions& options, const Parameters& parameters) {
-    detail::require_valid(options.adamw);
-    detail::require(
-        options.max_gradient_norm.value_or(1) > 0 && options.max_gradient_norm.value_or(1) < 1e38,
-        "the largest gradient norm must be positive and finite, got ",
-        options.max_gradient_norm.value_or(1));
+    detail::require_valid(options);
     for (const Parameter& parameter : parameters) {
       detail::require(!parameter.state().on_gradient, parameter.name(), " already has a trainer");
     }
@@ -233,13 +226,19 @@ class Trainer {
 
   const typename Comm::Device& device() const { return mesh_.device(); }
 
+  bool decays(const detail::Shard& shard) const {
+    return (options_.decay_vectors || shard.whole.dims() > 1) &&
+           (!options_.decayed || options_.decayed(shard.name));
+  }
+
   Tensor own_gradient(const detail::Shard& shard) const {
     return shard.gradient ? shard.gradient : zeros(device(), shard.master.shape());
   }
 
   TensorMap gather(const std::function<Tensor(const detail::Shard&)>& own) {
     TensorMap all;
-    for (const detail::Shard& shard : shards_) all[shard.name] = shards_.whole(shard, own(shard));
+    for (const detail::Shard* shard : shards_.trained())
+      all[shard->name] = shards_.whole(*shard, own(*shard));
     return mesh_.world().rank() == 0 ? all : TensorMap{};
   }
 
@@ -254,27 +253,27 @@ class Trainer {
     return all_reduce(mesh_.world(), total.to);
   }
 
-  void write(const Path& folder, const char* name, const std::vector<Kind>& wanted, DType dtype,
-             const TensorMap& extra, const Metadata& metadata) {
-    std::optional<SafetensorsWriter> writer;
-    if (mesh_.world().rank() == 0) {
-      TensorSpecs specs;
-      for (const auto& [key, tensor] : extra) specs[key] = {tensor.dtype(), tensor.shape()};
-      for (const detail::Shard& shard : shards_) {
-        for (const Kind& kind : wanted) specs[kind.prefix + shard.name] = {dtype, shard.whole};
-      }
-      create_folder(folder);
-      writer.emplace(folder / name, specs, metadata);
-      for (const auto& [key, tensor] : extra) writer->write(key, tensor);
+  float root_of(const Tensor& squares) const {
+    return std::sqrt(to_values<float>(device().download(squares))[0]);
+  }
+
+  /// Finds the worst gradient, drops the step and throws.
+  [[noreturn]] void refuse_step() {
+    const Tensor own = device().empty({std::ssize(names_)}, DType::f32);
+    Index place = 0;
+    for (const detail::Shard* shard : shards_.trained()) {
+      copy(device(), own.select(0, place++),
+           detail::sum_all(device(), own_gradient(*shard), {.square = true}));
     }
-    for (const detail::Shard& shard : shards_) {
-      for (const Kind& kind : wanted) {
-        const Tensor whole = shards_.whole(shard, cast(device(), shard.*kind.member, dtype));
-        if (writer) writer->write(kind.prefix + shard.name, whole);
-      }
-    }
-    if (writer) writer->commit();
-    barrier(mesh_.world());  // No rank may believe in a file that was not written.
+    const auto squares = to_values<float>(device().download(all_reduce(mesh_.world(), own)));
+    const auto worst = std::ranges::max_element(
+        squares, {}, [](float square) { return std::isnan(square) ? INFINITY : square; });
+    for (detail::Shard& shard : shards_) shard.gradient = {};
+    if (fp8_) fp8_->discard_step();
+    detail::fail<NotFiniteError>(
+        "step ", steps_ + 1, " was not taken: the norm of its gradients is not finite; that of ",
+        detail::printable(detail::at(names_, worst - squares.begin())), " is ",
+        std::abs(std::sqrt(*worst)));
   }
 
   Mesh<Comm> mesh_;
@@ -284,6 +283,7 @@ class Trainer {
   detail::Prefetcher<Comm> prefetcher_;
   std::optional<detail::Fp8Layers<Comm>> fp8_;
   std::vector<std::string> names_;
+  Facts frozen_;
   Index steps_ = 0;
 };
 

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "tpkit/io/json.hpp"
+
+namespace tpkit {
+
+/// One line of a `TrainingLog`.
+struct LogEntry {
+  Index step = 0;  ///< Counted from one.
+  double loss = 0;
+  double learning_rate = 0;
+  double gradient_norm = 0;
+  double tokens_per_second = 0;
+  std::optional<double> validation_loss{};
+};
+
+/// A file with one JSON object for each step, which can be read while it grows. One rank writes it.
+class TrainingLog {
+ public:
+  /// Goes on after `steps` steps. Lines of later steps are dropped, because a run that resumes an
+  /// earlier snapshot takes those steps again. Throws a FileError.
+  explicit TrainingLog(const Path& path, Index steps = 0)
+      : path_(path), file_(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
+    if (file_.get() < 0) detail::fail_with_errno(path, "create it");
+    size_ = bytes_up_to(detail::MappedFile(path).bytes, steps);
+    if (ftruncate(file_.get(), size_) != 0) detail::fail_with_errno(path, "write it");
+  }
+
+  /// A number that is not finite is written as null.
+  void write(const LogEntry& entry) {
+    std::string line = detail::concat("{\"step\": ", entry.step);
+    const auto add = [&](const char* key, double value) {
+      line += detail::concat(", \"", key, "\": ", detail::to_text(value));
+    };
+    add("loss", entry.loss);
+    add("learning_rate", entry.learning_rate);
+    add("gradient_norm", entry.gradient_norm);
+    add("tokens_per_second", entry.tokens_per_second);
+    if (entry.validation_loss) add("validation_loss", *entry.validation_loss);
+    line += "}\n";
+    file_.write(size_, line.data(), std::ssize(line), path_);
+    size_ += std::ssize(line);
+  }
+
+ private:
+  /// The length of the whole lines at the start of `text` that are about the first `steps` steps.
+  static Index bytes_up_to(std::string_view text, Index steps) {
+    std::size_t kept = 0;
+    for (std::size_t end = 0; (end = text.find('\n', kept)) != std::string_view::npos;) {
+      const detail::Json line = detail::Json::parse(text.substr(kept, end - kept), nullptr, false);
+      if (!line.contains("step") || !line["step"].is_number() || line["step"] > steps) break;
+      kept = end + 1;
+    }
+    return static_cast<Index>(kept);
+  }
+
+  Path path_;
+  detail::Descriptor file_;
+  Index size_ = 0;
+};
+
+}  // namespace tpkit

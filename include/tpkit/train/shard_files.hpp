@@ -1,0 +1,108 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "tpkit/train/shards.hpp"
+#include "tpkit/train/snapshot.hpp"
+
+// Between the shards that ranks own and the files of whole tensors.
+
+namespace tpkit {
+
+/// Gradients or weights hold an infinity or a NaN. They were neither applied nor saved.
+struct NotFiniteError : Error {
+  using Error::Error;
+};
+
+namespace detail {
+
+/// One of the tensors of a shard, and how its name starts in a file.
+struct ShardTensor {
+  const char* prefix;
+  Tensor Shard::* member;
+};
+
+inline constexpr std::array optimiser_state{ShardTensor{"weight.", &Shard::master},
+                                            ShardTensor{"first_moment.", &Shard::first_moment},
+                                            ShardTensor{"second_moment.", &Shard::second_moment}};
+inline constexpr std::array weights_alone{ShardTensor{"", &Shard::master}};
+
+inline bool all_finite(const Tensor& host) {
+  const Tensor wide =
+      host.dtype() == DType::f32 ? host_contiguous(host) : host_clone(host, DType::f32);
+  return std::ranges::all_of(std::span(wide.data<float>(), to_size(wide.count())),
+                             [](float value) { return std::isfinite(value); });
+}
+
+/// Rank 0 writes the `wanted` tensors of each trained shard, whole and in `dtype`, and the `extra`
+/// host tensors. All ranks must call it.
+template <class Writer, Communicator Comm>
+void write_shards(const Shards<Comm>& shards, const Path& path, std::span<const ShardTensor> wanted,
+                  DType dtype, const TensorMap& extra, const Metadata& metadata) {
+  const Comm& world = shards.mesh().world();
+  std::optional<Writer> writer;
+  if (world.rank() == 0) {
+    TensorSpecs specs = specs_of(extra);
+    for (const Shard* shard : shards.trained()) {
+      for (const ShardTensor& kind : wanted)
+        specs[kind.prefix + shard->name] = {dtype, shard->whole};
+    }
+    create_folder(path.parent_path());
+    writer.emplace(path, specs, metadata);
+    for (const auto& [name, tensor] : extra) writer->write(name, tensor);
+  }
+  for (const Shard* shard : shards.trained()) {
+    for (const ShardTensor& kind : wanted) {
+      const std::string name = kind.prefix + shard->name;
+      const Tensor whole = shards.whole(*shard, cast(world.device(), shard->*kind.member, dtype));
+      if (!writer) continue;
+      require<NotFiniteError>(all_finite(whole), printable(path.native()),
+                              " was not written: ", printable(name), " is not finite in ", dtype);
+      writer->write(name, whole);
+    }
+  }
+  if (writer) writer->commit();
+  barrier(world);  // No rank may believe in a file that was not written.
+}
+
+/// Throws a FileError unless `snapshot` holds the state of just the `trained` shards.
+inline void require_fit(const Snapshot& snapshot, const std::vector<Shard*>& trained) {
+  for (const Shard* shard : trained) {
+    for (const ShardTensor& kind : optimiser_state)
+      snapshot.tensor(kind.prefix + shard->name, shard->whole);
+  }
+  const std::string_view prefix = optimiser_state[0].prefix;
+  for (const auto& [name, tensor] : snapshot.tensors()) {
+    if (name.starts_with(prefix) &&
+        !std::ranges::binary_search(trained, name.substr(prefix.size()), {}, &Shard::name)) {
+      fail_in(snapshot.path().native(), "the model has no use for its tensor ", name,
+              "; is it another model's snapshot?");
+    }
+  }
+}
+
+/// A snapshot lacks the frozen tensors, so the run that resumes it must bring the same ones.
+inline void require_same_frozen(const Snapshot& snapshot, const Facts& frozen) {
+  const std::string& file = snapshot.path().native();
+  const Facts& saved = snapshot.header().frozen;
+  constexpr const char* advice = "; to change that, start a new run from the exported weights";
+  for (const auto& [name, summary] : saved) {
+    if (!frozen.contains(name)) fail_in(file, name, " was frozen, but is not in this run", advice);
+    if (frozen.at(name) != summary) {
+      fail_in(file, "the frozen tensor ", name, " was ", summary, ", but this model's is ",
+              frozen.at(name), "; is it another model's snapshot?");
+    }
+  }
+  for (const auto& [name, summary] : frozen) {
+    if (!saved.contains(name)) fail_in(file, name, " was not frozen, but is in this run", advice);
+  }
+}
+
+}  // namespace detail
+}  // namespace tpkit

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "tpkit/train/adamw.hpp"
+#include "tpkit/train/fp8_layers.hpp"
+#include "tpkit/train/name_filter.hpp"
+#include "tpkit/train/rate_schedule.hpp"
+
+namespace tpkit {
+
+struct TrainerOptions {
+  AdamW adamw{};
+  NameFilter decayed{};  ///< The parameters that weight decay applies to; all by default.
+  std::optional<double> max_gradient_norm{};  ///< Clips by the norm over all parameters.
+  std::optional<Fp8Options> fp8{};
+  Index bucket_bytes = Index{8} << 20;  ///< About how much gradient travels at a time.
+  RateSchedule rates{};                 ///< Scales `adamw.learning_rate` from step to step.
+  bool decay_vectors = true;  ///< Off, weight decay spares one-dimensional tensors: norms, biases.
+  NameFilter frozen{};        ///< The parameters that keep their values; none by default.
+};
+
+namespace detail {
+
+inline void require_valid(const TrainerOptions& options) {
+  require_valid(options.adamw);
+  require_valid(options.rates);
+  const double limit = options.max_gradient_norm.value_or(1);
+  require(limit > 0 && limit < 1e38, "the largest gradient norm must be positive and finite, got ",
+          limit);
+}
+
+}  // namespace detail
+}  // namespace tpkit
