@@ -2,7 +2,8 @@ find_package(CLI11 2 REQUIRED)
 
 # All but the GPU's part, which the tests replace with a simulated one.
 set(preparation cli/convert.cpp cli/job.cpp cli/options.cpp cli/outputs.cpp cli/plan.cpp)
-list(APPEND preparation cli/train_options.cpp)
+list(APPEND preparation cli/train_data.cpp cli/train_job.cpp cli/train_options.cpp
+                        cli/train_report.cpp cli/train_signals.cpp)
 add_library(tpkit_command OBJECT cli/run_on_cpu.cpp ${preparation} cli/main.cpp)
 # Together these take no longer than the models, which are compiled beside them.
 set_target_properties(tpkit_command PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

@@ -21,8 +21,8 @@ Schema known_shapes(const Checkpoint& checkpoint) {
   return {};
 }
 
-/// Other tools want a folder with the config beside the weights.
-void complete_folder(const Path& output, const Config& config) {
+/// Other tools want a folder with the config and the tokenizer beside the weights.
+void complete_folder(const Path& output, const Config& config, const Checkpoint& original) {
   const Path name = output.filename();
   if (config.empty() ||
       (name != "model.safetensors" && name != "diffusion_pytorch_model.safetensors"))
@@ -35,6 +35,7 @@ void complete_folder(const Path& output, const Config& config) {
     config.write(path);
     std::cout << "wrote " << escaped(path) << '\n';
   }
+  add_companions(original, output.parent_path());
 }
 
 }  // namespace
@@ -67,7 +68,7 @@ void convert(const ConvertCommand& command) {
                     " quantised layers",
                     quantized > 0 ? text(" in the dialect ", options.dialect) : "", ", ",
                     watch.seconds(), " s\n");
-  complete_folder(command.output, config);
+  complete_folder(command.output, config, checkpoint);
 }
 
 }  // namespace cli

@@ -32,9 +32,9 @@ CLI::Option* add_choice(CLI::App& app, const std::string& flag, Target& target,
   return app.add_option_function<std::string>(flag, store, help)->type_name(words);
 }
 
-template <class Number>
-CLI::Option* add_count(CLI::App& app, const std::string& flag, std::optional<Number>& target,
-                       Number least, Number most, const std::string& help) {
+template <class Number, class Target>
+CLI::Option* add_count(CLI::App& app, const std::string& flag, Target& target, Number least,
+                       Number most, const std::string& help) {
   const auto store = [=, &target](const std::string& text) {
     Number value = 0;
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
@@ -47,8 +47,9 @@ CLI::Option* add_count(CLI::App& app, const std::string& flag, std::optional<Num
   return app.add_option_function<std::string>(flag, store, help)->type_name("N");
 }
 
-inline CLI::Option* add_number(CLI::App& app, const std::string& flag,
-                               std::optional<double>& target, const std::string& help) {
+template <class Target>
+CLI::Option* add_number(CLI::App& app, const std::string& flag, Target& target,
+                        const std::string& help) {
   const auto store = [=, &target](const std::string& text) {
     double value = 0;
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
@@ -76,6 +77,27 @@ inline CLI::Option* add_bytes(CLI::App& app, const std::string& flag, std::optio
     target = value * unit->second;
   };
   return app.add_option_function<std::string>(flag, store, help)->type_name("SIZE");
+}
+
+/// A flag whose value is missing, as after a shell variable that was not set, would take the next
+/// argument for it. Throws a CLI::ParseError if that is a flag, or was not meant as the value.
+inline void refuse_missing_values(const CLI::App& app, int argc, char** argv) {
+  const auto takes_value = [&](const std::string& flag) {
+    return std::ranges::any_of(app.get_subcommands({}), [&](const CLI::App* command) {
+      const CLI::Option* option = command->get_option_no_throw(flag);
+      return flag.starts_with("--") && option != nullptr && option->get_items_expected_min() > 0;
+    });
+  };
+  for (int i = 1; i < argc; ++i) {
+    const std::string flag = argv[i];
+    const std::string next = i + 1 < argc ? argv[i + 1] : "";
+    if (flag.ends_with('=') && takes_value(flag.substr(0, flag.size() - 1)))
+      throw CLI::ArgumentMismatch(flag + " has no value");
+    if (takes_value(flag) && (next.starts_with("--") || next == "-h")) {
+      throw CLI::ArgumentMismatch(
+          std::string(flag).append(" needs a value, but is followed by the flag ").append(next));
+    }
+  }
 }
 
 }  // namespace cli

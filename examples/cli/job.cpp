@@ -118,16 +118,11 @@ H3Job prepare_h3(const RunOptions& options, const Checkpoint& checkpoint, std::o
 }
 
 /// Inputs that are valid, but hardly what was meant.
-void warn_of_slips(const RunOptions& options, const LlamaInputs& inputs, const Tensor& labels,
-                   std::ostream& warnings) {
+void warn_of_slips(const RunOptions& options, const LlamaInputs& inputs, std::ostream& warnings) {
   const Index tokens = inputs.input_ids.size(1);
   if (options.generate && inputs.attention_mask &&
       std::ranges::count(to_values<Index>(inputs.attention_mask.select(1, tokens - 1)), 0) > 0) {
     warnings << "warning: a row ends in padding, and is continued from there; pad on the left\n";
-  }
-  if (labels && std::ranges::all_of(to_values<Index>(labels.slice(1, {1, tokens})),
-                                    [](Index label) { return label < 0; })) {
-    warnings << "warning: no label counts, so there is nothing to learn\n";
   }
 }
 
@@ -140,6 +135,7 @@ LlamaJob prepare_llama(const RunOptions& options, const Checkpoint& checkpoint, 
   out << "Llama: " << config.layers << " blocks, width " << config.hidden << ", " << config.heads
       << " heads of " << config.head_dim << " over " << config.kv_heads << " KV heads, MLP "
       << config.intermediate << ", vocabulary " << config.vocabulary << '\n';
+  if (options.train) return {config, {}};
   if (options.input.empty())
     return {config,
             {Random(seed).integers({1, options.tokens.value_or(37)}, {0, config.vocabulary})}};
@@ -147,11 +143,10 @@ LlamaJob prepare_llama(const RunOptions& options, const Checkpoint& checkpoint, 
   InputFile file(options.input);
   const LlamaInputs inputs{file.needed("input_ids"), file.optional("attention_mask"),
                            file.optional("position_ids")};
-  const Tensor labels = options.train ? file.needed("labels") : Tensor{};
-  file.check([&] { labels ? inputs.checked_shape(config, labels) : inputs.checked_shape(config); });
+  file.check([&] { inputs.checked_shape(config); });
   file.warn_of_the_rest(warnings);
-  warn_of_slips(options, inputs, labels, warnings);
-  return {config, inputs, labels};
+  warn_of_slips(options, inputs, warnings);
+  return {config, inputs};
 }
 
 Plan make_plan(const RunOptions& options, std::optional<int> processes, Index heads) {
@@ -174,7 +169,8 @@ Plan make_plan(const RunOptions& options, std::optional<int> processes, Index he
 }
 
 /// All that decides the answer, but for the plan, which the mesh compares itself.
-Facts facts_to_agree_on(const RunOptions& options, const Checkpoint& checkpoint) {
+Facts facts_to_agree_on(const RunOptions& options, const Checkpoint& checkpoint,
+                        const std::optional<TrainJob>& train) {
   Facts facts = facts_of(checkpoint);
   if (!options.input.empty()) {
     for (const auto& [name, value] : facts_of(read_safetensors(options.input).tensors))
@@ -185,17 +181,9 @@ Facts facts_to_agree_on(const RunOptions& options, const Checkpoint& checkpoint)
   if (options.tokens) facts["--tokens"] = text(*options.tokens);
   if (options.generate) facts["--generate"] = text(*options.generate);
   if (options.qkv_order == QkvOrder::interleaved) facts["--qkv-order"] = "original";
-  if (const std::optional<TrainOptions>& train = options.train) {
-    const auto number = [&](const char* flag, std::optional<double> value) {
-      if (value) facts[flag] = text(std::setprecision(15), *value);
-    };
-    number("--steps", train->steps);
-    number("--batch", train->batch);
-    number("--lr", train->learning_rate);
-    number("--clip", train->clip);
-    if (train->precision)
-      facts["--precision"] =
-          std::array{"f32", "bf16", "fp8"}[static_cast<std::size_t>(*train->precision)];
+  if (train) {
+    facts.insert(train->facts.begin(), train->facts.end());
+    if (!options.output.empty()) facts["--output"] = "it";
   }
   return facts;
 }
@@ -246,15 +234,23 @@ Job prepare(const RunOptions& options, std::optional<int> processes, bool talkat
   }
   const Plan plan = make_plan(options, processes,
                               std::visit([](const auto& job) { return job.config.heads; }, model));
-  std::optional<Snapshot> snapshot;
-  if (options.train && !options.train->resume.empty()) snapshot.emplace(options.train->resume);
+  std::optional<TrainJob> train;
+  if (options.train) {
+    const auto check = [&](const Examples& all) {
+      LlamaInputs{all.input_ids, all.attention_mask, all.position_ids, all.sequence_ids}
+          .checked_shape(std::get<LlamaJob>(model).config, all.labels);
+    };
+    train = prepare_training(*options.train, options.input, check, warnings);
+  }
+  std::shared_ptr<FolderLock> lock;
   if (talkative) {
-    prepare_outputs(options, checkpoint, warnings);
+    lock = prepare_outputs(options, checkpoint, warnings);
     std::cerr << warnings.str();
     std::cout << out.str() << std::flush;
   }
-  return {options, checkpoint, snapshot,
-          model,   plan,       processes ? facts_to_agree_on(options, checkpoint) : Facts{}};
+  return {options, checkpoint, train,
+          model,   plan,       processes ? facts_to_agree_on(options, checkpoint, train) : Facts{},
+          lock};
 }
 
 }  // namespace cli

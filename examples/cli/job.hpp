@@ -4,11 +4,12 @@
 #include <variant>
 
 #include "tpkit/comm/require_same.hpp"
+#include "tpkit/io/folder_lock.hpp"
 #include "tpkit/models/h3.hpp"
 #include "tpkit/models/llama.hpp"
-#include "tpkit/train/snapshot.hpp"
 
 #include "options.hpp"
+#include "train_job.hpp"
 
 namespace cli {
 
@@ -20,17 +21,17 @@ struct H3Job {
 struct LlamaJob {
   tpkit::LlamaConfig config;
   tpkit::LlamaInputs inputs;
-  tpkit::Tensor labels{};  ///< To train.
 };
 
 /// All that can be read and checked before ranks start to work.
 struct Job {
   RunOptions options;
   tpkit::Checkpoint checkpoint;
-  std::optional<tpkit::Snapshot> snapshot;  ///< To resume.
+  std::optional<TrainJob> train;
   std::variant<H3Job, LlamaJob> model;
   tpkit::Plan plan;
   tpkit::Facts facts;  ///< What processes must agree on. Threads share one job, and have none.
+  std::shared_ptr<tpkit::FolderLock> lock;  ///< On the folder of --save.
 };
 
 /// Or else it is a Llama. Throws if it is neither.

@@ -7,6 +7,7 @@
 
 #include "commands.hpp"
 #include "cuda.hpp"
+#include "train_signals.hpp"
 
 #ifdef TPKIT_HAS_MPI
 #include "tpkit/mpi/communicator.hpp"
@@ -75,6 +76,7 @@ int main(int argc, char** argv) try {
   // A write past the limit on file size then fails as one to a full disk does, and is reported.
   std::signal(SIGXFSZ, SIG_IGN);
   const int status = start(argc, argv);
+  if (status == 0 && cli::stop_status() != 0) return cli::stop_status();
   if (status == 0 && !std::cout.flush()) throw tpkit::FileError("cannot write the standard output");
   return status;
 } catch (...) {

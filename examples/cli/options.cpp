@@ -114,7 +114,7 @@ CLI::App* add_train(CLI::App& app, RunOptions& options) {
   train.add_option("MODEL", options.model, "A folder or .safetensors file")->required();
   train
       .add_option("--input", options.input,
-                  "input_ids, labels and, if there is padding, attention_mask")
+                  "input_ids, and optionally labels, attention_mask, position_ids, sequence_ids")
       ->type_name("FILE")
       ->required();
   add_train_flags(train, options.train.emplace());
@@ -206,6 +206,7 @@ Arguments parse_arguments(int argc, char** argv) {
   const CLI::App* convert_app = add_convert(app, convert);
   const CLI::App* plan_app = add_plan(app, plan);
   try {
+    refuse_missing_values(app, argc, argv);
     app.parse(argc, argv);
   } catch (const CLI::CallForVersion& version) {
     return {.help = text(version.what(), '\n')};

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <memory>
 #include <ostream>
+
+#include "tpkit/io/folder_lock.hpp"
 
 #include "options.hpp"
 
@@ -11,8 +14,13 @@ namespace cli {
 /// A folder's model.safetensors is read in place of its shards, so writing one would hide them.
 void refuse_to_hide_shards(const tpkit::Path& output);
 
-/// Throws unless every file of a run can be written and is no input. Makes the folder of --save.
-void prepare_outputs(const RunOptions& options, const tpkit::Checkpoint& checkpoint,
-                     std::ostream& warnings);
+/// Throws unless every file of a run can be written and is no input. Makes the folder of --save,
+/// and returns the lock that keeps other jobs out of it.
+std::shared_ptr<tpkit::FolderLock> prepare_outputs(const RunOptions& options,
+                                                   const tpkit::Checkpoint& checkpoint,
+                                                   std::ostream& warnings);
+
+/// Copies the companions of `original` that `folder` lacks, and says so.
+void add_companions(const tpkit::Checkpoint& original, const tpkit::Path& folder);
 
 }  // namespace cli

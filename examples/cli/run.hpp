@@ -135,7 +135,12 @@ class Runner {
 template <tpkit::Communicator Comm>
 void run_job(const Comm& world, const Job& job, tpkit::DType dtype) {
   tpkit::require_same(world, job.facts);
-  job.options.train ? Training(world, job).run() : Runner(world, job, dtype).run();
+  if (!job.train) return Runner(world, job, dtype).run();
+  const tpkit::Mesh mesh(world, job.plan);
+  const tpkit::Llama model(
+      mesh, job.checkpoint, std::get<LlamaJob>(job.model).config,
+      {.dtype = job.train->dtype, .stages_per_rank = job.train->settings.schedule.stages_per_rank});
+  Training(mesh, model, job, *job.train).run();
 }
 
 }  // namespace cli

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
-#include <iostream>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,139 +11,129 @@
 
 #include "job.hpp"
 #include "shares.hpp"
+#include "train_report.hpp"
+#include "train_signals.hpp"
 
 namespace cli {
 
-/// What a run takes from its flags or, where they are silent, from the snapshot that it resumes.
-struct TrainSettings {
-  TrainSettings(const TrainOptions& flags, const std::optional<tpkit::Snapshot>& snapshot) {
-    const tpkit::SnapshotHeader saved = snapshot ? snapshot->header() : tpkit::SnapshotHeader{};
-    const auto note = saved.notes.find(dtype_key);
-    const bool was_narrow = note != saved.notes.end() && note->second == "bf16";
-    const Precision precision = flags.precision.value_or(saved.fp8    ? Precision::fp8
-                                                         : was_narrow ? Precision::bf16
-                                                                      : Precision::f32);
-    dtype = precision == Precision::f32 ? tpkit::DType::f32 : tpkit::DType::bf16;
-    trainer.adamw = saved.adamw;
-    trainer.adamw.learning_rate = flags.learning_rate.value_or(saved.adamw.learning_rate);
-    trainer.max_gradient_norm = flags.clip ? flags.clip : saved.max_gradient_norm;
-    if (precision == Precision::fp8)
-      trainer.fp8 = {.recipe = saved.fp8.value_or(tpkit::Fp8Recipe{})};
-  }
-
-  static constexpr const char* dtype_key = "dtype";
-
-  tpkit::DType dtype;
-  tpkit::TrainerOptions trainer;
-};
-
-/// `tpkit train` on one rank, for any communicator and device.
-template <tpkit::Communicator Comm>
+/// `tpkit train` on one rank, for any communicator, device and language model.
+template <tpkit::Communicator Comm, class Model>
 class Training {
  public:
-  Training(const Comm& world, const Job& job)
-      : job_(job),
-        flags_(job.options.train.value_or(TrainOptions{})),
-        llama_(std::get<LlamaJob>(job.model)),
-        settings_(flags_, job.snapshot),
-        mesh_(world, job.plan),
-        model_(mesh_, job.checkpoint, llama_.config,
-               {.dtype = settings_.dtype, .stages_per_rank = flags_.schedule.stages_per_rank}),
-        trainer_(mesh_, model_.parameters(), job.checkpoint, settings_.trainer) {
-    if (job.snapshot) trainer_.resume(*job.snapshot);
+  /// `model` is made from the job's checkpoint, with the `dtype` and stages that `train` asks for.
+  Training(const tpkit::Mesh<Comm>& mesh, const Model& model, const Job& job, const TrainJob& train)
+      : mesh_(mesh),
+        model_(model),
+        job_(job),
+        train_(train),
+        trainer_(mesh, model.parameters(), job.checkpoint, train.trainer),
+        order_(train.input.examples.rows(), train.settings.shuffle, train.start) {
+    require_each_pattern_to_freeze();
+    if (train.snapshot) trainer_.resume(*train.snapshot);
   }
 
   void run() {
-    const int stages = mesh_.pp().size() * flags_.schedule.stages_per_rank;
-    const tpkit::BackwardOptions options{flags_.microbatches.value_or(stages), flags_.schedule.kind,
-                                         flags_.recompute};
-    describe(options, stages);
+    // Whoever forgot --resume must be able to stop the job without losing the old snapshot.
+    if (saves() && !train_.replaces_another_run) catch_stop_signals();
+    print_shares(mesh_, model_, train_.input.examples.tokens(), train_.dtype);
+    if (mesh_.world().rank() == 0) report_.emplace(train_, mesh_.pp().size(), trainer_.steps());
     if (!job_.options.trace.empty()) tpkit::start_profile(mesh_.world());
-    tpkit::TensorMap outputs;
-    std::vector<float> losses;
-    for (Index left = flags_.steps.value_or(0); left > 0; --left) {
-      const tpkit::Range rows = next_rows();
-      losses.push_back(
-          model_.backward(llama_.inputs.slice(rows), llama_.labels.slice(0, rows), options));
-      if (!std::isfinite(losses.back())) {
-        throw tpkit::Error(text("the loss before step ", trainer_.steps() + 1, " is ",
-                                losses.back(),
-                                ", so nothing more is saved; try a lower --lr, or --clip"));
-      }
-      if (losses.size() == 1 && !job_.options.output.empty()) {
-        for (const auto& [name, gradient] : trainer_.gradients())
-          outputs["grad." + name] = gradient;
-      }
-      trainer_.step();
-      report(losses.back(), rows, losses.size() <= 10 || left == 1);
-      const bool due = flags_.save_every && trainer_.steps() % *flags_.save_every == 0;
-      if (!flags_.save.empty() && (due || left == 1)) save();
-    }
+
+    while (!at_end() && !should_stop()) step();
+    save();
+
     if (!job_.options.trace.empty()) tpkit::write_profile(mesh_.world(), job_.options.trace);
-    outputs["losses"] = tpkit::from_values(losses);
-    if (first() && !job_.options.output.empty())
-      tpkit::write_safetensors(job_.options.output, outputs);
+    outputs_["losses"] = tpkit::from_values(losses_);
+    if (report_ && !job_.options.output.empty())
+      tpkit::write_safetensors(job_.options.output, outputs_);
+    if (at_end()) return;
+    if (report_) report_->stopped(trainer_.steps(), signal_);
+    stopped_by(signal_);
   }
 
  private:
   using Index = tpkit::Index;
 
-  bool first() const { return mesh_.world().rank() == 0; }
-
-  void describe(const tpkit::BackwardOptions& options, int stages) const {
-    print_shares(mesh_, model_, llama_.labels.size(1), settings_.dtype);
-    if (!first()) return;
-    if (const int ranks = mesh_.pp().size(); ranks > 1) {
-      const tpkit::Timeline timeline(
-          tpkit::make_schedule(options.schedule, ranks, stages, options.microbatches));
-      constexpr Index widest = 36;
-      timeline.duration() <= widest
-          ? std::cout << timeline
-          : std::cout << text("pipeline idle ", 100 * timeline.idle_fraction(), "%\n");
+  void require_each_pattern_to_freeze() const {
+    for (const std::string& pattern : train_.settings.freeze) {
+      if (std::ranges::any_of(trainer_.frozen_names(), tpkit::names_matching({pattern}))) continue;
+      throw tpkit::InvalidArgument(text("--freeze: no tensor matches ", escaped(pattern),
+                                        "; a pattern must match a whole name, such as ",
+                                        escaped(trainer_.names().at(0))));
     }
-    const tpkit::TrainerOptions& trainer = settings_.trainer;
-    std::cout << text("AdamW from step ", trainer_.steps(), ", learning rate ",
-                      trainer.adamw.learning_rate);
-    if (trainer.max_gradient_norm) std::cout << text(", clipped to ", *trainer.max_gradient_norm);
-    if (trainer.fp8) std::cout << "\nFP8 in the blocks' linears: " << trainer.fp8->recipe;
-    std::cout << '\n' << std::flush;
   }
 
-  /// It depends only on the step's number, so a resumed run goes on where the last one stopped.
-  tpkit::Range next_rows() const {
-    const Index total = llama_.labels.size(0);
-    const Index batch = flags_.batch.value_or(total);
-    const Index start = trainer_.steps() % ((total + batch - 1) / batch) * batch;
-    return {start, std::min(start + batch, total)};
+  bool saves() const { return !train_.options.save.empty(); }
+  bool at_end() const { return trainer_.steps() == train_.last_step; }
+  bool is_due(std::optional<Index> every) const { return every && trainer_.steps() % *every == 0; }
+
+  /// Whether a signal has reached any rank. Ranks hear of it at different times, or not at all, so
+  /// they ask each other.
+  bool should_stop() {
+    if (saves() && signal_ == 0) {
+      const tpkit::Tensor own = tpkit::upload(
+          mesh_.device(), tpkit::from_values(std::vector{static_cast<float>(caught_signal())}));
+      signal_ = tpkit::to_values<int>(
+          mesh_.device().download(tpkit::all_reduce(mesh_.world(), own, tpkit::Reduction::max)))[0];
+    }
+    return signal_ != 0;
   }
 
-  void report(float loss, tpkit::Range rows, bool always) {
-    tokens_ += rows.size() * llama_.labels.size(1);
-    if (!first() || (!always && watch_.seconds() < 1)) return;
-    const double rate =
-        static_cast<double>(std::exchange(tokens_, 0)) / std::exchange(watch_, {}).seconds();
-    std::cout << text("step ", trainer_.steps(), "  loss ", std::fixed, std::setprecision(4), loss,
-                      "  ", std::llround(rate), " tokens/s\n")
-              << std::flush;
+  /// The mean loss. With `forward_only` no gradient is computed.
+  float pass(const tpkit::Examples& batch, tpkit::ScheduleKind schedule) const {
+    const TrainSettings& settings = train_.settings;
+    return model_.backward(
+        {batch.input_ids, batch.attention_mask, batch.position_ids, batch.sequence_ids},
+        batch.labels, {settings.microbatches_on(mesh_.pp().size()), schedule, settings.recompute});
+  }
+
+  void step() {
+    const Stopwatch watch;
+    const tpkit::Examples batch = train_.input.examples.select(order_.next(train_.batch));
+    const float loss = losses_.emplace_back(pass(batch, train_.settings.schedule.kind));
+    if (!std::isfinite(loss)) {
+      throw tpkit::NotFiniteError(text("the loss before step ", trainer_.steps() + 1, " is ", loss,
+                                       ", so nothing more is saved; try a lower --lr, or --clip"));
+    }
+    if (losses_.size() == 1 && !job_.options.output.empty()) {
+      for (const auto& [name, gradient] : trainer_.gradients()) outputs_["grad." + name] = gradient;
+    }
+    const tpkit::StepResult result = trainer_.step();
+    tpkit::LogEntry entry{trainer_.steps(), loss, result.learning_rate, result.gradient_norm,
+                          static_cast<double>(batch.input_ids.count()) / watch.seconds()};
+    // After a signal there may be time only to save.
+    if (train_.validation && (at_end() || is_due(train_.settings.validate_every)) &&
+        !should_stop()) {
+      entry.validation_loss = tpkit::mean_loss(
+          train_.validation->examples, train_.batch, [&](const tpkit::Examples& some) {
+            return pass(some, tpkit::ScheduleKind::forward_only);
+          });
+    }
+    if (report_) report_->step(entry, batch.counted_labels());
+    if (is_due(train_.settings.save_every)) save();
   }
 
   void save() {
-    trainer_.save(flags_.save, {{TrainSettings::dtype_key, text(settings_.dtype)}});
-    trainer_.export_weights(flags_.save, job_.checkpoint);
-    if (first())
-      std::cout << text("saved step ", trainer_.steps(), " in ", escaped(flags_.save), '\n')
-                << std::flush;
+    if (!saves() || saved_step_ == trainer_.steps()) return;
+    catch_stop_signals();
+    // The snapshot goes first, since the rest can be made again from it.
+    trainer_.save(train_.options.save, train_.notes, order_.position());
+    trainer_.export_weights(train_.options.save, job_.checkpoint);
+    saved_step_ = trainer_.steps();
+    if (report_) report_->saved(trainer_.steps());
   }
 
+  const tpkit::Mesh<Comm>& mesh_;
+  const Model& model_;
   const Job& job_;
-  TrainOptions flags_;
-  const LlamaJob& llama_;
-  TrainSettings settings_;
-  tpkit::Mesh<Comm> mesh_;
-  tpkit::Llama<Comm> model_;
+  const TrainJob& train_;
   tpkit::Trainer<Comm> trainer_;
-  Stopwatch watch_;
-  Index tokens_ = 0;
+  tpkit::RowOrder order_;
+  std::optional<TrainReport> report_;  // On rank 0.
+  std::vector<float> losses_;
+  tpkit::TensorMap outputs_;
+  std::optional<Index> saved_step_;
+  int signal_ = 0;  // The one that all ranks have agreed to stop for.
 };
 
 }  // namespace cli

@@ -107,7 +107,8 @@ class TrainTest(ProgramTest):
 
         ids = write_ids(self.folder / "ids", input_ids=[1, 2])
         labelled = write_ids(self.folder / "labelled", input_ids=[1, 2], labels=[1, 53])
-        self.fails("the input labels is missing", "train", MODEL, "--input", ids, "--steps", 1)
+        bare = write_ids(self.folder / "bare", labels=[1, 2])
+        self.fails("the input input_ids is missing", "train", MODEL, "--input", bare, "--steps", 1)
         self.fails("labels holds 53", "train", MODEL, "--input", labelled, "--steps", 1)
         self.fails("is for Llama", "train", FIXTURES / "h3_diffusers", "--input", ids, "--steps", 1)
         self.fails("--steps is required", *TRAIN)

@@ -1,0 +1,164 @@
+#include <algorithm>
+
+#include "terminal.hpp"
+#include "train_job.hpp"
+
+// A snapshot's header holds the trainer's settings, whichever program wrote it. The command's other
+// settings are notes named after their flags.
+
+namespace cli {
+namespace {
+
+using namespace tpkit;
+
+constexpr const char* dtype_note = "dtype";
+constexpr const char* input_note = "input";
+
+std::string note_of(const SnapshotHeader& header, const std::string& name) {
+  return header.notes.contains(name) ? header.notes.at(name) : "";
+}
+
+/// The settings that a header has its own place for. Those that are not set are empty.
+SettingFlags trainer_flags(const SnapshotHeader& header) {
+  const auto exactly = [](double value) { return detail::to_text(value); };
+  const RateSchedule& rates = header.rates;
+  const bool narrow = note_of(header, dtype_note) == "bf16";
+  return {{"--lr", exactly(header.adamw.learning_rate)},
+          {"--beta1", exactly(header.adamw.beta1)},
+          {"--beta2", exactly(header.adamw.beta2)},
+          {"--epsilon", exactly(header.adamw.epsilon)},
+          {"--weight-decay", exactly(header.adamw.weight_decay)},
+          {"--weight-decay-on", header.decay_vectors ? "all" : "matrices"},
+          {"--clip", header.max_gradient_norm ? exactly(*header.max_gradient_norm) : ""},
+          {"--warmup", text(rates.warmup)},
+          {"--lr-decay", text(rate_decay_names[static_cast<std::size_t>(rates.decay)])},
+          {"--total-steps", rates.total_steps > 0 ? text(rates.total_steps) : ""},
+          {"--final-lr-fraction", exactly(rates.final_fraction)},
+          {"--precision", header.fp8 ? "fp8" : (narrow ? "bf16" : "f32")}};
+}
+
+/// The flags that were given, and where they are silent the snapshot's.
+SettingFlags merged_flags(const TrainOptions& options, const SnapshotHeader& saved) {
+  SettingFlags kept = trainer_flags(saved);
+  for (const auto& [name, value] : saved.notes) {
+    if (name.starts_with("--")) kept[name] = value;
+  }
+  SettingFlags flags = options.settings;
+  for (const auto& [flag, value] : kept) {
+    if (!value.empty() && std::ranges::count(options.forget, flag.substr(2)) == 0)
+      flags.try_emplace(flag, value);
+  }
+  return flags;
+}
+
+/// Decides where this call and the whole run end.
+void settle_length(TrainJob& job, Index done, std::ostream& warnings) {
+  RateSchedule& rates = job.settings.rates;
+  if (!job.options.steps && rates.total_steps == 0)
+    throw InvalidArgument("--steps is required, or else --total-steps (see --help)");
+  job.last_step = job.options.steps ? done + *job.options.steps : std::max(done, rates.total_steps);
+  if (job.last_step <= rates.total_steps) return;
+
+  // A decay that is under way keeps its end, so that resuming never bends its curve.
+  const bool was_decaying =
+      job.snapshot && job.snapshot->header().rates.decay != RateDecay::constant;
+  const bool fixed =
+      job.options.settings.contains("--total-steps") || (was_decaying && rates.total_steps > 0);
+  if (!fixed) {
+    rates.total_steps = job.last_step;
+  } else if (rates.decay != RateDecay::constant && job.last_step > done) {
+    warnings << text("warning: the decay ends at step ", rates.total_steps,
+                     ", and later steps have the learning rate ",
+                     rates.final_fraction * job.settings.adamw.learning_rate,
+                     "; --total-steps moves its end\n");
+  }
+}
+
+TrainerOptions trainer_options(const TrainSettings& settings, const SnapshotHeader& saved) {
+  TrainerOptions options{.adamw = settings.adamw,
+                         .max_gradient_norm = settings.clip,
+                         .rates = settings.rates,
+                         .decay_vectors = settings.decay_vectors,
+                         .frozen = names_matching(settings.freeze)};
+  if (settings.precision == Precision::fp8)
+    options.fp8 = {.recipe = saved.fp8.value_or(Fp8Recipe{})};
+  detail::require_valid(options);
+  return options;
+}
+
+DataPosition start_in_data(const TrainJob& job, const SnapshotHeader& saved,
+                           std::ostream& warnings) {
+  if (!saved.position) {  // As if all steps so far had had this batch size.
+    const Index per_epoch = (job.input.examples.rows() + job.batch - 1) / job.batch;
+    return {saved.steps / per_epoch, saved.steps % per_epoch * job.batch};
+  }
+  const std::string trained_on = note_of(saved, input_note);
+  if (!trained_on.empty() && trained_on != job.input.checksum) {
+    warnings << text("warning: the input is another one than the snapshot's (", job.input.checksum,
+                     ", not ", escaped(trained_on), "), so it is taken from its start\n");
+    return {};
+  }
+  const std::string seed = job.settings.shuffle ? text(*job.settings.shuffle) : "";
+  if (saved.position->row > 0 && seed != note_of(saved, "--shuffle")) {
+    warnings << "warning: --shuffle changes within an epoch, which will therefore repeat some "
+                "rows and miss others\n";
+  }
+  return *saved.position;
+}
+
+bool replaces_another_run(const TrainOptions& options, std::ostream& warnings) {
+  const Path file = Path(options.save) / Snapshot::file_name;
+  std::error_code missing;
+  if (options.save.empty() || !exists(file, missing) ||
+      (!options.resume.empty() &&
+       equivalent(file, Path(options.resume) / Snapshot::file_name, missing))) {
+    return false;
+  }
+  warnings << text("warning: ", escaped(file),
+                   " will be replaced; to go on from it, stop now and pass --resume\n");
+  return true;
+}
+
+Metadata notes_to_save(const TrainJob& job, SettingFlags flags) {
+  for (const auto& [flag, value] : trainer_flags({})) flags.erase(flag);
+  flags[dtype_note] = text(job.dtype);
+  flags[input_note] = job.input.checksum;
+  return flags;
+}
+
+Facts facts_of_training(const TrainJob& job) {
+  Facts facts = job.options.settings;
+  if (job.snapshot) facts.merge(facts_of(*job.snapshot));
+  if (job.options.steps) facts["--steps"] = text(*job.options.steps);
+  if (job.validation) facts["--validation"] = job.validation->checksum;
+  if (!job.options.save.empty()) facts["--save"] = "it";
+  if (!job.options.forget.empty()) facts["--forget"] = detail::join(job.options.forget);
+  return facts;
+}
+
+}  // namespace
+
+TrainJob prepare_training(const TrainOptions& options, const std::string& input,
+                          const CheckExamples& check, std::ostream& warnings) {
+  TrainJob job{.options = options, .input = read_data_file(input, check, warnings)};
+  if (!options.validation.empty())
+    job.validation = read_data_file(options.validation, check, warnings);
+  if (!options.resume.empty()) job.snapshot.emplace(options.resume);
+  const SnapshotHeader saved = job.snapshot ? job.snapshot->header() : SnapshotHeader{};
+
+  const SettingFlags flags = merged_flags(options, saved);
+  job.settings = parse_settings(flags);
+  settle_length(job, saved.steps, warnings);
+  job.dtype = job.settings.precision == Precision::f32 ? DType::f32 : DType::bf16;
+  job.trainer = trainer_options(job.settings, saved);
+  job.batch = job.settings.batch.value_or(job.input.examples.rows());
+  job.start = start_in_data(job, saved, warnings);
+  if (job.settings.validate_every && !job.validation)
+    warnings << "warning: the snapshot's run was validated, but this call has no --validation\n";
+  job.replaces_another_run = replaces_another_run(options, warnings);
+  job.notes = notes_to_save(job, flags);
+  job.facts = facts_of_training(job);
+  return job;
+}
+
+}  // namespace cli

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <ostream>
+#include <string>
+
+#include "tpkit/train/snapshot.hpp"
+#include "tpkit/train/trainer_options.hpp"
+
+#include "train_data.hpp"
+#include "train_options.hpp"
+
+namespace cli {
+
+/// A call of `tpkit train`, with its flags, its files and the snapshot that it resumes made one.
+struct TrainJob {
+  TrainOptions options;
+  std::optional<tpkit::Snapshot> snapshot{};
+  TrainSettings settings{};
+  tpkit::DType dtype = tpkit::DType::f32;  ///< Of the model's activations.
+  tpkit::TrainerOptions trainer{};
+  tpkit::Index last_step = 0;  ///< Of this call.
+  DataFile input{};
+  std::optional<DataFile> validation{};
+  tpkit::Index batch = 0;
+  tpkit::DataPosition start{};
+  bool replaces_another_run = false;  ///< Whether its first save does.
+  tpkit::Metadata notes{};            ///< For the snapshots that this call saves.
+  tpkit::Facts facts{};               ///< What processes must agree on.
+};
+
+/// Reads and checks all of that. `input` is the file of --input.
+TrainJob prepare_training(const TrainOptions& options, const std::string& input,
+                          const CheckExamples& check, std::ostream& warnings);
+
+}  // namespace cli

@@ -1,0 +1,84 @@
+#include <cmath>
+#include <csignal>
+#include <iostream>
+
+#include "tpkit/pipeline/timeline.hpp"
+
+#include "train_report.hpp"
+
+namespace cli {
+namespace {
+
+using namespace tpkit;
+
+void describe_pipeline(const TrainSettings& settings, int ranks) {
+  const Timeline timeline(make_schedule(settings.schedule.kind, ranks, settings.stages(ranks),
+                                        settings.microbatches_on(ranks)));
+  constexpr Index widest = 36;
+  timeline.duration() <= widest
+      ? std::cout << timeline
+      : std::cout << text("pipeline idle ", 100 * timeline.idle_fraction(), "%\n");
+}
+
+void describe_optimiser(const TrainerOptions& trainer, Index steps) {
+  const RateSchedule& rates = trainer.rates;
+  std::cout << text("AdamW from step ", steps, ", learning rate ", trainer.adamw.learning_rate);
+  if (rates.warmup > 0) std::cout << text(", warm-up to step ", rates.warmup);
+  if (rates.decay != RateDecay::constant) {
+    std::cout << text(", ", rate_decay_names[static_cast<std::size_t>(rates.decay)],
+                      " decay to step ", rates.total_steps);
+  }
+  if (trainer.max_gradient_norm) std::cout << text(", clipped to ", *trainer.max_gradient_norm);
+  if (trainer.fp8) std::cout << "\nFP8 in the blocks' linears: " << trainer.fp8->recipe;
+  std::cout << '\n';
+}
+
+}  // namespace
+
+TrainReport::TrainReport(const TrainJob& job, int pipeline_ranks, Index steps)
+    : job_(job), first_step_(steps + 1) {
+  if (!job.options.log.empty()) log_.emplace(job.options.log, steps);
+  if (pipeline_ranks > 1) describe_pipeline(job.settings, pipeline_ranks);
+  describe_optimiser(job.trainer, steps);
+  if (!job.settings.freeze.empty())
+    std::cout << text("frozen: ", escaped(detail::join(job.settings.freeze)), '\n');
+  const Index rows = job.input.examples.rows();
+  std::cout << text(std::min(job.batch, rows), " of ", rows, " rows in a step",
+                    job.settings.shuffle ? text(", shuffled by seed ", *job.settings.shuffle) : "",
+                    ", from row ", job.start.row, " of epoch ", job.start.epoch + 1, '\n');
+  if (steps == job.last_step) std::cout << "the run is complete; --steps N takes it further\n";
+  std::cout.flush();
+}
+
+void TrainReport::step(const LogEntry& entry, Index counted_labels) {
+  if (log_) log_->write(entry);
+  if (counted_labels == 0) {
+    std::cerr << text("warning: no label counts in step ", entry.step,
+                      ", so its loss and gradients are 0\n");
+  }
+  if (entry.step >= first_step_ + 10 && entry.step != job_.last_step && !entry.validation_loss &&
+      since_line_.seconds() < 1) {
+    return;
+  }
+  since_line_ = {};
+  const auto fixed = [](double loss) { return text(std::fixed, std::setprecision(4), loss); };
+  std::cout << text("step ", entry.step, "  loss ", fixed(entry.loss), "  ",
+                    std::llround(entry.tokens_per_second), " tokens/s",
+                    entry.validation_loss ? "  validation loss " + fixed(*entry.validation_loss)
+                                          : "",
+                    '\n')
+            << std::flush;
+}
+
+void TrainReport::saved(Index steps) const {
+  std::cout << text("saved step ", steps, " in ", escaped(job_.options.save), '\n') << std::flush;
+}
+
+void TrainReport::stopped(Index steps, int signal) const {
+  const char* name = signal == SIGINT ? "Ctrl-C" : (signal == SIGTERM ? "SIGTERM" : "SIGUSR1");
+  std::cout << text("stopped by ", name, " after step ", steps, " of ", job_.last_step,
+                    "; go on with --resume ", escaped(job_.options.save), '\n')
+            << std::flush;
+}
+
+}  // namespace cli
