@@ -88,11 +88,16 @@ class GradientCase {
   void expect_results() const {
     const Tensor& q = problem.forward.q;
     const std::array<Values, 3> got = results();
+    // A window of 1 gives q and k no gradient, so their errors are measured against that of v.
+    const auto with_scale = [&](Values values) {
+      if (problem.forward.mask.window == 1) values.push_back(std::ranges::max(expected_[2]));
+      return values;
+    };
     for (std::size_t i = 0; i < 3; ++i) {
       const std::string what = concat("d_", "qkv"[i], " of ", q.dtype(), " attention of ",
                                       q.shape(), " over ", problem.forward.k.size(1), " keys");
       // Tensor cores round the weights and their gradients to q's type.
-      expect_close(got[i], expected_[i], rounding_of(q.dtype()), what);
+      expect_close(with_scale(got[i]), with_scale(expected_[i]), rounding_of(q.dtype()), what);
       for (std::size_t j = 0; j < got[i].size(); ++j) {
         if (takes_part_[i][j / detail::to_size(q.size(3))] != 0 || got[i][j] == expected_[i][j])
           continue;
