@@ -26,6 +26,8 @@ using CpuWorld = tpkit::AnyCommunicator<Cpu>;
                                    const Modulation&);                                             \
   EXTERN template Tensor normalize_and_rotate(const instances::Cpu&, const Tensor&,                \
                                               const HeadNorm&, const Rotation&);                   \
+  EXTERN template Tensor softmax(const instances::Cpu&, const Tensor&);                            \
+  EXTERN template TopK top_k(const instances::Cpu&, const Tensor&, Index);                         \
   EXTERN template Tensor sum(const instances::Cpu&, const Tensor&, float);                         \
   EXTERN template Tensor take_rows(const instances::Cpu&, const Tensor&, const Tensor&, Index);    \
   EXTERN template Tensor linear(const instances::Cpu&, const Tensor&, const Linear&,               \
@@ -51,6 +53,8 @@ using CpuWorld = tpkit::AnyCommunicator<Cpu>;
   EXTERN template class RowParallelLinear<instances::CpuWorld>;                                    \
   EXTERN template class Norm<instances::CpuWorld>;                                                 \
   EXTERN template class Mlp<instances::CpuWorld>;                                                  \
+  EXTERN template class detail::AttentionHeads<instances::CpuWorld>;                               \
+  EXTERN template class CrossAttention<instances::CpuWorld>;                                       \
   EXTERN template class Attention<instances::CpuWorld>;                                            \
   EXTERN template class VocabParallelEmbedding<instances::CpuWorld>;                               \
   EXTERN template class VocabParallelHead<instances::CpuWorld>;                                    \

@@ -12,6 +12,7 @@
 #include "tpkit/core/span.hpp"
 #include "tpkit/core/version.hpp"
 #include "tpkit/layers/block.hpp"
+#include "tpkit/layers/cross_attention.hpp"
 #include "tpkit/layers/h3_final_layer.hpp"
 #include "tpkit/layers/vocabulary.hpp"
 #include "tpkit/ops/softmax.hpp"

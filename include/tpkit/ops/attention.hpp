@@ -44,6 +44,13 @@ void require_mask(const D& device, const Tensor& table, DType dtype, Index batch
           Shape{batch, positions});
 }
 
+inline void require_offsets_and_window(const AttentionMask& mask) {
+  require(mask.query_offset >= 0 && mask.key_offset >= 0,
+          "attention offsets cannot be negative, got ", mask.query_offset, " and ",
+          mask.key_offset);
+  require_window(mask.window, mask.causal);
+}
+
 /// Checks the arguments, and fills in all but the results.
 template <Device D>
 AttentionProblem attention_problem(const D& device, const Tensor& q, const Tensor& k,
@@ -66,10 +73,7 @@ AttentionProblem attention_problem(const D& device, const Tensor& q, const Tenso
   require(problem.k.shape() == shape.with(1, keys).with(2, kv_heads) && v.shape() == k.shape(),
           "cannot attend with q ", q.shape(), ", k ", k.shape(), " and v ", v.shape());
   const AttentionMask& mask = options.mask;
-  require(mask.query_offset >= 0 && mask.key_offset >= 0,
-          "attention offsets cannot be negative, got ", mask.query_offset, " and ",
-          mask.key_offset);
-  require_window(mask.window, mask.causal);
+  require_offsets_and_window(mask);
   require_mask(device, mask.key_mask, DType::u8, shape[0], mask.key_offset + keys, "the key mask");
   require_mask(device, mask.sequence_ids, DType::i32, shape[0],
                std::max(mask.key_offset + keys, mask.query_offset + shape[1]), "the sequence ids");

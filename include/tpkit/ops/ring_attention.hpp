@@ -14,17 +14,48 @@
 namespace tpkit {
 namespace detail {
 
-/// Calls `visit(rows, options)` for each range of `keys` that a query at the positions `queries`
-/// may see: its rows among all of them, and the options for that block.
-template <class Visit>
-void for_each_visible(Range queries, const Ranges& keys, const AttentionOptions& options,
-                      Visit visit) {
+/// The mask of one call over the `keys` laid end to end, all of which are in the band of all the
+/// `queries`. Both are positions in `mask`'s tables.
+template <Device D>
+AttentionMask without_gaps(const D& device, const AttentionMask& mask, Range queries, Ranges keys) {
+  const auto gathered = [&](const Tensor& table, DType dtype, std::string_view name) {
+    if (!table) return table;
+    require_mask(device, table, dtype, table.size(0), extent_of(keys), name);
+    return take_ranges(device, table, 1, keys);
+  };
+  AttentionMask result{.query_offset = total_length(keys)};
+  result.key_mask = gathered(mask.key_mask, DType::u8, "the key mask");
+  keys.push_back(queries);
+  result.sequence_ids = gathered(mask.sequence_ids, DType::i32, "the sequence ids");
+  return result;
+}
+
+/// Calls `visit(rows, options)` for each block of `keys` that a query at the positions `queries`
+/// may see: its rows among all of them, and the options for that block. A block is one range, or
+/// any number of neighbouring ranges of which the causal mask and the window hide nothing.
+template <Device D, class Visit>
+void for_each_visible(const D& device, Range queries, const Ranges& keys,
+                      const AttentionOptions& options, Visit visit) {
+  require_offsets_and_window(options.mask);
+  queries = queries.shifted(options.mask.query_offset);
+  AttentionMask mask = options.mask;
+  mask.query_offset = queries.start;
+  Ranges in_full_view;
+  const auto visit_those_before = [&](Index row) {
+    if (in_full_view.empty()) return;
+    const Range rows{row - total_length(in_full_view), row};
+    visit(rows, {without_gaps(device, mask, queries, std::exchange(in_full_view, {})),
+                 options.scale, options.heads});
+  };
   for_each_range(keys, [&](Range range, Range rows) {
-    AttentionOptions block = options;
-    block.mask.query_offset += queries.start;
-    block.mask.key_offset += range.start;
-    if (!Band(block.mask, queries.size(), range.size()).hides_all()) visit(rows, block);
+    range = range.shifted(options.mask.key_offset);
+    mask.key_offset = range.start;
+    const Band band(mask, queries.size(), range.size());
+    if (!band.hides_all() && band.hides_none()) return in_full_view.push_back(range);
+    visit_those_before(rows.start);
+    if (!band.hides_all()) visit(rows, {mask, options.scale, options.heads});
   });
+  visit_those_before(total_length(keys));
 }
 
 /// Results for different queries (`dim` is -3) or heads (-2), as one.
@@ -59,12 +90,12 @@ class AttentionAccumulator {
             total_length(positions), " positions");
     for (Run& run : runs_) {
       if (!run.sum.out) no_keys_ = k.slice(-3, {});
-      for_each_visible(
-          run.positions, positions, options_, [&](Range rows, const AttentionOptions& block) {
-            const PartialAttention part =
-                partial_attention(device_, run.q, k.slice(-3, rows), v.slice(-3, rows), block);
-            run.sum = run.sum.out ? merge_attention(device_, run.sum, part) : part;
-          });
+      for_each_visible(device_, run.positions, positions, options_,
+                       [&](Range rows, const AttentionOptions& block) {
+                         const PartialAttention part = partial_attention(
+                             device_, run.q, k.slice(-3, rows), v.slice(-3, rows), block);
+                         run.sum = run.sum.out ? merge_attention(device_, run.sum, part) : part;
+                       });
     }
   }
 
@@ -172,12 +203,14 @@ Tensors ring_gradients(const Comm& comm, const Tensors& qkv, const QueryGradient
     const Tensor d_k = zeros(device, k.shape());
     const Tensor d_v = zeros(device, v.shape());
     for_each_range(queries, [&](Range positions, Range own) {
-      for_each_visible(positions, held, options, [&](Range rows, const AttentionOptions& block) {
-        outputs.add_to({total[0].slice(-3, own), d_k.slice(-3, rows), d_v.slice(-3, rows)}, device,
-                       attention_problem(device, qkv[0].slice(-3, own), k.slice(-3, rows),
-                                         v.slice(-3, rows), block),
-                       own);
-      });
+      for_each_visible(
+          device, positions, held, options, [&](Range rows, const AttentionOptions& block) {
+            outputs.add_to({total[0].slice(-3, own), d_k.slice(-3, rows), d_v.slice(-3, rows)},
+                           device,
+                           attention_problem(device, qkv[0].slice(-3, own), k.slice(-3, rows),
+                                             v.slice(-3, rows), block),
+                           own);
+          });
     });
     if (turn == 0) return void(total = {total[0], d_k, d_v});
     collect();
@@ -219,17 +252,24 @@ PartialAttention ring_attention(const Comm& comm, const Tensor& q, const Tensor&
 
 namespace detail {
 
-/// As `ring_attention`, but the queries travel and the keys, at `own_keys`, stay: far fewer bytes
-/// when a few new tokens attend to a long cache.
+struct HeldKeys {
+  Tensor k;
+  Tensor v;
+  Ranges positions;
+};
+
+/// As `ring_attention`, but the queries travel and each rank's keys stay: far fewer bytes when a
+/// few new tokens attend to a long cache.
 template <Communicator Comm>
-PartialAttention attend_where_keys_are(const Comm& comm, const Tensor& q, const Tensor& k,
-                                       const Tensor& v, const std::vector<Ranges>& queries,
-                                       const Ranges& own_keys, const AttentionOptions& options) {
+PartialAttention attend_where_keys_are(const Comm& comm, const Tensor& q,
+                                       const std::vector<Ranges>& queries,
+                                       const std::vector<HeldKeys>& own_keys,
+                                       const AttentionOptions& options) {
   const Layout shared = rotated_layout(q, -3, queries, 0);
   const Tensor all =
       redistribute(comm, {q, shared, Layout(shared.shape())}, Reduction::sum, "gather_queries");
   AttentionAccumulator sum(comm.device(), all, {{0, all.size(-3)}}, options);
-  sum.add(k, v, own_keys);
+  for (const HeldKeys& keys : own_keys) sum.add(keys.k, keys.v, keys.positions);
 
   // Each rank's results are one index of a new first dimension, which the queries' owners collect.
   const auto to_owners = [&](const Tensor& part, int dim) {

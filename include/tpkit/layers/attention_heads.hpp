@@ -1,0 +1,120 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tpkit/layers/linear.hpp"
+#include "tpkit/ops/norm.hpp"
+#include "tpkit/ops/rotary.hpp"
+
+// What self-attention and cross-attention share: their weights, and a tp member's heads.
+
+namespace tpkit {
+
+struct AttentionWeights {
+  LinearPart q{};
+  LinearPart k{};  ///< Fewer outputs than q make it grouped-query attention.
+  LinearPart v{};
+  Linear out{};
+  Index head_dim = 0;
+  bool causal = false;
+  /// Optional RMS norms, with no bias. A weight of [head_dim] normalises each head alone; one with
+  /// a gain per output, all together.
+  NormWeights q_norm{};
+  NormWeights k_norm{};
+  std::optional<float> scale{};  ///< 1 / sqrt(head_dim) by default.
+  Index window =
+      0;  ///< Unless 0, a query sees only so many keys, its own included. Needs `causal`.
+};
+
+namespace detail {
+
+/// The heads that this rank projects, and the way from the projections' outputs to attention's
+/// inputs.
+template <Communicator Comm>
+class AttentionHeads {
+ public:
+  AttentionHeads(const Mesh<Comm>& mesh, const AttentionWeights& weights)
+      : mesh_(mesh),
+        head_dim_(weights.head_dim),
+        share_(at(
+            mesh.plan().tp_heads(checked_heads(weights), head_dim_, weights.out.input_alignment()),
+            mesh.tp().rank())),
+        q_norm_(make_norm(weights.q_norm, weights.q, share_.query, share_.query)),
+        k_norm_(make_norm(weights.k_norm, weights.k, share_.kv(), share_.owned_kv())) {}
+
+  HeadShare share() const { return share_; }
+  Range query_features() const { return share_.query.scaled(head_dim_); }
+  Range kv_features() const { return share_.kv().scaled(head_dim_); }
+  Parameters parameters() const { return parameters_of(q_norm_.gain, k_norm_.gain); }
+
+  /// Each is [batch, tokens, own features] -> [batch, tokens, own heads, head_dim]. All ranks must
+  /// call them.
+  Tensor queries(const Tensor& x, const Rotation& rotation = {}) const {
+    return prepare(x, q_norm_, rotation);
+  }
+  Tensor keys(const Tensor& x, const Rotation& rotation = {}) const {
+    return prepare(x, k_norm_, rotation);
+  }
+  Tensor values(const Tensor& x) const { return split_heads(x); }
+
+ private:
+  struct QkNorm {
+    Parameter gain;
+    float epsilon;
+    float gain_offset;
+    Index across = 0;  // If it spans heads: the features of all ranks,
+    Range counted{};   // and the local ones that this rank adds to their sum.
+  };
+
+  static HeadShare checked_heads(const AttentionWeights& weights) {
+    const Index head_dim = weights.head_dim;
+    const Index inner = weights.q.out_features();
+    const Index kv = weights.k.out_features();
+    require(head_dim >= 1 && inner % head_dim == 0 && kv % head_dim == 0 &&
+                weights.v.out_features() == kv && weights.out.in_features() == inner,
+            "attention with head_dim ", head_dim, " cannot have ", inner, " q, ", kv, " k and ",
+            weights.v.out_features(), " v features and an output that reads ",
+            weights.out.in_features());
+    return all_heads(inner / head_dim, kv / head_dim);
+  }
+
+  QkNorm make_norm(const NormWeights& norm, const LinearPart& projection, Range held,
+                   Range owned) const {
+    require(norm.kind == NormKind::rms && !norm.bias,
+            "a q/k norm must be an RMS norm with no bias");
+    const Tensor& gain = norm.weight;
+    const std::string name = member_name(norm.name, "weight");
+    if (!gain || gain.shape() == Shape{head_dim_})
+      return {Parameter(mesh_, gain, name), norm.epsilon, norm.gain_offset};
+    const Index features = projection.out_features();
+    require_shape(gain, {features}, "a q/k norm's gain, unless per head,");
+    const Range mine = held.scaled(head_dim_);
+    return {Parameter(mesh_, gain.slice(0, mine), {name, gain.shape(), 0, {mine}}, DType::f32),
+            norm.epsilon, norm.gain_offset, features, owned.shifted(-held.start).scaled(head_dim_)};
+  }
+
+  Tensor split_heads(const Tensor& x) const {
+    return x.unflatten(-1, {x.size(-1) / head_dim_, head_dim_});
+  }
+
+  Tensor prepare(const Tensor& x, const QkNorm& qk, const Rotation& rotation) const {
+    HeadNorm norm{qk.gain.value(x), qk.epsilon, {}, qk.gain_offset};
+    if (qk.across > 0) {
+      norm.gain = split_heads(norm.gain);
+      norm.mean_square =
+          all_reduce(mesh_.tp(), sum_squares(mesh_.device(), x.slice(-1, qk.counted), qk.across));
+    }
+    return normalize_and_rotate(mesh_.device(), split_heads(x), norm, rotation);
+  }
+
+  Mesh<Comm> mesh_;
+  Index head_dim_;
+  HeadShare share_;
+  QkNorm q_norm_;
+  QkNorm k_norm_;
+};
+
+}  // namespace detail
+}  // namespace tpkit

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <optional>
+
+#include "tpkit/layers/attention_heads.hpp"
+#include "tpkit/ops/attention.hpp"
+#include "tpkit/ops/tape.hpp"
+
+namespace tpkit {
+
+/// Attention from a sequence to a context that every rank has whole, such as a prompt's text. tp
+/// cuts the heads. Along sp and ring there is nothing to exchange: each rank projects the context
+/// for its own heads, and attends from its own tokens.
+template <Communicator Comm>
+class CrossAttention {
+ public:
+  /// `weights.k` and `weights.v` read the context. It cannot be causal or have a window.
+  CrossAttention(const Mesh<Comm>& mesh, const AttentionWeights& weights, DType dtype = DType::f32)
+      : device_(mesh.device()),
+        scale_(weights.scale),
+        heads_(mesh, weights),
+        q_(mesh, {{weights.q, heads_.query_features()}}, dtype),
+        kv_(mesh, {{weights.k, heads_.kv_features()}, {weights.v, heads_.kv_features()}}, dtype),
+        out_(mesh, weights.out, heads_.query_features(), dtype) {
+    detail::require(!weights.causal && weights.window == 0,
+                    "cross-attention cannot be causal or have a window");
+  }
+
+  /// The heads that this rank attends with.
+  HeadShare heads() const { return heads_.share(); }
+  Parameters parameters() const { return parameters_of(q_, kv_, heads_, out_); }
+
+  /// [batch, own tokens, width] -> the same. `context` is [batch, context tokens, context width],
+  /// in the type of `x`. The optional `key_mask`, u8 [batch, context tokens], hides the tokens at
+  /// which it holds 0. All ranks must call it.
+  ///
+  /// The gradient of `context` is this rank's term of a sum over the ranks. That suits a context
+  /// which every rank computes itself, as with a `ReplicatedLinear`: a trainer adds the terms up.
+  Tensor forward(const Tensor& x, const TokenShare& tokens, const Tensor& context,
+                 const Tensor& key_mask = {}) const {
+    if (x.dims() == 2 && context.dims() == 2)
+      return forward(x.with_batch(), tokens, context.with_batch(), key_mask).select(0, 0);
+    detail::require_dims(x, 3, "a cross-attention layer's input", "[batch, tokens, width]");
+    detail::require_dims(context, 3, "the context", "[batch, context tokens, context width]");
+    detail::require(context.size(0) == x.size(0) && context.dtype() == x.dtype(), "the input is ",
+                    x.dtype(), ' ', x.shape(), " and the context ", context.dtype(), ' ',
+                    context.shape(), ", but their types and batch sizes must be the same");
+    const Tensor q = heads_.queries(q_.forward(on_tape_of(context, x), tokens)[0]);
+    const Tensors kv = kv_.forward_gathered(on_tape_of(x, context));
+    const Tensor mixed = attention(device_, q, heads_.keys(kv[0]), heads_.values(kv[1]),
+                                   {{.key_mask = key_mask}, scale_, heads()});
+    return out_.forward(mixed.flatten(-2, -1), tokens);
+  }
+
+ private:
+  /// A projection's weights get a gradient only if its input is on the tape.
+  static Tensor on_tape_of(const Tensor& other, const Tensor& input) {
+    return Tape::of(input) ? input : Tape::of(other).constant(input);
+  }
+
+  typename Comm::Device device_;
+  std::optional<float> scale_;
+  detail::AttentionHeads<Comm> heads_;
+  ColumnParallelLinear<Comm> q_;
+  ColumnParallelLinear<Comm> kv_;
+  RowParallelLinear<Comm> out_;
+};
+
+}  // namespace tpkit
