@@ -29,7 +29,8 @@ using CpuWorld = tpkit::AnyCommunicator<Cpu>;
   EXTERN template Tensor softmax(const instances::Cpu&, const Tensor&);                            \
   EXTERN template TopK top_k(const instances::Cpu&, const Tensor&, Index);                         \
   EXTERN template Tensor sum(const instances::Cpu&, const Tensor&, float);                         \
-  EXTERN template Tensor take_rows(const instances::Cpu&, const Tensor&, const Tensor&, Index);    \
+  EXTERN template Tensor take_rows(const instances::Cpu&, const Tensor&, const Tensor&, Index,     \
+                                   std::optional<Index>);                                          \
   EXTERN template Tensor linear(const instances::Cpu&, const Tensor&, const Linear&,               \
                                 std::optional<DType>);                                             \
   EXTERN template Tensor recompute(const instances::Cpu&, const Tensors&,                          \

@@ -1,4 +1,3 @@
 #include "instances/models.hpp"
 
-template class tpkit::H3<instances::CpuWorld>;
-template class tpkit::Llama<instances::CpuWorld>;
+TPKIT_MODEL_INSTANCES()

@@ -15,6 +15,7 @@ tpkit_test_folder(io MPI REFERENCE)
 tpkit_test_folder(layers MPI)
 tpkit_test_folder(pipeline MPI)
 tpkit_test_folder(train MPI REFERENCE)
+tpkit_test_folder(model MPI)
 tpkit_test_folder(models MPI REFERENCE)
 tpkit_test_folder(planning)
 

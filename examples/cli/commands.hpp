@@ -7,6 +7,11 @@ namespace cli {
 
 using instances::CpuWorld;
 
+/// A summary is the same for every communicator.
+inline tpkit::ModelSummary describe_model(const tpkit::WeightSource& source) {
+  return read_model(source, tpkit::families<CpuWorld>());
+}
+
 void run_on_cpu(const CpuWorld& world, const Job& job);
 void convert(const ConvertCommand& command);
 void plan(const PlanCommand& command);

@@ -9,15 +9,14 @@ namespace {
 
 using namespace tpkit;
 
-/// A known model tells the true shapes of padded weights. Any other converts all the same.
-Schema known_shapes(const Checkpoint& checkpoint) {
-  try {
-    if (H3Config::describes(checkpoint)) return H3Config::read(checkpoint).schema();
-    if (LlamaConfig::describes(checkpoint)) return LlamaConfig::read(checkpoint).schema();
-  } catch (const FileError& error) {
-    std::cerr << "warning: tpkit cannot run this model, so padded weights may stay padded: "
-              << error.what() << '\n';
-  }
+/// A known model tells its weights' roles, and the true shapes of padded ones. Any other converts
+/// all the same.
+Statement statement_of(const Checkpoint& checkpoint) try {
+  if (find_family(checkpoint, families<CpuWorld>()) == nullptr) return {};
+  return describe_model(WeightSource::shapes(checkpoint)).statement;
+} catch (const FileError& error) {
+  std::cerr << "warning: tpkit cannot run this model, so padded weights may stay padded: "
+            << error.what() << '\n';
   return {};
 }
 
@@ -47,7 +46,9 @@ void convert(const ConvertCommand& command) {
   ProgressLine progress("convert", true);
   Index quantized = 0;
   ConvertOptions options = command.converting;
-  options.shapes = known_shapes(checkpoint);
+  const Statement statement = statement_of(checkpoint);
+  options.shapes = statement.schema();
+  options.roles = statement.roles();
   options.progress = std::ref(progress);
   options.on_layer = [&](const ConvertedLayer& layer) {
     if (!layer.error && layer.kept_because.empty()) return;

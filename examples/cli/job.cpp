@@ -1,9 +1,10 @@
-#include <functional>
+#include <algorithm>
 #include <iostream>
 
 #include "tpkit/io/facts.hpp"
+#include "tpkit/train/prefetcher.hpp"
 
-#include "job.hpp"
+#include "commands.hpp"
 #include "outputs.hpp"
 #include "terminal.hpp"
 
@@ -14,139 +15,97 @@ using namespace tpkit;
 
 constexpr std::uint64_t seed = 1;
 
-Checkpoint built_in_model() {
-  const H3Config config{.hidden = 160,
-                        .heads = 56,
-                        .head_dim = 16,
-                        .ffn = 608,
-                        .layers = 2,
-                        .refiner_layers = 1,
-                        .text_width = 64,
-                        .time_frequencies = 32,
-                        .time_hidden = 64,
-                        .time_width = 48};
-  return Checkpoint(random_weights(config.schema(), seed),
-                    Config::parse(R"({"rope_freq_dim": 2})", "the built-in config"));
+Checkpoint built_in_model(const CheckpointOptions& reading) {
+  const Config config = Config::parse(R"({"_class_name": "MiniMaxH3Transformer3DModel",
+      "hidden_size": 160, "num_attention_heads": 56, "attention_head_dim": 16, "ffn_dim": 608,
+      "num_layers": 2, "num_refiner_layers": 1, "text_dim": 64, "freq_dim": 32,
+      "time_embed_hidden_dim": 64, "time_embed_dim": 48, "rope_freq_dim": 2})",
+                                      "the built-in config");
+  const ModelSummary model = describe_model(WeightSource::shapes(Checkpoint(TensorMap{}, config)));
+  return Checkpoint(random_weights(model.statement.schema(), seed), config, reading);
 }
 
-/// Finds a missing or misshapen weight before anything of the config's sizes is made or loaded.
-void require_weights(const Checkpoint& checkpoint, const Schema& schema) {
-  for (const auto& [name, shape] : schema) {
-    if (shape.dims() == 2 && name.ends_with(".weight")) {
-      read_linear(checkpoint, name.substr(0, name.rfind('.')), shape);
-    } else {
-      checkpoint.floats(name, shape);
-    }
+void warn(std::ostream& warnings, const std::vector<std::string>& lines) {
+  for (const std::string& line : lines) warnings << "warning: " << escaped(line) << '\n';
+}
+
+void print_model(const Job& job) {
+  const ModelOutline& sizes = job.model.sizes;
+  std::cout << job.model.title << (job.options.model.empty() ? " (built in)" : "") << ": "
+            << sizes.costs.size() - 2 << " blocks, width " << sizes.hidden << ", " << sizes.heads
+            << " heads of " << sizes.head_dim
+            << (sizes.causal ? text(" over ", sizes.kv_heads, " KV heads") : "") << ", MLP "
+            << sizes.features << (sizes.words > 0 ? text(", vocabulary ", sizes.words) : "")
+            << '\n';
+  for (const std::string& note : job.model.notes) std::cout << note << '\n';
+  std::cout.flush();
+}
+
+/// One rank would leave the same tensors unread, so --check could not notice it by comparing.
+void report_unread_tensors(const Job& job, std::ostream& warnings) {
+  std::vector<std::string> unread = unused_tensors(job.checkpoint, job.model.statement.schema());
+  const auto others = std::ranges::stable_partition(
+      unread, [](const std::string& name) { return !tpkit::detail::block_of(name).empty(); });
+  const auto listed = [&](std::size_t most) {
+    most = std::min(most, unread.size());
+    return text("the model does not use ",
+                escaped(tpkit::detail::join(std::span(unread).first(most))),
+                unread.size() > most ? text(" and ", unread.size() - most, " more tensors") : "",
+                "; is the config the right one?");
+  };
+  if (job.options.check && others.size() < unread.size()) throw FileError("--check: " + listed(12));
+  if (!unread.empty()) warnings << "warning: " << listed(1) << '\n';
+}
+
+const DecoderSpec& decoder_for(const Job& job, const char* work) {
+  if (job.model.decoder) return *job.model.decoder;
+  throw InvalidArgument(
+      text(work, " is for Llama and other decoders, but this is ", job.model.title));
+}
+
+void read_inputs(Job& job, std::ostream& warnings) {
+  const RunOptions& options = job.options;
+  if (options.input.empty()) {
+    job.tokens = options.tokens.value_or(job.model.sizes.causal ? 37 : 257);
+    job.inputs = job.model.seeded_inputs(job.tokens, seed);
+    return;
+  }
+  job.inputs = read_safetensors(options.input).tensors;
+  job.inputs.erase("labels");  // So that one file serves to run and to train.
+  try {
+    const CheckedInputs checked = job.model.check_inputs(job.inputs);
+    job.tokens = checked.tokens;
+    warn(warnings, checked.warnings);
+  } catch (const InvalidArgument& error) {
+    throw FileError(text(escaped(options.input), ": ", error.what()));
   }
 }
 
-/// Hands out the tensors of the input file, and notices those that nobody asked for.
-class InputFile {
- public:
-  explicit InputFile(const std::string& path)
-      : path_(path), tensors_(read_safetensors(path).tensors) {}
-
-  Tensor optional(const std::string& name) {
-    const auto node = tensors_.extract(name);
-    return node ? node.mapped() : Tensor{};
-  }
-
-  Tensor needed(const std::string& name) {
-    if (!tensors_.contains(name))
-      throw FileError(text(escaped(path_), ": the input ", name, " is missing"));
-    return optional(name);
-  }
-
-  /// Runs `checks`, and names the file if they fail.
-  void check(const std::function<void()>& checks) const {
-    try {
-      checks();
-    } catch (const InvalidArgument& error) {
-      throw FileError(text(escaped(path_), ": ", error.what()));
-    }
-  }
-
-  void warn_of_the_rest(std::ostream& warnings) {
-    tensors_.erase("labels");
-    for (const auto& [name, tensor] : tensors_)
-      warnings << "warning: ignoring the unknown input " << escaped(name) << '\n';
-  }
-
- private:
-  std::string path_;
-  TensorMap tensors_;
-};
-
-H3Job prepare_h3(const RunOptions& options, const Checkpoint& checkpoint, std::ostream& out,
-                 std::ostream& warnings) {
-  if (options.train) throw InvalidArgument("tpkit train is for Llama, but this is MiniMax-H3");
-  if (options.generate) throw InvalidArgument("--generate is for Llama, but this is MiniMax-H3");
-  const H3Config config = H3Config::read(checkpoint);
-  require_weights(checkpoint, config.schema());
-  out << "MiniMax-H3" << (options.model.empty() ? " (built in)" : "") << ": " << config.layers
-      << " blocks, width " << config.hidden << ", " << config.heads << " heads of "
-      << config.head_dim << ", MLP " << config.ffn << '\n';
-  if (config.naming == H3Naming::diffusers) {
-    out << "qkv order: none to assume, since q, k and v are stored apart\n";
-  } else if (options.qkv_order == QkvOrder::interleaved) {
-    out << "qkv order: interleaved by head, as in the original release\n";
-  } else {
-    out << "qkv order: stacked, as ComfyUI has it; the original release needs --qkv-order "
-           "original\n";
-  }
-  if (options.input.empty())
-    return {config, H3Inputs::random(config, options.tokens.value_or(257), seed)};
-
-  InputFile file(options.input);
-  const H3Inputs inputs{file.needed("hidden_states"),
-                        file.needed("audio_hidden_states"),
-                        file.needed("encoder_hidden_states"),
-                        file.needed("video_indices"),
-                        file.needed("audio_indices"),
-                        file.needed("text_indices"),
-                        file.needed("timestep"),
-                        file.needed("timestep_indices"),
-                        file.needed("token_tags"),
-                        file.needed("position_ids")};
-  file.check([&] { inputs.checked_tokens(config); });
-  for (const float time : to_values<float>(inputs.timestep)) {
-    if (time < 0 || time > 1)
-      warnings << "warning: timestep " << time << " is not between 0 and 1\n";
-  }
-  file.warn_of_the_rest(warnings);
-  return {config, inputs};
-}
-
-/// Inputs that are valid, but hardly what was meant.
-void warn_of_slips(const RunOptions& options, const LlamaInputs& inputs, std::ostream& warnings) {
-  const Index tokens = inputs.input_ids.size(1);
-  if (options.generate && inputs.attention_mask &&
-      std::ranges::count(to_values<Index>(inputs.attention_mask.select(1, tokens - 1)), 0) > 0) {
+void prepare_generating(Job& job, std::ostream& warnings) {
+  const GenerateFlags& flags = job.options.generate;
+  if (flags.top_p > 1)
+    throw InvalidArgument(text("--top-p: expected at most 1, got ", flags.sampling().top_p));
+  if (flags.seed && flags.sampling().temperature == 0)
+    warnings << "warning: --seed does nothing, since the choice is greedy; give a --temperature\n";
+  const Tensor mask = inputs_from<DecoderInputs>(job.inputs).attention_mask;
+  if (mask && std::ranges::count(to_values<Index>(mask.select(1, job.tokens - 1)), 0) > 0)
     warnings << "warning: a row ends in padding, and is continued from there; pad on the left\n";
-  }
+  if (!flags.stop) return;
+  job.end = EndIds::read(job.checkpoint);
+  if (job.end.ids.empty())
+    warnings << "warning: --stop does nothing, since the model's files name no eos_token_id\n";
 }
 
-LlamaJob prepare_llama(const RunOptions& options, const Checkpoint& checkpoint, std::ostream& out,
-                       std::ostream& warnings) {
-  if (options.qkv_order)
-    throw InvalidArgument("--qkv-order is for MiniMax-H3, but this is a Llama");
-  const LlamaConfig config = LlamaConfig::read(checkpoint);
-  require_weights(checkpoint, config.schema());
-  out << "Llama: " << config.layers << " blocks, width " << config.hidden << ", " << config.heads
-      << " heads of " << config.head_dim << " over " << config.kv_heads << " KV heads, MLP "
-      << config.intermediate << ", vocabulary " << config.vocabulary << '\n';
-  if (options.train) return {config, {}};
-  if (options.input.empty())
-    return {config,
-            {Random(seed).integers({1, options.tokens.value_or(37)}, {0, config.vocabulary})}};
-
-  InputFile file(options.input);
-  const LlamaInputs inputs{file.needed("input_ids"), file.optional("attention_mask"),
-                           file.optional("position_ids")};
-  file.check([&] { inputs.checked_shape(config); });
-  file.warn_of_the_rest(warnings);
-  warn_of_slips(options, inputs, warnings);
-  return {config, inputs};
+TrainJob read_training(const Job& job, const TrainOptions& flags, std::ostream& warnings) {
+  const DecoderSpec& spec = decoder_for(job, "tpkit train");
+  warn(warnings, job.model.training_warnings);
+  const auto check = [&](const Examples& all) {
+    DecoderInputs{all.input_ids, all.attention_mask, all.position_ids, all.sequence_ids}
+        .checked_shape(spec, all.labels);
+  };
+  TrainJob train = prepare_training(flags, job.options.input, check, warnings);
+  if (train.trainer.fp8) train.trainer.fp8->layers = job.model.statement.bulk_layers();
+  return train;
 }
 
 Plan make_plan(const RunOptions& options, std::optional<int> processes, Index heads) {
@@ -169,9 +128,9 @@ Plan make_plan(const RunOptions& options, std::optional<int> processes, Index he
 }
 
 /// All that decides the answer, but for the plan, which the mesh compares itself.
-Facts facts_to_agree_on(const RunOptions& options, const Checkpoint& checkpoint,
-                        const std::optional<TrainJob>& train) {
-  Facts facts = facts_of(checkpoint);
+Facts facts_to_agree_on(const Job& job) {
+  const RunOptions& options = job.options;
+  Facts facts = facts_of(job.checkpoint);
   if (!options.input.empty()) {
     for (const auto& [name, value] : facts_of(read_safetensors(options.input).tensors))
       facts["the input's " + name] = value;
@@ -179,22 +138,22 @@ Facts facts_to_agree_on(const RunOptions& options, const Checkpoint& checkpoint,
   if (!options.trace.empty()) facts["--trace"] = "it";
   if (options.dtype) facts["--dtype"] = text(*options.dtype);
   if (options.tokens) facts["--tokens"] = text(*options.tokens);
-  if (options.generate) facts["--generate"] = text(*options.generate);
-  if (options.qkv_order == QkvOrder::interleaved) facts["--qkv-order"] = "original";
-  if (train) {
-    facts.insert(train->facts.begin(), train->facts.end());
+  if (options.generate.count) {
+    const Sampling sampling = options.generate.sampling();
+    facts["--generate"] = text(*options.generate.count);
+    facts["the temperature, top-k, top-p and seed"] =
+        text(std::setprecision(15), sampling.temperature, ", ", sampling.top_k, ", ",
+             sampling.top_p, ", ", sampling.seed);
+    facts["the end ids"] = tpkit::detail::join(job.end.ids);
+  }
+  if (job.train) {
+    facts.insert(job.train->facts.begin(), job.train->facts.end());
     if (!options.output.empty()) facts["--output"] = "it";
   }
   return facts;
 }
 
 }  // namespace
-
-bool is_h3(const Checkpoint& checkpoint) {
-  if (H3Config::describes(checkpoint)) return true;
-  if (LlamaConfig::describes(checkpoint) || checkpoint.config().has("model_type")) return false;
-  checkpoint.fail("its tensors are named like neither MiniMax-H3's nor a Llama's");
-}
 
 MeshShape given_mesh(const std::string& axes, std::optional<int> ranks, bool training) {
   MeshShape mesh = MeshShape::parse(axes);
@@ -214,43 +173,28 @@ MeshShape given_mesh(const std::string& axes, std::optional<int> ranks, bool tra
 }
 
 Job prepare(const RunOptions& options, std::optional<int> processes, bool talkative) {
-  const Checkpoint checkpoint =
-      options.model.empty() ? built_in_model() : Checkpoint(options.model, options.reading);
+  const Checkpoint checkpoint = options.model.empty() ? built_in_model(options.reading)
+                                                      : Checkpoint(options.model, options.reading);
+  Job job{options, checkpoint, describe_model(WeightSource(checkpoint))};
   // Held back until all is known to be well, so that an error stands alone.
-  std::ostringstream out;
   std::ostringstream warnings;
-  std::variant<H3Job, LlamaJob> model;
-  if (is_h3(checkpoint)) {
-    model = prepare_h3(options, checkpoint, out, warnings);
-  } else {
-    model = prepare_llama(options, checkpoint, out, warnings);
-  }
-  const std::vector<std::string> unused = unused_tensors(
-      checkpoint, std::visit([](const auto& job) { return job.config.schema(); }, model));
-  if (!unused.empty()) {
-    warnings << "warning: the model does not use " << escaped(unused[0])
-             << (unused.size() > 1 ? text(" and ", unused.size() - 1, " more tensors") : "")
-             << "; is the config the right one?\n";
-  }
-  const Plan plan = make_plan(options, processes,
-                              std::visit([](const auto& job) { return job.config.heads; }, model));
-  std::optional<TrainJob> train;
+  warn(warnings, job.model.warnings);
+  report_unread_tensors(job, warnings);
+  job.plan = make_plan(options, processes, job.model.sizes.heads);
   if (options.train) {
-    const auto check = [&](const Examples& all) {
-      LlamaInputs{all.input_ids, all.attention_mask, all.position_ids, all.sequence_ids}
-          .checked_shape(std::get<LlamaJob>(model).config, all.labels);
-    };
-    train = prepare_training(*options.train, options.input, check, warnings);
+    job.train = read_training(job, *options.train, warnings);
+  } else {
+    if (options.generate.count) decoder_for(job, "--generate");
+    read_inputs(job, warnings);
+    if (options.generate.count) prepare_generating(job, warnings);
   }
-  std::shared_ptr<FolderLock> lock;
+  if (processes) job.facts = facts_to_agree_on(job);
   if (talkative) {
-    lock = prepare_outputs(options, checkpoint, warnings);
+    job.lock = prepare_outputs(options, checkpoint, warnings);
     std::cerr << warnings.str();
-    std::cout << out.str() << std::flush;
+    print_model(job);
   }
-  return {options, checkpoint, train,
-          model,   plan,       processes ? facts_to_agree_on(options, checkpoint, train) : Facts{},
-          lock};
+  return job;
 }
 
 }  // namespace cli

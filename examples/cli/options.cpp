@@ -71,9 +71,28 @@ void add_ranks(CLI::App& app, RunOptions& options, const std::string& axes) {
   add_shares(app, options.shares);
 }
 
+void add_generating(CLI::App& run, GenerateFlags& flags) {
+  CLI::Option* generate = add_count<Index>(
+      run, "--generate", flags.count, 0, Config::max_size,
+      "Decoders: generate so many tokens, greedily unless a flag below says otherwise");
+  const std::array settings{
+      add_number(
+          run, "--temperature", flags.temperature,
+          "Sample, with the logits divided by this; 1 if only a filter is given, and 0 is greedy"),
+      add_count<Index>(run, "--top-k", flags.top_k, 0, Config::max_size,
+                       "Sample from so many most likely words; 0 for all"),
+      add_number(run, "--top-p", flags.top_p,
+                 "Sample from the most likely words that have this much probability"),
+      add_count<std::uint64_t>(run, "--seed", flags.seed, 0, UINT64_MAX,
+                               "Of the draws, which are the same on every mesh; 0 by default"),
+      run.add_flag("--stop", flags.stop, "End each row at one of the model's end ids"),
+      run.add_flag("--no-logits", flags.no_logits,
+                   "Leave the prompt's logits out of --output, which saves making them")};
+  for (CLI::Option* setting : settings) setting->needs(generate);
+}
+
 CLI::App* add_run(CLI::App& app, RunOptions& options) {
-  CLI::App& run =
-      *app.add_subcommand("run", "Run a MiniMax-H3 or Llama checkpoint, split over ranks");
+  CLI::App& run = *app.add_subcommand("run", "Run a model, split over ranks");
   run.add_option("MODEL", options.model,
                  "A folder or .safetensors file; without it, a small built-in H3");
   CLI::Option* input =
@@ -87,16 +106,16 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
   add_count<Index>(run, "--tokens", options.tokens, 1, Config::max_size,
                    "How many tokens the seeded inputs have")
       ->excludes(input);
-  add_count<Index>(run, "--generate", options.generate, 0, Config::max_size,
-                   "Llama: also generate so many tokens, greedily");
+  add_generating(run, options.generate);
   run.add_flag("--fp8-wire", options.traffic.fp8_wire,
                "Send activations as FP8 in sp's exchanges and tp's gathers; it changes the answer");
   run.add_flag("--check", options.check, "Also run on one rank, and fail if the answers differ");
-  add_choice<QkvOrder>(run, "--qkv-order", options.qkv_order,
-                       {{"comfy", QkvOrder::stacked},
-                        {"original", QkvOrder::interleaved},
-                        {"stacked", QkvOrder::stacked},
-                        {"interleaved", QkvOrder::interleaved}},
+  const auto qkv_order = [](const char* order) { return Metadata{{"qkv-order", order}}; };
+  add_choice<Metadata>(run, "--qkv-order", options.reading.hints,
+                       {{"comfy", qkv_order("stacked")},
+                        {"original", qkv_order("interleaved")},
+                        {"stacked", qkv_order("stacked")},
+                        {"interleaved", qkv_order("interleaved")}},
                        "H3: the rows of qkv_proj, stacked as ComfyUI has them (the default) or "
                        "interleaved by head as in the original release");
   add_reading(run, options.reading);
@@ -110,7 +129,7 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
 }
 
 CLI::App* add_train(CLI::App& app, RunOptions& options) {
-  CLI::App& train = *app.add_subcommand("train", "Train a Llama with AdamW, split over ranks");
+  CLI::App& train = *app.add_subcommand("train", "Train a decoder with AdamW, split over ranks");
   train.add_option("MODEL", options.model, "A folder or .safetensors file")->required();
   train
       .add_option("--input", options.input,

@@ -4,9 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "tpkit/comm/mesh.hpp"
 #include "tpkit/io/checkpoint.hpp"
-#include "tpkit/io/convert.hpp"
-#include "tpkit/models/h3.hpp"
+#include "tpkit/model/sampling.hpp"
+#include "tpkit/models/convert.hpp"
 
 #include "train_options.hpp"
 
@@ -25,6 +26,22 @@ struct GpuOptions {
   bool cudnn = false;
 };
 
+struct GenerateFlags {
+  std::optional<tpkit::Index> count;  ///< Without it, nothing is generated.
+  std::optional<double> temperature;
+  std::optional<tpkit::Index> top_k;
+  std::optional<double> top_p;
+  std::optional<std::uint64_t> seed;
+  bool stop = false;
+  bool no_logits = false;
+
+  /// A filter alone implies a temperature of 1.
+  tpkit::Sampling sampling() const {
+    return {temperature.value_or(top_k || top_p ? 1 : 0), top_k.value_or(0), top_p.value_or(1),
+            seed.value_or(0)};
+  }
+};
+
 /// Of `run`, and of `train`.
 struct RunOptions {
   std::string model;
@@ -36,8 +53,7 @@ struct RunOptions {
   std::optional<int> ranks;
   std::optional<tpkit::DType> dtype;
   std::optional<tpkit::Index> tokens;
-  std::optional<tpkit::Index> generate;
-  std::optional<tpkit::QkvOrder> qkv_order;
+  GenerateFlags generate;
   tpkit::CheckpointOptions reading;
   DeviceKind device = DeviceKind::cpu;
   GpuOptions gpu;

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "tpkit/models/cost_model.hpp"
+#include "tpkit/planning/cost_model.hpp"
 
 #include "commands.hpp"
 #include "terminal.hpp"
@@ -17,22 +17,6 @@ using Json = nlohmann::ordered_json;
 /// f32.
 DType as_activations(DType /*stored*/, DType activations) { return activations; }
 
-ModelOutline outline_from_config(const Config& json, DType dtype, WeightDType held) {
-  if (json.has("quantization_config"))
-    json.refuse("quantization_config",
-                "only the weights tell the layers' formats; name their folder");
-  // No weights back these counts, and planning takes time for each block.
-  constexpr Index most_blocks = 1000;
-  for (const char* key : {"num_hidden_layers", "num_layers", "num_refiner_layers"}) {
-    if (json.size(key, 0) > most_blocks) json.refuse(key, text("the limit is ", most_blocks));
-  }
-  if (json.text(json.has("dtype") ? "dtype" : "torch_dtype") == "float32") held = as_activations;
-  if (H3Config::describes(Checkpoint(TensorMap{}, json)))
-    return outline_of(H3Config::read(json), nullptr, dtype, held);
-  if (!json.has("model_type")) json.refuse("model_type", "is it a Llama's or MiniMax-H3's config?");
-  return outline_of(LlamaConfig::read(json), nullptr, dtype, held);
-}
-
 Checkpoint open_weights(const Path& model) try {
   return Checkpoint(model);
 } catch (const FileError& error) {
@@ -41,17 +25,30 @@ Checkpoint open_weights(const Path& model) try {
       text(error.what(), "; to plan without weights, name ", escaped(model / "config.json")));
 }
 
-ModelOutline read_model(const PlanCommand& command) {
-  const bool gpu = command.device == DeviceKind::cuda;
-  const DType dtype = command.dtype.value_or(gpu ? DType::bf16 : DType::f32);
-  const WeightDType held = gpu ? as_activations : cpu::Device::weight_dtype;
-  if (command.model == "h3") return outline_of(H3Config{}, nullptr, dtype, held);
-  if (command.model.ends_with(".json") && !command.model.ends_with(".index.json"))
-    return outline_from_config(Config::read(command.model), dtype, held);
+/// A checkpoint, or a config with no tensors.
+Checkpoint open_model(const std::string& model) {
+  if (model == "h3") {
+    return Checkpoint(TensorMap{},
+                      Config::parse(R"({"_class_name": "MiniMaxH3Transformer3DModel"})", model));
+  }
+  if (!model.ends_with(".json") || model.ends_with(".index.json")) return open_weights(model);
+  const Config json = Config::read(model);
+  if (json.has("quantization_config"))
+    json.refuse("quantization_config",
+                "only the weights tell the layers' formats; name their folder");
+  return Checkpoint(TensorMap{}, json);
+}
 
-  const Checkpoint file = open_weights(command.model);
-  return is_h3(file) ? outline_of(H3Config::read(file), &file, dtype, held)
-                     : outline_of(LlamaConfig::read(file), &file, dtype, held);
+ModelOutline read_outline(const PlanCommand& command) {
+  const bool gpu = command.device == DeviceKind::cuda;
+  const Checkpoint checkpoint = open_model(command.model);
+  const Config& json = checkpoint.config();
+  const bool in_f32 = checkpoint.tensors().empty() &&
+                      json.text(json.has("dtype") ? "dtype" : "torch_dtype") == "float32";
+  const ModelSummary model = describe_model(WeightSource::shapes(checkpoint));
+  return outline_of(model.sizes, model.statement,
+                    command.dtype.value_or(gpu ? DType::bf16 : DType::f32),
+                    gpu || in_f32 ? as_activations : cpu::Device::weight_dtype);
 }
 
 Workload workload_of(const PlanCommand& command) {
@@ -143,7 +140,7 @@ void print_json(const ModelOutline& model, const Workload& work, const PlanCost&
 
 void plan(const PlanCommand& command) {
   if (!command.mesh && !command.ranks) throw InvalidArgument("plan needs --ranks or --mesh");
-  const ModelOutline model = read_model(command);
+  const ModelOutline model = read_outline(command);
   const Workload work = workload_of(command);
   const std::vector<MeshCost> meshes =
       command.mesh ? std::vector<MeshCost>{} : rank_meshes(model, command.ranks.value_or(1), work);

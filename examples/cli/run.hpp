@@ -7,8 +7,10 @@
 #include <string>
 #include <vector>
 
+#include "tpkit/models/families.hpp"
 #include "tpkit/testing/parity.hpp"
 
+#include "generate.hpp"
 #include "job.hpp"
 #include "shares.hpp"
 #include "train.hpp"
@@ -20,8 +22,8 @@ template <tpkit::Communicator Comm>
 class Runner {
  public:
   /// `dtype` is the device's default.
-  Runner(const Comm& world, const Job& job, tpkit::DType dtype)
-      : world_(world), job_(job), dtype_(job.options.dtype.value_or(dtype)) {}
+  Runner(const Comm& world, const Job& job, const tpkit::Blueprint<Comm>& model, tpkit::DType dtype)
+      : world_(world), job_(job), blueprint_(model), dtype_(job.options.dtype.value_or(dtype)) {}
 
   void run() const {
     if (!job_.options.trace.empty()) tpkit::start_profile(world_);
@@ -30,7 +32,9 @@ class Runner {
     const Comm alone = world_.split(world_.rank(), 0);
     if (world_.rank() != 0) return;
     warn_if_not_finite(outputs);
-    if (!job_.options.output.empty()) tpkit::write_safetensors(job_.options.output, outputs);
+    tpkit::TensorMap written = outputs;
+    if (job_.options.generate.no_logits) written.erase("logits");
+    if (!job_.options.output.empty()) tpkit::write_safetensors(job_.options.output, written);
     if (job_.options.check) check(outputs, run_on(Mesh(alone, tpkit::Plan()), false));
   }
 
@@ -51,43 +55,23 @@ class Runner {
   }
 
   tpkit::TensorMap run_on(const Mesh& mesh, bool report) const {
-    return std::visit([&](const auto& model) { return run_model(mesh, model, report); },
-                      job_.model);
-  }
-
-  tpkit::TensorMap run_model(const Mesh& mesh, const H3Job& job, bool report) const {
     const auto model = stage(mesh, "load", report, [&](const tpkit::Progress& progress) {
-      const tpkit::QkvOrder order = job_.options.qkv_order.value_or(tpkit::QkvOrder::stacked);
-      return tpkit::H3(mesh, job_.checkpoint, job.config, {dtype_, order, progress});
+      return blueprint_.build(mesh, {dtype_, progress});
     });
-    if (report) print_shares(mesh, model, job.inputs.token_tags.count(), dtype_);
-    return stage(mesh, "forward", report, [&](const tpkit::Progress& progress) {
-      const tpkit::H3Outputs outputs = model.forward(job.inputs, progress);
-      return tpkit::TensorMap{{"sample", mesh.device().download(outputs.video)},
-                              {"audio_sample", mesh.device().download(outputs.audio)}};
-    });
-  }
+    if (report) print_shares(mesh, model, job_.tokens, dtype_);
+    const auto forward = [&](const tpkit::Progress& progress) {
+      tpkit::TensorMap outputs = model.forward(job_.inputs, progress);
+      for (auto& [name, tensor] : outputs) tensor = mesh.device().download(tensor);
+      return outputs;
+    };
+    if (!job_.options.generate.count) return stage(mesh, "forward", report, forward);
 
-  tpkit::TensorMap run_model(const Mesh& mesh, const LlamaJob& job, bool report) const {
-    const auto model = stage(mesh, "load", report, [&](const tpkit::Progress& progress) {
-      return tpkit::Llama(mesh, job_.checkpoint, job.config, {dtype_, progress});
-    });
-    if (report) print_shares(mesh, model, job.inputs.input_ids.size(1), dtype_);
+    Generation generation(model.decoder(), job_);
     tpkit::TensorMap outputs;
-    outputs["logits"] = stage(mesh, "forward", report, [&](const tpkit::Progress& progress) {
-      return mesh.device().download(model.forward(job.inputs, progress));
-    });
-    if (const std::optional<Index> count = job_.options.generate) {
-      const tpkit::Tensor& ids = outputs["greedy"] =
-          stage(mesh, "generate", report, [&](const tpkit::Progress& progress) {
-            return model.generate(job.inputs, *count, progress);
-          });
-      for (Index row = 0; report && world_.rank() == 0 && row < ids.size(0); ++row) {
-        std::cout << "greedy:";
-        for (const Index id : tpkit::to_values<Index>(ids.select(0, row))) std::cout << ' ' << id;
-        std::cout << '\n';
-      }
-    }
+    if (generation.needs_separate_forward()) outputs = stage(mesh, "forward", report, forward);
+    outputs.merge(stage(mesh, "generate", report,
+                        [&](const tpkit::Progress& progress) { return generation.run(progress); }));
+    if (report && world_.rank() == 0) generation.print();
     return outputs;
   }
 
@@ -107,7 +91,7 @@ class Runner {
   void check(const tpkit::TensorMap& outputs, const tpkit::TensorMap& expected) const {
     const double allowed = is_exact() ? 1e-4 : 5e-2;
     for (const auto& [name, got] : outputs) {
-      if (name == "greedy") continue;
+      if (is_integer(got.dtype())) continue;
       const tpkit::Comparison result =
           tpkit::compare(got, expected.at(name), {.of_largest = allowed});
       std::cout << text("check ", name, ": ", result, '\n');
@@ -116,18 +100,22 @@ class Runner {
                                       " of its largest value; if layers quantise their input, "
                                       "which magnifies rounding, compare with --activations full"));
     }
-    if (outputs.contains("greedy")) {
-      const Index differing = tpkit::compare(outputs.at("greedy"), expected.at("greedy")).outliers;
-      std::cout << text("check greedy: ", differing, " of ", outputs.at("greedy").count(),
-                        " ids differ\n");
+    for (const auto& [name, got] : outputs) {
+      if (!is_integer(got.dtype())) continue;
+      // Rows that differ may also end at different lengths.
+      const tpkit::Tensor& want = expected.at(name);
+      const tpkit::Range both{0, std::min(got.size(1), want.size(1))};
+      const Index differing = tpkit::compare(got.slice(1, both), want.slice(1, both)).outliers;
+      std::cout << text("check ", name, ": ", differing, " of ", got.count(), " ids differ\n");
       // In 16 bits a near tie may fall either way, and every later id follows from it.
-      if (differing > 0 && is_exact()) throw tpkit::ParityError("greedy differs from one rank's");
+      if (differing > 0 && is_exact()) throw tpkit::ParityError(name + " differs from one rank's");
     }
     std::cout << "check passed: the same answer as one rank\n";
   }
 
   const Comm& world_;
   const Job& job_;
+  const tpkit::Blueprint<Comm>& blueprint_;
   tpkit::DType dtype_;
 };
 
@@ -135,10 +123,12 @@ class Runner {
 template <tpkit::Communicator Comm>
 void run_job(const Comm& world, const Job& job, tpkit::DType dtype) {
   tpkit::require_same(world, job.facts);
-  if (!job.train) return Runner(world, job, dtype).run();
+  const tpkit::Blueprint<Comm> blueprint =
+      read_model(tpkit::WeightSource(job.checkpoint), tpkit::families<Comm>());
+  if (!job.train) return Runner(world, job, blueprint, dtype).run();
   const tpkit::Mesh mesh(world, job.plan);
-  const tpkit::Llama model(
-      mesh, job.checkpoint, std::get<LlamaJob>(job.model).config,
+  const tpkit::AnyModel<Comm> model = blueprint.build(
+      mesh,
       {.dtype = job.train->dtype, .stages_per_rank = job.train->settings.schedule.stages_per_rank});
   Training(mesh, model, job, *job.train).run();
 }

@@ -4,8 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "tpkit/comm/collectives.hpp"
-#include "tpkit/comm/mesh.hpp"
+#include "tpkit/model/any_model.hpp"
 
 #include "terminal.hpp"
 
@@ -13,23 +12,13 @@ namespace cli {
 
 /// Asks each rank what it really holds of `model`, and prints that on rank 0.
 template <tpkit::Communicator Comm>
-void print_shares(const tpkit::Mesh<Comm>& mesh, const auto& model, tpkit::Index tokens,
-                  tpkit::DType dtype) {
+void print_shares(const tpkit::Mesh<Comm>& mesh, const tpkit::AnyModel<Comm>& model,
+                  tpkit::Index tokens, tpkit::DType dtype) {
   using tpkit::Index;
-  tpkit::HeadShare heads;
-  tpkit::Range features;
-  if (!model.blocks().empty()) {
-    heads = model.blocks().begin()->second.attention().heads();
-    features = model.blocks().begin()->second.mlp().features();
-  }
-  const std::vector<Index> mine{tpkit::total_length(model.token_share(tokens).own),
-                                heads.query.start,
-                                heads.query.stop,
-                                heads.kv().start,
-                                heads.kv().stop,
-                                features.start,
-                                features.stop,
-                                std::ssize(model.blocks())};
+  const auto [own_tokens, heads, features, blocks] = model.share(tokens);
+  const std::vector<Index> mine{
+      own_tokens,      heads.query.start, heads.query.stop, heads.kv().start,
+      heads.kv().stop, features.start,    features.stop,    blocks};
   const tpkit::Tensor row = tpkit::upload(mesh.device(), tpkit::from_values(mine).with_batch());
   const tpkit::Tensor all =
       mesh.device().download(tpkit::all_gather_along_dim(mesh.world(), row, 0));

@@ -16,12 +16,13 @@
 
 namespace cli {
 
-/// `tpkit train` on one rank, for any communicator, device and language model.
-template <tpkit::Communicator Comm, class Model>
+/// `tpkit train` on one rank, for any communicator and device.
+template <tpkit::Communicator Comm>
 class Training {
  public:
   /// `model` is made from the job's checkpoint, with the `dtype` and stages that `train` asks for.
-  Training(const tpkit::Mesh<Comm>& mesh, const Model& model, const Job& job, const TrainJob& train)
+  Training(const tpkit::Mesh<Comm>& mesh, const tpkit::AnyModel<Comm>& model, const Job& job,
+           const TrainJob& train)
       : mesh_(mesh),
         model_(model),
         job_(job),
@@ -82,7 +83,7 @@ class Training {
   /// The mean loss. With `forward_only` no gradient is computed.
   float pass(const tpkit::Examples& batch, tpkit::ScheduleKind schedule) const {
     const TrainSettings& settings = train_.settings;
-    return model_.backward(
+    return model_.decoder().backward(
         {batch.input_ids, batch.attention_mask, batch.position_ids, batch.sequence_ids},
         batch.labels, {settings.microbatches_on(mesh_.pp().size()), schedule, settings.recompute});
   }
@@ -124,7 +125,7 @@ class Training {
   }
 
   const tpkit::Mesh<Comm>& mesh_;
-  const Model& model_;
+  const tpkit::AnyModel<Comm>& model_;
   const Job& job_;
   const TrainJob& train_;
   tpkit::Trainer<Comm> trainer_;

@@ -3,14 +3,13 @@
 // tpkit.hpp, with checkpoints, the ready-made models, pipelines and training. These need
 // nlohmann/json, and take as long again to compile.
 
-#include "tpkit/io/convert.hpp"
 #include "tpkit/io/facts.hpp"
 #include "tpkit/io/folder_lock.hpp"
 #include "tpkit/io/profile_file.hpp"
-#include "tpkit/models/cost_model.hpp"
-#include "tpkit/models/h3.hpp"
-#include "tpkit/models/llama.hpp"
+#include "tpkit/models/convert.hpp"
+#include "tpkit/models/families.hpp"
 #include "tpkit/pipeline/pipeline.hpp"
+#include "tpkit/planning/cost_model.hpp"
 #include "tpkit/tpkit.hpp"
 #include "tpkit/train/examples.hpp"
 #include "tpkit/train/log.hpp"

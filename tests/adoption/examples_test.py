@@ -32,12 +32,22 @@ class Examples(unittest.TestCase):
                 limit = 1e-5 * max(map(abs, want))
                 self.assertTrue(all(abs(got[i] - want[i]) < limit for i in range(len(want))))
 
+    def test_gpt2_generates_from_its_cache_what_whole_passes_predict(self):
+        with tempfile.TemporaryDirectory() as scratch:
+            given, out = Path(scratch, "in"), Path(scratch, "out")
+            self.output_of("gpt2", GPT2, "tp=2,ring=2", write_ids(given, input_ids=[3, 9]), out, 8)
+            greedy = list(read_tensors(out)["greedy"][1])
+            self.output_of("gpt2", GPT2, "tp=1", write_ids(given, input_ids=[3, 9, *greedy]), out)
+            logits = read_tensors(out)["logits"][1]
+        rows = [logits[31 * token : 31 * token + 31] for token in range(1, 9)]
+        self.assertEqual(greedy, [row.index(max(row)) for row in rows])
+
     def test_gpt2_refuses_more_tokens_than_it_has_positions(self):
         with tempfile.TemporaryDirectory() as scratch:
             write_ids(Path(scratch, "in"), input_ids=[1] * 17)
             result = start(GPT2, "tp=2", Path(scratch, "in"), Path(scratch, "out"), program="gpt2")
         self.assertEqual(result.returncode, 1)
-        self.assertIn("16 positions, got 17 tokens", result.stderr)
+        self.assertIn("at position 16, but the model has the positions [0, 16)", result.stderr)
 
 
 if __name__ == "__main__":

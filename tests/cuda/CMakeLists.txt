@@ -97,6 +97,7 @@ target_compile_options(tpkit_compare_outputs PRIVATE -O0)
 
 set(run_models ${CMAKE_CURRENT_SOURCE_DIR}/run_models.sh $<TARGET_FILE_DIR:tpkit_simulated>)
 tpkit_test(cuda.models.fixtures ${run_models} fixtures)
+tpkit_test(cuda.models.families ${run_models} families)
 tpkit_test(cuda.models.training ${run_models} training)
 tpkit_test(cuda.models.reference ${run_models} reference)
 if(TARGET tpkit::mpi)

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs checkpoints on simulated GPUs and compares the outputs with their stored results.
-# Usage: run_models.sh BIN fixtures|training|reference|mpi [MPIEXEC...]
+# Usage: run_models.sh BIN fixtures|families|training|reference|mpi [MPIEXEC...]
 set -euo pipefail
 
 bin=$1
@@ -79,6 +79,23 @@ case $2 in
     refuses "--transport staged" env TPKIT_SIMULATED_GPUS=2 "$bin/tpkit_simulated" run --device cuda --ranks 3
     refuses "needs --device cuda" "$bin/tpkit_simulated" run --transport staged
     refuses "no CUDA GPU is available" env CUDA_VISIBLE_DEVICES= "$bin/tpkit" run --device cuda
+    ;;
+  families)
+    for family in mistral qwen2 qwen3 gemma3; do
+      matches "$fixtures/families/$family" 1e-4 --dtype f32 --mesh tp=2,ring=2 --generate 12
+      matches "$fixtures/families/$family" 5e-2 --dtype bf16 --mesh sp=2
+    done
+    on_few_ranks "$fixtures/families/wan"
+    matches "$fixtures/families/wan_times_by_token" 1e-4 --dtype f32 --mesh pp=2,ring=2
+
+    # The draws, and a training step with windows, against the CPU's.
+    cp -r "$fixtures/families/gemma3" "$work"
+    on_cpu=("$work/gemma3" --input "$work/gemma3/case.safetensors" --output "$work/gemma3/expected.safetensors")
+    drawing=(--generate 6 --temperature 2 --top-k 15 --top-p 0.8 --seed 3 --no-logits)
+    "$bin/tpkit" run "${on_cpu[@]}" "${drawing[@]}" >/dev/null
+    matches "$work/gemma3" 0 --dtype f32 --mesh tp=3 "${drawing[@]}"
+    "$bin/tpkit" train "${on_cpu[@]}" --steps 2 >/dev/null
+    command=train matches "$work/gemma3" 1e-4 --steps 2 --mesh tp=2,ring=2
     ;;
   training)
     command=train variant=training_

@@ -6,8 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "tpkit/models/h3_config.hpp"
-#include "tpkit/models/llama_config.hpp"
+#include "tpkit/models/families.hpp"
 #include "tpkit/partition/mesh_shape.hpp"
 
 // What the fuzzers do with an input, and what the tests do with those kept in inputs/. An input is
@@ -39,6 +38,9 @@ inline Path written(const Path& path, std::string_view content) {
 
 inline void read_as_models(const Checkpoint& checkpoint) {
   accepted_or_refused([&] { unused_tensors(checkpoint, LlamaConfig::read(checkpoint).schema()); });
+  accepted_or_refused(
+      [&] { read_decoder(checkpoint, decoder_families()).weights(WeightSource::shapes()); });
+  accepted_or_refused([&] { WanConfig::read(checkpoint).weights(WeightSource::shapes()); });
   accepted_or_refused([&] { unused_tensors(checkpoint, H3Config::read(checkpoint).schema()); });
 }
 

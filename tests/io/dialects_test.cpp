@@ -1,5 +1,5 @@
-#include "tpkit/io/convert.hpp"
 #include "tpkit/layers/linear.hpp"
+#include "tpkit/models/convert.hpp"
 
 #include "instances/models.hpp"
 #include "support/float64.hpp"

@@ -1,7 +1,7 @@
 #include "tpkit/cpu/run.hpp"
 #include "tpkit/layers/block.hpp"
-#include "tpkit/layers/h3_final_layer.hpp"
 #include "tpkit/layers/vocabulary.hpp"
+#include "tpkit/models/h3/final_layer.hpp"
 
 #include "layers/attention_trial.hpp"
 

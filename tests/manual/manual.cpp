@@ -22,12 +22,26 @@ void layers(const World& world, const tpkit::Tensor& x) {
       all_tokens(mesh, mlp.forward(own_tokens(mesh, x, tokens), tokens), tokens);
 }
 
-void generating(const World& world) {
-  const tpkit::Llama model(tpkit::Mesh(world, tpkit::MeshShape::parse("tp=4")),
-                           tpkit::Checkpoint("path/to/llama"));
+void any_family(const Mesh& mesh) {
+  const tpkit::Checkpoint checkpoint("path/to/model");
+  const auto blueprint = read_model(tpkit::WeightSource(checkpoint), tpkit::families<World>());
+  const tpkit::AnyModel model = blueprint.build(mesh, {.dtype = tpkit::DType::bf16});
+  const tpkit::TensorMap outputs = model.forward(tpkit::read_safetensors("in.safetensors").tensors);
+}
+
+void generating(const Mesh& mesh, const tpkit::Sampling& sampling,
+                bool (*wants_more)(const tpkit::Tensor&)) {
+  const tpkit::Checkpoint checkpoint("path/to/model");
+  const tpkit::Decoder model(mesh, checkpoint, read_decoder(checkpoint, tpkit::decoder_families()));
   const tpkit::Tensor prompt = tpkit::from_values<tpkit::Index>({504, 3575, 282}, {1, 3});
-  const tpkit::Tensor next = model.generate({.input_ids = prompt}, 32);
-  for (const tpkit::Index id : tpkit::to_values<tpkit::Index>(next)) std::cout << id << ' ';
+  const tpkit::Tensor reply = generate(model, {.input_ids = prompt},
+                                       {.count = 200,
+                                        .sampling = {.temperature = 0.7, .top_p = 0.9, .seed = 1},
+                                        .end = tpkit::EndIds::read(checkpoint)});
+
+  tpkit::DecoderCache cache = model.cache();
+  tpkit::Tensor ids = model.next({.input_ids = prompt}, cache, sampling);
+  while (wants_more(ids)) ids = model.next({.input_ids = ids}, cache, sampling);
 }
 
 void profile(const World& world, const Llama& model, const tpkit::LlamaInputs& inputs) {

@@ -4,35 +4,13 @@
 #include "tpkit/models/llama.hpp"
 #include "tpkit/testing/parity.hpp"
 
+#include "support/meshes.hpp"
 #include "support/training.hpp"
 
 namespace tests {
 namespace {
 
 constexpr Tolerance model_tolerance{.of_largest = 1e-4};
-
-/// Calls `check` on every mesh of tp, sp and ring with 1 to 8 ranks, and on one with unequal shares
-/// for each rank count.
-void on_every_mesh(const std::function<void(const Mesh<World>&)>& check) {
-  for (int ranks = 1; ranks <= 8; ++ranks) {
-    on_ranks(ranks, [&](const World& world) {
-      std::vector<Plan> plans;
-      for (int tp = 1; tp <= ranks; ++tp) {
-        for (int sp = 1; tp * sp <= ranks; ++sp) {
-          if (ranks % (tp * sp) == 0)
-            plans.emplace_back(MeshShape{{"tp", tp}, {"sp", sp}, {"ring", ranks / (tp * sp)}});
-        }
-      }
-      Random random(detail::to_size(ranks));
-      const MeshShape any = detail::at(plans, random.integer({0, std::ssize(plans)})).mesh();
-      plans.emplace_back(any, to_values<double>(random.integers({ranks}, {1, 6})));
-      for (const Plan& plan : plans) {
-        INFO("mesh ", plan.mesh());
-        check(Mesh(world, plan));
-      }
-    });
-  }
-}
 
 void check_h3(const Mesh<World>& mesh, const Path& folder, const H3Options& options = {},
               Tolerance tolerance = model_tolerance) {
@@ -244,11 +222,11 @@ TEST_SUITE("models") {
     CHECK(read(R"("rope_parameters": {"rope_theta": 1e2, "rope_type": "default"})")
               .rope_frequencies == std::vector{1.F, 0.1F});
     CHECK(read(R"("num_key_value_heads": null)").kv_heads == 3);
-    CHECK_FAILS(FileError, R"(config.json: hidden_act is "gelu")", read(R"("hidden_act": "gelu")"));
-    CHECK_FAILS(FileError, R"(rope_type is "yarn")",
-                read(R"("rope_parameters": {"rope_type": "yarn"})"));
-    CHECK_FAILS(FileError, R"(type is "linear")",
-                read(R"("rope_scaling": {"type": "linear", "factor": 2})"));
+    CHECK_FAILS(FileError, R"(config.json: hidden_act is "mish")", read(R"("hidden_act": "mish")"));
+    CHECK_FAILS(FileError, R"(rope_type is "longrope")",
+                read(R"("rope_parameters": {"rope_type": "longrope"})"));
+    CHECK(read(R"("rope_theta": 100, "rope_scaling": {"type": "linear", "factor": 2})")
+              .rope_frequencies == std::vector{0.5F, 0.05F});
     CHECK_FAILS(FileError, "factor is missing", read(R"("rope_scaling": {"rope_type": "llama3"})"));
     CHECK_FAILS(FileError, "partial_rotary_factor is 0.5", read(R"("partial_rotary_factor": 0.5)"));
     CHECK_FAILS(FileError, "sliding_window is 8", read(R"("sliding_window": 8)"));

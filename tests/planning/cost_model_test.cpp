@@ -1,54 +1,11 @@
-#include "tpkit/io/convert.hpp"
-#include "tpkit/models/cost_model.hpp"
+#include "tpkit/models/convert.hpp"
+#include "tpkit/planning/cost_model.hpp"
 
 #include "instances/models.hpp"
-#include "support/support.hpp"
+#include "support/counting_world.hpp"
 
 namespace tests {
 namespace {
-
-/// Adds up the bytes that its rank sends, on every communicator split from it too.
-struct CountingWorld {
-  using Device = cpu::Device;
-
-  struct Request {
-    bool test() { return inner.test(); }
-    void wait() {
-      inner.wait();
-      buffers.clear();
-    }
-
-    Tensors buffers;
-    World::Request inner;
-  };
-
-  int rank() const { return inner.rank(); }
-  int size() const { return inner.size(); }
-  const Device& device() const { return own; }
-  static CommOptions options() { return {.check_agreement = false}; }
-  CountingWorld split(int color, int key) const { return {inner.split(color, key), own, sent}; }
-  void abort(const std::string& reason) const { inner.abort(reason); }
-
-  /// Threads get only the addresses, or a slow one would keep this rank's buffers in use.
-  Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
-    Tensors buffers;
-    const auto borrowed = [&](std::span<const Message> messages) {
-      std::vector<Message> views;
-      for (const auto& [peer, data] : messages) {
-        buffers.push_back(data);
-        views.push_back({peer, Tensor(data.address(), data.dtype(), data.shape(), data.strides())});
-      }
-      return views;
-    };
-    for (const Message& message : sends) *sent += message.data.bytes();
-    World::Request request = inner.exchange(borrowed(sends), borrowed(receives));
-    return {std::move(buffers), std::move(request)};
-  }
-
-  World inner;
-  Device own{cpu::Options{.threads = 1}};  // A new one, whose peak is this run's.
-  std::shared_ptr<Index> sent = std::make_shared<Index>(0);
-};
 
 Checkpoint planned_llama() {
   const LlamaConfig config{.vocabulary = 601,
@@ -143,6 +100,40 @@ TEST_SUITE("models") {
       check_estimate<Llama<World>>(llama, MeshShape::parse(mesh), 1501, dtype);
       dtype = dtype == DType::f32 ? DType::bf16 : DType::f32;
       check_estimate<H3<World>>(h3, MeshShape::parse(mesh), 1501, dtype);
+    }
+  }
+
+  TEST_CASE("an estimate follows from any family's statement of its weights") {
+    for (const char* json :
+         {R"({"_class_name": "WanTransformer3DModel", "num_attention_heads": 5, "ffn_dim": 400,
+              "attention_head_dim": 32, "num_layers": 3, "text_dim": 40, "freq_dim": 16})",
+          R"({"model_type": "gemma3_text", "vocab_size": 601, "hidden_size": 192, "head_dim": 48,
+              "intermediate_size": 656, "num_hidden_layers": 3, "sliding_window": 4000})"}) {
+      const Checkpoint bare(TensorMap{}, Config::parse(json, "the config"));
+      const Schema schema =
+          read_model(WeightSource::shapes(bare), families<World>()).statement.schema();
+      const Blueprint<World> blueprint = read_model(
+          WeightSource(Checkpoint(random_weights(schema, 1), bare.config())), families<World>());
+      const ModelOutline outline =
+          outline_of(blueprint.sizes, blueprint.statement, DType::f32, cpu::Device::weight_dtype);
+      for (const char* mesh : {"tp=3", "tp=2,sp=2", "ring=2"}) {
+        const Plan plan(MeshShape::parse(mesh));
+        on_ranks(plan.mesh().ranks(), [&](const World& world) {
+          INFO(blueprint.title, " on ", plan.mesh());
+          const RankCost want = detail::at(
+              estimate(outline, plan, {.tokens = 901, .context = 16}).ranks, world.rank());
+          const CountingWorld counting{world};
+          const AnyModel<World> model = blueprint.build(Mesh<World>(counting, plan), {});
+          CHECK(relative_error(want.weight_bytes, counting.own.memory_stats().in_use) < 0.15);
+          std::vector<Index> sent;
+          model.forward(blueprint.seeded_inputs(901, 1),
+                        [&](Index, Index) { sent.push_back(*counting.sent); });
+          CHECK(want.sent_per_block == sent.at(2) - sent.at(1));
+          CHECK(want.heads == model.share(901).heads);
+          CHECK(relative_error(want.weight_bytes + want.activation_bytes,
+                               counting.own.memory_stats().peak_in_use) < 0.15);
+        });
+      }
     }
   }
 

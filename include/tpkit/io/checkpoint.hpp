@@ -16,10 +16,12 @@ namespace tpkit {
 /// Whether a quantised layer also quantises its input (W4A4, W8A8) or not (weight-only).
 enum class ActivationPrecision : std::uint8_t { as_stored, full, quantized };
 
-/// How to read quantised layers.
+/// What the files leave unsaid.
 struct CheckpointOptions {
   std::optional<Dialect> dialect{};  ///< For layers whose dialect the files do not tell.
   ActivationPrecision activations = ActivationPrecision::as_stored;
+  /// For the model's family, by name, such as "qkv-order". `read_model` refuses unknown ones.
+  Metadata hints{};
 };
 
 namespace detail {

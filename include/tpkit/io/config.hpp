@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <memory>
 #include <optional>
@@ -71,6 +72,16 @@ class Config {
     return static_cast<Index>(product);
   }
 
+  /// A list of whole numbers from `least` to `max_size`. One number counts as a list of one.
+  std::vector<Index> sizes(std::string_view key, Index least = 1) const {
+    return each(key, [&](const Config& item) { return item.size(key, least); });
+  }
+
+  /// A list of texts. One text counts as a list of one.
+  std::vector<std::string> texts(std::string_view key) const {
+    return each(key, [&](const Config& item) { return item.text(key); });
+  }
+
   std::optional<double> number(std::string_view key) const {
     return get<double>(key, &detail::Json::is_number, "a number");
   }
@@ -101,6 +112,26 @@ class Config {
     return inner;
   }
 
+  /// These settings, and those of `defaults` whose keys are missing here. A null stays null.
+  Config with_defaults(const Config& defaults) const {
+    detail::Json merged = defaults.json();
+    merged.update(*value_);
+    return {std::move(merged), file_};
+  }
+  Config with_defaults(std::string_view json) const {
+    return with_defaults(parse(json, "the defaults"));
+  }
+
+  /// The keys that have a value and are not among `known`.
+  std::vector<std::string> keys_besides(std::initializer_list<std::string_view> known) const {
+    std::vector<std::string> keys;
+    for (auto item = value_->begin(); item != value_->end(); ++item) {
+      if (!item->is_null() && std::ranges::count(known, item.key()) == 0)
+        keys.push_back(item.key());
+    }
+    return keys;
+  }
+
   /// Throws a FileError that quotes the key and its value.
   [[noreturn]] void refuse(std::string_view key, std::string_view reason) const {
     const detail::Json* value = find(key);
@@ -115,6 +146,23 @@ class Config {
   const detail::Json* find(std::string_view key) const {
     const auto found = value_->find(std::string(key));
     return found == value_->end() || found->is_null() ? nullptr : &*found;
+  }
+
+  /// What `read` makes of each item under `key`, given as a config that holds it under that key.
+  template <class Read, class T = typename std::invoke_result_t<Read, Config>::value_type>
+  std::vector<T> each(std::string_view key, Read read) const {
+    std::vector<T> values;
+    const detail::Json* list = find(key);
+    if (list == nullptr) return values;
+    if (list->is_object()) refuse(key, "expected a list");
+    for (const detail::Json& item : *list) {
+      detail::Json alone;
+      alone[std::string(key)] = item;
+      const std::optional<T> value = read(Config(std::move(alone), file_));
+      if (!value) refuse(key, "the list may not hold null");
+      values.push_back(*value);
+    }
+    return values;
   }
 
   template <class T>

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <concepts>
+#include <optional>
+#include <utility>
+
 #include "tpkit/layers/attention.hpp"
 #include "tpkit/layers/mlp.hpp"
 #include "tpkit/layers/norm.hpp"
@@ -31,40 +35,99 @@ struct BlockModulation {
   }
 };
 
-/// x += attention(norm(x)), then x += mlp(norm(x)).
-template <Communicator Comm>
+/// The norms around a block's two parts. An absent one leaves its rows as they are.
+struct BlockNorms {
+  std::optional<NormWeights> before_attention{};
+  std::optional<NormWeights> after_attention{};  ///< Of the part's result, before it is added.
+  std::optional<NormWeights> before_mlp{};
+  std::optional<NormWeights> after_mlp{};
+};
+
+/// What mixes a block's tokens, as `Attention` does: [batch, own tokens, width] -> the same.
+template <class Layer>
+concept Mixer = requires(const Layer layer, const Tensor& x, const TokenShare& tokens,
+                         const AttentionInputs& inputs, KvCache* cache) {
+  { layer.forward(x, tokens, inputs, cache) } -> std::same_as<Tensor>;
+  { layer.parameters() } -> std::same_as<Parameters>;
+};
+
+/// What works on each token alone, as `Mlp` does: [batch, own tokens, width] -> the same.
+template <class Layer>
+concept FeedForward = requires(const Layer layer, const Tensor& x, const TokenShare& tokens) {
+  { layer.forward(x, tokens) } -> std::same_as<Tensor>;
+  { layer.parameters() } -> std::same_as<Parameters>;
+};
+
+/// x += attention(norm(x)), then x += mlp(norm(x)), with any layers in those two places. The
+/// functions that take `x` turn [batch, own tokens, width] into the same, and all ranks must call
+/// them.
+template <Communicator Comm, Mixer Mixing = Attention<Comm>, FeedForward Feeding = Mlp<Comm>>
 class TransformerBlock {
  public:
-  TransformerBlock(const Mesh<Comm>& mesh, const BlockWeights& weights, DType dtype = DType::f32)
+  TransformerBlock(const Mesh<Comm>& mesh, const BlockNorms& norms, Mixing attention, Feeding mlp)
       : device_(mesh.device()),
-        attention_norm_(mesh, weights.attention_norm),
-        attention_(mesh, weights.attention, dtype),
-        mlp_norm_(mesh, weights.mlp_norm),
-        mlp_(mesh, weights.mlp, dtype) {}
+        before_attention_(norm_of(mesh, norms.before_attention)),
+        attention_(std::move(attention)),
+        after_attention_(norm_of(mesh, norms.after_attention)),
+        before_mlp_(norm_of(mesh, norms.before_mlp)),
+        mlp_(std::move(mlp)),
+        after_mlp_(norm_of(mesh, norms.after_mlp)) {}
 
-  const Attention<Comm>& attention() const { return attention_; }
-  const Mlp<Comm>& mlp() const { return mlp_; }
+  /// The usual block.
+  TransformerBlock(const Mesh<Comm>& mesh, const BlockWeights& weights, DType dtype = DType::f32)
+      : TransformerBlock(
+            mesh,
+            BlockNorms{.before_attention = weights.attention_norm, .before_mlp = weights.mlp_norm},
+            Mixing(mesh, weights.attention, dtype), Feeding(mesh, weights.mlp, dtype)) {}
+
+  const Mixing& attention() const { return attention_; }
+  const Feeding& mlp() const { return mlp_; }
   Parameters parameters() const {
-    return parameters_of(attention_norm_, attention_, mlp_norm_, mlp_);
+    return parameters_of(before_attention_, attention_, after_attention_, before_mlp_, mlp_,
+                         after_mlp_);
   }
 
-  /// [batch, own tokens, width] -> the same. All ranks must call it.
   Tensor forward(Tensor x, const TokenShare& tokens, const AttentionInputs& inputs = {},
                  const BlockModulation& modulation = {}, KvCache* cache = nullptr) const {
-    x = add(device_, x,
-            attention_.forward(attention_norm_.forward(x, modulation.before_attention), tokens,
-                               inputs, cache),
-            modulation.attention_gate);
-    return add(device_, x, mlp_.forward(mlp_norm_.forward(x, modulation.before_mlp), tokens),
-               modulation.mlp_gate);
+    x = mix(x, tokens, inputs, modulation, cache);
+    return feed_forward(x, tokens, modulation);
+  }
+
+  /// The first half of `forward`, for a model that does more between the halves.
+  Tensor mix(const Tensor& x, const TokenShare& tokens, const AttentionInputs& inputs = {},
+             const BlockModulation& modulation = {}, KvCache* cache = nullptr) const {
+    const Tensor update = attention_.forward(
+        normed(before_attention_, x, modulation.before_attention), tokens, inputs, cache);
+    return add(device_, x, normed(after_attention_, update), modulation.attention_gate);
+  }
+
+  /// The second half of `forward`.
+  Tensor feed_forward(const Tensor& x, const TokenShare& tokens,
+                      const BlockModulation& modulation = {}) const {
+    const Tensor update = mlp_.forward(normed(before_mlp_, x, modulation.before_mlp), tokens);
+    return add(device_, x, normed(after_mlp_, update), modulation.mlp_gate);
   }
 
  private:
+  using OptionalNorm = std::optional<Norm<Comm>>;
+
+  static OptionalNorm norm_of(const Mesh<Comm>& mesh, const std::optional<NormWeights>& weights) {
+    return weights ? OptionalNorm(std::in_place, mesh, *weights) : std::nullopt;
+  }
+
+  static Tensor normed(const OptionalNorm& norm, const Tensor& x, const Modulation& by = {}) {
+    detail::require(norm || (!by.shift && !by.scale),
+                    "a block cannot modulate a norm that it lacks");
+    return norm ? norm->forward(x, by) : x;
+  }
+
   typename Comm::Device device_;
-  Norm<Comm> attention_norm_;
-  Attention<Comm> attention_;
-  Norm<Comm> mlp_norm_;
-  Mlp<Comm> mlp_;
+  OptionalNorm before_attention_;
+  Mixing attention_;
+  OptionalNorm after_attention_;
+  OptionalNorm before_mlp_;
+  Feeding mlp_;
+  OptionalNorm after_mlp_;
 };
 
 }  // namespace tpkit

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "tpkit/layers/linear.hpp"
@@ -33,19 +34,29 @@ Tensor upload_ids(const Mesh<Comm>& mesh, const Tensor& ids, const TokenShare& t
 
 }  // namespace detail
 
+struct EmbeddingOptions {
+  float scale = 1;                    ///< Multiplies the rows that are looked up.
+  std::optional<Index> padding_id{};  ///< Its row gets no gradient from the lookup.
+};
+
 /// An embedding table with its words cut over tp.
 template <Communicator Comm>
 class VocabParallelEmbedding {
  public:
   /// `table` is [words, width] on the host. As a parameter it is called `name`.weight.
   VocabParallelEmbedding(const Mesh<Comm>& mesh, const Tensor& table, DType dtype = DType::f32,
-                         const std::string& name = {})
+                         const std::string& name = {}, const EmbeddingOptions& options = {})
       : mesh_(mesh),
         dtype_(dtype),
+        padding_id_(options.padding_id),
         shares_(detail::vocabulary_shares(mesh, detail::shape_of(table)[0])),
         table_(mesh, table.slice(0, words()),
                {detail::member_name(name, "weight"), table.shape(), 0, {words()}}, dtype,
-               mesh.device().weight_dtype(table.dtype(), dtype)) {}
+               mesh.device().weight_dtype(table.dtype(), dtype)) {
+    if (options.scale == 1) return;
+    scale_ = upload(mesh.device(),
+                    from_values(std::vector(detail::to_size(table.size(1)), options.scale)));
+  }
 
   Range words() const { return detail::at(shares_, mesh_.tp().rank()); }
   Index vocabulary() const { return shares_.back().stop; }
@@ -59,17 +70,20 @@ class VocabParallelEmbedding {
   Tensor forward(const Tensor& ids, const TokenShare& tokens, const Tape& tape = {}) const {
     const Tensor mine =
         tape.constant(detail::upload_ids(mesh_, ids, tokens, {0, vocabulary()}, "input_ids"));
-    const Tensor rows =
-        take_rows(mesh_.device(), table_.value(mine), mine.flatten(0, 1), words().start);
-    return cast(mesh_.device(), detail::sum_over_tp(mesh_, rows.unflatten(0, mine.shape()), tokens),
-                dtype_);
+    const Tensor rows = take_rows(mesh_.device(), table_.value(mine), mine.flatten(0, 1),
+                                  words().start, padding_id_);
+    return detail::affine(mesh_.device(),
+                          detail::sum_over_tp(mesh_, rows.unflatten(0, mine.shape()), tokens),
+                          scale_, {}, dtype_);
   }
 
  private:
   Mesh<Comm> mesh_;
   DType dtype_;
+  std::optional<Index> padding_id_;
   Ranges shares_;
   Parameter table_;
+  Tensor scale_;
 };
 
 /// An output projection with its words cut over tp. All ranks must call the functions that take

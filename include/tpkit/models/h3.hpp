@@ -6,15 +6,15 @@
 #include <string>
 #include <vector>
 
-#include "tpkit/core/progress.hpp"
-#include "tpkit/models/h3_input_layers.hpp"
-#include "tpkit/models/stages.hpp"
+#include "tpkit/model/family.hpp"
+#include "tpkit/models/h3/input_layers.hpp"
 
 namespace tpkit {
 
 struct H3Options {
   /// Of the blocks. Patch projections, time and the final layer stay f32.
   DType dtype = DType::f32;
+  /// Of a fused qkv_proj: ComfyUI's files are stacked, and the original release's interleaved.
   QkvOrder qkv_order = QkvOrder::stacked;
   Progress progress{};      ///< Counts the blocks loaded.
   int stages_per_rank = 1;  ///< Along pp. More than one interleaves them.
@@ -33,7 +33,7 @@ class H3 {
 
   H3(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const H3Config& config,
      const H3Options& options)
-      : H3(mesh, detail::H3Weights(checkpoint, config, options.qkv_order), options) {}
+      : H3(mesh, config.weights(WeightSource(checkpoint), options.qkv_order), config, options) {}
 
   const H3Config& config() const { return config_; }
   /// This rank's, by their number in the model.
@@ -49,12 +49,15 @@ class H3 {
   /// call it.
   H3Outputs forward(const H3Inputs& inputs, const Progress& progress = {}) const {
     const detail::H3Packing packing(inputs, config_);
-    const Tensor x = stages_.forward([&](Range pieces, Tensor before) {
-      return run(pieces, std::move(before), inputs, packing, {}, false, progress);
-    });
-    const H3Outputs outputs = final_ ? finish(x, packing) : H3Outputs{};
-    return {stages_.from_output(outputs.video, inputs.hidden_states.shape(), DType::f32),
-            stages_.from_output(outputs.audio, inputs.audio_hidden_states.shape(), DType::f32)};
+    const auto stage = [&](const StageWork& work, Tensors x) {
+      x = run(work, std::move(x), inputs, packing);
+      if (!work.output) return x;
+      const H3Outputs outputs = finish(x[0], packing);
+      return Tensors{outputs.video, outputs.audio};
+    };
+    const Tensors outputs = stages_.forward(stage, progress);
+    return {stages_.from_output(outputs, 0, inputs.hidden_states.shape(), DType::f32),
+            stages_.from_output(outputs, 1, inputs.audio_hidden_states.shape(), DType::f32)};
   }
 
   /// Returns the sum of `loss` over the parts of the batch that replicas and microbatches take, and
@@ -62,60 +65,53 @@ class H3 {
   float backward(const H3Inputs& inputs, const H3Loss& loss,
                  const BackwardOptions& options = {}) const {
     const detail::H3Packing packing(inputs, config_);
-    const auto forward = [&](Range pieces, Range rows, Tensor x, const Tape& tape) {
-      x = run(pieces, std::move(x), inputs.slice(rows), packing, tape, options.recompute, {});
-      if (!pieces.contains(config_.layers + 1)) return x;
+    const auto stage = [&](const StageWork& work, Tensors x) {
+      x = run(work, std::move(x), inputs.slice(work.rows), packing);
+      if (!work.output) return x;
       // Every rank of a replica has the whole outputs, and so the whole loss.
-      return sum(device(), loss(finish(x, packing), rows),
-                 1 / static_cast<float>(mesh_.replica().size()));
+      return Tensors{sum(device(), loss(finish(x[0], packing), work.rows),
+                         1 / static_cast<float>(mesh_.replica().size()))};
     };
-    return stages_.loss(inputs.hidden_states.size(0), options, forward);
+    return stages_.loss(inputs.hidden_states.size(0), options, stage);
   }
 
  private:
-  H3(const Mesh<Comm>& mesh, const detail::H3Weights& weights, const H3Options& options)
+  H3(const Mesh<Comm>& mesh, const detail::H3Weights& weights, const H3Config& config,
+     const H3Options& options)
       : mesh_(mesh),
-        config_(weights.config),
-        stages_(mesh, detail::piece_costs(config_), options.stages_per_rank),
-        time_(mesh, weights.time()) {
+        config_(config),
+        stages_(mesh, config.sizes().costs, options.stages_per_rank),
+        time_(mesh, weights.final_layer.time) {
     if (stages_.holds_input()) input_.emplace(mesh, weights, options.dtype);
-    for (Index index = 0; index < config_.layers; ++index) {
-      if (!stages_.holds(index + 1)) continue;
-      const std::string name = weights.names.block(index);
-      blocks_.try_emplace(index, mesh, weights.block(name), options.dtype);
-      // Two fifths of the released model's weights, so they are cut like any others.
-      modulations_.try_emplace(index, mesh, weights.linear(name + "adaln_proj.linear"));
-      detail::report(options.progress, index + 1, config_.layers);
-    }
-    if (stages_.holds_output()) final_.emplace(mesh, weights.final_layer(), time_);
+    stages_.for_own_blocks(options.progress, [&](Index index) {
+      blocks_.try_emplace(index, mesh, detail::at(weights.blocks, index), options.dtype);
+      modulations_.try_emplace(index, mesh, detail::at(weights.modulations, index));
+    });
+    if (stages_.holds_output()) final_.emplace(mesh, weights.final_layer, time_);
   }
 
   const typename Comm::Device& device() const { return mesh_.device(); }
 
-  /// The input layers and the blocks among `pieces`. Returns [batch, own tokens, hidden].
-  Tensor run(Range pieces, Tensor x, const H3Inputs& inputs, const detail::H3Packing& packing,
-             const Tape& tape, bool recompute, const Progress& progress) const {
+  /// A stage's input layers and blocks. It carries one tensor, [batch, own tokens, hidden].
+  Tensors run(const StageWork& work, Tensors x, const H3Inputs& inputs,
+              const detail::H3Packing& packing) const {
     const TokenShare tokens = token_share(packing.total);
     const AttentionInputs shared{
         make_rotation(device(), detail::select_rows(inputs.position_ids, tokens.gathered),
                       config_.rope_frequencies)};
-    const Tensor time = time_.forward(packing.timesteps, tape);
+    const Tensor time = time_.forward(packing.timesteps, work.tape);
     std::vector<Index> table_rows;
     for (const Index token : indices_of(tokens.own)) {
       table_rows.push_back(3 * detail::at(packing.times, token) + detail::at(packing.tags, token));
     }
     const Tensor tags = upload(device(), from_values(table_rows));
 
-    if (pieces.contains(0)) x = detail::held(input_).forward(inputs, packing, tokens, tape);
-    for (Index index = 0; index < config_.layers; ++index) {
-      if (!pieces.contains(index + 1)) continue;
-      const auto block = [this, index, tokens, shared, tags](const Tensors& in) {
-        return blocks_.at(index).forward(in[0], tokens, shared, modulation(index, in[1], tags));
-      };
-      x = detail::maybe_recompute(recompute, device(), {x, time}, block);
-      detail::report(progress, index + 1, config_.layers);
-    }
-    return x;
+    if (work.input) x = {held(input_).forward(inputs, packing, tokens, work.tape)};
+    const auto block = [this, tokens, shared, tags](Index index, const Tensors& in) {
+      return blocks_.at(index).forward(in[0], tokens, shared, modulation(index, in[1], tags));
+    };
+    x.push_back(time);
+    return {stages_.through_blocks(work, std::move(x), block)[0]};
   }
 
   BlockModulation modulation(Index block, const Tensor& time, const Tensor& tags) const {
@@ -126,9 +122,9 @@ class H3 {
   }
 
   H3Outputs finish(const Tensor& x, const detail::H3Packing& packing) const {
-    return detail::held(final_).forward_sequence_parallel(
-        x, token_share(packing.total), packing.timesteps, output_rows(packing, packing.video),
-        output_rows(packing, packing.audio));
+    return held(final_).forward_sequence_parallel(x, token_share(packing.total), packing.timesteps,
+                                                  output_rows(packing, packing.video),
+                                                  output_rows(packing, packing.audio));
   }
 
   static H3Rows output_rows(const detail::H3Packing& packing, const std::vector<Index>& rows) {
@@ -140,12 +136,49 @@ class H3 {
 
   Mesh<Comm> mesh_;
   H3Config config_;
-  detail::ModelStages<Comm> stages_;
+  Stages<Comm> stages_;
   H3TimeEmbedding<Comm> time_;
   std::optional<detail::H3InputLayers<Comm>> input_;
   std::map<Index, TransformerBlock<Comm>> blocks_;
   std::map<Index, ColumnParallelLinear<Comm>> modulations_;
   std::optional<H3FinalLayer<Comm>> final_;
 };
+
+/// It takes the hint "qkv-order", which is "stacked" or "interleaved".
+template <Communicator Comm>
+Family<Comm> h3_family() {
+  const auto read = [](const WeightSource& source) {
+    const Checkpoint& checkpoint = source.checkpoint();
+    const H3Config config = checkpoint.tensors().empty() ? H3Config::read(checkpoint.config())
+                                                         : H3Config::read(checkpoint);
+    require_blocks(checkpoint, std::max(config.layers, config.refiner_layers));
+    const auto hint = checkpoint.options().hints.find("qkv-order");
+    const std::string word = hint == checkpoint.options().hints.end() ? "stacked" : hint->second;
+    detail::require(word == "stacked" || word == "interleaved",
+                    "qkv-order is stacked or interleaved, not ", word);
+    const QkvOrder order = word == "stacked" ? QkvOrder::stacked : QkvOrder::interleaved;
+
+    Blueprint<Comm> model{describe<H3Inputs>("MiniMax-H3", config, source)};
+    model.notes = {config.naming == H3Naming::diffusers
+                       ? "qkv order: none to assume, since q, k and v are stored apart"
+                   : order == QkvOrder::interleaved
+                       ? "qkv order: interleaved by head, as in the original release"
+                       : "qkv order: stacked, as ComfyUI has it; the original release needs "
+                         "--qkv-order original"};
+    model.build = [=](const Mesh<Comm>& mesh, const ModelOptions& options) {
+      const auto forward = [](const H3<Comm>& h3, const TensorMap& inputs,
+                              const Progress& progress) {
+        const H3Outputs outputs = h3.forward(inputs_from<H3Inputs>(inputs), progress);
+        return TensorMap{{"sample", outputs.video}, {"audio_sample", outputs.audio}};
+      };
+      return AnyModel<Comm>(
+          H3(mesh, source.checkpoint(), config,
+             H3Options{options.dtype, order, options.progress, options.stages_per_rank}),
+          forward);
+    };
+    return model;
+  };
+  return {"MiniMaxH3Transformer3DModel", read, H3Config::describes, {"qkv-order"}};
+}
 
 }  // namespace tpkit

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -30,9 +31,11 @@ struct TakeRows {
 }  // namespace detail
 
 /// [..., rows, width] -> [..., n, width]: the rows `indices` (i64 [n], on `device`). The rows of
-/// `x` are numbered from `first`, and an index that is not among them gives zeros.
+/// `x` are numbered from `first`, and an index that is not among them gives zeros. The row with
+/// the number `frozen` gets no gradient.
 template <Device D>
-Tensor take_rows(const D& device, const Tensor& x, const Tensor& indices, Index first = 0) {
+Tensor take_rows(const D& device, const Tensor& x, const Tensor& indices, Index first = 0,
+                 std::optional<Index> frozen = {}) {
   detail::require_dims(indices, 1, "the row indices", "[n]");
   const Tensor matrix = detail::as_matrix(device, x);
   const detail::RowTargets sources{
@@ -47,10 +50,16 @@ Tensor take_rows(const D& device, const Tensor& x, const Tensor& indices, Index 
         rows.size(0), rows.size(1),
         detail::TakeRows<T>{Rows<const T>(matrix), Rows<T>(rows), sources, rows.size(1)});
   });
-  return record(out, {matrix, indices},
-                [device, sources, kept = indices, count = matrix.size(0)](const Tensor& d) {
-                  return Tensors{detail::sum_rows_into(device, d, sources, count), {}};
-                });
+  const auto backward = [device, sources, frozen, kept = indices, shape = x.shape(),
+                         count = matrix.size(0)](const Tensor& d) {
+    const Tensor d_x = detail::sum_rows_into(device, d, sources, count);
+    if (frozen && sources.held.contains(*frozen)) {
+      const Transfer clear{d_x.reshape(shape).select(-2, *frozen - sources.held.start), {}};
+      device.transfer({&clear, 1}, Reduction::sum);
+    }
+    return Tensors{d_x, {}};
+  };
+  return record(out, {matrix, indices}, backward);
 }
 
 /// Joins tensors that differ only in the size of dimension `dim`, into a new one.

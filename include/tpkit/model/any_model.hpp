@@ -1,0 +1,66 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <utility>
+
+#include "tpkit/model/decoder.hpp"
+
+namespace tpkit {
+
+/// What one rank holds of a model and a sequence.
+struct RankShare {
+  Index tokens = 0;   ///< Between layers.
+  HeadShare heads{};  ///< That it attends with.
+  Range features{};   ///< Of the MLP.
+  Index blocks = 0;
+};
+
+/// A model of any family, which takes and gives tensors by name. A cheap handle.
+template <Communicator Comm>
+class AnyModel {
+ public:
+  /// `model` has `parameters`, `token_share` and `blocks`, as a `Decoder` has.
+  /// `forward(model, inputs, progress)` returns its outputs by name.
+  template <class Model, class Forward>
+  AnyModel(Model model, Forward forward) {
+    const auto shared = std::make_shared<const Model>(std::move(model));
+    parameters_ = shared->parameters();
+    forward_ = [shared, forward](const TensorMap& inputs, const Progress& progress) {
+      return forward(*shared, inputs, progress);
+    };
+    share_ = [shared](Index tokens) {
+      const auto& blocks = shared->blocks();
+      RankShare share{.tokens = total_length(shared->token_share(tokens).own),
+                      .blocks = std::ssize(blocks)};
+      if (!blocks.empty()) {
+        share.heads = blocks.begin()->second.attention().heads();
+        share.features = blocks.begin()->second.mlp().features();
+      }
+      return share;
+    };
+    if constexpr (std::derived_from<Model, Decoder<Comm>>) decoder_ = shared;
+  }
+
+  /// From whole host inputs to whole outputs on the device. All ranks must call it.
+  TensorMap forward(const TensorMap& inputs, const Progress& progress = {}) const {
+    return forward_(inputs, progress);
+  }
+
+  const Parameters& parameters() const { return parameters_; }
+  RankShare share(Index tokens) const { return share_(tokens); }
+
+  /// To generate or to train on words. Throws if the model is no decoder.
+  const Decoder<Comm>& decoder() const {
+    detail::require(decoder_ != nullptr, "the model is no decoder");
+    return *decoder_;
+  }
+
+ private:
+  Parameters parameters_;
+  std::function<TensorMap(const TensorMap&, const Progress&)> forward_;
+  std::function<RankShare(Index)> share_;
+  std::shared_ptr<const Decoder<Comm>> decoder_;
+};
+
+}  // namespace tpkit

@@ -1,0 +1,273 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <limits>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "tpkit/layers/vocabulary.hpp"
+#include "tpkit/model/decoder_cache.hpp"
+#include "tpkit/model/decoder_spec.hpp"
+#include "tpkit/model/sampling.hpp"
+#include "tpkit/model/stages.hpp"
+
+namespace tpkit {
+
+/// A causal language model of any family, on any mesh. All ranks must call the functions that take
+/// inputs, and all get the result.
+template <Communicator Comm>
+class Decoder {
+ public:
+  /// Copies this rank's part of the weights to its device. Does not communicate.
+  Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const DecoderSpec& spec,
+          const ModelOptions& options = {})
+      : Decoder(mesh, spec.weights(WeightSource(checkpoint)), spec, options) {}
+
+  const DecoderSpec& spec() const { return spec_; }
+  const Mesh<Comm>& mesh() const { return mesh_; }
+  DType dtype() const { return dtype_; }
+  /// This rank's, by their number in the model.
+  const std::map<Index, TransformerBlock<Comm>>& blocks() const { return blocks_; }
+  Parameters parameters() const {
+    return parameters_of(embedding_, positions_, blocks_, norm_, head_);
+  }
+
+  /// How this model divides `count` tokens.
+  TokenShare token_share(Index count) const { return mesh_.tokens(count, TokenOrder::zigzag); }
+
+  /// The logits, f32 [batch, tokens, vocabulary] on the device. As in transformers' forward,
+  /// positions default to 0, 1, 2... whatever the mask.
+  Tensor forward(const DecoderInputs& inputs, const Progress& progress = {}) const {
+    return all_logits(resolved(inputs), nullptr, progress);
+  }
+
+  /// The mean cross entropy of each position against the next of `labels`, passing over negative
+  /// ones; zero if all are. Replicas divide the rows among them.
+  float loss(const DecoderInputs& inputs, const Tensor& labels) const {
+    return backward(inputs, labels, {.schedule = ScheduleKind::forward_only});
+  }
+
+  /// Returns the mean loss, as `loss` does, and adds its gradient to each of the `parameters`.
+  float backward(const DecoderInputs& inputs, const Tensor& labels,
+                 const BackwardOptions& options = {}) const {
+    const Shape shape = inputs.checked_shape(spec_, labels);
+    const detail::ResolvedInputs batch = resolved(inputs);
+    std::vector<Index> next = to_values<Index>(labels);
+    std::shift_left(next.begin(), next.end(), 1);
+    for (Index row = 1; row <= shape[0]; ++row) detail::at(next, row * shape[1] - 1) = -1;
+    const Index counted = std::ranges::count_if(next, [](Index label) { return label >= 0; });
+    const Tensor targets = Tensor::borrow(next.data(), shape);
+    const TokenShare tokens = token_share(shape[1]);
+
+    return stages_.loss(shape[0], options, [&](const StageWork& work, Tensors x) {
+      x = run(work, std::move(x), {batch.slice(work.rows), batch.length}, nullptr);
+      if (!work.output) return x;
+      const Tensor losses =
+          held(head_).losses(own_logits(x[0], tokens), targets.slice(0, work.rows), tokens);
+      // All of a tp group have these losses, and each counts those of its own tokens.
+      return Tensors{sum(device(), losses.slice(1, detail::at(tokens.tp, mesh_.tp().rank())),
+                         1 / static_cast<float>(std::max<Index>(counted, 1)))};
+    });
+  }
+
+  /// An empty cache, for the three functions below. Each reads tokens that follow those in the
+  /// cache, and adds them to it. The inputs cover only the new tokens. As in transformers'
+  /// generate, positions by default count on from the last unmasked token of the row.
+  DecoderCache cache(const CacheOptions& options = {}) const {
+    Index narrowest = 0;
+    for (const Index window : spec_.sizes().windows) {
+      if (window > 0 && (narrowest == 0 || window < narrowest)) narrowest = window;
+    }
+    return {options, valid_positions(), narrowest};
+  }
+
+  /// The logits of the last token, f32 [batch, vocabulary] on the device.
+  Tensor step(const DecoderInputs& inputs, DecoderCache& cache) const {
+    Tensors logits = last_logits(inputs, cache);
+    if (head_) logits[0] = head_->all_logits(logits[0], token_share(1)).select(1, 0);
+    return stages_.from_output(logits, 0, {inputs.input_ids.size(0), spec_.vocabulary}, DType::f32);
+  }
+
+  /// The next words, i64 [batch, 1] on the host, as `choose_words` picks them from `step`'s logits.
+  /// Here the logits stay where they are made, and only candidates cross ranks.
+  Tensor next(const DecoderInputs& inputs, DecoderCache& cache,
+              const Sampling& sampling = {}) const {
+    detail::require_valid(sampling);
+    const Tensors logits = last_logits(inputs, cache);
+    const std::vector<Index> positions = cache.next_positions();
+    std::vector<Index> words(positions.size(), -1);
+    if (head_ && logits[0].size(1) == 1) {
+      const auto gather = [&](const Tensor& own) {
+        return all_gather_along_dim(mesh_.tp(), own, 1);
+      };
+      words = detail::WordChooser(device(), logits[0].select(1, 0), head_->words().start, sampling,
+                                  gather)
+                  .choose(positions);
+    }
+    if (mesh_.tp().size() < mesh_.replica().size() || mesh_.pp().size() > 1) {
+      // Only one tp group has the last token.
+      const Tensor known =
+          all_reduce(mesh_.replica(), upload(device(), from_values(words)), Reduction::max);
+      words = to_values<Index>(
+          device().download(stages_.from_output({known}, 0, known.shape(), DType::i64)));
+    }
+    return detail::checked_words(words, dtype_);
+  }
+
+  /// The logits of all the new tokens, f32 [batch, tokens, vocabulary] on the device.
+  Tensor forward(const DecoderInputs& inputs, DecoderCache& cache) const {
+    Tensor logits;
+    in_chunks(inputs, cache, [&](const detail::ResolvedInputs& chunk, Range place) {
+      const Tensor part = all_logits(chunk, &cache, {});
+      if (!logits)
+        logits = device().empty(part.shape().with(1, inputs.input_ids.size(1)), part.dtype());
+      copy(device(), logits.slice(1, place), part);
+    });
+    return logits;
+  }
+
+ private:
+  Decoder(const Mesh<Comm>& mesh, const DecoderWeights& weights, const DecoderSpec& spec,
+          const ModelOptions& options)
+      : mesh_(mesh),
+        spec_(spec),
+        dtype_(options.dtype),
+        stages_(mesh, spec.sizes().costs, options.stages_per_rank) {
+    const auto embedding = [&] {
+      return VocabParallelEmbedding(mesh, weights.embedding, dtype_, spec.embedding_name(),
+                                    {spec.embedding_scale, spec.padding_id});
+    };
+    if (stages_.holds_input()) embedding_ = embedding();
+    if (stages_.holds_input() && weights.positions)
+      positions_.emplace(mesh, weights.positions, dtype_, spec.names.prefix + spec.names.positions);
+    stages_.for_own_blocks(options.progress, [&](Index index) {
+      const DecoderWeights::Block& block = detail::at(weights.blocks, index);
+      blocks_.try_emplace(index, mesh, block.norms, Attention(mesh, block.attention, dtype_),
+                          Mlp(mesh, block.mlp, dtype_));
+    });
+    if (!stages_.holds_output()) return;
+    norm_.emplace(mesh, weights.norm);
+    if (weights.head) {
+      head_.emplace(mesh, *weights.head, dtype_);
+    } else {
+      head_.emplace(mesh, embedding_ ? *embedding_ : embedding());
+    }
+  }
+
+  const typename Comm::Device& device() const { return mesh_.device(); }
+
+  Range valid_positions() const {
+    using Limits = std::numeric_limits<Index>;
+    return spec_.names.positions.empty() ? Range{Limits::min(), Limits::max()}
+                                         : Range{0, spec_.positions};
+  }
+
+  /// For a pass with no cache.
+  detail::ResolvedInputs resolved(DecoderInputs inputs) const {
+    const Index count = inputs.checked_tokens(spec_);
+    if (!inputs.position_ids)
+      inputs.position_ids = from_values(indices_of(Ranges{{0, count}}), {1, count});
+    return detail::TokenHistory(valid_positions()).extend(inputs);
+  }
+
+  /// Calls `read` with each chunk of the inputs, and its place among their tokens.
+  void in_chunks(const DecoderInputs& inputs, DecoderCache& cache,
+                 const std::function<void(const detail::ResolvedInputs&, Range)>& read) const {
+    const Index count = inputs.checked_tokens(spec_);
+    const Index past = cache.length();
+    const detail::ResolvedInputs whole = cache.history_.extend(inputs);
+    const Index size = std::min(cache.options_.chunk, count) * mesh_.replica().size();
+    for (Index start = 0; start < count; start += size) {
+      const Range place{start, std::min(start + size, count)};
+      detail::ResolvedInputs chunk = whole;
+      chunk.input_ids = whole.input_ids.slice(1, place);
+      chunk.position_ids = whole.position_ids.slice(1, place);
+      cache.begin_chunk(past + start);
+      read(chunk, place);
+    }
+  }
+
+  /// A stage's embedding and blocks. It carries one tensor, [batch, own tokens, hidden].
+  Tensors run(const StageWork& work, Tensors x, const detail::ResolvedInputs& inputs,
+              DecoderCache* cache) const {
+    const TokenShare tokens = token_share(inputs.input_ids.size(1));
+    if (work.input) {
+      x = {held(embedding_).forward(inputs.input_ids, tokens, work.tape)};
+      if (positions_)
+        x[0] = add(device(), x[0], positions_->forward(inputs.position_ids, tokens, work.tape));
+    }
+    const Tensor positions =
+        detail::select_rows(inputs.position_ids.transpose(0, 1), tokens.gathered).transpose(0, 1);
+    const AttentionInputs global{spec_.span.rope.rotation(device(), positions, inputs.length),
+                                 upload(device(), inputs.attention_mask, DType::u8),
+                                 upload(device(), inputs.sequence_ids, DType::i32)};
+    AttentionInputs local = global;
+    if (spec_.is_local && spec_.local_span.rope != spec_.span.rope)
+      local.rotation = spec_.local_span.rope.rotation(device(), positions, inputs.length);
+    const auto block = [this, tokens, global, local, cache](Index index, const Tensors& in) {
+      const bool is_local = spec_.is_local && spec_.is_local(index);
+      return blocks_.at(index).forward(in[0], tokens, is_local ? local : global, {},
+                                       cache ? &cache->block(index) : nullptr);
+    };
+    return stages_.through_blocks(work, std::move(x), block);
+  }
+
+  /// What the last block gives, on the ranks that hold the head.
+  Tensors hidden(const detail::ResolvedInputs& inputs, DecoderCache* cache,
+                 const Progress& progress = {}) const {
+    return stages_.forward(
+        [&](const StageWork& work, Tensors x) { return run(work, std::move(x), inputs, cache); },
+        progress);
+  }
+
+  Tensor own_logits(const Tensor& x, const TokenShare& tokens) const {
+    return held(head_).forward(held(norm_).forward(x), tokens);
+  }
+
+  Tensor all_logits(const detail::ResolvedInputs& inputs, DecoderCache* cache,
+                    const Progress& progress) const {
+    const Shape& shape = inputs.input_ids.shape();
+    const TokenShare tokens = token_share(shape[1]);
+    Tensors x = hidden(inputs, cache, progress);
+    if (head_) x[0] = head_->all_logits(own_logits(x[0], tokens), tokens);
+    return stages_.from_output(x, 0, {shape[0], shape[1], spec_.vocabulary}, DType::f32);
+  }
+
+  /// On the ranks that hold the head: f32 [batch, 1 or 0, own words], for the last token.
+  Tensors last_logits(const DecoderInputs& inputs, DecoderCache& cache) const {
+    Tensors x;
+    Index count = 0;
+    in_chunks(inputs, cache, [&](const detail::ResolvedInputs& chunk, Range place) {
+      x = hidden(chunk, &cache);
+      count = place.size();
+    });
+    if (!head_) return {};
+    const TokenShare one = token_share(1);
+    if (count > 1) {
+      std::vector<Ranges> owners = detail::token_owners(mesh_, one);
+      for (Ranges& share : owners) {
+        if (!share.empty()) share = {{count - 1, count}};
+      }
+      const Shape whole = x[0].shape().with(1, count);
+      x[0] = redistribute(
+          mesh_.replica(),
+          {x[0], Layout(whole).split(1, detail::token_owners(mesh_, token_share(count))),
+           Layout(whole).split(1, owners)});
+    }
+    return {own_logits(x[0], one)};
+  }
+
+  Mesh<Comm> mesh_;
+  DecoderSpec spec_;
+  DType dtype_;
+  Stages<Comm> stages_;
+  std::optional<VocabParallelEmbedding<Comm>> embedding_;
+  std::optional<VocabParallelEmbedding<Comm>> positions_;
+  std::map<Index, TransformerBlock<Comm>> blocks_;
+  std::optional<Norm<Comm>> norm_;
+  std::optional<VocabParallelHead<Comm>> head_;
+};
+
+}  // namespace tpkit

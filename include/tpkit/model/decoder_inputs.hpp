@@ -1,0 +1,77 @@
+#pragma once
+
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "tpkit/core/random.hpp"
+#include "tpkit/model/input_checks.hpp"
+#include "tpkit/model/named_inputs.hpp"
+
+namespace tpkit {
+
+/// Whole host tensors of integers, [batch, tokens], the same on every rank.
+struct DecoderInputs {
+  Tensor input_ids{};
+  Tensor attention_mask{};  ///< Optional: zero marks padding.
+  /// Optional; [1, tokens] serves the whole batch. With neither a mask nor `sequence_ids`, a
+  /// position that is not above the one before it starts a new packed sequence.
+  Tensor position_ids{};
+  Tensor sequence_ids{};  ///< Optional, for packed rows: tokens see only those with their id.
+
+  static InputNames<DecoderInputs> names() {
+    return {{"input_ids", &DecoderInputs::input_ids},
+            {"attention_mask", &DecoderInputs::attention_mask, true},
+            {"position_ids", &DecoderInputs::position_ids, true},
+            {"sequence_ids", &DecoderInputs::sequence_ids, true}};
+  }
+
+  /// One row of seeded words. Here and below, `model` is a spec or a config with a `vocabulary`.
+  static DecoderInputs random(const auto& model, Index tokens, std::uint64_t seed) {
+    return {Random(seed).integers({1, tokens}, {0, model.vocabulary})};
+  }
+
+  /// [batch, tokens]. Throws unless the inputs fit each other and the model.
+  Shape checked_shape(const auto& model) const { return checked_for(model.vocabulary); }
+  Index checked_tokens(const auto& model) const { return checked_shape(model)[1]; }
+
+  /// As above, and `labels` must be as many words, or negative.
+  Shape checked_shape(const auto& model, const Tensor& labels) const {
+    const Shape shape = checked_shape(model);
+    checked_indices(labels, shape, {std::numeric_limits<Index>::min(), model.vocabulary}, "labels");
+    return shape;
+  }
+
+  /// Views of some rows of the batch.
+  DecoderInputs slice(Range rows) const {
+    const auto cut = [&](const Tensor& x) {
+      return x && x.size(0) == input_ids.size(0) ? x.slice(0, rows) : x;
+    };
+    return {cut(input_ids), cut(attention_mask), cut(position_ids), cut(sequence_ids)};
+  }
+
+ private:
+  Shape checked_for(Index vocabulary) const {
+    detail::require_dims(input_ids, 2, "input_ids", "[batch, tokens]");
+    const Shape shape = input_ids.shape();
+    detail::require(shape.count() > 0, "input_ids has shape ", shape, ", with no token in it");
+    checked_indices(input_ids, shape, {0, vocabulary}, "input_ids");
+    constexpr Range int32{std::numeric_limits<std::int32_t>::min(),
+                          std::numeric_limits<std::int32_t>::max()};
+    if (attention_mask) {
+      detail::require_shape(attention_mask, shape, "attention_mask");
+      for (const double value : to_values<double>(attention_mask)) {
+        detail::require(value == 0 || value == 1,
+                        "attention_mask must hold zeros and ones, but has ", value);
+      }
+    }
+    if (sequence_ids) checked_indices(sequence_ids, shape, int32, "sequence_ids");
+    if (position_ids) {
+      const bool shared = position_ids.shape() == shape.with(0, 1);
+      checked_indices(position_ids, shared ? shape.with(0, 1) : shape, int32, "position_ids");
+    }
+    return shape;
+  }
+};
+
+}  // namespace tpkit

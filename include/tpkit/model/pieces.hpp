@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "tpkit/partition/ranges.hpp"
+
+// A model as a line of pieces: its input layers, each block, and its output layers.
+
+namespace tpkit {
+
+/// What each piece costs, in any measure.
+inline std::vector<double> piece_costs(double input, Index blocks, double block, double output) {
+  std::vector<double> costs(detail::to_size(blocks + 2), block);
+  costs.front() = input;
+  costs.back() = output;
+  return costs;
+}
+
+namespace detail {
+
+/// The pieces of each of `count` stages.
+inline Ranges stages_of(const std::vector<double>& costs, Index count) {
+  require(count <= std::ssize(costs), "cannot cut a model into ", count,
+          " stages without an empty one: it has ", costs.size(),
+          " pieces, namely its input layers, ", costs.size() - 2, " blocks and its output layers");
+  return cost_balanced_ranges(costs, count);
+}
+
+}  // namespace detail
+}  // namespace tpkit

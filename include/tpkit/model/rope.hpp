@@ -1,0 +1,177 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <string>
+#include <vector>
+
+#include "tpkit/io/config.hpp"
+#include "tpkit/ops/rotary.hpp"
+
+namespace tpkit {
+
+/// What a scaled rope does besides changing its frequencies.
+struct RopeScaling {
+  float magnitude = 1;  ///< Multiplies the cosines and sines.
+  double growth = 0;    ///< Above zero, the waves slow down in a sequence that is longer than
+  Index length = 0;     ///< this, by transformers' "dynamic" rule.
+
+  friend bool operator==(const RopeScaling&, const RopeScaling&) = default;
+};
+
+/// The rotary position embedding of a sequence of words.
+struct Rope {
+  std::vector<float> frequencies{};  ///< One for each pair of channels. None: nothing turns.
+  RopeScaling scaling{};
+
+  /// From `settings`, the rope's own section of a `config` in transformers' format. `theta` serves
+  /// if the section has no rope_theta. Types and keys that tpkit does not follow are refused.
+  static Rope read(const Config& settings, const Config& config, Index head_dim, double theta);
+
+  /// For host `positions` [batch, tokens] of sequences whose positions all lie below `length`.
+  template <Device D>
+  Rotation rotation(const D& device, Tensor positions, Index length) const {
+    if (frequencies.empty()) return {};
+    detail::require_dims(positions, 2, "positions", "[batch, tokens]");
+    // Rows are mostly alike, and then one table serves them all.
+    const std::vector<float> all = to_values<float>(positions);
+    if (!all.empty() && std::equal(all.begin() + positions.size(1), all.end(), all.begin()))
+      positions = positions.select(0, 0);
+    const std::vector<float> waves = frequencies_for(length);
+    std::vector<float> angles;
+    for (const float position : to_values<float>(positions)) {
+      for (const float frequency : waves) angles.push_back(position * frequency);
+    }
+    Shape shape = positions.shape();
+    shape.push_back(std::ssize(waves));
+    return rotation_by(device, Tensor::borrow(angles.data(), shape), scaling.magnitude);
+  }
+
+  friend bool operator==(const Rope&, const Rope&) = default;
+
+ private:
+  std::vector<float> frequencies_for(Index length) const {
+    std::vector<float> waves = frequencies;
+    if (scaling.growth == 0 || length <= scaling.length) return waves;
+    const double excess = static_cast<double>(length) / static_cast<double>(scaling.length) - 1;
+    for (std::size_t j = 1; j < waves.size(); ++j) {
+      const double share = static_cast<double>(j) / static_cast<double>(waves.size() - 1);
+      waves[j] = static_cast<float>(waves[j] / std::pow(1 + scaling.growth * excess, share));
+    }
+    return waves;
+  }
+};
+
+namespace detail {
+
+/// Applies each type of scaling to an unscaled rope.
+struct RopeScaler {
+  double needed(const char* key) const {
+    const std::optional<double> value = settings.positive(key);
+    if (!value) settings.refuse(key, concat(type, " rope scaling needs it"));
+    return *value;
+  }
+
+  double longest() const { return config.positive("max_position_embeddings").value_or(2048); }
+
+  double original_length() const {
+    return config.positive(length_key).value_or(settings.positive(length_key).value_or(longest()));
+  }
+
+  /// Slows wave j by `factor`, but for the share `kept(j)` of it.
+  void slow_down(double factor, auto kept) {
+    for (std::size_t j = 0; j < rope.frequencies.size(); ++j) {
+      const double share = std::clamp<double>(kept(j), 0, 1);
+      rope.frequencies[j] =
+          static_cast<float>(rope.frequencies[j] * (share + (1 - share) / factor));
+    }
+  }
+
+  /// Blends by how often a wave turns within the original length.
+  void llama3() {
+    const double factor = needed("factor");
+    const double low = needed("low_freq_factor");
+    const double high = needed("high_freq_factor");
+    if (high <= low) settings.refuse("high_freq_factor", "it must be above low_freq_factor");
+    slow_down(factor, [&, length = original_length()](std::size_t j) {
+      return (length * rope.frequencies[j] / (2 * std::numbers::pi) - low) / (high - low);
+    });
+  }
+
+  /// Blends by the wave's number, between those that turn beta_fast and beta_slow times.
+  void yarn(double theta) {
+    const bool implied = !settings.has("factor") && settings.has(length_key);
+    const double factor = implied ? longest() / original_length() : needed("factor");
+    const auto pairs = static_cast<double>(rope.frequencies.size());
+    const auto wave_that_turns = [&](const char* key, double usual) {
+      const double turns = settings.positive(key).value_or(usual);
+      return pairs * std::log(original_length() / (turns * 2 * std::numbers::pi)) / std::log(theta);
+    };
+    const bool whole = settings.flag("truncate").value_or(true);
+    const double fast = wave_that_turns("beta_fast", 32);
+    const double slow = wave_that_turns("beta_slow", 1);
+    const double low = std::max(whole ? std::floor(fast) : fast, 0.0);
+    const double high = std::min(whole ? std::ceil(slow) : slow, 2 * pairs - 1);
+    slow_down(factor, [&](std::size_t j) {
+      return 1 - (static_cast<double>(j) - low) / (high == low ? 0.001 : high - low);
+    });
+
+    const auto gain = [&](double by) { return 1 + 0.1 * by * std::log(std::max(factor, 1.0)); };
+    const double above = settings.positive("mscale", true).value_or(0);
+    const double below = settings.positive("mscale_all_dim", true).value_or(0);
+    rope.scaling.magnitude =
+        static_cast<float>(settings.positive("attention_factor")
+                               .value_or(above * below > 0 ? gain(above) / gain(below) : gain(1)));
+  }
+
+  static constexpr const char* length_key = "original_max_position_embeddings";
+
+  const Config& settings;
+  const Config& config;
+  std::string type;
+  Rope rope;
+};
+
+}  // namespace detail
+
+inline Rope Rope::read(const Config& settings, const Config& config, Index head_dim, double theta) {
+  // The frequencies are computed before any weight is read.
+  constexpr Index most = 1 << 16;
+  if (head_dim == 0 || head_dim % 2 != 0)
+    config.refuse("head_dim",
+                  detail::concat("rotation needs an even size, but heads have ", head_dim));
+  if (head_dim > most)
+    config.refuse("head_dim",
+                  detail::concat("heads have ", head_dim, " features, and the limit is ", most));
+  for (const Config& place : {config, settings}) {
+    if (place.number("partial_rotary_factor").value_or(1) != 1)
+      place.refuse("partial_rotary_factor", "tpkit rotates whole heads");
+  }
+
+  theta = settings.positive("rope_theta").value_or(theta);
+  const char* type_key = settings.has("rope_type") ? "rope_type" : "type";
+  detail::RopeScaler scaler{settings, config, settings.text(type_key).value_or("default"),
+                            Rope{rotary_frequencies(head_dim / 2, theta)}};
+  if (scaler.type == "linear") {
+    scaler.slow_down(scaler.needed("factor"), [](std::size_t) { return 0; });
+  } else if (scaler.type == "dynamic") {
+    scaler.rope.scaling = {1, scaler.needed("factor"),
+                           config.size("max_position_embeddings").value_or(2048)};
+  } else if (scaler.type == "yarn") {
+    scaler.yarn(theta);
+  } else if (scaler.type == "llama3") {
+    scaler.llama3();
+  } else if (scaler.type != "default") {
+    settings.refuse(type_key, "tpkit implements default, linear, dynamic, yarn and llama3");
+  }
+  for (const std::string& key : settings.keys_besides(
+           {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings",
+            "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "truncate", "mscale",
+            "mscale_all_dim", "attention_factor", "partial_rotary_factor", "finetuned"})) {
+    settings.refuse(key, "tpkit does not know what that does to a rope");
+  }
+  return scaler.rope;
+}
+
+}  // namespace tpkit

@@ -1,0 +1,158 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "tpkit/comm/collectives.hpp"
+#include "tpkit/comm/mesh.hpp"
+#include "tpkit/core/progress.hpp"
+#include "tpkit/model/pieces.hpp"
+#include "tpkit/ops/loss.hpp"
+#include "tpkit/pipeline/run_schedule.hpp"
+#include "tpkit/pipeline/schedule.hpp"
+
+namespace tpkit {
+
+/// How a model is built.
+struct ModelOptions {
+  DType dtype = DType::f32;  ///< Of the activations.
+  Progress progress{};       ///< Counts the blocks loaded.
+  int stages_per_rank = 1;   ///< Along pp. More than one interleaves them.
+};
+
+/// How a model's `backward` works through a batch. Only `scale` changes the gradients.
+struct BackwardOptions {
+  Index microbatches = 1;  ///< Parts of a replica's rows. They may be uneven, or empty.
+  ScheduleKind schedule = ScheduleKind::one_f_one_b;
+  bool recompute = false;  ///< Keep only each block's input, and run the block again.
+  float scale = 1;         ///< Multiplies the gradients, as when several batches make one step.
+  Pass pass = Pass::last;
+};
+
+/// What a stage is to do now.
+struct StageWork {
+  bool input = false;   ///< Whether to run the input layers,
+  Range blocks{};       ///< then these blocks,
+  bool output = false;  ///< and then the output layers.
+  Range rows{};         ///< Of the batch, when a loss is computed.
+  Tape tape{};          ///< The input layers put their inputs on it.
+  bool recompute = false;
+  Progress progress{};
+};
+
+/// A layer that only the ranks of its stage have built. Throws on the others.
+template <class Layer>
+const Layer& held(const std::optional<Layer>& layer) {
+  if (!layer) throw InvalidArgument("this rank does not hold the stage that it was to run");
+  return *layer;
+}
+
+/// A model's pieces, cut into stages for the mesh's pp axis. With no such axis there is one stage.
+template <Communicator Comm>
+class Stages {
+ public:
+  /// From the tensors that the stage before returned, if there is one, to those for the next.
+  using Forward = std::function<Tensors(const StageWork& work, Tensors carried)>;
+
+  /// `costs` are those of `piece_costs`. Does not communicate.
+  Stages(const Mesh<Comm>& mesh, const std::vector<double>& costs, int stages_per_rank = 1)
+      : mesh_(mesh), blocks_(std::ssize(costs) - 2) {
+    detail::require(stages_per_rank >= 1, "a rank needs at least one stage, got ", stages_per_rank);
+    stages_ = detail::stages_of(costs, Index{stages_per_rank} * mesh.pp().size());
+  }
+
+  bool holds_input() const { return holds(0); }
+  bool holds_output() const { return holds(blocks_ + 1); }
+
+  /// Calls `build` with the number of each block that this rank holds.
+  void for_own_blocks(const Progress& progress, const std::function<void(Index)>& build) const {
+    for (Index index = 0; index < blocks_; ++index) {
+      if (!holds(index + 1)) continue;
+      build(index);
+      detail::report(progress, index + 1, blocks_);
+    }
+  }
+
+  /// Replaces `carried[0]` by `block(index, carried)` for each block of `work`. A backward may call
+  /// `block` again, so it must hold copies of what it needs, and tensors on a tape must be carried.
+  Tensors through_blocks(const StageWork& work, Tensors carried,
+                         const std::function<Tensor(Index, const Tensors&)>& block) const {
+    for (Index index = work.blocks.start; index < work.blocks.stop; ++index) {
+      const auto again = [block, index](const Tensors& inputs) { return block(index, inputs); };
+      carried[0] =
+          work.recompute ? recompute(mesh_.device(), carried, again) : block(index, carried);
+      detail::report(work.progress, index + 1, blocks_);
+    }
+    return carried;
+  }
+
+  /// One forward pass. Returns the last stage's tensors on its ranks, and none elsewhere. All ranks
+  /// must call it.
+  Tensors forward(const Forward& run, const Progress& progress = {}) const {
+    Tensors result;
+    step({.schedule = ScheduleKind::forward_only}, Ranges(1), progress, run,
+         [&](const Tensors& last) { result = last; });
+    return result;
+  }
+
+  /// `results[index]` of `forward`, which has that shape and type, on the ranks of every stage.
+  Tensor from_output(const Tensors& results, Index index, const Shape& shape, DType dtype) const {
+    const Comm& pp = mesh_.pp();
+    const Tensor x = holds_output() ? detail::checked_at(results, index, "result")
+                                    : mesh_.device().empty(shape, dtype);
+    return pp.size() == 1 ? x : broadcast(pp, x, pp.size() - 1);
+  }
+
+  /// A step over this replica's rows of the batch, whose last stage returns this rank's term of the
+  /// loss alone. Returns the sum of all ranks' terms, and unless the schedule is forward only, adds
+  /// that sum's gradient to the parameters. All ranks must call it.
+  float loss(Index batch, const BackwardOptions& options, const Forward& run) const {
+    const Range rows = mesh_.rows(batch);
+    detail::require(options.microbatches >= 1, "a step needs at least one microbatch, got ",
+                    options.microbatches);
+    Ranges microbatches = balanced_ranges(rows.size(), options.microbatches, EmptyShares::allow);
+    for (Range& part : microbatches) part = part.shifted(rows.start);
+    const auto& device = mesh_.device();
+    Transfer total{device.empty({}, DType::f32), {}};
+    step(options, microbatches, {}, run, [&](Tensors& last) {
+      total.from.push_back(detail::checked_at(last, 0, "loss").detached());
+      last[0] = sum(device, last[0], options.scale);
+    });
+    device.transfer({&total, 1}, Reduction::sum);
+    return to_values<float>(device.download(all_reduce(mesh_.world(), total.to)))[0];
+  }
+
+ private:
+  bool holds(Index piece) const {
+    const auto stage = std::ranges::upper_bound(stages_, piece, {}, &Range::stop) - stages_.begin();
+    return stage % mesh_.pp().size() == mesh_.pp().rank();
+  }
+
+  void step(const BackwardOptions& options, const Ranges& microbatches, const Progress& progress,
+            const Forward& run, const std::function<void(Tensors&)>& finish) const {
+    const auto forward = [&](int stage, Index microbatch, const Tensors& inputs, const Tape& tape) {
+      const Range pieces = detail::at(stages_, stage);
+      const StageWork work{pieces.contains(0),
+                           intersect(pieces.shifted(-1), {0, blocks_}),
+                           pieces.contains(blocks_ + 1),
+                           detail::at(microbatches, microbatch),
+                           tape,
+                           options.recompute,
+                           progress};
+      Tensors outputs = run(work, inputs);
+      if (work.output) finish(outputs);
+      return outputs;
+    };
+    run_schedule(mesh_.pp(),
+                 make_schedule(options.schedule, mesh_.pp().size(),
+                               static_cast<int>(stages_.size()), std::ssize(microbatches)),
+                 forward, options.pass);
+  }
+
+  Mesh<Comm> mesh_;
+  Index blocks_;
+  Ranges stages_;
+};
+
+}  // namespace tpkit

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tpkit/model/schema.hpp"
+#include "tpkit/quant/weight_role.hpp"
+
+namespace tpkit {
+
+/// What tp divides a weight by.
+enum class WeightCut : std::uint8_t { none, heads, kv_heads, features, words, modulations };
+
+/// One tensor that a model has asked for.
+struct StatedWeight {
+  /// In place of a piece: the ranks of every stage hold the weight.
+  static constexpr Index every_piece = -1;
+
+  std::string name;
+  Shape shape;
+  WeightRole role = WeightRole::sensitive;
+  Index piece = 0;  ///< 0 for the input layers, then each block, then the output layers.
+  WeightCut cut = WeightCut::none;
+  /// The type in the file, with u8 for NVFP4. Absent if the weight is always held in f32.
+  std::optional<DType> stored{};
+  bool in_f32 = false;  ///< Whether its inputs are f32, whatever the model's type.
+  Index alignment = 1;  ///< The cuts must fall on multiples of this.
+};
+
+/// All that a model asked of a `WeightSource`, in order. A tied weight is listed twice.
+struct Statement {
+  std::vector<StatedWeight> weights{};
+
+  Schema schema() const { return by_name(&StatedWeight::shape); }
+
+  /// For `ConvertOptions::roles`.
+  std::map<std::string, WeightRole, std::less<>> roles() const {
+    return by_name(&StatedWeight::role);
+  }
+
+  /// For `Fp8Options::layers`: whether the layer of that name is a block's own linear.
+  std::function<bool(std::string_view layer)> bulk_layers() const {
+    return [all = roles()](std::string_view layer) {
+      const auto found = all.find(std::string(layer) + ".weight");
+      return found != all.end() && found->second == WeightRole::bulk;
+    };
+  }
+
+ private:
+  template <class Value>
+  std::map<std::string, Value, std::less<>> by_name(Value StatedWeight::* member) const {
+    std::map<std::string, Value, std::less<>> all;
+    for (const StatedWeight& weight : weights) all[weight.name] = weight.*member;
+    return all;
+  }
+};
+
+}  // namespace tpkit

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <vector>
+
+#include "tpkit/models/gemma3.hpp"
+#include "tpkit/models/h3.hpp"
+#include "tpkit/models/llama.hpp"
+#include "tpkit/models/mistral.hpp"
+#include "tpkit/models/qwen.hpp"
+#include "tpkit/models/wan.hpp"
+
+namespace tpkit {
+
+/// The decoders that tpkit knows, for `read_decoder`.
+inline std::vector<DecoderFamily> decoder_families() {
+  const auto unlabelled_llama = [](const Checkpoint& checkpoint) {
+    return !checkpoint.config().has("model_type") && LlamaConfig::describes(checkpoint);
+  };
+  return {DecoderFamily{"llama", "Llama", llama_spec, unlabelled_llama},
+          DecoderFamily{"mistral", "Mistral", mistral_spec},
+          DecoderFamily{"qwen2", "Qwen2", qwen2_spec}, DecoderFamily{"qwen3", "Qwen3", qwen3_spec},
+          DecoderFamily{"gemma3_text", "Gemma 3", gemma3_spec}};
+}
+
+/// All the families that tpkit knows, for `read_model`.
+template <Communicator Comm>
+std::vector<Family<Comm>> families() {
+  std::vector<Family<Comm>> all;
+  for (const DecoderFamily& family : decoder_families()) all.push_back(family_of<Comm>(family));
+  all.push_back(h3_family<Comm>());
+  all.push_back(wan_family<Comm>());
+  return all;
+}
+
+}  // namespace tpkit

@@ -1,0 +1,295 @@
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tpkit/model/layer_specs.hpp"
+#include "tpkit/model/outline.hpp"
+#include "tpkit/model/pieces.hpp"
+#include "tpkit/models/h3/names.hpp"
+#include "tpkit/models/h3/weights.hpp"
+#include "tpkit/ops/rotary.hpp"
+
+namespace tpkit {
+
+/// MiniMax-H3's sizes and options. The defaults are the released 33B model's.
+struct H3Config {
+  Index hidden = 5376;
+  Index heads = 56;
+  Index head_dim = 128;
+  Index ffn = 14336;
+  Index layers = 50;
+  Index refiner_layers = 2;
+  Index video_width = 96;
+  Index audio_width = 32;
+  Index text_width = 5120;
+  Index time_frequencies = 256;
+  Index time_hidden = 5376;
+  Index time_width = 2688;
+  Index time_table_rows = 0;  ///< Above zero, a curve table stands in for the time embedder.
+  std::vector<float> rope_frequencies = rotary_frequencies(16, 10000);
+  float norm_epsilon = 1e-5F;
+  float qk_norm_epsilon = 1e-5F;
+  float final_norm_epsilon = 1e-5F;
+  H3Naming naming = H3Naming::diffusers;
+  std::string prefix{};  ///< Of every tensor, such as "model.diffusion_model.".
+
+  /// Whether the checkpoint's tensors are named like H3's.
+  static bool describes(const Checkpoint& checkpoint);
+
+  /// From config.json where that speaks, and otherwise from the tensors' shapes.
+  static H3Config read(const Checkpoint& checkpoint);
+
+  /// From config.json alone, in diffusers' naming.
+  static H3Config read(const Config& json);
+
+  /// The one statement of H3's weights. `order` is that of a fused qkv_proj.
+  detail::H3Weights weights(const WeightSource& source, QkvOrder order = QkvOrder::stacked) const;
+
+  Schema schema() const {
+    const WeightSource source = WeightSource::shapes();
+    weights(source);
+    return source.statement().schema();
+  }
+
+  ModelOutline sizes() const {
+    // Only the text, a small part of the tokens, goes through the refiner.
+    return {.hidden = hidden,
+            .heads = heads,
+            .kv_heads = heads,
+            .head_dim = head_dim,
+            .features = ffn,
+            .rotated_pairs = 3 * std::ssize(rope_frequencies),
+            .modulations = 18 * hidden,
+            .outputs = video_width,
+            .costs = piece_costs(0.1 * static_cast<double>(refiner_layers), layers, 1, 0)};
+  }
+};
+
+inline detail::H3Weights H3Config::weights(const WeightSource& source, QkvOrder order) const {
+  const detail::H3Names names(naming, prefix);
+  const AttentionSpec attention{.heads = heads,
+                                .kv_heads = heads,
+                                .head_dim = head_dim,
+                                .qkv = names.qkv,
+                                .out = names.attention_out,
+                                .head_norms = std::vector{names.q_norm, names.k_norm},
+                                .head_norm = NormSpec{.epsilon = qk_norm_epsilon},
+                                .order = order};
+  const MlpSpec mlp{.features = ffn,
+                    .gate = names.mlp_in,
+                    .up = names.mlp_in,
+                    .down = names.mlp_out,
+                    .gate_first = naming == H3Naming::original};
+  const NormSpec norm{.epsilon = norm_epsilon};
+  const NormSpec final_norm{.epsilon = final_norm_epsilon};
+  const auto block = [&](const WeightSource& from) {
+    return BlockWeights{norm.weights(from, "norm1", hidden), attention.weights(from, hidden),
+                        norm.weights(from, "norm2", hidden), mlp.weights(from, hidden)};
+  };
+  const LinearUse in_f32{.bias = true, .in_f32 = true};
+
+  detail::H3Weights all{source.linear(names.video_in, {hidden, video_width}, in_f32),
+                        source.linear(names.audio_in, {hidden, audio_width}, in_f32),
+                        source.linear(names.text_in, {hidden, text_width}, {.bias = true}),
+                        final_norm.weights(source, names.refiner_norm, hidden)};
+  for (Index index = 0; index < refiner_layers; ++index)
+    all.refiner.push_back(block(source.under(names.block(index, true))));
+  for (Index index = 0; index < layers; ++index) {
+    const WeightSource from = source.block(names.blocks, index);
+    all.blocks.push_back(block(from));
+    // Two fifths of the released model's weights, so they are cut like any others.
+    all.modulations.push_back(
+        from.linear("adaln_proj.linear", {18 * hidden, time_width},
+                    {.bias = true, .outputs = WeightCut::modulations, .in_f32 = true}));
+  }
+
+  const WeightSource everywhere = source.for_piece(StatedWeight::every_piece);
+  H3TimeWeights time;
+  if (time_table_rows > 0) {
+    time.table = everywhere.tensor(names.time_table, {time_table_rows, time_width}, WeightCut::none,
+                                   WeightRole::exact);
+  } else {
+    time.first = everywhere.linear(names.time_first, {time_hidden, time_frequencies}, in_f32);
+    time.second = everywhere.linear(names.time_second, {time_width, time_hidden}, in_f32);
+  }
+  const WeightSource last = source.for_piece(layers + 1);
+  all.final_layer = {time, final_norm.weights(last, names.final_norm, hidden),
+                     last.linear(names.final_modulation, {2 * hidden, time_width}, in_f32),
+                     last.linear(names.video_out, {video_width, hidden}, in_f32),
+                     last.linear(names.audio_out, {audio_width, hidden}, in_f32)};
+  return all;
+}
+
+/// MiniMax-H3 with activations of `dtype`. The checkpoint's headers give each weight's format;
+/// without one, all are bf16.
+inline ModelOutline outline_of(const H3Config& config, const Checkpoint* checkpoint, DType dtype,
+                               WeightDType weight_dtype) {
+  const WeightSource source =
+      checkpoint ? WeightSource::shapes(*checkpoint) : WeightSource::shapes();
+  config.weights(source);
+  return outline_of(config.sizes(), source.statement(), dtype, weight_dtype);
+}
+
+namespace detail {
+
+inline bool has_prefix(const Checkpoint& checkpoint, std::string_view prefix) {
+  const auto next = checkpoint.tensors().lower_bound(prefix);
+  return next != checkpoint.tensors().end() && next->first.starts_with(prefix);
+}
+
+/// What precedes the name of a tensor that both namings have.
+inline std::optional<std::string> h3_prefix(const Checkpoint& checkpoint) {
+  constexpr std::string_view known = "token_refiner.final_norm.weight";
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    if (name.ends_with(known)) return name.substr(0, name.size() - known.size());
+  }
+  return {};
+}
+
+/// A weight's shape without the zeros that pad NVFP4 to multiples of 16.
+inline Shape unpadded_shape(const Linear& linear) {
+  Shape shape = shape_of(linear.weight);
+  const auto* view = std::get_if<Nvfp4View>(&linear.weight);
+  if (view == nullptr || shape.count() == 0) return shape;
+  const Rows<const std::uint8_t> codes(view->codes);
+  const auto all_zero = [&](Range rows, Range columns) {
+    for (Index row = rows.start; row < rows.stop; ++row) {
+      for (Index column = columns.start; column < columns.stop; ++column) {
+        if ((nvfp4_code(codes[row], column, view->nibble_order) & 7) != 0) return false;
+      }
+    }
+    return true;
+  };
+  const Shape padded = shape;
+  while (shape[0] > padded[0] - 15 && shape[0] > 1 &&
+         all_zero({shape[0] - 1, shape[0]}, {0, shape[1]}))
+    --shape[0];
+  while (shape[1] > padded[1] - 15 && shape[1] > 1 &&
+         all_zero({0, shape[0]}, {shape[1] - 1, shape[1]}))
+    --shape[1];
+  return shape;
+}
+
+inline void read_h3_shapes(H3Config& config, const Checkpoint& checkpoint) {
+  const H3Names names(config.naming, config.prefix);
+  const auto length = [&](const std::string& name) { return checkpoint.tensor(name).count(); };
+  const auto linear = [&](const std::string& name) { return read_linear(checkpoint, name); };
+  const auto count_blocks = [&](bool refiner) {
+    Index count = 0;
+    while (has_prefix(checkpoint, names.block(count, refiner))) ++count;
+    return count;
+  };
+  const std::string first = names.block(0);
+  config.layers = count_blocks(false);
+  config.refiner_layers = count_blocks(true);
+  config.hidden = length(names.final_norm + ".weight");
+  config.head_dim = std::max<Index>(length(first + names.q_norm + ".weight"), 1);
+  // A dead neuron looks like padding, so every block has a say.
+  config.heads = config.ffn = 0;
+  for (const std::string& block : names.all_blocks(config.layers, config.refiner_layers)) {
+    const auto shape = [&](const std::string& name) {
+      return unpadded_shape(linear(block + name));
+    };
+    config.heads = std::max(
+        config.heads,
+        ceil_div(shape(names.qkv[0])[0], (names.qkv.size() == 1 ? 3 : 1) * config.head_dim));
+    config.ffn =
+        std::max({config.ffn, ceil_div(shape(names.mlp_in)[0], 2), shape(names.mlp_out)[1]});
+  }
+  config.video_width = length(names.video_out + ".bias");
+  config.audio_width = length(names.audio_out + ".bias");
+  config.text_width = unpadded_shape(linear(names.text_in))[1];
+  if (const Tensor table = checkpoint.find(names.time_table)) {
+    if (table.dims() != 2)
+      checkpoint.fail("tensor ", names.time_table, " has shape ", table.shape(),
+                      ", expected a matrix");
+    config.time_table_rows = table.size(0);
+    config.time_width = table.size(1);
+  } else {
+    config.time_frequencies = unpadded_shape(linear(names.time_first))[1];
+    config.time_hidden = length(names.time_first + ".bias");
+    config.time_width = length(names.time_second + ".bias");
+  }
+}
+
+inline void read_h3_settings(H3Config& config, const Config& json) {
+  const auto size = [&](Index& value, const char* key, Index least = 1) {
+    value = json.size(key, least).value_or(value);
+  };
+  size(config.hidden, "hidden_size");
+  size(config.heads, "num_attention_heads");
+  size(config.head_dim, "attention_head_dim");
+  size(config.ffn, "ffn_dim");
+  size(config.layers, "num_layers");
+  size(config.refiner_layers, "num_refiner_layers", 0);
+  size(config.audio_width, "audio_in_channels");
+  size(config.text_width, "text_dim");
+  const std::optional<Index> channels = json.size("in_channels");
+  const std::optional<Index> patch = json.product("patch_size");
+  if (channels && patch) config.video_width = *channels * *patch;
+  if (config.time_table_rows == 0) {  // A pruned file may lie beside the full model's config.
+    size(config.time_frequencies, "freq_dim");
+    size(config.time_hidden, "time_embed_hidden_dim");
+    size(config.time_width, "time_embed_dim");
+  }
+  const auto epsilon = [&](float& value, const char* key) {
+    value = static_cast<float>(json.positive(key, true).value_or(value));
+  };
+  epsilon(config.norm_epsilon, "norm_eps");
+  epsilon(config.qk_norm_epsilon, "qk_norm_eps");
+  epsilon(config.final_norm_epsilon, "final_norm_eps");
+}
+
+/// A single file often lies in a folder whose config.json is another model's.
+inline Config h3_settings(const Checkpoint& checkpoint) {
+  const Config& json = checkpoint.config();
+  const std::string kind =
+      json.text("_class_name").value_or(json.text("model_type").value_or("H3"));
+  return kind.find("H3") != std::string::npos || kind.find("h3") != std::string::npos ? json
+                                                                                      : Config{};
+}
+
+inline std::vector<float> h3_frequencies(const Checkpoint& checkpoint, const H3Config& config) {
+  const Config json = h3_settings(checkpoint);
+  const std::string name = H3Names(config.naming, config.prefix).frequencies;
+  const Tensor stored = checkpoint.find(name);
+  if (!stored && json.empty())
+    checkpoint.fail("the rotary frequencies need a config.json beside it, or the tensor ", name);
+  const Index count = json.size("rope_freq_dim").value_or(stored ? stored.count() : 16);
+  if (6 * count > config.head_dim) {
+    checkpoint.fail(count, " rotary frequencies (rope_freq_dim) turn ", 6 * count,
+                    " channels, but heads have ", config.head_dim);
+  }
+  if (stored && !json.has("rope_theta")) return to_values<float>(checkpoint.floats(name, {count}));
+  return rotary_frequencies(count, json.positive("rope_theta").value_or(10000));
+}
+
+}  // namespace detail
+
+inline bool H3Config::describes(const Checkpoint& checkpoint) {
+  return detail::h3_prefix(checkpoint) ||
+         checkpoint.config().text("_class_name") == "MiniMaxH3Transformer3DModel";
+}
+
+inline H3Config H3Config::read(const Config& json) {
+  H3Config config;
+  detail::read_h3_settings(config, json);
+  config.rope_frequencies = detail::h3_frequencies(Checkpoint(TensorMap{}, json), config);
+  return config;
+}
+
+inline H3Config H3Config::read(const Checkpoint& checkpoint) {
+  H3Config config;
+  config.prefix = detail::h3_prefix(checkpoint).value_or("");
+  if (detail::has_prefix(checkpoint, config.prefix + "blocks.")) config.naming = H3Naming::original;
+  detail::read_h3_shapes(config, checkpoint);
+  detail::read_h3_settings(config, detail::h3_settings(checkpoint));
+  require_blocks(checkpoint, std::max(config.layers, config.refiner_layers));
+  config.rope_frequencies = detail::h3_frequencies(checkpoint, config);
+  return config;
+}
+
+}  // namespace tpkit

@@ -1,0 +1,148 @@
+#pragma once
+
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "tpkit/layers/norm.hpp"
+#include "tpkit/models/h3/time_embedding.hpp"
+#include "tpkit/partition/segments.hpp"
+
+namespace tpkit {
+
+struct H3FinalWeights {
+  H3TimeWeights time{};
+  NormWeights norm{};
+  Linear modulation{};  ///< The shift, then the scale.
+  Linear video{};
+  Linear audio{};
+};
+
+/// The rows of the packed sequence that an output is read from, in order, each with the index of
+/// its timestep.
+struct H3Rows {
+  H3Rows(std::vector<Index> which, std::vector<Index> timestep_indices)
+      : rows(std::move(which)), times(std::move(timestep_indices)) {}
+
+  /// A segment whose tag is the timestep's index.
+  H3Rows(Segment segment)
+      : rows(indices_of(Ranges{{segment.start, segment.stop}})), times(rows.size(), segment.tag) {}
+
+  std::vector<Index> rows;
+  std::vector<Index> times;
+};
+
+struct H3Outputs {
+  Tensor video;  ///< f32 [..., video rows, video width]
+  Tensor audio;  ///< f32 [..., audio rows, audio width]
+};
+
+/// H3's last layer: a norm modulated by time, then a video and an audio head, all in f32.
+template <Communicator Comm>
+class H3FinalLayer {
+ public:
+  H3FinalLayer(const Mesh<Comm>& mesh, const H3FinalWeights& weights)
+      : H3FinalLayer(mesh, weights, H3TimeEmbedding(mesh, weights.time)) {}
+
+  /// With a time embedding that other layers use too, in place of `weights.time`.
+  H3FinalLayer(const Mesh<Comm>& mesh, const H3FinalWeights& weights, H3TimeEmbedding<Comm> time)
+      : mesh_(mesh),
+        time_(std::move(time)),
+        norm_(mesh, weights.norm),
+        modulation_(mesh, weights.modulation),
+        video_(mesh, weights.video),
+        audio_(mesh, weights.audio) {}
+
+  Parameters parameters() const { return parameters_of(time_, norm_, modulation_, video_, audio_); }
+
+  /// From all the rows, [..., tokens, hidden].
+  H3Outputs forward(const Tensor& x, std::span<const float> timesteps, const H3Rows& video,
+                    const H3Rows& audio) const {
+    const Tensor table = modulation_.forward(time_.forward(timesteps, Tape::of(x)));
+    require_within(video, x.size(-2), table.size(0));
+    require_within(audio, x.size(-2), table.size(0));
+    return {project(video_, x, table, video), project(audio_, x, table, audio)};
+  }
+
+  /// From each rank's own rows, [..., own tokens, hidden]. Every rank gets both outputs whole; only
+  /// they travel, being far narrower than the rows. All ranks must call it.
+  H3Outputs forward_sequence_parallel(const Tensor& x, const TokenShare& tokens,
+                                      std::span<const float> timesteps, const H3Rows& video,
+                                      const H3Rows& audio) const {
+    detail::require(x.dims() >= 2 && x.size(-2) == total_length(tokens.own),
+                    "the final layer was given shape ", x.shape(), " on a rank that owns ",
+                    total_length(tokens.own), " tokens");
+    std::vector<Place> places(detail::to_size(tokens.total));
+    int rank = 0;
+    for (const Ranges& share : detail::token_owners(mesh_, tokens)) {
+      Index row = 0;
+      for (const Index position : indices_of(share)) detail::at(places, position) = {rank, row++};
+      ++rank;
+    }
+    const Tensor table = modulation_.forward(time_.forward(timesteps, Tape::of(x)));
+    return {project_and_gather(video_, x, table, video, places),
+            project_and_gather(audio_, x, table, audio, places)};
+  }
+
+ private:
+  /// Who holds a token, and as which of its rows.
+  struct Place {
+    int rank;
+    Index row;
+  };
+
+  static void require_within(const H3Rows& wanted, Index tokens, Index timesteps) {
+    detail::require(wanted.rows.size() == wanted.times.size(), wanted.rows.size(),
+                    " output rows have ", wanted.times.size(), " timestep indices");
+    for (std::size_t i = 0; i < wanted.rows.size(); ++i) {
+      detail::require(Range{0, tokens}.contains(wanted.rows[i]), "there is no row ", wanted.rows[i],
+                      " among ", tokens);
+      detail::require(Range{0, timesteps}.contains(wanted.times[i]), "there is no timestep ",
+                      wanted.times[i], " among ", timesteps);
+    }
+  }
+
+  Tensor take(const Tensor& x, const std::vector<Index>& rows) const {
+    return take_rows(mesh_.device(), x, upload(mesh_.device(), from_values(rows)));
+  }
+
+  Tensor project(const ReplicatedLinear<Comm>& head, const Tensor& x, const Tensor& table,
+                 const H3Rows& wanted) const {
+    const Tensor times = upload(mesh_.device(), from_values(wanted.times));
+    const Tensor halves = table.unflatten(1, {2, x.size(-1)});
+    const Tensor rows = cast(mesh_.device(), take(x, wanted.rows), DType::f32);
+    return head.forward(norm_.forward(
+        rows, {TaggedRows{halves.select(1, 0), times}, TaggedRows{halves.select(1, 1), times}}));
+  }
+
+  Tensor project_and_gather(const ReplicatedLinear<Comm>& head, const Tensor& x,
+                            const Tensor& table, const H3Rows& wanted,
+                            const std::vector<Place>& places) const {
+    using detail::at;
+    require_within(wanted, std::ssize(places), table.size(0));
+    const Comm& comm = mesh_.replica();
+    H3Rows mine({}, {});
+    std::vector<Index> counts(detail::to_size(comm.size()));
+    std::vector<Index> order;  // Each output's row among its rank's, and then among all.
+    for (std::size_t i = 0; i < wanted.rows.size(); ++i) {
+      const Place place = at(places, wanted.rows[i]);
+      order.push_back(at(counts, place.rank)++);
+      if (place.rank != comm.rank()) continue;
+      mine.rows.push_back(place.row);
+      mine.times.push_back(wanted.times[i]);
+    }
+    const Ranges shares = detail::ranges_of_units(counts, 1, std::ssize(order));
+    for (std::size_t i = 0; i < order.size(); ++i)
+      order[i] += at(shares, at(places, wanted.rows[i]).rank).start;
+    return take(all_gather_along_dim(comm, project(head, x, table, mine), -2, shares), order);
+  }
+
+  Mesh<Comm> mesh_;
+  H3TimeEmbedding<Comm> time_;
+  Norm<Comm> norm_;
+  ReplicatedLinear<Comm> modulation_;
+  ReplicatedLinear<Comm> video_;
+  ReplicatedLinear<Comm> audio_;
+};
+
+}  // namespace tpkit

@@ -1,0 +1,133 @@
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "tpkit/model/decoder_spec.hpp"
+
+// What Llama's many relatives share: its names, and its config as transformers writes it.
+
+namespace tpkit {
+
+/// The activation that `config` names under `key`; `usual` if it names none.
+inline Activation read_activation(const Config& config, const char* key, const char* usual) {
+  const std::string name = config.text(key).value_or(usual);
+  if (name == "silu" || name == "swish") return Activation::silu;
+  if (name == "gelu") return Activation::gelu;
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::gelu_tanh;
+  if (name == "relu") return Activation::relu;
+  config.refuse(key, "tpkit implements silu, gelu, gelu_pytorch_tanh and relu");
+}
+
+/// The rope of a config in either spelling: rope_theta with rope_scaling, or rope_parameters.
+inline Rope read_rope(const Config& config, Index head_dim) {
+  const Config older = config.section("rope_scaling");
+  return Rope::read(older.empty() ? config.section("rope_parameters") : older, config, head_dim,
+                    config.positive("rope_theta").value_or(10000));
+}
+
+/// Gives a `window` to the blocks that the config's layer_types names or, if it has no such list,
+/// to those that `otherwise` chooses. They keep the rope of the other blocks.
+inline void use_windows(DecoderSpec& spec, const Config& config, std::optional<Index> window,
+                        const std::function<bool(Index)>& otherwise) {
+  spec.local_span = {window.value_or(0), spec.span.rope};
+  spec.is_local = otherwise;
+  if (!config.has("layer_types")) return;
+  const std::vector<std::string> types = config.texts("layer_types");
+  if (std::ssize(types) != spec.layers)
+    config.refuse("layer_types", detail::concat("the model has ", spec.layers, " blocks"));
+  for (const std::string& type : types) {
+    if (type != "full_attention" && type != "sliding_attention")
+      config.refuse("layer_types", "tpkit knows full_attention and sliding_attention, not " + type);
+    if (type == "sliding_attention" && !window)
+      config.refuse("layer_types", "sliding_attention needs a sliding_window that is in use");
+  }
+  spec.is_local = [types](Index block) { return detail::at(types, block) == "sliding_attention"; };
+}
+
+namespace detail {
+
+inline void refuse_other_decoders(const Config& config) {
+  if (!config.flag("is_causal").value_or(true))
+    config.refuse("is_causal", "tpkit's decoders are causal");
+  if (config.flag("use_bidirectional_attention").value_or(false))
+    config.refuse("use_bidirectional_attention", "tpkit's decoders are causal");
+  if (config.flag("rope_interleaved").value_or(false))
+    config.refuse("rope_interleaved", "tpkit's decoders rotate the two halves of a head");
+  for (const char* key : {"attn_logit_softcapping", "final_logit_softcapping"}) {
+    if (config.has(key)) config.refuse(key, "tpkit caps no logits");
+  }
+  for (const char* key : {"per_layer_config", "dual_chunk_attention_config"}) {
+    if (!config.section(key).empty()) config.refuse(key, "tpkit does not implement it");
+  }
+}
+
+/// transformers passes over keys that it does not know, and files are full of them. But code that
+/// comes with a model may use them, so the user is told.
+inline std::vector<std::string> warnings_of_unknown_keys(const Config& config) {
+  std::vector<std::string> keys = config.keys_besides(
+      {// Followed, by some family:
+       "model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
+       "num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act", "hidden_activation",
+       "rms_norm_eps", "attention_bias", "mlp_bias", "tie_word_embeddings", "rope_theta",
+       "rope_scaling", "rope_parameters", "rope_local_base_freq", "rope_interleaved",
+       "partial_rotary_factor", "max_position_embeddings", "original_max_position_embeddings",
+       "sliding_window", "use_sliding_window", "max_window_layers", "sliding_window_pattern",
+       "layer_types", "query_pre_attn_scalar", "is_causal", "use_bidirectional_attention",
+       "quantization_config", "pad_token_id", "eos_token_id",
+       // Without effect on a forward pass:
+       "architectures", "attention_dropout", "bos_token_id", "cache_implementation", "dtype",
+       "torch_dtype", "initializer_range", "is_llama_config", "pretraining_tp",
+       "transformers_version", "transformers.js_config", "use_cache", "unsloth_fixed",
+       "unsloth_version"});
+  std::erase_if(keys, [](const std::string& key) { return key.starts_with('_'); });
+  if (keys.empty()) return {};
+  return {"passing over the unknown config " + std::string(keys.size() == 1 ? "key " : "keys ") +
+          join(keys)};
+}
+
+}  // namespace detail
+
+/// A decoder with Llama's names and maths, and no biases or windows. A family sets its own defaults
+/// with `Config::with_defaults`, and then changes what differs. The rope is left to it too.
+inline DecoderSpec llama_like(const Config& config) {
+  detail::refuse_other_decoders(config);
+  DecoderSpec spec{.vocabulary = config.size("vocab_size").value_or(32000),
+                   .hidden = config.size("hidden_size").value_or(4096),
+                   .layers = config.size("num_hidden_layers").value_or(32)};
+  spec.names = {.prefix = "model.",
+                .embedding = "embed_tokens",
+                .blocks = "layers.",
+                .final_norm = "norm",
+                .head = "lm_head",
+                .before_attention = "input_layernorm",
+                .before_mlp = "post_attention_layernorm"};
+  spec.norm.epsilon = static_cast<float>(config.positive("rms_norm_eps", true).value_or(1e-6));
+
+  AttentionSpec& attention = spec.attention;
+  attention.heads = config.size("num_attention_heads").value_or(32);
+  attention.kv_heads = config.size("num_key_value_heads").value_or(attention.heads);
+  if (attention.heads % attention.kv_heads != 0) {
+    config.refuse("num_key_value_heads",
+                  detail::concat("it must divide the ", attention.heads, " attention heads"));
+  }
+  attention.head_dim = config.size("head_dim").value_or(spec.hidden / attention.heads);
+  attention.qkv = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"};
+  attention.out = "self_attn.o_proj";
+  attention.head_norm = spec.norm;
+
+  spec.mlp = {.features = config.size("intermediate_size").value_or(11008),
+              .gate = "mlp.gate_proj",
+              .up = "mlp.up_proj",
+              .down = "mlp.down_proj",
+              .activation = read_activation(config, "hidden_act", "silu")};
+  spec.tied = config.flag("tie_word_embeddings").value_or(false);
+  // As in PyTorch, a negative id counts from the end.
+  if (const std::optional<Index> id = config.size("pad_token_id", -Config::max_size))
+    spec.padding_id = *id < 0 ? *id + spec.vocabulary : *id;
+  spec.warnings = detail::warnings_of_unknown_keys(config);
+  return spec;
+}
+
+}  // namespace tpkit

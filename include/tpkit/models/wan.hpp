@@ -1,0 +1,180 @@
+#pragma once
+
+#include <cmath>
+#include <functional>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "tpkit/layers/cross_attention.hpp"
+#include "tpkit/model/family.hpp"
+#include "tpkit/model/patches.hpp"
+#include "tpkit/model/timesteps.hpp"
+#include "tpkit/models/wan_config.hpp"
+
+namespace tpkit {
+
+/// The loss of some `rows` of a batch, as one element, from the output for those rows.
+using WanLoss = std::function<Tensor(const Tensor& sample, Range rows)>;
+
+/// Wan, the video diffusion transformer, on any mesh. Patches, time and the final layer stay f32.
+template <Communicator Comm>
+class Wan {
+ public:
+  /// Copies this rank's part of the weights to its device. Does not communicate.
+  Wan(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const ModelOptions& options = {})
+      : mesh_(mesh),
+        config_(WanConfig::read(checkpoint)),
+        dtype_(options.dtype),
+        stages_(mesh, config_.sizes().costs, options.stages_per_rank) {
+    const WanWeights all = config_.weights(WeightSource(checkpoint));
+    if (stages_.holds_input()) {
+      patches_ = {mesh, all.patches, "patch_embedding.weight"};
+      patch_bias_ = {mesh, all.patch_bias, "patch_embedding.bias"};
+      for (const Linear& layer : {all.time_in, all.time_out, all.modulation})
+        time_.emplace_back(mesh, layer);
+      for (const Linear& layer : {all.text_in, all.text_out})
+        text_.emplace_back(mesh, layer, dtype_);
+    }
+    stages_.for_own_blocks(options.progress, [&](Index index) {
+      const WanWeights::Block& block = all.blocks[static_cast<std::size_t>(index)];
+      blocks_.try_emplace(index, mesh, block.plain, dtype_);
+      if (block.cross_norm) cross_norms_.try_emplace(index, mesh, *block.cross_norm);
+      cross_.try_emplace(index, mesh, block.cross, dtype_);
+      tables_.try_emplace(index, mesh, block.table,
+                          "blocks." + std::to_string(index) + ".scale_shift_table");
+    });
+    if (!stages_.holds_output()) return;
+    final_table_ = {mesh, all.final_table, "scale_shift_table"};
+    out_.emplace(mesh, all.out);
+  }
+
+  const WanConfig& config() const { return config_; }
+  /// This rank's, by their number in the model, without their cross-attention.
+  const std::map<Index, TransformerBlock<Comm>>& blocks() const { return blocks_; }
+  Parameters parameters() const {
+    return parameters_of(patches_, patch_bias_, time_, text_, tables_, blocks_, cross_norms_,
+                         cross_, final_table_, out_);
+  }
+
+  /// How this model divides `count` tokens.
+  TokenShare token_share(Index count) const { return mesh_.tokens(count); }
+
+  /// The velocity, f32 [batch, out_channels, frames, height, width], whole and on the device. All
+  /// ranks must call it.
+  Tensor forward(const WanInputs& inputs, const Progress& progress = {}) const {
+    inputs.checked_grid(config_);
+    const auto stage = [&](const StageWork& work, const Tensors& x) {
+      return run(work, x, inputs);
+    };
+    return stages_.from_output(stages_.forward(stage, progress), 0,
+                               inputs.hidden_states.shape().with(1, config_.out_channels),
+                               DType::f32);
+  }
+
+  /// Returns the sum of `loss` over the parts of the batch that replicas and microbatches take, and
+  /// adds its gradient to the `parameters`. All ranks must call it.
+  float backward(const WanInputs& inputs, const WanLoss& loss,
+                 const BackwardOptions& options = {}) const {
+    inputs.checked_grid(config_);
+    // Every rank of a replica has the whole output, and so the whole loss.
+    const float share = 1 / static_cast<float>(mesh_.replica().size());
+    return stages_.loss(
+        inputs.hidden_states.size(0), options, [&](const StageWork& work, Tensors x) {
+          x = run(work, x, inputs.slice(work.rows));
+          return work.output ? Tensors{sum(device(), loss(x[0], work.rows), share)} : x;
+        });
+  }
+
+ private:
+  /// What stages pass on: own tokens, the whole text, and a row of each table per distinct time.
+  enum Carried : std::uint8_t { rows, text, time, modulation };
+
+  const typename Comm::Device& device() const { return mesh_.device(); }
+
+  Tensors run(const StageWork& work, Tensors x, const WanInputs& inputs) const {
+    const Shape grid = inputs.checked_grid(config_);
+    const TokenShare tokens = token_share(grid.count());
+    const Timesteps times =
+        distinct_timesteps(inputs.timestep, inputs.hidden_states.size(0), tokens);
+    const Tensor tags = upload(device(), times.tags);
+    if (work.input) x = embed(inputs, times.values, tokens, work.tape);
+
+    // Frames, height and width share a head's pairs; frames take what is left over.
+    const Index pairs = config_.head_dim / 6;
+    const AttentionInputs shared{grid_rotation(device(), grid, tokens.gathered,
+                                               {config_.head_dim / 2 - 2 * pairs, pairs, pairs},
+                                               10000, Pairing::neighbours)};
+    x = stages_.through_blocks(work, x, [this, tokens, shared, tags](Index i, const Tensors& in) {
+      const auto by = BlockModulation::from_table(plus(in[modulation], tables_.at(i)), tags);
+      Tensor y = blocks_.at(i).mix(in[rows], tokens, shared, by);
+      const Tensor asking = config_.cross_norm ? cross_norms_.at(i).forward(y) : y;
+      y = add(device(), y, cross_.at(i).forward(asking, tokens, in[text]));
+      return blocks_.at(i).feed_forward(y, tokens, by);
+    });
+    if (!work.output) return x;
+
+    const Tensor table = plus(concatenate(device(), {x[time], x[time]}, 1), final_table_);
+    const Tensor normed =
+        normalize(device(), cast(device(), x[rows], DType::f32), config_.plain_norm(),
+                  {TaggedRows{table.select(1, 0), tags}, TaggedRows{table.select(1, 1), tags}});
+    return {from_patches(device(), all_tokens(mesh_, held(out_).forward(normed), tokens), grid,
+                         config_.patch)};
+  }
+
+  Tensors embed(const WanInputs& inputs, const std::vector<float>& times, const TokenShare& tokens,
+                const Tape& tape) const {
+    // A convolution whose stride is its size is a linear on each patch.
+    const Tensor own = tape.constant(
+        upload(device(), to_patches(inputs.hidden_states, config_.patch, tokens.own), DType::f32));
+    const Linear projection{patches_.value(own).flatten(1, -1), patch_bias_.value(own)};
+    const Tensor words = tape.constant(upload(device(), inputs.encoder_hidden_states, dtype_));
+    const Tensor waves =
+        tape.constant(upload(device(), sinusoids(times, config_.time_frequencies)));
+    const auto after = [&](Activation activation, const Tensor& x, const auto& layer) {
+      return layer.forward(activate(device(), x, activation));
+    };
+    const Tensor embedded = after(Activation::silu, time_[0].forward(waves), time_[1]);
+    return {cast(device(), linear(device(), own, projection), dtype_),
+            after(Activation::gelu_tanh, text_[0].forward(words), text_[1]), embedded,
+            after(Activation::silu, embedded, time_[2])};
+  }
+
+  /// [times, n * width] plus a `table` [1, n, width] -> [times, n, width]
+  Tensor plus(const Tensor& by_time, const Parameter& table) const {
+    const Tensor own = table.value(by_time);
+    const Tensor repeated =
+        take_rows(device(), own.flatten(1, 2), zeros(device(), {by_time.size(0)}, DType::i64));
+    return add(device(), by_time, repeated).unflatten(1, {own.size(1), own.size(2)});
+  }
+
+  Mesh<Comm> mesh_;
+  WanConfig config_;
+  DType dtype_;
+  Stages<Comm> stages_;
+  Parameter patches_, patch_bias_, final_table_;
+  std::vector<ReplicatedLinear<Comm>> time_, text_;
+  std::map<Index, TransformerBlock<Comm>> blocks_;
+  std::map<Index, Norm<Comm>> cross_norms_;
+  std::map<Index, CrossAttention<Comm>> cross_;
+  std::map<Index, Parameter> tables_;
+  std::optional<ReplicatedLinear<Comm>> out_;
+};
+
+/// Its output is "sample".
+template <Communicator Comm>
+Family<Comm> wan_family() {
+  const auto read = [](const WeightSource& source) {
+    Blueprint<Comm> model{describe<WanInputs>("Wan", WanConfig::read(source.checkpoint()), source)};
+    model.build = [source](const Mesh<Comm>& mesh, const ModelOptions& options) {
+      const auto forward = [](const Wan<Comm>& wan, const TensorMap& in, const Progress& progress) {
+        return TensorMap{{"sample", wan.forward(inputs_from<WanInputs>(in), progress)}};
+      };
+      return AnyModel<Comm>(Wan(mesh, source.checkpoint(), options), forward);
+    };
+    return model;
+  };
+  return {"WanTransformer3DModel", read};
+}
+
+}  // namespace tpkit

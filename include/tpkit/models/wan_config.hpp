@@ -1,0 +1,187 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tpkit/model/input_checks.hpp"
+#include "tpkit/model/layer_specs.hpp"
+#include "tpkit/model/named_inputs.hpp"
+#include "tpkit/model/outline.hpp"
+#include "tpkit/model/pieces.hpp"
+
+namespace tpkit {
+
+/// What a `Wan` is built from: whole weights on the host.
+struct WanWeights {
+  struct Block {
+    BlockWeights plain;
+    std::optional<NormWeights> cross_norm;
+    AttentionWeights cross;
+    Tensor table;  ///< What the block adds to the modulation.
+  };
+
+  Tensor patches, patch_bias;
+  Linear time_in, time_out, modulation, text_in, text_out;
+  std::vector<Block> blocks{};
+  Tensor final_table{};
+  Linear out{};
+};
+
+/// The sizes of diffusers' WanTransformer3DModel. The defaults are the 14B model's.
+struct WanConfig {
+  Shape patch{1, 2, 2};
+  Index heads = 40, head_dim = 128, ffn = 13824, layers = 40;
+  Index in_channels = 16, out_channels = 16, text_width = 4096, time_frequencies = 256;
+  bool cross_norm = true;
+  float epsilon = 1e-6F;
+
+  static WanConfig read(const Checkpoint& checkpoint) {
+    const Config json = checkpoint.config().with_defaults(R"({"out_channels": 16})");
+    for (const std::string& key : json.keys_besides(
+             {"patch_size", "num_attention_heads", "attention_head_dim", "ffn_dim", "num_layers",
+              "in_channels", "out_channels", "text_dim", "freq_dim", "cross_attn_norm", "eps",
+              "qk_norm", "rope_max_seq_len", "quantization_config"})) {
+      if (!key.starts_with('_'))
+        json.refuse(key, "tpkit's Wan is conditioned on text and time only");
+    }
+    if (json.text("qk_norm").value_or("rms_norm_across_heads") != "rms_norm_across_heads")
+      json.refuse("qk_norm", "tpkit's Wan implements rms_norm_across_heads");
+    WanConfig config;
+    if (json.product("patch_size")) {
+      const std::vector<Index> patch = json.sizes("patch_size");
+      if (patch.size() != 3) json.refuse("patch_size", "expected frames, height and width");
+      config.patch = {patch[0], patch[1], patch[2]};
+    }
+    const auto size = [&](Index& value, const char* key) {
+      value = json.size(key).value_or(value);
+    };
+    size(config.heads, "num_attention_heads");
+    size(config.head_dim, "attention_head_dim");
+    size(config.ffn, "ffn_dim");
+    size(config.layers, "num_layers");
+    size(config.in_channels, "in_channels");
+    size(config.text_width, "text_dim");
+    size(config.time_frequencies, "freq_dim");
+    config.out_channels = json.size("out_channels").value_or(config.in_channels);
+    config.cross_norm = json.flag("cross_attn_norm").value_or(true);
+    config.epsilon = static_cast<float>(json.positive("eps", true).value_or(1e-6));
+    if (config.head_dim % 2 != 0) json.refuse("attention_head_dim", "rotation needs an even size");
+    require_blocks(checkpoint, config.layers);
+    return config;
+  }
+
+  Index hidden() const { return heads * head_dim; }
+  NormWeights plain_norm() const { return {.epsilon = epsilon, .kind = NormKind::layer}; }
+
+  /// The one statement of Wan's weights.
+  WanWeights weights(const WeightSource& source) const {
+    const Index width = hidden();
+    const AttentionSpec attention{.heads = heads,
+                                  .kv_heads = heads,
+                                  .head_dim = head_dim,
+                                  .qkv = std::vector<std::string>{"to_q", "to_k", "to_v"},
+                                  .out = "to_out.0",
+                                  .qkv_bias = true,
+                                  .out_bias = true,
+                                  .head_norms = std::vector<std::string>{"norm_q", "norm_k"},
+                                  .head_norm = NormSpec{.epsilon = epsilon},
+                                  .norms_span_heads = true};
+    const MlpSpec mlp{.features = ffn,
+                      .up = "ffn.net.0.proj",
+                      .down = "ffn.net.2",
+                      .bias = true,
+                      .activation = Activation::gelu_tanh};
+    const NormSpec norm{NormKind::layer, epsilon, true};
+    const LinearUse in_f32{.bias = true, .in_f32 = true};
+    const WeightSource condition = source.under("condition_embedder.");
+    WanWeights all{
+        source.tensor("patch_embedding.weight", {width, in_channels, patch[0], patch[1], patch[2]}),
+        source.tensor("patch_embedding.bias", {width}),
+        condition.linear("time_embedder.linear_1", {width, time_frequencies}, in_f32),
+        condition.linear("time_embedder.linear_2", {width, width}, in_f32),
+        condition.linear("time_proj", {6 * width, width}, in_f32),
+        condition.linear("text_embedder.linear_1", {width, text_width}, {.bias = true}),
+        condition.linear("text_embedder.linear_2", {width, width}, {.bias = true})};
+    for (Index index = 0; index < layers; ++index) {
+      const WeightSource block = source.block("blocks.", index);
+      all.blocks.push_back(WanWeights::Block{
+          BlockWeights{plain_norm(), attention.weights(block.under("attn1."), width), plain_norm(),
+                       mlp.weights(block, width)},
+          cross_norm ? std::optional(norm.weights(block, "norm2", width)) : std::nullopt,
+          attention.weights(block.under("attn2."), width),
+          block.tensor("scale_shift_table", {1, 6, width})});
+    }
+    const WeightSource last = source.for_piece(layers + 1);
+    all.final_table = last.tensor("scale_shift_table", {1, 2, width});
+    all.out = last.linear("proj_out", {out_channels * patch.count(), width}, in_f32);
+    return all;
+  }
+
+  ModelOutline sizes() const {
+    return {.hidden = hidden(),
+            .heads = heads,
+            .kv_heads = heads,
+            .head_dim = head_dim,
+            .features = ffn,
+            .rotated_pairs = head_dim / 2,
+            .outputs = out_channels * patch.count(),
+            .costs = piece_costs(0.05, layers, 1, 0),
+            .gated = false,
+            .cross_attention = true,
+            .norms_span_heads = true};
+  }
+};
+
+/// Whole host tensors, the same on every rank, named as in diffusers.
+struct WanInputs {
+  Tensor hidden_states{};          ///< [batch, channels, frames, height, width]
+  Tensor timestep{};               ///< [batch] or [batch, tokens]. A batch of 1 serves all rows.
+  Tensor encoder_hidden_states{};  ///< [batch, text tokens, text_width]
+
+  static InputNames<WanInputs> names() {
+    return {{"hidden_states", &WanInputs::hidden_states},
+            {"timestep", &WanInputs::timestep},
+            {"encoder_hidden_states", &WanInputs::encoder_hidden_states}};
+  }
+
+  /// One row of patches, with 16 tokens of text.
+  static WanInputs random(const WanConfig& config, Index tokens, std::uint64_t seed) {
+    Random random(seed);
+    const Shape& patch = config.patch;
+    return {random.normal({1, config.in_channels, patch[0], patch[1], tokens * patch[2]}),
+            from_values(std::vector{500.F}), random.normal({1, 16, config.text_width})};
+  }
+
+  /// The patches along frames, height and width. Throws unless the inputs fit the model.
+  Shape checked_grid(const WanConfig& config) const {
+    const Shape video = checked_floats(hidden_states, {-1, config.in_channels, -1, -1, -1},
+                                       "hidden_states", "[batch, channels, frames, height, width]");
+    checked_floats(encoder_hidden_states, {video[0], -1, config.text_width},
+                   "encoder_hidden_states", "[batch, text tokens, width]");
+    const Shape& patch = config.patch;
+    const Shape grid{video[2] / patch[0], video[3] / patch[1], video[4] / patch[2]};
+    if (grid.count() == 0 || grid.count() * patch.count() != video[2] * video[3] * video[4])
+      refuse_input("hidden_states has shape ", video, ", which patches of ", patch, " do not tile");
+    const Shape times = timestep.dims() == 0 ? Shape{0} : timestep.shape();
+    if ((times[0] != video[0] && times[0] != 1) ||
+        (times.dims() > 1 && times != Shape{times[0], grid.count()})) {
+      refuse_input("timestep has shape ", timestep.shape(), ", expected ", Shape{video[0]}, " or ",
+                   Shape{video[0], grid.count()});
+    }
+    for (const float time : to_values<float>(timestep)) {
+      if (!std::isfinite(time)) refuse_input("a timestep is ", time);
+    }
+    return grid;
+  }
+  Index checked_tokens(const WanConfig& config) const { return checked_grid(config).count(); }
+
+  /// Views of some rows of the batch.
+  WanInputs slice(Range rows) const {
+    return {hidden_states.slice(0, rows),
+            timestep.size(0) == 1 ? timestep : timestep.slice(0, rows),
+            encoder_hidden_states.slice(0, rows)};
+  }
+};
+
+}  // namespace tpkit

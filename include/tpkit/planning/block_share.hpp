@@ -1,0 +1,88 @@
+#pragma once
+
+#include <algorithm>
+
+namespace tpkit::detail {
+
+/// One rank's part in a block, and what that costs it. It follows the layers step by step, and the
+/// tests hold it to them.
+struct BlockShare {
+  double tp, sp, ring;                  // The axes' sizes.
+  double total, ringed, gathered, own;  // Tokens: all, and after each axis has cut them.
+  double next_ringed;                   // Those of the next rank round the ring.
+  double projected_q, projected_kv;     // Features of q and of k, before sp cuts the heads,
+  double q, kv;                         // and after.
+  double group_kv;                      // The sum of `kv` over the sp group.
+  double pieces;                        // That its heads travel in.
+  double hidden, features, modulations;
+  double element;       // Bytes of an activation. Partial sums have 4.
+  double mlp_inputs;    // The linears that widen: 2 if the MLP is gated.
+  double context;       // The tokens that cross-attention reads, if there is any.
+  bool spanning_norms;  // Whether the norms of q and k sum over tp.
+
+  double rows() const { return own * hidden * element; }
+
+  /// `seen` is the share of the keys that a query attends to.
+  double arithmetic(double seen) const {
+    const double cross = context == 0 ? 0
+                                      : 4 * gathered * projected_q * (hidden + context) +
+                                            4 * context * hidden * projected_kv;
+    return 2 * gathered * hidden *
+               (2 * projected_q + 2 * projected_kv + (mlp_inputs + 1) * features) +
+           4 * seen * ringed * total * q + cross;
+  }
+
+  /// By an all-reduce over tp of one f32 for each of `count` tokens.
+  double sent_by_norm(double count) const {
+    const bool one_round = tp <= 2 || 4 * count <= 16384;
+    return spanning_norms ? (tp - 1) * 4 * count * (one_round ? 1 : 2 / tp) : 0;
+  }
+
+  double sent_to_heads() const {
+    return gathered * (projected_q - q + 2 * (group_kv - kv)) * element;
+  }
+
+  double sent() const {
+    const double gather = (tp - 1) * rows();
+    const double sum = (gathered - own) * hidden * 4;
+    const double back_to_tokens = (ringed - gathered) * q * element;
+    const double round_the_ring = (total - next_ringed) * 2 * kv * element;
+    const double cross =
+        context == 0 ? 0 : gather + sum + sent_by_norm(gathered) + sent_by_norm(context);
+    return 2 * (gather + sum + sent_by_norm(gathered)) + cross + (tp - 1) * modulations * 4 +
+           sent_to_heads() + back_to_tokens + round_the_ring;
+  }
+
+  /// Keys on their way round, and the f32 results that are being merged.
+  double held_by_ring() const {
+    const double inner_pieces = sp > 1 ? 1 : pieces;  // Under sp it gets one piece at a time.
+    const double keys = (ring > 2 || inner_pieces > 1 ? 2 : 1) * ringed * 2 * kv * element;
+    const double result = ringed * q * 4;
+    return std::max(keys + result * (1 + 2 / inner_pieces), 2 * result) * inner_pieces / pieces;
+  }
+
+  /// The most bytes that are alive at any step, the block's input included.
+  double peak() const {
+    const double sums = gathered * hidden * 4 + (tp > 1 ? tp * own * hidden * 4 : rows());
+    const double projected = gathered * (projected_q + 2 * projected_kv) * element;
+    const double rotated = gathered * (projected_q + projected_kv) * element;
+    const double attending = ringed * (q + 2 * kv) * element;
+    const double attended = ringed * q * element;
+    const double mixed = gathered * projected_q * element;
+    const double returning = attended + 2 * mixed - gathered * q * element;
+    const double in_ring = ring > 1 ? held_by_ring() : 0;
+    // Beside the piece that arrives are the one in use and the results of those before.
+    const double earlier = attending / pieces + in_ring + (attended + mixed) * (1 - 1 / pieces);
+    const double trading =
+        projected + (sent_to_heads() + attending) / pieces + (pieces > 1 ? earlier : 0);
+    const double mixing = sp > 1
+                              ? std::max(trading, attending / pieces + std::max(returning, in_ring))
+                              : attending + (ring > 1 ? in_ring : attended);
+    const double attention = std::max({projected + rotated, mixing, mixed + sums});
+    const double inner = gathered * features * element;
+    return 2 * rows() +
+           std::max(attention, rows() + std::max((mlp_inputs + 1) * inner, inner + sums));
+  }
+};
+
+}  // namespace tpkit::detail

@@ -1,0 +1,315 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <tuple>
+#include <vector>
+
+#include "tpkit/layers/overlap.hpp"
+#include "tpkit/model/outline.hpp"
+#include "tpkit/model/pieces.hpp"
+#include "tpkit/partition/plan.hpp"
+#include "tpkit/planning/block_share.hpp"
+
+// What one forward pass over one sequence costs each rank. Pure functions: no rank need be running.
+
+namespace tpkit {
+
+/// The work, and the ranks that do it.
+struct Workload {
+  Index tokens = 4096;
+  Index timesteps = 2;                                      ///< Distinct ones, for modulation.
+  double flops = 1e12;                                      ///< Of each rank, per second.
+  double link = 1e10;                                       ///< Bytes a rank sends per second.
+  double latency = 1e-5;                                    ///< Seconds for each exchange.
+  double memory = std::numeric_limits<double>::infinity();  ///< Bytes that each rank has.
+  Index context = 512;  ///< The tokens that cross-attention reads.
+};
+
+struct RankCost {
+  Index tokens = 0;   ///< Between layers.
+  HeadShare heads{};  ///< That it attends with.
+  Range features{};   ///< Of the MLP.
+  Range blocks{};
+  Index weight_bytes = 0;
+  Index activation_bytes = 0;  ///< At their peak, without the device's scratch.
+  Index sent_per_block = 0;  ///< Bytes of tensors, without the ranks' small messages of agreement.
+};
+
+struct MeshCost {
+  MeshShape mesh;
+  double seconds = 0;
+  double imbalance = 1;      ///< The busiest rank's arithmetic over the mean.
+  Index memory = 0;          ///< The most weights and activations on any rank.
+  Index sent_per_block = 0;  ///< The most by any rank.
+  bool fits = true;
+};
+
+namespace detail {
+
+inline Index whole_bytes(double bytes) {
+  require(bytes < 0x1p62, "a rank would handle ", bytes, " bytes, which overflows 64 bits");
+  return static_cast<Index>(std::ceil(bytes));
+}
+
+class Estimator {
+ public:
+  /// `stages` are the model's for the plan's pp.
+  Estimator(const ModelOutline& model, const Plan& plan, const Workload& work, const Ranges& stages)
+      : model_(model), work_(work), mesh_(plan.mesh()), stages_(stages) {
+    require(work.tokens >= 1 && work.timesteps >= 1, "cannot plan for ", work.tokens,
+            " tokens and ", work.timesteps, " timesteps");
+    require(work.flops > 0 && work.link > 0 && work.latency >= 0,
+            "the compute rate and the link speed must be positive and the latency not negative, ",
+            "got ", work.flops, ", ", work.link, " and ", work.latency);
+    for (const Axis& axis : mesh_.axes()) {
+      require(axis.name == "tp" || axis.name == "sp" || axis.name == "ring" || axis.name == "pp",
+              "the mesh has an axis ", printable(axis.name), "; the axes are tp, sp, ring and pp");
+    }
+    cut_over_tp(plan);
+    cut_tokens(plan);
+  }
+
+  /// Calls `visit` with each rank's cost, in order.
+  MeshCost run(const auto& visit) const {
+    MeshCost result{mesh_};
+    double busiest = 0;
+    double all = 0;
+    for (const Range stage : stages_) {
+      const Range blocks = intersect(stage, {1, model_.blocks() + 1}).shifted(-1);
+      const WeightBytes weights = weights_of(stage);
+      const double seen = share_of_keys_seen(blocks);
+      double slowest = 0;
+      double most_sent = 0;
+      for (const Member& member : members_) {
+        const BlockShare& share = member.share;
+        const Column& column = at(columns_, member.tp);
+        const RankCost cost{static_cast<Index>(share.own),
+                            blocks.empty() ? HeadShare{} : member.heads,
+                            blocks.empty() ? Range{} : column.features,
+                            blocks,
+                            whole_bytes(column.bytes_of(weights)),
+                            whole_bytes(activations(share, stage, !blocks.empty())),
+                            blocks.empty() ? 0 : whole_bytes(share.sent())};
+        visit(cost);
+        const double head = is_last(stage) ? 2 * share.gathered * share.hidden * column.words : 0;
+        const double arithmetic = real(blocks.size()) * share.arithmetic(seen) + head;
+        const double handed_on = is_last(stage) ? 0 : share.rows();
+        slowest = std::max(slowest, arithmetic);
+        all += arithmetic;
+        most_sent = std::max(most_sent, real(blocks.size()) * share.sent() + handed_on);
+        result.memory = std::max(result.memory, cost.weight_bytes + cost.activation_bytes);
+        result.sent_per_block = std::max(result.sent_per_block, cost.sent_per_block);
+      }
+      const Index exchanges = blocks.size() * exchanges_per_block() + (is_last(stage) ? 0 : 1);
+      result.seconds +=
+          slowest / work_.flops + most_sent / work_.link + real(exchanges) * work_.latency;
+      busiest = std::max(busiest, slowest);
+    }
+    result.imbalance = busiest * mesh_.ranks() / all;
+    result.fits = real(result.memory) <= work_.memory;
+    return result;
+  }
+
+ private:
+  /// What the ranks at one tp coordinate hold.
+  struct Column {
+    HeadShare heads;
+    std::vector<HeadShare> sp_heads;
+    Range features;
+    double words;
+    double modulations;
+    Index group_kv_heads = 0;
+
+    double bytes_of(const WeightBytes& bytes) const {
+      return bytes.whole + bytes.per_head * real(heads.query.size()) +
+             bytes.per_kv_head * real(heads.kv().size()) +
+             bytes.per_feature * real(features.size()) + bytes.per_word * words +
+             bytes.per_modulation * modulations;
+    }
+  };
+
+  /// A rank of any stage.
+  struct Member {
+    Index tp;
+    HeadShare heads;
+    BlockShare share;
+  };
+
+  void cut_over_tp(const Plan& plan) {
+    const std::vector<HeadShare> heads = plan.tp_heads(all_heads(model_.heads, model_.kv_heads),
+                                                       model_.head_dim, model_.head_alignment);
+    const Ranges features = plan.features(model_.features, model_.feature_alignment);
+    const Ranges words = weighted_ranges(model_.words, plan.weights("tp"));
+    const Ranges modulations = plan.features(model_.modulations);
+    for (std::size_t i = 0; i < heads.size(); ++i) {
+      Column column{heads[i], plan.sp_heads(heads[i]), features[i], real(words[i].size()),
+                    real(modulations[i].size())};
+      for (const HeadShare share : column.sp_heads) column.group_kv_heads += share.kv().size();
+      columns_.push_back(std::move(column));
+    }
+  }
+
+  /// The lengths of `Plan::tokens`, for all ranks at once.
+  void cut_tokens(const Plan& plan) {
+    const std::vector<double> tp = plan.weights("tp");
+    const std::vector<double> sp = plan.weights("sp");
+    const Ranges ring = weighted_ranges(work_.tokens, plan.weights("ring"));
+    const auto features = [&](Index heads) { return real(heads) * real(model_.head_dim); };
+    const bool overlaps =
+        work_.tokens / (mesh_.ranks() / mesh_.size("pp")) >= MeshOptions{}.overlap_rows;
+    const Index most_pieces = overlaps ? most_head_pieces : 1;
+    members_.reserve(tp.size() * sp.size() * ring.size());
+    for (std::size_t r = 0; r < ring.size(); ++r) {
+      const Ranges gathered = weighted_ranges(ring[r].size(), sp);
+      for (std::size_t s = 0; s < sp.size(); ++s) {
+        const Index turn = ring[r].size() - ring[r].size() / 2;  // Of a zigzag.
+        if (r + 1 < ring.size() && gathered[s].start < turn && turn < gathered[s].stop) {
+          tokens_in_two_runs_ += gathered[s].size();
+        }
+        const Ranges own = weighted_ranges(gathered[s].size(), tp);
+        for (Index t = 0; t < std::ssize(tp); ++t) {
+          const Column& column = at(columns_, t);
+          const HeadShare heads = column.sp_heads[s];
+          members_.push_back({t,
+                              heads,
+                              {.tp = real(std::ssize(tp)),
+                               .sp = real(std::ssize(sp)),
+                               .ring = real(std::ssize(ring)),
+                               .total = real(work_.tokens),
+                               .ringed = real(ring[r].size()),
+                               .gathered = real(gathered[s].size()),
+                               .own = real(at(own, t).size()),
+                               .next_ringed = real(ring[(r + 1) % ring.size()].size()),
+                               .projected_q = features(column.heads.query.size()),
+                               .projected_kv = features(column.heads.kv().size()),
+                               .q = features(heads.query.size()),
+                               .kv = features(heads.kv().size()),
+                               .group_kv = features(column.group_kv_heads),
+                               .pieces = real(std::clamp<Index>(heads.kv().size(), 1, most_pieces)),
+                               .hidden = real(model_.hidden),
+                               .features = real(column.features.size()),
+                               .modulations = real(work_.timesteps) * column.modulations,
+                               .element = real(size_of(model_.dtype)),
+                               .mlp_inputs = model_.gated ? 2.0 : 1.0,
+                               .context = model_.cross_attention ? real(work_.context) : 0,
+                               .spanning_norms = model_.norms_span_heads}});
+        }
+      }
+    }
+  }
+
+  /// Of all pairs of a query and a key, on average over `blocks`.
+  double share_of_keys_seen(Range blocks) const {
+    if (!model_.causal) return 1;
+    double hidden = 0;  // A window leaves out a smaller triangle.
+    for (Index block = blocks.start; block < std::min(blocks.stop, std::ssize(model_.windows));
+         ++block) {
+      if (const Index window = at(model_.windows, block); window > 0 && window < work_.tokens)
+        hidden += std::pow(1 - real(window) / real(work_.tokens), 2) / real(blocks.size());
+    }
+    return (1 - hidden) / 2;
+  }
+
+  bool is_last(Range stage) const { return stage.stop == std::ssize(model_.pieces); }
+
+  WeightBytes weights_of(Range stage) const {
+    WeightBytes bytes{.whole = model_.on_every_stage};
+    for (Index piece = stage.start; piece < stage.stop; ++piece) bytes += at(model_.pieces, piece);
+    if (model_.tied && stages_.size() == 1) bytes.per_word = model_.pieces[0].per_word;
+    return bytes;
+  }
+
+  Index exchanges_per_block() const {
+    const Index attentions = model_.cross_attention ? 2 : 1;
+    const Index over_tp =
+        2 + attentions * (model_.norms_span_heads ? 4 : 2) + (model_.modulations > 0 ? 1 : 0);
+    return (mesh_.size("tp") > 1 ? over_tp : 0) + (mesh_.size("sp") > 1 ? 2 : 0) +
+           mesh_.size("ring") - 1;
+  }
+
+  /// The peak is in a block, or at the end, when every rank gets the whole result.
+  double activations(const BlockShare& share, Range stage, bool has_blocks) const {
+    const double rows = share.rows();
+    const double tables = (2 * share.gathered * real(model_.rotated_pairs) +
+                           real(work_.timesteps) * real(model_.modulations)) *
+                          4;
+    // A stage keeps what it was handed until it is done.
+    const double blocks = has_blocks ? tables + share.peak() + (stage.start > 0 ? rows : 0) : 0;
+    const double result = share.total * real(model_.outputs) * 4;
+    double end = stages_.size() > 1 ? 2 * result : 0;
+    if (is_last(stage) && model_.words > 0) {
+      // Logits need a buffer on their way unless they are one run of whole rows.
+      const double buffered =
+          share.tp > 1 ? share.total : share.gathered + real(tokens_in_two_runs_);
+      end = std::max(end, rows + result + buffered * real(model_.words) * 4);
+    } else if (is_last(stage)) {
+      end = std::max(end, rows + 2 * std::max(result, share.own * share.hidden * 4));
+    }
+    return std::max(blocks, end);
+  }
+
+  const ModelOutline& model_;
+  Workload work_;
+  MeshShape mesh_;
+  const Ranges& stages_;
+  std::vector<Column> columns_;
+  std::vector<Member> members_;
+  Index tokens_in_two_runs_ = 0;
+};
+
+inline std::vector<int> divisors_of(int number) {
+  std::vector<int> divisors;
+  for (int divisor = 1; divisor <= number; ++divisor) {
+    if (number % divisor == 0) divisors.push_back(divisor);
+  }
+  return divisors;
+}
+
+}  // namespace detail
+
+struct PlanCost {
+  MeshCost total;
+  std::vector<RankCost> ranks{};
+};
+
+/// For a mesh of tp, sp, ring and pp. The stages take their turns, and each takes its most
+/// arithmetic on a rank / `flops` + its most bytes sent by a rank / `link` + exchanges * `latency`.
+/// That gives no credit for overlap, and counts every rank as equally fast.
+inline PlanCost estimate(const ModelOutline& model, const Plan& plan, const Workload& work = {}) {
+  const Ranges stages = detail::stages_of(model.costs, plan.mesh().size("pp"));
+  PlanCost cost;
+  cost.total = detail::Estimator(model, plan, work, stages).run([&](const RankCost& rank) {
+    cost.ranks.push_back(rank);
+  });
+  return cost;
+}
+
+/// Every mesh of `ranks` that can run the model: those that fit in memory, fastest first, and then
+/// the others, smallest first.
+inline std::vector<MeshCost> rank_meshes(const ModelOutline& model, int ranks,
+                                         const Workload& work = {}) {
+  detail::require(1 <= ranks && ranks <= MeshShape::max_ranks, "cannot make a mesh of ", ranks,
+                  " ranks");
+  std::vector<MeshCost> meshes;
+  for (const int pp : detail::divisors_of(ranks)) {
+    if (pp > model.blocks() + 2) break;
+    const Ranges stages = detail::stages_of(model.costs, pp);
+    for (const int ring : detail::divisors_of(ranks / pp)) {
+      for (const int sp : detail::divisors_of(ranks / pp / ring)) {
+        std::vector<Axis> axes{
+            {"tp", ranks / pp / ring / sp}, {"sp", sp}, {"ring", ring}, {"pp", pp}};
+        std::erase_if(axes, [](const Axis& axis) { return axis.size == 1; });
+        const Plan plan{MeshShape(axes)};
+        meshes.push_back(detail::Estimator(model, plan, work, stages).run([](const RankCost&) {}));
+      }
+    }
+  }
+  std::ranges::sort(meshes, {}, [](const MeshCost& cost) {
+    return std::tuple(cost.fits ? 0 : cost.memory, cost.seconds, cost.memory);
+  });
+  return meshes;
+}
+
+}  // namespace tpkit
