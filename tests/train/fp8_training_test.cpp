@@ -164,6 +164,20 @@ TEST_SUITE("ranks") {
     on_meshes({"dp=2,tp=1"}, [&](const Mesh<World>& mesh) { CHECK(!in_step(mesh, false)); });
   }
 
+  TEST_CASE("a ring rounds as one rank does, so FP8 has no difference to magnify") {
+    on_meshes({"ring=2"}, [](const Mesh<World>& mesh) {
+      const auto gradients = [](const Mesh<World>& on) {
+        LlamaRun run(on, fixture("llama_tied"), "training_", {.fp8 = Fp8Options{}},
+                     {.dtype = DType::bf16});
+        run.backward();
+        return run.trainer.gradients();
+      };
+      const Mesh alone(mesh.world().split(mesh.world().rank(), 0), MeshShape());
+      // Room for a sum that falls on the other side of an FP8 code on another processor.
+      check_named(mesh.world(), gradients(mesh), gradients(alone), "", {.of_largest = 5e-2});
+    });
+  }
+
   TEST_CASE("FP8 and bf16 train as f32 does, on pipelines too") {
     on_meshes({"pp=2,fsdp=2,tp=2", "dp=4"}, [](const Mesh<World>& mesh) {
       const Path folder = fixture("llama_tied");

@@ -242,8 +242,10 @@ PartialAttention ring_attention(const Comm& comm, const Tensor& q, const Tensor&
   const PartialAttention result = detail::attend_round(
       comm, {q.detached(), k.detached(), v.detached()}, own, keys, options, pieces);
   const auto backward = [=](const Tensors& d) {
+    // Rounded as `attention` rounds its output, so that a ring gives the gradients of one rank.
+    const PartialAttention rounded{cast(comm.device(), result.out, q.dtype()), result.log_sum_exp};
     return detail::ring_gradients(comm, {q, k, v},
-                                  detail::QueryGradients::of(comm.device(), result, d, q.dtype()),
+                                  detail::QueryGradients::of(comm.device(), rounded, d, q.dtype()),
                                   own, keys, options);
   };
   const Tensors both = record({result.out, result.log_sum_exp}, {q, k, v}, backward, IfUnused::run);
