@@ -74,6 +74,32 @@ void training(const World& world) {
   trainer.export_weights("run", weights);
 }
 
+void fine_tuning(const Mesh& mesh, const Llama& model, const tpkit::Checkpoint& weights,
+                 const tpkit::Path& input) {
+  const tpkit::Examples data = tpkit::Examples::from(tpkit::read_safetensors(input).tensors);
+  tpkit::Trainer trainer(
+      mesh, model.parameters(), weights,
+      {.adamw = {.learning_rate = 1e-4},
+       .rates = {.warmup = 20, .decay = tpkit::RateDecay::cosine, .total_steps = 500},
+       .decay_vectors = false,
+       .frozen = tpkit::names_matching({"*.embed_tokens.*"})});
+  tpkit::DataPosition start;
+  if (std::filesystem::exists("run/snapshot.safetensors")) {
+    const tpkit::Snapshot snapshot("run");
+    trainer.resume(snapshot);
+    start = snapshot.header().position.value_or(start);
+  }
+
+  tpkit::RowOrder order(data.rows(), /*shuffle=*/1, start);
+  while (trainer.steps() < 500) {
+    const tpkit::Examples batch = data.select(order.next(8));
+    model.backward({batch.input_ids, batch.attention_mask, batch.position_ids, batch.sequence_ids},
+                   batch.labels);
+    trainer.step();
+    if (trainer.steps() % 100 == 0) trainer.save("run", {}, order.position());
+  }
+}
+
 void taped(const Mesh& mesh, const tpkit::Mlp<World>& mlp, const tpkit::TokenShare& tokens,
            const tpkit::Tensor& x, const tpkit::Tensor& target) {
   const tpkit::Tape tape(mesh.device());
