@@ -107,6 +107,13 @@ void taped(const Mesh& mesh, const tpkit::Mlp<World>& mlp, const tpkit::TokenSha
   tape.backward(squared_error(mesh.device(), y, target));
 }
 
+void cached(const Mesh& mesh, const tpkit::Attention<World>& layer, const tpkit::Tensor& x,
+            const tpkit::TokenShare& tokens, const tpkit::AttentionInputs& inputs) {
+  tpkit::KvCache cache(/*rewind=*/4);
+  layer.forward(own_tokens(mesh, x, tokens), tokens, inputs, &cache);
+  cache.truncate(cache.length() - 1);  // On all ranks alike.
+}
+
 tpkit::Tensor own_operation(const tpkit::cpu::Device& device, const tpkit::Tensor& x) {
   const tpkit::Tensor doubled = add(device, x.detached(), x.detached());
   return record(doubled, {x}, [device](const tpkit::Tensor& gradient) {

@@ -19,6 +19,7 @@
 #include "checks/transfer.cuh"
 
 #ifndef __CUDACC__
+#include "checks/attention_layers.cuh"
 #include "checks/simulated_device.cuh"
 #include "checks/simulated_ranks.cuh"
 #endif
