@@ -47,15 +47,16 @@ void check_training(const Mesh<World>& mesh, const Path& folder, const BackwardO
   Trainer trainer(mesh, model.parameters(), checkpoint);
   const TensorMap batch = tensors(folder, "case");
   const TensorMap want = tensors(folder, "expected");
+  const Tensor& wanted_losses = want.at(want.contains("losses") ? "losses" : "adamw_losses");
   std::vector<float> losses;
-  while (std::ssize(losses) < want.at("adamw_losses").size(0)) {
+  while (std::ssize(losses) < wanted_losses.size(0)) {
     losses.push_back(
         model.backward(inputs_from<DecoderInputs>(batch), batch.at("labels"), options));
     if (losses.size() == 1 && want.contains("grad.model.norm.weight"))
       check_named(mesh.world(), trainer.gradients(), want, "grad.");
     trainer.step();
   }
-  CHECK(compare(from_values(losses), want.at("adamw_losses"), tolerance));
+  CHECK(compare(from_values(losses), wanted_losses, tolerance));
 }
 
 void on_training_meshes(

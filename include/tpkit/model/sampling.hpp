@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "tpkit/comm/collectives.hpp"
+#include "tpkit/ops/math.hpp"
 #include "tpkit/ops/top_k.hpp"
 
 // Choosing the next word from logits that may be cut over ranks. Each word's scaled logit gets

@@ -105,13 +105,14 @@ class Wan {
     const AttentionInputs shared{grid_rotation(device(), grid, tokens.gathered,
                                                {config_.head_dim / 2 - 2 * pairs, pairs, pairs},
                                                10000, Pairing::neighbours)};
-    x = stages_.through_blocks(work, x, [this, tokens, shared, tags](Index i, const Tensors& in) {
+    const auto block = [this, tokens, shared, tags](Index i, const Tensors& in) {
       const auto by = BlockModulation::from_table(plus(in[modulation], tables_.at(i)), tags);
       Tensor y = blocks_.at(i).mix(in[rows], tokens, shared, by);
-      const Tensor asking = config_.cross_norm ? cross_norms_.at(i).forward(y) : y;
-      y = add(device(), y, cross_.at(i).forward(asking, tokens, in[text]));
+      const auto asking = [&] { return config_.cross_norm ? cross_norms_.at(i).forward(y) : y; };
+      y = add(device(), y, cross_.at(i).forward(asking(), tokens, in[text]));
       return blocks_.at(i).feed_forward(y, tokens, by);
-    });
+    };
+    x = stages_.through_blocks(work, std::move(x), block);
     if (!work.output) return x;
 
     const Tensor table = plus(concatenate(device(), {x[time], x[time]}, 1), final_table_);
