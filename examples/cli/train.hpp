@@ -88,18 +88,28 @@ class Training {
         batch.labels, {settings.microbatches_on(mesh_.pp().size()), schedule, settings.recompute});
   }
 
+  [[noreturn]] static void diverged(const std::string& sign) {
+    throw tpkit::NotFiniteError(sign + ", so nothing more is saved; try a lower --lr, or --clip");
+  }
+
+  tpkit::StepResult update() {
+    try {
+      return trainer_.step();
+    } catch (const tpkit::NotFiniteError& error) {
+      diverged(error.what());
+    }
+  }
+
   void step() {
     const Stopwatch watch;
     const tpkit::Examples batch = train_.input.examples.select(order_.next(train_.batch));
     const float loss = losses_.emplace_back(pass(batch, train_.settings.schedule.kind));
-    if (!std::isfinite(loss)) {
-      throw tpkit::NotFiniteError(text("the loss before step ", trainer_.steps() + 1, " is ", loss,
-                                       ", so nothing more is saved; try a lower --lr, or --clip"));
-    }
+    if (!std::isfinite(loss))
+      diverged(text("the loss before step ", trainer_.steps() + 1, " is ", loss));
     if (losses_.size() == 1 && !job_.options.output.empty()) {
       for (const auto& [name, gradient] : trainer_.gradients()) outputs_["grad." + name] = gradient;
     }
-    const tpkit::StepResult result = trainer_.step();
+    const tpkit::StepResult result = update();
     tpkit::LogEntry entry{trainer_.steps(), loss, result.learning_rate, result.gradient_norm,
                           static_cast<double>(batch.input_ids.count()) / watch.seconds()};
     // After a signal there may be time only to save.

@@ -282,7 +282,7 @@ class FineTuneTest(ProgramTest):
         for command in ("run", "train", "convert", "plan"):
             flags = re.findall(r"^  (--[\w-]+) \S", self.succeeds(command, "--help").stdout, re.M)
             self.assertGreater(len(flags), 3)
-            for flag in set(flags) - {"--recompute"}:
+            for flag in set(flags) - {"--recompute", "--no-logits", "--stop"}:
                 self.fails(f"{flag} needs a value", command, flag, "--check", cwd=self.folder)
         self.fails("--output= has no value", "run", "--output=", "--check", cwd=self.folder)
 

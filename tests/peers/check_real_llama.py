@@ -42,7 +42,7 @@ def main():
         inputs, output = Path(scratch, "in.safetensors"), Path(scratch, "out.safetensors")
         save_file({"input_ids": ids}, inputs)
         for ranks, mesh in LAUNCHES:
-            command = ["mpirun", "-n", ranks] if ranks > 1 else []
+            command = ["mpirun", "--oversubscribe", "-n", ranks] if ranks > 1 else []
             command += [TPKIT, "run", folder, "--mesh", mesh, "--generate", MOST, "--stop"]
             command += ["--input", inputs, "--output", output]
             subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)

@@ -28,7 +28,8 @@ struct DecoderInputs {
 
   /// One row of seeded words. Here and below, `model` is a spec or a config with a `vocabulary`.
   static DecoderInputs random(const auto& model, Index tokens, std::uint64_t seed) {
-    return {Random(seed).integers({1, tokens}, {0, model.vocabulary})};
+    const Index vocabulary = model.vocabulary;
+    return {Random(seed).integers({1, tokens}, {0, vocabulary})};
   }
 
   /// [batch, tokens]. Throws unless the inputs fit each other and the model.
