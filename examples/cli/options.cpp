@@ -123,8 +123,10 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
       run, "--activations", options.reading.activations,
       {{"as-stored", ActivationPrecision::as_stored},
        {"full", ActivationPrecision::full},
-       {"quantized", ActivationPrecision::quantized}},
-      "Whether quantised layers also quantise their input; by default as the checkpoint says");
+       {"quantized", ActivationPrecision::quantized},
+       {"int8", ActivationPrecision::int8}},
+      "Whether quantised layers also quantise their input; by default as the checkpoint says. "
+      "int8 is the fastest for NVFP4 on a CPU");
   return &run;
 }
 

@@ -14,6 +14,8 @@ std::vector<cpu::Device> every_product_kernel() {
     }
     devices.emplace_back(cpu::Options{1, isa, cpu::Products::automatic});
     devices.emplace_back(cpu::Options{3, isa, cpu::Products::built_in});
+    devices.emplace_back(cpu::Options{
+        .threads = 2, .isa = isa, .products = cpu::Products::built_in, .dot_instructions = false});
     const cpu::LibraryProduct found = cpu::Options{}.library;
     devices.emplace_back(
         cpu::Options{2, isa, cpu::Products::library, found ? found : cpu::eigen_product<>});
@@ -69,6 +71,20 @@ std::pair<Matrix, Tensor> random_matrix(Random& random, Index rows, Index column
           values};
 }
 
+/// What `round_to_int8` should give, in float64.
+Tensor in_8_bits(const Tensor& x) {
+  const std::vector<float> values = to_values<float>(x);
+  return tabulate(x.shape(), [&](Index i) {
+    const Index column = i % x.size(1);
+    const Index first = i - column % 16;
+    float largest = 0;
+    for (Index j = first; j < std::min(first + 16, i - column + x.size(1)); ++j)
+      largest = std::max(largest, std::abs(detail::at(values, j)));
+    const float scale = largest / 127;  // In f32, so that ties fall the same way.
+    return scale == 0 ? 0 : std::nearbyint(detail::at(values, i) / scale) * double{scale};
+  });
+}
+
 }  // namespace
 
 TEST_SUITE("product") {
@@ -83,6 +99,10 @@ TEST_SUITE("product") {
                                                {33, 500, 90},
                                                {530, 29, 800},
                                                {256, 257, 258},
+                                               {2, 9, 3100},
+                                               {8, 70, 960},
+                                               {16, 5, 1601},
+                                               {23, 19, 6200},
                                                {0, 5, 5},
                                                {9, 0, 5},
                                                {9, 5, 0}}) {
@@ -102,6 +122,139 @@ TEST_SUITE("product") {
           device.matmul(narrow, x, weight, bias);
           CHECK(same_bytes(narrow, host_clone(out, DType::bf16)));
         }
+      }
+    }
+  }
+
+  TEST_CASE("inputs in 8 bits times NVFP4 give what float64 does") {
+    const std::vector<cpu::Device> devices = every_product_kernel();
+    Random random(2);
+    for (const auto& [rows, outputs, depth] : {std::array<Index, 3>{1, 1, 1},
+                                               {1, 131, 500},
+                                               {3, 37, 16},
+                                               {8, 300, 960},
+                                               {16, 9, 256},
+                                               {17, 50, 385},
+                                               {2, 7, 5300},
+                                               {21, 270, 2600},
+                                               {530, 29, 130},
+                                               {0, 5, 5},
+                                               {9, 0, 5},
+                                               {19, 5, 0}}) {
+      for (const int format : {4, 5}) {
+        const auto [weight, weight_values] = random_matrix(random, outputs, depth, format);
+        const Tensor x = random_matrix(random, rows, depth, format - 4).second;
+        if (rows > 1) host_copy(x.slice(0, {1, 2}), filled({1, depth}, 0));
+        const Tensor bias = format == 4 ? random.normal({outputs}) : Tensor{};
+        const Tensor want = float64::linear(in_8_bits(x), weight_values, bias);
+        for (const cpu::Device& device : devices) {
+          INFO(rows, " x ", outputs, " x ", depth, ", format ", format, ", ", device.options().isa);
+          const Tensor out = filled({rows, outputs + 1}, NAN).slice(1, {0, outputs});
+          device.matmul_int8(out, x, std::get<Nvfp4View>(weight), bias);
+          CHECK(compare(out, want, {.of_largest = 2e-6}));
+        }
+        const Tensor rounded = round_to_int8(devices[0], host_clone(x, DType::f32));
+        CHECK(compare(rounded, in_8_bits(x), {.of_largest = 2e-7}));
+      }
+    }
+  }
+
+  TEST_CASE("with inputs in 8 bits, every scale is read and a NaN reaches the result") {
+    const Tensor scales = host_clone(tabulate({128, 1}, [](Index i) { return i; }), DType::u8);
+    const Nvfp4View weight{filled({128, 8}, 0x22, DType::u8), scales.reinterpret(DType::e4m3),
+                           GlobalScale::of(1), 16};
+    const Tensor x = filled({2, 16}, 1);
+    x.data<float>()[20] = NAN;
+    for (const cpu::Device& device : every_product_kernel()) {
+      const Tensor out = device.empty({2, 128});
+      device.matmul_int8(out, x, weight);
+      CHECK(compare(
+          out.select(0, 0).slice(0, {0, 127}),
+          tabulate({127}, [](Index i) { return 16 * float64::decode(static_cast<int>(i), 4, 3); }),
+          {.relative = 1e-6}));
+      CHECK(std::isnan(out.data<float>()[127]));
+      CHECK(std::isnan(out.data<float>()[128 + 60]));
+    }
+  }
+
+  TEST_CASE("a sum has the same bits whatever the tokens, outputs and threads beside it") {
+    Random random(3);
+    for (const cpu::Device& device : every_product_kernel()) {
+      if (device.options().products != cpu::Products::built_in) continue;
+      cpu::Options alone = device.options();
+      alone.threads = 1;
+      for (const Index depth : {77, 960, 3333}) {
+        for (int format = 0; format < 8; ++format) {
+          const bool int8 = format == 7;
+          const Matrix weight = random_matrix(random, 53, depth, int8 ? 4 : format).first;
+          const Tensor x =
+              host_clone(random.normal({41, depth}), format == 1 ? DType::bf16 : DType::f32);
+          const auto multiply = [&](const cpu::Device& on, Range tokens, Range outputs) {
+            const Tensor out = on.empty({tokens.size(), outputs.size()});
+            const Matrix part = detail::select_rows(weight, Ranges{outputs});
+            int8 ? on.matmul_int8(out, x.slice(0, tokens), std::get<Nvfp4View>(part))
+                 : on.matmul(out, x.slice(0, tokens), part);
+            return out;
+          };
+          const Tensor whole = multiply(device, {0, 41}, {0, 53});
+          for (const Range tokens : {Range{40, 41}, {3, 5}, {7, 14}, {20, 36}, {1, 19}}) {
+            INFO(tokens, " of depth ", depth, ", format ", format, ", ", alone.isa);
+            CHECK(same_bytes(multiply(cpu::Device(alone), tokens, {5, 50}),
+                             host_clone(whole.slice(0, tokens).slice(1, {5, 50}), DType::f32)));
+          }
+        }
+      }
+    }
+  }
+
+  TEST_CASE("several weights of one input give what each gives alone") {
+    Random random(4);
+    for (const cpu::Device& device : every_product_kernel()) {
+      for (const Index rows : {1, 40}) {
+        for (const auto& [formats, int8] : {std::pair{std::array{4, 4, 4, 4}, true},
+                                            {{4, 5, 4, 5}, true},
+                                            {{5, 5, 5, 5}, false},
+                                            {{0, 1, 3, 4}, false}}) {
+          const Tensor x = random.normal({rows, 300});
+          std::vector<WeightedOutput> outputs;
+          std::vector<Tensor> wanted;
+          for (const Index width : {131, 0, 7, 290}) {
+            const auto [weight, values] =
+                random_matrix(random, width, 300, formats[outputs.size()]);
+            outputs.push_back({filled({rows, width}, NAN), weight, random.normal({width})});
+            wanted.push_back(float64::linear(int8 ? in_8_bits(x) : x, values, outputs.back().bias));
+          }
+          device.matmul_each(x, outputs, int8);
+          for (std::size_t i = 0; i < outputs.size(); ++i)
+            CHECK(compare(outputs[i].out, wanted[i], {.of_largest = 2e-6}));
+        }
+      }
+    }
+  }
+
+  TEST_CASE("a product over no inputs is its bias, in every type") {
+    for (const cpu::Device& device : every_product_kernel()) {
+      for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+        for (const Index rows : {1, 600}) {
+          const Tensor out = filled({rows, 5}, NAN);
+          device.matmul(out, host_tensor({rows, 0}, dtype), host_tensor({5, 0}, dtype),
+                        filled({5}, 3));
+          CHECK(same_bytes(out, filled({rows, 5}, 3)));
+        }
+      }
+    }
+  }
+
+  TEST_CASE("bf16 times bf16 gives what float64 does") {
+    Random random(5);
+    for (const auto& [rows, outputs, depth] :
+         {std::array<Index, 3>{1, 9, 1}, {7, 50, 333}, {45, 70, 96}, {19, 33, 4231}}) {
+      const Tensor x = host_clone(random.normal({rows, depth}), DType::bf16);
+      const Tensor weight = host_clone(random.normal({outputs, depth}), DType::bf16);
+      for (const cpu::Device& device : every_product_kernel()) {
+        const Tensor out = device.empty({rows, outputs});
+        device.matmul(out, x, weight);
+        CHECK(compare(out, float64::linear(x, weight, {}), {.of_largest = 2e-6}));
       }
     }
   }

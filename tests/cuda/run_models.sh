@@ -75,6 +75,9 @@ case $2 in
         TPKIT_SIMULATED_SM=$capability matches "$work/$format" 1e-4 --dtype f32 --mesh tp=2 --activations quantized
       done
     done
+    "$bin/tpkit" run "$work/nvfp4" --input "$work/nvfp4/case.safetensors" --activations int8 \
+      --output "$work/nvfp4/expected.safetensors" >/dev/null
+    matches "$work/nvfp4" 1e-4 --dtype f32 --mesh tp=2 --activations int8
 
     refuses "--transport staged" env TPKIT_SIMULATED_GPUS=2 "$bin/tpkit_simulated" run --device cuda --ranks 3
     refuses "needs --device cuda" "$bin/tpkit_simulated" run --transport staged

@@ -82,6 +82,13 @@ TEST_SUITE("ranks") {
           };
           const Tensor x = host_clone(want.at("input"), DType::f32);
           check_both_cuts(mesh, read(ActivationPrecision::full), x, want.at("output"));
+          if (const Linear full = read(ActivationPrecision::full); !full.pre_quant_scale) {
+            const bool rounds = std::holds_alternative<Nvfp4View>(full.weight);
+            const Tensor rounded = rounds ? round_to_int8(world.device(), x) : x;
+            check_both_cuts(
+                mesh, read(ActivationPrecision::int8), x,
+                linear(world.device(), rounded, upload(world.device(), full, DType::f32)));
+          }
           // With no stored scale, ComfyUI rounds the one that it computes to the input's type.
           const Linear stored = read(ActivationPrecision::as_stored);
           const bool computed = !stored.full_precision_matrix_mult && !stored.input_scale;

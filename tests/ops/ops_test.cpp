@@ -65,6 +65,32 @@ TEST_SUITE("ops") {
     }
   }
 
+  TEST_CASE("a query's attention has the same bits alone as among others") {
+    Random random(7);
+    const Tensor q = random.normal({1, 330, 6, 40});
+    const Tensor k = random.normal({1, 330, 2, 40});
+    const Tensor v = random.normal({1, 330, 2, 40});
+    for (const cpu::Device& device : every_isa()) {
+      for (const Index window : {0, 130}) {
+        const Tensor whole =
+            attention(device, q, k, v, {.mask = {.causal = true, .window = window}});
+        for (const Range queries : {Range{0, 1}, {95, 97}, {200, 201}, {240, 275}, {329, 330}}) {
+          // Only the keys that a cache would hold.
+          const Range keys{window == 0 ? 0 : std::max<Index>(queries.start - window + 1, 0),
+                           queries.stop};
+          const AttentionMask mask{.causal = true,
+                                   .query_offset = queries.start,
+                                   .key_offset = keys.start,
+                                   .window = window};
+          INFO(queries, ", window ", window, ", ", device.options().isa);
+          CHECK(same_bytes(attention(device, q.slice(1, queries), k.slice(1, keys),
+                                     v.slice(1, keys), {.mask = mask}),
+                           whole.slice(1, queries)));
+        }
+      }
+    }
+  }
+
   TEST_CASE("attention's memory is linear in the tokens") {
     const auto peak = [](Index tokens) {
       const cpu::Device device({.threads = 1});

@@ -9,6 +9,7 @@
 
 #ifdef __linux__
 #include <sched.h>
+#include <unistd.h>
 #endif
 
 #include "tpkit/core/base.hpp"
@@ -32,6 +33,14 @@ inline std::vector<int> allowed_cores() {
   cores.resize(std::max(std::thread::hardware_concurrency(), 1U));
   std::iota(cores.begin(), cores.end(), 0);
   return cores;
+}
+
+/// The size of a core's L2 cache, or a small one if the system does not report it.
+inline Index l2_cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  if (const long bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) return bytes;
+#endif
+  return Index{512} << 10;
 }
 
 /// How many cores' worth of time a container allows; zero if there is no limit.

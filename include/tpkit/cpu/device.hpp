@@ -11,11 +11,12 @@
 #include "tpkit/cpu/openblas.hpp"
 #include "tpkit/cpu/product.hpp"
 #include "tpkit/cpu/transfer.hpp"
+#include "tpkit/quant/int8.hpp"
 
 namespace tpkit::cpu {
 
-/// Who multiplies matrices of many rows: tpkit's kernels or `Options::library`. `automatic` gives a
-/// library all of them on a processor without AVX2, and OpenBLAS large f32 ones under AVX2.
+/// Who multiplies matrices of many rows: tpkit's kernels or `Options::library`. `automatic` gives
+/// them to the library on a processor without AVX2.
 enum class Products : std::uint8_t { automatic, built_in, library };
 
 struct Options {
@@ -24,6 +25,9 @@ struct Options {
   Products products = Products::automatic;
   /// OpenBLAS if the build found it, else none. Or `eigen_product`, or your own.
   LibraryProduct library = detail::openblas_product;
+  /// Whether to use AVX-512's bf16 and int8 dot products, if the processor has them. The portable
+  /// kernels spell them out.
+  bool dot_instructions = true;
 };
 
 /// The host's cores as a device. Calls return when their work is done. See `tpkit::Device`.
@@ -31,6 +35,7 @@ class Device {
  public:
   static constexpr Memory memory = Memory::host;
   using Windowed = Device;
+  using Fusing = Device;
 
   Device() : Device(Options{}) {}
 
@@ -44,6 +49,7 @@ class Device {
     options_.threads = 1;
 #endif
     workers_.threads = options_.threads;
+    if (options.dot_instructions) dots_ = detail::dot_instructions(options.isa);
   }
 
   const Options& options() const { return options_; }
@@ -92,9 +98,32 @@ class Device {
 
   void matmul(const Tensor& out, const Matrix& x, const Matrix& weight,
               const Tensor& bias = {}) const {
+    const WeightedOutput only{out, weight, bias};
+    matmul_each(x, {&only, 1}, false);
+  }
+
+  void matmul_int8(const Tensor& out, const Tensor& x, const Nvfp4View& weight,
+                   const Tensor& bias = {}) const {
+    const WeightedOutput only{out, weight, bias};
+    matmul_each(x, {&only, 1}, true);
+  }
+
+  void matmul_each(const Matrix& x, std::span<const WeightedOutput> outputs, bool int8) const {
+    if (outputs.empty()) return;
+    detail::Product product(workers_, *kernels_, x);
+    for (const auto& [out, weight, bias] : outputs) {
+      detail::require(!int8 || std::holds_alternative<Nvfp4View>(weight),
+                      "only NVFP4 weights take inputs in 8 bits");
+      product.add(out, weight, bias);
+    }
+    if (!product.is_uniform()) {
+      for (const WeightedOutput& output : outputs) matmul_each(x, {&output, 1}, int8);
+      return;
+    }
     const Span span = computing("matmul");
-    const detail::Product product(workers_, *kernels_, out, x, weight, bias);
-    product.run(is_for_library(product) ? options_.library : nullptr);
+    if (int8) return product.run(dots_.int8 ? kernels_->int8_dots : kernels_->int8);
+    if (is_for_library(product)) return product.run(options_.library);
+    product.run(dots_.bf16 && product.is_all_bf16() ? kernels_->bf16_dots : kernels_->floats);
   }
 
   void attention(const AttentionProblem& problem) const {
@@ -103,16 +132,19 @@ class Device {
     const Tensor& q = problem.q;
     if (q.empty()) return;
     const Index groups = q.size(0) * problem.k.size(2);
-    const int team = workers_.threads_for(q.count() * ceil_div(problem.k.size(1), 16));
+    // With few queries, most of the time goes to reading the keys.
+    const int team =
+        workers_.threads_for(q.count() * ceil_div(problem.k.size(1), 16) + 4 * problem.k.count());
 
     const Index wanted = std::max(ceil_div(q.size(1) * problem.heads_per_kv, most_columns),
                                   team == 1 ? 1 : ceil_div(Index{4} * team, groups));
     const Index block = detail::round_up(ceil_div(q.size(1), wanted), kernels_->panel);
     const Index blocks = ceil_div(q.size(1), block);
-    detail::Workers::run(groups * blocks, team, [&](Index index) {
+    const Tensor scratch = scratch_for(problem, block, std::min<Index>(team, groups * blocks));
+    detail::Workers::run(groups * blocks, team, [&](Index index, int thread) {
       const Index first = (blocks - 1 - index % blocks) * block;  // Late causal queries cost most.
       const detail::AttentionTask task = task_of(problem, index / blocks, {first, first + block});
-      if (!task.heads.empty()) kernels_->attend(task, scratch_for(task).data<float>());
+      if (!task.heads.empty()) kernels_->attend(task, Rows<float>(scratch)[thread]);
     });
   }
 
@@ -124,12 +156,14 @@ class Device {
     const int team = workers_.threads_for(q.count() * detail::ceil_div(problem.k.size(1), 16));
     const Index block =
         detail::round_up(detail::ceil_div(most_columns / 4, problem.heads_per_kv), kernels_->panel);
+    const Tensor scratch =
+        scratch_for(problem, block, std::min<Index>(team, q.size(0) * problem.k.size(2)));
     // One thread takes all that is added to a KV head, so the order of the sums is fixed.
-    detail::Workers::run(q.size(0) * problem.k.size(2), team, [&](Index group) {
+    detail::Workers::run(q.size(0) * problem.k.size(2), team, [&](Index group, int thread) {
       for (Index first = 0; first < q.size(1); first += block) {
         const detail::AttentionTask task = task_of(problem, group, {first, first + block});
         if (task.heads.empty()) return;
-        kernels_->differentiate(task, gradient, scratch_for(task).data<float>());
+        kernels_->differentiate(task, gradient, Rows<float>(scratch)[thread]);
       }
     });
   }
@@ -145,10 +179,9 @@ class Device {
   }
 
   bool is_for_library(const detail::Product& product) const {
-    if (options_.products != Products::automatic) return options_.products == Products::library;
-    return options_.isa == Isa::portable ||
-           (options_.library == LibraryProduct{detail::openblas_product} &&
-            product.suits_library() && detail::openblas_is_faster(options_.isa));
+    if (!options_.library || product.is_thin()) return false;
+    return options_.products == Products::library ||
+           (options_.products == Products::automatic && options_.isa == Isa::portable);
   }
 
   /// `group` counts the KV heads of all batch items.
@@ -161,17 +194,20 @@ class Device {
             intersect(queries, {0, problem.q.size(1)})};
   }
 
-  Tensor scratch_for(const detail::AttentionTask& task) const {
-    const Index columns = task.queries.size() * task.heads.size();
-    return empty({kernels_->attention_scratch(columns, task.problem.q.size(3))});
+  /// A row for each thread, for tasks of up to so many `queries`.
+  Tensor scratch_for(const AttentionProblem& problem, Index queries, Index team) const {
+    const Tensor& q = problem.q;
+    const Index columns = std::min(queries, q.size(1)) * std::min(problem.heads_per_kv, q.size(2));
+    return empty({team, detail::round_up(kernels_->attention_scratch(columns, q.size(3)), 16)});
   }
 
   Options options_;
   const detail::Kernels* kernels_;
+  detail::DotInstructions dots_;
   detail::Workers workers_;
   std::shared_ptr<detail::Profile> profile_ = std::make_shared<detail::Profile>();
 };
 
-static_assert(WindowedDevice<Device>);
+static_assert(WindowedDevice<Device> && Int8Device<Device> && FusingDevice<Device>);
 
 }  // namespace tpkit::cpu

@@ -33,6 +33,20 @@ inline Isa best_isa() {
 
 namespace detail {
 
+struct DotInstructions {
+  bool bf16 = false;
+  bool int8 = false;
+};
+
+/// Those that this processor has for `isa`. The portable kernels spell them out.
+inline DotInstructions dot_instructions(Isa isa) {
+#ifdef __x86_64__
+  if (isa == Isa::avx512)
+    return {__builtin_cpu_supports("avx512bf16") != 0, __builtin_cpu_supports("avx512vnni") != 0};
+#endif
+  return {isa == Isa::portable, isa == Isa::portable};
+}
+
 /// A template, so that a program can compile the kernels once with `extern template`.
 template <class = void>
 const Kernels& kernels_for(Isa isa) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <limits>
-#include <string_view>
 
 #include "tpkit/core/tensor.hpp"
 #include "tpkit/cpu/isa.hpp"
@@ -13,13 +12,6 @@
 namespace tpkit::cpu::detail {
 
 #ifdef TPKIT_HAS_OPENBLAS
-
-/// Whether OpenBLAS beats the built-in kernels for `isa`. It does by a few percent under AVX2,
-/// unless it is older than the processor and so chose narrower ones.
-inline bool openblas_is_faster(Isa isa) {
-  const std::string_view core = openblas_get_corename();
-  return isa == Isa::avx2 && (core == "Haswell" || core == "Zen");
-}
 
 /// A `LibraryProduct`.
 inline void openblas_product(const Tensor& out, const Tensor& x, const Tensor& weight) {
@@ -45,7 +37,6 @@ inline void openblas_product(const Tensor& out, const Tensor& x, const Tensor& w
 
 #else
 
-inline bool openblas_is_faster(Isa /*isa*/) { return false; }
 inline constexpr auto openblas_product = nullptr;
 
 #endif

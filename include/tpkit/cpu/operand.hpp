@@ -1,6 +1,9 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 #include "tpkit/quant/matrix.hpp"
@@ -21,6 +24,17 @@ constexpr Index bytes_for(Format format, Index count) {
   if (format == Format::nvfp4) return count >> 1;
   return count * (format == Format::f32 ? 4 : format >= Format::e4m3 ? 1 : 2);
 }
+
+inline constexpr std::array<float, 256> e4m3_values = [] {
+  std::array<float, 256> values{};
+  for (std::size_t code = 0; code < 128; ++code) {
+    const std::size_t in_512ths = code < 8 ? code : (8 + code % 8) << (code / 8 - 1);
+    values[code] =
+        code == 127 ? std::numeric_limits<float>::quiet_NaN() : static_cast<float>(in_512ths) / 512;
+    values[code + 128] = -values[code];
+  }
+  return values;
+}();
 
 /// A matrix of any format, as the vector kernels read it.
 struct Operand {
@@ -43,7 +57,7 @@ struct Operand {
   Index columns = 0;
   Index row_bytes = 0;
   bool transposed = false;  // Then `row` and the decoders give columns.
-  float scale = 1;          // FP8 only; the rest is NVFP4's.
+  float scale = 1;          // What multiplies the whole. The rest is NVFP4's.
   const std::uint8_t* scales = nullptr;
   ScaleIndex scale_index;
   NibbleOrder nibble_order = NibbleOrder::low_first;
@@ -85,11 +99,11 @@ struct Operand {
     scale_index = {matrix.scale_layout, matrix.scales.stride(0)};
     nibble_order = matrix.nibble_order;
     const auto global = load<float>(matrix.global_scale.value.address());
-    steps.resize(256);
-    for (std::size_t code = 0; code < steps.size(); ++code) {
-      steps[code] = apply_scale(E4M3::from_bits(static_cast<std::uint8_t>(code)), global,
-                                matrix.global_scale.rule);
-    }
+    const ScaleRule rule = matrix.global_scale.rule;
+    scale = apply_scale(1, global, rule);
+    steps.resize(e4m3_values.size());
+    std::ranges::transform(e4m3_values, steps.begin(),
+                           [&](float value) { return apply_scale(value, global, rule); });
   }
 };
 
@@ -99,6 +113,12 @@ struct Target {
   Format format;
   Index row_bytes;
   const float* bias;  // One per column, or null.
+  float scale = 1;    // Multiplies a result before the bias is added.
+
+  Target from_column(Index first) const {
+    return {data + bytes_for(format, first), format, row_bytes, bias ? bias + first : nullptr,
+            scale};
+  }
 };
 
 }  // namespace tpkit::cpu::detail

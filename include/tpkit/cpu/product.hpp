@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "tpkit/cpu/simd/kernels.hpp"
 #include "tpkit/cpu/workers.hpp"
@@ -13,59 +14,153 @@ using LibraryProduct = void (*)(const Tensor& out, const Tensor& x, const Tensor
 
 namespace detail {
 
-/// Cuts out = x weight^T + bias into cache-sized pieces and deals them to the threads. Weights are
+/// Cuts products of one x into cache-sized pieces and deals them to the threads. Weights are
 /// decoded a piece at a time, so a whole decoded copy never exists.
 class Product {
  public:
-  Product(const Workers& workers, const Kernels& kernels, const Tensor& out, const Matrix& x,
-          const Matrix& weight, const Tensor& bias)
-      : workers_(workers),
-        kernels_(kernels),
-        x_(x),
-        weight_(weight),
-        target_{out.address(), format_of(out.dtype()), out.stride(0) * size_of(out.dtype()),
-                bias ? bias.data<float>() : nullptr},
-        team_(workers.threads_for(weight_.rows * weight_.columns * ceil_div(x_.rows, 16))) {
-    require(x_.columns == weight_.columns, "cannot multiply ", x_.columns,
-            " inputs by a weight of shape ", Shape{weight_.rows, weight_.columns});
-    require_shape(out, {x_.rows, weight_.rows}, "a product's output");
+  Product(const Workers& workers, const Kernels& kernels, const Matrix& x)
+      : workers_(workers), kernels_(kernels), x_(x) {}
+
+  /// Adds out = x weight^T + bias to the work.
+  void add(const Tensor& out, const Matrix& weight, const Tensor& bias) {
+    Operand operand(weight);
+    require(x_.columns == operand.columns, "cannot multiply ", x_.columns,
+            " inputs by a weight of shape ", Shape{operand.rows, operand.columns});
+    require_shape(out, {x_.rows, operand.rows}, "a product's output");
     require(out.stride(1) == 1 || out.size(1) <= 1, "a product's output needs contiguous rows");
     if (bias) {
-      require_shape(bias, {weight_.rows}, "a product's bias");
+      require_shape(bias, {operand.rows}, "a product's bias");
       require(bias.is_contiguous(), "a product's bias must be contiguous");
     }
+    parts_.push_back({std::move(operand),
+                      {out.address(), format_of(out.dtype()), out.stride(0) * size_of(out.dtype()),
+                       bias ? bias.data<float>() : nullptr}});
   }
 
-  /// Whether a library would take both operands as they are, and has enough work to pay for a call.
-  bool suits_library() const {
-    return x_.format == Format::f32 && weight_.format == Format::f32 &&
-           std::min({x_.rows, x_.columns, weight_.rows}) >= 256;
+  /// Whether one kernel serves all the weights, with x prepared once. What follows needs that.
+  bool is_uniform() const {
+    return std::ranges::all_of(parts_, [&](const Part& part) {
+      return part.weight.format == first().format && part.weight.transposed == first().transposed &&
+             part.weight.nibble_order == first().nibble_order;
+    });
   }
 
-  /// With no `library`, all goes to the built-in kernels.
+  /// Whether it is too small for another library to be worth a call.
+  bool is_thin() const { return (x_.rows <= 4 && in_rows()) || x_.columns == 0; }
+  bool is_all_bf16() const {
+    return x_.format == Format::bf16 && first().format == Format::bf16 && in_rows();
+  }
+
+  void run(const ProductKernel& kernel) const {
+    // The chunks set the order of the sums, so they follow from nothing but the length of a row.
+    const Index steps = std::max<Index>(ceil_div(x_.columns, kernel.step), 1);
+    const Index chunks = ceil_div(steps, kernel.longest_chunk);
+    const bool streams =
+        (x_.rows <= most_streamed(kernel) && !first().transposed) || x_.columns == 0;
+    const ProductLoops& loops = streams ? kernel.streaming : kernel.blocked;
+    for_token_blocks(loops.tile_tokens, [&](Range tokens) {
+      by_loops(loops, tokens, chunks, ceil_div(steps, chunks));
+    });
+  }
+
   void run(LibraryProduct library) const {
-    if (x_.rows == 0 || weight_.rows == 0) return;
-    const bool in_rows = !x_.transposed && !weight_.transposed;
-    if ((x_.rows <= few_rows && in_rows) || x_.columns == 0) return by_dot_products();
-    const Index block = round_up(ceil_div(x_.rows, ceil_div(x_.rows, token_block)), kernels_.panel);
-    for (Index start = 0; start < x_.rows; start += block) {
-      const Range tokens{start, std::min(start + block, x_.rows)};
-      library ? by_library(library, tokens) : by_tiles(tokens);
-    }
+    for_token_blocks(1, [&](Range tokens) { by_library(library, tokens); });
   }
 
  private:
-  /// Up to here, decoding the weights again for each row costs less than idle vector lanes.
-  static constexpr Index few_rows = 4;
-  static constexpr Index token_block = 512;
-  static constexpr Index output_block = 1920;
+  struct Part {
+    Operand weight;
+    Target target;
+  };
 
-  /// Calls `task(outputs)` on blocks of at most `most` outputs, the same number for each thread.
-  void for_output_blocks(Index most, const std::function<void(Range)>& task) const {
-    const Index count = round_up(ceil_div(weight_.rows, most), team_);
-    const Index block = round_up(ceil_div(weight_.rows, count), kernels_.tile_rows);
-    Workers::run(ceil_div(weight_.rows, block), team_, [&](Index index) {
-      task({index * block, std::min((index + 1) * block, weight_.rows)});
+  /// So many tokens share the work of decoding a weight.
+  static constexpr Index token_block = 512;
+
+  const Operand& first() const { return parts_.front().weight; }
+  bool in_rows() const { return !x_.transposed && !first().transposed; }
+
+  /// Streaming decodes a weight again for every few tokens, which is cheap unless it is packed and
+  /// becomes floats.
+  Index most_streamed(const ProductKernel& kernel) const {
+    return &kernel == &kernels_.floats && first().format >= Format::e4m3 ? 8 : 16;
+  }
+
+  /// Half of the L2 cache. Beside a small one, as on Zen 3, the L3 cache is fast enough to feed the
+  /// arithmetic, and reading x less often gains more.
+  Index decoded_bytes_at_once() const {
+    constexpr Index megabyte = Index{1} << 20;
+    return workers_.l2_bytes < megabyte ? megabyte : workers_.l2_bytes / 2;
+  }
+
+  template <class Work>
+  void for_token_blocks(Index tile, const Work& work) const {
+    if (x_.rows == 0) return;
+    const Index block = round_up(ceil_div(x_.rows, ceil_div(x_.rows, token_block)), tile);
+    for (Index start = 0; start < x_.rows; start += block)
+      work(Range{start, std::min(start + block, x_.rows)});
+  }
+
+  /// The outputs of all the weights, laid end to end in whole tiles and cut into equal blocks.
+  struct OutputBlocks {
+    Index tile;
+    Index tiles;
+    Index count;
+    int team;
+
+    Index widest() const { return count == 0 ? 0 : ceil_div(tiles, count) * tile; }
+    Range operator[](Index index) const {
+      return Range{tiles * index / count, tiles * (index + 1) / count}.scaled(tile);
+    }
+  };
+
+  /// Blocks of about `most` outputs, the same number for each thread.
+  OutputBlocks output_blocks(Index most, Index tile) const {
+    Index tiles = 0;
+    for (const Part& part : parts_) tiles += ceil_div(part.weight.rows, tile);
+    const int team = workers_.threads_for(tiles * tile * x_.columns * ceil_div(x_.rows, 16));
+    const Index count = round_up(ceil_div(tiles, std::max<Index>(most / tile, 1)), team);
+    return {tile, tiles, std::min(count, tiles), team};
+  }
+
+  /// Calls `work(part, outputs, thread)` for each weight's share of each block.
+  template <class Work>
+  void for_each_share(const OutputBlocks& blocks, const Work& work) const {
+    Workers::run(blocks.count, blocks.team, [&](Index index, int thread) {
+      Range block = blocks[index];
+      for (const Part& part : parts_) {
+        const Range outputs = intersect(block, {0, part.weight.rows});
+        if (!outputs.empty()) work(part, outputs, thread);
+        block = block.shifted(-round_up(part.weight.rows, blocks.tile));
+      }
+    });
+  }
+
+  void by_loops(const ProductLoops& loops, Range tokens, Index chunks, Index chunk) const {
+    const Index tiles = ceil_div(tokens.size(), loops.tile_tokens);
+    const Index stride = round_up(chunks * chunk * loops.input_bytes, 64);
+    const Tensor prepared = workers_.allocate({tiles, stride}, DType::u8);
+    workers_.split(tiles, loops.tile_tokens * x_.columns, [&](Range own) {
+      loops.prepare(x_, intersect(own.scaled(loops.tile_tokens).shifted(tokens.start), tokens),
+                    first(), {prepared.address() + own.start * stride, stride, chunk});
+    });
+
+    const Index row_bytes = (chunk + 1) * loops.weight_bytes;
+    const Index most =
+        row_bytes == 0 ? 4096 : std::min<Index>(decoded_bytes_at_once() / row_bytes, 512);
+    const OutputBlocks blocks = output_blocks(most, loops.tile_outputs);
+    const Index decoded_bytes = round_up(blocks.widest() * row_bytes, 64);
+    const Index sums_bytes = round_up(4 * blocks.widest() * tiles * loops.tile_tokens, 64);
+    const Tensor scratch = workers_.allocate({blocks.team, decoded_bytes + sums_bytes}, DType::u8);
+    for_each_share(blocks, [&](const Part& part, Range outputs, int thread) {
+      std::byte* own = scratch.address() + thread * scratch.stride(0);
+      loops.multiply({{prepared.address(), stride, chunk},
+                      tokens,
+                      part.weight,
+                      outputs,
+                      outputs.start + blocks.team * blocks.widest(),
+                      part.target,
+                      reinterpret_cast<float*>(own + decoded_bytes),
+                      own});
     });
   }
 
@@ -93,47 +188,17 @@ class Product {
     return turned(storage);
   }
 
-  void by_dot_products() const {
-    const Tensor floats = as_floats(x_, {0, x_.rows});
-    const Rows<const float> x(floats);
-    for_output_blocks(weight_.rows, [&](Range outputs) {
-      constexpr Index step = 16;  // So few weights stay cached from one row of x to the next.
-      float sums[step];
-      for (Index first = outputs.start; first < outputs.stop; first += step) {
-        const Range some{first, std::min(first + step, outputs.stop)};
-        for (Index row = 0; row < x_.rows; ++row) {
-          kernels_.dot_rows(x[row], weight_, some, sums);
-          kernels_.encode(target_, row, first, some.size(), sums);
-        }
-      }
-    });
-  }
-
-  void by_tiles(Range tokens) const {
-    const Index panels = ceil_div(tokens.size(), kernels_.panel);
-    const Tensor storage = workers_.allocate({panels, kernels_.panel, round_up(x_.columns, 16)});
-    auto* packed = storage.data<float>();
-    Workers::run(panels, team_,
-                 [&](Index index) { kernels_.pack_panel(x_, tokens, index, packed); });
-    for_output_blocks(output_block, [&](Range outputs) {
-      const Tensor scratch =
-          workers_.allocate({panels + 1, kernels_.panel, round_up(outputs.size(), 48)});
-      kernels_.multiply(packed, tokens, weight_, outputs, target_, scratch.data<float>());
-    });
-  }
-
   void by_library(LibraryProduct library, Range tokens) const {
     const Tensor x = as_floats(x_, tokens);
     constexpr Index panel_floats = Index{1} << 19;
-    const Index most = weight_.format == Format::f32
-                           ? output_block
-                           : std::max<Index>(panel_floats / x_.columns, 48);
-    for_output_blocks(most, [&](Range outputs) {
+    const Index most =
+        first().format == Format::f32 ? 1920 : std::max<Index>(panel_floats / x_.columns, 48);
+    for_each_share(output_blocks(most, 4), [&](const Part& part, Range outputs, int /*thread*/) {
       const Tensor storage = workers_.allocate({tokens.size(), outputs.size()});
-      library(storage, x, as_floats(weight_, outputs));
+      library(storage, x, as_floats(part.weight, outputs));
       const auto* sums = storage.data<float>();
       for (Index i = 0; i < tokens.size(); ++i) {
-        kernels_.encode(target_, tokens.start + i, outputs.start, outputs.size(),
+        kernels_.encode(part.target, tokens.start + i, outputs.start, outputs.size(),
                         sums + i * outputs.size());
       }
     });
@@ -142,9 +207,7 @@ class Product {
   const Workers& workers_;
   const Kernels& kernels_;
   Operand x_;
-  Operand weight_;
-  Target target_;
-  int team_;
+  std::vector<Part> parts_;
 };
 
 }  // namespace detail

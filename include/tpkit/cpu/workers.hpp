@@ -7,12 +7,16 @@
 #include <memory>
 #include <new>
 
+#ifdef _OPENMP
+#include <omp.h>
+#endif
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
 
 #include "tpkit/core/pool.hpp"
 #include "tpkit/core/tensor.hpp"
+#include "tpkit/cpu/cores.hpp"
 
 namespace tpkit::cpu::detail {
 
@@ -41,6 +45,7 @@ struct HostMemory {
 /// A rank's threads and memory.
 struct Workers {
   int threads = 1;
+  Index l2_bytes = l2_cache_bytes();
   std::shared_ptr<Pool<HostMemory>> pool = std::make_shared<Pool<HostMemory>>();
 
   Tensor allocate(const Shape& shape, DType dtype = DType::f32) const {
@@ -53,8 +58,9 @@ struct Workers {
     return static_cast<int>(std::clamp<Index>(work / work_per_thread, 1, threads));
   }
 
-  /// Calls `task(index)` for each index below `count`, on up to `team` threads.
-  static void run(Index count, int team, const std::function<void(Index)>& task) {
+  /// Calls `task(index, thread)` for each index below `count`, on up to `team` threads. `thread` is
+  /// below both numbers, and no two calls under way share one.
+  static void run(Index count, int team, const std::function<void(Index, int)>& task) {
 #ifdef _OPENMP
     if (team > 1 && count > 1) {
       std::exception_ptr error;  // An exception may not leave a parallel region.
@@ -62,7 +68,7 @@ struct Workers {
 #pragma omp parallel for num_threads(team) schedule(dynamic)
       for (Index index = 0; index < count; ++index) {
         try {
-          task(index);
+          task(index, count < team ? static_cast<int>(index) : omp_get_thread_num());
         } catch (...) {
           if (!failed.test_and_set()) error = std::current_exception();
         }
@@ -72,16 +78,18 @@ struct Workers {
     }
 #endif
     static_cast<void>(team);
-    for (Index index = 0; index < count; ++index) task(index);
+    for (Index index = 0; index < count; ++index) task(index, 0);
   }
 
   /// Calls `task(range)` on equal parts of [0, count), where each index stands for `cost` elements.
   void split(Index count, Index cost, const std::function<void(Range)>& task) const {
     if (count == 0) return;
     const int team = threads_for(count * cost);
+    if (team == 1) return task({0, count});
     const Index part = ceil_div(count, team);
-    run(ceil_div(count, part), team,
-        [&](Index index) { task({index * part, std::min(count, (index + 1) * part)}); });
+    run(ceil_div(count, part), team, [&](Index index, int /*thread*/) {
+      task({index * part, std::min(count, (index + 1) * part)});
+    });
   }
 };
 

@@ -13,8 +13,9 @@
 
 namespace tpkit {
 
-/// Whether a quantised layer also quantises its input (W4A4, W8A8) or not (weight-only).
-enum class ActivationPrecision : std::uint8_t { as_stored, full, quantized };
+/// Whether a quantised layer also quantises its input (W4A4, W8A8) or not (weight-only). `int8` is
+/// `full`, but that NVFP4 layers round their input to 8 bits, which the CPU multiplies faster.
+enum class ActivationPrecision : std::uint8_t { as_stored, full, quantized, int8 };
 
 /// What the files leave unsaid.
 struct CheckpointOptions {

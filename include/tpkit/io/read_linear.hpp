@@ -43,7 +43,8 @@ class LinearReader {
       linear.full_precision_matrix_mult = true;
     if (const ActivationPrecision wanted = checkpoint_.options().activations;
         wanted != ActivationPrecision::as_stored) {
-      linear.full_precision_matrix_mult = wanted == ActivationPrecision::full;
+      linear.full_precision_matrix_mult = wanted != ActivationPrecision::quantized;
+      linear.int8_inputs = wanted == ActivationPrecision::int8;
     }
     return linear;
   }

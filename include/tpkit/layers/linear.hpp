@@ -78,11 +78,18 @@ class ColumnParallelLinear {
 
  private:
   std::function<Tensors(const Tensor&)> ready_for(const Tensor& x) const {
-    std::vector<std::function<Tensor(const Tensor&)>> linears;
-    for (const auto& part : parts_) linears.push_back(part.ready_for(x, x.dtype()));
-    return [linears](const Tensor& rows) {
+    std::vector<Linear> layers;
+    layers.reserve(parts_.size());
+    for (const auto& part : parts_) layers.push_back(part.value(x));
+    return [this, layers = std::move(layers)](const Tensor& rows) {
+      if constexpr (FusingDevice<typename Comm::Device>) {
+        if (detail::share_input<typename Comm::Device>(rows, layers) &&
+            std::ranges::none_of(parts_, &detail::LinearShare<Comm>::trains_in_fp8))
+          return detail::apply_together(mesh_.device(), rows, layers);
+      }
       Tensors outputs;
-      for (const auto& linear : linears) outputs.push_back(linear(rows));
+      for (std::size_t i = 0; i < layers.size(); ++i)
+        outputs.push_back(parts_[i].apply(layers[i], rows, rows.dtype()));
       return outputs;
     };
   }

@@ -39,18 +39,25 @@ class LinearShare {
 
   /// Whether it may be applied to a few rows at a time: not if it scales its input by the largest.
   bool treats_rows_alone() const {
-    return weight_ || fixed_.full_precision_matrix_mult || fixed_.input_scale;
+    return weight_ || fixed_.full_precision_matrix_mult || fixed_.input_scale ||
+           rounds_to_int8(fixed_);
+  }
+
+  bool trains_in_fp8() const { return weight_ && weight_.state().fp8; }
+
+  /// The outputs of `rows` in `dtype`, where `layer` is the `value`. All ranks must call it.
+  Tensor apply(const Linear& layer, const Tensor& rows, DType dtype) const {
+    return apply_linear(mesh_.device(), rows, layer, dtype, agree_over(mesh_.replica()),
+                        weight_ ? weight_.state().fp8 : nullptr);
   }
 
   /// A function from rows of `x` to their outputs in `dtype`. All ranks must call both.
   std::function<Tensor(const Tensor&)> ready_for(const Tensor& x, DType dtype) const {
-    return [this, layer = value(x), dtype](const Tensor& rows) {
-      return apply_linear(mesh_.device(), rows, layer, dtype, agree_over(mesh_.replica()),
-                          weight_ ? weight_.state().fp8 : nullptr);
-    };
+    return
+        [this, layer = value(x), dtype](const Tensor& rows) { return apply(layer, rows, dtype); };
   }
 
-  Tensor forward(const Tensor& x, DType dtype) const { return ready_for(x, dtype)(x); }
+  Tensor forward(const Tensor& x, DType dtype) const { return apply(value(x), x, dtype); }
 
  private:
   LinearShare(const Mesh<Comm>& mesh, const Linear& whole, Linear share, int dim,

@@ -2,20 +2,27 @@
 
 #include <memory>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include "tpkit/comm/collectives.hpp"
 #include "tpkit/ops/elementwise.hpp"
 #include "tpkit/quant/delayed_scaling.hpp"
+#include "tpkit/quant/int8.hpp"
 #include "tpkit/quant/linear.hpp"
 
 namespace tpkit {
 namespace detail {
 
+inline bool takes_x_as_it_is(const Linear& layer) {
+  return layer.full_precision_matrix_mult || std::holds_alternative<Tensor>(layer.weight);
+}
+
 /// `x` as the product takes it: unchanged, or quantised to the weight's format. `agree` turns this
 /// rank's largest magnitude into the one to use.
 template <Device D, class Agree>
 Matrix product_input(const D& device, const Tensor& x, const Linear& layer, Agree agree) {
-  if (layer.full_precision_matrix_mult || std::holds_alternative<Tensor>(layer.weight)) return x;
+  if (takes_x_as_it_is(layer)) return x;
   const GlobalScale& stored = layer.input_scale;
   const Tensor largest = stored ? Tensor{} : agree(amax(device, x));
   if (const auto* weight = std::get_if<Nvfp4View>(&layer.weight)) {
@@ -41,6 +48,18 @@ Tensor product(const D& device, const Matrix& x, const Matrix& weight, DType dty
   return out;
 }
 
+template <Device D>
+Tensor int8_product(const D& device, const Tensor& x, const Nvfp4View& weight, DType dtype,
+                    const Tensor& bias) {
+  if constexpr (Int8Device<D>) {
+    Tensor out = device.empty({x.size(0), weight.rows()}, dtype);
+    device.matmul_int8(out, x, weight, bias);
+    return out;
+  } else {
+    return product(device, round_to_int8(device, x), weight, dtype, bias);
+  }
+}
+
 /// With `fp8`, a dense layer's three products are of FP8 operands.
 template <Device D, class Agree>
 Tensor apply_linear(const D& device, const Tensor& x, const Linear& layer, DType dtype, Agree agree,
@@ -53,6 +72,9 @@ Tensor apply_linear(const D& device, const Tensor& x, const Linear& layer, DType
   const bool training = recording_of(rows) != nullptr;
   require(dense || !(training || needs_gradient(layer.bias)), "the quantised linear ", layer.name,
           " has no gradient; convert the checkpoint to bf16 or f32 to train it");
+  if (rounds_to_int8(layer))
+    return int8_product(device, rows, std::get<Nvfp4View>(layer.weight), dtype, layer.bias)
+        .reshape(shape);
 
   const Matrix input = fp8 ? cast_delayed<E4M3>(device, rows, fp8->input, training)
                            : product_input(device, rows, layer, agree);
@@ -80,6 +102,31 @@ Tensor apply_linear(const D& device, const Tensor& x, const Linear& layer, DType
   const bool fetches = dense->link().node && dense->link().node->reload;
   return record(out, {rows, *dense, layer.bias}, backward, fetches ? IfUnused::run : IfUnused::skip)
       .reshape(shape);
+}
+
+/// Whether `layers` all multiply `x` as it is, or all in 8 bits, and leave no gradient to record.
+template <Device D>
+bool share_input(const Tensor& x, std::span<const Linear> layers) {
+  return !recording_of(x) && std::ranges::all_of(layers, [&](const Linear& layer) {
+    return !layer.pre_quant_scale && rounds_to_int8(layer) == rounds_to_int8(layers[0]) &&
+           (rounds_to_int8(layer) ? Int8Device<D> : takes_x_as_it_is(layer)) && x.dims() >= 1 &&
+           x.size(-1) == layer.in_features();
+  });
+}
+
+/// `apply_linear` for each of some `layers` that `share_input`.
+template <FusingDevice D>
+Tensors apply_together(const D& device, const Tensor& x, std::span<const Linear> layers) {
+  const Tensor rows = as_matrix(device, x);
+  std::vector<WeightedOutput> outputs;
+  Tensors results;
+  for (const Linear& layer : layers) {
+    outputs.push_back(
+        {device.empty({rows.size(0), layer.out_features()}, x.dtype()), layer.weight, layer.bias});
+    results.push_back(outputs.back().out.reshape(x.shape().with(-1, layer.out_features())));
+  }
+  device.matmul_each(rows, outputs, !layers.empty() && rounds_to_int8(layers[0]));
+  return results;
 }
 
 template <Communicator Comm>

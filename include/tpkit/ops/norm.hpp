@@ -76,12 +76,15 @@ struct Normalize {
     const float* shift = norm.shifts[row];
     const float* scale = norm.scales[row];
     T* to = out[row];
-    lanes.for_each(norm.width, [&](Index i) {
-      float value = norm.weighted(standard(in[i]), i);
-      if (scale) value *= 1 + scale[i];
-      if (shift) value += shift[i];
-      to[i] = T(value);
-    });
+    const auto write = [&](auto scaled) {
+      lanes.for_each(norm.width, [&](Index i) {
+        const float value = scaled(norm.weighted(standard(in[i]), i), i);
+        to[i] = T(shift ? value + shift[i] : value);
+      });
+    };
+    // g++ takes three tests out of a loop, and with one left in it does not vectorise.
+    if (scale) return write([&](float value, Index i) { return value * (1 + scale[i]); });
+    write([](float value, Index /*i*/) { return value; });
   }
 };
 

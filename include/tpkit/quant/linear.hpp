@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "tpkit/quant/int8.hpp"
 #include "tpkit/quant/matrix.hpp"
 
 namespace tpkit {
@@ -19,6 +20,8 @@ struct BasicLinear {
   /// With a quantised weight: leave x as it is, instead of quantising it to the weight's format.
   bool full_precision_matrix_mult = true;
   std::string name{};  ///< Its tensors are called `name`.weight and `name`.bias. Training needs it.
+  /// With an NVFP4 weight: round x to 8 bits, whatever the flag above says. See `round_to_int8`.
+  bool int8_inputs = false;
 
   Index out_features() const { return detail::shape_of(weight)[0]; }
   Index in_features() const { return detail::shape_of(weight)[1]; }
@@ -28,7 +31,8 @@ struct BasicLinear {
 
   template <std::same_as<Matrix> Any>
   operator BasicLinear<Any>() const {
-    return {weight, bias, pre_quant_scale, input_scale, full_precision_matrix_mult, name};
+    return {weight, bias,       pre_quant_scale, input_scale, full_precision_matrix_mult,
+            name,   int8_inputs};
   }
 };
 
@@ -44,6 +48,10 @@ struct InputSlice {
 };
 
 namespace detail {
+
+inline bool rounds_to_int8(const Linear& linear) {
+  return linear.int8_inputs && std::holds_alternative<Nvfp4View>(linear.weight);
+}
 
 template <class Weight>
 void require_valid(const BasicLinear<Weight>& linear) {
@@ -90,12 +98,21 @@ inline InputSlice<Nvfp4View> slice_nvfp4_inputs(const Nvfp4Linear& linear, Index
 template <Device D>
 Linear upload(const D& device, const Linear& linear, DType activations) {
   detail::require_valid(linear);
-  return {detail::upload_matrix(device, linear.weight, activations),
+  Matrix weight = linear.weight;
+  if (Int8Device<D> && detail::rounds_to_int8(linear)) {
+    // Such a product is fast enough to wait for scales that lie far apart.
+    auto& view = std::get<Nvfp4View>(weight);
+    detail::require_valid(view);
+    if (std::exchange(view.scale_layout, ScaleLayout::row_major) == ScaleLayout::tiled)
+      view.scales = untile_scales(view.scales, view.rows(), view.blocks());
+  }
+  return {detail::upload_matrix(device, weight, activations),
           upload(device, linear.bias, DType::f32),
           upload(device, linear.pre_quant_scale, DType::f32),
           detail::upload_scale(device, linear.input_scale),
           linear.full_precision_matrix_mult,
-          linear.name};
+          linear.name,
+          linear.int8_inputs};
 }
 
 /// One of the projections that a fused linear holds, such as its keys, or else all of a linear.

@@ -20,6 +20,23 @@ struct Fp8View {
 /// A matrix in any format: what a device's `matmul` takes, for both its operands.
 using Matrix = std::variant<Tensor, Fp8View, Nvfp4View>;
 
+/// The rest of `matmul`'s arguments, for an x that several products share.
+struct WeightedOutput {
+  Tensor out;
+  Matrix weight;
+  Tensor bias;
+};
+
+/// Optional: a device that multiplies one x by several weights faster together than in turn.
+/// `matmul_each` does `matmul` for each, or `matmul_int8` if `int8`, which only an `Int8Device` is
+/// given. Like a `WindowedDevice`, it says so by naming itself: `using Fusing = MyDevice;`.
+template <class D>
+concept FusingDevice =
+    Device<D> && std::same_as<typename D::Fusing, D> &&
+    requires(const D device, const Matrix& x, std::span<const WeightedOutput> outputs) {
+      device.matmul_each(x, outputs, /*int8*/ true);
+    };
+
 namespace detail {
 
 inline Shape shape_of(const Tensor& matrix) {

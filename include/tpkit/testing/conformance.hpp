@@ -1,11 +1,13 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <string_view>
 #include <vector>
 
 #include "tpkit/comm/collectives.hpp"
 #include "tpkit/comm/point_to_point.hpp"
+#include "tpkit/quant/int8.hpp"
 #include "tpkit/testing/compare.hpp"
 
 namespace tpkit {
@@ -40,6 +42,45 @@ void check_windows(const D& device) {
   device.attention_gradient(
       {problem, heads({2}), heads({12}).select(3, 0), blank(1), blank(4), d_v});
   expect(d_v, heads({0, 0, 1, 1}), "attention_gradient honours a window");
+}
+
+/// Beside 127, the input 2.4 rounds to 2. The weights are 1 and -3.
+template <Int8Device D>
+void check_int8(const D& device) {
+  const Nvfp4View weight{
+      upload(device, from_values<std::uint8_t>({0xd2, 0, 0, 0, 0, 0, 0, 0}, {1, 8})),
+      upload(device, from_values(std::vector{E4M3(1.F)}, {1, 1})),
+      {upload(device, GlobalScale::of(1).value)},
+      2};
+  const Tensor x = upload(device, from_values<float>({127, 2.4F}, {1, 2}));
+  const auto expect = [&](const Tensor& out, std::string_view function) {
+    const float got = to_values<float>(device.download(out))[0];
+    require<ConformanceError>(std::abs(got - 121) < 1e-3, "the device is an Int8Device, but ",
+                              function, " gave ", got, " for 121");
+  };
+  const Tensor out = zeros(device, {1, 1});
+  device.matmul_int8(out, x, weight, Tensor{});
+  expect(out, "matmul_int8");
+  if constexpr (FusingDevice<D>) {
+    const WeightedOutput only{zeros(device, {1, 1}), weight, {}};
+    device.matmul_each(x, {&only, 1}, true);
+    expect(only.out, "matmul_each");
+  }
+}
+
+template <FusingDevice D>
+void check_fusing(const D& device) {
+  const auto row = [&](float a, float b) {
+    return upload(device, from_values<float>({a, b}, {1, 2}));
+  };
+  const Tensor out = zeros(device, {1, 2});
+  const std::array<WeightedOutput, 2> outputs{
+      WeightedOutput{out.slice(1, {0, 1}), row(1, 2), {}},
+      WeightedOutput{out.slice(1, {1, 2}), row(3, 4), upload(device, from_values<float>({100}))}};
+  device.matmul_each(row(1, 10), outputs, false);
+  require<ConformanceError>(
+      to_values<float>(device.download(out)) == std::vector<float>{21, 143},
+      "the device is a FusingDevice, but matmul_each does not do each matmul");
 }
 
 template <Communicator Comm>
@@ -164,6 +205,8 @@ void check_conformance(const Comm& comm) {
   checks.split_groups_and_orders();
   checks.collectives_are_ragged();
   if constexpr (WindowedDevice<typename Comm::Device>) detail::check_windows(comm.device());
+  if constexpr (Int8Device<typename Comm::Device>) detail::check_int8(comm.device());
+  if constexpr (FusingDevice<typename Comm::Device>) detail::check_fusing(comm.device());
 }
 
 }  // namespace tpkit

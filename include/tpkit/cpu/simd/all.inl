@@ -3,11 +3,47 @@
 // clang-format off: each builds on those before it
 #include "tpkit/cpu/simd/vectors.inl"
 #include "tpkit/cpu/simd/rows.inl"
-#include "tpkit/cpu/simd/product.inl"
+#include "tpkit/cpu/simd/panels.inl"
+#include "tpkit/cpu/simd/arithmetic.inl"
+#include "tpkit/cpu/simd/int8.inl"
+#include "tpkit/cpu/simd/row_products.inl"
+#include "tpkit/cpu/simd/panel_products.inl"
 #include "tpkit/cpu/simd/attention_blocks.inl"
 #include "tpkit/cpu/simd/attention.inl"
 #include "tpkit/cpu/simd/attention_gradient.inl"
 // clang-format on
 
-inline constexpr Kernels kernels{panel,      tile_rows, decode, encode,        dot_rows,
-                                 pack_panel, multiply,  attend, differentiate, attention_scratch};
+template <class Kind>
+inline constexpr Index input_bytes = Kind::parts * Index{sizeof(typename Kind::Input)};
+
+template <class Kind, void (*streamed)(const ProductTask&)>
+inline constexpr ProductKernel panel_kernel{
+    Kind::step,
+    longest_chain / Kind::parts,
+    {1, tile_outputs, input_bytes<Kind>, 0, prepare_rows<Kind>, streamed},
+    {tile_rows, panel, input_bytes<Kind>* lanes, input_bytes<Kind>, prepare_chains<Kind>,
+     multiply_in_panels<Kind>}};
+
+/// Its chains are too short for panels. A chunk of a tile's inputs fits the L1 cache.
+template <class Kind>
+inline constexpr ProductKernel int8_kernel{
+    Kind::step,
+    /*longest_chunk*/ 20,
+    {1, tile_outputs, input_bytes<Kind>, 0, prepare_rows<Kind>, within_bounds<stream<Kind>>},
+    {1, tile_outputs, input_bytes<Kind>, Index{sizeof(ByteWeight)}, prepare_rows<Kind>,
+     within_bounds<multiply_in_rows<Kind>>}};
+
+template <class Pairs = InPairs>
+constexpr Kernels all_kernels() {
+  constexpr ProductKernel floats = panel_kernel<InFloats, stream_floats>;
+  constexpr ProductKernel int8 = int8_kernel<InBytes<Dots::unused>>;
+  Kernels all{decode, encode, floats, floats,        int8,
+              int8,   panel,  attend, differentiate, attention_scratch};
+  if constexpr (has_dots) {
+    all.bf16_dots = panel_kernel<Pairs, stream<Pairs>>;
+    all.int8_dots = int8_kernel<InBytes<Dots::used>>;
+  }
+  return all;
+}
+
+inline constexpr Kernels kernels = all_kernels();

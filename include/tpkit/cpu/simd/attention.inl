@@ -6,11 +6,15 @@ class Attender : AttentionBlocks {
       : AttentionBlocks(given, scratch), queries_(take_table()), sums_(take_table()) {}
 
   void run() {
-    for (Index p = 0; p < panels; ++p) load_panel(problem.q, p, queries_);
-    const Range visible = visible_keys();
-    for (Index first = visible.start; first < visible.stop; first += key_block) {
-      load_keys({first, std::min(first + key_block, visible.stop)});
+    prefetch_keys(next_block(0).start, 0, 1);
+    for (Index p = 0; p < panels; ++p) {
+      load_panel(problem.q, p, queries_);
+      scale_queries(queries_, p);
+    }
+    for (Range block = next_block(0); !block.empty(); block = next_block(block.stop)) {
+      load_keys(block);
       for (Index p = 0; p < panels; ++p) {
+        prefetch_keys(block.stop, p, panels);
         columns_in(p) > lanes ? attend_panel<2>(p) : attend_panel<1>(p);
       }
     }
@@ -22,22 +26,26 @@ class Attender : AttentionBlocks {
   void attend_panel(Index p) {
     const Index count = keys_for(states[p]);
     if (count == 0) return;
-    float* sums = of_panel(sums_, p);
     multiply_tiles<vectors>(scores_, keys, count, stride, 1, of_panel(queries_, p), head_dim,
-                            false);
+                            nullptr);
+    alignas(64) float fades[panel];
     for (Index lane = 0; lane < vectors * lanes; lane += lanes) {
-      update_softmax(states[p], lane, count, sums);
+      mask(scores_ + lane, states[p], lane, count);
+      store(fades + lane, update_softmax(states[p], lane, count));
     }
-    multiply_tiles<vectors>(sums, values, head_dim, 1, stride, scores_, count, true);
+    multiply_tiles<vectors>(of_panel(sums_, p), values, head_dim, 1, stride, scores_, count, fades);
   }
 
-  /// Turns one vector's scores into weights, and rescales what earlier blocks have summed.
-  void update_softmax(PanelState& state, Index lane, Index count, float* sums) {
+  /// Turns one vector's scores into weights. Returns what multiplies the sums of earlier blocks.
+  Floats update_softmax(PanelState& state, Index lane, Index count) {
     float* scores = scores_ + lane;
     const Floats old_top = load_floats(state.top + lane);
-    const Floats top = maximum(scale_and_mask(scores, state, lane, count), old_top);
+    Floats top = old_top;
+#pragma GCC unroll 4
+    for (Index j = 0; j < count; ++j) top = maximum(load_floats(scores + j * panel), top);
     const Floats reference = top == splat(minus_infinity) ? Floats{} : top;
     Floats total{};
+#pragma GCC unroll 2
     for (Index j = 0; j < count; ++j) {
       const Floats weight = exp2_negative(load_floats(scores + j * panel) - reference);
       store(scores + j * panel, weight);
@@ -46,9 +54,7 @@ class Attender : AttentionBlocks {
     const Floats fade = exp2_negative(old_top - reference);
     store(state.top + lane, top);
     store(state.total + lane, multiply_add(load_floats(state.total + lane), fade, total));
-    for (Index d = 0, end = head_dim; d < end; ++d) {
-      store(sums + d * panel + lane, load_floats(sums + d * panel + lane) * fade);
-    }
+    return fade;
   }
 
   void store_results(Index p) {

@@ -4,27 +4,6 @@
 // Scores are in units of log 2.
 
 inline constexpr float log2_of_e = 1.44269504F;
-inline constexpr Index short_tile = tile_rows / 3;
-
-/// `multiply_tile` for any number of rows, rounded up to a multiple of `short_tile`.
-template <Index vectors>
-[[gnu::noinline]] void multiply_tiles(float* c, const float* a, Index rows, Index row_step,
-                                      Index depth_step, const float* b, Index depth,
-                                      bool accumulate) {
-  Index i = 0;
-  for (; i + tile_rows <= rows; i += tile_rows) {
-    if (row_step == 1) {  // As a constant it frees a register per row.
-      multiply_tile<tile_rows, vectors>(c + i * panel, a + i, 1, depth_step, b, depth, accumulate);
-    } else {
-      multiply_tile<tile_rows, vectors>(c + i * panel, a + i * row_step, row_step, 1, b, depth,
-                                        accumulate);
-    }
-  }
-  for (; i < rows; i += short_tile) {
-    multiply_tile<short_tile, vectors>(c + i * panel, a + i * row_step, row_step, depth_step, b,
-                                       depth, accumulate);
-  }
-}
 
 /// What a panel of columns carries from one block of keys to the next.
 struct PanelState {
@@ -55,9 +34,11 @@ class AttentionBlocks {
         stride(key_stride(head_dim)),
         columns(task.queries.size() * task.heads.size()),
         panels(ceil_div(columns, panel)),
+        key_rows_(rows_of(problem.k)),
+        value_rows_(rows_of(problem.v)),
         unused_(scratch) {
-    keys = take(key_block * stride);
-    values = take(key_block * stride);
+    keys = take_rows();
+    values = take_rows();
     states = reinterpret_cast<PanelState*>(take(panels * Index{sizeof(PanelState)} / 4));
     for (Index p = 0; p < panels; ++p) describe_panel(p);
   }
@@ -67,6 +48,10 @@ class AttentionBlocks {
     std::fill_n(unused_, floats, 0.F);
     return std::exchange(unused_, unused_ + round_up(floats, 16));
   }
+
+  /// Scratch for a block of keys. Tiles may work on rows and channels past those loaded, but their
+  /// results are not used.
+  float* take_rows() { return std::exchange(unused_, unused_ + key_block * stride); }
 
   /// A table has `padded_dim` x `panel` floats for each panel.
   float* take_table() { return take(panels * padded_dim * panel); }
@@ -89,38 +74,47 @@ class AttentionBlocks {
 
   /// Decodes a panel's columns of `tensor` into `keys`, a row each, and turns them into `table`.
   void load_panel(const Tensor& tensor, Index p, float* table) const {
-    for (Index i = 0; i < panel; ++i) {
+    const Index used = round_up(columns_in(p), lanes);
+    for (Index i = 0; i < used; ++i) {
       const std::byte* start = column_in(tensor, std::min(p * panel + i, columns - 1));
       decode({start, tensor.dtype(), 1, head_dim, 0}, 0, 0, head_dim, keys + i * stride);
     }
-    for (Index half = 0; half < panel; half += lanes) {
+    for (Index half = 0; half < used; half += lanes) {
       for (Index d = 0; d < head_dim; d += lanes) {
         transpose(of_panel(table, p) + d * panel + half, panel, keys + half * stride + d, stride);
       }
     }
   }
 
+  /// Makes a panel of queries give scores in their final units.
+  void scale_queries(float* table, Index p) const {
+    float* queries = of_panel(table, p);
+    const float scale = problem.scale * log2_of_e;
+    for (Index i = 0, end = head_dim * panel; i < end; i += lanes)
+      store(queries + i, load_floats(queries + i) * scale);
+  }
+
   /// Turns a panel of `table` back into `keys`, a row for each column.
   void unload_panel(float* table, Index p) const {
-    for (Index half = 0; half < panel; half += lanes) {
+    for (Index half = 0; half < columns_in(p); half += lanes) {
       for (Index d = 0; d < head_dim; d += lanes) {
         transpose(keys + half * stride + d, stride, of_panel(table, p) + d * panel + half, panel);
       }
     }
   }
 
-  /// The keys that any of the columns sees.
-  Range visible_keys() const {
-    return {states[0].visible[0].start, states[panels - 1].visible[panel - 1].stop};
+  /// The first block of keys that any column sees, from key `first` on; empty if there is none.
+  /// Blocks end at fixed positions of the sequence, so a query's sums do not depend on the others.
+  Range next_block(Index first) const {
+    first = std::max(first, states[0].visible[0].start);
+    const Index end = first + key_block - (problem.mask.key_offset + first) % key_block;
+    return {first, std::max(first, std::min({end, first + key_block,
+                                             states[panels - 1].visible[panel - 1].stop}))};
   }
 
   void load_keys(Range block) {
-    const auto rows_of = [&](const Tensor& tensor) {
-      return Operand(address_in(tensor, 0, task.kv_head), tensor.dtype(), tensor.size(1), head_dim,
-                     tensor.stride(1));
-    };
-    const Operand key_rows = rows_of(problem.k);
-    const Operand value_rows = rows_of(problem.v);
+    decode_rows(key_rows_, block, {0, head_dim}, keys, stride);
+    decode_rows(value_rows_, block, {0, head_dim}, values, stride);
     block_ = block;
     block_sequences_ = {};
     any_hidden_ = false;
@@ -133,10 +127,18 @@ class AttentionBlocks {
         std::fill_n(values + j * stride, head_dim, 0.F);
         any_hidden_ = true;
       } else {
-        decode(key_rows, block.start + j, 0, head_dim, keys + j * stride);
-        decode(value_rows, block.start + j, 0, head_dim, values + j * stride);
         block_sequences_ = including(block_sequences_, key_sequence_[j]);
       }
+    }
+  }
+
+  /// Asks for part `p` of `parts` of a block's length of keys from `first` on.
+  [[gnu::always_inline]] void prefetch_keys(Index first, Index p, Index parts) const {
+    const Range share = Range{p, p + 1}.scaled(ceil_div(key_block, parts)).shifted(first);
+    const Index bytes = bytes_for(key_rows_.format, head_dim);
+    for (Index j = share.start; j < std::min(share.stop, key_rows_.rows); ++j) {
+      prefetch(key_rows_.row(j), bytes);
+      prefetch(value_rows_.row(j), bytes);
     }
   }
 
@@ -147,13 +149,13 @@ class AttentionBlocks {
     return intersect(block_, {0, state.visible[panel - 1].stop}).size();
   }
 
-  /// Scales one vector's `count` products, sets those that the mask hides to -infinity, and returns
-  /// the largest.
-  Floats scale_and_mask(float* scores, const PanelState& state, Index lane, Index count) const {
-    const bool masked = any_hidden_ || state.visible[0].stop < block_.start + count ||
-                        state.visible[panel - 1].start > block_.start ||
-                        state.sequences.size() > 1 || block_sequences_.size() > 1;
-    const Floats scale = splat(problem.scale * log2_of_e);
+  /// Sets those of one vector's `count` scores that the mask hides to -infinity.
+  void mask(float* scores, const PanelState& state, Index lane, Index count) const {
+    if (!any_hidden_ && state.visible[0].stop >= block_.start + count &&
+        state.visible[panel - 1].start <= block_.start && state.sequences.size() <= 1 &&
+        block_sequences_.size() <= 1) {
+      return;
+    }
     const Floats lowest = splat(minus_infinity);
     const auto sequence = Ints(load_floats(state.sequence + lane));
     const auto in_block = [&](Index key) {
@@ -161,22 +163,15 @@ class AttentionBlocks {
     };
     Ints start{};
     Ints stop{};
-    for (Index i = 0; masked && i < lanes; ++i) {
+    for (Index i = 0; i < lanes; ++i) {
       start[i] = in_block(state.visible[lane + i].start);
       stop[i] = in_block(state.visible[lane + i].stop);
     }
-    Floats top = lowest;
     for (int j = 0; j < count; ++j) {
-      Floats score = load_floats(scores + j * panel) * scale;
-      if (masked) {
-        score = start > j ? lowest : score;
-        score = stop > (hidden_[j] ? int{key_block} : j) ? score : lowest;
-        score = sequence == key_sequence_[j] ? score : lowest;
-      }
-      store(scores + j * panel, score);
-      top = maximum(score, top);
+      const Ints seen = (start <= j) & (stop > (hidden_[j] ? int{key_block} : j)) &
+                        (sequence == key_sequence_[j]);
+      store(scores + j * panel, seen != 0 ? load_floats(scores + j * panel) : lowest);
     }
-    return top;
   }
 
   const AttentionTask& task;
@@ -191,6 +186,11 @@ class AttentionBlocks {
   PanelState* states;
 
  private:
+  Operand rows_of(const Tensor& tensor) const {
+    return {address_in(tensor, 0, task.kv_head), tensor.dtype(), tensor.size(1), head_dim,
+            tensor.stride(1)};
+  }
+
   template <class T>
   T entry(const Tensor& table, Index position, T otherwise) const {
     if (!table) return otherwise;
@@ -215,6 +215,8 @@ class AttentionBlocks {
     }
   }
 
+  const Operand key_rows_;
+  const Operand value_rows_;
   float* unused_;
   Range block_;
   Range block_sequences_;

@@ -15,9 +15,7 @@ class Differentiator : AttentionBlocks {
 
   void run() {
     for (Index p = 0; p < panels; ++p) load_columns(p);
-    const Range visible = visible_keys();
-    for (Index first = visible.start; first < visible.stop; first += key_block) {
-      const Range block{first, std::min(first + key_block, visible.stop)};
+    for (Range block = next_block(0); !block.empty(); block = next_block(block.stop)) {
       load_keys(block);
       for (Index p = 0; p < panels; ++p) differentiate_panel(p);
       hand_over(d_keys_, gradient_.d_k, block);
@@ -50,7 +48,7 @@ class Differentiator : AttentionBlocks {
   void load_both_ways(const Tensor& tensor, Index p, BothWays to) const {
     load_panel(tensor, p, to.columns_in_lanes);
     for (Index d = 0; d < head_dim; d += panel) {
-      for (Index i = 0; i < panel; ++i) {
+      for (Index i = 0; i < columns_in(p); ++i) {
         std::copy_n(keys + i * stride + d, panel,
                     of_panel(to.channels_in_lanes, p) + (d + i) * panel);
       }
@@ -59,6 +57,7 @@ class Differentiator : AttentionBlocks {
 
   void load_columns(Index p) {
     load_both_ways(problem.q, p, queries_);
+    scale_queries(queries_.columns_in_lanes, p);
     load_both_ways(gradient_.d_out, p, d_out_);
     PanelState& state = states[p];
     // A log-sum-exp of +infinity gives weights of zero.
@@ -76,11 +75,11 @@ class Differentiator : AttentionBlocks {
     const Index count = keys_for(state);
     if (count == 0) return;
     multiply_tiles<2>(weights_, keys, count, stride, 1, of_panel(queries_.columns_in_lanes, p),
-                      head_dim, false);
+                      head_dim, nullptr);
     multiply_tiles<2>(slopes_, values, count, stride, 1, of_panel(d_out_.columns_in_lanes, p),
-                      head_dim, false);
+                      head_dim, nullptr);
     for (Index lane = 0; lane < panel; lane += lanes) {
-      scale_and_mask(weights_ + lane, state, lane, count);
+      mask(weights_ + lane, state, lane, count);
       const Floats log_sum_exp = load_floats(state.top + lane);
       const Floats delta = load_floats(state.total + lane);
       const Floats scale = splat(problem.scale);
@@ -90,7 +89,8 @@ class Differentiator : AttentionBlocks {
         store(slopes_ + place, weight * (load_floats(slopes_ + place) - delta) * scale);
       }
     }
-    multiply_tiles<2>(of_panel(d_queries_, p), keys, head_dim, 1, stride, slopes_, count, true);
+    multiply_tiles<2>(of_panel(d_queries_, p), keys, head_dim, 1, stride, slopes_, count,
+                      keep_all.data());
     sum_over_columns(d_keys_, slopes_, count, of_panel(queries_.channels_in_lanes, p));
     sum_over_columns(d_values_, weights_, count, of_panel(d_out_.channels_in_lanes, p));
   }
@@ -100,7 +100,7 @@ class Differentiator : AttentionBlocks {
     std::fill(factors + count * panel, factors + round_up(count, short_tile) * panel, 0.F);
     for (Index d = 0; d < head_dim; d += panel) {
       multiply_tiles<2>(sums + d * key_block, factors, count, panel, 1, channels + d * panel, panel,
-                        true);
+                        keep_all.data());
     }
   }
 

@@ -9,7 +9,8 @@ TPKIT_BEGIN_TARGET("avx2,fma,f16c")
 namespace tpkit::cpu::detail::avx2 {
 
 inline constexpr Index lanes = 8;
-inline constexpr Index tile_rows = 6;
+/// How many tokens a weight serves between being read and leaving the registers.
+inline constexpr Index streamed_tokens = 3;
 
 using Floats = float __attribute__((vector_size(32)));
 using Ints = std::int32_t __attribute__((vector_size(32)));
@@ -42,15 +43,44 @@ inline Floats load_e5m2(const std::byte* from) {
   return _mm256_cvtph_ps(_mm_unpacklo_epi8(_mm_setzero_si128(), codes));
 }
 
-/// `shifts` says where in its 32-bit word each lane's code is.
-inline Floats load_e2m1(const std::byte* from, Ints shifts, float step) {
-  const __m256i codes = _mm256_srlv_epi32(_mm256_set1_epi32(load<int>(from)), __m256i(shifts));
-  const Floats magnitudes =
-      _mm256_permutevar8x32_ps(Floats{0, .5F, 1, 1.5F, 2, 3, 4, 6} * step, codes);
-  const Floats signs =
-      _mm256_and_ps(_mm256_castsi256_ps(_mm256_slli_epi32(codes, 28)), splat(-0.F));
-  return _mm256_xor_ps(magnitudes, signs);
+/// Each byte of `places` picks one of the 16 beside it in `bytes`, or zero if it is negative.
+inline Ints pick_bytes(Ints bytes, Ints places) {
+  return Ints(_mm256_shuffle_epi8(__m256i(bytes), __m256i(places)));
 }
+
+/// `table` in every 16 bytes.
+inline Ints repeat(const ByteTable& table) {
+  return Ints(_mm256_broadcastsi128_si256(load_halves(reinterpret_cast<const std::byte*>(&table))));
+}
+
+/// Vector number `part` of an NVFP4 block. Both parts share the work up to the last shuffle, which
+/// puts twice a value in the top byte of each lane.
+inline Floats load_e2m1(const std::byte* block, Index part, NibbleOrder order, float step) {
+  const Ints shifts = Ints{0, 0, 4, 4, 0, 0, 4, 4} ^ (order == NibbleOrder::high_first ? 4 : 0);
+  const __m256i codes = _mm256_set1_epi64x(load<std::int64_t>(block));
+  const Ints doubled = pick_bytes(repeat(doubled_e2m1(0)),
+                                  Ints(_mm256_srlv_epi32(codes, __m256i(shifts))) & 0x0f0f0f0f);
+  const Ints places =
+      (Ints{0, 8, 1, 9, 2, 10, 3, 11} + 4 * static_cast<int>(part)) << 24 | 0x808080;
+  return _mm256_cvtepi32_ps(__m256i(pick_bytes(doubled, places))) * (step * 0x1p-25F);
+}
+
+/// Adds to each lane of `sums` the products of its 16 `small` and `signs` bytes. The former are at
+/// most 24, so that 16 bits hold the sum of eight products.
+template <Dots>
+[[gnu::always_inline]] inline Ints add_byte_products(Ints sums, const Ints (&small)[4],
+                                                     const Ints (&signs)[4]) {
+  using Shorts = std::int16_t __attribute__((vector_size(32)));
+  Shorts pairs{};
+#pragma GCC unroll 4
+  for (Index i = 0; i < 4; ++i)
+    pairs += Shorts(_mm256_maddubs_epi16(__m256i(small[i]), __m256i(signs[i])));
+  return sums + Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
+}
+
+/// Whether there are kernels for `Dots::used`. Without, the next function is never called.
+inline constexpr bool has_dots = false;
+Floats add_pair_products(Floats sums, Ints a, Ints b);
 
 #include "tpkit/cpu/simd/all.inl"
 

@@ -9,7 +9,7 @@ TPKIT_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
 namespace tpkit::cpu::detail::avx512 {
 
 inline constexpr Index lanes = 16;
-inline constexpr Index tile_rows = 12;
+inline constexpr Index streamed_tokens = 4;
 
 using Floats = float __attribute__((vector_size(64)));
 using Ints = std::int32_t __attribute__((vector_size(64)));
@@ -48,12 +48,50 @@ inline Floats load_e5m2(const std::byte* from) {
   return _mm512_maskz_cvtph_ps(every_lane, _mm256_slli_epi16(_mm256_cvtepu8_epi16(codes), 8));
 }
 
-/// `shifts` says where in its 32-bit word each lane's code is.
-inline Floats load_e2m1(const std::byte* from, Ints shifts, float step) {
+inline Ints pick_bytes(Ints bytes, Ints places) {
+  return Ints(_mm512_shuffle_epi8(__m512i(bytes), __m512i(places)));
+}
+
+inline Ints repeat(const ByteTable& table) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(&table));
+  return Ints(_mm512_maskz_broadcast_i32x4(every_lane, entries));
+}
+
+inline Floats load_e2m1(const std::byte* block, Index /*part*/, NibbleOrder order, float step) {
   constexpr Floats table{0, .5F, 1, 1.5F, 2, 3, 4, 6, -0.F, -.5F, -1, -1.5F, -2, -3, -4, -6};
-  const __m512i words = _mm512_mask_blend_epi32(0xff00, _mm512_set1_epi32(load<int>(from)),
-                                                _mm512_set1_epi32(load<int>(from + 4)));
+  const Ints shifts = Ints{0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28} ^
+                      (order == NibbleOrder::high_first ? 4 : 0);
+  const __m512i words = _mm512_mask_blend_epi32(0xff00, _mm512_set1_epi32(load<int>(block)),
+                                                _mm512_set1_epi32(load<int>(block + 4)));
   return _mm512_maskz_permutexvar_ps(every_lane, __m512i(Ints(words) >> shifts), table * step);
+}
+
+// The dot instructions are in assembly, since their intrinsics would need all the code around them
+// compiled again for each extension.
+
+inline constexpr bool has_dots = true;
+
+template <Dots dots>
+[[gnu::always_inline]] inline Ints add_byte_products(Ints sums, const Ints (&small)[4],
+                                                     const Ints (&signs)[4]) {
+  if constexpr (dots == Dots::used) {
+#pragma GCC unroll 4
+    for (Index i = 0; i < 4; ++i)
+      asm("vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+v"(sums) : "v"(small[i]), "v"(signs[i]));
+    return sums;
+  }
+  using Shorts = std::int16_t __attribute__((vector_size(64)));
+  Shorts pairs{};
+#pragma GCC unroll 4
+  for (Index i = 0; i < 4; ++i)
+    pairs += Shorts(_mm512_maddubs_epi16(__m512i(small[i]), __m512i(signs[i])));
+  return sums + Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1)));
+}
+
+/// Adds to each lane of `sums` the products of its two bf16 values in `a` and in `b`.
+inline Floats add_pair_products(Floats sums, Ints a, Ints b) {
+  asm("vdpbf16ps {%2, %1, %0|%0, %1, %2}" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
 }
 
 #include "tpkit/cpu/simd/all.inl"

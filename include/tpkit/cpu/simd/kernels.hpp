@@ -1,11 +1,15 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <span>
 #include <utility>
+#include <vector>
 
 #include "tpkit/core/band.hpp"
 #include "tpkit/cpu/operand.hpp"
@@ -15,13 +19,26 @@
 // The vector kernels are written once, in the .inl files here. Each instruction set's header
 // defines a few primitives and includes them in its own namespace, compiled for that set whatever
 // the command line says. This header has what they share.
+//
+// A product's sum has one order, whatever the numbers of tokens, outputs and threads. A row is cut
+// into chunks of nearly equal length. With L lanes, a chunk has L chains: chain c adds the terms c,
+// c + L, c + 2 L... The chains then join the total one by one, chunk after chunk. So a vector can
+// hold the chains of one sum, which suits few tokens, or one chain of many sums.
 
 namespace tpkit::cpu::detail {
 
-/// Columns of the weight decoded at a time: a tile's rows of them stay in the L1 cache.
-inline constexpr Index depth_block = 384;
-/// Rows of a transposed weight decoded at a time: whole tiles, vectors and cache lines.
-inline constexpr Index column_block = 48;
+using ByteTable = std::array<std::int8_t, 16>;
+
+/// Twice each E2M1 value, which is an integer, plus `offset`.
+consteval ByteTable doubled_e2m1(int offset) {
+  ByteTable table{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  for (std::int8_t& entry : table) entry = static_cast<std::int8_t>(entry + offset);
+  return table;
+}
+
+/// Whether a kernel has the processor multiply and add several narrow numbers in each lane.
+enum class Dots : std::uint8_t { unused, used };
+
 /// Keys decoded at a time.
 inline constexpr Index key_block = 96;
 inline constexpr float minus_infinity = -std::numeric_limits<float>::infinity();
@@ -35,22 +52,56 @@ struct AttentionTask {
   Range queries;
 };
 
-/// One instruction set's kernels. Tokens lie along the vector lanes, in panels of `panel`; weights
-/// and keys are broadcast from their rows, so no format needs more than a row decoder.
+/// Rows of x as a kernel wants them: in tiles of a few tokens, `stride` bytes apart.
+struct PreparedInputs {
+  std::byte* data;
+  Index stride;
+  Index chunk;  // The steps of a row are summed in chunks of this many.
+};
+
+/// Some rows and columns of a product.
+struct ProductTask {
+  PreparedInputs inputs;
+  Range tokens;
+  const Operand& weight;
+  Range outputs;
+  Index next_output;  // Where the thread's next task is likely to start.
+  Target target;
+  float* sums;         // Scratch for tokens x outputs, both rounded up to whole tiles.
+  std::byte* decoded;  // Scratch for a chunk of those outputs' weights, and a step more.
+};
+
+/// One arrangement of a product's loops.
+struct ProductLoops {
+  Index tile_tokens;
+  Index tile_outputs;
+  Index input_bytes;   // For a step of a tile of tokens.
+  Index weight_bytes;  // For a step of one output; zero if weights are used where they are stored.
+  /// Writes `rows` of `x`, which start a tile, as `multiply` wants them for `weight`.
+  void (*prepare)(const Operand& x, Range rows, const Operand& weight, const PreparedInputs& out);
+  void (*multiply)(const ProductTask& task);
+};
+
+/// One way to multiply, which goes along the rows in steps. Its two arrangements give the same
+/// bits.
+struct ProductKernel {
+  Index step;              // In columns.
+  Index longest_chunk;     // In steps.
+  ProductLoops streaming;  // For few tokens, whose speed is the memory's.
+  ProductLoops blocked;    // For many.
+};
+
+/// One instruction set's kernels.
 struct Kernels {
-  Index panel;
-  Index tile_rows;
   /// Columns [first, first + count) of a row, as floats. In NVFP4, 16 divides `first`.
   void (*decode)(const Operand& matrix, Index row, Index first, Index count, float* out);
   /// Adds the bias to `count` floats and writes them to a row of `target` from column `first`.
   void (*encode)(const Target& target, Index row, Index first, Index count, const float* values);
-  /// sums[n] = the product of the float row `x` and row `outputs.start + n` of `weight`.
-  void (*dot_rows)(const float* x, const Operand& weight, Range outputs, float* sums);
-  /// Writes panel number `index` of the rows `tokens` of `x` into its places in `packed`.
-  void (*pack_panel)(const Operand& x, Range tokens, Index index, float* packed);
-  /// The rows `tokens` and columns `outputs` of a product, from all of those tokens' panels.
-  void (*multiply)(const float* packed, Range tokens, const Operand& weight, Range outputs,
-                   const Target& target, float* scratch);
+  ProductKernel floats;     // For any operands.
+  ProductKernel bf16_dots;  // For two in bf16, with contiguous rows.
+  ProductKernel int8;       // Rounds x to 8 bits, for an NVFP4 weight.
+  ProductKernel int8_dots;  // Likewise, and with the same result.
+  Index panel;              // How many pairs of query and head attention works on at once.
   void (*attend)(const AttentionTask& task, float* scratch);
   /// Adds the task's share to the gradients.
   void (*differentiate)(const AttentionTask& task, const AttentionGradientProblem& gradient,

@@ -1,0 +1,76 @@
+// Products whose results lie along the lanes, for attention and for many tokens. Included once per
+// instruction set; see kernels.hpp.
+
+inline constexpr Index panel = 2 * lanes;
+/// With two vectors to a row, a tile's sums fill three quarters of the registers.
+inline constexpr Index tile_rows = lanes * 3 / 4;
+inline constexpr Index short_tile = tile_rows / 3;
+
+/// Where a tile's sums go: onto what is there times `kept`, which has a float for each column, or
+/// else in its place.
+struct TileSums {
+  float* data;
+  const float* kept = nullptr;
+  Index row_step = panel;
+};
+
+/// A `TileSums::kept` for plain sums.
+alignas(64) inline constexpr auto keep_all = [] {
+  std::array<float, panel> ones{};
+  ones.fill(1);
+  return ones;
+}();
+
+/// c[i][j] gets the sum over k of a[i * row_step + k * depth_step] * b[k][j], for `rows` values of
+/// i and `vectors` * lanes of j. b has `panel` floats to a row.
+template <Index rows, Index vectors, Floats (*add_product)(Floats, Floats, Floats) = multiply_add>
+[[gnu::always_inline]] inline void multiply_tile(const TileSums& c, const float* a, Index row_step,
+                                                 Index depth_step, const float* b, Index depth) {
+  Floats sums[std::size_t{rows}][std::size_t{vectors}] = {};
+#pragma GCC unroll 4
+  for (const float* end = b + depth * panel; b != end; a += depth_step, b += panel) {
+    const Floats columns[2] = {load_floats(b), load_floats(b + (vectors - 1) * lanes)};
+#pragma GCC unroll 12
+    for (Index i = 0; i < rows; ++i) {
+      const Floats factor = splat(a[i * row_step]);
+#pragma GCC unroll 2
+      for (Index j = 0; j < vectors; ++j) sums[i][j] = add_product(factor, columns[j], sums[i][j]);
+    }
+  }
+  if (c.kept) {
+#pragma GCC unroll 2
+    for (Index j = 0; j < vectors; ++j) {
+      const Floats kept = load_floats(c.kept + j * lanes);
+#pragma GCC unroll 12
+      for (Index i = 0; i < rows; ++i)
+        sums[i][j] =
+            multiply_add(load_floats(c.data + i * c.row_step + j * lanes), kept, sums[i][j]);
+    }
+  }
+  const TileSums to = c;
+#pragma GCC unroll 12
+  for (Index i = 0; i < rows; ++i) {
+#pragma GCC unroll 2
+    for (Index j = 0; j < vectors; ++j) store(to.data + i * to.row_step + j * lanes, sums[i][j]);
+  }
+}
+
+/// `multiply_tile` for any number of rows, rounded up to a multiple of `short_tile`.
+template <Index vectors>
+[[gnu::noinline]] void multiply_tiles(float* c, const float* a, Index rows, Index row_step,
+                                      Index depth_step, const float* b, Index depth,
+                                      const float* kept) {
+  Index i = 0;
+  for (; i + tile_rows <= rows; i += tile_rows) {
+    if (row_step == 1) {  // As a constant it frees a register per row.
+      multiply_tile<tile_rows, vectors>({c + i * panel, kept}, a + i, 1, depth_step, b, depth);
+    } else {
+      multiply_tile<tile_rows, vectors>({c + i * panel, kept}, a + i * row_step, row_step, 1, b,
+                                        depth);
+    }
+  }
+  for (; i < rows; i += short_tile) {
+    multiply_tile<short_tile, vectors>({c + i * panel, kept}, a + i * row_step, row_step,
+                                       depth_step, b, depth);
+  }
+}

@@ -1,0 +1,62 @@
+#pragma once
+
+#include "tpkit/core/rows.hpp"
+#include "tpkit/quant/nvfp4.hpp"
+
+// Inputs in 8 bits, for NVFP4 weights. Each block of 16 has a scale of its own, and since a weight
+// is cut only between its blocks, the rounding does not depend on the mesh.
+
+namespace tpkit {
+
+/// Optional: a device with a faster way to `matmul(out, round_to_int8(x), weight, bias)`, which may
+/// skip the rounding to x's type. It may give NaN for a negative block scale, which NVFP4 does not
+/// allow. Other devices are given that call.
+template <class D>
+concept Int8Device =
+    Device<D> && requires(const D device, const Tensor& x, const Nvfp4View& weight) {
+      device.matmul_int8(/*out*/ x, x, weight, /*bias*/ x);
+    };
+
+namespace detail {
+
+template <class T>
+struct RoundToInt8 {
+  Rows<const T> x;
+  Rows<T> out;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    lanes.for_each(ceil_div(width, nvfp4_block), [&](Index block) {
+      const Index first = block * nvfp4_block;
+      const Index stop = first + nvfp4_block < width ? first + nvfp4_block : width;
+      std::uint32_t largest = 0;  // Compared as integers, a NaN wins.
+      for (Index i = first; i < stop; ++i) {
+        const auto size = bit_cast<std::uint32_t>(static_cast<float>(x[row][i])) & ~float_sign_bit;
+        largest = size > largest ? size : largest;
+      }
+      constexpr float least_normal = 0x1p-126F;
+      constexpr float rounder = 0x1.8p23F;  // Adding it leaves no bits for a fraction.
+      const float exact = bit_cast<float>(largest) / 127;
+      const float scale = exact < least_normal ? least_normal : exact;
+      for (Index i = first; i < stop; ++i)
+        out[row][i] = T((x[row][i] / scale + rounder - rounder) * scale);
+    });
+  }
+};
+
+}  // namespace detail
+
+/// `x` with each block of 16 along its last dimension rounded to whole multiples of 1/127 of the
+/// block's largest magnitude, in x's type.
+template <Device D>
+Tensor round_to_int8(const D& device, const Tensor& x) {
+  const Tensor rows = detail::as_matrix(device, x);
+  const Tensor out = device.empty(rows.shape(), rows.dtype());
+  dispatch(x.dtype(), [&]<class T>(T) {
+    device.for_rows(rows.size(0), rows.size(1),
+                    detail::RoundToInt8<T>{Rows<const T>(rows), Rows<T>(out), rows.size(1)});
+  });
+  return out.reshape(x.shape());
+}
+
+}  // namespace tpkit
