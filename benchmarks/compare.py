@@ -1,9 +1,10 @@
 """Runs tpkit and its peers in turn, and prints tables of ratios. `./dev bench` calls this.
 
-Usage: compare.py [speed] [overlap] [training] [decoding] [--rounds N] [--chart FILE.svg]
+Usage: compare.py [speed] [overlap] [training] [jobs] [--rounds N] [--chart FILE.svg]
 
 Without a part named it runs `speed`. `overlap` needs root, for a network namespace of its own.
-`decoding` downloads a model, and includes llama.cpp if llama-bench is on the PATH.
+`jobs` downloads a model, and builds llama.cpp unless LLAMA_CPP_BIN names its programs' folder.
+`decoding` is another name for it.
 """
 
 import argparse
@@ -149,14 +150,16 @@ def draw(ratios: Ratios, path: Path) -> None:
 
 
 def main() -> None:
+    import jobs
     import llamas
 
     parts: dict[str, Callable[[], Ratios | None]] = {
         "speed": lambda: speed(arguments.rounds),
         "overlap": lambda: overlap(arguments.rounds),
         "training": llamas.training,
-        "decoding": llamas.decoding,
+        "jobs": lambda: jobs.compare(arguments.rounds),
     }
+    parts["decoding"] = parts["jobs"]
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--rounds", type=int, default=1, help="how often to time each case")

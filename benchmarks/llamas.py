@@ -1,23 +1,15 @@
-"""Whole Llamas through the command: training, and decoding."""
+"""Trains small Llamas through the command."""
 
-import json
-import os
 import re
-import shutil
 import statistics
 import tempfile
-import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from huggingface_hub import snapshot_download
 from programs import BIN, duration, mpirun, output_of, print_heading, print_row, torch_seconds
 from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig, LlamaForCausalLM
-
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NEW_TOKENS = 128
 
 
 def new_llama(folder: Path, width: int, rows: int, tokens: int) -> list[object]:
@@ -72,57 +64,3 @@ def training() -> None:
             output_of(*mpirun(2), *command, *options, "--precision", precision)
             losses = load_file(output)["losses"]
             print_row(precision, f"{losses[0]:.4f}", f"{losses[-20:].mean():.4f}")
-
-
-def write_gguf(model: LlamaForCausalLM, path: Path) -> None:
-    """The weights in f16, with no vocabulary and q and k in transformers' order: fit for timing."""
-    import gguf
-
-    config = model.config
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        values = weight.detach().half() if weight.dim() == 2 else weight.detach()
-        writer.add_tensor(names.get_name(name, [".weight"]), values.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def decoding() -> None:
-    folder = snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model*.safetensors"])
-    cores = len(os.sched_getaffinity(0))
-    print_heading(f"On {cores} cores", "Weights", "Tokens per second")
-    arguments = [BIN / "tpkit", "run", folder, "--tokens", 1, "--generate", NEW_TOKENS]
-    for name, launcher in (("tpkit, one rank", []), (f"tpkit, `tp={cores}`", mpirun(cores))):
-        seconds = re.findall(r"generate: ([\d.]+) s", output_of(*launcher, *arguments))[0]
-        print_row(name, "bf16", f"{NEW_TOKENS / float(seconds):.0f}")
-
-    model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with tempfile.TemporaryDirectory() as scratch:
-        if shutil.which("llama-bench"):
-            write_gguf(model, path := Path(scratch, "model.gguf"))
-            report = output_of(
-                "llama-bench", "-m", path, "-p", 0, "-n", NEW_TOKENS, "-t", cores, "-o", "json"
-            )
-            print_row("llama.cpp", "f16", f"{json.loads(report)[0]['avg_ts']:.0f}")
-        else:
-            print_row("llama.cpp", "", "skipped: llama-bench was not found")
-    for name, dtype in (("f32", torch.float32), ("bf16", torch.bfloat16)):
-        model.to(dtype)
-        for count in (4, NEW_TOKENS):
-            start = time.perf_counter()
-            model.generate(
-                torch.tensor([[5]]), min_new_tokens=count, max_new_tokens=count, do_sample=False
-            )
-        print_row("transformers", name, f"{NEW_TOKENS / (time.perf_counter() - start):.0f}")

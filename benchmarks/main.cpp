@@ -60,6 +60,7 @@ void run_cases(const bench::World& world, int argc, char** argv) {
   bench::add_block_cases(world);
   bench::add_collective_cases(world);
   bench::add_kernel_cases(world);
+  bench::add_limit_cases(world);
   bench::add_peer_cases(world);
   bench::add_pipeline_cases(world);
   Reporter reporter(world.rank() == 0);

@@ -26,8 +26,8 @@ def mpirun(ranks: int, *options: str) -> list[str]:
     return ["mpirun", *root, *options, "-n", str(ranks)]
 
 
-def tpkit_seconds(case: str, launcher: Sequence[str] = (), threads: int = 1) -> dict[str, float]:
-    """The time of a call, as "wall", and how much of it a block spent "waiting"."""
+def tpkit_report(case: str, launcher: Sequence[str] = (), threads: int = 1) -> dict[str, float]:
+    """Google Benchmark's figures for one case of tpkit_bench."""
     report = output_of(
         *launcher,
         BIN / "tpkit_bench",
@@ -36,6 +36,12 @@ def tpkit_seconds(case: str, launcher: Sequence[str] = (), threads: int = 1) -> 
         TPKIT_BENCH_THREADS=str(threads),
     )
     (run,) = json.loads(report)["benchmarks"]
+    return dict(run)
+
+
+def tpkit_seconds(case: str, launcher: Sequence[str] = (), threads: int = 1) -> dict[str, float]:
+    """The time of a call, as "wall", and how much of it a block spent "waiting"."""
+    run = tpkit_report(case, launcher, threads)
     return {"wall": run["real_time"] / 1000, "waiting": run.get("waiting_ms", 0) / 1000}
 
 

@@ -1,0 +1,86 @@
+// What the processor can do at most, on all of a rank's threads.
+
+#include "cases.hpp"
+
+namespace bench {
+namespace {
+
+constexpr Index rounds = 20'000'000;
+constexpr Index chains = 12;  // Enough to hide the latency, and few enough for the registers.
+
+template <class Floats>
+[[gnu::always_inline]] inline float multiply_and_add(float seed) {
+  Floats sums[chains];
+  for (Index i = 0; i < chains; ++i) sums[i] = Floats{} + seed * static_cast<float>(i);
+  const Floats factor = Floats{} + seed;
+  for (Index round = 0; round < rounds; ++round) {
+#pragma GCC unroll 12
+    for (Floats& sum : sums) sum = sum * factor + factor;
+  }
+  for (Index i = 1; i < chains; ++i) sums[0] += sums[i];
+  return sums[0][0];
+}
+
+using Four = float __attribute__((vector_size(16)));
+using Eight = float __attribute__((vector_size(32)));
+using Sixteen = float __attribute__((vector_size(64)));
+
+struct Loop {
+  float (*run)(float seed);
+  Index lanes;
+};
+
+#ifdef __x86_64__
+[[gnu::target("avx2,fma")]] float with_avx2(float seed) { return multiply_and_add<Eight>(seed); }
+[[gnu::target("avx512f")]] float with_avx512(float seed) { return multiply_and_add<Sixteen>(seed); }
+#endif
+
+Loop widest_loop() {
+#ifdef __x86_64__
+  if (cpu::best_isa() == cpu::Isa::avx512) return {with_avx512, 16};
+  if (cpu::best_isa() == cpu::Isa::avx2) return {with_avx2, 8};
+#endif
+  return {[](float seed) { return multiply_and_add<Four>(seed); }, 4};
+}
+
+void time_arithmetic(benchmark::State& state, const World& world) {
+  const int threads = world.device().options().threads;
+  const Loop loop = widest_loop();
+  const auto on_one_thread = [&](Index /*index*/, int /*thread*/) {
+    float seed = 0.5F;
+    benchmark::DoNotOptimize(seed);
+    benchmark::DoNotOptimize(loop.run(seed));
+  };
+  measure(
+      state, world, [&] { cpu::detail::Workers::run(threads, threads, on_one_thread); },
+      static_cast<double>(2 * rounds * chains * loop.lanes * threads * world.size()));
+}
+
+/// Each thread reads a word of each cache line, in four streams, which is faster than in one.
+void time_reading(benchmark::State& state, const World& world) {
+  constexpr Index streams = 4;
+  constexpr Index line = 16;
+  const int threads = world.device().options().threads;
+  const Index length = (Index{1} << 22) / streams / threads * 3 * line;
+  const Tensor memory = zeros(world.device(), {threads, streams, length}, DType::i32);
+  const auto on_one_thread = [&](Index index, int /*thread*/) {
+    const std::int32_t* words = memory.select(0, index).data<std::int32_t>();
+    std::int32_t bits = 0;
+    for (Index i = 0; i < length; i += line) {
+#pragma GCC unroll 4
+      for (Index stream = 0; stream < streams; ++stream) bits |= words[stream * length + i];
+    }
+    benchmark::DoNotOptimize(bits);
+  };
+  measure(state, world, [&] { cpu::detail::Workers::run(threads, threads, on_one_thread); });
+  state.counters["gigabytes"] = static_cast<double>(memory.bytes() * world.size()) / 1e9;
+}
+
+}  // namespace
+
+void add_limit_cases(const World& world) {
+  add_case("limit/arithmetic", [=](benchmark::State& state) { time_arithmetic(state, world); });
+  add_case("limit/reading", [=](benchmark::State& state) { time_reading(state, world); });
+}
+
+}  // namespace bench

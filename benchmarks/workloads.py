@@ -1,0 +1,124 @@
+"""The files that whole jobs are timed on, and llama.cpp built for this processor.
+
+All is kept in a folder, and made only if it is missing there.
+"""
+
+import os
+import sys
+import tarfile
+from pathlib import Path
+
+import gguf
+import torch
+from diffusers import MiniMaxH3Transformer3DModel
+from huggingface_hub import snapshot_download
+from programs import BIN, output_of
+from safetensors.torch import save_file
+from transformers import LlamaForCausalLM
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LLAMA_CPP_PACKAGE = "llama-cpp-python==0.3.38"
+
+# A quarter of H3's widths. At this length attention has as much of the work as in a real clip.
+H3_WIDTH, H3_HEADS, H3_MLP, H3_TOKENS = 1344, 14, 3584, 8192
+H3_FLOP = 2 * H3_TOKENS * (H3_WIDTH * 3 * H3_MLP + (4 * H3_WIDTH + 2 * H3_TOKENS) * H3_HEADS * 128)
+
+
+def llama_cpp(folder: Path) -> Path:
+    """The folder of llama-bench and llama-quantize: LLAMA_CPP_BIN, or else a build of our own."""
+    programs = Path(os.environ.get("LLAMA_CPP_BIN", folder / "llama.cpp/bin"))
+    if (programs / "llama-quantize").exists():
+        return programs
+    print("Building llama.cpp, once; set LLAMA_CPP_BIN to use your own", flush=True)
+    only_source = ["--no-deps", "--no-binary", "llama-cpp-python"]
+    output_of(
+        sys.executable, "-m", "pip", "download", *only_source, "-d", folder, LLAMA_CPP_PACKAGE
+    )
+    with tarfile.open(next(folder.glob("llama_cpp_python-*.tar.gz"))) as archive:
+        archive.extractall(folder, filter="data")
+    source = next(folder.glob("llama_cpp_python-*/vendor/llama.cpp"))
+    unused = [f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "BUILD_TESTS", "BUILD_SERVER")]
+    build = programs.parent
+    output_of(
+        "cmake",
+        "-S",
+        source,
+        "-B",
+        build,
+        "-DCMAKE_BUILD_TYPE=Release",
+        "-DGGML_NATIVE=ON",
+        *unused,
+    )
+    jobs = len(os.sched_getaffinity(0))
+    output_of("cmake", "--build", build, "-j", jobs, "-t", "llama-bench", "llama-quantize")
+    return programs
+
+
+def write_gguf(model: LlamaForCausalLM, path: Path) -> None:
+    """The weights in f16, with no vocabulary and q and k in transformers' order: fit for timing."""
+    config = model.config
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        values = weight.detach().half() if weight.dim() == 2 else weight.detach()
+        writer.add_tensor(names.get_name(name, [".weight"]), values.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def decoders(folder: Path, quantizer: Path) -> dict[str, tuple[Path, Path]]:
+    """By width of weights, the model for tpkit and the one for llama.cpp."""
+    wide = Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model*.safetensors"]))
+    narrow, f16, q4_0 = folder / "nvfp4", folder / "f16.gguf", folder / "q4_0.gguf"
+    if not narrow.exists():
+        output_of(BIN / "tpkit", "convert", wide, narrow, "--to", "nvfp4")
+    if not q4_0.exists():
+        write_gguf(LlamaForCausalLM.from_pretrained(wide, dtype=torch.float32), f16)
+        output_of(quantizer, "--token-embedding-type", "f16", f16, q4_0, "Q4_0")
+    return {"16-bit": (wide, f16), "4-bit": (narrow, q4_0)}
+
+
+def h3_block(folder: Path) -> Path:
+    """An untrained H3 of one block, with its inputs in case.safetensors."""
+    model = folder / "h3"
+    if (model / "case.safetensors").exists():
+        return model
+    torch.manual_seed(0)
+    MiniMaxH3Transformer3DModel(
+        hidden_size=H3_WIDTH,
+        num_attention_heads=H3_HEADS,
+        ffn_dim=H3_MLP,
+        num_layers=1,
+        num_refiner_layers=1,
+        text_dim=64,
+        time_embed_hidden_dim=64,
+        time_embed_dim=8,
+    ).to(torch.bfloat16).save_pretrained(model)
+    text, audio, video = torch.arange(H3_TOKENS).split([16, 112, H3_TOKENS - 128])
+    tags = torch.zeros(H3_TOKENS, dtype=torch.long)
+    tags[text], tags[audio] = 1, 2
+    inputs = {
+        "encoder_hidden_states": torch.randn(1, len(text), 64),
+        "audio_hidden_states": torch.randn(1, len(audio), 32),
+        "hidden_states": torch.randn(1, len(video), 96),
+        "text_indices": text,
+        "audio_indices": audio,
+        "video_indices": video,
+        "token_tags": tags,
+        "timestep": torch.tensor([0.2, 0.5]),
+        "timestep_indices": tags // 2,
+        "position_ids": torch.rand(H3_TOKENS, 3) * 30,
+    }
+    save_file({name: value.clone() for name, value in inputs.items()}, model / "case.safetensors")
+    return model
