@@ -8,6 +8,7 @@
 #include "tpkit/comm/collectives.hpp"
 #include "tpkit/comm/point_to_point.hpp"
 #include "tpkit/quant/int8.hpp"
+#include "tpkit/quant/matrix.hpp"
 #include "tpkit/testing/compare.hpp"
 
 namespace tpkit {
