@@ -6,7 +6,7 @@
 namespace tests {
 namespace {
 
-constexpr Tolerance tolerance{.of_largest = 1e-4};
+constexpr Tolerance family_tolerance{.of_largest = 1e-4};
 
 std::vector<Path> own_decoders() {
   std::vector<Path> folders;
@@ -36,7 +36,7 @@ void check_answers(const Mesh<World>& mesh, const Path& folder) {
   const Decoder<World> model = load(mesh, Checkpoint(folder));
   const auto inputs = inputs_from<DecoderInputs>(tensors(folder, "case"));
   const TensorMap want = tensors(folder, "expected");
-  CHECK(compare(model.forward(inputs), want.at("logits"), tolerance));
+  CHECK(compare(model.forward(inputs), want.at("logits"), family_tolerance));
   CHECK(compare(generate(model, inputs, {.count = want.at("greedy").size(1)}), want.at("greedy")));
 }
 
@@ -56,7 +56,7 @@ void check_training(const Mesh<World>& mesh, const Path& folder, const BackwardO
       check_named(mesh.world(), trainer.gradients(), want, "grad.");
     trainer.step();
   }
-  CHECK(compare(from_values(losses), wanted_losses, tolerance));
+  CHECK(compare(from_values(losses), wanted_losses, family_tolerance));
 }
 
 void on_training_meshes(
@@ -68,7 +68,7 @@ void on_training_meshes(
 }
 
 void check_wan(const Mesh<World>& mesh, const Path& folder, DType dtype = DType::f32,
-               Tolerance allowed = tolerance) {
+               Tolerance allowed = family_tolerance) {
   INFO(folder.native());
   const Wan model(mesh, Checkpoint(folder), {dtype});
   CHECK(compare(model.forward(inputs_from<WanInputs>(tensors(folder, "case"))),
@@ -110,9 +110,9 @@ TEST_SUITE("ranks") {
         const auto padded = inputs_from<DecoderInputs>(tensors(folder, "padded_case"));
         CHECK(compare(generate(model, padded, {.count = 12}), want.at("padded_greedy")));
         const auto packed = inputs_from<DecoderInputs>(tensors(folder, "packed_case"));
-        CHECK(compare(model.forward(packed), want.at("packed_logits"), tolerance));
+        CHECK(compare(model.forward(packed), want.at("packed_logits"), family_tolerance));
         CHECK(compare(filled({}, model.loss(packed, packed.input_ids)), want.at("packed_loss"),
-                      tolerance));
+                      family_tolerance));
       }
     });
   }
@@ -144,7 +144,7 @@ TEST_SUITE("ranks") {
         };
         const TensorMap want = tensors(folder, "expected");
         const float before = model.backward(inputs, loss, options);
-        CHECK(compare(filled({}, before), want.at("loss"), tolerance));
+        CHECK(compare(filled({}, before), want.at("loss"), family_tolerance));
         check_named(mesh.world(), trainer.gradients(), want, "grad.");
         trainer.step();
         CHECK(model.backward(inputs, loss, options) < before);

@@ -30,7 +30,9 @@ void on_processes(int ranks, const std::function<void(const tests::World&)>& bod
 }  // namespace
 #endif
 
-void tests::on_ranks(int ranks, const std::function<void(const World&)>& body) {
+namespace tests {
+
+void on_ranks(int ranks, const std::function<void(const World&)>& body) {
   const auto labelled = [&](const World& world) {
     INFO("rank ", world.rank(), " of ", ranks);
     body(world);
@@ -41,7 +43,7 @@ void tests::on_ranks(int ranks, const std::function<void(const World&)>& body) {
   cpu::run_threads(ranks, labelled);
 }
 
-std::optional<std::vector<float>> tests::mpi_reduce_scatter(
+std::optional<std::vector<float>> mpi_reduce_scatter(
     [[maybe_unused]] const std::vector<float>& values,
     [[maybe_unused]] const std::vector<Index>& counts) {
 #ifdef TPKIT_HAS_MPI
@@ -54,6 +56,8 @@ std::optional<std::vector<float>> tests::mpi_reduce_scatter(
 #endif
   return {};
 }
+
+}  // namespace tests
 
 int main(int argc, char** argv) try {
 #ifdef TPKIT_HAS_MPI
