@@ -56,20 +56,27 @@ void time_arithmetic(benchmark::State& state, const World& world) {
       static_cast<double>(2 * rounds * chains * loop.lanes * threads * world.size()));
 }
 
-/// Each thread reads a word of each cache line, in four streams, which is faster than in one.
+/// Each thread reads four streams, which is faster than one. Their length is no power of two, so
+/// that they do not meet in one set of a cache.
 void time_reading(benchmark::State& state, const World& world) {
   constexpr Index streams = 4;
   constexpr Index line = 16;
   const int threads = world.device().options().threads;
-  const Index length = (Index{1} << 22) / streams / threads * 3 * line;
+  const Index length = (12'000'000 / streams / threads | 1) * line;
   const Tensor memory = zeros(world.device(), {threads, streams, length}, DType::i32);
   const auto on_one_thread = [&](Index index, int /*thread*/) {
     const std::int32_t* words = memory.select(0, index).data<std::int32_t>();
-    std::int32_t bits = 0;
+    using Words = std::int32_t __attribute__((vector_size(16)));
+    Words all{};
     for (Index i = 0; i < length; i += line) {
 #pragma GCC unroll 4
-      for (Index stream = 0; stream < streams; ++stream) bits |= words[stream * length + i];
+      for (Index stream = 0; stream < streams; ++stream) {
+        const auto* own = reinterpret_cast<const Words*>(words + stream * length + i);
+        __builtin_prefetch(own + 32);
+        all |= (own[0] | own[1]) | (own[2] | own[3]);
+      }
     }
+    const std::int32_t bits = all[0] | all[1] | all[2] | all[3];
     benchmark::DoNotOptimize(bits);
   };
   measure(state, world, [&] { cpu::detail::Workers::run(threads, threads, on_one_thread); });
