@@ -2,7 +2,7 @@
 
 #include "tpkit/core/version.hpp"
 
-#include "flags.hpp"
+#include "convert_flags.hpp"
 #include "options.hpp"
 #include "terminal.hpp"
 
@@ -10,19 +10,6 @@ namespace cli {
 namespace {
 
 using namespace tpkit;
-
-std::vector<std::pair<std::string, Dialect>> dialects() {
-  std::vector<std::pair<std::string, Dialect>> choices;
-  for (const std::string_view name : dialect_names)
-    choices.emplace_back(name, static_cast<Dialect>(choices.size()));
-  choices.emplace_back("comfyui", Dialect::comfy);
-  return choices;
-}
-
-void add_reading(CLI::App& app, CheckpointOptions& options) {
-  add_choice(app, "--from-dialect", options.dialect, dialects(),
-             "Who wrote the NVFP4 layers, if the files do not say");
-}
 
 void add_device(CLI::App& run, RunOptions& options) {
   add_choice<DeviceKind>(run, "--device", options.device,
@@ -110,23 +97,8 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
   run.add_flag("--fp8-wire", options.traffic.fp8_wire,
                "Send activations as FP8 in sp's exchanges and tp's gathers; it changes the answer");
   run.add_flag("--check", options.check, "Also run on one rank, and fail if the answers differ");
-  const auto qkv_order = [](const char* order) { return Metadata{{"qkv-order", order}}; };
-  add_choice<Metadata>(run, "--qkv-order", options.reading.hints,
-                       {{"comfy", qkv_order("stacked")},
-                        {"original", qkv_order("interleaved")},
-                        {"stacked", qkv_order("stacked")},
-                        {"interleaved", qkv_order("interleaved")}},
-                       "H3: the rows of qkv_proj, stacked as ComfyUI has them (the default) or "
-                       "interleaved by head as in the original release");
   add_reading(run, options.reading);
-  add_choice<ActivationPrecision>(
-      run, "--activations", options.reading.activations,
-      {{"as-stored", ActivationPrecision::as_stored},
-       {"full", ActivationPrecision::full},
-       {"quantized", ActivationPrecision::quantized},
-       {"int8", ActivationPrecision::int8}},
-      "Whether quantised layers also quantise their input; by default as the checkpoint says. "
-      "int8 is the fastest for NVFP4 on a CPU");
+  add_activations(run, options.reading);
   return &run;
 }
 
@@ -145,32 +117,9 @@ CLI::App* add_train(CLI::App& app, RunOptions& options) {
                   "Where to write the losses and the first step's gradients")
       ->type_name("FILE");
   add_device(train, options);
+  add_reading(train, options.reading);
+  add_activations(train, options.reading);
   return &train;
-}
-
-CLI::App* add_convert(CLI::App& app, ConvertCommand& command) {
-  CLI::App& convert =
-      *app.add_subcommand("convert", "Quantise or dequantise a checkpoint of any model");
-  ConvertOptions& options = command.converting;
-  convert.add_option("IN", command.input, "A folder or .safetensors file")->required();
-  convert.add_option("OUT", command.output, "The .safetensors file to write")->required();
-  add_choice<WeightFormat>(convert, "--to", options.to,
-                           {{"nvfp4", WeightFormat::nvfp4},
-                            {"fp8", WeightFormat::fp8},
-                            {"bf16", WeightFormat::bf16},
-                            {"f32", WeightFormat::f32}},
-                           "The weights' new format")
-      ->required();
-  add_choice(convert, "--dialect", options.dialect, dialects(),
-             "Whose conventions to write; comfy by default");
-  convert
-      .add_option("--keep", options.keep,
-                  "Also leave unquantised the layers whose name contains one of these")
-      ->delimiter(',')
-      ->allow_extra_args(false)
-      ->type_name("LIST");
-  add_reading(convert, command.reading);
-  return &convert;
 }
 
 CLI::App* add_plan(CLI::App& app, PlanCommand& command) {

@@ -23,9 +23,38 @@ std::vector<cpu::Device> every_product_kernel() {
   return devices;
 }
 
+void multiply(const cpu::Device& device, const Tensor& out, const AnyMatrix& x,
+              const AnyMatrix& weight, const Tensor& bias, bool int8 = false) {
+  const WeightedOutput only{out, weight, bias};
+  device.matmul_each(x, {&only, 1}, int8);
+}
+
+constexpr int formats = 12;
+
+/// int8 or E4M3 with a scale for each row, or for blocks inside which the first column falls.
+std::pair<AnyMatrix, Tensor> random_scaled(Random& random, Index rows, Index columns, int kind) {
+  const bool int8 = kind == 0 || kind == 4;
+  const Index high = kind < 2 ? 1 : 5;
+  const Index wide =
+      detail::at(std::array<Index, 5>{columns + 21, columns + 21, 128, 24, 16}, kind);
+  const Index first = kind == 4 ? 16 : 21;
+  const Tensor scales = random.normal({(rows + high - 1) / high, (first + columns) / wide + 1});
+  const Tensor codes = host_clone(random.integers({rows, columns}, {0, 256}), DType::u8);
+  auto* code = codes.data<std::uint8_t>();
+  std::replace_if(code, code + codes.count(), [&](int c) { return !int8 && c % 128 == 127; }, 1);
+  return {
+      ScaledView{codes.reinterpret(int8 ? DType::i8 : DType::e4m3), {scales, high, wide, first}},
+      tabulate({rows, columns}, [&](Index i) {
+        const double value = int8 ? (code[i] ^ 128) - 128 : float64::decode(code[i], 4, 3);
+        return value * scales.data<float>()[i / columns / high * scales.size(1) +
+                                            (first + i % columns) / wide];
+      })};
+}
+
 /// Random codes in one of the formats, with the values that they stand for. Where the format allows
 /// it, every other matrix has contiguous columns.
-std::pair<Matrix, Tensor> random_matrix(Random& random, Index rows, Index columns, int format) {
+std::pair<AnyMatrix, Tensor> random_matrix(Random& random, Index rows, Index columns, int format) {
+  if (format >= 7) return random_scaled(random, rows, columns, format - 7);
   const auto maybe_turned = [turn = random.uniform() < 0.5](const Tensor& matrix) {
     return turn ? host_clone(matrix.transpose(0, 1), matrix.dtype()).transpose(0, 1) : matrix;
   };
@@ -106,7 +135,7 @@ TEST_SUITE("product") {
                                                {0, 5, 5},
                                                {9, 0, 5},
                                                {9, 5, 0}}) {
-      for (int format = 0; format < 7; ++format) {
+      for (int format = 0; format < formats; ++format) {
         const auto [weight, weight_values] = random_matrix(random, outputs, depth, format);
         const auto [x, x_values] =
             random_matrix(random, rows, depth, random.uniform() < 0.5 ? 0 : format);
@@ -116,10 +145,10 @@ TEST_SUITE("product") {
           INFO(rows, " x ", outputs, " x ", depth, ", format ", format, ", ", device.options().isa,
                ", ", device.options().threads, " threads");
           const Tensor out = filled({rows, outputs + 1}, NAN).slice(1, {0, outputs});
-          device.matmul(out, x, weight, bias);
+          multiply(device, out, x, weight, bias);
           CHECK(compare(out, want, {.of_largest = 2e-6}));
           const Tensor narrow = device.empty({rows, outputs}, DType::bf16);
-          device.matmul(narrow, x, weight, bias);
+          multiply(device, narrow, x, weight, bias);
           CHECK(same_bytes(narrow, host_clone(out, DType::bf16)));
         }
       }
@@ -150,7 +179,7 @@ TEST_SUITE("product") {
         for (const cpu::Device& device : devices) {
           INFO(rows, " x ", outputs, " x ", depth, ", format ", format, ", ", device.options().isa);
           const Tensor out = filled({rows, outputs + 1}, NAN).slice(1, {0, outputs});
-          device.matmul_int8(out, x, std::get<Nvfp4View>(weight), bias);
+          multiply(device, out, x, weight, bias, /*int8*/ true);
           CHECK(compare(out, want, {.of_largest = 2e-6}));
         }
         const Tensor rounded = round_to_int8(devices[0], host_clone(x, DType::f32));
@@ -167,7 +196,7 @@ TEST_SUITE("product") {
     x.data<float>()[20] = NAN;
     for (const cpu::Device& device : every_product_kernel()) {
       const Tensor out = device.empty({2, 128});
-      device.matmul_int8(out, x, weight);
+      multiply(device, out, x, weight, {}, /*int8*/ true);
       CHECK(compare(
           out.select(0, 0).slice(0, {0, 127}),
           tabulate({127}, [](Index i) { return 16 * float64::decode(static_cast<int>(i), 4, 3); }),
@@ -184,22 +213,24 @@ TEST_SUITE("product") {
       cpu::Options alone = device.options();
       alone.threads = 1;
       for (const Index depth : {77, 960, 3333}) {
-        for (int format = 0; format < 8; ++format) {
-          const bool int8 = format == 7;
-          const Matrix weight = random_matrix(random, 53, depth, int8 ? 4 : format).first;
+        for (int format = 0; format <= formats; ++format) {
+          const bool int8 = format == formats;
+          const AnyMatrix weight = random_matrix(random, 53, depth, int8 ? 4 : format).first;
           const Tensor x =
               host_clone(random.normal({41, depth}), format == 1 ? DType::bf16 : DType::f32);
-          const auto multiply = [&](const cpu::Device& on, Range tokens, Range outputs) {
+          const auto part_of = [&](const cpu::Device& on, Range tokens, Range outputs) {
             const Tensor out = on.empty({tokens.size(), outputs.size()});
-            const Matrix part = detail::select_rows(weight, Ranges{outputs});
-            int8 ? on.matmul_int8(out, x.slice(0, tokens), std::get<Nvfp4View>(part))
-                 : on.matmul(out, x.slice(0, tokens), part);
+            const Ranges chosen{outputs};
+            const auto select = [&](const auto& held) {
+              return AnyMatrix(detail::select_rows(held, chosen));
+            };
+            multiply(on, out, x.slice(0, tokens), std::visit(select, weight), {}, int8);
             return out;
           };
-          const Tensor whole = multiply(device, {0, 41}, {0, 53});
+          const Tensor whole = part_of(device, {0, 41}, {0, 53});
           for (const Range tokens : {Range{40, 41}, {3, 5}, {7, 14}, {20, 36}, {1, 19}}) {
             INFO(tokens, " of depth ", depth, ", format ", format, ", ", alone.isa);
-            CHECK(same_bytes(multiply(cpu::Device(alone), tokens, {5, 50}),
+            CHECK(same_bytes(part_of(cpu::Device(alone), tokens, {5, 50}),
                              host_clone(whole.slice(0, tokens).slice(1, {5, 50}), DType::f32)));
           }
         }
@@ -211,16 +242,16 @@ TEST_SUITE("product") {
     Random random(4);
     for (const cpu::Device& device : every_product_kernel()) {
       for (const Index rows : {1, 40}) {
-        for (const auto& [formats, int8] : {std::pair{std::array{4, 4, 4, 4}, true},
-                                            {{4, 5, 4, 5}, true},
-                                            {{5, 5, 5, 5}, false},
-                                            {{0, 1, 3, 4}, false}}) {
+        for (const auto& [kinds, int8] : {std::pair{std::array{4, 4, 4, 4}, true},
+                                          {{4, 5, 4, 5}, true},
+                                          {{5, 5, 5, 5}, false},
+                                          {{8, 9, 10, 3}, false},
+                                          {{0, 1, 3, 4}, false}}) {
           const Tensor x = random.normal({rows, 300});
           std::vector<WeightedOutput> outputs;
           std::vector<Tensor> wanted;
           for (const Index width : {131, 0, 7, 290}) {
-            const auto [weight, values] =
-                random_matrix(random, width, 300, formats[outputs.size()]);
+            const auto [weight, values] = random_matrix(random, width, 300, kinds[outputs.size()]);
             outputs.push_back({filled({rows, width}, NAN), weight, random.normal({width})});
             wanted.push_back(float64::linear(int8 ? in_8_bits(x) : x, values, outputs.back().bias));
           }

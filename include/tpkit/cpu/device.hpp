@@ -98,17 +98,11 @@ class Device {
 
   void matmul(const Tensor& out, const Matrix& x, const Matrix& weight,
               const Tensor& bias = {}) const {
-    const WeightedOutput only{out, weight, bias};
-    matmul_each(x, {&only, 1}, false);
+    const WeightedOutput only{out, detail::as_any(weight), bias};
+    matmul_each(detail::as_any(x), {&only, 1}, false);
   }
 
-  void matmul_int8(const Tensor& out, const Tensor& x, const Nvfp4View& weight,
-                   const Tensor& bias = {}) const {
-    const WeightedOutput only{out, weight, bias};
-    matmul_each(x, {&only, 1}, true);
-  }
-
-  void matmul_each(const Matrix& x, std::span<const WeightedOutput> outputs, bool int8) const {
+  void matmul_each(const AnyMatrix& x, std::span<const WeightedOutput> outputs, bool int8) const {
     if (outputs.empty()) return;
     detail::Product product(workers_, *kernels_, x);
     for (const auto& [out, weight, bias] : outputs) {
@@ -208,6 +202,6 @@ class Device {
   std::shared_ptr<detail::Profile> profile_ = std::make_shared<detail::Profile>();
 };
 
-static_assert(WindowedDevice<Device> && Int8Device<Device> && FusingDevice<Device>);
+static_assert(WindowedDevice<Device> && FusingDevice<Device>);
 
 }  // namespace tpkit::cpu

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <limits>
 #include <vector>
@@ -12,7 +13,7 @@ namespace tpkit::cpu::detail {
 
 using namespace tpkit::detail;
 
-enum class Format : std::uint8_t { f32, bf16, f16, e4m3, e5m2, nvfp4 };
+enum class Format : std::uint8_t { f32, bf16, f16, e4m3, e5m2, i8, nvfp4 };
 
 inline Format format_of(DType dtype) {
   require(is_compute_type(dtype), "expected elements of f32, bf16, f16, got ", dtype);
@@ -45,11 +46,32 @@ struct Operand {
         columns(column_count),
         row_bytes(stride * size_of(dtype)) {}
 
-  explicit Operand(const Matrix& matrix) {
+  explicit Operand(const AnyMatrix& matrix) {
     std::visit([this](const auto& held) { describe(held); }, matrix);
   }
 
   const std::byte* row(Index index) const { return data + index * row_bytes; }
+
+  /// The scale of an element of 8 bits. Those of the later blocks of its row follow it.
+  const float* scale_at(Index row_index, Index column) const {
+    if (!grid.values.data) return &scale;
+    return grid.values[row_index / grid.rows] + (grid.first_column + column) / grid.columns;
+  }
+
+  /// How many columns from this one on share its scale, if the row were endless.
+  Index run_from(Index column) const {
+    if (!grid.values.data) return std::numeric_limits<Index>::max();
+    return grid.columns - (grid.first_column + column) % grid.columns;
+  }
+
+  bool has_blocks_in_rows() const { return run_from(0) < columns; }
+
+  /// Whether the kernels for few tokens can read it. They know the blocks that files have.
+  bool can_stream() const {
+    return !transposed &&
+           (!has_blocks_in_rows() || (format == Format::e4m3 && grid.columns >= nvfp4_block &&
+                                      std::has_single_bit(to_size(grid.columns))));
+  }
 
   Format format = Format::f32;
   const std::byte* data = nullptr;
@@ -57,7 +79,8 @@ struct Operand {
   Index columns = 0;
   Index row_bytes = 0;
   bool transposed = false;  // Then `row` and the decoders give columns.
-  float scale = 1;          // What multiplies the whole. The rest is NVFP4's.
+  float scale = 1;          // What multiplies the whole,
+  ScaleGrid grid;           // or else each block. The rest is NVFP4's.
   const std::uint8_t* scales = nullptr;
   ScaleIndex scale_index;
   NibbleOrder nibble_order = NibbleOrder::low_first;
@@ -87,6 +110,14 @@ struct Operand {
     locate(matrix.codes);
     format = matrix.codes.dtype() == DType::e4m3 ? Format::e4m3 : Format::e5m2;
     scale = load<float>(matrix.scale.value.address());
+  }
+
+  void describe(const ScaledView& matrix) {
+    require_valid(matrix);
+    locate(matrix.codes);
+    require(!transposed, "a matrix with block scales needs contiguous rows");
+    format = matrix.codes.dtype() == DType::i8 ? Format::i8 : Format::e4m3;
+    if (!matrix.codes.empty()) grid = {matrix.scales, columns};
   }
 
   void describe(const Nvfp4View& matrix) {

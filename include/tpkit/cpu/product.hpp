@@ -18,11 +18,11 @@ namespace detail {
 /// decoded a piece at a time, so a whole decoded copy never exists.
 class Product {
  public:
-  Product(const Workers& workers, const Kernels& kernels, const Matrix& x)
+  Product(const Workers& workers, const Kernels& kernels, const AnyMatrix& x)
       : workers_(workers), kernels_(kernels), x_(x) {}
 
   /// Adds out = x weight^T + bias to the work.
-  void add(const Tensor& out, const Matrix& weight, const Tensor& bias) {
+  void add(const Tensor& out, const AnyMatrix& weight, const Tensor& bias) {
     Operand operand(weight);
     require(x_.columns == operand.columns, "cannot multiply ", x_.columns,
             " inputs by a weight of shape ", Shape{operand.rows, operand.columns});
@@ -41,6 +41,7 @@ class Product {
   bool is_uniform() const {
     return std::ranges::all_of(parts_, [&](const Part& part) {
       return part.weight.format == first().format && part.weight.transposed == first().transposed &&
+             part.weight.can_stream() == first().can_stream() &&
              part.weight.nibble_order == first().nibble_order;
     });
   }
@@ -56,7 +57,7 @@ class Product {
     const Index steps = std::max<Index>(ceil_div(x_.columns, kernel.step), 1);
     const Index chunks = ceil_div(steps, kernel.longest_chunk);
     const bool streams =
-        (x_.rows <= most_streamed(kernel) && !first().transposed) || x_.columns == 0;
+        (x_.rows <= most_streamed(kernel) && first().can_stream()) || x_.columns == 0;
     const ProductLoops& loops = streams ? kernel.streaming : kernel.blocked;
     for_token_blocks(loops.tile_tokens, [&](Range tokens) {
       by_loops(loops, tokens, chunks, ceil_div(steps, chunks));

@@ -17,12 +17,19 @@ namespace tpkit {
 /// `full`, but that NVFP4 layers round their input to 8 bits, which the CPU multiplies faster.
 enum class ActivationPrecision : std::uint8_t { as_stored, full, quantized, int8 };
 
+/// A LoRA: a PEFT folder or a safetensors file.
+struct AdapterFile {
+  Path path;
+  float scale = 1;  ///< Multiplies all that it adds.
+};
+
 /// What the files leave unsaid.
 struct CheckpointOptions {
   std::optional<Dialect> dialect{};  ///< For layers whose dialect the files do not tell.
   ActivationPrecision activations = ActivationPrecision::as_stored;
   /// For the model's family, by name, such as "qkv-order". `read_model` refuses unknown ones.
   Metadata hints{};
+  std::vector<AdapterFile> adapters{};  ///< A `WeightSource` adds these to the model's linears.
 };
 
 namespace detail {

@@ -57,7 +57,7 @@ inline Facts facts_of(const Checkpoint& checkpoint) {
   add("hf_quant_config.json's ", checkpoint.quantization().file);
   add("the header's quantisation setting ", checkpoint.quantization().header);
   add("the header's format of ", checkpoint.quantization().layers);
-  const auto& [dialect, activations, hints] = checkpoint.options();
+  const auto& [dialect, activations, hints, adapters] = checkpoint.options();
   for (const auto& [hint, value] : hints) facts["the " + hint] = value;
   if (dialect) facts["the dialect to assume"] = detail::concat(*dialect);
   if (activations != ActivationPrecision::as_stored)

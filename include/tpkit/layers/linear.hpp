@@ -82,11 +82,9 @@ class ColumnParallelLinear {
     layers.reserve(parts_.size());
     for (const auto& part : parts_) layers.push_back(part.value(x));
     return [this, layers = std::move(layers)](const Tensor& rows) {
-      if constexpr (FusingDevice<typename Comm::Device>) {
-        if (detail::share_input<typename Comm::Device>(rows, layers) &&
-            std::ranges::none_of(parts_, &detail::LinearShare<Comm>::trains_in_fp8))
-          return detail::apply_together(mesh_.device(), rows, layers);
-      }
+      if (detail::share_input(rows, layers) &&
+          std::ranges::none_of(parts_, &detail::LinearShare<Comm>::trains_in_fp8))
+        return detail::apply_together(mesh_.device(), rows, layers);
       Tensors outputs;
       for (std::size_t i = 0; i < layers.size(); ++i)
         outputs.push_back(parts_[i].apply(layers[i], rows, rows.dtype()));

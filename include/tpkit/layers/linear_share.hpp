@@ -1,24 +1,30 @@
 #pragma once
 
 #include <functional>
+#include <vector>
 
 #include "tpkit/ops/linear.hpp"
 #include "tpkit/ops/parameter.hpp"
 
 namespace tpkit::detail {
 
-/// What one rank holds of a linear. A dense weight is a parameter; a quantised one stays as it is.
+/// What one rank holds of a linear. A dense weight and adapters are parameters; a quantised weight
+/// stays as it is.
 template <Communicator Comm>
 class LinearShare {
  public:
   /// The outputs `range` of `part`, with their bias.
   static LinearShare outputs(const Mesh<Comm>& mesh, const LinearPart& part, Range range,
                              DType dtype) {
-    return {mesh, part.whole(), part.select(range), 0, part.places(range), dtype};
+    Linear whole = part.whole();
+    whole.adapters = adapters_within(whole, part.places({0, part.out_features()}));
+    const Ranges held = part.places(range);
+    return {mesh, whole, select_outputs(whole, held), 0, held, dtype};
   }
 
   /// The inputs `range` of `whole`, with no bias.
-  static LinearShare inputs(const Mesh<Comm>& mesh, const Linear& whole, Range range, DType dtype) {
+  static LinearShare inputs(const Mesh<Comm>& mesh, Linear whole, Range range, DType dtype) {
+    whole.adapters = adapters_within(whole, {{0, whole.out_features()}});
     return {mesh, whole, slice_inputs(whole, range).linear, 1, {range}, dtype};
   }
 
@@ -27,27 +33,34 @@ class LinearShare {
     weight_.state().of_linear = true;
   }
 
-  Parameters parameters() const { return parameters_of(weight_, bias_); }
+  Parameters parameters() const { return parameters_of(weight_, bias_, adapters_); }
 
   /// On the device, and on the tape of `x`. All ranks along fsdp must call it.
   Linear value(const Tensor& x = {}) const {
     Linear layer = fixed_;
     if (weight_) layer.weight = weight_.value(x);
     layer.bias = bias_.value(x);
+    for (const Adapter& adapter : adapters_) {
+      const Tensor up = adapter.up.value(x);
+      const Ranges all{{0, up.size(0)}};
+      layer.adapters.push_back({adapter.down.value(x), up, adapter.scale, all, all});
+    }
     return layer;
   }
 
-  /// Whether it may be applied to a few rows at a time: not if it scales its input by the largest.
+  /// Whether it may be applied to a few rows at a time: not if ranks must agree on a scale.
   bool treats_rows_alone() const {
-    return weight_ || fixed_.full_precision_matrix_mult || fixed_.input_scale ||
-           rounds_to_int8(fixed_);
+    const InputRounding rounding = input_rounding(fixed_);
+    return rounding != InputRounding::by_all_tokens && rounding != InputRounding::by_split_token;
   }
 
   bool trains_in_fp8() const { return weight_ && weight_.state().fp8; }
 
   /// The outputs of `rows` in `dtype`, where `layer` is the `value`. All ranks must call it.
   Tensor apply(const Linear& layer, const Tensor& rows, DType dtype) const {
-    return apply_linear(mesh_.device(), rows, layer, dtype, agree_over(mesh_.replica()),
+    const bool by_token = input_rounding(layer) == InputRounding::by_split_token;
+    return apply_linear(mesh_.device(), rows, layer, dtype,
+                        agree_over(by_token ? mesh_.tp() : mesh_.replica()),
                         weight_ ? weight_.state().fp8 : nullptr);
   }
 
@@ -60,6 +73,28 @@ class LinearShare {
   Tensor forward(const Tensor& x, DType dtype) const { return apply(value(x), x, dtype); }
 
  private:
+  struct Adapter {
+    Parameter down;
+    Parameter up;
+    float scale;
+
+    Parameters parameters() const { return {down, up}; }
+  };
+
+  /// The adapters of `whole` that add to some of `outputs`, each made to cover all of them. Every
+  /// rank lists the same ones, whatever its share.
+  static std::vector<LowRank> adapters_within(const Linear& whole, const Ranges& outputs) {
+    require_valid(whole);
+    std::vector<LowRank> within;
+    for (const LowRank& adapter : whole.adapters) {
+      const Index covered = total_length(select_outputs(adapter, outputs).outputs);
+      if (covered == 0) continue;
+      within.push_back(covered == total_length(outputs) ? adapter
+                                                        : spread(adapter, whole.out_features()));
+    }
+    return within;
+  }
+
   LinearShare(const Mesh<Comm>& mesh, const Linear& whole, Linear share, int dim,
               const Ranges& held, DType dtype)
       : mesh_(mesh) {
@@ -67,14 +102,27 @@ class LinearShare {
       bias_ = {
           mesh, bias, {member_name(whole.name, "bias"), whole.bias.shape(), 0, held}, DType::f32};
     }
-    if (auto* dense = std::get_if<Tensor>(&share.weight)) {
-      weight_ = {mesh,
-                 *dense,
-                 {member_name(whole.name, "weight"), shape_of(whole.weight), dim, held},
-                 dtype,
-                 mesh.device().weight_dtype(dense->dtype(), dtype)};
+    const auto matrix = [&](const Tensor& part, ParameterShare place) {
+      return Parameter(mesh, part, std::move(place), dtype,
+                       mesh.device().weight_dtype(part.dtype(), dtype));
+    };
+    for (const LowRank& adapter : whole.adapters) {
+      const Ranges rows = dim == 0 ? select_outputs(adapter, held).rows : adapter.rows;
+      const Range columns = dim == 0 ? Range{0, whole.in_features()} : held[0];
+      adapters_.push_back(
+          {matrix(adapter.down.slice(1, columns),
+                  {member_name(adapter.name, "lora_A.weight"), adapter.down.shape(), 1, {columns}}),
+           matrix(select_rows(adapter.up, rows),
+                  {member_name(adapter.name, "lora_B.weight"), adapter.up.shape(), 0, rows}),
+           adapter.scale});
+    }
+    share.adapters = {};
+    if (dense_weight(share)) {
+      auto& dense = std::get<Tensor>(share.weight);
+      weight_ =
+          matrix(dense, {member_name(whole.name, "weight"), shape_of(whole.weight), dim, held});
       weight_.state().of_linear = true;
-      *dense = dense->slice(0, {});  // Leaves no weight to upload below.
+      dense = dense.slice(0, {});  // Leaves no weight to upload below.
     }
     fixed_ = upload(mesh.device(), share, dtype);
   }
@@ -82,6 +130,7 @@ class LinearShare {
   Mesh<Comm> mesh_;
   Parameter weight_;
   Parameter bias_;
+  std::vector<Adapter> adapters_;
   Linear fixed_;
 };
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tpkit/model/schema.hpp"
+#include "tpkit/quant/low_rank.hpp"
 #include "tpkit/quant/weight_role.hpp"
 
 namespace tpkit {
@@ -34,6 +35,8 @@ struct StatedWeight {
 /// All that a model asked of a `WeightSource`, in order. A tied weight is listed twice.
 struct Statement {
   std::vector<StatedWeight> weights{};
+  /// What the checkpoint's adapters add to each layer that they change.
+  std::map<std::string, std::vector<LowRank>, std::less<>> updates{};
 
   Schema schema() const { return by_name(&StatedWeight::shape); }
 

@@ -8,6 +8,7 @@
 
 #include "tpkit/model/family.hpp"
 #include "tpkit/models/h3/input_layers.hpp"
+#include "tpkit/models/h3/qkv_order.hpp"
 
 namespace tpkit {
 
@@ -152,19 +153,10 @@ Family<Comm> h3_family() {
     const H3Config config = checkpoint.tensors().empty() ? H3Config::read(checkpoint.config())
                                                          : H3Config::read(checkpoint);
     require_blocks(checkpoint, std::max(config.layers, config.refiner_layers));
-    const auto hint = checkpoint.options().hints.find("qkv-order");
-    const std::string word = hint == checkpoint.options().hints.end() ? "stacked" : hint->second;
-    detail::require(word == "stacked" || word == "interleaved",
-                    "qkv-order is stacked or interleaved, not ", word);
-    const QkvOrder order = word == "stacked" ? QkvOrder::stacked : QkvOrder::interleaved;
+    const QkvOrder order = detail::hinted_qkv_order(checkpoint);
 
     Blueprint<Comm> model{describe<H3Inputs>("MiniMax-H3", config, source)};
-    model.notes = {config.naming == H3Naming::diffusers
-                       ? "qkv order: none to assume, since q, k and v are stored apart"
-                   : order == QkvOrder::interleaved
-                       ? "qkv order: interleaved by head, as in the original release"
-                       : "qkv order: stacked, as ComfyUI has it; the original release needs "
-                         "--qkv-order original"};
+    model.notes = {detail::qkv_note(config, checkpoint)};
     model.build = [=](const Mesh<Comm>& mesh, const ModelOptions& options) {
       const auto forward = [](const H3<Comm>& h3, const TensorMap& inputs,
                               const Progress& progress) {

@@ -99,6 +99,28 @@ Tensor affine(const D& device, const Tensor& x, const Tensor& scale, const Tenso
   return record(out, {matrix, bias}, backward).reshape(x.shape());
 }
 
+struct Times {
+  Rows<const float> x;
+  Rows<float> out;
+  float factor;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    lanes.for_each(width, [&](Index i) { out[row][i] = x[row][i] * factor; });
+  }
+};
+
+/// The f32 matrix `x` times `factor`.
+template <Device D>
+Tensor times(const D& device, const Tensor& x, float factor) {
+  if (factor == 1) return x;
+  const Tensor out = device.empty(x.shape(), DType::f32);
+  device.for_rows(x.size(0), x.size(1),
+                  Times{Rows<const float>(x), Rows<float>(out), factor, x.size(1)});
+  return record(out, {x},
+                [device, factor](const Tensor& d) { return Tensors{times(device, d, factor)}; });
+}
+
 template <class T>
 struct AddResidual {
   Rows<const T> x;

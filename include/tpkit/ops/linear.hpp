@@ -7,23 +7,37 @@
 
 #include "tpkit/comm/collectives.hpp"
 #include "tpkit/ops/elementwise.hpp"
+#include "tpkit/ops/product.hpp"
 #include "tpkit/quant/delayed_scaling.hpp"
-#include "tpkit/quant/int8.hpp"
 #include "tpkit/quant/linear.hpp"
 
 namespace tpkit {
 namespace detail {
 
-inline bool takes_x_as_it_is(const Linear& layer) {
-  return layer.full_precision_matrix_mult || std::holds_alternative<Tensor>(layer.weight);
+/// `x` as the weight's columns expect it.
+template <Device D>
+Tensor transformed_input(const D& device, const Tensor& x, const Linear& layer) {
+  require(x.dims() >= 1 && x.size(-1) == layer.in_features(), "a linear with ", layer.in_features(),
+          " inputs was given shape ", x.shape());
+  const Tensor rows = as_matrix(device, affine(device, x, layer.pre_quant_scale, {}, x.dtype()));
+  if (layer.input_rotation == 0) return rows;
+  return cast(device, hadamard(device, rows, layer.input_rotation), x.dtype());
 }
 
-/// `x` as the product takes it: unchanged, or quantised to the weight's format. `agree` turns this
-/// rank's largest magnitude into the one to use.
+/// `x` as the product takes it. `agree` turns this rank's largest magnitudes, or the scales that
+/// follow from them, into those to use.
 template <Device D, class Agree>
-Matrix product_input(const D& device, const Tensor& x, const Linear& layer, Agree agree) {
-  if (takes_x_as_it_is(layer)) return x;
+AnyMatrix product_input(const D& device, const Tensor& x, const Linear& layer, Agree agree) {
+  const InputRounding rounding = input_rounding(layer);
+  if (rounding == InputRounding::none || rounding == InputRounding::int8_blocks) return x;
   const GlobalScale& stored = layer.input_scale;
+  if (layer.weight_scales) {
+    const DType codes = std::get<Tensor>(layer.weight).dtype();
+    return stored ? quantize_whole(device, x, codes, stored)
+                  : quantize_like(device, x, codes, layer.weight_scales, [&](const Tensor& own) {
+                      return rounding == InputRounding::by_split_token ? agree(own) : own;
+                    });
+  }
   const Tensor largest = stored ? Tensor{} : agree(amax(device, x));
   if (const auto* weight = std::get_if<Nvfp4View>(&layer.weight)) {
     const Dialect dialect = dialect_of(*weight);
@@ -34,98 +48,117 @@ Matrix product_input(const D& device, const Tensor& x, const Linear& layer, Agre
   return quantize_fp8(device, x, stored ? stored : fp8_scale(device, largest));
 }
 
-inline Matrix transposed(const Matrix& matrix) {
-  const auto* fp8 = std::get_if<Fp8View>(&matrix);
-  if (fp8) return Fp8View{fp8->codes.transpose(0, 1), fp8->scale};
-  return std::get<Tensor>(matrix).transpose(0, 1);
-}
-
+/// x weight^T + bias. With `fp8`, its three products are of FP8 operands.
 template <Device D>
-Tensor product(const D& device, const Matrix& x, const Matrix& weight, DType dtype,
-               const Tensor& bias = {}) {
-  Tensor out = device.empty({shape_of(x)[0], shape_of(weight)[0]}, dtype);
-  device.matmul(out, x, weight, bias);
-  return out;
-}
+Tensor dense_product(const D& device, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                     DType dtype, const std::shared_ptr<const Fp8Scales>& fp8 = {}) {
+  const bool training = recording_of(x) != nullptr;
+  const Matrix input = fp8 ? Matrix(cast_delayed<E4M3>(device, x, fp8->input, training)) : x;
+  const Tensor out =
+      product(device, input,
+              fp8 ? Matrix(cast_delayed<E4M3>(device, weight, fp8->weight, training)) : weight,
+              dtype, bias);
+  if (!recording_of(std::array{x, weight, bias})) return out;
 
-template <Device D>
-Tensor int8_product(const D& device, const Tensor& x, const Nvfp4View& weight, DType dtype,
-                    const Tensor& bias) {
-  if constexpr (Int8Device<D>) {
-    Tensor out = device.empty({x.size(0), weight.rows()}, dtype);
-    device.matmul_int8(out, x, weight, bias);
-    return out;
-  } else {
-    return product(device, round_to_int8(device, x), weight, dtype, bias);
-  }
-}
-
-/// With `fp8`, a dense layer's three products are of FP8 operands.
-template <Device D, class Agree>
-Tensor apply_linear(const D& device, const Tensor& x, const Linear& layer, DType dtype, Agree agree,
-                    const std::shared_ptr<const Fp8Scales>& fp8 = {}) {
-  require(x.dims() >= 1 && x.size(-1) == layer.in_features(), "a linear with ", layer.in_features(),
-          " inputs was given shape ", x.shape());
-  const Shape shape = x.shape().with(-1, layer.out_features());
-  const Tensor rows = as_matrix(device, affine(device, x, layer.pre_quant_scale, {}, x.dtype()));
-  const auto* dense = std::get_if<Tensor>(&layer.weight);
-  const bool training = recording_of(rows) != nullptr;
-  require(dense || !(training || needs_gradient(layer.bias)), "the quantised linear ", layer.name,
-          " has no gradient; convert the checkpoint to bf16 or f32 to train it");
-  if (rounds_to_int8(layer))
-    return int8_product(device, rows, std::get<Nvfp4View>(layer.weight), dtype, layer.bias)
-        .reshape(shape);
-
-  const Matrix input = fp8 ? cast_delayed<E4M3>(device, rows, fp8->input, training)
-                           : product_input(device, rows, layer, agree);
-  const Tensor out = product(
-      device, input, fp8 ? cast_delayed<E4M3>(device, *dense, fp8->weight, training) : layer.weight,
-      dtype, layer.bias);
-  if (!dense) return out.reshape(shape);
-
-  const auto backward = [device, input, fp8, weight = Saved(*dense), narrow = x.dtype(),
-                         to_x = needs_gradient(rows), to_weight = needs_gradient(*dense),
-                         to_bias = needs_gradient(layer.bias)](const Tensor& d) {
-    const Matrix d_out = fp8 ? Matrix(cast_delayed<E5M2>(device, d, fp8->gradient, true))
-                             : affine(device, d, {}, {}, narrow);
+  // The input is kept only for the weight's gradient.
+  const auto backward = [device, fp8, kept = needs_gradient(weight) ? input : Matrix{},
+                         saved = Saved(weight), narrow = x.dtype(), to_x = needs_gradient(x),
+                         to_weight = needs_gradient(weight),
+                         to_bias = needs_gradient(bias)](const Tensor& d) {
+    const Matrix d_out =
+        fp8 ? Matrix(cast_delayed<E5M2>(device, d, fp8->gradient, true)) : cast(device, d, narrow);
     Tensors gradients(3);
     if (to_x) {
       const Matrix again =
-          fp8 ? Matrix(cast_delayed<E4M3>(device, weight.get(), fp8->weight, false)) : weight.get();
+          fp8 ? Matrix(cast_delayed<E4M3>(device, saved.get(), fp8->weight, false)) : saved.get();
       gradients[0] = product(device, d_out, transposed(again), DType::f32);
     }
-    if (to_weight) gradients[1] = product(device, transposed(d_out), transposed(input), DType::f32);
+    if (to_weight) gradients[1] = product(device, transposed(d_out), transposed(kept), DType::f32);
     if (to_bias) gradients[2] = sum_of_rows(device, d);
     return gradients;
   };
   // Fetching the weight again is a collective.
-  const bool fetches = dense->link().node && dense->link().node->reload;
-  return record(out, {rows, *dense, layer.bias}, backward, fetches ? IfUnused::run : IfUnused::skip)
-      .reshape(shape);
+  const bool fetches = weight.link().node && weight.link().node->reload;
+  return record(out, {x, weight, bias}, backward, fetches ? IfUnused::run : IfUnused::skip);
 }
 
-/// Whether `layers` all multiply `x` as it is, or all in 8 bits, and leave no gradient to record.
+/// The same for a quantised `layer`. Its weight gets no gradient, and that of `x` passes through
+/// any rounding as if there were none.
+template <Device D, class Agree>
+Tensor quantized_product(const D& device, const Tensor& x, const Linear& layer, DType dtype,
+                         Agree agree) {
+  const WeightedOutput only{device.empty({x.size(0), layer.out_features()}, dtype),
+                            weight_of(layer), layer.bias};
+  multiply_each(device, product_input(device, x.detached(), layer, agree), {&only, 1},
+                input_rounding(layer) == InputRounding::int8_blocks, x.dtype());
+
+  const auto backward = [device, weight = only.weight, narrow = x.dtype(), to_x = needs_gradient(x),
+                         to_bias = needs_gradient(layer.bias)](const Tensor& d) {
+    Tensors gradients(2);
+    if (to_x) {
+      gradients[0] = product(device, cast(device, d, narrow),
+                             dequantize(device, weight, narrow).transpose(0, 1), DType::f32);
+    }
+    if (to_bias) gradients[1] = sum_of_rows(device, d);
+    return gradients;
+  };
+  return record(only.out, {x, layer.bias}, backward);
+}
+
+/// `out` plus what the uploaded `adapters` make of `x`.
 template <Device D>
-bool share_input(const Tensor& x, std::span<const Linear> layers) {
-  return !recording_of(x) && std::ranges::all_of(layers, [&](const Linear& layer) {
-    return !layer.pre_quant_scale && rounds_to_int8(layer) == rounds_to_int8(layers[0]) &&
-           (rounds_to_int8(layer) ? Int8Device<D> : takes_x_as_it_is(layer)) && x.dims() >= 1 &&
-           x.size(-1) == layer.in_features();
+Tensor add_adapters(const D& device, Tensor out, const Tensor& x,
+                    std::span<const LowRank> adapters) {
+  for (const LowRank& adapter : adapters) {
+    const Tensor hidden = dense_product(device, as_matrix(device, x), adapter.down, {}, DType::f32);
+    const Tensor weighted = cast(device, times(device, hidden, adapter.scale), x.dtype());
+    out = add(device, out, dense_product(device, weighted, adapter.up, {}, out.dtype()));
+  }
+  return out;
+}
+
+template <Device D, class Agree>
+Tensor apply_linear(const D& device, const Tensor& x, const Linear& layer, DType dtype, Agree agree,
+                    const std::shared_ptr<const Fp8Scales>& fp8 = {}) {
+  const Tensor rows = transformed_input(device, x, layer);
+  const Tensor* dense = dense_weight(layer);
+  const Tensor out = dense ? dense_product(device, rows, *dense, layer.bias, dtype, fp8)
+                           : quantized_product(device, rows, layer, dtype, agree);
+  return add_adapters(device, out, x, layer.adapters)
+      .reshape(x.shape().with(-1, layer.out_features()));
+}
+
+/// Whether `layers` all multiply the same form of `x`, and leave no gradient to record.
+inline bool share_input(const Tensor& x, std::span<const Linear> layers) {
+  return !layers.empty() && !recording_of(x) && std::ranges::all_of(layers, [&](const Linear& one) {
+    const Linear& first = layers[0];
+    const InputRounding rounding = input_rounding(one);
+    if (one.pre_quant_scale || one.in_features() != first.in_features() ||
+        one.input_rotation != first.input_rotation || rounding != input_rounding(first))
+      return false;
+    if (rounding != InputRounding::by_token)
+      return rounding == InputRounding::none || rounding == InputRounding::int8_blocks;
+    return one.weight_scales.columns == first.weight_scales.columns &&
+           std::get<Tensor>(one.weight).dtype() == std::get<Tensor>(first.weight).dtype();
   });
 }
 
 /// `apply_linear` for each of some `layers` that `share_input`.
-template <FusingDevice D>
+template <Device D>
 Tensors apply_together(const D& device, const Tensor& x, std::span<const Linear> layers) {
-  const Tensor rows = as_matrix(device, x);
+  const Tensor rows = transformed_input(device, x, layers[0]);
   std::vector<WeightedOutput> outputs;
-  Tensors results;
   for (const Linear& layer : layers) {
-    outputs.push_back(
-        {device.empty({rows.size(0), layer.out_features()}, x.dtype()), layer.weight, layer.bias});
-    results.push_back(outputs.back().out.reshape(x.shape().with(-1, layer.out_features())));
+    outputs.push_back({device.empty({rows.size(0), layer.out_features()}, x.dtype()),
+                       weight_of(layer), layer.bias});
   }
-  device.matmul_each(rows, outputs, !layers.empty() && rounds_to_int8(layers[0]));
+  multiply_each(device, product_input(device, rows, layers[0], std::identity{}), outputs,
+                input_rounding(layers[0]) == InputRounding::int8_blocks, x.dtype());
+  Tensors results;
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    results.push_back(add_adapters(device, std::exchange(outputs[i].out, {}), x, layers[i].adapters)
+                          .reshape(x.shape().with(-1, layers[i].out_features())));
+  }
   return results;
 }
 
@@ -146,6 +179,7 @@ Tensor linear(const D& device, const Tensor& x, const Linear& layer,
 
 /// The same where the ranks of `comm` hold parts of one input. If the layer quantises it with no
 /// stored scale, they agree on one, so that it does not depend on their number; all must call it.
+/// If the layer is from `slice_inputs` and has `weight_scales`, they must hold the same tokens.
 template <Communicator Comm>
 Tensor linear(const Comm& comm, const Tensor& x, const Linear& layer,
               std::optional<DType> dtype = {}) {

@@ -8,15 +8,6 @@
 
 namespace tpkit {
 
-/// Optional: a device with a faster way to `matmul(out, round_to_int8(x), weight, bias)`, which may
-/// skip the rounding to x's type. It may give NaN for a negative block scale, which NVFP4 does not
-/// allow. Other devices are given that call.
-template <class D>
-concept Int8Device =
-    Device<D> && requires(const D device, const Tensor& x, const Nvfp4View& weight) {
-      device.matmul_int8(/*out*/ x, x, weight, /*bias*/ x);
-    };
-
 namespace detail {
 
 template <class T>

@@ -5,6 +5,7 @@
 
 #include "tpkit/core/device.hpp"
 #include "tpkit/quant/nvfp4.hpp"
+#include "tpkit/quant/scaled.hpp"
 
 // What every weight format can do: state its shape and alignment, be cut on the host without being
 // requantised, and go to a device. Cuts share memory with the whole wherever the layout allows.
@@ -17,23 +18,29 @@ struct Fp8View {
   GlobalScale scale;  ///< Must multiply.
 };
 
-/// A matrix in any format: what a device's `matmul` takes, for both its operands.
+/// What every device's `matmul` takes, for both its operands. It will never gain an alternative.
 using Matrix = std::variant<Tensor, Fp8View, Nvfp4View>;
+
+/// A matrix in any format. It gains an alternative with each new format.
+using AnyMatrix = std::variant<Tensor, Fp8View, Nvfp4View, ScaledView>;
 
 /// The rest of `matmul`'s arguments, for an x that several products share.
 struct WeightedOutput {
   Tensor out;
-  Matrix weight;
+  AnyMatrix weight;
   Tensor bias;
 };
 
-/// Optional: a device that multiplies one x by several weights faster together than in turn.
-/// `matmul_each` does `matmul` for each, or `matmul_int8` if `int8`, which only an `Int8Device` is
-/// given. Like a `WindowedDevice`, it says so by naming itself: `using Fusing = MyDevice;`.
+/// Optional: a device with products of its own for every format. `matmul_each` does `matmul` for
+/// each output. If `int8`, the weights are NVFP4 and it multiplies `round_to_int8(x)`, but may skip
+/// the rounding to x's type, and may give NaN for a negative block scale, which NVFP4 does not
+/// allow. Like a `WindowedDevice`, it says so by naming itself: `using Fusing = MyDevice;`.
+///
+/// Other devices get a `matmul` for each output, with a `ScaledView` dequantised tile by tile.
 template <class D>
 concept FusingDevice =
     Device<D> && std::same_as<typename D::Fusing, D> &&
-    requires(const D device, const Matrix& x, std::span<const WeightedOutput> outputs) {
+    requires(const D device, const AnyMatrix& x, std::span<const WeightedOutput> outputs) {
       device.matmul_each(x, outputs, /*int8*/ true);
     };
 
@@ -45,8 +52,14 @@ inline Shape shape_of(const Tensor& matrix) {
 }
 inline Shape shape_of(const Fp8View& matrix) { return shape_of(matrix.codes); }
 inline Shape shape_of(const Nvfp4View& matrix) { return {matrix.rows(), matrix.columns}; }
-inline Shape shape_of(const Matrix& matrix) {
+inline Shape shape_of(const ScaledView& matrix) { return shape_of(matrix.codes); }
+template <class... Formats>
+Shape shape_of(const std::variant<Formats...>& matrix) {
   return std::visit([](const auto& held) { return shape_of(held); }, matrix);
+}
+
+inline AnyMatrix as_any(const Matrix& matrix) {
+  return std::visit([](const auto& held) { return AnyMatrix(held); }, matrix);
 }
 
 inline void require_valid(const Fp8View& view) {
@@ -91,6 +104,10 @@ inline Nvfp4View select_rows(const Nvfp4View& matrix, std::span<const Range> row
                                 ScaleLayout::tiled);
   }
   return part;
+}
+
+inline ScaledView select_rows(const ScaledView& matrix, std::span<const Range> rows) {
+  return {select_rows(matrix.codes, rows), select_rows(matrix.scales, rows)};
 }
 
 inline Matrix select_rows(const Matrix& matrix, std::span<const Range> rows) {

@@ -45,43 +45,39 @@ void check_windows(const D& device) {
   expect(d_v, heads({0, 0, 1, 1}), "attention_gradient honours a window");
 }
 
-/// Beside 127, the input 2.4 rounds to 2. The weights are 1 and -3.
-template <Int8Device D>
-void check_int8(const D& device) {
-  const Nvfp4View weight{
-      upload(device, from_values<std::uint8_t>({0xd2, 0, 0, 0, 0, 0, 0, 0}, {1, 8})),
-      upload(device, from_values(std::vector{E4M3(1.F)}, {1, 1})),
-      {upload(device, GlobalScale::of(1).value)},
-      2};
-  const Tensor x = upload(device, from_values<float>({127, 2.4F}, {1, 2}));
-  const auto expect = [&](const Tensor& out, std::string_view function) {
-    const float got = to_values<float>(device.download(out))[0];
-    require<ConformanceError>(std::abs(got - 121) < 1e-3, "the device is an Int8Device, but ",
-                              function, " gave ", got, " for 121");
-  };
-  const Tensor out = zeros(device, {1, 1});
-  device.matmul_int8(out, x, weight, Tensor{});
-  expect(out, "matmul_int8");
-  if constexpr (FusingDevice<D>) {
-    const WeightedOutput only{zeros(device, {1, 1}), weight, {}};
-    device.matmul_each(x, {&only, 1}, true);
-    expect(only.out, "matmul_each");
-  }
-}
-
 template <FusingDevice D>
 void check_fusing(const D& device) {
   const auto row = [&](float a, float b) {
     return upload(device, from_values<float>({a, b}, {1, 2}));
   };
   const Tensor out = zeros(device, {1, 2});
-  const std::array<WeightedOutput, 2> outputs{
-      WeightedOutput{out.slice(1, {0, 1}), row(1, 2), {}},
-      WeightedOutput{out.slice(1, {1, 2}), row(3, 4), upload(device, from_values<float>({100}))}};
-  device.matmul_each(row(1, 10), outputs, false);
-  require<ConformanceError>(
-      to_values<float>(device.download(out)) == std::vector<float>{21, 143},
-      "the device is a FusingDevice, but matmul_each does not do each matmul");
+  const auto expect = [&](const AnyMatrix& x, const AnyMatrix& weight, bool int8, float want,
+                          std::string_view what) {
+    const std::array<WeightedOutput, 2> outputs{
+        WeightedOutput{out.slice(1, {0, 1}), weight, {}},
+        WeightedOutput{out.slice(1, {1, 2}), weight, upload(device, from_values<float>({100}))}};
+    device.matmul_each(x, outputs, int8);
+    const std::vector<float> got = to_values<float>(device.download(out));
+    require<ConformanceError>(
+        std::abs(got[0] - want) < 1e-3 && std::abs(got[1] - 100 - want) < 1e-3,
+        "the device is a FusingDevice, but for ", what, " matmul_each gave ", join(got), " for ",
+        want, " and ", want + 100);
+  };
+  expect(row(1, 10), row(1, 2), false, 21, "floats");
+
+  // Its scales are the last two of three.
+  const ScaledView scaled{upload(device, from_values<std::int8_t>({3, -1}, {1, 2})),
+                          {upload(device, from_values<float>({9, 2, 5}, {1, 3})), 1, 2, 3}};
+  expect(row(1, 10), scaled, false, -44, "a weight with block scales");
+  expect(scaled, scaled, false, 61, "two matrices with block scales");
+
+  // Beside 127, the input 2.4 rounds to 2. The weights are 1 and -3.
+  const Nvfp4View packed{
+      upload(device, from_values<std::uint8_t>({0xd2, 0, 0, 0, 0, 0, 0, 0}, {1, 8})),
+      upload(device, from_values(std::vector{E4M3(1.F)}, {1, 1})),
+      {upload(device, GlobalScale::of(1).value)},
+      2};
+  expect(row(127, 2.4F), packed, true, 121, "inputs in 8 bits");
 }
 
 template <Communicator Comm>
@@ -206,7 +202,6 @@ void check_conformance(const Comm& comm) {
   checks.split_groups_and_orders();
   checks.collectives_are_ragged();
   if constexpr (WindowedDevice<typename Comm::Device>) detail::check_windows(comm.device());
-  if constexpr (Int8Device<typename Comm::Device>) detail::check_int8(comm.device());
   if constexpr (FusingDevice<typename Comm::Device>) detail::check_fusing(comm.device());
 }
 

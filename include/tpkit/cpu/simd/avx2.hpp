@@ -43,6 +43,10 @@ inline Floats load_e5m2(const std::byte* from) {
   return _mm256_cvtph_ps(_mm_unpacklo_epi8(_mm_setzero_si128(), codes));
 }
 
+inline Floats load_i8(const std::byte* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<std::int64_t>(from))));
+}
+
 /// Each byte of `places` picks one of the 16 beside it in `bytes`, or zero if it is negative.
 inline Ints pick_bytes(Ints bytes, Ints places) {
   return Ints(_mm256_shuffle_epi8(__m256i(bytes), __m256i(places)));

@@ -48,6 +48,11 @@ inline Floats load_e5m2(const std::byte* from) {
   return _mm512_maskz_cvtph_ps(every_lane, _mm256_slli_epi16(_mm256_cvtepu8_epi16(codes), 8));
 }
 
+inline Floats load_i8(const std::byte* from) {
+  const __m128i codes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  return __builtin_convertvector(Ints(_mm512_maskz_cvtepi8_epi32(every_lane, codes)), Floats);
+}
+
 inline Ints pick_bytes(Ints bytes, Ints places) {
   return Ints(_mm512_shuffle_epi8(__m512i(bytes), __m512i(places)));
 }

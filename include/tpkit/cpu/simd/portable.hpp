@@ -30,6 +30,7 @@ inline Floats load_bf16(const std::byte* from) {
 }
 
 inline Floats load_f16(const std::byte* from) { return load_each<Float16>(from); }
+inline Floats load_i8(const std::byte* from) { return load_each<std::int8_t>(from); }
 inline Floats load_e5m2(const std::byte* from) { return load_each<E5M2>(from); }
 inline Floats load_e4m3(const std::byte* from, float scale) {
   return load_each<E4M3>(from) * scale;

@@ -7,13 +7,16 @@ inline constexpr Index block_columns = nvfp4_block;
 template <Format format>
 class RowReader {
  public:
-  /// Columns and blocks count from column `first`.
+  /// Columns and blocks count from column `first`. All that it reads must share that column's
+  /// scale, unless it is NVFP4.
   RowReader(const Operand& matrix, Index row, Index first = 0)
       : matrix_(matrix),
         data_(matrix.row(row) + bytes_for(format, first)),
         first_block_(first / block_columns) {
     if constexpr (format == Format::nvfp4) {
       scales_ = matrix.scales + matrix.scale_index.row_start(row);
+    } else if constexpr (format >= Format::e4m3) {
+      scale_ = *matrix.scale_at(row, first);
     }
   }
 
@@ -24,8 +27,9 @@ class RowReader {
     if constexpr (format == Format::f32) return load_floats(from);
     if constexpr (format == Format::bf16) return load_bf16(from);
     if constexpr (format == Format::f16) return load_f16(from);
-    if constexpr (format == Format::e4m3) return load_e4m3(from, matrix_.scale);
-    if constexpr (format == Format::e5m2) return load_e5m2(from) * matrix_.scale;
+    if constexpr (format == Format::e4m3) return load_e4m3(from, scale_);
+    if constexpr (format == Format::e5m2) return load_e5m2(from) * scale_;
+    if constexpr (format == Format::i8) return load_i8(from) * scale_;
     if constexpr (format == Format::nvfp4)
       return load_e2m1(start, part, matrix_.nibble_order, step(block));
   }
@@ -34,8 +38,9 @@ class RowReader {
     if constexpr (format == Format::f32) return load<float>(data_ + 4 * k);
     if constexpr (format == Format::bf16) return load<BFloat16>(data_ + 2 * k);
     if constexpr (format == Format::f16) return load<Float16>(data_ + 2 * k);
-    if constexpr (format == Format::e4m3) return load<E4M3>(data_ + k) * matrix_.scale;
-    if constexpr (format == Format::e5m2) return load<E5M2>(data_ + k) * matrix_.scale;
+    if constexpr (format == Format::e4m3) return load<E4M3>(data_ + k) * scale_;
+    if constexpr (format == Format::e5m2) return load<E5M2>(data_ + k) * scale_;
+    if constexpr (format == Format::i8) return load<std::int8_t>(data_ + k) * scale_;
     if constexpr (format == Format::nvfp4) {
       const auto* codes = reinterpret_cast<const std::uint8_t*>(data_);
       return E2M1::from_bits(nvfp4_code(codes, k, matrix_.nibble_order)) * step(k / block_columns);
@@ -51,20 +56,58 @@ class RowReader {
   const std::byte* data_;
   Index first_block_;
   const std::uint8_t* scales_ = nullptr;
+  float scale_ = 1;
+};
+
+/// A `RowReader` of E4M3 whose scale changes along the row, after a power of two of columns.
+class BlockScaledReader {
+ public:
+  BlockScaledReader(const Operand& matrix, Index row)
+      : data_(matrix.row(row)),
+        scales_(matrix.scale_at(row, 0)),
+        size_(matrix.grid.columns),
+        offset_(size_ - matrix.run_from(0)),
+        shift_(std::countr_zero(to_size(size_))) {}
+
+  [[gnu::always_inline]] Floats vector(Index block, Index part) const {
+    const Index column = block * block_columns + part * lanes;
+    const float* scale = scales_ + ((offset_ + column) >> shift_);
+    const Index left = size_ - ((offset_ + column) & (size_ - 1));
+    const Floats values = load_e4m3(data_ + column, scale[0]);
+    if (left >= lanes) [[likely]]
+      return values;
+    return lane_numbers(each_lane) < static_cast<int>(left) ? values
+                                                            : load_e4m3(data_ + column, scale[1]);
+  }
+
+ private:
+  const std::byte* data_;
+  const float* scales_;
+  Index size_;    // Of a block.
+  Index offset_;  // Of the first column in its block.
+  int shift_;
 };
 
 template <Format format>
-void decode_as(const Operand& matrix, Range rows, Range columns, float* __restrict out,
-               Index stride) {
-  const Index blocks = columns.size() / block_columns;
-  for (Index row = rows.start; row < rows.stop; ++row, out += stride) {
-    const RowReader<format> reader(matrix, row, columns.start);
-    for (Index block = 0; block < blocks; ++block) {
+[[gnu::always_inline]] inline void decode_run(const RowReader<format>& reader, Index count,
+                                              float* __restrict out) {
+  const Index blocks = count / block_columns;
+  for (Index block = 0; block < blocks; ++block) {
 #pragma GCC unroll 4
-      for (Index part = 0; part < block_columns / lanes; ++part)
-        store(out + block * block_columns + part * lanes, reader.vector(block, part));
-    }
-    for (Index k = blocks * block_columns; k < columns.size(); ++k) out[k] = reader.scalar(k);
+    for (Index part = 0; part < block_columns / lanes; ++part)
+      store(out + block * block_columns + part * lanes, reader.vector(block, part));
+  }
+  for (Index k = blocks * block_columns; k < count; ++k) out[k] = reader.scalar(k);
+}
+
+template <Format format>
+void decode_as(const Operand& matrix, Range rows, Range columns, float* out, Index stride) {
+  for (Index first = columns.start; first < columns.stop;) {
+    const Index count = std::min(matrix.run_from(first), columns.stop - first);
+    for (Index i = 0; i < rows.size(); ++i)
+      decode_run<format>({matrix, rows.start + i, first}, count, out + i * stride);
+    first += count;
+    out += count;
   }
 }
 
@@ -77,6 +120,7 @@ void decode_as(const Operand& matrix, Range rows, Range columns, float* __restri
     case Format::f16: return decode_as<Format::f16>(matrix, rows, columns, out, stride);
     case Format::e4m3: return decode_as<Format::e4m3>(matrix, rows, columns, out, stride);
     case Format::e5m2: return decode_as<Format::e5m2>(matrix, rows, columns, out, stride);
+    case Format::i8: return decode_as<Format::i8>(matrix, rows, columns, out, stride);
     case Format::nvfp4: return decode_as<Format::nvfp4>(matrix, rows, columns, out, stride);
   }
 }

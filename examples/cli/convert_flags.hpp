@@ -1,0 +1,33 @@
+#pragma once
+
+#include "options.hpp"
+#include "reading_flags.hpp"
+
+namespace cli {
+
+inline CLI::App* add_convert(CLI::App& app, ConvertCommand& command) {
+  CLI::App& convert =
+      *app.add_subcommand("convert", "Quantise or dequantise a checkpoint of any model");
+  tpkit::ConvertOptions& options = command.converting;
+  convert.add_option("IN", command.input, "A folder or .safetensors file")->required();
+  convert.add_option("OUT", command.output, "The .safetensors file to write")->required();
+  add_choice<tpkit::WeightFormat>(convert, "--to", options.to,
+                                  {{"nvfp4", tpkit::WeightFormat::nvfp4},
+                                   {"fp8", tpkit::WeightFormat::fp8},
+                                   {"bf16", tpkit::WeightFormat::bf16},
+                                   {"f32", tpkit::WeightFormat::f32}},
+                                  "The weights' new format")
+      ->required();
+  add_choice(convert, "--dialect", options.dialect, dialects(),
+             "Whose conventions to write; comfy by default");
+  convert
+      .add_option("--keep", options.keep,
+                  "Also leave unquantised the layers whose name contains one of these")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->type_name("LIST");
+  add_reading(convert, command.reading);
+  return &convert;
+}
+
+}  // namespace cli

@@ -1,0 +1,159 @@
+#pragma once
+
+#include <cmath>
+#include <functional>
+#include <variant>
+
+#include "tpkit/quant/quantize.hpp"
+
+// Into and out of codes with block scales, on any device. Arguments are on that device.
+
+namespace tpkit {
+namespace detail {
+
+template <class T>
+struct ScalesForRuns {
+  Rows<const T> x;
+  ScaleGrid grid;
+  float largest_code;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    grid.for_each_run(row, [&](float& scale, Index start, Index count) {
+      const T* in = x[row] + start;
+      const float largest = lanes.max(count, [&](Index i) { return magnitude(in[i]); });
+      // No code stands for NaN in int8, so the scale carries it.
+      const float nan_or_zero = lanes.sum(count, [&](Index i) { return in[i] * 0.F; });
+      const float exact = largest / largest_code;
+      lanes.for_each(1, [&](Index) { scale = (exact > 1e-30F ? exact : 1e-30F) + nan_or_zero; });
+    });
+  }
+};
+
+template <class Code, class T>
+struct QuantizeRuns {
+  Rows<const T> x;
+  Rows<Code> codes;
+  ScaleGrid grid;
+
+  TPKIT_HOST_DEVICE static Code nearest(float value) {
+    if constexpr (std::is_integral_v<Code>) {
+      return static_cast<Code>(rintf(value > -127 ? value < 127 ? value : 127 : -127));
+    } else {
+      return Code(value);
+    }
+  }
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    grid.for_each_run(row, [&](float scale, Index start, Index count) {
+      const T* in = x[row] + start;
+      Code* out = codes[row] + start;
+      lanes.for_each(count, [&](Index i) { out[i] = nearest(in[i] / scale); });
+    });
+  }
+};
+
+template <class T, class Code>
+struct DequantizeRuns {
+  Rows<const Code> codes;
+  Rows<T> out;
+  ScaleGrid grid;
+  Index first_row;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    grid.for_each_run(first_row + row, [&](float scale, Index start, Index count) {
+      const Code* in = codes[first_row + row] + start;
+      T* to = out[row] + start;
+      lanes.for_each(count, [&](Index i) { to[i] = T(static_cast<float>(in[i]) * scale); });
+    });
+  }
+};
+
+/// The matrix `x` as codes of `dtype` for the given `scales`. Large values saturate.
+template <Device D>
+ScaledView quantize_with(const D& device, const Tensor& x, DType dtype, const BlockScales& scales) {
+  ScaledView view{device.empty(x.shape(), dtype), scales};
+  require_valid(view);
+  dispatch(x.dtype(), [&]<class T>(T) {
+    dispatch_among<std::int8_t, E4M3>(dtype, [&]<class Code>(Code) {
+      device.for_rows(x.size(0), x.size(1),
+                      QuantizeRuns<Code, T>{Rows<const T>(x), Rows<Code>(view.codes),
+                                            ScaleGrid(scales, x.size(1))});
+    });
+  });
+  return view;
+}
+
+/// The same with one scale for all of it.
+template <Device D>
+ScaledView quantize_whole(const D& device, const Tensor& x, DType dtype, const GlobalScale& scale) {
+  require(scale.rule == ScaleRule::multiplies, "the scale of 8-bit inputs must multiply");
+  const Tensor one = scale.value.reshape({1, 1});
+  return quantize_with(device, x, dtype,
+                       {one.slice(0, {0, x.size(0) > 0 ? 1 : 0}), std::max<Index>(x.size(0), 1),
+                        std::max<Index>(x.size(1), 1), /*first_column*/ 0});
+}
+
+/// The same with a scale for each row and each block of columns that `like` has. `agree` turns the
+/// scales that this rank's columns need into those to use.
+template <Device D, class Agree>
+ScaledView quantize_like(const D& device, const Tensor& x, DType dtype, const BlockScales& like,
+                         Agree agree) {
+  BlockScales scales{zeros(device, {x.size(0), like.values.size(1)}), 1, like.columns,
+                     like.first_column};
+  dispatch(x.dtype(), [&]<class T>(T) {
+    device.for_rows(x.size(0), x.size(1),
+                    ScalesForRuns<T>{Rows<const T>(x), ScaleGrid(scales, x.size(1)),
+                                     dtype == DType::i8 ? 127 : E4M3::largest()});
+  });
+  scales.values = agree(scales.values);
+  return quantize_with(device, x, dtype, scales);
+}
+
+template <Device D>
+Tensor dequantize_rows(const D& device, const ScaledView& view, Range rows, DType dtype) {
+  require_valid(view);
+  require_on(device, view.codes, "a scaled matrix");
+  require_on(device, view.scales.values, "a matrix's scales");
+  Tensor out = device.empty({rows.size(), view.codes.size(1)}, dtype);
+  dispatch_among<std::int8_t, E4M3>(view.codes.dtype(), [&]<class Code>(Code) {
+    dispatch(dtype, [&]<class T>(T) {
+      device.for_rows(out.size(0), out.size(1),
+                      DequantizeRuns<T, Code>{Rows<const Code>(view.codes), Rows<T>(out),
+                                              ScaleGrid(view.scales, out.size(1)), rows.start});
+    });
+  });
+  return out;
+}
+
+}  // namespace detail
+
+/// The rows of `x` as `codes` of i8 or e4m3, each with the scale that takes its largest magnitude
+/// to the largest code.
+template <Device D>
+ScaledView quantize_rows(const D& device, const Tensor& x, DType codes) {
+  const Index width = x.size(-1);
+  const BlockScales whole_rows{host_tensor({0, width > 0 ? 1 : 0}), 1, std::max<Index>(width, 1)};
+  return detail::quantize_like(device, detail::as_matrix(device, x), codes, whole_rows,
+                               std::identity{});
+}
+
+/// [rows, columns] in `dtype`, computed in f32 and rounded once. The scales must be f32.
+template <Device D>
+Tensor dequantize(const D& device, const ScaledView& view, DType dtype = DType::f32) {
+  return detail::dequantize_rows(device, view, {0, view.codes.size(0)}, dtype);
+}
+
+/// The same for any format. A dense matrix is returned as it is.
+template <Device D, std::same_as<AnyMatrix> Any>
+Tensor dequantize(const D& device, const Any& matrix, DType dtype = DType::f32) {
+  const auto convert = [&]<class Held>(const Held& held) {
+    if constexpr (std::same_as<Held, Tensor>) {
+      return held;
+    } else {
+      return dequantize(device, held, dtype);
+    }
+  };
+  return std::visit(convert, matrix);
+}
+
+}  // namespace tpkit
