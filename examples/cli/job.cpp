@@ -96,7 +96,7 @@ void prepare_generating(Job& job, std::ostream& warnings) {
     warnings << "warning: --stop does nothing, since the model's files name no eos_token_id\n";
 }
 
-TrainJob read_training(const Job& job, const TrainOptions& flags, std::ostream& warnings) {
+TrainJob read_training(Job& job, const TrainOptions& flags, std::ostream& warnings) {
   const DecoderSpec& spec = decoder_for(job, "tpkit train");
   warn(warnings, job.model.training_warnings);
   const auto check = [&](const Examples& all) {
@@ -105,6 +105,7 @@ TrainJob read_training(const Job& job, const TrainOptions& flags, std::ostream& 
   };
   TrainJob train = prepare_training(flags, job.options.input, check, warnings);
   if (train.trainer.fp8) train.trainer.fp8->layers = job.model.statement.bulk_layers();
+  job.checkpoint = checkpoint_to_train(job.checkpoint, job.model.statement, train.settings);
   return train;
 }
 
@@ -190,7 +191,7 @@ Job prepare(const RunOptions& options, std::optional<int> processes, bool talkat
   }
   if (processes) job.facts = facts_to_agree_on(job);
   if (talkative) {
-    job.lock = prepare_outputs(options, checkpoint, warnings);
+    job.lock = prepare_outputs(options, job.checkpoint, warnings);
     std::cerr << warnings.str();
     print_model(job);
   }

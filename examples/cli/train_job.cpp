@@ -161,4 +161,24 @@ TrainJob prepare_training(const TrainOptions& options, const std::string& input,
   return job;
 }
 
+Checkpoint checkpoint_to_train(const Checkpoint& checkpoint, const Statement& statement,
+                               const TrainSettings& settings) {
+  if (settings.lora_rank || settings.lora_alpha || !settings.lora_targets.empty()) {
+    return checkpoint.with(
+        new_adapter(statement, {settings.lora_rank.value_or(NewAdapterOptions{}.rank),
+                                settings.lora_alpha, settings.lora_targets}));
+  }
+  for (const StatedWeight& weight : statement.weights) {
+    const bool quantized =
+        weight.stored && size_of(*weight.stored) == 1 &&
+        statement.linears.contains(weight.name.substr(0, weight.name.rfind('.')));
+    if (quantized && checkpoint.adapters().empty()) {
+      throw InvalidArgument(text(escaped(weight.name),
+                                 " is quantised and has no gradient; train an adapter with "
+                                 "--lora-rank, or convert the checkpoint to bf16 or f32"));
+    }
+  }
+  return checkpoint;
+}
+
 }  // namespace cli

@@ -4,6 +4,7 @@
 #include <ostream>
 #include <string>
 
+#include "tpkit/model/adapters.hpp"
 #include "tpkit/train/snapshot.hpp"
 #include "tpkit/train/trainer_options.hpp"
 
@@ -32,5 +33,11 @@ struct TrainJob {
 /// Reads and checks all of that. `input` is the file of --input.
 TrainJob prepare_training(const TrainOptions& options, const std::string& input,
                           const CheckExamples& check, std::ostream& warnings);
+
+/// `checkpoint` with the new adapter that `settings` ask for, if they do. Throws if they ask for
+/// what cannot be trained.
+tpkit::Checkpoint checkpoint_to_train(const tpkit::Checkpoint& checkpoint,
+                                      const tpkit::Statement& statement,
+                                      const TrainSettings& settings);
 
 }  // namespace cli

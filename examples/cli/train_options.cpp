@@ -42,6 +42,20 @@ void add_optimiser_settings(CLI::App& app, TrainSettings& settings) {
       ->type_name("LIST");
 }
 
+void add_adapter_settings(CLI::App& app, TrainSettings& settings) {
+  add_count<Index>(app, "--lora-rank", settings.lora_rank, 1, 1 << 16,
+                   "Train a new adapter of this rank, and freeze the rest; 8 if only the next two "
+                   "flags are given");
+  add_number(app, "--lora-alpha", settings.lora_alpha,
+             "The new adapter is scaled by this over its rank; by default its rank");
+  app.add_option(
+         "--lora-targets", settings.lora_targets,
+         "The layers of the new adapter, such as q_proj,v_proj; by default all in the blocks")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->type_name("LIST");
+}
+
 void add_settings(CLI::App& app, TrainSettings& settings) {
   add_count<Index>(app, "--batch", settings.batch, 1, most_steps,
                    "Rows for each step; by default all");
@@ -49,6 +63,7 @@ void add_settings(CLI::App& app, TrainSettings& settings) {
                    "Take the rows in a new order each epoch; by default they come in turn")
       ->type_name("SEED");
   add_optimiser_settings(app, settings);
+  add_adapter_settings(app, settings);
   add_choice<Precision>(
       app, "--precision", settings.precision,
       {{"f32", Precision::f32}, {"bf16", Precision::bf16}, {"fp8", Precision::fp8}},

@@ -31,6 +31,9 @@ struct TrainSettings {
   tpkit::RateSchedule rates;
   Precision precision = Precision::f32;
   std::vector<std::string> freeze;
+  std::optional<tpkit::Index> lora_rank;
+  std::optional<double> lora_alpha;
+  std::vector<std::string> lora_targets;
   std::optional<tpkit::Index> batch;
   std::optional<tpkit::Index> shuffle;
   std::optional<tpkit::Index> microbatches;

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "tpkit/io/read_adapter.hpp"
 #include "tpkit/io/safetensors.hpp"
 #include "tpkit/quant/dialect.hpp"
 
@@ -17,19 +18,13 @@ namespace tpkit {
 /// `full`, but that NVFP4 layers round their input to 8 bits, which the CPU multiplies faster.
 enum class ActivationPrecision : std::uint8_t { as_stored, full, quantized, int8 };
 
-/// A LoRA: a PEFT folder or a safetensors file.
-struct AdapterFile {
-  Path path;
-  float scale = 1;  ///< Multiplies all that it adds.
-};
-
 /// What the files leave unsaid.
 struct CheckpointOptions {
   std::optional<Dialect> dialect{};  ///< For layers whose dialect the files do not tell.
   ActivationPrecision activations = ActivationPrecision::as_stored;
   /// For the model's family, by name, such as "qkv-order". `read_model` refuses unknown ones.
   Metadata hints{};
-  std::vector<AdapterFile> adapters{};  ///< A `WeightSource` adds these to the model's linears.
+  std::vector<AdapterFile> adapters{};  ///< To open with it; see `Checkpoint::adapters`.
 };
 
 namespace detail {
@@ -126,6 +121,10 @@ class Checkpoint {
     quantization_.header = json_metadata("quantization_config");
     quantization_.layers = json_metadata("_quantization_metadata").section("layers");
     quantization_.shapes = json_metadata(detail::shapes_key);
+    for (const AdapterFile& file : options.adapters) {
+      const Adapter& adapter = adapters_.emplace_back(read_adapter(file));
+      files_.insert(files_.end(), adapter.files.begin(), adapter.files.end());
+    }
   }
 
   /// Tensors that are already in host memory.
@@ -133,12 +132,24 @@ class Checkpoint {
       : name_("the checkpoint"),
         options_(options),
         tensors_(std::move(tensors)),
-        config_(std::move(config)) {}
+        config_(std::move(config)) {
+    for (const AdapterFile& file : options.adapters) adapters_.push_back(read_adapter(file));
+  }
+
+  /// The same model with one more adapter.
+  [[nodiscard]] Checkpoint with(Adapter adapter) const {
+    Checkpoint adapted = *this;
+    adapted.adapters_.push_back(std::move(adapter));
+    return adapted;
+  }
 
   const TensorMap& tensors() const { return tensors_; }
   const Metadata& metadata() const { return metadata_; }
   const Config& config() const { return config_; }
   const CheckpointOptions& options() const { return options_; }
+
+  /// A `WeightSource` adds these to the linears that it gives, and a `Trainer` trains the last.
+  const std::vector<Adapter>& adapters() const { return adapters_; }
 
   /// Every file that was read.
   const std::vector<Path>& files() const { return files_; }
@@ -231,6 +242,7 @@ class Checkpoint {
   Metadata metadata_;
   Config config_;
   detail::QuantizationNotes quantization_;
+  std::vector<Adapter> adapters_;
   std::vector<Path> files_;
 };
 

@@ -31,6 +31,18 @@ inline std::string summary_of(const Tensor& tensor, Index sample) {
   return concat(tensor.dtype(), ' ', tensor.shape(), " with checksum ", std::hex, checksum.value);
 }
 
+/// One text that tells `adapter` from others.
+inline std::string summary_of(const Adapter& adapter) {
+  Fingerprint checksum;
+  checksum.add(adapter.interleaved_qkv ? 1 : 0);
+  for (const auto& [key, layer] : adapter.layers) {
+    checksum.add(concat(key, summary_of(layer.down, weight_sample_bytes),
+                        summary_of(layer.up, weight_sample_bytes)));
+    checksum.add(std::bit_cast<std::uint32_t>(layer.scale));
+  }
+  return concat(adapter.layers.size(), " layers with checksum ", std::hex, checksum.value);
+}
+
 }  // namespace detail
 
 /// The type, shape and a checksum of each host tensor, such as a model's inputs. Reads them whole.
@@ -41,9 +53,9 @@ inline Facts facts_of(const TensorMap& tensors) {
   return facts;
 }
 
-/// The checkpoint's settings, and its tensors' types, shapes and checksums. Where and how it is
-/// stored plays no part. Only 3 KiB of each tensor are read: enough to tell a fine-tuned model from
-/// its base, but not to find a damaged byte.
+/// The checkpoint's settings and adapters, and its tensors' types, shapes and checksums. Where and
+/// how it is stored plays no part. Only 3 KiB of each tensor are read: enough to tell a fine-tuned
+/// model from its base, but not to find a damaged byte.
 inline Facts facts_of(const Checkpoint& checkpoint) {
   Facts facts;
   for (const auto& [name, tensor] : checkpoint.tensors())
@@ -57,7 +69,10 @@ inline Facts facts_of(const Checkpoint& checkpoint) {
   add("hf_quant_config.json's ", checkpoint.quantization().file);
   add("the header's quantisation setting ", checkpoint.quantization().header);
   add("the header's format of ", checkpoint.quantization().layers);
-  const auto& [dialect, activations, hints, adapters] = checkpoint.options();
+  for (Index i = 0; i < std::ssize(checkpoint.adapters()); ++i)
+    facts[detail::concat("adapter ", i + 1)] =
+        detail::summary_of(detail::at(checkpoint.adapters(), i));
+  const auto& [dialect, activations, hints, adapter_files] = checkpoint.options();
   for (const auto& [hint, value] : hints) facts["the " + hint] = value;
   if (dialect) facts["the dialect to assume"] = detail::concat(*dialect);
   if (activations != ActivationPrecision::as_stored)

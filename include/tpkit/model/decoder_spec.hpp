@@ -117,6 +117,7 @@ struct DecoderSpec {
     } else {
       all.head = last.linear(names.head, {vocabulary, hidden}, {.outputs = WeightCut::words});
     }
+    source.require_adapters_used();
     return all;
   }
 

@@ -85,18 +85,25 @@ struct AttentionSpec {
             .scale = scale};
   }
 
+  /// The outputs that are q, those that are k and those that are v, in a linear that holds all.
+  std::vector<Ranges> fused_rows() const {
+    // Stacked, they lie as those of a single, wide KV head would.
+    const Index groups = order == QkvOrder::stacked ? 1 : kv_heads;
+    const Index q = heads / groups * head_dim;
+    const Index kv = kv_heads / groups * head_dim;
+    std::vector<Ranges> parts;
+    for (const Range place : {Range{0, q}, {q, q + kv}, {q + kv, q + 2 * kv}}) {
+      Ranges& rows = parts.emplace_back();
+      for (Index group = 0; group < groups; ++group)
+        rows.push_back(place.shifted(group * (q + 2 * kv)));
+    }
+    return parts;
+  }
+
  private:
   std::vector<LinearPart> parts_of(const Linear& fused) const {
-    if (order == QkvOrder::stacked)
-      return unfuse(fused, {heads * head_dim, kv_heads * head_dim, kv_heads * head_dim});
-    const Index group = heads / kv_heads;
     std::vector<LinearPart> parts;
-    for (const Range place : {Range{0, group}, {group, group + 1}, {group + 1, group + 2}}) {
-      Ranges rows;
-      for (Index head = 0; head < kv_heads; ++head)
-        rows.push_back(place.shifted(head * (group + 2)).scaled(head_dim));
-      parts.emplace_back(fused, rows);
-    }
+    for (const Ranges& rows : fused_rows()) parts.emplace_back(fused, rows);
     return parts;
   }
 };

@@ -35,6 +35,7 @@ struct StatedWeight {
 /// All that a model asked of a `WeightSource`, in order. A tied weight is listed twice.
 struct Statement {
   std::vector<StatedWeight> weights{};
+  Schema linears{};  ///< By the name of each linear layer, its [outputs, inputs].
   /// What the checkpoint's adapters add to each layer that they change.
   std::map<std::string, std::vector<LowRank>, std::less<>> updates{};
 

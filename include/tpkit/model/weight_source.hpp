@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "tpkit/io/read_linear.hpp"
-#include "tpkit/model/statement.hpp"
+#include "tpkit/model/adapters.hpp"
 
 namespace tpkit {
 
@@ -75,22 +75,24 @@ class WeightSource {
         {name + ".weight", shape, WeightRole::sensitive, piece_, WeightCut::words, stored(name)});
   }
 
-  /// The linear `layer` of [outputs, inputs], in whatever format the checkpoint has it.
+  /// The linear `layer` of [outputs, inputs], in whatever format the checkpoint has it, and with
+  /// its adapters.
   Linear linear(const std::string& layer, const Shape& shape, const LinearUse& use = {}) const {
     Linear linear{.name = full_name(layer)};
     const DType type = stored(linear.name);
     const bool by_inputs = use.inputs != WeightCut::none;
-    const StatedWeight weight{linear.name + ".weight",
-                              use.transposed ? Shape{shape[1], shape[0]} : shape,
-                              use.in_f32 || use.transposed ? WeightRole::sensitive : role_,
-                              piece_,
-                              by_inputs ? use.inputs : use.outputs,
-                              type,
-                              use.in_f32,
-                              by_inputs && type == DType::u8 ? nvfp4_block : 1};
+    StatedWeight weight{linear.name + ".weight",
+                        use.transposed ? Shape{shape[1], shape[0]} : shape,
+                        use.in_f32 || use.transposed ? WeightRole::sensitive : role_,
+                        piece_,
+                        by_inputs ? use.inputs : use.outputs,
+                        type,
+                        use.in_f32,
+                        by_inputs && type == DType::u8 ? nvfp4_block : 1};
     if (state_->reads && !use.transposed) {
-      state_->statement.weights.push_back(weight);
       linear = read_linear(checkpoint(), linear.name, shape);
+      if (by_inputs) weight.alignment = linear.input_alignment();
+      state_->statement.weights.push_back(weight);
     } else {
       linear.weight = use.transposed ? floats(weight).transpose(0, 1) : floats(weight);
     }
@@ -100,14 +102,25 @@ class WeightSource {
       checkpoint().fail("tensor ", linear.name,
                         ".bias is there, but the model's config gives that layer no bias");
     }
+    state_->statement.linears[linear.name] = shape;
+    linear.adapters = state_->matcher.updates(checkpoint().adapters(), linear.name, shape);
+    if (!linear.adapters.empty()) state_->statement.updates[linear.name] = linear.adapters;
     return linear;
   }
+
+  /// For a model that adapters may know by other names. Call it before asking for weights.
+  void set_aliases(LayerAliases aliases) const { state_->matcher.aliases = std::move(aliases); }
+
+  /// Throws a FileError if a layer of an adapter has gone to no linear. Call it after asking for
+  /// all the weights.
+  void require_adapters_used() const { state_->matcher.require_all_used(checkpoint().adapters()); }
 
  private:
   struct State {
     Checkpoint checkpoint;
     bool reads;
     Statement statement{};
+    detail::AdapterMatcher matcher{};
     std::shared_ptr<float> zero = std::make_shared<float>();
   };
 

@@ -76,6 +76,7 @@ struct WanConfig {
 
   /// The one statement of Wan's weights.
   WanWeights weights(const WeightSource& source) const {
+    if (!source.checkpoint().adapters().empty()) source.set_aliases(aliases());
     const Index width = hidden();
     const AttentionSpec attention{.heads = heads,
                                   .kv_heads = heads,
@@ -115,6 +116,33 @@ struct WanConfig {
     const WeightSource last = source.for_piece(layers + 1);
     all.final_table = last.tensor("scale_shift_table", {1, 2, width});
     all.out = last.linear("proj_out", {out_channels * patch.count(), width}, in_f32);
+    source.require_adapters_used();
+    return all;
+  }
+
+  /// Most adapters name the layers as the original release does.
+  LayerAliases aliases() const {
+    LayerAliases all;
+    const auto add = [&](const std::string& layer, const std::string& original, Index outputs) {
+      for (const std::string& name : {layer, original})
+        all.emplace(layer, LayerAlias{name, outputs, {{0, outputs}}, {{0, outputs}}});
+    };
+    add("condition_embedder.time_embedder.linear_1", "time_embedding.0", hidden());
+    add("condition_embedder.time_embedder.linear_2", "time_embedding.2", hidden());
+    add("condition_embedder.text_embedder.linear_1", "text_embedding.0", hidden());
+    add("condition_embedder.text_embedder.linear_2", "text_embedding.2", hidden());
+    add("condition_embedder.time_proj", "time_projection.1", 6 * hidden());
+    add("proj_out", "head.head", out_channels * patch.count());
+    for (Index index = 0; index < layers; ++index) {
+      const std::string block = detail::concat("blocks.", index, '.');
+      for (const auto& [ours, theirs] :
+           {std::pair{"to_q", "q"}, {"to_k", "k"}, {"to_v", "v"}, {"to_out.0", "o"}}) {
+        add(block + "attn1." + ours, block + "self_attn." + theirs, hidden());
+        add(block + "attn2." + ours, block + "cross_attn." + theirs, hidden());
+      }
+      add(block + "ffn.net.0.proj", block + "ffn.0", ffn);
+      add(block + "ffn.net.2", block + "ffn.2", hidden());
+    }
     return all;
   }
 

@@ -8,7 +8,7 @@
 #include "tpkit/model/layer_specs.hpp"
 #include "tpkit/model/outline.hpp"
 #include "tpkit/model/pieces.hpp"
-#include "tpkit/models/h3/names.hpp"
+#include "tpkit/models/h3/aliases.hpp"
 #include "tpkit/models/h3/weights.hpp"
 #include "tpkit/ops/rotary.hpp"
 
@@ -69,6 +69,7 @@ struct H3Config {
 };
 
 inline detail::H3Weights H3Config::weights(const WeightSource& source, QkvOrder order) const {
+  if (!source.checkpoint().adapters().empty()) source.set_aliases(detail::h3_aliases(*this, order));
   const detail::H3Names names(naming, prefix);
   const AttentionSpec attention{.heads = heads,
                                 .kv_heads = heads,
@@ -120,6 +121,7 @@ inline detail::H3Weights H3Config::weights(const WeightSource& source, QkvOrder 
                      last.linear(names.final_modulation, {2 * hidden, time_width}, in_f32),
                      last.linear(names.video_out, {video_width, hidden}, in_f32),
                      last.linear(names.audio_out, {audio_width, hidden}, in_f32)};
+  source.require_adapters_used();
   return all;
 }
 

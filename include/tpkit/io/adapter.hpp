@@ -1,0 +1,56 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tpkit/io/safetensors.hpp"
+
+namespace tpkit {
+
+/// What an adapter adds to one layer: scale * up (down x).
+struct AdapterLayer {
+  std::string name{};  ///< As its file has it.
+  Tensor down{};       ///< [rank, inputs], also known as A.
+  Tensor up{};         ///< [outputs, rank], also known as B.
+  float scale = 1;
+};
+
+namespace detail {
+
+/// How PEFT starts the names of an adapter's tensors, and so those of the adapter in training.
+inline constexpr std::string_view peft_prefix = "base_model.model.";
+
+/// What the names that different writers give a layer have in common.
+inline std::string layer_key(std::string_view name) {
+  constexpr std::array<std::string_view, 6> prefixes{
+      peft_prefix, "model.", "diffusion_model.", "transformer.", "lora_unet_", "lora_transformer_"};
+  for (const std::string_view prefix : prefixes) {
+    if (name.starts_with(prefix)) return layer_key(name.substr(prefix.size()));
+  }
+  std::string key(name);
+  std::ranges::replace(key, '.', '_');
+  return key;
+}
+
+}  // namespace detail
+
+/// A low-rank adapter (LoRA) on the host. See `read_adapter` and `new_adapter`.
+struct Adapter {
+  std::string title{};                                        ///< For error messages.
+  std::map<std::string, AdapterLayer, std::less<>> layers{};  ///< Reached through `find`.
+  /// Whether the rows of a fused q, k and v go head by head, and not all of q first.
+  bool interleaved_qkv = false;
+  std::vector<Path> files{};  ///< Those that it was read from.
+
+  /// The layer of that name, whatever the prefix and with dots or underscores; null if none.
+  const AdapterLayer* find(std::string_view layer) const {
+    const auto found = layers.find(detail::layer_key(layer));
+    return found == layers.end() ? nullptr : &found->second;
+  }
+};
+
+}  // namespace tpkit
