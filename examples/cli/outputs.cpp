@@ -22,17 +22,19 @@ bool same_place(const Path& a, const Path& b) {
 }
 
 /// The files that --save writes.
-std::vector<Path> saved_files(const Path& folder, const std::vector<Path>& inputs,
+std::vector<Path> saved_files(const Path& folder, bool of_adapter, const std::vector<Path>& inputs,
                               const std::vector<Path>& companions) {
   if (folder.empty()) return {};
-  std::vector<Path> files{folder / Snapshot::file_name, folder / "model.safetensors",
-                          folder / "config.json"};
+  std::vector<Path> files{folder / Snapshot::file_name,
+                          folder / (of_adapter ? detail::peft_weights_file : "model.safetensors"),
+                          folder / (of_adapter ? detail::peft_config_file : "config.json")};
   try {
     refuse_to_overwrite(folder, inputs);
     for (const Path& file : files) refuse_to_overwrite(file, inputs);
   } catch (const FileError& error) {
     throw FileError(text(error.what(), "; choose another folder for --save, or to go on in this ",
-                         "one name the original MODEL and --resume it"));
+                         "one name the original ", of_adapter ? "MODEL and --lora" : "MODEL",
+                         " and --resume it"));
   }
   refuse_to_hide_shards(files[1]);
   for (const Path& companion : companions) {
@@ -60,7 +62,8 @@ std::shared_ptr<FolderLock> prepare_outputs(const RunOptions& options, const Che
   const std::vector<Path> companions = companion_files(checkpoint);
   std::vector<Path> inputs = checkpoint.files();
   inputs.insert(inputs.end(), {options.model, options.input, train.validation});
-  const std::vector<Path> saved = saved_files(train.save, inputs, companions);
+  const std::vector<Path> saved =
+      saved_files(train.save, !checkpoint.adapters().empty(), inputs, companions);
   inputs.insert(inputs.end(), companions.begin(), companions.end());
   inputs.push_back(resumed);  // Only --save may replace it.
 

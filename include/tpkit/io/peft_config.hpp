@@ -92,9 +92,11 @@ inline double peft_scale(const Config& config, const std::string& layer, Index r
   return alpha / (config.flag("use_rslora") == true ? std::sqrt(size) : size);
 }
 
-/// The config with which PEFT applies `layers`, which are named as the model's modules are.
-inline Config peft_config(const std::vector<AdapterLayer>& layers) {
+/// The config with which PEFT applies `layers`, which are named as the modules of the model in the
+/// folder `base` are.
+inline Config peft_config(const std::vector<AdapterLayer>& layers, const Path& base) {
   Json json{{"peft_type", "LORA"}, {"bias", "none"}, {"lora_dropout", 0.0}};
+  if (!base.empty()) json["base_model_name_or_path"] = base.lexically_normal().native();
   for (const AdapterLayer& layer : layers) {
     json["target_modules"].push_back(layer.name);
     const Index rank = layer.down.size(0);

@@ -115,6 +115,8 @@ class LinearShare {
            matrix(select_rows(adapter.up, rows),
                   {member_name(adapter.name, "lora_B.weight"), adapter.up.shape(), 0, rows}),
            adapter.scale});
+      for (const Parameter& own : adapters_.back().parameters())
+        own.state().adapts = member_name(whole.name, "weight");
     }
     share.adapters = {};
     if (dense_weight(share)) {

@@ -40,6 +40,9 @@ struct ParameterState {
   /// A trainer's. Called when `open_uses` falls to zero.
   std::function<void(bool more_follow)> on_gradient{};
   std::shared_ptr<const Fp8Scales> fp8{};
+  bool frozen = false;  ///< By a trainer. No gradient is computed for it.
+  /// For an adapter, the weight that it adds to. Under fsdp they are gathered together.
+  std::string adapts{};
 };
 
 }  // namespace detail
@@ -84,15 +87,17 @@ class Parameter {
   const std::string& name() const { return share().name; }
 
   /// The rank's part, on the device. If `activation` is on a tape then so is the result, and that
-  /// tape's backward adds to `gradient`. All ranks along fsdp must call it.
+  /// tape's backward adds to `gradient`, unless a trainer has frozen it. All ranks along fsdp must
+  /// call it.
   Tensor value(const Tensor& activation = {}) const {
     if (!state_) return {};
     Tensor plain = state_->gather ? state_->gather() : state_->stored;
     const std::shared_ptr<detail::Recording> tape = detail::recording_of(activation);
     if (!tape) return plain;
 
-    Tensor watched = detail::enter(tape, plain, true);
+    Tensor watched = detail::enter(tape, plain, !state_->frozen);
     if (state_->gather) watched.link().node->reload = [self = *this] { return self.value(); };
+    if (state_->frozen) return watched;
     ++state_->open_uses;
     tape->steps.emplace_back(
         [state = state_, slot = detail::GradientSlot(watched)](const detail::Recording& self) {

@@ -25,7 +25,8 @@ class GradientReducer {
       };
     });
     for_each_frozen([](ParameterState& state) {
-      state.on_gradient = [&state](bool /*more_follow*/) { state.gradient = {}; };
+      state.frozen = true;
+      state.gradient = {};
     });
   }
 
@@ -34,15 +35,11 @@ class GradientReducer {
 
   ~GradientReducer() {
     for_each_part(false, [](const Item& item) { item.part->parameter.state().on_gradient = {}; });
-    for_each_frozen([](ParameterState& state) { state.on_gradient = {}; });
+    for_each_frozen([](ParameterState& state) { state.frozen = false; });
   }
 
   /// Reduces whatever is left. All ranks must call it.
   void finish() {
-    for_each_frozen([](ParameterState& state) {
-      state.gradient = {};
-      state.open_uses = 0;
-    });
     for_each_part(false, [&](const Item& item) {
       if (item.part->parameter.gradient()) offer(item);
       item.part->parameter.state().open_uses = 0;
@@ -72,7 +69,6 @@ class GradientReducer {
     }
   }
 
-  /// A frozen parameter's gradient is dropped where it arises, and never travels.
   void for_each_frozen(auto visit) {
     for (const Shard& shard : shards_) {
       for (const Shard::Part& part : shard.parts) {

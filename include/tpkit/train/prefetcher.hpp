@@ -30,7 +30,8 @@ class Prefetcher {
     if (mesh.axis("fsdp").size() == 1) return;
     std::map<std::string_view, std::size_t> numbers;
     for (const Parameter& parameter : parameters) {
-      const std::string_view name = parameter.name();
+      const std::string_view name =
+          parameter.state().adapts.empty() ? parameter.name() : parameter.state().adapts;
       const std::string_view block = block_of(name);
       const std::size_t number =
           numbers

@@ -68,7 +68,8 @@ class Shards {
       : mesh_(mesh) {
     for (const auto& [name, tensor] : take_census(mesh, parameters)) add(name, tensor);
     for (Shard& shard : shards_) {
-      frozen&& frozen(shard.name) ? freeze(shard) : trained_.push_back(&shard);
+      shard.frozen = frozen && frozen(shard.name);
+      if (!shard.frozen) trained_.push_back(&shard);
     }
   }
 
@@ -141,16 +142,6 @@ class Shards {
   using RowChoice = std::function<Range(int rank, Index count)>;
 
   static Shape nothing(const Shape& whole, int dim) { return whole.with(0, 0).with(dim, 0); }
-
-  /// A backward needs the weights in the type that they are trained in, and none will be published.
-  void freeze(Shard& shard) const {
-    shard.frozen = true;
-    for (const Shard::Part& part : shard.parts) {
-      if (!part.parameter) continue;
-      Tensor& stored = part.parameter.state().stored;
-      stored = cast(mesh_.device(), stored, part.dtype);
-    }
-  }
 
   /// The layout in which the ranks at `pp` hold some rows of `held`, and the others nothing.
   Layout layout(const Shape& whole, int dim, const std::vector<Ranges>& held, int pp,

@@ -13,6 +13,7 @@
 #include "tpkit/train/gradient_reducer.hpp"
 #include "tpkit/train/shard_files.hpp"
 #include "tpkit/train/snapshot.hpp"
+#include "tpkit/train/trained_adapter.hpp"
 #include "tpkit/train/trainer_options.hpp"
 
 namespace tpkit {
@@ -34,16 +35,24 @@ template <Communicator Comm>
 class Trainer {
  public:
   /// `parameters` are this rank's. They need names, and their masters start as the tensors of those
-  /// names in `weights`. A parameter can have one trainer at a time.
+  /// names in `weights`. A parameter can have one trainer at a time. If `weights` has adapters, the
+  /// last is trained and all else is frozen.
   Trainer(const Mesh<Comm>& mesh, const Parameters& parameters, const Checkpoint& weights,
           const TrainerOptions& options = {})
       : mesh_(mesh),
         options_(checked(options, parameters)),
-        shards_(mesh, parameters_of(parameters), options.frozen),
+        shards_(mesh, parameters_of(parameters), frozen_filter(weights, options)),
         reducer_(shards_, options.bucket_bytes),
         prefetcher_(mesh, parameters_of(parameters)) {
+    const Adapter* adapter = weights.adapters().empty() ? nullptr : &weights.adapters().back();
+    if (adapter) frozen_ = detail::facts_of_base(weights);
     for (detail::Shard& shard : shards_) {
-      const Tensor whole = weights.floats(shard.name, shard.whole);
+      if (shard.frozen) frozen_names_.push_back(shard.name);
+      const AdapterLayer* layer = adapter ? detail::layer_with(*adapter, shard.name) : nullptr;
+      if (adapter && !layer) continue;
+      const Tensor whole = layer ? detail::tensor_named(*layer, shard.name)
+                                 : weights.floats(shard.name, shard.whole);
+      detail::require_shape(whole, shard.whole, shard.name);
       if (shard.frozen) {
         frozen_[shard.name] = detail::summary_of(whole, detail::weight_sample_bytes);
         continue;
@@ -53,7 +62,7 @@ class Trainer {
       shard.first_moment = zeros(device(), shard.master.shape());
       shard.second_moment = zeros(device(), shard.master.shape());
     }
-    detail::require(frozen_.empty() || !names_.empty(), "all ", frozen_.size(),
+    detail::require(frozen_names_.empty() || !names_.empty(), "all ", frozen_names_.size(),
                     " parameters are frozen, so there is nothing to train");
     if (options.fp8) fp8_.emplace(shards_, *options.fp8);
     shards_.publish(options.bucket_bytes);
@@ -77,11 +86,7 @@ class Trainer {
   const std::vector<std::string>& names() const { return names_; }
 
   /// The tensors that are frozen, on all stages, in order.
-  std::vector<std::string> frozen_names() const {
-    std::vector<std::string> names;
-    for (const auto& [name, summary] : frozen_) names.push_back(name);
-    return names;
-  }
+  const std::vector<std::string>& frozen_names() const { return frozen_names_; }
 
   Index steps() const { return steps_; }
 
@@ -203,15 +208,15 @@ class Trainer {
 
   /// Rank 0 writes a folder that transformers and tpkit load: `original`, with its config and its
   /// `companion_files`, but with the trained weights, in `dtype`. Frozen ones are copied unchanged.
+  /// If `original` has adapters, it is a PEFT folder of the trained one alone.
   void export_weights(const Path& folder, const Checkpoint& original, DType dtype = DType::f32) {
     detail::require(is_compute_type(dtype), "weights are exported in f32, bf16 or f16, not ",
                     dtype);
-    refuse_to_overwrite(folder / "model.safetensors", original.files());
-    refuse_to_overwrite(folder / "config.json", original.files());
-    detail::write_shards<SafetensorsWriter>(
-        shards_, folder / "model.safetensors", detail::weights_alone, dtype,
-        detail::untrained_tensors(original, names_), {{"format", "pt"}});
-    if (mesh_.world().rank() == 0) detail::complete_export(folder, original, dtype);
+    if (original.adapters().empty()) {
+      detail::export_model(shards_, folder, original, dtype);
+    } else {
+      detail::export_adapter(shards_, folder, original, dtype);
+    }
     barrier(mesh_.world());
   }
 
@@ -219,9 +224,17 @@ class Trainer {
   static TrainerOptions checked(const TrainerOptions& options, const Parameters& parameters) {
     detail::require_valid(options);
     for (const Parameter& parameter : parameters) {
-      detail::require(!parameter.state().on_gradient, parameter.name(), " already has a trainer");
+      detail::require(!parameter.state().on_gradient && !parameter.state().frozen, parameter.name(),
+                      " already has a trainer");
     }
     return options;
+  }
+
+  static NameFilter frozen_filter(const Checkpoint& weights, const TrainerOptions& options) {
+    return [&](std::string_view name) {
+      return (!weights.adapters().empty() && !name.starts_with(detail::peft_prefix)) ||
+             (options.frozen && options.frozen(name));
+    };
   }
 
   const typename Comm::Device& device() const { return mesh_.device(); }
@@ -283,7 +296,8 @@ class Trainer {
   detail::Prefetcher<Comm> prefetcher_;
   std::optional<detail::Fp8Layers<Comm>> fp8_;
   std::vector<std::string> names_;
-  Facts frozen_;
+  std::vector<std::string> frozen_names_;
+  Facts frozen_;  ///< What a resumed run must bring, since snapshots do not hold it.
   Index steps_ = 0;
 };
 

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "tpkit/io/companions.hpp"
+#include "tpkit/io/facts.hpp"
+#include "tpkit/train/shard_files.hpp"
+
+// What is different when a trainer's checkpoint has adapters, and it trains the last of them.
+
+namespace tpkit::detail {
+
+/// The layer of `adapter` that has the parameter `name`; null for any other parameter.
+inline const AdapterLayer* layer_with(const Adapter& adapter, std::string_view name) {
+  return name.starts_with(peft_prefix) ? adapter.find(name.substr(0, name.rfind(".lora_")))
+                                       : nullptr;
+}
+
+inline bool is_down(std::string_view name) { return name.ends_with(".lora_A.weight"); }
+
+inline const Tensor& tensor_named(const AdapterLayer& layer, std::string_view name) {
+  return is_down(name) ? layer.down : layer.up;
+}
+
+/// All that the trained adapter is added to, quantised weights too, and its scales.
+inline Facts facts_of_base(const Checkpoint& checkpoint) {
+  Facts facts;
+  for (const auto& [name, tensor] : checkpoint.tensors())
+    facts[name] = summary_of(tensor, weight_sample_bytes);
+  const std::vector<Adapter>& adapters = checkpoint.adapters();
+  for (std::size_t i = 0; i + 1 < adapters.size(); ++i)
+    facts[concat("adapter", i + 1)] = summary_of(adapters[i]);
+  for (const auto& [key, layer] : adapters.back().layers)
+    facts[key + ".lora_scale"] = to_text(layer.scale);
+  return facts;
+}
+
+/// Rank 0 writes the PEFT folder of the trained adapter. All ranks must call it.
+template <Communicator Comm>
+void export_adapter(Shards<Comm>& shards, const Path& folder, const Checkpoint& original,
+                    DType dtype) {
+  const Adapter& adapter = original.adapters().back();
+  TensorMap frozen;
+  std::vector<AdapterLayer> layers;
+  for (const Shard& shard : shards) {
+    const AdapterLayer* layer = layer_with(adapter, shard.name);
+    if (layer == nullptr) continue;
+    if (shard.frozen) frozen[shard.name] = tensor_named(*layer, shard.name);
+    if (!is_down(shard.name)) continue;
+    layers.push_back(*layer);
+    layers.back().name =
+        shard.name.substr(0, shard.name.rfind(".lora_")).substr(peft_prefix.size());
+  }
+  Metadata metadata{{"format", "pt"}};
+  if (adapter.interleaved_qkv) metadata[interleaved_key] = "true";
+  for (const char* name : {peft_weights_file, peft_config_file})
+    refuse_to_overwrite(folder / name, original.files());
+  write_shards<SafetensorsWriter>(shards, folder / peft_weights_file, weights_alone, dtype, frozen,
+                                  metadata);
+  if (shards.mesh().world().rank() != 0) return;
+  const Path base = original.files().empty() ? Path() : absolute(original.files()[0]).parent_path();
+  peft_config(layers, base).write(folder / peft_config_file);
+  for (const Path& file : companion_files(original)) copy_companion(file, folder / file.filename());
+}
+
+}  // namespace tpkit::detail
