@@ -9,6 +9,9 @@ endif()
 tpkit_example(nvfp4_mlp)
 tpkit_example(own_communicator)
 tpkit_example(gpt2)
+tpkit_example(video_adapter)
+target_compile_options(video_adapter PRIVATE
+  -includeinstances/models.hpp -includeinstances/training.hpp)
 tpkit_script_test(examples_test.py)
 
 if(NOT TARGET tpkit::dlpack)

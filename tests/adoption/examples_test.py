@@ -21,6 +21,19 @@ class Examples(unittest.TestCase):
     def test_a_communicator_of_ones_own(self):
         self.assertEqual(self.output_of("own_communicator"), "the communicator conforms\n")
 
+    def test_adapters_of_video_models_learn(self):
+        h3, wan = FIXTURES / "adapters/h3", FIXTURES / "families/wan"
+        for model, inputs, targets in (
+            (h3 / "original_model.safetensors", h3, h3),
+            (wan, wan, FIXTURES / "adapters/wan"),
+        ):
+            with self.subTest(model.name), tempfile.TemporaryDirectory() as scratch:
+                files = inputs / "case.safetensors", targets / "expected.safetensors"
+                log = self.output_of("video_adapter", model, "dp=2,tp=2", *files, 3, scratch)
+                first, second, third = map(float, log.split()[1::2])
+                self.assertTrue(first > second > third, log)
+                self.output_of("tpkit", "run", model, "--input", files[0], "--lora", scratch)
+
     def test_gpt2_gives_the_logits_of_transformers(self):
         case = GPT2 / "case.safetensors"
         shape, want = read_tensors(case)["logits"]

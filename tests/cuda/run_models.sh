@@ -110,6 +110,11 @@ case $2 in
     # Its heads of 32 go through the tensor cores.
     matches "$fixtures/llama_biased" 5e-2 --steps 4 --mesh ring=2 --precision bf16
 
+    mkdir "$work/adapted"
+    cp "$fixtures"/llama_biased/{config.json,model.safetensors,case.safetensors} \
+      "$fixtures/adapters/llama/expected.safetensors" "$work/adapted"
+    variant='' matches "$work/adapted" 1e-4 --steps 4 --mesh fsdp=2,tp=2 --lora "$fixtures/adapters/llama/peft"
+
     # FP8 on 33 tokens. Its losses follow transformers' in f32, FP8 tensor cores give what decoding
     # gives, and resuming changes no bit.
     fp8=(train "$fixtures/llama_biased" --input "$fixtures/llama_biased/training_case.safetensors"

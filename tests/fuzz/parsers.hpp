@@ -63,6 +63,7 @@ inline void safetensors(std::string_view input, const Path& scratch) {
     for (const auto& [name, tensor] : checkpoint.tensors())
       accepted_or_refused([&] { read_linear(checkpoint, name.substr(0, name.rfind('.'))); });
     read_as_models(checkpoint);
+    read_adapter({scratch / "input.safetensors"});
   });
 }
 
@@ -87,6 +88,8 @@ inline void config(std::string_view input, const Path& /*scratch*/) {
     expect(Config::parse(detail::to_text(parsed.json()), "copy").json() == parsed.json(),
            "a config changed by being written and read");
     read_as_models(Checkpoint(tensors, parsed));
+    detail::peft_scale(parsed, "model.layers.0.mlp.up_proj", 4);
+    detail::require_plain_lora(parsed);
   });
 }
 

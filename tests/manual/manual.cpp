@@ -56,6 +56,16 @@ void same_facts(const World& world, const tpkit::Checkpoint& checkpoint, int see
   tpkit::require_same(world, facts);
 }
 
+void adapters(const Mesh& mesh) {
+  const tpkit::Checkpoint adapted("path/to/llama", {.adapters = {{"path/to/peft_folder", 0.8F}}});
+
+  const tpkit::Checkpoint base("path/to/h3");
+  const auto blueprint = read_model(tpkit::WeightSource(base), tpkit::families<World>());
+  const tpkit::Checkpoint to_train = base.with(new_adapter(blueprint.statement, {.rank = 16}));
+  const tpkit::H3 h3(mesh, to_train);
+  tpkit::Trainer trainer(mesh, h3.parameters(), to_train);
+}
+
 void training(const World& world) {
   const tpkit::Mesh mesh(world, tpkit::MeshShape::parse("fsdp=2,tp=2"));
   const tpkit::Checkpoint weights("path/to/llama");

@@ -17,6 +17,7 @@ struct AdapterLayer {
   Tensor down{};       ///< [rank, inputs], also known as A.
   Tensor up{};         ///< [outputs, rank], also known as B.
   float scale = 1;
+  Tensor base{};  ///< Optional: the weight that it adds to. PEFT saves that of a head.
 };
 
 namespace detail {

@@ -86,7 +86,7 @@ class AdapterReader {
   }
 
   void place(const std::string& name, const Tensor& tensor) {
-    constexpr std::array<std::pair<std::string_view, Tensor AdapterLayer::*>, 9> endings{
+    constexpr std::array<std::pair<std::string_view, Tensor AdapterLayer::*>, 10> endings{
         {{".lora_A.weight", &AdapterLayer::down},
          {".lora_B.weight", &AdapterLayer::up},
          {".lora_A.default.weight", &AdapterLayer::down},
@@ -95,6 +95,7 @@ class AdapterReader {
          {".lora_up.weight", &AdapterLayer::up},
          {".lora.down.weight", &AdapterLayer::down},
          {".lora.up.weight", &AdapterLayer::up},
+         {".base_layer.weight", &AdapterLayer::base},
          {".alpha", nullptr}}};
     for (const auto& [ending, member] : endings) {
       if (!name.ends_with(ending)) continue;
@@ -116,7 +117,7 @@ class AdapterReader {
   }
 
   void require_pair(const AdapterLayer& layer) const {
-    const auto& [name, down, up, scale] = layer;
+    const auto& [name, down, up, scale, base] = layer;
     if (!down || !up) fail("layer ", name, " lacks its ", down ? "B (up)" : "A (down)", " matrix");
     if (down.dims() != 2 || up.dims() != 2 || down.size(0) != up.size(1) || down.size(0) == 0 ||
         is_integer(down.dtype()) || is_integer(up.dtype())) {

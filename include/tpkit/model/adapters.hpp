@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "tpkit/model/statement.hpp"
+#include "tpkit/quant/linear.hpp"
 
 // Which of an adapter's layers go where in a model.
 
@@ -78,22 +79,27 @@ class AdapterMatcher {
  public:
   LayerAliases aliases;
 
-  /// What `adapters` add to the linear `layer` of `shape`.
-  std::vector<LowRank> updates(const std::vector<Adapter>& adapters, const std::string& layer,
-                               const Shape& shape) {
+  /// What `adapters` add to `linear`, whose weight is a mere shape unless it `has_values`.
+  std::vector<LowRank> updates(const std::vector<Adapter>& adapters, const Linear& linear,
+                               bool has_values) {
+    const Shape shape = shape_of(linear.weight);
     std::vector<LowRank> found;
     for (const Adapter& adapter : adapters) {
       // Only the last one can be trained, and the others' parameters need other names.
       const std::string prefix = &adapter == &adapters.back()
                                      ? std::string(peft_prefix)
                                      : concat("adapter", &adapter - adapters.data() + 1, '.');
-      for (const LayerAlias& alias : names_of(layer, shape[0])) {
+      for (const LayerAlias& alias : names_of(linear.name, shape[0])) {
         const AdapterLayer* own = adapter.find(alias.name);
         if (own == nullptr) continue;
         const Shape theirs{own->up.size(0), own->down.size(1)};
         if (const Shape wanted{alias.out_features, shape[1]}; theirs != wanted) {
           fail_in(adapter.title, "layer ", own->name, " is for a weight of ", theirs,
                   ", but the model's is ", wanted, "; is it another model's adapter?");
+        }
+        if (own->base && has_values && !has_weight(linear, own->base)) {
+          fail_in(adapter.title, "tensor ", own->name,
+                  ".base_layer.weight differs from the model's weight, which PEFT would replace");
         }
         used_.insert(own);
         found.push_back(
@@ -119,6 +125,17 @@ class AdapterMatcher {
   }
 
  private:
+  /// Row by row, since the two may be large and of different types.
+  static bool has_weight(const Linear& linear, const Tensor& weight) {
+    const Tensor* own = dense_weight(linear);
+    if (own == nullptr || own->shape() != weight.shape()) return false;
+    for (Index row = 0; row < weight.size(0); ++row) {
+      if (to_values<float>(own->select(0, row)) != to_values<float>(weight.select(0, row)))
+        return false;
+    }
+    return true;
+  }
+
   std::vector<LayerAlias> names_of(const std::string& layer, Index outputs) const {
     std::vector<LayerAlias> names;
     for (auto [next, end] = aliases.equal_range(layer); next != end; ++next)

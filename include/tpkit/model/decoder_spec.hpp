@@ -114,6 +114,11 @@ struct DecoderSpec {
     all.norm = norm.weights(last, names.prefix + names.final_norm, hidden);
     if (tied) {
       last.embedding(embedding_name(), {vocabulary, hidden});  // The last stage holds it too.
+      for (const Adapter& adapter : source.checkpoint().adapters()) {
+        if (adapter.find(names.head) == nullptr) continue;
+        detail::fail_in(adapter.title, "tpkit cannot adapt ", names.head,
+                        " while it is tied to the embedding; have PEFT merge this adapter");
+      }
     } else {
       all.head = last.linear(names.head, {vocabulary, hidden}, {.outputs = WeightCut::words});
     }

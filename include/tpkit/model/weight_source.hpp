@@ -103,7 +103,7 @@ class WeightSource {
                         ".bias is there, but the model's config gives that layer no bias");
     }
     state_->statement.linears[linear.name] = shape;
-    linear.adapters = state_->matcher.updates(checkpoint().adapters(), linear.name, shape);
+    linear.adapters = state_->matcher.updates(checkpoint().adapters(), linear, state_->reads);
     if (!linear.adapters.empty()) state_->statement.updates[linear.name] = linear.adapters;
     return linear;
   }

@@ -37,6 +37,19 @@ inline Facts facts_of_base(const Checkpoint& checkpoint) {
   return facts;
 }
 
+/// Throws a FileError if only one of `snapshot` and the run that trains `names` is of an adapter.
+inline void require_same_kind(const Snapshot& snapshot, const std::vector<std::string>& names) {
+  const std::string prefix = concat(optimiser_state[0].prefix, peft_prefix);
+  const bool then = std::ranges::any_of(
+      snapshot.tensors(), [&](const auto& named) { return named.first.starts_with(prefix); });
+  const bool now = std::ranges::any_of(
+      names, [](const std::string& name) { return name.starts_with(peft_prefix); });
+  if (then == now) return;
+  fail_in(snapshot.path().native(),
+          then ? "it trained an adapter, and this run has none; name the one that it began with"
+               : "it trained the model itself, and this run trains an adapter");
+}
+
 /// Rank 0 writes the PEFT folder of the trained adapter. All ranks must call it.
 template <Communicator Comm>
 void export_adapter(Shards<Comm>& shards, const Path& folder, const Checkpoint& original,

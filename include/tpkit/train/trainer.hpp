@@ -187,6 +187,7 @@ class Trainer {
     }
     const TensorMap scales = fp8_ && recipe ? fp8_->tensors() : TensorMap{};
     for (const auto& [name, view] : scales) snapshot.tensor("fp8." + name, view.shape());
+    detail::require_same_kind(snapshot, names_);
     detail::require_same_frozen(snapshot, frozen_);
     detail::require_fit(snapshot, shards_.trained());
 
