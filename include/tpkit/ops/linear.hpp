@@ -58,7 +58,7 @@ Tensor dense_product(const D& device, const Tensor& x, const Tensor& weight, con
       product(device, input,
               fp8 ? Matrix(cast_delayed<E4M3>(device, weight, fp8->weight, training)) : weight,
               dtype, bias);
-  if (!recording_of(std::array{x, weight, bias})) return out;
+  if (!recording_of(std::array<Tensor, 3>{x, weight, bias})) return out;
 
   // The input is kept only for the weight's gradient.
   const auto backward = [device, fp8, kept = needs_gradient(weight) ? input : Matrix{},
