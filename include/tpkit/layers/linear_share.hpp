@@ -13,13 +13,13 @@ namespace tpkit::detail {
 template <Communicator Comm>
 class LinearShare {
  public:
-  /// The outputs `range` of `part`, with their bias.
+  /// The outputs `range` of `part`, with their bias. A dense weight is held as `stored`, if given.
   static LinearShare outputs(const Mesh<Comm>& mesh, const LinearPart& part, Range range,
-                             DType dtype) {
+                             DType dtype, std::optional<DType> stored = {}) {
     Linear whole = part.whole();
     whole.adapters = adapters_within(whole, part.places({0, part.out_features()}));
     const Ranges held = part.places(range);
-    return {mesh, whole, select_outputs(whole, held), 0, held, dtype};
+    return {mesh, whole, select_outputs(whole, held), 0, held, dtype, stored};
   }
 
   /// The inputs `range` of `whole`, with no bias.
@@ -96,15 +96,16 @@ class LinearShare {
   }
 
   LinearShare(const Mesh<Comm>& mesh, const Linear& whole, Linear share, int dim,
-              const Ranges& held, DType dtype)
+              const Ranges& held, DType dtype, std::optional<DType> stored = {})
       : mesh_(mesh) {
     if (const Tensor bias = std::exchange(share.bias, {})) {
       bias_ = {
           mesh, bias, {member_name(whole.name, "bias"), whole.bias.shape(), 0, held}, DType::f32};
     }
-    const auto matrix = [&](const Tensor& part, ParameterShare place) {
+    const auto matrix = [&](const Tensor& part, ParameterShare place,
+                            std::optional<DType> type = {}) {
       return Parameter(mesh, part, std::move(place), dtype,
-                       mesh.device().weight_dtype(part.dtype(), dtype));
+                       type.value_or(mesh.device().weight_dtype(part.dtype(), dtype)));
     };
     for (const LowRank& adapter : whole.adapters) {
       const Ranges rows = dim == 0 ? select_outputs(adapter, held).rows : adapter.rows;
@@ -121,8 +122,8 @@ class LinearShare {
     share.adapters = {};
     if (dense_weight(share)) {
       auto& dense = std::get<Tensor>(share.weight);
-      weight_ =
-          matrix(dense, {member_name(whole.name, "weight"), shape_of(whole.weight), dim, held});
+      weight_ = matrix(
+          dense, {member_name(whole.name, "weight"), shape_of(whole.weight), dim, held}, stored);
       weight_.state().of_linear = true;
       dense = dense.slice(0, {});  // Leaves no weight to upload below.
     }
