@@ -1,6 +1,8 @@
 #pragma once
 
 #include <concepts>
+#include <functional>
+#include <future>
 #include <span>
 #include <vector>
 
@@ -132,7 +134,33 @@ concept Device =
 template <class D>
 concept WindowedDevice = Device<D> && std::same_as<typename D::Windowed, D>;
 
+/// Optional: a device whose `matmul` takes a bf16 or f16 weight with f32 rows, even if its
+/// `weight_dtype` prefers f32. It says so with `using Widening = MyDevice;`. Layers that see only a
+/// few rows then keep such weights narrow.
+template <class D>
+concept WideningDevice = Device<D> && std::same_as<typename D::Widening, D>;
+
+/// Optional: a device that can copy weights in while it computes. `prefetch(uploads)` calls
+/// `uploads`, perhaps on another thread, and that uses the device only to `upload`. Those tensors
+/// may be used after the result's `get`. It says so with `using Prefetching = MyDevice;`.
+///
+/// On other devices an offloaded block is fetched when it is needed.
+template <class D>
+concept PrefetchingDevice = Device<D> && std::same_as<typename D::Prefetching, D> &&
+                            requires(const D device, const std::function<void()>& uploads) {
+                              { device.prefetch(uploads) } -> std::same_as<std::future<void>>;
+                            };
+
 namespace detail {
+
+template <Device D>
+std::future<void> prefetch(const D& device, const std::function<void()>& uploads) {
+  if constexpr (PrefetchingDevice<D>) {
+    return device.prefetch(uploads);
+  } else {
+    return std::async(std::launch::deferred, uploads);
+  }
+}
 
 template <class D>
 void require_on(const D& /*device*/, const Tensor& tensor, std::string_view name) {

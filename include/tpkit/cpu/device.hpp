@@ -36,6 +36,7 @@ class Device {
   static constexpr Memory memory = Memory::host;
   using Windowed = Device;
   using Fusing = Device;
+  using Prefetching = Device;
 
   Device() : Device(Options{}) {}
 
@@ -72,6 +73,10 @@ class Device {
   }
 
   Tensor download(const Tensor& tensor) const { return upload(tensor, tensor.dtype()); }
+
+  static std::future<void> prefetch(const std::function<void()>& uploads) {
+    return std::async(std::launch::async, uploads);
+  }
 
   /// Products widen 16-bit weights as they go, which is exact and halves their memory.
   static DType weight_dtype(DType stored, DType activations) {
@@ -202,6 +207,6 @@ class Device {
   std::shared_ptr<detail::Profile> profile_ = std::make_shared<detail::Profile>();
 };
 
-static_assert(WindowedDevice<Device> && FusingDevice<Device>);
+static_assert(WindowedDevice<Device> && FusingDevice<Device> && PrefetchingDevice<Device>);
 
 }  // namespace tpkit::cpu

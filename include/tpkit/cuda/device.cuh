@@ -30,12 +30,15 @@ struct Options {
   AttentionBackend attention{};
 };
 
-/// One GPU and one stream as a device. Calls queue their work and return; only `download` and
-/// `synchronize` wait. Use it, and its copies, from one thread at a time. See `tpkit::Device`.
+/// One GPU and one stream as a device. Calls queue their work and return; only `download`,
+/// `prefetch` and `synchronize` wait. Use it, and its copies, from one thread at a time. See
+/// `tpkit::Device`.
 class Device {
  public:
   static constexpr Memory memory = Memory::device;
   using Windowed = Device;
+  using Widening = Device;
+  using Prefetching = Device;
 
   Device() : Device(Options{}) {}
 
@@ -72,6 +75,11 @@ class Device {
     Tensor result = empty(host.shape(), dtype);
     queue()->copy_from_pinned(result, staged);
     return result;
+  }
+
+  /// The copies go in a stream of their own. Waits for those of the last call but one.
+  std::future<void> prefetch(const std::function<void()>& uploads) const {
+    return queue()->prefetch(uploads);
   }
 
   Tensor download(const Tensor& tensor) const {
@@ -185,6 +193,6 @@ class Device {
   std::shared_ptr<State> state_;
 };
 
-static_assert(WindowedDevice<Device>);
+static_assert(WindowedDevice<Device> && WideningDevice<Device> && PrefetchingDevice<Device>);
 
 }  // namespace tpkit::cuda

@@ -3,8 +3,11 @@
 #include <chrono>
 #include <deque>
 #include <exception>
+#include <functional>
+#include <future>
 #include <memory>
 #include <new>
+#include <optional>
 #include <string>
 #include <thread>
 #include <utility>
@@ -102,7 +105,10 @@ class Queue {
   Queue& operator=(const Queue&) = delete;
 
   ~Queue() {
-    ignoring_errors([&] { poll_until([&] { return retire_copies(); }); });
+    ignoring_errors([&] {
+      poll_until([&] { return retire_copies(); });
+      if (!prefetches_.empty()) poll_until([&] { return prefetches_.back().done.reached(); });
+    });
   }
 
   const Stream& stream() const { return stream_; }
@@ -118,7 +124,35 @@ class Queue {
 
   /// Queues a copy between contiguous tensors.
   void copy_from_pinned(const Tensor& to, const Tensor& from) {
-    copy(to, from, cudaMemcpyHostToDevice);
+    if (held_back_ == nullptr) return copy(to, from, cudaMemcpyHostToDevice);
+    held_back_->to.push_back(to);
+    held_back_->from.push_back(from);
+  }
+
+  /// Calls `uploads`, and queues its copies in a second stream, where they overlap with the work
+  /// that this one is given until the result's `get`.
+  std::future<void> prefetch(const std::function<void()>& uploads) {
+    // The host would otherwise run ahead until the whole model lay in pinned memory.
+    for (; prefetches_.size() > 1; prefetches_.pop_front()) wait_for(prefetches_.front().done);
+    Uploads all;
+    {
+      const std::shared_ptr<void> holding(nullptr, [this](void*) { held_back_ = nullptr; });
+      held_back_ = &all;
+      uploads();
+    }
+    if (!side_) side_ = Stream::create(stream_.gpu(), /*urgent=*/false);
+    const Stream side = *side_;
+    Event(stream_).precede(side);  // Work that is queued may still use the targets' memory.
+    for (std::size_t i = 0; i < all.to.size(); ++i)
+      start_copy(all.to[i], all.from[i], cudaMemcpyHostToDevice, side);
+    const Event done(side);
+    prefetches_.push_back({done, std::move(all.from)});
+    // Also if nobody asks for them, the targets go back to the pool only behind the copies.
+    std::shared_ptr<void> targets(nullptr, [done, stream = stream_, kept = all.to](void*) {
+      ignoring_errors([&] { done.precede(stream); });
+    });
+    return std::async(std::launch::deferred,
+                      [targets = std::move(targets)]() mutable { targets.reset(); });
   }
 
   /// Queues a copy of a contiguous tensor, which can be read after `synchronize`.
@@ -128,17 +162,8 @@ class Queue {
     return to;
   }
 
-  /// Polls, where cudaStreamSynchronize would block past any deadline.
   void synchronize() {
-    const Event end(stream_);
-    poll_until([&] {
-      const bool reached = end.reached();
-      if (failure_) std::rethrow_exception(std::exchange(failure_, {}));
-      for (const auto& weak : monitors_) {
-        if (const auto monitor = weak.lock()) monitor->require_healthy();
-      }
-      return reached;
-    });
+    wait_for(Event(stream_));
     copies_.clear();
     held_bytes_ = 0;
   }
@@ -157,12 +182,40 @@ class Queue {
     Tensor pinned;
   };
 
+  struct Uploads {
+    Tensors to;
+    Tensors from;
+  };
+
+  struct Prefetch {
+    Event done;
+    Tensors pinned;
+  };
+
+  /// Polls, where cudaStreamSynchronize would block past any deadline.
+  void wait_for(const Event& event) {
+    poll_until([&] {
+      const bool reached = event.reached();
+      if (failure_) std::rethrow_exception(std::exchange(failure_, {}));
+      for (const auto& weak : monitors_) {
+        if (const auto monitor = weak.lock()) monitor->require_healthy();
+      }
+      return reached;
+    });
+  }
+
+  static void start_copy(const Tensor& to, const Tensor& from, cudaMemcpyKind kind,
+                         const Stream& stream) {
+    if (to.empty()) return;
+    const UsingGpu current(stream.gpu());
+    check(cudaMemcpyAsync(to.address(), from.address(), to_size(to.bytes()), kind, stream.get()),
+          "cudaMemcpyAsync");
+  }
+
   /// The host reuses pinned memory at once, so that end is kept until the copy is known to be done.
   void copy(const Tensor& to, const Tensor& from, cudaMemcpyKind kind) {
     if (to.empty()) return;
-    const UsingGpu current(stream_.gpu());
-    check(cudaMemcpyAsync(to.address(), from.address(), to_size(to.bytes()), kind, stream_.get()),
-          "cudaMemcpyAsync");
+    start_copy(to, from, kind, stream_);
     copies_.push_back({Event(stream_), kind == cudaMemcpyHostToDevice ? from : to});
     held_bytes_ += to.bytes();
     if (copies_.size() > 64 || held_bytes_ > Index{64} << 20) retire_copies();
@@ -181,6 +234,9 @@ class Queue {
   std::shared_ptr<Pool<PinnedMemory>> pinned_;
   std::deque<Copy> copies_;
   Index held_bytes_ = 0;
+  std::optional<Stream> side_;
+  Uploads* held_back_ = nullptr;  ///< While `prefetch` collects them.
+  std::deque<Prefetch> prefetches_;
   std::vector<std::weak_ptr<Monitor>> monitors_;
   std::exception_ptr failure_;
 };

@@ -61,6 +61,23 @@ class Descriptor {
   int number_;
 };
 
+/// The deleter by which a tensor's owner is known to be a mapped file.
+struct Unmap {
+  std::size_t size;
+  void operator()(void* start) const { munmap(start, size); }
+};
+
+inline bool is_mapping(const std::shared_ptr<const void>& owner) {
+  return std::get_deleter<Unmap>(owner) != nullptr;
+}
+
+/// If `owner` is a mapped file, takes what has been read of it out of this process's memory. It is
+/// mapped again when touched.
+inline void release_pages(const std::shared_ptr<const void>& owner) {
+  if (const Unmap* mapping = std::get_deleter<Unmap>(owner))
+    madvise(const_cast<void*>(owner.get()), mapping->size, MADV_DONTNEED);
+}
+
 /// A whole file, mapped for reading. Pages are read when touched, and shared between ranks.
 struct MappedFile {
   explicit MappedFile(const Path& path) {
@@ -73,12 +90,11 @@ struct MappedFile {
     if (size == 0) return;
     void* start = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
     if (start == MAP_FAILED) fail_with_errno(path, "map it");
-    owner = std::shared_ptr<void>(start, [size](void* address) { munmap(address, size); });
+    owner = std::shared_ptr<void>(start, Unmap{size});
     bytes = {static_cast<const char*>(start), size};
   }
 
-  /// Takes what has been read out of this process's memory. It is mapped again when touched.
-  void release_pages() const { madvise(owner.get(), bytes.size(), MADV_DONTNEED); }
+  void release_pages() const { detail::release_pages(owner); }
 
   std::shared_ptr<void> owner;
   std::string_view bytes;
