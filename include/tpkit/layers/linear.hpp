@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -63,14 +64,30 @@ class ColumnParallelLinear {
             {{whole, detail::at(mesh.plan().features(whole.out_features()), mesh.tp().rank())}},
             dtype) {}
 
+  /// One linear in f32 that sees only a few rows. A 16-bit weight stays so on a `WideningDevice`.
+  static ColumnParallelLinear for_few_rows(const Mesh<Comm>& mesh, const Linear& whole) {
+    std::optional<DType> stored;
+    const Tensor* dense = detail::dense_weight(whole);
+    if (WideningDevice<typename Comm::Device> && dense && is_compute_type(dense->dtype()))
+      stored = dense->dtype();
+    const Range own = detail::at(mesh.plan().features(whole.out_features()), mesh.tp().rank());
+    ColumnParallelLinear layer(mesh, std::vector<Part>{});
+    layer.parts_ = {detail::LinearShare<Comm>::outputs(mesh, whole, own, DType::f32, stored)};
+    return layer;
+  }
+
   /// This rank's share of a part, on the device. All ranks along fsdp must call it.
   Linear part(Index index) const { return detail::checked_at(parts_, index, "part").value(); }
   Parameters parameters() const { return parameters_of(parts_); }
 
+  /// Whether it may be applied to a few rows at a time: not if ranks must agree on a scale.
+  bool treats_rows_alone() const {
+    return std::ranges::all_of(parts_, &detail::LinearShare<Comm>::treats_rows_alone);
+  }
+
   /// [batch, own tokens, in_features] -> per part, [batch, gathered tokens, own outputs].
   Tensors forward(const Tensor& x, const TokenShare& tokens) const {
-    const bool may_cut = std::ranges::all_of(parts_, &detail::LinearShare<Comm>::treats_rows_alone);
-    return detail::gather_and_apply(mesh_, x, tokens, may_cut, ready_for(x));
+    return detail::gather_and_apply(mesh_, x, tokens, treats_rows_alone(), ready_for(x));
   }
 
   /// The same for rows that every tp member already has.
@@ -119,6 +136,8 @@ class RowParallelLinear {
 
   Range inputs() const { return inputs_; }
   Parameters parameters() const { return parameters_of(layer_, bias_); }
+  /// See `ColumnParallelLinear::treats_rows_alone`.
+  bool treats_rows_alone() const { return layer_.treats_rows_alone(); }
 
   /// [batch, gathered tokens, own inputs] -> [batch, own tokens, out_features]
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {

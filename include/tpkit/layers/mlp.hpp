@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <iterator>
 #include <vector>
 
 #include "tpkit/layers/linear.hpp"
@@ -13,12 +15,23 @@ struct MlpWeights {
   Activation activation = Activation::silu;
 };
 
+namespace detail {
+
+/// How many chunks the `gathered` tokens of a tp group of `members` pass through an MLP in. A chunk
+/// is long enough to hide the cost of reading the weights again.
+inline Index mlp_chunks(Index gathered, Index members) {
+  constexpr Index tokens_of_member = 4096;
+  return std::max<Index>(ceil_div(gathered, tokens_of_member * members), 1);
+}
+
+}  // namespace detail
+
 /// down(activation(gate(x)) * up(x)), or down(activation(up(x))), with the inner width cut over tp.
 template <Communicator Comm>
 class Mlp {
  public:
   Mlp(const Mesh<Comm>& mesh, const MlpWeights& weights, DType dtype = DType::f32)
-      : device_(mesh.device()),
+      : mesh_(mesh),
         activation_(weights.activation),
         down_(mesh, weights.down, dtype),
         up_(mesh, inner_parts(weights, down_.inputs()), dtype) {}
@@ -27,15 +40,47 @@ class Mlp {
   Range features() const { return down_.inputs(); }
   Parameters parameters() const { return parameters_of(up_, down_); }
 
-  /// [batch, own tokens, width] -> [batch, own tokens, width]. All ranks must call it.
+  /// [batch, own tokens, width] -> [batch, own tokens, width]. A long sequence goes in chunks, so
+  /// that its wide inner activations never exist at once. All ranks must call it.
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {
-    Tensors inner = up_.forward(x, tokens);
-    inner = {activate(device_, inner[0], activation_, inner.size() == 2 ? inner[1] : Tensor{})};
-    return down_.forward(inner[0], tokens);
+    const Index chunks = detail::mlp_chunks(total_length(tokens.gathered), mesh_.tp().size());
+    // A tape would keep every chunk, and fsdp would gather the weights for each.
+    if (chunks == 1 || detail::recording_of(x) || mesh_.axis("fsdp").size() > 1 ||
+        !up_.treats_rows_alone() || !down_.treats_rows_alone())
+      return at_once(x, tokens);
+
+    detail::require_own_rows(x, tokens);
+    Tensor out;
+    for (Index chunk = 0; chunk < chunks; ++chunk) {
+      const auto rows_among = [&](Index count) {
+        return detail::at(balanced_ranges(count, chunks, EmptyShares::allow), chunk);
+      };
+      TokenShare part = tokens;  // Some rows of every member.
+      part.gathered = {};
+      for (Range& member : part.tp) {
+        const Range rows = rows_among(member.size()).shifted(member.start);
+        member = Range{0, rows.size()}.shifted(total_length(part.gathered));
+        std::ranges::copy(detail::subranges(tokens.gathered, rows),
+                          std::back_inserter(part.gathered));
+      }
+      const Range own = rows_among(x.size(-2));
+      part.own = detail::subranges(tokens.own, own);
+      const Tensor result = at_once(x.slice(-2, own), part);
+      if (!out) out = mesh_.device().empty(result.shape().with(-2, x.size(-2)), result.dtype());
+      copy(mesh_.device(), out.slice(-2, own), result);
+    }
+    return out;
   }
 
  private:
   using Parts = std::vector<typename ColumnParallelLinear<Comm>::Part>;
+
+  Tensor at_once(const Tensor& x, const TokenShare& tokens) const {
+    Tensors inner = up_.forward(x, tokens);
+    inner = {
+        activate(mesh_.device(), inner[0], activation_, inner.size() == 2 ? inner[1] : Tensor{})};
+    return down_.forward(inner[0], tokens);
+  }
 
   static Parts inner_parts(const MlpWeights& weights, Range features) {
     detail::require(static_cast<bool>(weights.up), "an MLP needs an up projection");
@@ -50,7 +95,7 @@ class Mlp {
     return parts;
   }
 
-  typename Comm::Device device_;
+  Mesh<Comm> mesh_;
   Activation activation_;
   RowParallelLinear<Comm> down_;
   ColumnParallelLinear<Comm> up_;
