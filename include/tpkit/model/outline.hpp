@@ -29,6 +29,11 @@ struct WeightBytes {
     per_modulation += other.per_modulation;
     return *this;
   }
+
+  WeightBytes operator*(double factor) const {
+    return {whole * factor,       per_head * factor, per_kv_head * factor,
+            per_feature * factor, per_word * factor, per_modulation * factor};
+  }
 };
 
 /// A model gives its sizes and `costs`. `outline_of` adds what follows from its weights.
@@ -54,6 +59,7 @@ struct ModelOutline {
   bool cross_attention = false;       ///< Whether each block also attends to a context.
   bool norms_span_heads = false;      ///< Whether the norms of q and k sum over tp.
   std::vector<Index> windows{};       ///< Of each block's attention; 0 or absent for none.
+  Index input_blocks = 0;             ///< Blocks among the input layers, such as a text refiner's.
 
   Index blocks() const { return std::ssize(pieces) - 2; }
 };
@@ -71,6 +77,9 @@ inline double bytes_on_device(const StatedWeight& weight, DType dtype, WeightDTy
   if (!weight.stored) return 4 * count;
   if (weight.stored == DType::u8) return (0.5 + 1.0 / nvfp4_block) * count;
   if (size_of(*weight.stored) == 1) return count;
+  // See `ColumnParallelLinear::for_few_rows`.
+  if (weight.cut == WeightCut::modulations && is_compute_type(*weight.stored))
+    return real(size_of(*weight.stored)) * count;
   return real(size_of(weight_dtype(*weight.stored, weight.in_f32 ? DType::f32 : dtype))) * count;
 }
 
@@ -87,6 +96,17 @@ inline WeightBytes divided(double bytes, WeightCut cut, const ModelOutline& mode
 }
 
 }  // namespace detail
+
+/// The `statement` of the same model once its blocks' linears are `stored` in another type, with
+/// u8 for NVFP4.
+inline Statement with_bulk_weights(Statement statement, DType stored) {
+  for (StatedWeight& weight : statement.weights) {
+    if (weight.role != WeightRole::bulk || !weight.stored) continue;
+    weight.stored = stored;
+    weight.alignment = stored == DType::u8 ? nvfp4_block : 1;
+  }
+  return statement;
+}
 
 /// The model's `sizes`, with the bytes and alignments of the weights that it has stated, for
 /// activations of `dtype`.

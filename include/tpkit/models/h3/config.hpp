@@ -64,7 +64,8 @@ struct H3Config {
             .rotated_pairs = 3 * std::ssize(rope_frequencies),
             .modulations = 18 * hidden,
             .outputs = video_width,
-            .costs = piece_costs(0.1 * static_cast<double>(refiner_layers), layers, 1, 0)};
+            .costs = piece_costs(0.1 * static_cast<double>(refiner_layers), layers, 1, 0),
+            .input_blocks = refiner_layers};
   }
 };
 
