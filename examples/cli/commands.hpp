@@ -12,6 +12,14 @@ inline tpkit::ModelSummary describe_model(const tpkit::WeightSource& source) {
   return read_model(source, tpkit::families<CpuWorld>());
 }
 
+inline const tpkit::ClipSummary& clips_of(const tpkit::ModelSummary& model,
+                                          const std::string& work) {
+  if (model.clips) return *model.clips;
+  throw tpkit::InvalidArgument(
+      work + " is for models whose clips tpkit makes, such as MiniMax-H3, but this is " +
+      model.title);
+}
+
 void run_on_cpu(const CpuWorld& world, const Job& job);
 void convert(const ConvertCommand& command);
 void plan(const PlanCommand& command);

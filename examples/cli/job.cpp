@@ -63,6 +63,16 @@ const DecoderSpec& decoder_for(const Job& job, const char* work) {
       text(work, " is for Llama and other decoders, but this is ", job.model.title));
 }
 
+void check_inputs(Job& job, std::ostream& warnings, const std::function<CheckedInputs()>& check) {
+  try {
+    const CheckedInputs checked = check();
+    job.tokens = checked.tokens;
+    warn(warnings, checked.warnings);
+  } catch (const InvalidArgument& error) {
+    throw FileError(text(escaped(job.options.input), ": ", error.what()));
+  }
+}
+
 void read_inputs(Job& job, std::ostream& warnings) {
   const RunOptions& options = job.options;
   if (options.input.empty()) {
@@ -72,13 +82,18 @@ void read_inputs(Job& job, std::ostream& warnings) {
   }
   job.inputs = read_safetensors(options.input).tensors;
   job.inputs.erase("labels");  // So that one file serves to run and to train.
-  try {
-    const CheckedInputs checked = job.model.check_inputs(job.inputs);
-    job.tokens = checked.tokens;
-    warn(warnings, checked.warnings);
-  } catch (const InvalidArgument& error) {
-    throw FileError(text(escaped(options.input), ": ", error.what()));
-  }
+  check_inputs(job, warnings, [&] { return job.model.check_inputs(job.inputs); });
+}
+
+void read_request(Job& job, const ClipOptions& clip, std::ostream& warnings) {
+  const ClipSummary& clips = clips_of(job.model, "tpkit sample");
+  // First the flags alone, whose faults are not the file's.
+  clips.check_size(clip.size, 0, 0);
+  for (const auto& shift : {clip.video_shift, clip.audio_shift}) flow_sigmas(1, shift.value_or(1));
+  job.inputs = read_safetensors(job.options.input).tensors;
+  check_inputs(job, warnings, [&] { return clips.check_request(job.inputs, clip); });
+  if (job.options.output.empty() && !job.options.check && job.options.trace.empty())
+    warnings << "warning: without --output the latents are not kept\n";
 }
 
 void prepare_generating(Job& job, std::ostream& warnings) {
@@ -147,6 +162,14 @@ Facts facts_to_agree_on(const Job& job) {
              sampling.top_p, ", ", sampling.seed);
     facts["the end ids"] = tpkit::detail::join(job.end.ids);
   }
+  if (const auto& clip = options.clip) {
+    facts["--width, --height and --frames"] =
+        text(clip->size.width, ", ", clip->size.height, ", ", clip->size.frames);
+    facts["--steps"] = text(clip->steps);
+    facts["--seed"] = text(clip->seed);
+    if (clip->video_shift) facts["--video-shift"] = text(std::setprecision(9), *clip->video_shift);
+    if (clip->audio_shift) facts["--audio-shift"] = text(std::setprecision(9), *clip->audio_shift);
+  }
   if (job.train) {
     facts.insert(job.train->facts.begin(), job.train->facts.end());
     if (!options.output.empty()) facts["--output"] = "it";
@@ -184,6 +207,8 @@ Job prepare(const RunOptions& options, std::optional<int> processes, bool talkat
   job.plan = make_plan(options, processes, job.model.sizes.heads);
   if (options.train) {
     job.train = read_training(job, *options.train, warnings);
+  } else if (options.clip) {
+    read_request(job, *options.clip, warnings);
   } else {
     if (options.generate.count) decoder_for(job, "--generate");
     read_inputs(job, warnings);

@@ -18,7 +18,7 @@ struct Job {
   tpkit::Checkpoint checkpoint;
   tpkit::ModelSummary model;
   tpkit::Plan plan{};
-  tpkit::TensorMap inputs{};  ///< Of `run`,
+  tpkit::TensorMap inputs{};  ///< Of `run` or `sample`,
   tpkit::Index tokens = 0;    ///< with so many in a row.
   tpkit::EndIds end{};        ///< For --stop.
   std::optional<TrainJob> train{};

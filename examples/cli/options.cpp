@@ -78,6 +78,33 @@ void add_generating(CLI::App& run, GenerateFlags& flags) {
   for (CLI::Option* setting : settings) setting->needs(generate);
 }
 
+/// Returns --width, --height and --frames, and then --steps.
+std::array<CLI::Option*, 4> add_clip(CLI::App& app, ClipOptions& clip) {
+  const auto add = [&](const char* flag, Index& target, Index most, const char* help) {
+    return add_count<Index>(app, flag, target, 1, most, help);
+  };
+  return {add("--width", clip.size.width, Config::max_size, "Of the clip, in pixels"),
+          add("--height", clip.size.height, Config::max_size, "Of the clip, in pixels"),
+          add("--frames", clip.size.frames, Config::max_size,
+              "Rounded up to a count that the model makes"),
+          add("--steps", clip.steps, 10000, "Calls of the model; 20 by default")};
+}
+
+/// What `run` and `sample` share.
+void add_running(CLI::App& app, RunOptions& options) {
+  add_ranks(app, options, "tp, sp, ring and pp, such as tp=2,sp=3");
+  add_dtype(app, options.dtype);
+  add_device(app, options);
+  app.add_flag(
+      "--offload", options.offload,
+      "Keep two blocks on the device, and fetch the others from the files as they are needed");
+  app.add_flag("--fp8-wire", options.traffic.fp8_wire,
+               "Send activations as FP8 in sp's exchanges and tp's gathers; it changes the answer");
+  app.add_flag("--check", options.check, "Also run on one rank, and fail if the answers differ");
+  add_reading(app, options.reading);
+  add_activations(app, options.reading);
+}
+
 CLI::App* add_run(CLI::App& app, RunOptions& options) {
   CLI::App& run = *app.add_subcommand("run", "Run a model, split over ranks");
   run.add_option("MODEL", options.model,
@@ -87,19 +114,33 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
           ->type_name("FILE");
   run.add_option("--output", options.output, "Where to write the outputs, as safetensors")
       ->type_name("FILE");
-  add_ranks(run, options, "tp, sp, ring and pp, such as tp=2,sp=3");
-  add_dtype(run, options.dtype);
-  add_device(run, options);
+  add_running(run, options);
   add_count<Index>(run, "--tokens", options.tokens, 1, Config::max_size,
                    "How many tokens the seeded inputs have")
       ->excludes(input);
   add_generating(run, options.generate);
-  run.add_flag("--fp8-wire", options.traffic.fp8_wire,
-               "Send activations as FP8 in sp's exchanges and tp's gathers; it changes the answer");
-  run.add_flag("--check", options.check, "Also run on one rank, and fail if the answers differ");
-  add_reading(run, options.reading);
-  add_activations(run, options.reading);
   return &run;
+}
+
+CLI::App* add_sample(CLI::App& app, RunOptions& options) {
+  CLI::App& sample = *app.add_subcommand("sample", "Make the latents of a clip, split over ranks");
+  sample.add_option("MODEL", options.model, "A folder or .safetensors file")->required();
+  sample
+      .add_option("--input", options.input,
+                  "The request: prompt_embeds, and optionally keyframes and starting noise")
+      ->type_name("FILE")
+      ->required();
+  sample.add_option("--output", options.output, "Where to write the latents, as safetensors")
+      ->type_name("FILE");
+  ClipOptions& clip = options.clip.emplace();
+  const auto [width, height, frames, steps] = add_clip(sample, clip);
+  for (CLI::Option* size : {width, height, frames}) size->required();
+  add_count<std::uint64_t>(sample, "--seed", clip.seed, 0, UINT64_MAX,
+                           "Of the noise that the request leaves out, on any mesh; 0 by default");
+  add_number(sample, "--video-shift", clip.video_shift, "Of the video's noise levels; H3's is 12");
+  add_number(sample, "--audio-shift", clip.audio_shift, "Of the audio's noise levels; H3's is 3");
+  add_running(sample, options);
+  return &sample;
 }
 
 CLI::App* add_train(CLI::App& app, RunOptions& options) {
@@ -135,12 +176,27 @@ CLI::App* add_plan(CLI::App& app, PlanCommand& command) {
                       "Sizes of the axes tp, sp, ring and pp; without it, all meshes are ranked")
           ->type_name("AXES");
   add_shares(plan, command.shares)->needs(mesh);
-  add_count<Index>(plan, "--tokens", command.tokens, 1, Config::max_size,
-                   "The sequence's length; 4096 by default");
+  CLI::Option* tokens = add_count<Index>(plan, "--tokens", command.tokens, 1, Config::max_size,
+                                         "The sequence's length; 4096 by default");
   add_choice<DeviceKind>(plan, "--device", command.device,
                          {{"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}},
                          "Where it would run; cpu by default");
   add_dtype(plan, command.dtype);
+  add_choice<DType>(
+      plan, "--weights", command.weights,
+      {{"bf16", DType::bf16}, {"fp8", DType::e4m3}, {"int8", DType::i8}, {"nvfp4", DType::u8}},
+      "Plan as if the blocks' linears were stored so");
+  add_number(plan, "--fetch", command.fetch,
+             "The weights that each rank can fetch, in GB/s; 10 by default")
+      ->needs(plan.add_flag("--offload", command.offload, "Plan for two blocks on the device"));
+  const auto [width, height, frames, steps] = add_clip(plan, command.clip);
+  width->needs(height, frames)->excludes(tokens);
+  for (CLI::Option* option : {height, frames, steps,
+                              add_count<Index>(plan, "--prompt-tokens", command.prompt_tokens, 0,
+                                               Config::max_size, "Of the clip; 512 by default"),
+                              add_count<Index>(plan, "--keyframes", command.keyframes, 0,
+                                               Config::max_size, "Of the clip; none by default")})
+    option->needs(width);
   add_bytes(plan, "--memory", command.memory, "What each rank has, such as 24GiB");
   add_number(plan, "--tflops", command.teraflops,
              "Each rank's compute rate in TFLOP/s; by default 1, or 400 with cuda");
@@ -168,10 +224,12 @@ Arguments parse_arguments(int argc, char** argv) {
   app.set_version_flag("--version", text("tpkit ", TPKIT_VERSION_MAJOR, '.', TPKIT_VERSION_MINOR,
                                          '.', TPKIT_VERSION_PATCH));
   RunOptions run;
+  RunOptions sample;
   RunOptions train;
   ConvertCommand convert;
   PlanCommand plan;
   const CLI::App* run_app = add_run(app, run);
+  const CLI::App* sample_app = add_sample(app, sample);
   const CLI::App* train_app = add_train(app, train);
   const CLI::App* convert_app = add_convert(app, convert);
   const CLI::App* plan_app = add_plan(app, plan);
@@ -186,10 +244,11 @@ Arguments parse_arguments(int argc, char** argv) {
     throw InvalidArgument(std::string(error.what()) + " (see --help)");
   }
   if (run_app->parsed()) return {.run = run};
+  if (sample_app->parsed()) return {.run = sample};
   if (train_app->parsed()) return {.run = train};
   if (convert_app->parsed()) return {.convert = convert};
   if (plan_app->parsed()) return {.plan = plan};
-  throw InvalidArgument("name a command: run, train, plan or convert (see --help)");
+  throw InvalidArgument("name a command: run, sample, train, plan or convert (see --help)");
 }
 
 }  // namespace cli

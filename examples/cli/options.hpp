@@ -6,6 +6,7 @@
 
 #include "tpkit/comm/mesh.hpp"
 #include "tpkit/io/checkpoint.hpp"
+#include "tpkit/model/denoising.hpp"
 #include "tpkit/model/sampling.hpp"
 #include "tpkit/models/convert.hpp"
 
@@ -42,7 +43,7 @@ struct GenerateFlags {
   }
 };
 
-/// Of `run`, and of `train`.
+/// Of `run`, `sample` and `train`.
 struct RunOptions {
   std::string model;
   std::string input;
@@ -59,6 +60,8 @@ struct RunOptions {
   GpuOptions gpu;
   tpkit::MeshOptions traffic;
   bool check = false;
+  bool offload = false;
+  std::optional<tpkit::ClipOptions> clip;  ///< Of `sample`.
   std::optional<TrainOptions> train;
 };
 
@@ -81,6 +84,12 @@ struct PlanCommand {
   std::optional<double> teraflops;
   std::optional<double> link;     ///< In GB/s.
   std::optional<double> latency;  ///< In microseconds.
+  tpkit::ClipOptions clip;        ///< It has no width unless a clip is planned.
+  tpkit::Index prompt_tokens = 512;
+  tpkit::Index keyframes = 0;
+  std::optional<tpkit::DType> weights;  ///< With u8 for NVFP4.
+  bool offload = false;
+  std::optional<double> fetch;  ///< In GB/s.
   bool json = false;
 };
 

@@ -13,8 +13,7 @@ namespace {
 using namespace tpkit;
 using Json = nlohmann::ordered_json;
 
-/// As cuda::Device, which only nvcc can compile, holds all weights, and the CPU those stored in
-/// f32.
+/// As cuda::Device, which only nvcc can compile, holds weights.
 DType as_activations(DType /*stored*/, DType activations) { return activations; }
 
 Checkpoint open_weights(const Path& model) try {
@@ -39,26 +38,43 @@ Checkpoint open_model(const std::string& model) {
   return Checkpoint(TensorMap{}, json);
 }
 
-ModelOutline read_outline(const PlanCommand& command) {
-  const bool gpu = command.device == DeviceKind::cuda;
+ModelSummary read_summary(const PlanCommand& command) {
   const Checkpoint checkpoint = open_model(command.model);
   const Config& json = checkpoint.config();
-  const bool in_f32 = checkpoint.tensors().empty() &&
-                      json.text(json.has("dtype") ? "dtype" : "torch_dtype") == "float32";
-  const ModelSummary model = describe_model(WeightSource::shapes(checkpoint));
-  return outline_of(model.sizes, model.statement,
-                    command.dtype.value_or(gpu ? DType::bf16 : DType::f32),
-                    gpu || in_f32 ? as_activations : cpu::Device::weight_dtype);
+  ModelSummary model = describe_model(WeightSource::shapes(checkpoint));
+  if (checkpoint.tensors().empty() &&
+      json.text(json.has("dtype") ? "dtype" : "torch_dtype") == "float32") {
+    for (StatedWeight& weight : model.statement.weights) {
+      if (weight.stored) weight.stored = DType::f32;
+    }
+  }
+  if (command.weights) model.statement = with_bulk_weights(model.statement, *command.weights);
+  return model;
 }
 
-Workload workload_of(const PlanCommand& command) {
+Workload workload_of(const PlanCommand& command, const ModelSummary& model) {
   const bool gpu = command.device == DeviceKind::cuda;
   Workload work{.flops = 1e12 * command.teraflops.value_or(gpu ? 400 : 1),
                 .link = 1e9 * command.link.value_or(gpu ? 100 : 10),
-                .latency = command.latency.value_or(10) / 1e6};
+                .latency = command.latency.value_or(10) / 1e6,
+                .offload = command.offload,
+                .fetch = 1e9 * command.fetch.value_or(10)};
   work.tokens = command.tokens.value_or(work.tokens);
   work.memory = command.memory.value_or(work.memory);
+  if (command.clip.size.width > 0) {
+    const CheckedInputs clip =
+        clips_of(model, "--width")
+            .check_size(command.clip.size, command.prompt_tokens, command.keyframes);
+    for (const std::string& warning : clip.warnings) std::cerr << "warning: " << warning << '\n';
+    work.tokens = clip.tokens;
+    work.steps = command.clip.steps;
+    work.keyframes = command.keyframes > 0;
+  }
   return work;
+}
+
+double clip_seconds(const MeshCost& cost, const Workload& work) {
+  return cost.seconds * static_cast<double>(work.steps);
 }
 
 std::string size_text(Index bytes) {
@@ -89,7 +105,7 @@ void print_ranking(const std::vector<MeshCost>& meshes, const Workload& work) {
   }
 }
 
-void print_ranks(const PlanCost& cost) {
+void print_ranks(const PlanCost& cost, const Workload& work) {
   std::cout << text("\nThe mesh ", cost.total.mesh, ":\n");
   std::vector<std::vector<std::string>> table{{"rank", "tokens", "heads", "KV heads",
                                                "MLP features", "blocks", "weights", "activations",
@@ -99,24 +115,33 @@ void print_ranks(const PlanCost& cost) {
                      share_text(rank.heads.kv()), share_text(rank.features),
                      share_text(rank.blocks), size_text(rank.weight_bytes),
                      size_text(rank.activation_bytes), size_text(rank.sent_per_block)});
+    if (work.steps > 0)
+      table.back().insert(table.back().end() - 2, size_text(rank.modulation_bytes));
   }
+  if (work.steps > 0) table[0].insert(table[0].end() - 2, "modulation");
   print_table(std::cout, table);
   std::cout << text("Imbalance ", cost.total.imbalance,
                     " (the busiest rank's arithmetic over the mean), at most ",
                     size_text(cost.total.memory), " on a rank, about ", cost.total.seconds,
-                    " s a pass.\n");
+                    " s a pass",
+                    work.steps > 0 ? text(" and ", std::fixed, std::setprecision(1),
+                                          clip_seconds(cost.total, work), " s a clip")
+                                   : "",
+                    ".\n");
 }
 
-Json json_of(const MeshCost& cost) {
-  return {{"mesh", text(cost.mesh)},     {"seconds", cost.seconds},
-          {"imbalance", cost.imbalance}, {"sent_bytes_per_block", cost.sent_per_block},
-          {"memory_bytes", cost.memory}, {"fits", cost.fits}};
+Json json_of(const MeshCost& cost, const Workload& work) {
+  Json all{{"mesh", text(cost.mesh)},     {"seconds", cost.seconds},
+           {"imbalance", cost.imbalance}, {"sent_bytes_per_block", cost.sent_per_block},
+           {"memory_bytes", cost.memory}, {"fits", cost.fits}};
+  if (work.steps > 0) all["clip_seconds"] = clip_seconds(cost, work);
+  return all;
 }
 
 void print_json(const ModelOutline& model, const Workload& work, const PlanCost& cost,
                 const std::vector<MeshCost>& meshes) {
   const auto pair = [](Range range) { return Json::array({range.start, range.stop}); };
-  Json all = json_of(cost.total);
+  Json all = json_of(cost.total, work);
   all["tokens"] = work.tokens;
   all["dtype"] = text(model.dtype);
   all["cost_model"] = {{"flops_per_second", work.flops},
@@ -129,19 +154,25 @@ void print_json(const ModelOutline& model, const Workload& work, const PlanCost&
                             {"features", pair(rank.features)},
                             {"blocks", pair(rank.blocks)},
                             {"weight_bytes", rank.weight_bytes},
+                            {"modulation_bytes", rank.modulation_bytes},
                             {"activation_bytes", rank.activation_bytes},
                             {"sent_bytes_per_block", rank.sent_per_block}});
   }
-  for (const MeshCost& mesh : meshes) all["meshes"].push_back(json_of(mesh));
+  for (const MeshCost& mesh : meshes) all["meshes"].push_back(json_of(mesh, work));
   std::cout << all.dump() << '\n';
 }
 
 }  // namespace
 
 void plan(const PlanCommand& command) {
-  if (!command.mesh && !command.ranks) throw InvalidArgument("plan needs --ranks or --mesh");
-  const ModelOutline model = read_outline(command);
-  const Workload work = workload_of(command);
+  if (!command.mesh && !command.ranks && command.clip.size.width == 0)
+    throw InvalidArgument("plan needs --ranks or --mesh");
+  const bool gpu = command.device == DeviceKind::cuda;
+  const ModelSummary summary = read_summary(command);
+  const ModelOutline model = outline_of(summary.sizes, summary.statement,
+                                        command.dtype.value_or(gpu ? DType::bf16 : DType::f32),
+                                        gpu ? as_activations : cpu::Device::weight_dtype);
+  const Workload work = workload_of(command, summary);
   const std::vector<MeshCost> meshes =
       command.mesh ? std::vector<MeshCost>{} : rank_meshes(model, command.ranks.value_or(1), work);
   const MeshShape mesh =
@@ -154,8 +185,8 @@ void plan(const PlanCommand& command) {
     std::cout << text(model.blocks(), " blocks, width ", model.hidden, ", ", model.heads,
                       " heads of ", model.head_dim, " over ", model.kv_heads, " KV heads, MLP ",
                       model.features, "; ", work.tokens, " tokens in ", model.dtype, '\n');
-    if (!meshes.empty()) print_ranking(meshes, work);
-    print_ranks(cost);
+    if (meshes.size() > 1) print_ranking(meshes, work);
+    print_ranks(cost, work);
   }
   if (!cost.total.fits) {
     std::cout.flush();

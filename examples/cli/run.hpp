@@ -17,7 +17,7 @@
 
 namespace cli {
 
-/// `tpkit run` on one rank, for any communicator and device.
+/// `tpkit run` or `tpkit sample` on one rank, for any communicator and device.
 template <tpkit::Communicator Comm>
 class Runner {
  public:
@@ -56,9 +56,10 @@ class Runner {
 
   tpkit::TensorMap run_on(const Mesh& mesh, bool report) const {
     const auto model = stage(mesh, "load", report, [&](const tpkit::Progress& progress) {
-      return blueprint_.build(mesh, {dtype_, progress});
+      return blueprint_.build(mesh, {.dtype = dtype_, .progress = progress, .offload = offload()});
     });
     if (report) print_shares(mesh, model, job_.tokens, dtype_);
+    if (job_.options.clip) return sample(mesh, model, *job_.options.clip, report);
     const auto forward = [&](const tpkit::Progress& progress) {
       tpkit::TensorMap outputs = model.forward(job_.inputs, progress);
       for (auto& [name, tensor] : outputs) tensor = mesh.device().download(tensor);
@@ -73,6 +74,31 @@ class Runner {
                         [&](const tpkit::Progress& progress) { return generation.run(progress); }));
     if (report && world_.rank() == 0) generation.print();
     return outputs;
+  }
+
+  tpkit::Offload offload() const {
+    if (job_.options.offload) return tpkit::Offload::blocks;
+    return job_.options.clip ? tpkit::Offload::used_once : tpkit::Offload::none;
+  }
+
+  tpkit::TensorMap sample(const Mesh& mesh, const tpkit::AnyModel<Comm>& model,
+                          const tpkit::ClipOptions& clip, bool report) const {
+    const tpkit::Denoiser denoiser =
+        stage(mesh, "prepare", report, [&](const tpkit::Progress& progress) {
+          return model.denoiser(job_.inputs, clip, progress);
+        });
+    const Stopwatch watch;
+    const auto print_step = [&](Index done, Index total) {
+      if (!report || world_.rank() != 0) return true;
+      const double each = watch.seconds() / static_cast<double>(done);
+      std::cout << text("step ", done, '/', total, ": ", each, " s a step, ",
+                        duration_text(each * static_cast<double>(total - done)), " left\n")
+                << std::flush;
+      return true;
+    };
+    return stage(mesh, "sample", report, [&](const tpkit::Progress&) {
+      return denoise(mesh.world(), denoiser, print_step).value_or(tpkit::TensorMap{});
+    });
   }
 
   void warn_if_not_finite(const tpkit::TensorMap& outputs) const {

@@ -28,6 +28,14 @@ std::string text(const Parts&... parts) {
 /// Names from files must not reach the terminal as control codes.
 inline std::string escaped(const std::string& name) { return tpkit::detail::printable(name); }
 
+/// Such as "4.2 s", "3 min 5 s" or "2 h 10 min".
+inline std::string duration_text(double seconds) {
+  if (!(seconds >= 60 && seconds < 1e12)) return text(seconds, " s");
+  const auto whole = static_cast<tpkit::Index>(seconds);
+  return whole < 3600 ? text(whole / 60, " min ", whole % 60, " s")
+                      : text(whole / 3600, " h ", whole / 60 % 60, " min");
+}
+
 class Stopwatch {
  public:
   double seconds() const {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "tpkit/model/decoder.hpp"
+#include "tpkit/model/denoising.hpp"
 
 namespace tpkit {
 
@@ -20,8 +21,9 @@ struct RankShare {
 template <Communicator Comm>
 class AnyModel {
  public:
-  /// `model` has `parameters`, `token_share` and `blocks`, as a `Decoder` has.
-  /// `forward(model, inputs, progress)` returns its outputs by name.
+  /// `model` has `parameters`, `token_share` and `block_store`, as a `Decoder` has.
+  /// `forward(model, inputs, progress)` returns its outputs by name. A model that samples has
+  /// `denoiser(request, options, progress)`.
   template <class Model, class Forward>
   AnyModel(Model model, Forward forward) {
     const auto shared = std::make_shared<const Model>(std::move(model));
@@ -30,21 +32,32 @@ class AnyModel {
       return forward(*shared, inputs, progress);
     };
     share_ = [shared](Index tokens) {
-      const auto& blocks = shared->blocks();
+      const auto& blocks = shared->block_store();
       RankShare share{.tokens = total_length(shared->token_share(tokens).own),
-                      .blocks = std::ssize(blocks)};
-      if (!blocks.empty()) {
-        share.heads = blocks.begin()->second.attention().heads();
-        share.features = blocks.begin()->second.mlp().features();
+                      .blocks = std::ssize(blocks.numbers())};
+      if (share.blocks > 0) {
+        const auto first = blocks.get(blocks.numbers()[0]);
+        share.heads = first->attention().heads();
+        share.features = first->mlp().features();
       }
       return share;
     };
     if constexpr (std::derived_from<Model, Decoder<Comm>>) decoder_ = shared;
+    if constexpr (requires { shared->denoiser(TensorMap{}, ClipOptions{}, Progress{}); })
+      denoiser_ = [shared](const auto&... arguments) { return shared->denoiser(arguments...); };
   }
 
   /// From whole host inputs to whole outputs on the device. All ranks must call it.
   TensorMap forward(const TensorMap& inputs, const Progress& progress = {}) const {
     return forward_(inputs, progress);
+  }
+
+  /// For `denoise`, from a request of whole host tensors. Throws if the model does not sample. All
+  /// ranks must call it.
+  Denoiser denoiser(const TensorMap& request, const ClipOptions& options,
+                    const Progress& progress = {}) const {
+    detail::require(denoiser_ != nullptr, "the model makes no clips");
+    return denoiser_(request, options, progress);
   }
 
   const Parameters& parameters() const { return parameters_; }
@@ -59,6 +72,7 @@ class AnyModel {
  private:
   Parameters parameters_;
   std::function<TensorMap(const TensorMap&, const Progress&)> forward_;
+  std::function<Denoiser(const TensorMap&, const ClipOptions&, const Progress&)> denoiser_;
   std::function<RankShare(Index)> share_;
   std::shared_ptr<const Decoder<Comm>> decoder_;
 };

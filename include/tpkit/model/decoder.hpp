@@ -23,13 +23,14 @@ class Decoder {
   /// Copies this rank's part of the weights to its device. Does not communicate.
   Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const DecoderSpec& spec,
           const ModelOptions& options = {})
-      : Decoder(mesh, spec.weights(WeightSource(checkpoint)), spec, options) {}
+      : Decoder(mesh, checkpoint, spec.weights(WeightSource(checkpoint)), spec, options) {}
 
   const DecoderSpec& spec() const { return spec_; }
   const Mesh<Comm>& mesh() const { return mesh_; }
   DType dtype() const { return dtype_; }
-  /// This rank's, by their number in the model.
-  const std::map<Index, TransformerBlock<Comm>>& blocks() const { return blocks_; }
+  /// This rank's, by their number in the model. Offloaded ones are only in the `block_store`.
+  const std::map<Index, TransformerBlock<Comm>>& blocks() const { return blocks_.resident(); }
+  const BlockStore<TransformerBlock<Comm>>& block_store() const { return blocks_; }
   Parameters parameters() const {
     return parameters_of(embedding_, positions_, blocks_, norm_, head_);
   }
@@ -129,12 +130,19 @@ class Decoder {
   }
 
  private:
-  Decoder(const Mesh<Comm>& mesh, const DecoderWeights& weights, const DecoderSpec& spec,
-          const ModelOptions& options)
+  Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const DecoderWeights& weights,
+          const DecoderSpec& spec, const ModelOptions& options)
       : mesh_(mesh),
         spec_(spec),
         dtype_(options.dtype),
-        stages_(mesh, spec.sizes().costs, options.stages_per_rank) {
+        stages_(mesh, spec.sizes().costs, options.stages_per_rank, options.offload),
+        blocks_(stages_.own_blocks(checkpoint, options.progress,
+                                   [mesh, all = weights.blocks, dtype = dtype_](Index index) {
+                                     const DecoderWeights::Block& block = detail::at(all, index);
+                                     return TransformerBlock<Comm>(
+                                         mesh, block.norms, Attention(mesh, block.attention, dtype),
+                                         Mlp(mesh, block.mlp, dtype));
+                                   })) {
     const auto embedding = [&] {
       return VocabParallelEmbedding(mesh, weights.embedding, dtype_, spec.embedding_name(),
                                     {spec.embedding_scale, spec.padding_id});
@@ -142,11 +150,6 @@ class Decoder {
     if (stages_.holds_input()) embedding_ = embedding();
     if (stages_.holds_input() && weights.positions)
       positions_.emplace(mesh, weights.positions, dtype_, spec.names.prefix + spec.names.positions);
-    stages_.for_own_blocks(options.progress, [&](Index index) {
-      const DecoderWeights::Block& block = detail::at(weights.blocks, index);
-      blocks_.try_emplace(index, mesh, block.norms, Attention(mesh, block.attention, dtype_),
-                          Mlp(mesh, block.mlp, dtype_));
-    });
     if (!stages_.holds_output()) return;
     norm_.emplace(mesh, weights.norm);
     if (weights.head) {
@@ -208,8 +211,8 @@ class Decoder {
       local.rotation = spec_.local_span.rope.rotation(device(), positions, inputs.length);
     const auto block = [this, tokens, global, local, cache](Index index, const Tensors& in) {
       const bool is_local = spec_.is_local && spec_.is_local(index);
-      return blocks_.at(index).forward(in[0], tokens, is_local ? local : global, {},
-                                       cache ? &cache->block(index) : nullptr);
+      return blocks_.use(index)->forward(in[0], tokens, is_local ? local : global, {},
+                                         cache ? &cache->block(index) : nullptr);
     };
     return stages_.through_blocks(work, std::move(x), block);
   }
@@ -263,9 +266,9 @@ class Decoder {
   DecoderSpec spec_;
   DType dtype_;
   Stages<Comm> stages_;
+  BlockStore<TransformerBlock<Comm>> blocks_;
   std::optional<VocabParallelEmbedding<Comm>> embedding_;
   std::optional<VocabParallelEmbedding<Comm>> positions_;
-  std::map<Index, TransformerBlock<Comm>> blocks_;
   std::optional<Norm<Comm>> norm_;
   std::optional<VocabParallelHead<Comm>> head_;
 };

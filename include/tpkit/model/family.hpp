@@ -18,6 +18,13 @@ struct CheckedInputs {
   std::vector<std::string> warnings{};  ///< What is valid, but hardly what was meant.
 };
 
+/// What is known of a model's clips before any rank builds it. Both throw an InvalidArgument.
+struct ClipSummary {
+  std::function<CheckedInputs(const TensorMap& request, const ClipOptions& options)> check_request;
+  /// The tokens of a clip with a prompt of so many, and with so many keyframes.
+  std::function<CheckedInputs(const ClipSize& size, Index prompt, Index keyframes)> check_size;
+};
+
 /// All that can be known of a model before any rank builds it.
 struct ModelSummary {
   std::string title;  ///< For people, such as "Qwen3".
@@ -30,6 +37,7 @@ struct ModelSummary {
   std::vector<std::string> notes{};              ///< What was assumed,
   std::vector<std::string> warnings{};           ///< what was passed over,
   std::vector<std::string> training_warnings{};  ///< and what only training would miss.
+  std::optional<ClipSummary> clips{};            ///< If it samples.
 };
 
 /// A summary, and the way to build the model on one kind of communicator.

@@ -7,6 +7,7 @@
 #include "tpkit/comm/collectives.hpp"
 #include "tpkit/comm/mesh.hpp"
 #include "tpkit/core/progress.hpp"
+#include "tpkit/model/offload.hpp"
 #include "tpkit/model/pieces.hpp"
 #include "tpkit/ops/loss.hpp"
 #include "tpkit/pipeline/run_schedule.hpp"
@@ -19,6 +20,7 @@ struct ModelOptions {
   DType dtype = DType::f32;  ///< Of the activations.
   Progress progress{};       ///< Counts the blocks loaded.
   int stages_per_rank = 1;   ///< Along pp. More than one interleaves them.
+  Offload offload = Offload::none;
 };
 
 /// How a model's `backward` works through a batch. Only `scale` changes the gradients.
@@ -56,8 +58,9 @@ class Stages {
   using Forward = std::function<Tensors(const StageWork& work, Tensors carried)>;
 
   /// `costs` are those of `piece_costs`. Does not communicate.
-  Stages(const Mesh<Comm>& mesh, const std::vector<double>& costs, int stages_per_rank = 1)
-      : mesh_(mesh), blocks_(std::ssize(costs) - 2) {
+  Stages(const Mesh<Comm>& mesh, const std::vector<double>& costs, int stages_per_rank = 1,
+         Offload offload = Offload::none)
+      : mesh_(mesh), blocks_(std::ssize(costs) - 2), offload_(offload) {
     detail::require(stages_per_rank >= 1, "a rank needs at least one stage, got ", stages_per_rank);
     stages_ = detail::stages_of(costs, Index{stages_per_rank} * mesh.pp().size());
   }
@@ -65,13 +68,21 @@ class Stages {
   bool holds_input() const { return holds(0); }
   bool holds_output() const { return holds(blocks_ + 1); }
 
-  /// Calls `build` with the number of each block that this rank holds.
-  void for_own_blocks(const Progress& progress, const std::function<void(Index)>& build) const {
+  /// This rank's blocks, each made by `build(number)` from the `checkpoint`. They are offloaded if
+  /// the model's choice includes `kind`, so see `BlockStore` for what `build` must keep to.
+  template <class Build, class Block = std::invoke_result_t<Build, Index>>
+  BlockStore<Block> own_blocks(const Checkpoint& checkpoint, const Progress& progress, Build build,
+                               Offload kind = Offload::blocks) const {
+    std::vector<Index> numbers;
     for (Index index = 0; index < blocks_; ++index) {
-      if (!holds(index + 1)) continue;
-      build(index);
-      detail::report(progress, index + 1, blocks_);
+      if (holds(index + 1)) numbers.push_back(index);
     }
+    if (offload_ >= kind) return {numbers, std::move(build), mesh_.device(), checkpoint};
+    return {numbers, [&](Index index) {
+              Block block = build(index);
+              detail::report(progress, index + 1, blocks_);
+              return block;
+            }};
   }
 
   /// Replaces `carried[0]` by `block(index, carried)` for each block of `work`. A backward may call
@@ -108,6 +119,8 @@ class Stages {
   /// loss alone. Returns the sum of all ranks' terms, and unless the schedule is forward only, adds
   /// that sum's gradient to the parameters. All ranks must call it.
   float loss(Index batch, const BackwardOptions& options, const Forward& run) const {
+    detail::require(offload_ == Offload::none || options.schedule == ScheduleKind::forward_only,
+                    "an offloaded model cannot be trained");
     const Range rows = mesh_.rows(batch);
     detail::require(options.microbatches >= 1, "a step needs at least one microbatch, got ",
                     options.microbatches);
@@ -152,6 +165,7 @@ class Stages {
 
   Mesh<Comm> mesh_;
   Index blocks_;
+  Offload offload_;
   Ranges stages_;
 };
 

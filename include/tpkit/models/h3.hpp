@@ -1,12 +1,14 @@
 #pragma once
 
 #include <functional>
+#include <iterator>
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "tpkit/model/family.hpp"
+#include "tpkit/models/h3/clip_share.hpp"
 #include "tpkit/models/h3/input_layers.hpp"
 #include "tpkit/models/h3/qkv_order.hpp"
 
@@ -19,6 +21,8 @@ struct H3Options {
   QkvOrder qkv_order = QkvOrder::stacked;
   Progress progress{};      ///< Counts the blocks loaded.
   int stages_per_rank = 1;  ///< Along pp. More than one interleaves them.
+  /// To sample, choose at least `used_once`: the modulations are two fifths of the weights.
+  Offload offload = Offload::none;
 };
 
 /// The loss of some `rows` of a batch, as one element, from the outputs for those rows.
@@ -34,11 +38,13 @@ class H3 {
 
   H3(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const H3Config& config,
      const H3Options& options)
-      : H3(mesh, config.weights(WeightSource(checkpoint), options.qkv_order), config, options) {}
+      : H3(mesh, checkpoint, config.weights(WeightSource(checkpoint), options.qkv_order), config,
+           options) {}
 
   const H3Config& config() const { return config_; }
-  /// This rank's, by their number in the model.
-  const std::map<Index, TransformerBlock<Comm>>& blocks() const { return blocks_; }
+  /// This rank's, by their number in the model. Offloaded ones are only in the `block_store`.
+  const std::map<Index, TransformerBlock<Comm>>& blocks() const { return blocks_.resident(); }
+  const BlockStore<TransformerBlock<Comm>>& block_store() const { return blocks_; }
   Parameters parameters() const {
     return parameters_of(input_, time_, modulations_, blocks_, final_);
   }
@@ -76,18 +82,80 @@ class H3 {
     return stages_.loss(inputs.hidden_states.size(0), options, stage);
   }
 
+  /// Works out all that a clip's steps share: the refined text, the rotations, and each block's
+  /// modulation for the whole schedule, which `progress` counts. Noise that the request leaves out
+  /// comes from `seed`. The streams are "latents" and "audio_latents". The result shares this
+  /// model's weights, and may outlive it. All ranks must call it.
+  Denoiser denoiser(const H3Request& request, const ClipSize& size, const H3Schedule& schedule,
+                    std::uint64_t seed = 0, const Progress& progress = {}) const {
+    const H3Clip clip = request.checked_clip(config_, size);
+    const detail::H3LatentShapes shapes(config_, clip);
+    const detail::H3RequestRows rows(request, shapes, seed);
+    const detail::H3ClipShare<Comm> share(mesh_, clip);
+    Prepared ready{clip, share, schedule, rotation(clip.positions(), share.tokens()),
+                   share.kinds(request.text_token_tags)};
+    if (input_) {
+      const Tensor text = input_->text(request.prompt_embeds).select(0, 0);
+      ready.fixed_rows =
+          concatenate(device(),
+                      {text.slice(0, share.rows_of(clip.text())),
+                       input_->video(share.scatter(rows.keyframes, clip.keyframes()))},
+                      0);
+    }
+    ready.modulations = all_modulations(share, schedule, progress);
+
+    const auto gather = [=](const Tensors& own) {
+      return TensorMap{
+          {"latents", H3Clip::from_rows(share.gather(own.at(0), clip.video()), shapes.video)},
+          {"audio_latents",
+           H3Clip::from_rows(share.gather(own.at(1), clip.audio()), shapes.audio)}};
+    };
+    return {{{"latents", schedule.video}, {"audio_latents", schedule.audio}},
+            {share.scatter(rows.video, clip.video()), share.scatter(rows.audio, clip.audio())},
+            [model = *this, ready](const Tensors& own, Index step) {
+              return model.velocities(ready, own, step);
+            },
+            gather};
+  }
+
+  /// The same with H3's own schedule, for a request whose tensors are named as in `H3Request`.
+  Denoiser denoiser(const TensorMap& request, const ClipOptions& options,
+                    const Progress& progress = {}) const {
+    return denoiser(H3Request::from(request), options.size, H3Schedule::of(options), options.seed,
+                    progress);
+  }
+
  private:
-  H3(const Mesh<Comm>& mesh, const detail::H3Weights& weights, const H3Config& config,
-     const H3Options& options)
+  /// What the steps of a clip share.
+  struct Prepared {
+    H3Clip clip;
+    detail::H3ClipShare<Comm> share;
+    H3Schedule schedule;
+    AttentionInputs attention;
+    Tensor kinds;
+    Tensor fixed_rows{};  ///< The rank's text and keyframes, as the first block takes them.
+    std::map<Index, Tensor> modulations{};  ///< By block: f32 [steps, kinds, 6, hidden].
+  };
+
+  H3(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const detail::H3Weights& weights,
+     const H3Config& config, const H3Options& options)
       : mesh_(mesh),
         config_(config),
-        stages_(mesh, config.sizes().costs, options.stages_per_rank),
-        time_(mesh, weights.final_layer.time) {
-    if (stages_.holds_input()) input_.emplace(mesh, weights, options.dtype);
-    stages_.for_own_blocks(options.progress, [&](Index index) {
-      blocks_.try_emplace(index, mesh, detail::at(weights.blocks, index), options.dtype);
-      modulations_.try_emplace(index, mesh, detail::at(weights.modulations, index));
-    });
+        stages_(mesh, config.sizes().costs, options.stages_per_rank, options.offload),
+        time_(mesh, weights.final_layer.time),
+        blocks_(
+            stages_.own_blocks(checkpoint, options.progress,
+                               [mesh, all = weights.blocks, dtype = options.dtype](Index index) {
+                                 return TransformerBlock<Comm>(mesh, detail::at(all, index), dtype);
+                               })),
+        modulations_(stages_.own_blocks(
+            checkpoint, {},
+            [mesh, all = weights.modulations](Index index) {
+              return ColumnParallelLinear<Comm>::for_few_rows(mesh, detail::at(all, index));
+            },
+            Offload::used_once)) {
+    if (stages_.holds_input())
+      input_.emplace(mesh, checkpoint, weights, options.dtype, options.offload);
     if (stages_.holds_output()) final_.emplace(mesh, weights.final_layer, time_);
   }
 
@@ -97,9 +165,7 @@ class H3 {
   Tensors run(const StageWork& work, Tensors x, const H3Inputs& inputs,
               const detail::H3Packing& packing) const {
     const TokenShare tokens = token_share(packing.total);
-    const AttentionInputs shared{
-        make_rotation(device(), detail::select_rows(inputs.position_ids, tokens.gathered),
-                      config_.rope_frequencies)};
+    const AttentionInputs shared = rotation(inputs.position_ids, tokens);
     const Tensor time = time_.forward(packing.timesteps, work.tape);
     std::vector<Index> table_rows;
     for (const Index token : indices_of(tokens.own)) {
@@ -109,17 +175,76 @@ class H3 {
 
     if (work.input) x = {held(input_).forward(inputs, packing, tokens, work.tape)};
     const auto block = [this, tokens, shared, tags](Index index, const Tensors& in) {
-      return blocks_.at(index).forward(in[0], tokens, shared, modulation(index, in[1], tags));
+      const Tensor table = modulation(index, in[1]).unflatten(1, {6, config_.hidden});
+      return blocks_.use(index)->forward(in[0], tokens, shared,
+                                         BlockModulation::from_table(table, tags));
     };
     x.push_back(time);
     return {stages_.through_blocks(work, std::move(x), block)[0]};
   }
 
-  BlockModulation modulation(Index block, const Tensor& time, const Tensor& tags) const {
-    const Tensor table =
-        all_gather_along_dim(mesh_.tp(), modulations_.at(block).forward_gathered(time)[0], -1,
-                             mesh_.plan().features(18 * config_.hidden));
-    return BlockModulation::from_table(table.reshape({3 * time.size(0), 6, config_.hidden}), tags);
+  AttentionInputs rotation(const Tensor& positions, const TokenShare& tokens) const {
+    return {make_rotation(device(), detail::select_rows(positions, tokens.gathered),
+                          config_.rope_frequencies)};
+  }
+
+  /// The embeddings of some times -> f32 [times * 3 tags, 6 * hidden]
+  Tensor modulation(Index block, const Tensor& time) const {
+    const Tensor own = modulations_.use(block)->forward_gathered(time)[0];
+    return all_gather_along_dim(mesh_.tp(), own, -1, mesh_.plan().features(18 * config_.hidden))
+        .reshape({3 * time.size(0), 6 * config_.hidden});
+  }
+
+  std::map<Index, Tensor> all_modulations(const detail::H3ClipShare<Comm>& share,
+                                          const H3Schedule& schedule,
+                                          const Progress& progress) const {
+    const Index steps = schedule.steps();
+    detail::require(steps >= 1, "a schedule needs at least two levels, got ", steps + 1);
+    std::vector<float> times;
+    for (Index step = 0; step < steps; ++step)
+      std::ranges::copy(schedule.times(step), std::back_inserter(times));
+    const Tensor time = time_.forward(times);
+    const Tensor used = share.modulation_rows(steps);
+    std::map<Index, Tensor> tables;
+    for (const Index block : modulations_.numbers()) {
+      tables[block] = take_rows(device(), modulation(block, time), used)
+                          .reshape({steps, used.count() / steps, 6, config_.hidden});
+      detail::report(progress, block + 1, config_.layers);
+    }
+    return tables;
+  }
+
+  Tensors velocities(const Prepared& ready, const Tensors& latents, Index step) const {
+    const std::vector<float> times = ready.schedule.times(step);
+    const Segment video = ready.share.segment(ready.clip.video(), 0);
+    const Segment audio = ready.share.segment(ready.clip.audio(), 1);
+    detail::require(latents.size() == 2, "H3 has 2 streams of latents, got ", latents.size());
+    detail::require_shape(latents[0], {video.stop - video.start, config_.video_width},
+                          "the rank's latents");
+    detail::require_shape(latents[1], {audio.stop - audio.start, config_.audio_width},
+                          "the rank's audio_latents");
+
+    const auto block = [&](Index index, const Tensors& in) {
+      const Tensor table = ready.modulations.at(index).select(0, step);
+      return blocks_.use(index)->forward(in[0], ready.share.tokens(), ready.attention,
+                                         BlockModulation::from_table(table, ready.kinds));
+    };
+    const Tensors own = stages_.forward([&](const StageWork& work, Tensors x) {
+      if (work.input) {
+        x = {concatenate(
+                 device(),
+                 {ready.fixed_rows, held(input_).audio(latents[1]), held(input_).video(latents[0])},
+                 0)
+                 .with_batch()};
+      }
+      x = stages_.through_blocks(work, std::move(x), block);
+      if (!work.output) return x;
+      const H3Outputs outputs = held(final_).forward(x[0].select(0, 0), times, video, audio);
+      return Tensors{outputs.video, outputs.audio};
+    });
+    // Every stage cuts the tokens alike, so a rank needs only the rows of its twin in the last.
+    return {stages_.from_output(own, 0, latents[0].shape(), DType::f32),
+            stages_.from_output(own, 1, latents[1].shape(), DType::f32)};
   }
 
   H3Outputs finish(const Tensor& x, const detail::H3Packing& packing) const {
@@ -139,11 +264,36 @@ class H3 {
   H3Config config_;
   Stages<Comm> stages_;
   H3TimeEmbedding<Comm> time_;
+  BlockStore<TransformerBlock<Comm>> blocks_;
+  BlockStore<ColumnParallelLinear<Comm>> modulations_;
   std::optional<detail::H3InputLayers<Comm>> input_;
-  std::map<Index, TransformerBlock<Comm>> blocks_;
-  std::map<Index, ColumnParallelLinear<Comm>> modulations_;
   std::optional<H3FinalLayer<Comm>> final_;
 };
+
+namespace detail {
+
+inline ClipSummary h3_clips(const H3Config& config, const Config& json) {
+  const auto describe = [json](const H3Clip& clip, const ClipSize& asked) {
+    if (json.has("patch_size") && json.json().at("patch_size") != Json{1, 2, 2})
+      json.refuse("patch_size", "sampling needs [1, 2, 2]");
+    CheckedInputs checked{clip.tokens()};
+    if (const Index frames = clip.size().frames; frames != asked.frames) {
+      checked.warnings = {
+          concat("a clip has 17 n + 5 frames, so ", asked.frames, " become ", frames)};
+    }
+    return checked;
+  };
+  return {
+      [=](const TensorMap& request, const ClipOptions& options) {
+        return describe(H3Request::from(request).checked_clip(config, options.size), options.size);
+      },
+      [=](const ClipSize& size, Index prompt, Index keyframes) {
+        require(0 <= keyframes && keyframes <= 2, "a clip has up to 2 keyframes, got ", keyframes);
+        return describe(H3Clip(size, prompt, {keyframes > 0, keyframes > 1}), size);
+      }};
+}
+
+}  // namespace detail
 
 /// It takes the hint "qkv-order", which is "stacked" or "interleaved".
 template <Communicator Comm>
@@ -157,16 +307,17 @@ Family<Comm> h3_family() {
 
     Blueprint<Comm> model{describe<H3Inputs>("MiniMax-H3", config, source)};
     model.notes = {detail::qkv_note(config, checkpoint)};
+    model.clips = detail::h3_clips(config, detail::h3_settings(checkpoint));
     model.build = [=](const Mesh<Comm>& mesh, const ModelOptions& options) {
       const auto forward = [](const H3<Comm>& h3, const TensorMap& inputs,
                               const Progress& progress) {
         const H3Outputs outputs = h3.forward(inputs_from<H3Inputs>(inputs), progress);
         return TensorMap{{"sample", outputs.video}, {"audio_sample", outputs.audio}};
       };
-      return AnyModel<Comm>(
-          H3(mesh, source.checkpoint(), config,
-             H3Options{options.dtype, order, options.progress, options.stages_per_rank}),
-          forward);
+      return AnyModel<Comm>(H3(mesh, source.checkpoint(), config,
+                               H3Options{options.dtype, order, options.progress,
+                                         options.stages_per_rank, options.offload}),
+                            forward);
     };
     return model;
   };

@@ -2,7 +2,6 @@
 
 #include <cmath>
 #include <functional>
-#include <map>
 #include <optional>
 #include <vector>
 
@@ -21,40 +20,26 @@ using WanLoss = std::function<Tensor(const Tensor& sample, Range rows)>;
 template <Communicator Comm>
 class Wan {
  public:
+  /// The usual block, with a cross-attention between its halves.
+  struct Block : TransformerBlock<Comm> {
+    std::optional<Norm<Comm>> cross_norm;
+    CrossAttention<Comm> cross;
+    Parameter table;  ///< Its own part of the modulation.
+
+    Parameters parameters() const {
+      return parameters_of(table, TransformerBlock<Comm>::parameters(), cross_norm, cross);
+    }
+  };
+
   /// Copies this rank's part of the weights to its device. Does not communicate.
   Wan(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const ModelOptions& options = {})
-      : mesh_(mesh),
-        config_(WanConfig::read(checkpoint)),
-        dtype_(options.dtype),
-        stages_(mesh, config_.sizes().costs, options.stages_per_rank) {
-    const WanWeights all = config_.weights(WeightSource(checkpoint));
-    if (stages_.holds_input()) {
-      patches_ = {mesh, all.patches, "patch_embedding.weight"};
-      patch_bias_ = {mesh, all.patch_bias, "patch_embedding.bias"};
-      for (const Linear& layer : {all.time_in, all.time_out, all.modulation})
-        time_.emplace_back(mesh, layer);
-      for (const Linear& layer : {all.text_in, all.text_out})
-        text_.emplace_back(mesh, layer, dtype_);
-    }
-    stages_.for_own_blocks(options.progress, [&](Index index) {
-      const WanWeights::Block& block = all.blocks[static_cast<std::size_t>(index)];
-      blocks_.try_emplace(index, mesh, block.plain, dtype_);
-      if (block.cross_norm) cross_norms_.try_emplace(index, mesh, *block.cross_norm);
-      cross_.try_emplace(index, mesh, block.cross, dtype_);
-      tables_.try_emplace(index, mesh, block.table,
-                          "blocks." + std::to_string(index) + ".scale_shift_table");
-    });
-    if (!stages_.holds_output()) return;
-    final_table_ = {mesh, all.final_table, "scale_shift_table"};
-    out_.emplace(mesh, all.out);
-  }
+      : Wan(mesh, checkpoint, WanConfig::read(checkpoint).weights(WeightSource(checkpoint)),
+            options) {}
 
   const WanConfig& config() const { return config_; }
-  /// This rank's, by their number in the model, without their cross-attention.
-  const std::map<Index, TransformerBlock<Comm>>& blocks() const { return blocks_; }
+  const BlockStore<Block>& block_store() const { return blocks_; }
   Parameters parameters() const {
-    return parameters_of(patches_, patch_bias_, time_, text_, tables_, blocks_, cross_norms_,
-                         cross_, final_table_, out_);
+    return parameters_of(patches_, patch_bias_, time_, text_, blocks_, final_table_, out_);
   }
 
   /// How this model divides `count` tokens.
@@ -90,6 +75,39 @@ class Wan {
   /// What stages pass on: own tokens, the whole text, and a row of each table per distinct time.
   enum Carried : std::uint8_t { rows, text, time, modulation };
 
+  Wan(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const WanWeights& all,
+      const ModelOptions& options)
+      : mesh_(mesh),
+        config_(WanConfig::read(checkpoint)),
+        dtype_(options.dtype),
+        stages_(mesh, config_.sizes().costs, options.stages_per_rank, options.offload),
+        blocks_(stages_.own_blocks(
+            checkpoint, options.progress, [mesh, blocks = all.blocks, dtype = dtype_](Index index) {
+              return make_block(mesh, detail::at(blocks, index), index, dtype);
+            })) {
+    if (stages_.holds_input()) {
+      patches_ = {mesh, all.patches, "patch_embedding.weight"};
+      patch_bias_ = {mesh, all.patch_bias, "patch_embedding.bias"};
+      for (const Linear& layer : {all.time_in, all.time_out, all.modulation})
+        time_.emplace_back(mesh, layer);
+      for (const Linear& layer : {all.text_in, all.text_out})
+        text_.emplace_back(mesh, layer, dtype_);
+    }
+    if (!stages_.holds_output()) return;
+    final_table_ = {mesh, all.final_table, "scale_shift_table"};
+    out_.emplace(mesh, all.out);
+  }
+
+  static Block make_block(const Mesh<Comm>& mesh, const WanWeights::Block& weights, Index index,
+                          DType dtype) {
+    std::optional<Norm<Comm>> cross_norm;
+    if (weights.cross_norm) cross_norm.emplace(mesh, *weights.cross_norm);
+    return {
+        TransformerBlock<Comm>(mesh, weights.plain, dtype), cross_norm,
+        CrossAttention<Comm>(mesh, weights.cross, dtype),
+        Parameter(mesh, weights.table, "blocks." + std::to_string(index) + ".scale_shift_table")};
+  }
+
   const typename Comm::Device& device() const { return mesh_.device(); }
 
   Tensors run(const StageWork& work, Tensors x, const WanInputs& inputs) const {
@@ -106,11 +124,12 @@ class Wan {
                                                {config_.head_dim / 2 - 2 * pairs, pairs, pairs},
                                                10000, Pairing::neighbours)};
     const auto block = [this, tokens, shared, tags](Index i, const Tensors& in) {
-      const auto by = BlockModulation::from_table(plus(in[modulation], tables_.at(i)), tags);
-      Tensor y = blocks_.at(i).mix(in[rows], tokens, shared, by);
-      const auto asking = [&] { return config_.cross_norm ? cross_norms_.at(i).forward(y) : y; };
-      y = add(device(), y, cross_.at(i).forward(asking(), tokens, in[text]));
-      return blocks_.at(i).feed_forward(y, tokens, by);
+      const std::shared_ptr<const Block> own = blocks_.use(i);
+      const auto by = BlockModulation::from_table(plus(in[modulation], own->table), tags);
+      Tensor y = own->mix(in[rows], tokens, shared, by);
+      const auto asking = [&] { return own->cross_norm ? own->cross_norm->forward(y) : y; };
+      y = add(device(), y, own->cross.forward(asking(), tokens, in[text]));
+      return own->feed_forward(y, tokens, by);
     };
     x = stages_.through_blocks(work, std::move(x), block);
     if (!work.output) return x;
@@ -153,12 +172,9 @@ class Wan {
   WanConfig config_;
   DType dtype_;
   Stages<Comm> stages_;
+  BlockStore<Block> blocks_;
   Parameter patches_, patch_bias_, final_table_;
   std::vector<ReplicatedLinear<Comm>> time_, text_;
-  std::map<Index, TransformerBlock<Comm>> blocks_;
-  std::map<Index, Norm<Comm>> cross_norms_;
-  std::map<Index, CrossAttention<Comm>> cross_;
-  std::map<Index, Parameter> tables_;
   std::optional<ReplicatedLinear<Comm>> out_;
 };
 

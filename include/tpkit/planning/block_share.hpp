@@ -19,6 +19,7 @@ struct BlockShare {
   double mlp_inputs;    // The linears that widen: 2 if the MLP is gated.
   double context;       // The tokens that cross-attention reads, if there is any.
   bool spanning_norms;  // Whether the norms of q and k sum over tp.
+  double mlp_chunks;    // That its tokens pass through the MLP in.
 
   double rows() const { return own * hidden * element; }
 
@@ -80,8 +81,8 @@ struct BlockShare {
                               : attending + (ring > 1 ? in_ring : attended);
     const double attention = std::max({projected + rotated, mixing, mixed + sums});
     const double inner = gathered * features * element;
-    return 2 * rows() +
-           std::max(attention, rows() + std::max((mlp_inputs + 1) * inner, inner + sums));
+    const double chunk = std::max((mlp_inputs + 1) * inner, inner + sums) / mlp_chunks;
+    return 2 * rows() + std::max(attention, (mlp_chunks > 1 ? 2 : 1) * rows() + chunk);
   }
 };
 

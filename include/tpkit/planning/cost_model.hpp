@@ -4,9 +4,10 @@
 #include <cmath>
 #include <limits>
 #include <tuple>
+#include <utility>
 #include <vector>
 
-#include "tpkit/layers/overlap.hpp"
+#include "tpkit/layers/mlp.hpp"
 #include "tpkit/model/outline.hpp"
 #include "tpkit/model/pieces.hpp"
 #include "tpkit/partition/plan.hpp"
@@ -25,6 +26,12 @@ struct Workload {
   double latency = 1e-5;                                    ///< Seconds for each exchange.
   double memory = std::numeric_limits<double>::infinity();  ///< Bytes that each rank has.
   Index context = 512;  ///< The tokens that cross-attention reads.
+  /// Above zero, the pass is one of so many steps of a clip, which keeps its modulation and not the
+  /// weights that are used once.
+  Index steps = 0;
+  bool keyframes = false;  ///< Whether the clip has any.
+  bool offload = false;    ///< Whether the blocks are offloaded,
+  double fetch = 1e10;     ///< and the bytes of them that a rank fetches per second.
 };
 
 struct RankCost {
@@ -35,13 +42,14 @@ struct RankCost {
   Index weight_bytes = 0;
   Index activation_bytes = 0;  ///< At their peak, without the device's scratch.
   Index sent_per_block = 0;  ///< Bytes of tensors, without the ranks' small messages of agreement.
+  Index modulation_bytes = 0;  ///< For all the steps of a clip.
 };
 
 struct MeshCost {
   MeshShape mesh;
   double seconds = 0;
   double imbalance = 1;      ///< The busiest rank's arithmetic over the mean.
-  Index memory = 0;          ///< The most weights and activations on any rank.
+  Index memory = 0;          ///< The most weights, modulation and activations on any rank.
   Index sent_per_block = 0;  ///< The most by any rank.
   bool fits = true;
 };
@@ -63,6 +71,8 @@ class Estimator {
     require(work.flops > 0 && work.link > 0 && work.latency >= 0,
             "the compute rate and the link speed must be positive and the latency not negative, ",
             "got ", work.flops, ", ", work.link, " and ", work.latency);
+    require(work.steps >= 0 && work.fetch > 0, "cannot plan for ", work.steps,
+            " steps and a fetch speed of ", work.fetch);
     for (const Axis& axis : mesh_.axes()) {
       require(axis.name == "tp" || axis.name == "sp" || axis.name == "ring" || axis.name == "pp",
               "the mesh has an axis ", printable(axis.name), "; the axes are tp, sp, ring and pp");
@@ -78,20 +88,28 @@ class Estimator {
     double all = 0;
     for (const Range stage : stages_) {
       const Range blocks = intersect(stage, {1, model_.blocks() + 1}).shifted(-1);
-      const WeightBytes weights = weights_of(stage);
+      const StageWeights weights = weights_of(stage, blocks);
       const double seen = share_of_keys_seen(blocks);
       double slowest = 0;
       double most_sent = 0;
+      double most_fetched = 0;
+      const double tables = real(blocks.size()) * modulation_of_clip();
       for (const Member& member : members_) {
         const BlockShare& share = member.share;
         const Column& column = at(columns_, member.tp);
+        const double active = activations(share, stage, !blocks.empty());
+        // What is fetched before the blocks run counts only as far as it then sets the peak.
+        const double fetched = std::max(
+            {column.bytes_of(weights.two_blocks), column.bytes_of(weights.two_modulations) - active,
+             column.bytes_of(weights.two_input_blocks) - active - tables});
         const RankCost cost{static_cast<Index>(share.own),
                             blocks.empty() ? HeadShare{} : member.heads,
                             blocks.empty() ? Range{} : column.features,
                             blocks,
-                            whole_bytes(column.bytes_of(weights)),
-                            whole_bytes(activations(share, stage, !blocks.empty())),
-                            blocks.empty() ? 0 : whole_bytes(share.sent())};
+                            whole_bytes(column.bytes_of(weights.resident) + fetched),
+                            whole_bytes(active),
+                            blocks.empty() ? 0 : whole_bytes(share.sent()),
+                            whole_bytes(tables)};
         visit(cost);
         const double head = is_last(stage) ? 2 * share.gathered * share.hidden * column.words : 0;
         const double arithmetic = real(blocks.size()) * share.arithmetic(seen) + head;
@@ -99,12 +117,15 @@ class Estimator {
         slowest = std::max(slowest, arithmetic);
         all += arithmetic;
         most_sent = std::max(most_sent, real(blocks.size()) * share.sent() + handed_on);
-        result.memory = std::max(result.memory, cost.weight_bytes + cost.activation_bytes);
+        result.memory = std::max(result.memory,
+                                 cost.weight_bytes + cost.modulation_bytes + cost.activation_bytes);
+        most_fetched = std::max(most_fetched, column.bytes_of(weights.each_pass));
         result.sent_per_block = std::max(result.sent_per_block, cost.sent_per_block);
       }
       const Index exchanges = blocks.size() * exchanges_per_block() + (is_last(stage) ? 0 : 1);
       result.seconds +=
-          slowest / work_.flops + most_sent / work_.link + real(exchanges) * work_.latency;
+          std::max(slowest / work_.flops + most_sent / work_.link + real(exchanges) * work_.latency,
+                   most_fetched / work_.fetch);
       busiest = std::max(busiest, slowest);
     }
     result.imbalance = busiest * mesh_.ranks() / all;
@@ -128,6 +149,15 @@ class Estimator {
              bytes.per_feature * real(features.size()) + bytes.per_word * words +
              bytes.per_modulation * modulations;
     }
+  };
+
+  /// A stage's weights. Of each kind that is offloaded, a rank holds two at most.
+  struct StageWeights {
+    WeightBytes resident{};
+    WeightBytes two_blocks{};
+    WeightBytes two_modulations{};
+    WeightBytes two_input_blocks{};
+    WeightBytes each_pass{};  ///< The blocks that are fetched.
   };
 
   /// A rank of any stage.
@@ -172,29 +202,31 @@ class Estimator {
         for (Index t = 0; t < std::ssize(tp); ++t) {
           const Column& column = at(columns_, t);
           const HeadShare heads = column.sp_heads[s];
-          members_.push_back({t,
-                              heads,
-                              {.tp = real(std::ssize(tp)),
-                               .sp = real(std::ssize(sp)),
-                               .ring = real(std::ssize(ring)),
-                               .total = real(work_.tokens),
-                               .ringed = real(ring[r].size()),
-                               .gathered = real(gathered[s].size()),
-                               .own = real(at(own, t).size()),
-                               .next_ringed = real(ring[(r + 1) % ring.size()].size()),
-                               .projected_q = features(column.heads.query.size()),
-                               .projected_kv = features(column.heads.kv().size()),
-                               .q = features(heads.query.size()),
-                               .kv = features(heads.kv().size()),
-                               .group_kv = features(column.group_kv_heads),
-                               .pieces = real(std::clamp<Index>(heads.kv().size(), 1, most_pieces)),
-                               .hidden = real(model_.hidden),
-                               .features = real(column.features.size()),
-                               .modulations = real(work_.timesteps) * column.modulations,
-                               .element = real(size_of(model_.dtype)),
-                               .mlp_inputs = model_.gated ? 2.0 : 1.0,
-                               .context = model_.cross_attention ? real(work_.context) : 0,
-                               .spanning_norms = model_.norms_span_heads}});
+          members_.push_back(
+              {t,
+               heads,
+               {.tp = real(std::ssize(tp)),
+                .sp = real(std::ssize(sp)),
+                .ring = real(std::ssize(ring)),
+                .total = real(work_.tokens),
+                .ringed = real(ring[r].size()),
+                .gathered = real(gathered[s].size()),
+                .own = real(at(own, t).size()),
+                .next_ringed = real(ring[(r + 1) % ring.size()].size()),
+                .projected_q = features(column.heads.query.size()),
+                .projected_kv = features(column.heads.kv().size()),
+                .q = features(heads.query.size()),
+                .kv = features(heads.kv().size()),
+                .group_kv = features(column.group_kv_heads),
+                .pieces = real(std::clamp<Index>(heads.kv().size(), 1, most_pieces)),
+                .hidden = real(model_.hidden),
+                .features = real(column.features.size()),
+                .modulations = timesteps_of_pass() * column.modulations,
+                .element = real(size_of(model_.dtype)),
+                .mlp_inputs = model_.gated ? 2.0 : 1.0,
+                .context = model_.cross_attention ? real(work_.context) : 0,
+                .spanning_norms = model_.norms_span_heads,
+                .mlp_chunks = real(mlp_chunks(gathered[s].size(), std::ssize(tp)))}});
         }
       }
     }
@@ -214,17 +246,42 @@ class Estimator {
 
   bool is_last(Range stage) const { return stage.stop == std::ssize(model_.pieces); }
 
-  WeightBytes weights_of(Range stage) const {
-    WeightBytes bytes{.whole = model_.on_every_stage};
-    for (Index piece = stage.start; piece < stage.stop; ++piece) bytes += at(model_.pieces, piece);
-    if (model_.tied && stages_.size() == 1) bytes.per_word = model_.pieces[0].per_word;
-    return bytes;
+  bool is_clip() const { return work_.steps > 0; }
+
+  /// Those whose modulation a pass works out.
+  double timesteps_of_pass() const { return is_clip() ? 0 : real(work_.timesteps); }
+
+  /// The bytes for one block. A step needs each of the three tags at one time, and keyframes add
+  /// one tag at a further time.
+  double modulation_of_clip() const {
+    return real(work_.steps) * real(model_.modulations) * 4 * (work_.keyframes ? 4.0 / 3 : 1);
+  }
+
+  StageWeights weights_of(Range stage, Range blocks) const {
+    StageWeights all{.resident = {.whole = model_.on_every_stage}};
+    const auto two_of = [](Index count) { return count == 0 ? 0 : std::min(2 / real(count), 1.0); };
+    for (Index piece = stage.start; piece < stage.stop; ++piece) {
+      WeightBytes bytes = at(model_.pieces, piece);
+      if (piece == 0 && model_.input_blocks > 0 && (is_clip() || work_.offload)) {
+        // Only blocks are cut by heads and features.
+        const WeightBytes cut{.per_head = std::exchange(bytes.per_head, 0),
+                              .per_kv_head = std::exchange(bytes.per_kv_head, 0),
+                              .per_feature = std::exchange(bytes.per_feature, 0)};
+        all.two_input_blocks = cut * two_of(model_.input_blocks);
+      }
+      if (is_clip()) all.two_modulations.per_modulation += std::exchange(bytes.per_modulation, 0);
+      (work_.offload && blocks.contains(piece - 1) ? all.each_pass : all.resident) += bytes;
+    }
+    all.two_modulations = all.two_modulations * two_of(blocks.size());
+    all.two_blocks = all.each_pass * two_of(blocks.size());
+    if (model_.tied && stages_.size() == 1) all.resident.per_word = model_.pieces[0].per_word;
+    return all;
   }
 
   Index exchanges_per_block() const {
     const Index attentions = model_.cross_attention ? 2 : 1;
-    const Index over_tp =
-        2 + attentions * (model_.norms_span_heads ? 4 : 2) + (model_.modulations > 0 ? 1 : 0);
+    const Index over_tp = 2 + attentions * (model_.norms_span_heads ? 4 : 2) +
+                          (model_.modulations > 0 && !is_clip() ? 1 : 0);
     return (mesh_.size("tp") > 1 ? over_tp : 0) + (mesh_.size("sp") > 1 ? 2 : 0) +
            mesh_.size("ring") - 1;
   }
@@ -233,11 +290,17 @@ class Estimator {
   double activations(const BlockShare& share, Range stage, bool has_blocks) const {
     const double rows = share.rows();
     const double tables = (2 * share.gathered * real(model_.rotated_pairs) +
-                           real(work_.timesteps) * real(model_.modulations)) *
+                           timesteps_of_pass() * real(model_.modulations)) *
                           4;
     // A stage keeps what it was handed until it is done.
     const double blocks = has_blocks ? tables + share.peak() + (stage.start > 0 ? rows : 0) : 0;
     const double result = share.total * real(model_.outputs) * 4;
+    if (is_clip()) {
+      // The noise and the latents stay throughout, and only the last step's are gathered.
+      const double latents = 2 * share.own * real(model_.outputs) * 4;
+      const double last = is_last(stage) ? tables + rows + 2 * share.own * share.hidden * 4 : 0;
+      return latents + std::max({blocks, last, 2 * result});
+    }
     double end = stages_.size() > 1 ? 2 * result : 0;
     if (is_last(stage) && model_.words > 0) {
       // Logits need a buffer on their way unless they are one run of whole rows.
@@ -276,6 +339,7 @@ struct PlanCost {
 
 /// For a mesh of tp, sp, ring and pp. The stages take their turns, and each takes its most
 /// arithmetic on a rank / `flops` + its most bytes sent by a rank / `link` + exchanges * `latency`.
+/// If offloaded, a stage takes at least its blocks' bytes / `fetch`.
 /// That gives no credit for overlap, and counts every rank as equally fast.
 inline PlanCost estimate(const ModelOutline& model, const Plan& plan, const Workload& work = {}) {
   const Ranges stages = detail::stages_of(model.costs, plan.mesh().size("pp"));

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "tpkit/model/offload.hpp"
 #include "tpkit/models/h3/inputs.hpp"
 #include "tpkit/models/h3/weights.hpp"
 
@@ -11,15 +12,15 @@ namespace tpkit::detail {
 template <Communicator Comm>
 class H3InputLayers {
  public:
-  H3InputLayers(const Mesh<Comm>& mesh, const H3Weights& weights, DType dtype)
+  H3InputLayers(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const H3Weights& weights,
+                DType dtype, Offload offload)
       : mesh_(mesh),
         dtype_(dtype),
         video_in_(mesh, weights.video_in),
         audio_in_(mesh, weights.audio_in),
         text_in_(mesh, weights.text_in, dtype),
-        refiner_norm_(mesh, weights.refiner_norm) {
-    for (const BlockWeights& block : weights.refiner) refiner_.emplace_back(mesh, block, dtype);
-  }
+        refiner_(make_refiner(mesh, checkpoint, weights.refiner, dtype, offload)),
+        refiner_norm_(mesh, weights.refiner_norm) {}
 
   Parameters parameters() const {
     return parameters_of(video_in_, audio_in_, text_in_, refiner_, refiner_norm_);
@@ -46,19 +47,39 @@ class H3InputLayers {
       return rows;
     };
     const Tensors parts{
-        cast(device(),
-             video_in_.forward(upload_rows(inputs.hidden_states, wanted(packing.video), tape)),
-             dtype_),
-        cast(
-            device(),
-            audio_in_.forward(upload_rows(inputs.audio_hidden_states, wanted(packing.audio), tape)),
-            dtype_),
-        take_ranges(device(), refine(inputs.encoder_hidden_states, tape), 1, wanted(packing.text))};
+        video(upload_rows(inputs.hidden_states, wanted(packing.video), tape)),
+        audio(upload_rows(inputs.audio_hidden_states, wanted(packing.audio), tape)),
+        take_ranges(device(), text(inputs.encoder_hidden_states, tape), 1, wanted(packing.text))};
     return take_rows(device(), concatenate(device(), parts, 1),
                      upload(device(), from_values(order)));
   }
 
+  /// Each is [..., rows, width] on the device -> [..., rows, hidden].
+  Tensor video(const Tensor& rows) const { return cast(device(), video_in_.forward(rows), dtype_); }
+  Tensor audio(const Tensor& rows) const { return cast(device(), audio_in_.forward(rows), dtype_); }
+
+  /// All the host `rows` -> [batch, text rows, hidden], whole on every rank.
+  Tensor text(const Tensor& rows, const Tape& tape = {}) const {
+    const TokenShare tokens = mesh_.tokens(rows.size(1));
+    Tensor y = text_in_.forward(upload_rows(rows, tokens.own, tape));
+    for (const Index index : refiner_.numbers()) y = refiner_.use(index)->forward(y, tokens);
+    return all_tokens(mesh_, refiner_norm_.forward(y), tokens);
+  }
+
  private:
+  using Refiner = BlockStore<TransformerBlock<Comm>>;
+
+  static Refiner make_refiner(const Mesh<Comm>& mesh, const Checkpoint& checkpoint,
+                              const std::vector<BlockWeights>& blocks, DType dtype,
+                              Offload offload) {
+    const std::vector<Index> all = indices_of(Ranges{{0, std::ssize(blocks)}});
+    const auto build = [mesh, blocks, dtype](Index index) {
+      return TransformerBlock<Comm>(mesh, at(blocks, index), dtype);
+    };
+    return offload == Offload::none ? Refiner(all, build)
+                                    : Refiner(all, build, mesh.device(), checkpoint);
+  }
+
   const typename Comm::Device& device() const { return mesh_.device(); }
 
   /// The `rows` of host `states` [batch, rows, width], in f32 on the device.
@@ -67,20 +88,12 @@ class H3InputLayers {
         upload(device(), select_rows(states.transpose(0, 1), rows).transpose(0, 1), DType::f32));
   }
 
-  /// [batch, text rows, hidden], whole on every rank.
-  Tensor refine(const Tensor& text, const Tape& tape) const {
-    const TokenShare tokens = mesh_.tokens(text.size(1));
-    Tensor y = text_in_.forward(upload_rows(text, tokens.own, tape));
-    for (const TransformerBlock<Comm>& block : refiner_) y = block.forward(y, tokens);
-    return all_tokens(mesh_, refiner_norm_.forward(y), tokens);
-  }
-
   Mesh<Comm> mesh_;
   DType dtype_;
   ReplicatedLinear<Comm> video_in_;
   ReplicatedLinear<Comm> audio_in_;
   ReplicatedLinear<Comm> text_in_;
-  std::vector<TransformerBlock<Comm>> refiner_;
+  Refiner refiner_;
   Norm<Comm> refiner_norm_;
 };
 

@@ -1,0 +1,130 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <future>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "tpkit/io/checkpoint.hpp"
+#include "tpkit/ops/parameter.hpp"
+
+namespace tpkit {
+
+/// Which weights stay in the checkpoint, and are fetched to the device for each use. Each choice
+/// includes the one before it. The answer is the same, but an offloaded model cannot be trained.
+enum class Offload : std::uint8_t {
+  none,
+  used_once,  ///< Those that sampling needs once for a whole clip, such as the modulations'.
+  blocks,     ///< Those of every block.
+};
+
+namespace detail {
+
+/// The mapped files of a checkpoint.
+class CheckpointPages {
+ public:
+  explicit CheckpointPages(const Checkpoint& checkpoint) {
+    for (const auto& [name, tensor] : checkpoint.tensors()) {
+      if (is_mapping(tensor.owner())) mappings_.insert(tensor.owner());
+    }
+  }
+
+  /// Runs `read`, and keeps the pages that it touches from adding up in this process's memory.
+  void release_during(const std::function<void()>& read) const {
+    if (mappings_.empty()) return read();
+    std::future<void> releasing;
+    std::promise<void> reading;  // Its end, also by an exception, stops the loop.
+    releasing = std::async(std::launch::async, [this, over = reading.get_future()] {
+      for (bool last = false; !last;) {
+        last = over.wait_for(std::chrono::milliseconds(20)) == std::future_status::ready;
+        for (const auto& mapping : mappings_) release_pages(mapping);
+      }
+    });
+    read();
+  }
+
+ private:
+  std::set<std::shared_ptr<const void>> mappings_;
+};
+
+}  // namespace detail
+
+/// A rank's blocks of one kind, by their number in the model. Either all are on the device, or each
+/// is built again for each use. A cheap handle, for one thread at a time.
+template <class Block>
+class BlockStore {
+ public:
+  using Build = std::function<Block(Index number)>;
+
+  /// Builds the blocks with these `numbers`, which are in the order of their use.
+  BlockStore(std::vector<Index> numbers, const Build& build) {
+    state_->numbers = std::move(numbers);
+    for (const Index number : state_->numbers) state_->resident.emplace(number, build(number));
+  }
+
+  /// Offloads them. `build` copies a block from `checkpoint` to `device`, and does nothing else
+  /// there. It is kept, and may run on another thread, so it must hold copies of what it needs.
+  template <Device D>
+  BlockStore(std::vector<Index> numbers, Build build, const D& device,
+             const Checkpoint& checkpoint) {
+    state_->numbers = std::move(numbers);
+    state_->fetch = [device, build = std::make_shared<const Build>(std::move(build)),
+                     pages = detail::CheckpointPages(checkpoint)](Index number) {
+      const auto block = std::make_shared<std::optional<Block>>();
+      const auto uploads = [block, build, pages, number] {
+        const auto read = [&] { block->emplace((*build)(number)); };
+        D::memory == Memory::host ? pages.release_during(read) : read();
+      };
+      return Fetch{number, block, detail::prefetch(device, uploads)};
+    };
+  }
+
+  const std::vector<Index>& numbers() const { return state_->numbers; }
+  /// Those that stay on the device: all, or none.
+  const std::map<Index, Block>& resident() const { return state_->resident; }
+  Parameters parameters() const { return parameters_of(resident()); }
+
+  /// The block, to be used now. An offloaded one is on the device for as long as the result lives,
+  /// and the next one is fetched meanwhile. Does not communicate.
+  std::shared_ptr<const Block> use(Index number) const {
+    std::shared_ptr<const Block> block = get(number);
+    const auto next = std::ranges::find(numbers(), number) + 1;
+    if (state_->fetch && next != numbers().end()) state_->ahead = state_->fetch(*next);
+    return block;
+  }
+
+  /// Like `use`, but fetches no other block.
+  std::shared_ptr<const Block> get(Index number) const {
+    detail::require(std::ranges::count(numbers(), number) > 0, "this rank has no block ", number);
+    if (!state_->fetch) return {state_, &resident().at(number)};
+    std::optional<Fetch> fetch = std::exchange(state_->ahead, {});
+    if (fetch && fetch->number != number) fetch.reset();
+    if (!fetch) fetch = state_->fetch(number);
+    fetch->arrival.get();
+    return {fetch->block, &fetch->block->value()};  // NOLINT(bugprone-unchecked-optional-access)
+  }
+
+ private:
+  struct Fetch {
+    Index number;
+    std::shared_ptr<std::optional<Block>> block;
+    std::future<void> arrival;
+  };
+
+  struct State {
+    std::vector<Index> numbers;
+    std::map<Index, Block> resident;
+    std::function<Fetch(Index number)> fetch;
+    std::optional<Fetch> ahead;
+  };
+
+  std::shared_ptr<State> state_ = std::make_shared<State>();
+};
+
+}  // namespace tpkit

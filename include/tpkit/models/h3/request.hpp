@@ -1,0 +1,125 @@
+#pragma once
+
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "tpkit/model/input_checks.hpp"
+#include "tpkit/model/named_inputs.hpp"
+#include "tpkit/models/h3/clip.hpp"
+#include "tpkit/models/h3/config.hpp"
+
+namespace tpkit {
+
+/// What H3 makes a clip from: whole host tensors, the same on every rank. Only the first is needed.
+struct H3Request {
+  Tensor prompt_embeds{};      ///< [1, text tokens, text_width]
+  Tensor text_token_tags{};    ///< [text tokens]: 1, or 0 for a token that describes an image.
+  Tensor latents{};            ///< [1, channels, frames, height, width]: the starting noise.
+  Tensor audio_latents{};      ///< [2, audio_width, length]: the starting noise.
+  Tensor first_frame{};        ///< [1, channels, 1, height, width]: an encoded keyframe,
+  Tensor first_frame_noise{};  ///< and the noise to mix into it.
+  Tensor last_frame{};
+  Tensor last_frame_noise{};
+
+  static InputNames<H3Request> names() {
+    return {{"prompt_embeds", &H3Request::prompt_embeds},
+            {"text_token_tags", &H3Request::text_token_tags, true},
+            {"latents", &H3Request::latents, true},
+            {"audio_latents", &H3Request::audio_latents, true},
+            {"first_frame", &H3Request::first_frame, true},
+            {"first_frame_noise", &H3Request::first_frame_noise, true},
+            {"last_frame", &H3Request::last_frame, true},
+            {"last_frame_noise", &H3Request::last_frame_noise, true}};
+  }
+
+  /// Refuses a tensor of another name, since the clip would silently be made without it.
+  static H3Request from(const TensorMap& tensors) {
+    std::vector<std::string> known;
+    for (const auto& input : names()) known.emplace_back(input.name);
+    for (const auto& [name, tensor] : tensors) {
+      detail::require(std::ranges::count(known, name) > 0, "a request cannot hold ",
+                      detail::printable(name), "; it takes ", detail::join(known));
+    }
+    return inputs_from<H3Request>(tensors);
+  }
+
+  /// The layout of the clip. Throws unless the tensors fit the model and the `size`.
+  H3Clip checked_clip(const H3Config& config, const ClipSize& size) const;
+};
+
+namespace detail {
+
+/// The shapes of a clip's latents.
+struct H3LatentShapes {
+  H3LatentShapes(const H3Config& config, const H3Clip& clip)
+      : video{1, config.video_width / 4, clip.grid()[0], clip.grid()[1], clip.grid()[2]},
+        audio{2, config.audio_width, clip.audio_length()},
+        keyframe(video.with(2, 1)) {
+    require(config.video_width % 4 == 0, "sampling needs patches of 2 x 2, but a video row has ",
+            config.video_width, " values");
+  }
+
+  Shape video;
+  Shape audio;
+  Shape keyframe;
+};
+
+/// The rows of a checked request that are not text, f32 [rows, width] on the host.
+struct H3RequestRows {
+  H3RequestRows(const H3Request& request, const H3LatentShapes& shapes, std::uint64_t seed) {
+    // Each tensor has a seed of its own, so that giving one leaves the others as they were.
+    Random seeds(seed);
+    const auto noise = [&](const Tensor& given, const Shape& shape) {
+      Random own(to_size(seeds.integer({0, std::numeric_limits<Index>::max()})));
+      return H3Clip::to_rows(given ? given : own.normal(shape));
+    };
+    video = noise(request.latents, shapes.video);
+    audio = noise(request.audio_latents, shapes.audio);
+    std::vector<float> mixed;
+    for (const auto& [frame, given] : {std::pair(request.first_frame, request.first_frame_noise),
+                                       {request.last_frame, request.last_frame_noise}}) {
+      const std::vector<float> added = to_values<float>(noise(given, shapes.keyframe));
+      if (!frame) continue;
+      const std::vector<float> picture = to_values<float>(H3Clip::to_rows(frame));
+      constexpr float time = H3Schedule::keyframe_time;
+      for (std::size_t i = 0; i < picture.size(); ++i)
+        mixed.push_back(time * picture[i] + (1 - time) * added[i]);
+    }
+    keyframes = from_values(mixed, {std::ssize(mixed) / video.size(1), video.size(1)});
+  }
+
+  Tensor keyframes;
+  Tensor audio;
+  Tensor video;
+};
+
+}  // namespace detail
+
+inline H3Clip H3Request::checked_clip(const H3Config& config, const ClipSize& size) const {
+  const Index text = checked_floats(prompt_embeds, {1, -1, config.text_width}, "prompt_embeds",
+                                    "[1, text tokens, width]")[1];
+  if (text_token_tags) checked_indices(text_token_tags, {text}, {0, 2}, "text_token_tags");
+  detail::require(first_frame || !first_frame_noise, "first_frame_noise needs a first_frame");
+  detail::require(last_frame || !last_frame_noise, "last_frame_noise needs a last_frame");
+  const H3Clip clip(size, text, {static_cast<bool>(first_frame), static_cast<bool>(last_frame)});
+  const detail::H3LatentShapes shapes(config, clip);
+  for (const auto& [name, member, optional] : names()) {
+    const Tensor& given = this->*member;
+    if (!given || member == &H3Request::text_token_tags) continue;
+    const Shape shape = member == &H3Request::prompt_embeds   ? given.shape()
+                        : member == &H3Request::latents       ? shapes.video
+                        : member == &H3Request::audio_latents ? shapes.audio
+                                                              : shapes.keyframe;
+    detail::require(given.shape() == shape, name, " has shape ", given.shape(), ", but a clip of ",
+                    size.width, 'x', size.height, " and ", clip.size().frames, " frames needs ",
+                    shape);
+    checked_floats(given, shape, name, "");
+    for (const float value : to_values<float>(given)) {
+      if (!std::isfinite(value)) refuse_input(name, " holds ", value);
+    }
+  }
+  return clip;
+}
+
+}  // namespace tpkit
