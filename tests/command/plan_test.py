@@ -38,16 +38,43 @@ class Plan(unittest.TestCase):
             self.assertEqual([row[:6] for row in planned], ran)
 
     def test_a_config_alone_gives_the_plan_of_its_weights(self):
-        for model, device in [
-            ("llama_tied", "cpu"),
-            ("llama_tied", "cuda"),
-            ("h3_diffusers", "cuda"),
+        # H3's modulations stay in their stored type, which diffusers leaves out of a config.
+        for model, device, stored in [
+            ("llama_tied", "cpu", {}),
+            ("llama_tied", "cuda", {}),
+            ("h3_diffusers", "cuda", {"dtype": "float32"}),
         ]:
             arguments = ["--ranks", 6, "--device", device]
-            self.assertEqual(
-                plan(FIXTURES / model / "config.json", *arguments),
-                plan(FIXTURES / model, *arguments),
-            )
+            settings = json.loads((FIXTURES / model / "config.json").read_text())
+            with tempfile.TemporaryDirectory() as folder:
+                config = Path(folder) / "config.json"
+                config.write_text(json.dumps(settings | stored))
+                self.assertEqual(plan(config, *arguments), plan(FIXTURES / model, *arguments))
+
+    def test_a_clip_of_the_released_h3_fits_one_card(self):
+        clip = ["h3", "--device", "cuda", "--width", 1344, "--height", 768, "--frames", 124]
+        block = 2 * 5376 * (4 * 56 * 128 + 3 * 14336)
+        for flags, card, blocks in [
+            ([], 48, 50),
+            (["--weights", "fp8"], 32, 25),
+            (["--weights", "int8"], 32, 25),
+            (["--weights", "nvfp4"], 24, 50 * 4.5 / 16),
+            (["--offload"], 12, 2),
+        ]:
+            with self.subTest(flags):
+                got = plan(*clip, "--steps", 20, "--ranks", 1, "--memory", f"{card}GiB", *flags)
+                (rank,) = got["ranks"]
+                self.assertTrue(got["fits"])
+                self.assertEqual(got["tokens"], 512 + 2 * 207 + 37 * 24 * 42)
+                self.assertAlmostEqual(rank["weight_bytes"] / block, blocks, delta=0.4)
+                self.assertEqual(rank["modulation_bytes"], 20 * 18 * 5376 * 50 * 4)
+                parts = (rank[f"{part}_bytes"] for part in ("weight", "modulation", "activation"))
+                self.assertEqual(got["memory_bytes"], sum(parts))
+                self.assertAlmostEqual(got["clip_seconds"], 20 * got["seconds"])
+        self.assertRegex(start("plan", *clip).stdout, r"(?s)weights +modulation +act.* s a clip")
+        self.assertAlmostEqual(
+            plan(*clip, "--offload", "--fetch", 1)["seconds"], 50 * block / 1e9, 1
+        )
 
     def test_a_config_that_cannot_stand_alone_is_refused(self):
         llama = {"model_type": "llama"}
@@ -90,6 +117,9 @@ class Plan(unittest.TestCase):
     def test_bad_input_is_named(self):
         for arguments, message in [
             (["h3"], "needs --ranks or --mesh"),
+            (["h3", "--width", 1000, "--height", 64, "--frames", 5], "nearest are 992 and 1024"),
+            (["h3", "--ranks", 1, "--steps", 5], "--steps requires --width"),
+            ([FIXTURES / "llama_tied", "--width=32", "--height=32", "--frames=5"], "this is Llama"),
             (["h3", "--ranks", 0], "from 1 to 16384, got 0"),
             (["h3", "--ranks", 5, "--mesh", "tp=2"], "needs 2 ranks, but there are 5"),
             (["h3", "--mesh", "\x1b=2"], "an axis \\x1b"),

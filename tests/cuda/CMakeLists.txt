@@ -99,6 +99,8 @@ set(run_models ${CMAKE_CURRENT_SOURCE_DIR}/run_models.sh $<TARGET_FILE_DIR:tpkit
 tpkit_test(cuda.models.fixtures ${run_models} fixtures)
 tpkit_test(cuda.models.families ${run_models} families)
 tpkit_test(cuda.models.training ${run_models} training)
+tpkit_test(cuda.models.clips ${run_models} clips)
+tpkit_test(cuda.models.reference_clips ${run_models} reference_clips)
 tpkit_test(cuda.models.reference ${run_models} reference)
 if(TARGET tpkit::mpi)
   tpkit_test(cuda.models.mpi ${run_models} mpi ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 3)

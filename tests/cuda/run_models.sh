@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs checkpoints on simulated GPUs and compares the outputs with their stored results.
-# Usage: run_models.sh BIN fixtures|families|training|reference|mpi [MPIEXEC...]
+# Usage: run_models.sh BIN fixtures|families|training|clips|reference|reference_clips|mpi [MPIEXEC...]
 set -euo pipefail
 
 bin=$1
@@ -20,6 +20,16 @@ matches() {
   "$bin/tpkit_compare_outputs" "$work/out.safetensors" "$folder/${variant-}expected.safetensors" "$tolerance"
 }
 
+# samples MODEL FOLDER REQUEST CASE TOLERANCE OPTION...
+samples() {
+  local model=$1 folder=$2 request=$3 case=$4 tolerance=$5
+  shift 5
+  echo "$(basename "$folder") $case $*"
+  "$bin/tpkit_simulated" sample "$model" --device cuda --input "$folder/$request.safetensors" \
+    --output "$work/out.safetensors" "$@" >/dev/null
+  "$bin/tpkit_compare_outputs" "$work/out.safetensors" "$folder/expected.safetensors" "$tolerance" "$case."
+}
+
 # refuses WORDS COMMAND...: it must fail with one line that holds the words.
 refuses() {
   local words=$1
@@ -32,6 +42,13 @@ refuses() {
   [[ $(wc -l <"$work/error") == 1 ]] && grep -qF -- "$words" "$work/error"
 }
 
+needs_reference() {
+  if [[ -z ${TPKIT_REFERENCE_DIR-} ]]; then
+    echo "skipped: TPKIT_REFERENCE_DIR is not set"
+    exit 77
+  fi
+}
+
 # on_few_ranks FOLDER OPTION_FOR_F32...
 on_few_ranks() {
   for ranks in 1 2 3; do
@@ -42,15 +59,31 @@ on_few_ranks() {
 
 case $2 in
   reference)
-    if [[ -z ${TPKIT_REFERENCE_DIR-} ]]; then
-      echo "skipped: TPKIT_REFERENCE_DIR is not set"
-      exit 77
-    fi
+    needs_reference
     on_few_ranks "$TPKIT_REFERENCE_DIR/h3_tiny"
     on_few_ranks "$TPKIT_REFERENCE_DIR/h3_nvfp4"
     on_few_ranks "$TPKIT_REFERENCE_DIR/llama_tiny" --generate 16
     for mesh in pp=2,tp=2 pp=2,fsdp=2 pp=2,dp=2 pp=3; do
       command=train matches "$TPKIT_REFERENCE_DIR/llama_tiny" 1e-4 --steps 3 --mesh $mesh --microbatches 2
+    done
+    ;;
+  clips)
+    both=("$fixtures/h3_diffusers" "$fixtures/h3_clips" both both)
+    size=(--width 96 --height 64 --frames 22 --steps 2)
+    samples "${both[@]}" 1e-4 "${size[@]}" --dtype f32
+    samples "${both[@]}" 1e-4 "${size[@]}" --dtype f32 --mesh sp=2,pp=2 --offload
+    samples "${both[@]}" 5e-2 "${size[@]}" --mesh tp=2 --offload --transport staged
+    matches "$fixtures/llama_tied" 1e-4 --dtype f32 --mesh tp=2 --generate 12 --offload
+    matches "$fixtures/families/wan" 1e-4 --dtype f32 --offload
+    ;;
+  reference_clips)
+    needs_reference
+    folder=$TPKIT_REFERENCE_DIR/h3_sampling
+    flags=(--width 64 --height 32 --frames 124 --steps 4 --dtype f32)
+    samples "$folder" "$folder" text text 1e-4 "${flags[@]}"
+    samples "$folder" "$folder" keyframes keyframes 1e-4 "${flags[@]}" --mesh tp=2,pp=2 --offload
+    for adapter in lora_comfy lora_diffsynth lora_diffusers lora_kohya; do
+      samples "$folder" "$folder" text $adapter 1e-4 "${flags[@]}" --lora "$folder/$adapter.safetensors" --offload
     done
     ;;
   fixtures)

@@ -84,6 +84,56 @@ void check_estimate(const Checkpoint& checkpoint, const Plan& plan, Index tokens
   });
 }
 
+/// A small H3 in bf16 with the released one's proportions, unless `ffn` is far larger.
+Checkpoint clip_model(Index hidden, Index ffn, Index layers) {
+  const H3Config config{.hidden = hidden,
+                        .heads = hidden / 24,
+                        .head_dim = 32,
+                        .ffn = ffn,
+                        .layers = layers,
+                        .text_width = 64,
+                        .time_frequencies = 32,
+                        .time_hidden = 64,
+                        .time_width = hidden / 2};
+  TensorMap weights = random_weights(config.schema(), 1);
+  for (auto& [name, tensor] : weights) tensor = host_clone(tensor, DType::bf16);
+  return Checkpoint(weights, Config::parse(R"({"rope_freq_dim": 4})", "the config"));
+}
+
+/// Plans for `dense` with its blocks stored as `weights`, samples from `actual`, and holds each
+/// rank to its estimate. Returns the first rank's peak.
+Index check_clip_estimate(const Checkpoint& dense, DType weights, const Checkpoint& actual,
+                          const ClipSize& size, Offload offload, const Plan& plan = {}) {
+  constexpr Index prompt = 40;
+  const auto blueprint = read_model(WeightSource::shapes(dense), families<World>());
+  const ModelOutline outline =
+      outline_of(blueprint.sizes, with_bulk_weights(blueprint.statement, weights), DType::bf16,
+                 cpu::Device::weight_dtype);
+  const PlanCost cost = estimate(outline, plan,
+                                 {.tokens = H3Clip(size, prompt).tokens(),
+                                  .steps = 20,
+                                  .offload = offload == Offload::blocks});
+  Index first_peak = 0;
+  on_ranks(plan.mesh().ranks(), [&](const World& world) {
+    const CountingWorld counting{world};
+    const Mesh<World> mesh(counting, plan);
+    const H3 model(mesh, actual, {.dtype = DType::bf16, .offload = offload});
+    const Denoiser denoiser =
+        model.denoiser({{"prompt_embeds", Random(1).normal({1, prompt, 64})}}, {size, 20});
+    // The second step is the first that holds latents beside the noise.
+    denoise(mesh.world(), denoiser, [](Index done, Index) { return done < 2; });
+    const RankCost& want = detail::at(cost.ranks, world.rank());
+    const Index peak = counting.own.memory_stats().peak_in_use;
+    INFO("mesh ", plan.mesh(), ", weights ", weights, ": ", want.weight_bytes, " + ",
+         want.modulation_bytes, " + ", want.activation_bytes, " bytes planned, ", peak,
+         " measured");
+    CHECK(relative_error(want.weight_bytes + want.modulation_bytes + want.activation_bytes, peak) <
+          0.1);
+    if (world.rank() == 0) first_peak = peak;
+  });
+  return first_peak;
+}
+
 ModelOutline released_h3() {
   return outline_of(H3Config{}, nullptr, DType::bf16, cpu::Device::weight_dtype);
 }
@@ -145,6 +195,27 @@ TEST_SUITE("models") {
       check_estimate<Llama<World>>(Checkpoint(path, {.activations = ActivationPrecision::full}),
                                    MeshShape{{"tp", 3}}, 1501, DType::f32);
     }
+  }
+
+  TEST_CASE("a clip's estimate has the memory within 10%, in bf16, in NVFP4 and offloaded") {
+    const Checkpoint dense = clip_model(384, 1024, 6);
+    const TemporaryFolder folder;
+    convert(cpu::Device(), dense, folder / "packed.safetensors", {.to = WeightFormat::nvfp4});
+    const Checkpoint packed(folder / "packed.safetensors");
+    const ClipSize size{256, 192, 56};
+    const Index whole = check_clip_estimate(dense, DType::bf16, dense, size, Offload::used_once);
+    CHECK(check_clip_estimate(dense, DType::u8, packed, size, Offload::used_once) < whole * 2 / 3);
+    CHECK(check_clip_estimate(dense, DType::bf16, dense, size, Offload::blocks) < whole * 2 / 3);
+    check_clip_estimate(dense, DType::bf16, dense, size, Offload::used_once,
+                        MeshShape{{"tp", 2}, {"pp", 2}});
+  }
+
+  TEST_CASE("the MLP's activations of a long clip never exist at once") {
+    constexpr Index ffn = 1024;
+    const Checkpoint model = clip_model(24, ffn, 1);
+    const ClipSize size{512, 512, 124};
+    CHECK(check_clip_estimate(model, DType::bf16, model, size, Offload::used_once) <
+          3 * H3Clip(size, 0).tokens() * ffn * 2 / 2);
   }
 
   TEST_CASE("an estimate has the bytes sent with empty and unequal shares") {

@@ -49,6 +49,30 @@ TPKIT_CHECK(device, many_uploads_reuse_their_staging_safely) {
     expect_close(values_of(device, at(uploaded, i)), {static_cast<double>(i)}, 0, "an upload");
 }
 
+TPKIT_CHECK(device, prefetched_uploads_keep_their_order_with_the_work) {
+  for (const auto order :
+       {simulator::Order::own_stream_first, simulator::Order::other_streams_first}) {
+    simulator::reset({.order = order});
+    const cuda::Device gpu;
+    const Tensor results = gpu.empty({6, 1}, DType::f32);
+    for (Index i = 0; i < 6; ++i) {
+      const Tensor value = from_values<float>({static_cast<float>(i)});
+      Tensor weight;  // It takes the block that the last one was read from.
+      std::future<void> arrival = gpu.prefetch([&] { weight = upload(gpu, value); });
+      if (i == 3) {
+        // Nobody asks for this one, and its block is at once put to another use.
+        arrival = {};
+        weight = {};
+        weight = zeros(gpu, {1});
+      } else {
+        arrival.get();
+      }
+      copy(gpu, results.select(0, i), weight);
+    }
+    expect_close(values_of(gpu, results), {0, 1, 2, 0, 4, 5}, 0, "the prefetched values");
+  }
+}
+
 TPKIT_CHECK(device, says_why_it_cannot_work) {
   expect_throw<cuda::DeviceError>("no GPU 8: this process sees 8",
                                   [] { cuda::Device({.gpu = 8}); });
