@@ -56,8 +56,8 @@ class Plan(unittest.TestCase):
         block = 2 * 5376 * (4 * 56 * 128 + 3 * 14336)
         for flags, card, blocks in [
             ([], 48, 50),
-            (["--weights", "fp8"], 32, 25),
-            (["--weights", "int8"], 32, 25),
+            (["--weights", "fp8"], 24, 25),
+            (["--weights", "int8"], 24, 25),
             (["--weights", "nvfp4"], 24, 50 * 4.5 / 16),
             (["--offload"], 12, 2),
         ]:
