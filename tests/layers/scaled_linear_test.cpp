@@ -154,6 +154,26 @@ TEST_SUITE("models") {
     }
   }
 
+  TEST_CASE("linears quantise a shared input once, unless their stored scales differ") {
+    cpu::run_threads(1, [](const World& world) {
+      Random random(4);
+      const Tensor x = random.normal({1, 5, 32});
+      const auto layer = [&](float input_scale) {
+        return Linear{.weight = quantize_nvfp4(world.device(), random.normal({8, 32}),
+                                               GlobalScale::of(0.01F), Dialect::modelopt),
+                      .input_scale = input_scale > 0 ? GlobalScale::of(input_scale) : GlobalScale{},
+                      .full_precision_matrix_mult = false};
+      };
+      for (const auto& [a, b] : {std::pair{0.F, 0.F}, {0.5F, 0.5F}, {0.5F, 0.3F}, {0.F, 0.3F}}) {
+        const std::array whole{layer(a), layer(b)};
+        const ColumnParallelLinear<World> both(Mesh(world, MeshShape()),
+                                               {{whole[0], {0, 8}}, {whole[1], {0, 8}}});
+        CHECK(detail::share_input(x, std::array{both.part(0), both.part(1)}) == (a == b));
+        CHECK(same_bytes(both.forward_gathered(x)[1], linear(world.device(), x, whole[1])));
+      }
+    });
+  }
+
   TEST_CASE("scales and rotations that do not fit a linear are refused") {
     Random random(3);
     Linear layer = scaled_linear(random, {8, 32}, {DType::i8, 1, 0, 16});

@@ -54,6 +54,8 @@ class ColumnParallelLinear {
       : mesh_(mesh) {
     for (const Part& part : parts) {
       parts_.push_back(detail::LinearShare<Comm>::outputs(mesh, part.whole, part.outputs, dtype));
+      if (detail::same_input_scale(part.whole.whole(), parts[0].whole.whole()))
+        parts_.back().share_input_scale(parts_[0]);
     }
   }
 
@@ -101,7 +103,8 @@ class ColumnParallelLinear {
     return [this, layers = std::move(layers)](const Tensor& rows) {
       if (detail::share_input(rows, layers) &&
           std::ranges::none_of(parts_, &detail::LinearShare<Comm>::trains_in_fp8))
-        return detail::apply_together(mesh_.device(), rows, layers);
+        return detail::apply_together(mesh_.device(), rows, layers,
+                                      detail::agree_over(mesh_.replica()));
       Tensors outputs;
       for (std::size_t i = 0; i < layers.size(); ++i)
         outputs.push_back(parts_[i].apply(layers[i], rows, rows.dtype()));
@@ -141,8 +144,10 @@ class RowParallelLinear {
 
   /// [batch, gathered tokens, own inputs] -> [batch, own tokens, out_features]
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {
-    const Tensor total = detail::apply_and_sum(mesh_, x, tokens, layer_.treats_rows_alone(),
-                                               layer_.ready_for(x, DType::f32));
+    const bool one_term = mesh_.tp().size() == 1 && !bias_ && !layer_.has_adapters();
+    const Tensor total =
+        detail::apply_and_sum(mesh_, x, tokens, layer_.treats_rows_alone(),
+                              layer_.ready_for(x, one_term ? x.dtype() : DType::f32));
     return detail::affine(mesh_.device(), total, {}, bias_.value(x), x.dtype());
   }
 

@@ -8,6 +8,12 @@
 
 namespace tpkit::detail {
 
+/// Of two layers on the host.
+inline bool same_input_scale(const Linear& a, const Linear& b) {
+  return a.input_scale.rule == b.input_scale.rule &&
+         to_values<float>(a.input_scale.value) == to_values<float>(b.input_scale.value);
+}
+
 /// What one rank holds of a linear. A dense weight and adapters are parameters; a quantised weight
 /// stays as it is.
 template <Communicator Comm>
@@ -54,6 +60,12 @@ class LinearShare {
     return rounding != InputRounding::by_all_tokens && rounding != InputRounding::by_split_token;
   }
 
+  /// For a layer with the `same_input_scale`, so that their input is quantised once.
+  void share_input_scale(const LinearShare& other) {
+    fixed_.input_scale = other.fixed_.input_scale;
+  }
+
+  bool has_adapters() const { return !adapters_.empty(); }
   bool trains_in_fp8() const { return weight_ && weight_.state().fp8; }
 
   /// The outputs of `rows` in `dtype`, where `layer` is the `value`. All ranks must call it.

@@ -19,7 +19,7 @@ template <Device D>
 Tensor transformed_input(const D& device, const Tensor& x, const Linear& layer) {
   require(x.dims() >= 1 && x.size(-1) == layer.in_features(), "a linear with ", layer.in_features(),
           " inputs was given shape ", x.shape());
-  const Tensor rows = as_matrix(device, affine(device, x, layer.pre_quant_scale, {}, x.dtype()));
+  Tensor rows = as_matrix(device, affine(device, x, layer.pre_quant_scale, {}, x.dtype()));
   if (layer.input_rotation == 0) return rows;
   return cast(device, hadamard(device, rows, layer.input_rotation), x.dtype());
 }
@@ -54,7 +54,7 @@ Tensor dense_product(const D& device, const Tensor& x, const Tensor& weight, con
                      DType dtype, const std::shared_ptr<const Fp8Scales>& fp8 = {}) {
   const bool training = recording_of(x) != nullptr;
   const Matrix input = fp8 ? Matrix(cast_delayed<E4M3>(device, x, fp8->input, training)) : x;
-  const Tensor out =
+  Tensor out =
       product(device, input,
               fp8 ? Matrix(cast_delayed<E4M3>(device, weight, fp8->weight, training)) : weight,
               dtype, bias);
@@ -128,31 +128,42 @@ Tensor apply_linear(const D& device, const Tensor& x, const Linear& layer, DType
       .reshape(x.shape().with(-1, layer.out_features()));
 }
 
+/// Whether two layers on a device make the same of an input before they multiply it.
+inline bool round_alike(const Linear& a, const Linear& b) {
+  const InputRounding rounding = input_rounding(a);
+  if (a.pre_quant_scale || b.pre_quant_scale || a.in_features() != b.in_features() ||
+      a.input_rotation != b.input_rotation || rounding != input_rounding(b))
+    return false;
+  if (rounding == InputRounding::none || rounding == InputRounding::int8_blocks) return true;
+  if (a.weight.index() != b.weight.index() || a.input_scale.rule != b.input_scale.rule ||
+      a.input_scale.value.address() != b.input_scale.value.address())
+    return false;
+  if (const auto* nvfp4 = std::get_if<Nvfp4View>(&a.weight))
+    return dialect_of(*nvfp4) == dialect_of(std::get<Nvfp4View>(b.weight));
+  return !a.weight_scales ||
+         (a.weight_scales.columns == b.weight_scales.columns &&
+          rounding != InputRounding::by_split_token &&
+          std::get<Tensor>(a.weight).dtype() == std::get<Tensor>(b.weight).dtype());
+}
+
 /// Whether `layers` all multiply the same form of `x`, and leave no gradient to record.
 inline bool share_input(const Tensor& x, std::span<const Linear> layers) {
   return !layers.empty() && !recording_of(x) && std::ranges::all_of(layers, [&](const Linear& one) {
-    const Linear& first = layers[0];
-    const InputRounding rounding = input_rounding(one);
-    if (one.pre_quant_scale || one.in_features() != first.in_features() ||
-        one.input_rotation != first.input_rotation || rounding != input_rounding(first))
-      return false;
-    if (rounding != InputRounding::by_token)
-      return rounding == InputRounding::none || rounding == InputRounding::int8_blocks;
-    return one.weight_scales.columns == first.weight_scales.columns &&
-           std::get<Tensor>(one.weight).dtype() == std::get<Tensor>(first.weight).dtype();
+    return round_alike(one, layers[0]);
   });
 }
 
 /// `apply_linear` for each of some `layers` that `share_input`.
-template <Device D>
-Tensors apply_together(const D& device, const Tensor& x, std::span<const Linear> layers) {
+template <Device D, class Agree>
+Tensors apply_together(const D& device, const Tensor& x, std::span<const Linear> layers,
+                       Agree agree) {
   const Tensor rows = transformed_input(device, x, layers[0]);
   std::vector<WeightedOutput> outputs;
   for (const Linear& layer : layers) {
     outputs.push_back({device.empty({rows.size(0), layer.out_features()}, x.dtype()),
                        weight_of(layer), layer.bias});
   }
-  multiply_each(device, product_input(device, rows, layers[0], std::identity{}), outputs,
+  multiply_each(device, product_input(device, rows, layers[0], agree), outputs,
                 input_rounding(layers[0]) == InputRounding::int8_blocks, x.dtype());
   Tensors results;
   for (std::size_t i = 0; i < layers.size(); ++i) {
