@@ -12,29 +12,41 @@ set(CMAKE_CUDA_FLAGS_RELEASE -O0)  # It applies to the host code alone.
 add_executable(tpkit_gpu_checks checks/main.cu)
 target_include_directories(tpkit_gpu_checks PRIVATE .)
 target_link_libraries(tpkit_gpu_checks PRIVATE
-  tpkit::nccl tpkit_spill_gate $<TARGET_NAME_IF_EXISTS:tpkit_command_cudnn>)
+  tpkit::nccl tpkit_attention_kernels $<TARGET_NAME_IF_EXISTS:tpkit_command_cudnn>)
 target_compile_options(tpkit_gpu_checks PRIVATE $<$<BOOL:${TPKIT_WERROR}>:--Werror=all-warnings>)
 
-add_library(tpkit_spill_gate OBJECT attention_kernels.cu)
-target_link_libraries(tpkit_spill_gate PRIVATE tpkit::cuda)
-target_compile_options(tpkit_spill_gate PRIVATE
-  -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
-  $<$<BOOL:${TPKIT_WERROR}>:-Xptxas=--warning-as-error>)
-set_target_properties(tpkit_gpu_checks tpkit_spill_gate PROPERTIES
+foreach(kernels attention streaming)
+  set(gate tpkit_${kernels}_kernels)
+  add_library(${gate} OBJECT ${kernels}_kernels.cu)
+  target_link_libraries(${gate} PRIVATE tpkit::cuda)
+  target_compile_options(${gate} PRIVATE
+    -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
+    $<$<BOOL:${TPKIT_WERROR}>:-Xptxas=--warning-as-error>)
+endforeach()
+set_target_properties(tpkit_gpu_checks tpkit_attention_kernels tpkit_streaming_kernels PROPERTIES
   CUDA_ARCHITECTURES "${TPKIT_CUDA_ARCHITECTURES}")
 
 find_program(TPKIT_CUOBJDUMP cuobjdump HINTS ${CUDAToolkit_BIN_DIR})
-if(TPKIT_CUOBJDUMP)
+function(tpkit_machine_code_test name kernels)
   list(LENGTH TPKIT_CUDA_ARCHITECTURES architectures)
-  tpkit_test(cuda.machine_code ${CMAKE_CURRENT_SOURCE_DIR}/check_machine_code.sh
-    ${TPKIT_CUOBJDUMP} $<TARGET_OBJECTS:tpkit_spill_gate> ${architectures})
-else()
-  tpkit_skipped_test(cuda.machine_code "cuobjdump was not found")
-endif()
+  if(TPKIT_CUOBJDUMP)
+    tpkit_test(cuda.machine_code.${name} ${CMAKE_CURRENT_SOURCE_DIR}/check_machine_code.sh
+      ${TPKIT_CUOBJDUMP} $<TARGET_OBJECTS:tpkit_${kernels}_kernels> ${architectures} ${ARGN})
+  else()
+    tpkit_skipped_test(cuda.machine_code.${name} "cuobjdump was not found")
+  endif()
+endfunction()
+
+# The forward and the two of the backward, for two types and three head sizes.
+tpkit_machine_code_test(attention attention TensorCoreAttention 18 HMMA LDSM LDGSTS)
+set(wide "[.A-Z0-9]*[.]128")
+tpkit_machine_code_test(rows streaming "Normalize|Activate|AddResidual|Affine" 5 LDG${wide} STG${wide})
+tpkit_machine_code_test(scales streaming "LargestMagnitude|Rescale" 2 LDG${wide})
+tpkit_machine_code_test(few_rows streaming FewRows 9 LDG${wide})
 
 # Each kernel header must be usable alone.
 list(TRANSFORM CUDAToolkit_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE toolkit)
-foreach(header attention attention_gradient for_rows packed pointwise transfer)
+foreach(header attention attention_gradient few_rows for_rows packed pointwise transfer)
   list(APPEND kernel_headers ${PROJECT_SOURCE_DIR}/include/tpkit/cuda/${header}.cuh)
 endforeach()
 tpkit_test(cuda.headers_alone ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -w ${toolkit}

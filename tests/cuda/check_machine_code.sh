@@ -1,21 +1,23 @@
 #!/bin/bash
-# In every architecture's machine code, each tensor-core attention kernel must use the instructions
-# that it is built around, and no local memory.
-# There are 18: the forward and the two of the backward, for two types and three head sizes.
-# Usage: check_machine_code.sh CUOBJDUMP PROGRAM ARCHITECTURES
+# In every architecture's machine code, each of COUNT kernels whose names match a PATTERN must use
+# all the INSTRUCTIONS, and no local memory. An instruction is a pattern for the start of its name.
+# Usage: check_machine_code.sh CUOBJDUMP OBJECT ARCHITECTURES PATTERN COUNT INSTRUCTION...
 set -euo pipefail
 
 PATH=$(dirname "$1"):$PATH # For nvdisasm.
-kernels=$("$1" --dump-resource-usage "$2" | grep -o '_ZN[^ :]*TensorCoreAttention[^ :]*' | sort -u | paste -sd,)
-"$1" --dump-sass --function "$kernels" "$2" 2>/dev/null | awk -v expected=$((18 * $3)) '
+kernels=$("$1" --dump-resource-usage "$2" | grep -o '_ZN[^ :]*' | grep -E "$4" | sort -u | paste -sd,)
+"$1" --dump-sass --function "$kernels" "$2" 2>/dev/null | awk -v expected=$(($5 * $3)) -v list="${*:6}" '
+  BEGIN { wanted = split(list, instructions, " ") }
   /^arch = / { arch = $3 }
   /Function : / { kernel = arch " " $3; kernels[kernel] }
-  match($0, / (HMMA|LDSM|LDGSTS|LDL|STL)[. ]/) { uses[kernel, substr($0, RSTART + 1, RLENGTH - 2)] }
+  / (LDL|STL)[. ]/ { spills[kernel] }
+  { for (i = 1; i <= wanted; ++i) if ($0 ~ " " instructions[i]) uses[kernel, i] }
   END {
     for (kernel in kernels) {
       ++found
-      if ((kernel, "HMMA") in uses && (kernel, "LDSM") in uses && (kernel, "LDGSTS") in uses &&
-          !((kernel, "LDL") in uses) && !((kernel, "STL") in uses)) ++good
+      right = !(kernel in spills)
+      for (i = 1; i <= wanted; ++i) right = right && (kernel, i) in uses
+      if (right) ++good
       else print "wrong instructions in " kernel
     }
     print good + 0 " of " found + 0 " kernels are as they should be; expected " expected

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tpkit/core/device.hpp"
+#include "tpkit/core/elements.hpp"
 
 namespace tpkit::detail {
 

@@ -3,9 +3,11 @@
 #include <cstdint>
 
 #include "tpkit/core/base.hpp"
+#include "tpkit/core/gpu_conversions.hpp"
 
 // Floating-point types narrower than float. They only store: arithmetic happens in float.
-// Conversions round to nearest, ties to even, and are free of branches so that loops vectorise.
+// Conversions round to nearest, ties to even, and are free of branches so that loops vectorise. A
+// GPU uses its own instructions for them where it has some, which give the same values.
 
 namespace tpkit {
 namespace detail {
@@ -33,6 +35,12 @@ struct SmallFloat {
   SmallFloat() = default;
 
   TPKIT_HOST_DEVICE explicit SmallFloat(float value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    if (mantissa_bits == 10 || (mantissa_bits == 3 && __CUDA_ARCH__ >= 890)) {
+      bits = static_cast<Bits>(mantissa_bits == 10 ? gpu::to_f16(value) : gpu::to_e4m3(value));
+      return;
+    }
+#endif
     const auto all = bit_cast<std::uint32_t>(value);
     const std::uint32_t magnitude = all & ~float_sign_bit;
     const bool is_nan = magnitude > float_infinity_bits;
@@ -48,6 +56,10 @@ struct SmallFloat {
 
   TPKIT_HOST_DEVICE operator float() const {
     const std::uint32_t code = bits & ((1U << sign_position) - 1);
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    if (mantissa_bits == 10) return gpu::from_f16(bits);
+    if (mantissa_bits == 3) return gpu::from_e4m3(bits);
+#endif
     const float step = bit_cast<float>((rebias + 1 - mantissa_bits) << 23);
     const float subnormal = static_cast<float>(static_cast<std::int32_t>(code)) * step;
     const std::uint32_t finite =
@@ -78,9 +90,13 @@ struct BFloat16 {
   BFloat16() = default;
 
   TPKIT_HOST_DEVICE explicit BFloat16(float value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    bits = detail::gpu::to_bf16(value);
+#else
     const auto all = detail::bit_cast<std::uint32_t>(value);
     const bool is_nan = (all & ~detail::float_sign_bit) > detail::float_infinity_bits;
     bits = static_cast<std::uint16_t>(detail::choose(is_nan, 0x7fff, detail::round_off(all, 16)));
+#endif
   }
 
   TPKIT_HOST_DEVICE operator float() const {

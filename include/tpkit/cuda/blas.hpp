@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 
 #include <cublasLt.h>
 
@@ -65,6 +66,8 @@ struct BlasMatrix {
       case DType::f16: return CUDA_R_16F;
       case DType::e4m3: return CUDA_R_8F_E4M3;
       case DType::e5m2: return CUDA_R_8F_E5M2;
+      case DType::i8: return CUDA_R_8I;
+      case DType::i32: return CUDA_R_32I;
       case DType::u8: return CUDA_R_4F_E2M1;
       default: fail("cannot multiply matrices of ", dtype);
     }
@@ -84,14 +87,17 @@ class Blas {
     handle_ = {handle, cublasLtDestroy};
   }
 
-  /// out = factor x weight^T, summed in f32. `factors` is null for a factor of one, or else
-  /// {factor, 0} in device memory.
-  void multiply(const BlasMatrix& out, const BlasMatrix& x, const BlasMatrix& weight,
-                const float* factors) {
+  /// out = factor x weight^T, summed in f32, or in i32 if that is the type of `out`. `factors` is
+  /// null for a factor of one, or else {factor, 0} in device memory. Returns false if cuBLASLt has
+  /// no algorithm for it.
+  [[nodiscard]] bool multiply(const BlasMatrix& out, const BlasMatrix& x, const BlasMatrix& weight,
+                              const float* factors) {
     const UsingGpu current(stream_.gpu());
     const bool fp8 = weight.type == CUDA_R_8F_E4M3 || weight.type == CUDA_R_8F_E5M2;
     cublasLtMatmulDescOpaque_t operation;
-    check(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+    const bool integers = out.type == CUDA_R_32I;
+    check(integers ? cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32I, CUDA_R_32I)
+                   : cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
           "cublasLtMatmulDescInit");
     const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
       const auto* bytes = static_cast<const void*>(&value);
@@ -107,7 +113,8 @@ class Blas {
       set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, x.block_scales);
     }
     static constexpr float one_and_zero[] = {1, 0};
-    const float* alpha = one_and_zero;
+    static constexpr std::int32_t as_integers[] = {1, 0};
+    const float* alpha = integers ? reinterpret_cast<const float*>(as_integers) : one_and_zero;
     if (factors != nullptr && fp8) {
       set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, factors);
     } else if (factors != nullptr) {
@@ -126,10 +133,12 @@ class Blas {
     if (found == algorithms_.end()) {
       found = algorithms_.emplace(key, choose(operation, layouts, out, x, weight)).first;
     }
+    if (!found->second) return false;
     check(cublasLtMatmul(handle_.get(), &operation, alpha, weight.data, &a, x.data, &b, alpha + 1,
-                         out.data, &d, out.data, &d, &found->second, workspace_.address(),
+                         out.data, &d, out.data, &d, &*found->second, workspace_.address(),
                          to_size(workspace_.bytes()), stream_.get()),
           "cublasLtMatmul");
+    return true;
   }
 
  private:
@@ -149,9 +158,9 @@ class Blas {
     return layout;
   }
 
-  cublasLtMatmulAlgo_t choose(cublasLtMatmulDescOpaque_t& operation, Layouts& layouts,
-                              const BlasMatrix& out, const BlasMatrix& x,
-                              const BlasMatrix& weight) const {
+  std::optional<cublasLtMatmulAlgo_t> choose(cublasLtMatmulDescOpaque_t& operation,
+                                             Layouts& layouts, const BlasMatrix& out,
+                                             const BlasMatrix& x, const BlasMatrix& weight) const {
     cublasLtMatmulPreferenceOpaque_t preference;
     check(cublasLtMatmulPreferenceInit(&preference), "cublasLtMatmulPreferenceInit");
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -173,7 +182,9 @@ class Blas {
     int found = 0;
     const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
         handle_.get(), &operation, &a, &b, &d, &d, &preference, 1, &best, &found);
-    check(status == CUBLAS_STATUS_SUCCESS && found == 0 ? CUBLAS_STATUS_NOT_SUPPORTED : status,
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED || (status == CUBLAS_STATUS_SUCCESS && found == 0))
+      return std::nullopt;
+    check(status,
           concat("finding a way to multiply matrices stored as [", x.rows, ", ", x.columns,
                  "] and [", weight.rows, ", ", weight.columns, "] in cudaDataType ", weight.type));
     return best.algo;
@@ -182,7 +193,7 @@ class Blas {
   Stream stream_;
   Tensor workspace_;
   std::shared_ptr<cublasLtContext> handle_;
-  std::map<Key, cublasLtMatmulAlgo_t> algorithms_;
+  std::map<Key, std::optional<cublasLtMatmulAlgo_t>> algorithms_;
 };
 
 }  // namespace tpkit::cuda::detail

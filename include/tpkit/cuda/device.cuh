@@ -14,6 +14,7 @@
 #include "tpkit/cuda/for_rows.cuh"
 #include "tpkit/cuda/matmul.cuh"
 #include "tpkit/cuda/transfer.cuh"
+#include "tpkit/quant/int8.hpp"
 
 namespace tpkit::cuda {
 
@@ -21,7 +22,7 @@ struct Options {
   int gpu = 0;
   /// The caller's stream, which must outlive the device and its tensors. Otherwise it makes one.
   std::optional<cudaStream_t> stream{};
-  /// Whether to multiply in FP8 (from compute capability 8.9) and FP4 (from 10.0) when both
+  /// Whether to multiply in int8, FP8 (from compute capability 8.9) and FP4 (from 10.0) when both
   /// operands have that format. Otherwise they are decoded.
   bool narrow_products = true;
   /// About how much of a packed weight exists in decoded form at a time.
@@ -37,6 +38,7 @@ class Device {
  public:
   static constexpr Memory memory = Memory::device;
   using Windowed = Device;
+  using Fusing = Device;
   using Widening = Device;
   using Prefetching = Device;
 
@@ -112,13 +114,12 @@ class Device {
 
   void matmul(const Tensor& out, const Matrix& x, const Matrix& weight,
               const Tensor& bias = {}) const {
-    const Working working(*this, "matmul");
-    const Options& options = state_->options;
-    if (!state_->blas) state_->blas = std::make_unique<detail::Blas>(*queue());
-    detail::Product(*queue(), *state_->blas, out, x, weight, bias)
-        .run({.fp8 = options.narrow_products && compute_capability() >= 89,
-              .fp4 = options.narrow_products && compute_capability() >= 100},
-             options.decode_tile_bytes);
+    const WeightedOutput only{out, detail::as_any(weight), bias};
+    multiply(detail::as_any(x), {&only, 1});
+  }
+
+  void matmul_each(const AnyMatrix& x, std::span<const WeightedOutput> outputs, bool int8) const {
+    multiply(int8 ? round_to_int8(*this, std::get<Tensor>(x)) : x, outputs);
   }
 
   void attention(const AttentionProblem& problem) const {
@@ -174,6 +175,19 @@ class Device {
     detail::Profile profile;
   };
 
+  void multiply(const AnyMatrix& x, std::span<const WeightedOutput> outputs) const {
+    const Working working(*this, "matmul");
+    const bool narrow = state_->options.narrow_products;
+    const detail::NarrowFormats formats{.int8 = narrow,
+                                        .fp8 = narrow && compute_capability() >= 89,
+                                        .fp4 = narrow && compute_capability() >= 100};
+    if (!state_->blas) state_->blas = std::make_unique<detail::Blas>(*queue());
+    for (const auto& [out, weight, bias] : outputs) {
+      detail::Product(*queue(), *state_->blas, out, x, weight, bias)
+          .run(formats, state_->options.decode_tile_bytes);
+    }
+  }
+
   static int capability_of(int gpu) {
     const int count = gpu_count();
     detail::require<DeviceError>(0 <= gpu && gpu < count, "there is no GPU ", gpu,
@@ -193,6 +207,7 @@ class Device {
   std::shared_ptr<State> state_;
 };
 
-static_assert(WindowedDevice<Device> && WideningDevice<Device> && PrefetchingDevice<Device>);
+static_assert(WindowedDevice<Device> && FusingDevice<Device> && WideningDevice<Device> &&
+              PrefetchingDevice<Device>);
 
 }  // namespace tpkit::cuda

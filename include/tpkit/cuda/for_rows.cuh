@@ -1,11 +1,39 @@
 #pragma once
 
+#include "tpkit/core/elements.hpp"
 #include "tpkit/cuda/launch.cuh"
 
 namespace tpkit::cuda {
 namespace detail {
 
 inline constexpr int row_threads = 256;
+
+inline constexpr int run_length = 8;
+
+/// Some elements of an array in registers: read from it if they are const, and else written to it.
+template <class T>
+class Run {
+ public:
+  using Elements = Packet<std::remove_const_t<T>, run_length>;
+
+  /// `array` is aligned like `Elements`, or null if it is const.
+  __device__ Run(T* array, Index number) : array_(array), number_(number) {
+    if (std::is_const_v<T> && array) held_ = reinterpret_cast<const Elements*>(array)[number];
+  }
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+
+  __device__ ~Run() {
+    if constexpr (!std::is_const_v<T>) reinterpret_cast<Elements*>(array_)[number_] = held_;
+  }
+
+  __device__ T* data() const { return held_.elements; }
+
+ private:
+  T* array_;
+  Index number_;
+  mutable Elements held_{};
+};
 
 /// The threads that share a row: a warp, or a whole block. Every call ends with a barrier among
 /// them, so that it can read what earlier calls wrote, as it could on a CPU.
@@ -29,7 +57,46 @@ class Lanes {
     return reduce(n, term, -INFINITY, Larger{});
   }
 
+  // For `for_elements` and its kin.
+
+  static constexpr bool in_runs = true;
+
+  template <class... T>
+  __device__ static bool fit_runs(Index n, T*... arrays) {
+    return n % run_length == 0 &&
+           ((reinterpret_cast<std::uintptr_t>(arrays) % (run_length * sizeof(T)) == 0) && ...);
+  }
+
+  template <class Body, class... T>
+  __device__ void for_runs(Index n, Body body, T*... arrays) const {
+    for_each(n / run_length, [&](Index i) { for_run(body, Run<T>(arrays, i)...); });
+  }
+
+  template <class Term, class... T>
+  __device__ float sum_runs(Index n, Term term, T*... arrays) const {
+    return sum(n / run_length, [&](Index i) { return fold(Add{}, term, Run<T>(arrays, i)...); });
+  }
+
+  template <class Term, class... T>
+  __device__ float max_runs(Index n, Term term, T*... arrays) const {
+    return max(n / run_length, [&](Index i) { return fold(Larger{}, term, Run<T>(arrays, i)...); });
+  }
+
  private:
+  template <class Body, class... T>
+  __device__ __forceinline__ static void for_run(Body body, const Run<T>&... runs) {
+#pragma unroll
+    for (int i = 0; i < run_length; ++i) body(i, runs.data()...);
+  }
+
+  template <class Combine, class Term, class... T>
+  __device__ __forceinline__ static float fold(Combine combine, Term term, const Run<T>&... runs) {
+    float result = term(0, runs.data()...);
+#pragma unroll
+    for (int i = 1; i < run_length; ++i) result = combine(result, term(i, runs.data()...));
+    return result;
+  }
+
   __device__ void synchronize() const {
     count_ == warp_size ? ptx::sync_warp() : ptx::sync_block();
   }

@@ -4,48 +4,26 @@
 #include <variant>
 
 #include "tpkit/cuda/blas.hpp"
-#include "tpkit/cuda/packed.cuh"
+#include "tpkit/cuda/few_rows.cuh"
+#include "tpkit/cuda/product_kernels.cuh"
 #include "tpkit/cuda/transfer.cuh"
 
 namespace tpkit::cuda::detail {
 
-/// Writes cuBLASLt's alpha and beta: the product of two global scales, and zero.
-struct CombineScales {
-  float* factors;
-  Scale x;
-  Scale weight;
-
-  __device__ void operator()(Index /*row*/, Lanes lanes) const {
-    lanes.for_each(2, [&](Index i) { factors[i] = i == 0 ? x.apply(weight.apply(1)) : 0.0F; });
-  }
-};
-
-template <class T>
-struct AddBias {
-  Rows<T> out;
-  Rows<float> sums;
-  const float* bias;
-  Index columns;
-
-  __device__ void operator()(Index row, Lanes lanes) const {
-    lanes.for_each(columns, [&](Index i) {
-      out[row][i] = T((sums.data ? sums[row][i] : 0.0F) + (bias ? bias[i] : 0.0F));
-    });
-  }
-};
-
 /// What a GPU's tensor cores are to multiply without decoding it first.
 struct NarrowFormats {
+  bool int8;
   bool fp8;
   bool fp4;
 };
 
 /// One call of `matmul`. Global scales are applied to the sums, not to the operands: a code times
-/// its block scale is exact in every compute type, so decoding adds no error of its own.
+/// its block scale is exact in every compute type, so decoding adds no error of its own. The scales
+/// of a `ScaledView` are the exception: if it is decoded, its elements are rounded.
 class Product {
  public:
-  Product(const Queue& queue, Blas& blas, const Tensor& out, const Matrix& x, const Matrix& weight,
-          const Tensor& bias)
+  Product(const Queue& queue, Blas& blas, const Tensor& out, const AnyMatrix& x,
+          const AnyMatrix& weight, const Tensor& bias)
       : queue_(queue), blas_(blas), out_(out), x_(x), weight_(weight), bias_(bias) {
     require_on_gpu(x, "the input of a product");
     require_on_gpu(weight, "the weight of a product");
@@ -67,25 +45,12 @@ class Product {
   void run(NarrowFormats formats, Index tile_bytes) const {
     if (out_.empty()) return;
     if (depth_ == 0) return finish({});
-    // cuBLASLt has every pairing of FP8 types but E5M2 with itself.
-    const bool fp8 = formats.fp8 && both<Fp8View>() && !(is_e5m2(x_) && is_e5m2(weight_));
-    const bool fp4 = formats.fp4 && both<Nvfp4View>();
-    // cuBLASLt takes no f32 bias with a 16-bit output, and writes narrow products in 16-byte runs.
-    const Index columns = fp8 || fp4 ? round_up(out_.size(1), 8) : out_.size(1);
-    const bool fits = fp8 || fp4 ? columns == out_.size(1) && rows_aligned(out_, 16)
-                                 : out_.dtype() == DType::f32 || out_.dtype() == operand_type();
-    const bool in_place = fits && (!bias_ || out_.dtype() == DType::f32);
-    const Tensor sums = in_place ? out_ : queue_.empty({out_.size(0), columns}, DType::f32);
+    const auto* rows = std::get_if<Tensor>(&x_);
+    if (rows && multiply_few_rows(out_, *rows, weight_, bias_, stream())) return;
     const Tensor factors = combined_scales();
     const auto* alpha = reinterpret_cast<const float*>(factors.address());
-    if (fp8) {
-      multiply_fp8(sums, alpha);
-    } else if (fp4) {
-      multiply_fp4(sums, alpha);
-    } else {
-      multiply_decoded(sums, alpha, tile_bytes);
-    }
-    if (bias_ || !in_place) finish(sums);
+    if (has_tensor_cores(formats) && multiply_narrow(alpha)) return;
+    multiply_decoded(alpha, tile_bytes);
   }
 
  private:
@@ -94,12 +59,23 @@ class Product {
     return std::holds_alternative<Format>(x_) && std::holds_alternative<Format>(weight_);
   }
 
-  static bool is_e5m2(const Matrix& matrix) { return elements_of(matrix).dtype() == DType::e5m2; }
+  bool has_tensor_cores(NarrowFormats formats) const {
+    if (both<Nvfp4View>()) return formats.fp4;
+    if (!both<Fp8View>() && !both<ScaledView>()) return false;
+    const DType x = elements_of(x_).dtype();
+    const DType weight = elements_of(weight_).dtype();
+    if (!grid_of(x_).has_one_scale_a_row() || !grid_of(weight_).has_one_scale_a_row()) return false;
+    constexpr Index most_int8_terms = (Index{1} << 17) - 1;  // Whose sum fits 32 bits.
+    if (x == DType::i8 || weight == DType::i8)
+      return formats.int8 && x == weight && depth_ <= most_int8_terms;
+    // cuBLASLt has every pairing of FP8 types but E5M2 with itself.
+    return formats.fp8 && (x == DType::e4m3 || weight == DType::e4m3);
+  }
 
   cudaStream_t stream() const { return queue_.stream().get(); }
 
   Tensor combined_scales() const {
-    if (both<Tensor>()) return {};
+    if (!global_scale_of(x_) && !global_scale_of(weight_)) return {};
     Tensor factors = queue_.empty({2}, DType::f32);
     const CombineScales kernel{factors.data<float>(), Scale(global_scale_of(x_)),
                                Scale(global_scale_of(weight_))};
@@ -107,11 +83,30 @@ class Product {
     return factors;
   }
 
-  void finish(const Tensor& sums) const {
+  /// `out_` if cuBLASLt `can_write` it, or else room for f32 sums. It takes no f32 bias with a
+  /// 16-bit output.
+  Tensor sums_for(bool can_write, Index columns) const {
+    if (can_write && (!bias_ || out_.dtype() == DType::f32)) return out_;
+    return queue_.empty({out_.size(0), columns}, DType::f32);
+  }
+
+  /// Turns f32 or i32 `sums` into the output, with the scales of both operands' rows if `scaled`.
+  void finish(const Tensor& sums, bool scaled = false) const {
+    if (sums && sums.address() == out_.address() && !bias_ && !scaled) return;
+    const Index outputs = out_.size(1);
+    const Tensor scales = scaled ? queue_.empty({outputs}, DType::f32) : Tensor{};
+    if (scaled)
+      for_rows(1, outputs, ListRowScales{scales.data<float>(), grid_of(weight_), outputs},
+               stream());
     dispatch(out_.dtype(), [&]<class T>(T) {
-      const AddBias<T> kernel{Rows<T>(out_), Rows<float>(sums),
-                              bias_ ? bias_.data<float>() : nullptr, out_.size(1)};
-      for_rows(out_.size(0), out_.size(1), kernel, stream());
+      const FinishSums<T> kernel{Rows<T>(out_),
+                                 Rows<const float>(sums ? sums.reinterpret(DType::f32) : sums),
+                                 sums && sums.dtype() == DType::i32,
+                                 scaled ? grid_of(x_) : ScaleGrid(),
+                                 scaled ? scales.data<float>() : nullptr,
+                                 bias_ ? bias_.data<float>() : nullptr,
+                                 outputs};
+      for_rows(out_.size(0), outputs, kernel, stream());
     });
   }
 
@@ -125,14 +120,16 @@ class Product {
     }
     if (x && weight) return x->dtype() == weight->dtype() ? x->dtype() : DType::f32;
     if (x || weight) return (x ? x : weight)->dtype();
+    if (const auto* scaled = std::get_if<ScaledView>(&x_)) return scaled->source;
+    if (std::holds_alternative<ScaledView>(weight_)) return DType::f32;
     return out_.dtype() == DType::f32 ? DType::bf16 : out_.dtype();
   }
 
-  static bool is_dense(const Matrix& matrix, DType type) {
+  static bool is_dense(const AnyMatrix& matrix, DType type) {
     return std::holds_alternative<Tensor>(matrix) && std::get<Tensor>(matrix).dtype() == type;
   }
 
-  Tensor decoded(const Matrix& matrix, Range rows, DType type) const {
+  Tensor decoded(const AnyMatrix& matrix, Range rows, DType type) const {
     const Index columns = shape_of(matrix)[1];
     Tensor out = queue_.empty({rows.size(), round_up(columns, 8)}, type).slice(1, {0, columns});
     decode(out, matrix, rows.start, {}, stream());
@@ -141,7 +138,7 @@ class Product {
 
   /// The `rows` of `matrix` as a tensor of `type`, without its global scale. What is stored by
   /// column stays so: it is read along its memory, and cuBLASLt takes it either way.
-  Tensor dense(const Matrix& matrix, Range rows, DType type) const {
+  Tensor dense(const AnyMatrix& matrix, Range rows, DType type) const {
     const Tensor elements = elements_of(matrix);
     if (is_dense(matrix, type)) return elements.slice(0, rows);
     if (!elements || !is_transposed(elements)) return decoded(matrix, rows, type);
@@ -149,8 +146,9 @@ class Product {
   }
 
   /// A weight is decoded a tile of rows at a time, so that no whole copy of it exists.
-  void multiply_decoded(const Tensor& sums, const float* alpha, Index tile_bytes) const {
+  void multiply_decoded(const float* alpha, Index tile_bytes) const {
     const DType type = operand_type();
+    const Tensor sums = sums_for(out_.dtype() == DType::f32 || out_.dtype() == type, out_.size(1));
     const Tensor x = dense(x_, {0, sums.size(0)}, type);
     const Index outputs = sums.size(1);
     const Index tiles =
@@ -159,11 +157,30 @@ class Product {
     for (Index first = 0; first < outputs; first += step) {
       const Range rows{first, std::min(first + step, outputs)};
       const Tensor weight = dense(weight_, rows, type);
-      blas_.multiply(BlasMatrix(sums.slice(1, rows)), BlasMatrix(x), BlasMatrix(weight), alpha);
+      const Tensor part = sums.slice(1, rows);
+      if (!blas_.multiply(BlasMatrix(part), BlasMatrix(x), BlasMatrix(weight), alpha))
+        multiply_plainly(part, x, weight, alpha);
     }
+    finish(sums);
   }
 
-  /// `codes` as FP8 products need them, with `rows` contiguous rows of a multiple of 16 aligned
+  /// For a product that cuBLASLt has no algorithm for.
+  void multiply_plainly(const Tensor& out, const Tensor& x, const Tensor& weight,
+                        const float* alpha) const {
+    const Tensor sums = queue_.empty(out.shape(), DType::f32);
+    dispatch(x.dtype(), [&]<class T>(T) {
+      const PlainProduct<T> kernel{Rows<float>(sums),
+                                   StridedCodes<T>(x),
+                                   StridedCodes<T>(weight),
+                                   alpha,
+                                   out.size(1),
+                                   depth_};
+      for_rows(out.size(0), out.size(1), kernel, stream());
+    });
+    Product(queue_, blas_, out, x, weight, {}).finish(sums);
+  }
+
+  /// `codes` as 8-bit products need them, with `rows` contiguous rows of a multiple of 16 aligned
   /// bytes: itself, or a zero-padded copy.
   Tensor padded(const Tensor& codes, Index rows) const {
     const Shape shape{rows, round_up(depth_, 16)};
@@ -183,12 +200,6 @@ class Product {
                               {copy.slice(0, {codes.size(0), rows}), {}}};
     transfer(parts, Reduction::sum, stream());
     return copy;
-  }
-
-  void multiply_fp8(const Tensor& sums, const float* alpha) const {
-    const Tensor x = padded(std::get<Fp8View>(x_).codes, sums.size(0));
-    const Tensor weight = padded(std::get<Fp8View>(weight_).codes, sums.size(1));
-    blas_.multiply(BlasMatrix(sums), BlasMatrix(x), BlasMatrix(weight), alpha);
   }
 
   /// `view` with `rows` rows of a multiple of 32 codes in `order`, and tiled scales.
@@ -214,20 +225,33 @@ class Product {
     return copy;
   }
 
-  /// Either nibble order gives the same sums, if both operands have it: x takes the weight's.
-  void multiply_fp4(const Tensor& sums, const float* alpha) const {
-    const NibbleOrder order = std::get<Nvfp4View>(weight_).nibble_order;
-    const Nvfp4View x = padded(std::get<Nvfp4View>(x_), sums.size(0), order);
-    const Nvfp4View weight = padded(std::get<Nvfp4View>(weight_), sums.size(1), order);
-    blas_.multiply(BlasMatrix(sums), BlasMatrix(x.codes, x.scales),
-                   BlasMatrix(weight.codes, weight.scales), alpha);
+  /// Returns false, having written nothing, if cuBLASLt has no algorithm for it.
+  bool multiply_narrow(const float* alpha) const {
+    const Index columns = round_up(out_.size(1), 8);  // It writes runs of 16 bytes.
+    const bool scaled = both<ScaledView>();
+    Tensor sums = sums_for(!scaled && columns == out_.size(1) && rows_aligned(out_, 16), columns);
+    if (scaled && elements_of(x_).dtype() == DType::i8) sums = sums.reinterpret(DType::i32);
+    bool done = false;
+    if (const auto* nvfp4 = std::get_if<Nvfp4View>(&weight_)) {
+      // Either nibble order gives the same sums, if both operands have it: x takes the weight's.
+      const Nvfp4View x = padded(std::get<Nvfp4View>(x_), sums.size(0), nvfp4->nibble_order);
+      const Nvfp4View weight = padded(*nvfp4, columns, nvfp4->nibble_order);
+      done = blas_.multiply(BlasMatrix(sums), BlasMatrix(x.codes, x.scales),
+                            BlasMatrix(weight.codes, weight.scales), alpha);
+    } else {
+      const Tensor x = padded(elements_of(x_), sums.size(0));
+      const Tensor weight = padded(elements_of(weight_), columns);
+      done = blas_.multiply(BlasMatrix(sums), BlasMatrix(x), BlasMatrix(weight), alpha);
+    }
+    if (done) finish(sums, scaled);
+    return done;
   }
 
   const Queue& queue_;
   Blas& blas_;
   const Tensor& out_;
-  const Matrix& x_;
-  const Matrix& weight_;
+  const AnyMatrix& x_;
+  const AnyMatrix& weight_;
   const Tensor& bias_;
   Index depth_;
 };

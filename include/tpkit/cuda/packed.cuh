@@ -5,7 +5,7 @@
 #include "tpkit/cuda/for_rows.cuh"
 #include "tpkit/quant/matrix.hpp"
 
-// Kernels that read FP8 and NVFP4 matrices: to decode them, or to lay them out for cuBLASLt.
+// Kernels that read FP8, int8 and NVFP4 matrices: to decode them, or to lay them out for cuBLASLt.
 // A 16-bit matrix that must be widened to f32 is decoded like them.
 
 namespace tpkit::cuda {
@@ -46,7 +46,7 @@ struct Nvfp4Scales {
   __device__ E4M3 operator()(Index row, Index block) const { return data[index(row, block)]; }
 };
 
-// A decoder's `step` serves a run of 16 columns, and each `code` in the run is multiplied by it.
+// A decoder's `step` serves a run of 8 columns, and each `code` in the run is multiplied by it.
 
 struct Nvfp4Decoder {
   Nvfp4Codes codes;
@@ -78,9 +78,12 @@ struct StridedCodes {
 template <class Code>
 struct ElementDecoder {
   StridedCodes<Code> codes;
+  ScaleGrid grid;  ///< Optional.
   Scale global;
 
-  __device__ float step(Index /*row*/, Index /*column*/) const { return global.apply(1); }
+  __device__ float step(Index row, Index column) const {
+    return grid.values.data ? grid.at(row, column) : global.apply(1);
+  }
   __device__ float code(Index row, Index column) const { return codes(row, column); }
 };
 
@@ -112,25 +115,35 @@ struct Decode {
 };
 
 /// The tensor that has one element for each of the matrix's. Absent for NVFP4.
-inline Tensor elements_of(const Matrix& matrix) {
+inline Tensor elements_of(const AnyMatrix& matrix) {
   if (const auto* dense = std::get_if<Tensor>(&matrix)) return *dense;
   if (const auto* fp8 = std::get_if<Fp8View>(&matrix)) return fp8->codes;
+  if (const auto* scaled = std::get_if<ScaledView>(&matrix)) return scaled->codes;
   return {};
 }
 
-inline GlobalScale global_scale_of(const Matrix& matrix) {
+inline GlobalScale global_scale_of(const AnyMatrix& matrix) {
   if (const auto* nvfp4 = std::get_if<Nvfp4View>(&matrix)) return nvfp4->global_scale;
   if (const auto* fp8 = std::get_if<Fp8View>(&matrix)) return fp8->scale;
   return {};
 }
 
-inline void require_on_gpu(const Matrix& matrix, std::string_view name) {
+inline ScaleGrid grid_of(const AnyMatrix& matrix) {
+  const auto* scaled = std::get_if<ScaledView>(&matrix);
+  return scaled ? ScaleGrid(scaled->scales, scaled->codes.size(1)) : ScaleGrid();
+}
+
+inline void require_on_gpu(const AnyMatrix& matrix, std::string_view name) {
   if (const auto* nvfp4 = std::get_if<Nvfp4View>(&matrix)) {
     tpkit::detail::require_valid(*nvfp4);
     for (const Tensor& part : {nvfp4->codes, nvfp4->scales}) require_on_gpu(part, name);
   } else if (const auto* fp8 = std::get_if<Fp8View>(&matrix)) {
     tpkit::detail::require_valid(*fp8);
     require_on_gpu(fp8->codes, name);
+  } else if (const auto* scaled = std::get_if<ScaledView>(&matrix)) {
+    tpkit::detail::require_valid(*scaled);
+    require_on_gpu(scaled->codes, name);
+    return require_on_gpu(scaled->scales.values, name);
   } else {
     return require_on_gpu(std::get<Tensor>(matrix), name);
   }
@@ -139,11 +152,11 @@ inline void require_on_gpu(const Matrix& matrix, std::string_view name) {
 
 /// Fills `out` from the rows of `packed` from `first_row` on, with `global` for its own scale. A
 /// plain tensor holds FP8 codes, or 16-bit elements that go to f32.
-inline void decode(const Tensor& out, const Matrix& packed, Index first_row, Scale global,
+inline void decode(const Tensor& out, const AnyMatrix& packed, Index first_row, Scale global,
                    cudaStream_t stream) {
   const auto run = [&]<class T, class Decoder>(T, const Decoder& decoder) {
     const Decode<T, Decoder> kernel{Rows<T>(out), decoder, first_row, out.size(1),
-                                    rows_aligned(out, 16)};
+                                    rows_aligned(out, 16) && grid_of(packed).keeps_runs_of(8)};
     for_rows(out.size(0), out.size(1) / 4, kernel, stream);
   };
   if (const auto* nvfp4 = std::get_if<Nvfp4View>(&packed)) {
@@ -151,8 +164,8 @@ inline void decode(const Tensor& out, const Matrix& packed, Index first_row, Sca
     return dispatch(out.dtype(), [&](auto type) { run(type, decoder); });
   }
   const Tensor codes = elements_of(packed);
-  dispatch_among<E4M3, E5M2, BFloat16, Float16>(codes.dtype(), [&]<class Code>(Code) {
-    const ElementDecoder<Code> decoder{StridedCodes<Code>(codes), global};
+  dispatch_among<E4M3, E5M2, std::int8_t, BFloat16, Float16>(codes.dtype(), [&]<class Code>(Code) {
+    const ElementDecoder<Code> decoder{StridedCodes<Code>(codes), grid_of(packed), global};
     if constexpr (sizeof(Code) == 1) {
       dispatch(out.dtype(), [&](auto type) { run(type, decoder); });
     } else {
@@ -233,10 +246,11 @@ struct ArrangeScales {
 inline void dequantize(const Tensor& out, const Matrix& packed, cudaStream_t stream) {
   using namespace detail;
   require(!std::holds_alternative<Tensor>(packed), "a dense matrix needs no dequantising");
-  require_on_gpu(packed, "the matrix to dequantise");
+  const AnyMatrix matrix = as_any(packed);
+  require_on_gpu(matrix, "the matrix to dequantise");
   require_on_gpu(out, "the dequantised matrix");
   require_shape(out, shape_of(packed), "the dequantised matrix");
-  decode(out, packed, 0, Scale(global_scale_of(packed)), stream);
+  decode(out, matrix, 0, Scale(global_scale_of(matrix)), stream);
 }
 
 /// Queues the tiling or untiling of the block scales of `from`. `out` is contiguous, has the

@@ -46,14 +46,15 @@ struct Activate {
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const T* in = x[row];
-    const T* factor = up.data ? up[row] : nullptr;
-    T* to = out[row];
     with_activation(activation, [&](auto function) {
-      if (factor) {
-        lanes.for_each(width, [&](Index i) { to[i] = T(function(in[i]).value * factor[i]); });
+      if (up.data) {
+        const auto gated = [&](Index i, T* to, const T* in, const T* factor) {
+          to[i] = T(function(in[i]).value * factor[i]);
+        };
+        for_elements(lanes, width, gated, out[row], x[row], up[row]);
       } else {
-        lanes.for_each(width, [&](Index i) { to[i] = T(function(in[i]).value); });
+        const auto plain = [&](Index i, T* to, const T* in) { to[i] = T(function(in[i]).value); };
+        for_elements(lanes, width, plain, out[row], x[row]);
       }
     });
   }

@@ -59,14 +59,13 @@ struct Affine {
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const From* in = x[row];
-    To* to = out[row];
-    lanes.for_each(width, [&](Index i) {
+    const auto one = [&](Index i, To* to, const From* in, const float* times, const float* plus) {
       float value = in[i];
-      if (scale) value *= scale[i];
-      if (bias) value += bias[i];
+      if (scale) value *= times[i];
+      if (bias) value += plus[i];
       to[i] = To(value);
-    });
+    };
+    for_elements(lanes, width, one, out[row], x[row], scale, bias);
   }
 };
 
@@ -130,13 +129,14 @@ struct AddResidual {
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const T* a = x[row];
-    const T* b = update[row];
-    T* to = out[row];
     if (const float* gate = gates[row]) {
-      lanes.for_each(width, [&](Index i) { to[i] = T(a[i] + gate[i] * b[i]); });
+      const auto gated = [](Index i, T* to, const T* a, const T* b, const float* by) {
+        to[i] = T(a[i] + by[i] * b[i]);
+      };
+      for_elements(lanes, width, gated, out[row], x[row], update[row], gate);
     } else {
-      lanes.for_each(width, [&](Index i) { to[i] = T(a[i] + b[i]); });
+      const auto plain = [](Index i, T* to, const T* a, const T* b) { to[i] = T(a[i] + b[i]); };
+      for_elements(lanes, width, plain, out[row], x[row], update[row]);
     }
   }
 };

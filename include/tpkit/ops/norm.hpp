@@ -50,10 +50,11 @@ struct NormInputs {
   }
 
   TPKIT_HOST_DEVICE Standardizer standardizer(const T* in, auto lanes) const {
-    const float mean =
-        kind == NormKind::rms ? 0 : mean_of(lanes, [&](Index i) -> float { return in[i]; });
-    const float square = mean_of(lanes, [&](Index i) { return (in[i] - mean) * (in[i] - mean); });
-    return {mean, inverse_root(square + epsilon)};
+    const auto count = static_cast<float>(width);
+    const auto element = [](Index i, const T* row) -> float { return row[i]; };
+    const float mean = kind == NormKind::rms ? 0 : sum_elements(lanes, width, element, in) / count;
+    const auto square = [mean](Index i, const T* row) { return (row[i] - mean) * (row[i] - mean); };
+    return {mean, inverse_root(sum_elements(lanes, width, square, in) / count + epsilon)};
   }
 
   TPKIT_HOST_DEVICE float gained(float value, Index i) const {
@@ -75,16 +76,21 @@ struct Normalize {
     const auto standard = norm.standardizer(in, lanes);
     const float* shift = norm.shifts[row];
     const float* scale = norm.scales[row];
-    T* to = out[row];
     const auto write = [&](auto scaled) {
-      lanes.for_each(norm.width, [&](Index i) {
-        const float value = scaled(norm.weighted(standard(in[i]), i), i);
-        to[i] = T(shift ? value + shift[i] : value);
-      });
+      const auto one = [&](Index i, T* to, const T* x, const float* gains, const float* biases,
+                           const float* scales, const float* shifts) {
+        float value = standard(x[i]);
+        if (norm.weight) value *= norm.gain_offset + gains[i];
+        if (norm.bias) value += biases[i];
+        value = scaled(value, scales, i);
+        to[i] = T(shift ? value + shifts[i] : value);
+      };
+      for_elements(lanes, norm.width, one, out[row], in, norm.weight, norm.bias, scale, shift);
     };
     // g++ takes three tests out of a loop, and with one left in it does not vectorise.
-    if (scale) return write([&](float value, Index i) { return value * (1 + scale[i]); });
-    write([](float value, Index /*i*/) { return value; });
+    if (scale)
+      return write([](float value, const float* by, Index i) { return value * (1 + by[i]); });
+    write([](float value, const float* /*by*/, Index /*i*/) { return value; });
   }
 };
 

@@ -114,7 +114,8 @@ struct HeadInputs {
     if (mean_square) {
       factor = inverse_root(mean_square[token] + epsilon);
     } else if (gains) {
-      const float squares = lanes.sum(head_dim, [&](Index i) { return float{in[i]} * in[i]; });
+      const auto square = [](Index i, const T* of) { return float{of[i]} * of[i]; };
+      const float squares = sum_elements(lanes, head_dim, square, in);
       factor = inverse_root(squares / static_cast<float>(head_dim) + epsilon);
     }
     const Index angles = pairs == 0 ? 0 : token % rotations * pairs;
@@ -124,23 +125,40 @@ struct HeadInputs {
 
   TPKIT_HOST_DEVICE float gain(const Head& of, Index i) const { return gain_offset + of.gain[i]; }
 
-  /// Turns `value(i)` by the head's angles times `direction`, which is 1 or -1.
-  template <class To>
-  TPKIT_HOST_DEVICE void turn(To* to, auto value, const Head& by, float direction,
-                              auto lanes) const {
-    const auto turn_pair = [&](Index i, Index first, Index second) {
-      const float a = value(first);
-      const float b = value(second);
-      to[first] = To(a * by.cos[i] - b * (direction * by.sin[i]));
-      to[second] = To(b * by.cos[i] + a * (direction * by.sin[i]));
+  /// Turns `in` by the head's angles times `direction`, which is 1 or -1, after the head's norm if
+  /// `normed`.
+  template <class Element>
+  TPKIT_HOST_DEVICE void turn(Element* to, const Element* in, bool normed, const Head& by,
+                              float direction, auto lanes) const {
+    using In = const Element*;
+    using Floats = const float*;
+    const auto gains_from = [&](Index first) { return normed ? by.gain + first : nullptr; };
+    const auto value = [&](Index i, In from, Floats gain) {
+      return normed ? from[i] * by.factor * (gain_offset + gain[i]) : float{from[i]};
+    };
+    const auto turn_pair = [&](Element& first, Element& second, float a, float b, float c,
+                               float s) {
+      first = Element(a * c - b * (direction * s));
+      second = Element(b * c + a * (direction * s));
     };
     if (pairing == Pairing::halves) {
-      lanes.for_each(pairs, [&](Index i) { turn_pair(i, i, i + pairs); });
+      const auto both = [&](Index i, Element* front, Element* back, In a, In b, Floats a_gain,
+                            Floats b_gain, Floats c, Floats s) {
+        turn_pair(front[i], back[i], value(i, a, a_gain), value(i, b, b_gain), c[i], s[i]);
+      };
+      for_elements(lanes, pairs, both, to, to + pairs, in, in + pairs, gains_from(0),
+                   gains_from(pairs), by.cos, by.sin);
     } else {
-      lanes.for_each(pairs, [&](Index i) { turn_pair(i, 2 * i, 2 * i + 1); });
+      lanes.for_each(pairs, [&](Index i) {
+        turn_pair(to[2 * i], to[2 * i + 1], value(2 * i, in, by.gain),
+                  value(2 * i + 1, in, by.gain), by.cos[i], by.sin[i]);
+      });
     }
-    lanes.for_each(head_dim - 2 * pairs,
-                   [&](Index i) { to[2 * pairs + i] = To(value(2 * pairs + i)); });
+    const auto keep = [&](Index i, Element* rest, In from, Floats gain) {
+      rest[i] = Element(value(i, from, gain));
+    };
+    for_elements(lanes, head_dim - 2 * pairs, keep, to + 2 * pairs, in + 2 * pairs,
+                 gains_from(2 * pairs));
   }
 };
 
@@ -151,11 +169,8 @@ struct NormalizeAndRotate {
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     const auto head = inputs.head(row, lanes);
-    const auto normed = [&](Index i) {
-      return head.gain ? head.in[i] * head.factor * inputs.gain(head, i) : float{head.in[i]};
-    };
     T* to = out[row / inputs.heads] + row % inputs.heads * inputs.head_dim;
-    inputs.turn(to, normed, head, 1, lanes);
+    inputs.turn(to, head.in, head.gain != nullptr, head, 1, lanes);
   }
 };
 
@@ -172,7 +187,7 @@ struct RotateBackward {
     const Index width = inputs.head_dim;
     const float* d = d_out + row * width;
     float* g = d_x + row * width;
-    inputs.turn(g, [&](Index i) { return d[i]; }, head, -1, lanes);
+    inputs.turn(g, d, /*normed*/ false, head, -1, lanes);
     if (!head.gain) return;
 
     const float factor = head.factor;

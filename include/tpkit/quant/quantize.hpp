@@ -21,8 +21,8 @@ struct LargestMagnitude {
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const T* in = x[row];
-    const float largest = lanes.max(width, [&](Index i) { return magnitude(in[i]); });
+    const auto size = [](Index i, const T* in) { return magnitude(in[i]); };
+    const float largest = max_elements(lanes, width, size, x[row]);
     lanes.for_each(1, [&](Index) { out[row] = largest > 0 ? largest : 0; });
   }
 };
@@ -134,7 +134,10 @@ struct Rescale {
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     const float factor = *scale;
-    lanes.for_each(width, [&](Index i) { out[row][i] = To(apply_scale(x[row][i], factor, rule)); });
+    const auto one = [&](Index i, To* to, const From* in) {
+      to[i] = To(apply_scale(in[i], factor, rule));
+    };
+    for_elements(lanes, width, one, out[row], x[row]);
   }
 };
 

@@ -20,9 +20,11 @@ struct ScalesForRuns {
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     grid.for_each_run(row, [&](float& scale, Index start, Index count) {
       const T* in = x[row] + start;
-      const float largest = lanes.max(count, [&](Index i) { return magnitude(in[i]); });
+      const auto size = [](Index i, const T* of) { return magnitude(of[i]); };
+      const float largest = max_elements(lanes, count, size, in);
       // No code stands for NaN in int8, so the scale carries it.
-      const float nan_or_zero = lanes.sum(count, [&](Index i) { return in[i] * 0.F; });
+      const float nan_or_zero =
+          sum_elements(lanes, count, [](Index i, const T* of) { return of[i] * 0.F; }, in);
       const float exact = largest / largest_code;
       lanes.for_each(1, [&](Index) { scale = (exact > 1e-30F ? exact : 1e-30F) + nan_or_zero; });
     });
@@ -45,9 +47,8 @@ struct QuantizeRuns {
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     grid.for_each_run(row, [&](float scale, Index start, Index count) {
-      const T* in = x[row] + start;
-      Code* out = codes[row] + start;
-      lanes.for_each(count, [&](Index i) { out[i] = nearest(in[i] / scale); });
+      const auto one = [&](Index i, Code* to, const T* in) { to[i] = nearest(in[i] / scale); };
+      for_elements(lanes, count, one, codes[row] + start, x[row] + start);
     });
   }
 };
@@ -71,7 +72,7 @@ struct DequantizeRuns {
 /// The matrix `x` as codes of `dtype` for the given `scales`. Large values saturate.
 template <Device D>
 ScaledView quantize_with(const D& device, const Tensor& x, DType dtype, const BlockScales& scales) {
-  ScaledView view{device.empty(x.shape(), dtype), scales};
+  ScaledView view{device.empty(x.shape(), dtype), scales, x.dtype()};
   require_valid(view);
   dispatch(x.dtype(), [&]<class T>(T) {
     dispatch_among<std::int8_t, E4M3>(dtype, [&]<class Code>(Code) {

@@ -29,12 +29,14 @@ struct BlockScales {
 struct ScaledView {
   Tensor codes;  ///< i8 or e4m3 [rows, columns], with contiguous rows.
   BlockScales scales;
+  /// For a product's input: the type that it had, which a device may decode both operands to.
+  DType source = DType::f32;
 };
 
 namespace detail {
 
 inline void require_valid(const ScaledView& view) {
-  const auto& [codes, scales] = view;
+  const auto& [codes, scales, source] = view;
   require_dims(codes, 2, "a scaled matrix's codes", "[rows, columns]");
   require(codes.dtype() == DType::i8 || codes.dtype() == DType::e4m3,
           "a scaled matrix needs i8 or e4m3 codes, got ", codes.dtype());
@@ -64,6 +66,21 @@ struct ScaleGrid {
         columns(scales.columns),
         first_column(scales.first_column.value_or(0)),
         width(codes_in_row) {}
+
+  TPKIT_HOST_DEVICE float at(Index row, Index column) const {
+    return values[rows == 1 ? row : row / rows][block_of(column)];
+  }
+
+  TPKIT_HOST_DEVICE Index block_of(Index column) const {
+    return first_column + column < columns ? 0 : (first_column + column) / columns;
+  }
+
+  bool has_one_scale_a_row() const { return block_of(0) == block_of(width - 1); }
+
+  /// Whether each run of `length` codes has one scale.
+  bool keeps_runs_of(Index length) const {
+    return has_one_scale_a_row() || (columns % length == 0 && first_column % length == 0);
+  }
 
   /// Calls `visit(scale, start, count)` for each run of a row's codes that share a scale.
   TPKIT_HOST_DEVICE void for_each_run(Index row, auto visit) const {

@@ -14,6 +14,50 @@ using detail::bit_cast;
 using simulator::Registers;
 using simulator::Warp;
 
+/// Rounds each value to T, and widens each code.
+template <class T>
+struct ConvertBothWays {
+  const float* values;
+  float* rounded;
+  float* widened;
+  Index count;
+
+  TPKIT_HOST_DEVICE void operator()(Index /*row*/, auto lanes) const {
+    lanes.for_each(count, [&](Index i) { convert(i); });
+  }
+
+  TPKIT_HOST_DEVICE void convert(Index i) const {
+    rounded[i] = T(values[i]).bits;
+    widened[i] = T::from_bits(static_cast<decltype(T::bits)>(i));
+  }
+};
+
+TPKIT_CHECK(instructions, conversions_are_the_hosts) {
+  std::vector<float> values;  // Ties for each type, and their neighbours.
+  for (std::uint32_t i = 0; i < 1U << 16; ++i)
+    values.push_back(
+        bit_cast<float>((i << 16) + (i % 5 == 0 ? 0 : 0x1000U << i % 4) + (i % 7 == 0 ? 1U : 0U)));
+  const Index count = std::ssize(values);
+  const Tensor given = upload(device, from_values(values));
+  const auto compare = [&]<class T>(T) {
+    const Tensor got = device.empty({2, count});
+    device.for_rows(1, count,
+                    ConvertBothWays<T>{given.data<float>(), got.data<float>(),
+                                       got.data<float>() + count, count});
+    std::vector<float> want(2 * values.size());
+    const ConvertBothWays<T> on_host{values.data(), want.data(), want.data() + count, count};
+    for (Index i = 0; i < count; ++i) on_host.convert(i);
+    const Values found = values_of(device, got);
+    for (std::size_t i = 0; i < want.size(); ++i) {
+      expect(found[i] == want[i] || (std::isnan(found[i]) && std::isnan(want[i])), dtype_of<T>,
+             ": conversion ", i, " gave ", found[i], ", expected ", want[i]);
+    }
+  };
+  compare(BFloat16{});
+  compare(Float16{});
+  compare(E4M3{});
+}
+
 /// Registers hold operands and results where the twins keep them.
 template <class Instruction>
 struct OneWarp {

@@ -21,6 +21,7 @@
 #ifndef __CUDACC__
 #include "checks/attention_layers.cuh"
 #include "checks/simulated_device.cuh"
+#include "checks/simulated_products.cuh"
 #include "checks/simulated_ranks.cuh"
 #endif
 

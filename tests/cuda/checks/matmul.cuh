@@ -6,7 +6,7 @@ namespace tpkit::checks {
 
 /// A matrix on the device, and its elements in float64.
 struct Known {
-  Matrix matrix;
+  AnyMatrix matrix;
   Values values;
 };
 
@@ -73,6 +73,27 @@ inline Known known_nvfp4(const cuda::Device& device, Index rows, Index columns, 
           values};
 }
 
+/// With a scale for each block of `block` rows and columns, cut from a matrix at column `first`.
+inline Known known_scaled(const cuda::Device& device, Index rows, Index columns, DType dtype,
+                          const Shape& block, Index first = 0) {
+  const Tensor codes = random_tensor({rows, columns}, DType::e4m3, static_cast<unsigned>(rows), 20);
+  Values values = to_values<double>(codes);
+  if (dtype == DType::i8) {
+    for (double& value : values) value = std::round(value);
+  }
+  const Tensor stored = host_clone(from_values(values, codes.shape()), dtype);
+  const Index across = detail::ceil_div(first + columns, block[1]);
+  const Tensor scales =
+      random_tensor({detail::ceil_div(rows, block[0]), across}, DType::f32, 3, 0.05);
+  for (Index i = 0; i < std::ssize(values); ++i) {
+    at(values, i) *=
+        scales.data<float>()[i / columns / block[0] * across + (first + i % columns) / block[1]];
+  }
+  return {ScaledView{exact_copy(device, stored),
+                     {exact_copy(device, scales), block[0], block[1], first}},
+          values};
+}
+
 inline void expect_product(const cuda::Device& device, const Known& x, const Known& weight,
                            DType dtype, double accumulation = 0) {
   const Index rows = detail::shape_of(x.matrix)[0];
@@ -87,7 +108,8 @@ inline void expect_product(const cuda::Device& device, const Known& x, const Kno
       expected.push_back(sum);
     }
     const Tensor out = exact_empty(device, {rows, outputs}, dtype);
-    device.matmul(out, x.matrix, weight.matrix, exact_copy(device, bias));
+    const WeightedOutput only{out, weight.matrix, exact_copy(device, bias)};
+    device.matmul_each(x.matrix, {&only, 1}, /*int8*/ false);
     expect_close(values_of(device, out), expected, rounding_of(dtype) + accumulation,
                  concat("formats ", x.matrix.index(), " and ", weight.matrix.index(), ": ",
                         Shape{rows, depth}, " times ", outputs, " outputs in ", dtype));
@@ -118,7 +140,7 @@ TPKIT_CHECK(matmul, dense) {
 TPKIT_CHECK(matmul, packed_weights_are_decoded_by_tile) {
   const cuda::Device tiled({.gpu = device.gpu(), .decode_tile_bytes = 1});
   const Known wide = known_nvfp4(tiled, 1000, 64, {});
-  const Known row = known_dense(tiled, 1, 64, DType::f32, 0);
+  const Known row = known_dense(tiled, 9, 64, DType::f32, 0);
   expect_product(tiled, row, wide, DType::f32);
   const Index beyond_workspace = tiled.memory_stats().peak_in_use - tiled.memory_stats().in_use;
   expect(beyond_workspace < 1000 * 64 * 4 / 4, "decoding took ", beyond_workspace, " bytes");
@@ -147,6 +169,42 @@ TPKIT_CHECK(matmul, both_operands_packed) {
       for (const Nvfp4Form form : nvfp4_forms) {
         expect_product(gpu, known_nvfp4(gpu, rows, depth, {}),
                        known_nvfp4(gpu, outputs, depth, form), dtype);
+      }
+    }
+  }
+}
+
+/// More than a warp's worth of columns, and outputs that do not fill the last warp.
+TPKIT_CHECK(matmul, few_rows_times_packed_weights) {
+  for (const auto& [rows, dtype] :
+       {std::pair<Index, DType>(1, DType::bf16), {3, DType::f32}, {8, DType::f16}}) {
+    const Index depth = rows == 1 ? 1088 : 96;
+    const Known x = known_dense(device, rows, depth, dtype, 0);
+    std::vector<Known> weights{known_fp8(device, 19, depth),
+                               known_scaled(device, 19, depth, DType::i8, {1, 5000}, 7),
+                               known_scaled(device, 19, depth, DType::e4m3, {8, 32}, 48)};
+    for (const Nvfp4Form form : nvfp4_forms)
+      weights.push_back(known_nvfp4(device, 19, depth, form));
+    for (const Known& weight : weights) {
+      expect_product(device, x, weight, dtype);
+      expect_product(device, x, weight, DType::f32);
+    }
+  }
+}
+
+/// With a dense input, decoding rounds each element of the weight to that input's type.
+TPKIT_CHECK(matmul, block_scales) {
+  for (std::size_t i = 0; i < std::size(product_shapes); ++i) {
+    const auto [rows, outputs, depth] = product_shapes[i];
+    const DType dtype = compute_types[i % 3];
+    for (const DType codes : {DType::i8, DType::e4m3}) {
+      const double accumulation = codes == DType::e4m3 && !simulated ? 1e-3 : 0;
+      for (const Shape& block : {Shape{1, 200}, Shape{200, 200}, Shape{8, 16}, Shape{3, 7}}) {
+        const Known weight = known_scaled(device, outputs, depth, codes, block, 16);
+        expect_product(device, known_dense(device, rows, depth, dtype, 0), weight, dtype,
+                       rounding_of(dtype));
+        expect_product(device, known_scaled(device, rows, depth, codes, {1, block[1]}, 16), weight,
+                       dtype, accumulation);
       }
     }
   }
@@ -201,7 +259,9 @@ TPKIT_CHECK(matmul, dequantize_and_arrange_scales) {
   const auto expect_decoded = [&](const Known& known) {
     for (const DType dtype : compute_types) {
       const Tensor out = exact_empty(device, detail::shape_of(known.matrix), dtype);
-      cuda::dequantize(out, known.matrix, device.stream());
+      const auto* fp8 = std::get_if<Fp8View>(&known.matrix);
+      cuda::dequantize(out, fp8 ? Matrix(*fp8) : std::get<Nvfp4View>(known.matrix),
+                       device.stream());
       expect_close(values_of(device, out), known.values, rounding_of(dtype),
                    concat("decoded to ", dtype));
     }

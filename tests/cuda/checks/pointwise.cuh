@@ -37,8 +37,8 @@ void expect_elements(const cuda::Device& device, const Sample<T>& out, const std
                concat(what, " of ", out.tensor.shape()));
 }
 
-/// One width for a warp per row and one for a block per row.
-inline constexpr Index row_widths[] = {37, 1100};
+/// For a warp per row and for a block per row, one element at a time and in runs.
+inline constexpr Index row_widths[] = {37, 1100, 48, 1104};
 
 /// Each step reads what other lanes wrote in the step before.
 struct ReadsOtherLanes {

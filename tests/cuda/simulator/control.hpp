@@ -19,6 +19,7 @@ enum class Order : std::uint8_t { other_streams_first, own_stream_first };
 struct Settings {
   int gpus = 8;                 ///< Or TPKIT_SIMULATED_GPUS.
   int compute_capability = 90;  ///< Or TPKIT_SIMULATED_SM.
+  int least_product_bits = 0;   ///< cuBLASLt offers no algorithm for narrower operands.
   Index memory_bytes = Index{8} << 30;
   Order order = Order::other_streams_first;
 };
@@ -28,7 +29,7 @@ struct Counters {
   Index bank_conflicts = 0;
   Index host_waits = 0;  ///< Synchronisations and queries.
   Index device_allocations = 0;
-  Index narrow_products = 0;  ///< In FP8 or FP4.
+  Index narrow_products = 0;  ///< In int8, FP8 or FP4.
   Index nccl_collectives = 0;
   Index pools_opened = 0;  ///< To another GPU.
 };

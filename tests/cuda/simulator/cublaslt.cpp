@@ -1,6 +1,7 @@
 // cuBLASLt's handle, heuristic and product. Descriptors need no GPU, so those are the real ones.
 
 #include <cstring>
+#include <numeric>
 #include <optional>
 #include <vector>
 
@@ -48,7 +49,9 @@ struct Operand {
 
   bool fp4() const { return type == CUDA_R_4F_E2M1; }
   bool fp8() const { return type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2; }
-  Index bits() const { return fp4() ? 4 : fp8() ? 8 : type == CUDA_R_32F ? 32 : 16; }
+  bool int8() const { return type == CUDA_R_8I; }
+  bool wide() const { return type == CUDA_R_32F || type == CUDA_R_32I; }
+  Index bits() const { return fp4() ? 4 : fp8() || int8() ? 8 : wide() ? 32 : 16; }
   std::size_t bytes() const {
     return detail::to_size(((columns - 1) * leading + rows) * bits() / 8);
   }
@@ -59,6 +62,7 @@ struct Operand {
     const std::byte* at = data + element * bits() / 8;
     switch (type) {
       case CUDA_R_32F: return detail::load<float>(at);
+      case CUDA_R_8I: return detail::load<std::int8_t>(at);
       case CUDA_R_16BF: return detail::load<BFloat16>(at);
       case CUDA_R_16F: return detail::load<Float16>(at);
       case CUDA_R_8F_E4M3: return detail::load<E4M3>(at);
@@ -132,18 +136,21 @@ struct Operation {
 /// Why cuBLASLt's manual rules this product out, or why it is not simulated. Null if neither.
 const char* objection(Operation operation, const Operand& a, const Operand& b, const Operand& d) {
   const int capability = machine().settings.compute_capability;
-  const bool narrow = a.fp4() || a.fp8();
-  if (operation.get(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE) != CUBLAS_COMPUTE_32F ||
+  const bool narrow = a.bits() < 16;
+  if (operation.get(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE) !=
+          (a.int8() ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F) ||
+      operation.get(CUBLASLT_MATMUL_DESC_SCALE_TYPE) != (a.int8() ? CUDA_R_32I : CUDA_R_32F) ||
       operation.get(CUBLASLT_MATMUL_DESC_EPILOGUE) != CUBLASLT_EPILOGUE_DEFAULT) {
-    return "only products in f32 with no epilogue are simulated";
+    return "only products in f32, or of int8 in i32, with no epilogue are simulated";
   }
-  if (narrow && !(a.summed_by_column && b.summed_by_column)) return "FP8 and FP4 must be TN";
+  if (a.int8() != (d.type == CUDA_R_32I)) return "int8, and nothing else, gives i32";
+  if (narrow && !(a.summed_by_column && b.summed_by_column)) return "narrow products must be TN";
   if (a.depth() != b.depth() || d.rows != a.breadth() || d.columns != b.breadth())
     return "the shapes disagree";
   for (const Operand* each : {&a, &b, &d}) {
     if (each->rows < 1 || each->columns < 1) return "a matrix is empty";
     if (each->leading < each->rows) return "a leading dimension is too small";
-    if (narrow && !each->in_16_byte_runs()) return "FP8 and FP4 need multiples of 16 bytes";
+    if (narrow && !each->in_16_byte_runs()) return "narrow products need multiples of 16 bytes";
   }
   if (a.fp8() ? !b.fp8() || (a.type == CUDA_R_8F_E5M2 && b.type == a.type) : a.type != b.type) {
     return "the input types do not go together";
@@ -189,6 +196,13 @@ struct Product {
       for (Index m = 0; m < d.rows; ++m) {
         const float* x = left.data() + m * depth;
         const float* y = right.data() + n * depth;
+        if (a.int8()) {
+          const std::int32_t exact =
+              detail::bit_cast<std::int32_t>(factor) *
+              static_cast<std::int32_t>(std::inner_product(x, x + depth, y, 0.0));
+          std::memcpy(d.data + 4 * (n * d.leading + m), &exact, 4);
+          continue;
+        }
         float sum = 0;
         for (Index k = 0; k < depth; ++k) sum += x[k] * y[k];
         d.set(m, n, factor * sum + (kept == 0 ? 0 : kept * d.get(m, n)));
@@ -236,7 +250,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
                       read<std::uint64_t>(cublasLtMatmulPreferenceGetAttribute, preference,
                                           CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES),
                       operation.form()}};
-  *count = 1;
+  *count = Operand(a).bits() >= machine().settings.least_product_bits ? 1 : 0;
   return CUBLAS_STATUS_SUCCESS;
 }
 

@@ -1,0 +1,20 @@
+// Instantiates the kernels that wait for memory alone, so that their machine code can be read.
+#include "tpkit/cuda/few_rows.cuh"
+#include "tpkit/cuda/pointwise.cuh"
+
+namespace tpkit::cuda::detail {
+
+template <class... Kernel>
+void launch_all(const Kernel&... kernel) {
+  (launch(kernel, 1, 0, nullptr), ...);
+}
+
+using T = BFloat16;
+template void launch_all(const ForRows<Normalize<T>>&, const ForRows<NormalizeAndRotate<T>>&,
+                         const ForRows<Activate<T>>&, const ForRows<AddResidual<T>>&,
+                         const ForRows<Affine<T, float>>&, const ForRows<LargestMagnitude<T>>&,
+                         const ForRows<Rescale<E4M3, T>>&, const FewRows<T, Nvfp4Reader>&,
+                         const FewRows<T, ByteReader<E4M3>>&,
+                         const FewRows<T, ByteReader<std::int8_t>>&);
+
+}  // namespace tpkit::cuda::detail
