@@ -29,6 +29,20 @@ void any_family(const Mesh& mesh) {
   const tpkit::TensorMap outputs = model.forward(tpkit::read_safetensors("in.safetensors").tensors);
 }
 
+void clips(const Mesh& mesh, const tpkit::TensorMap& request, const bool& cancelled) {
+  const tpkit::H3 model(mesh, tpkit::Checkpoint("path/to/h3"),
+                        {.offload = tpkit::Offload::used_once});
+  const tpkit::ClipOptions options{.size = {1344, 768, 124}, .steps = 20, .seed = 1};
+  const tpkit::Denoiser denoiser = model.denoiser(request, options);
+  const std::optional<tpkit::TensorMap> clip =
+      denoise(mesh.world(), denoiser, [&](tpkit::Index, tpkit::Index) { return !cancelled; });
+
+  tpkit::Tensors latents = denoiser.noise;
+  for (tpkit::Index step = 0; step < denoiser.steps(); ++step)
+    latents = euler_step(mesh.device(), denoiser, latents, step);
+  const tpkit::TensorMap result = denoiser.gather(latents);
+}
+
 void generating(const Mesh& mesh, const tpkit::Sampling& sampling,
                 bool (*wants_more)(const tpkit::Tensor&)) {
   const tpkit::Checkpoint checkpoint("path/to/model");
