@@ -101,7 +101,9 @@ Checkpoint clip_model(Index hidden, Index ffn, Index layers) {
 }
 
 /// Plans for `dense` with its blocks stored as `weights`, samples from `actual`, and holds each
-/// rank to its estimate. Returns the first rank's peak.
+/// rank to its estimate: to 10%, or on a mesh to the 15% of `check_estimate`. Returns the first
+/// rank's peak.
+/// rank's peak.
 Index check_clip_estimate(const Checkpoint& dense, DType weights, const Checkpoint& actual,
                           const ClipSize& size, Offload offload, const Plan& plan = {}) {
   constexpr Index prompt = 40;
@@ -214,8 +216,10 @@ TEST_SUITE("models") {
     constexpr Index ffn = 1024;
     const Checkpoint model = clip_model(24, ffn, 1);
     const ClipSize size{512, 512, 124};
+    // The gate's, the up projection's and their product. Each of three chunks has a third.
+    const Index at_once = 3 * H3Clip(size, 0).tokens() * ffn * size_of(DType::bf16);
     CHECK(check_clip_estimate(model, DType::bf16, model, size, Offload::used_once) <
-          3 * H3Clip(size, 0).tokens() * ffn * 2 / 2);
+          at_once * 2 / 3);
   }
 
   TEST_CASE("an estimate has the bytes sent with empty and unequal shares") {

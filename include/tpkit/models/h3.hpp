@@ -96,29 +96,29 @@ class H3 {
                    share.kinds(request.text_token_tags)};
     if (input_) {
       const Tensor text = input_->text(request.prompt_embeds).select(0, 0);
+      const Tensor keyframes = input_->video(share.scatter(rows.keyframes, clip.keyframes()));
       ready.fixed_rows =
-          concatenate(device(),
-                      {text.slice(0, share.rows_of(clip.text())),
-                       input_->video(share.scatter(rows.keyframes, clip.keyframes()))},
-                      0);
+          concatenate(device(), {text.slice(0, share.rows_of(clip.text())), keyframes}, 0);
     }
     ready.modulations = all_modulations(share, schedule, progress);
 
-    const auto gather = [=](const Tensors& own) {
-      return TensorMap{
-          {"latents", H3Clip::from_rows(share.gather(own.at(0), clip.video()), shapes.video)},
-          {"audio_latents",
-           H3Clip::from_rows(share.gather(own.at(1), clip.audio()), shapes.audio)}};
+    Denoiser result;
+    result.streams = {Denoiser::Stream{"latents", schedule.video},
+                      Denoiser::Stream{"audio_latents", schedule.audio}};
+    result.noise = {share.scatter(rows.video, clip.video()),
+                    share.scatter(rows.audio, clip.audio())};
+    result.velocities = [model = *this, ready](const Tensors& own, Index step) {
+      return model.velocities(ready, own, step);
     };
-    return {{{"latents", schedule.video}, {"audio_latents", schedule.audio}},
-            {share.scatter(rows.video, clip.video()), share.scatter(rows.audio, clip.audio())},
-            [model = *this, ready](const Tensors& own, Index step) {
-              return model.velocities(ready, own, step);
-            },
-            gather};
+    result.gather = [share, clip, shapes](const Tensors& own) {
+      const Tensor video = H3Clip::from_rows(share.gather(own.at(0), clip.video()), shapes.video);
+      const Tensor audio = H3Clip::from_rows(share.gather(own.at(1), clip.audio()), shapes.audio);
+      return TensorMap{{"latents", video}, {"audio_latents", audio}};
+    };
+    return result;
   }
 
-  /// The same with H3's own schedule, for a request whose tensors are named as in `H3Request`.
+  /// `denoiser` with H3's own schedule, for a request whose tensors are named as in `H3Request`.
   Denoiser denoiser(const TensorMap& request, const ClipOptions& options,
                     const Progress& progress = {}) const {
     return denoiser(H3Request::from(request), options.size, H3Schedule::of(options), options.seed,
@@ -143,20 +143,20 @@ class H3 {
         config_(config),
         stages_(mesh, config.sizes().costs, options.stages_per_rank, options.offload),
         time_(mesh, weights.final_layer.time),
-        blocks_(
-            stages_.own_blocks(checkpoint, options.progress,
-                               [mesh, all = weights.blocks, dtype = options.dtype](Index index) {
-                                 return TransformerBlock<Comm>(mesh, detail::at(all, index), dtype);
-                               })),
+        blocks_(stages_.own_blocks(checkpoint, options.progress,
+                                   detail::block_builder(mesh, weights.blocks, options.dtype))),
         modulations_(stages_.own_blocks(
-            checkpoint, {},
-            [mesh, all = weights.modulations](Index index) {
-              return ColumnParallelLinear<Comm>::for_few_rows(mesh, detail::at(all, index));
-            },
-            Offload::used_once)) {
+            checkpoint, {}, modulation_builder(mesh, weights.modulations), Offload::used_once)) {
     if (stages_.holds_input())
       input_.emplace(mesh, checkpoint, weights, options.dtype, options.offload);
     if (stages_.holds_output()) final_.emplace(mesh, weights.final_layer, time_);
+  }
+
+  static std::function<ColumnParallelLinear<Comm>(Index)> modulation_builder(
+      const Mesh<Comm>& mesh, const std::vector<Linear>& all) {
+    return [mesh, all](Index index) {
+      return ColumnParallelLinear<Comm>::for_few_rows(mesh, detail::at(all, index));
+    };
   }
 
   const typename Comm::Device& device() const { return mesh_.device(); }

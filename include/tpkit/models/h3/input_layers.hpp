@@ -8,6 +8,14 @@
 
 namespace tpkit::detail {
 
+/// For a `BlockStore` of the usual blocks.
+template <Communicator Comm>
+auto block_builder(const Mesh<Comm>& mesh, const std::vector<BlockWeights>& all, DType dtype) {
+  return [mesh, all, dtype](Index index) {
+    return TransformerBlock<Comm>(mesh, at(all, index), dtype);
+  };
+}
+
 /// From H3's video, audio and text rows to the one sequence that its blocks work on.
 template <Communicator Comm>
 class H3InputLayers {
@@ -73,9 +81,7 @@ class H3InputLayers {
                               const std::vector<BlockWeights>& blocks, DType dtype,
                               Offload offload) {
     const std::vector<Index> all = indices_of(Ranges{{0, std::ssize(blocks)}});
-    const auto build = [mesh, blocks, dtype](Index index) {
-      return TransformerBlock<Comm>(mesh, at(blocks, index), dtype);
-    };
+    const auto build = block_builder(mesh, blocks, dtype);
     return offload == Offload::none ? Refiner(all, build)
                                     : Refiner(all, build, mesh.device(), checkpoint);
   }
