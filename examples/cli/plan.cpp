@@ -185,7 +185,7 @@ void plan(const PlanCommand& command) {
     std::cout << text(model.blocks(), " blocks, width ", model.hidden, ", ", model.heads,
                       " heads of ", model.head_dim, " over ", model.kv_heads, " KV heads, MLP ",
                       model.features, "; ", work.tokens, " tokens in ", model.dtype, '\n');
-    if (meshes.size() > 1) print_ranking(meshes, work);
+    if (!meshes.empty() && command.ranks) print_ranking(meshes, work);
     print_ranks(cost, work);
   }
   if (!cost.total.fits) {

@@ -112,6 +112,14 @@ class Sample(ProgramTest):
         text = flags_of(CLIPS / "text.safetensors")
         self.fails("but this is Llama", "sample", FIXTURES / "llama_tied", *text)
 
+    def test_offloading_changes_no_bit_with_quantised_weights(self) -> None:
+        for kind in ["nvfp4", "fp8"]:
+            with self.subTest(kind):
+                model = self.folder / f"{kind}.safetensors"
+                self.succeeds("convert", MODEL, model, "--to", kind)
+                flags = [*flags_of(CLIPS / "both.safetensors"), "--mesh", "tp=2"]
+                self.assertEqual(self.clip(model, *flags, "--offload"), self.clip(model, *flags))
+
     def test_run_generates_with_offloaded_blocks(self) -> None:
         model = FIXTURES / "llama_tied"
         flags = ["--input", model / "case.safetensors", "--output", self.output, "--ranks", 2]

@@ -41,6 +41,34 @@ TEST_SUITE("ranks") {
       });
     }
   }
+
+  TEST_CASE("chunks leave the scales of quantised inputs as they are in one piece, on a tape") {
+    constexpr Index count = 9001;
+    Random random(2);
+    const Tensor x = random.normal({1, count, 4});
+    const auto quantised = [&](const Shape& shape, bool by_token) {
+      const Tensor codes = host_clone(random.normal(shape), DType::e4m3);
+      Linear layer{.weight = Fp8View{codes, GlobalScale::of(1)},
+                   .full_precision_matrix_mult = false};
+      if (by_token) {
+        layer.weight = codes;
+        layer.weight_scales = {filled({shape[0], 1}, 0.5F), 1, shape[1]};
+      }
+      return layer;
+    };
+    for (const bool by_token : {true, false}) {
+      const MlpWeights weights{.up = quantised({6, 4}, by_token),
+                               .down = quantised({4, 6}, by_token)};
+      on_ranks(2, [&](const World& world) {
+        const Mesh mesh(world, MeshShape{{"tp", 2}});
+        const TokenShare tokens = mesh.tokens(count);
+        const Mlp mlp(mesh, weights);
+        const Tensor own = own_tokens(mesh, x, tokens);
+        const Tape tape(world.device());
+        CHECK(same_bytes(mlp.forward(own, tokens), mlp.forward(tape.constant(own), tokens)));
+      });
+    }
+  }
 }
 
 }  // namespace tests

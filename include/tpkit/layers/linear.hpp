@@ -82,14 +82,10 @@ class ColumnParallelLinear {
   Linear part(Index index) const { return detail::checked_at(parts_, index, "part").value(); }
   Parameters parameters() const { return parameters_of(parts_); }
 
-  /// Whether it may be applied to a few rows at a time: not if ranks must agree on a scale.
-  bool treats_rows_alone() const {
-    return std::ranges::all_of(parts_, &detail::LinearShare<Comm>::treats_rows_alone);
-  }
-
   /// [batch, own tokens, in_features] -> per part, [batch, gathered tokens, own outputs].
   Tensors forward(const Tensor& x, const TokenShare& tokens) const {
-    return detail::gather_and_apply(mesh_, x, tokens, treats_rows_alone(), ready_for(x));
+    const bool may_cut = std::ranges::all_of(parts_, &detail::LinearShare<Comm>::treats_rows_alone);
+    return detail::gather_and_apply(mesh_, x, tokens, may_cut, ready_for(x));
   }
 
   /// The same for rows that every tp member already has.
@@ -139,8 +135,6 @@ class RowParallelLinear {
 
   Range inputs() const { return inputs_; }
   Parameters parameters() const { return parameters_of(layer_, bias_); }
-  /// See `ColumnParallelLinear::treats_rows_alone`.
-  bool treats_rows_alone() const { return layer_.treats_rows_alone(); }
 
   /// [batch, gathered tokens, own inputs] -> [batch, own tokens, out_features]
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {

@@ -33,6 +33,7 @@ class Mlp {
   Mlp(const Mesh<Comm>& mesh, const MlpWeights& weights, DType dtype = DType::f32)
       : mesh_(mesh),
         activation_(weights.activation),
+        may_chunk_(may_chunk(mesh, weights)),
         down_(mesh, weights.down, dtype),
         up_(mesh, inner_parts(weights, down_.inputs()), dtype) {}
 
@@ -44,10 +45,8 @@ class Mlp {
   /// that its wide inner activations never exist at once. All ranks must call it.
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {
     const Index chunks = detail::mlp_chunks(total_length(tokens.gathered), mesh_.tp().size());
-    // A tape would keep every chunk, and fsdp would gather the weights for each.
-    if (chunks == 1 || detail::recording_of(x) || mesh_.axis("fsdp").size() > 1 ||
-        !up_.treats_rows_alone() || !down_.treats_rows_alone())
-      return at_once(x, tokens);
+    // A tape would keep every chunk.
+    if (chunks == 1 || !may_chunk_ || detail::recording_of(x)) return at_once(x, tokens);
 
     detail::require_own_rows(x, tokens);
     Tensor out;
@@ -75,6 +74,14 @@ class Mlp {
  private:
   using Parts = std::vector<typename ColumnParallelLinear<Comm>::Part>;
 
+  /// Not if fsdp would gather the weights for each chunk, or if all tokens decide one scale.
+  static bool may_chunk(const Mesh<Comm>& mesh, const MlpWeights& weights) {
+    for (const Linear* layer : {&weights.gate.whole(), &weights.up.whole(), &weights.down}) {
+      if (detail::input_rounding(*layer) == detail::InputRounding::by_all_tokens) return false;
+    }
+    return mesh.axis("fsdp").size() == 1;
+  }
+
   Tensor at_once(const Tensor& x, const TokenShare& tokens) const {
     Tensors inner = up_.forward(x, tokens);
     inner = {
@@ -97,6 +104,7 @@ class Mlp {
 
   Mesh<Comm> mesh_;
   Activation activation_;
+  bool may_chunk_;
   RowParallelLinear<Comm> down_;
   ColumnParallelLinear<Comm> up_;
 };
