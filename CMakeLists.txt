@@ -10,6 +10,7 @@ option(TPKIT_BUILD_EXAMPLES "Build the tpkit command and the examples" ${PROJECT
 option(TPKIT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(TPKIT_BUILD_BENCHMARKS "Build tpkit_bench" ${PROJECT_IS_TOP_LEVEL})
 option(TPKIT_INSTALL "Provide the install rules and the archive" ${PROJECT_IS_TOP_LEVEL})
+option(TPKIT_FETCH_CUDNN_FRONTEND "Download cudnn-frontend with pip if cuDNN is found" OFF)
 
 find_package(Threads REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)

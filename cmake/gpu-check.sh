@@ -15,6 +15,7 @@ build() (
   cd "$here/.."
   cmake -S . -B build-gpu-check -DCMAKE_BUILD_TYPE=Release -DTPKIT_BUILD_BENCHMARKS=OFF \
     -DTPKIT_WITH_MPI=OFF -DTPKIT_WITH_OPENBLAS=OFF -DTPKIT_WITH_OPENMP=OFF \
+    -DTPKIT_FETCH_CUDNN_FRONTEND=ON \
     -DCMAKE_CUDA_ARCHITECTURES="80;90a-real;100a-real;120a-real" \
     -DCMAKE_EXE_LINKER_FLAGS="-s -static-libstdc++ -static-libgcc"
   cmake --build build-gpu-check -j "${JOBS:-$(nproc)}" --target tpkit tpkit_gpu_checks tpkit_compare_outputs

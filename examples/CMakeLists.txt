@@ -27,5 +27,7 @@ if(TARGET tpkit::cudnn)
   target_compile_definitions(tpkit_command_cudnn INTERFACE TPKIT_HAS_CUDNN)
   # It only looks up a graph and launches it, and optimising cudnn-frontend takes minutes.
   target_compile_options(tpkit_command_cudnn PRIVATE -O0)
+  # It would also add minutes to clang-tidy.
+  set_target_properties(tpkit_command_cudnn PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   target_link_libraries(tpkit_command_cuda PUBLIC tpkit_command_cudnn)
 endif()

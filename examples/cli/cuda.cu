@@ -13,9 +13,16 @@ using namespace tpkit;
 
 cuda::Device open_gpu(int gpu, const GpuOptions& options) {
 #ifdef TPKIT_HAS_CUDNN
-  if (options.cudnn) return cuda::Device({.gpu = gpu, .attention = cudnn_attention()});
+  if (options.cudnn.value_or(true))
+    return cuda::Device({.gpu = gpu, .attention_library = cudnn_library()});
+#else
+  const std::string lack = "this tpkit was built without cudnn-frontend";
+  if (options.cudnn.value_or(false)) throw InvalidArgument(lack);
+#ifdef __CUDACC__  // The simulator never has it.
+  if (!options.cudnn && gpu == 0)
+    std::cerr << "note: tpkit's kernels replace cuDNN in attention: " + lack + '\n';
 #endif
-  if (options.cudnn) throw InvalidArgument("this tpkit was built without cudnn-frontend");
+#endif
   return cuda::Device({.gpu = gpu});
 }
 

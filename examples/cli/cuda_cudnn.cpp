@@ -2,4 +2,16 @@
 
 #include "cuda_cudnn.hpp"
 
-tpkit::cuda::AttentionBackend cli::cudnn_attention() { return tpkit::cuda::cudnn_attention(); }
+namespace cli {
+
+namespace cuda = tpkit::cuda;
+
+cuda::AttentionLibrary cudnn_library() { return cuda::cudnn_library(); }
+cuda::AttentionBackend cudnn_attention() { return cuda::cudnn_attention(); }
+
+void validate_cudnn_graph(const cuda::FusedAttention& fused, int capability) {
+  cuda::detail::check(cuda::detail::CudnnGraph::of(fused)->set_sm_version(capability).validate(),
+                      "validating cuDNN's graph");
+}
+
+}  // namespace cli

@@ -1,10 +1,15 @@
 #pragma once
 
-#include "tpkit/cuda/attention_backend.hpp"
+#include "tpkit/cuda/attention_library.hpp"
+
+// All that needs cudnn-frontend, compiled once for the command and the tests.
 
 namespace cli {
 
-/// `tpkit::cuda::cudnn_attention`, compiled once.
+tpkit::cuda::AttentionLibrary cudnn_library();
 tpkit::cuda::AttentionBackend cudnn_attention();
+
+/// Throws unless cudnn-frontend accepts the graph for that compute capability. Needs no GPU.
+void validate_cudnn_graph(const tpkit::cuda::FusedAttention& fused, int capability);
 
 }  // namespace cli

@@ -25,7 +25,10 @@ void add_device(CLI::App& run, RunOptions& options) {
       run.add_option("--rendezvous", options.gpu.rendezvous,
                      "Start NCCL without MPI, from RANK, WORLD_SIZE, LOCAL_RANK and this new file")
           ->type_name("FILE"),
-      run.add_flag("--cudnn", options.gpu.cudnn, "Use cuDNN's attention where it applies")};
+      run.add_flag_function(
+          "--cudnn,!--no-cudnn", [&options](std::int64_t count) { options.gpu.cudnn = count > 0; },
+          "Require a build with cuDNN's attention, the default where there is one; or turn it "
+          "off")};
   run.callback([&options, for_gpus] {
     for (const CLI::Option* option : for_gpus) {
       if (*option && options.device != DeviceKind::cuda) {

@@ -24,7 +24,7 @@ enum class Transport : std::uint8_t { nccl, nccl_native, staged };
 struct GpuOptions {
   Transport transport = Transport::nccl;
   std::string rendezvous;
-  bool cudnn = false;
+  std::optional<bool> cudnn;  ///< Without it, cuDNN is used if the build has it.
 };
 
 struct GenerateFlags {

@@ -44,6 +44,16 @@ tpkit_machine_code_test(rows streaming "Normalize|Activate|AddResidual|Affine" 5
 tpkit_machine_code_test(scales streaming "LargestMagnitude|Rescale" 2 LDG${wide})
 tpkit_machine_code_test(few_rows streaming FewRows 9 LDG${wide})
 
+if(TARGET tpkit::cudnn)
+  add_executable(tpkit_cudnn_graphs cudnn_graphs.cpp)
+  target_link_libraries(tpkit_cudnn_graphs PRIVATE
+    tpkit_command_cudnn tpkit::cuda tpkit_doctest tpkit_warnings)
+  target_compile_options(tpkit_cudnn_graphs PRIVATE -O0)
+  tpkit_test(cuda.cudnn_graphs tpkit_cudnn_graphs)
+else()
+  tpkit_skipped_test(cuda.cudnn_graphs "cuDNN or cudnn-frontend was not found")
+endif()
+
 # Each kernel header must be usable alone.
 list(TRANSFORM CUDAToolkit_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE toolkit)
 foreach(header attention attention_gradient few_rows for_rows packed pointwise transfer)
@@ -87,6 +97,7 @@ tpkit_add_simulated_checks(tsan thread OFF)
 foreach(group attention device gradient instructions matmul nccl pointwise simulator staged transfer)
   tpkit_test(cuda.asan.${group} tpkit_simulated_checks_asan ${group}/)
 endforeach()
+tpkit_test(cuda.asan.library tpkit_simulated_checks_asan library/)
 tpkit_test(cuda.asan.blackwell env TPKIT_SIMULATED_SM=100
   $<TARGET_FILE:tpkit_simulated_checks_asan> matmul/)
 tpkit_test(cuda.asan.timings tpkit_simulated_checks_asan --time)

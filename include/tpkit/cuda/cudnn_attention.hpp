@@ -1,19 +1,19 @@
 #pragma once
 
-#include <algorithm>
+#include <array>
 #include <bit>
 #include <map>
 #include <memory>
-#include <optional>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
 #include <cudnn_frontend.h>
 
-#include "tpkit/cuda/attention_backend.hpp"
+#include "tpkit/cuda/attention_library.hpp"
 
-// cuDNN's fused attention, which uses instructions of Hopper and Blackwell that tpkit's kernel does
-// not. cudnn-frontend takes about a minute to compile: include this in one source file only.
+// cuDNN's fused attention, which uses instructions of Hopper and Blackwell that tpkit's kernels do
+// not. cudnn-frontend is slow to compile: include this in one source file only.
 
 namespace tpkit::cuda {
 namespace detail {
@@ -29,121 +29,178 @@ inline void check(frontend::error_t status, std::string_view call) {
   if (status.is_bad()) fail<DeviceError>(call, " failed: ", status.get_message());
 }
 
-class CudnnAttention {
+/// A `FusedAttention` as a graph, in which a tensor's id is its place in `operands` plus one.
+class CudnnGraph {
  public:
-  using Graph = std::shared_ptr<frontend::graph::Graph>;
+  using Operand = Tensor FusedAttention::*;
+  using F = FusedAttention;
+  static constexpr std::array<Operand, 10> operands{&F::q,           &F::k,    &F::v,     &F::out,
+                                                    &F::log_sum_exp, &F::bias, &F::d_out, &F::d_q,
+                                                    &F::d_k,         &F::d_v};
 
-  bool operator()(const AttentionProblem& problem, cudaStream_t stream, const Allocator& allocate) {
-    if (!can_express(problem)) return false;
+  /// This much needs no GPU.
+  static std::shared_ptr<frontend::graph::Graph> of(const F& fused) {
+    auto graph = std::make_shared<frontend::graph::Graph>();
+    graph->set_io_data_type(type_of(fused.q))
+        .set_intermediate_data_type(frontend::DataType_t::FLOAT)
+        .set_compute_data_type(frontend::DataType_t::FLOAT);
+    const auto input = [&](Operand operand) {
+      Attributes attributes;
+      return graph->tensor(lay_out(attributes, fused, operand));
+    };
+    const auto output = [&](const std::shared_ptr<Attributes>& attributes, Operand operand) {
+      lay_out(*attributes, fused, operand).set_output(true);
+    };
+    // The band is given from the top left corner, since cuDNN takes no bias with the other corner.
+    // Its left bound counts the diagonal, and its right bound does not.
+    const auto configured = [&](auto options) {
+      options.set_attn_scale(fused.scale);
+      options.set_diagonal_alignment(frontend::DiagonalAlignment_t::TOP_LEFT);
+      if (fused.ahead) options.set_diagonal_band_right_bound(static_cast<int>(*fused.ahead));
+      if (fused.behind) options.set_diagonal_band_left_bound(static_cast<int>(*fused.behind + 1));
+      if (fused.bias) options.set_bias(input(&F::bias));
+      return options;
+    };
+    if (fused.d_out) {
+      const auto [d_q, d_k, d_v] = graph->sdpa_backward(
+          input(&F::q), input(&F::k), input(&F::v), input(&F::out), input(&F::d_out),
+          input(&F::log_sum_exp),
+          configured(
+              frontend::graph::SDPA_backward_attributes().set_deterministic_algorithm(true)));
+      output(d_q, &F::d_q);
+      output(d_k, &F::d_k);
+      output(d_v, &F::d_v);
+    } else {
+      const auto [out, log_sum_exp] =
+          graph->sdpa(input(&F::q), input(&F::k), input(&F::v),
+                      configured(frontend::graph::SDPA_attributes().set_generate_stats(true)));
+      output(out, &F::out);
+      output(log_sum_exp, &F::log_sum_exp);
+    }
+    return graph;
+  }
+
+  /// All that `of` reads.
+  static std::vector<Index> key_of(const F& fused) {
+    std::vector<Index> key{static_cast<Index>(fused.q.dtype()),
+                           std::bit_cast<std::int32_t>(fused.scale), fused.ahead.value_or(-1),
+                           fused.behind.value_or(-1)};
+    for (const Operand operand : operands) {
+      const Tensor& tensor = fused.*operand;
+      key.push_back(tensor.dims());
+      key.insert(key.end(), tensor.shape().begin(), tensor.shape().end());
+      key.insert(key.end(), tensor.strides().begin(), tensor.strides().end());
+    }
+    return key;
+  }
+
+  static std::unordered_map<std::int64_t, void*> addresses_of(const F& fused) {
+    std::unordered_map<std::int64_t, void*> addresses;
+    for (const Operand operand : operands) {
+      if (fused.*operand) addresses[id_of(operand)] = (fused.*operand).address();
+    }
+    return addresses;
+  }
+
+ private:
+  using Attributes = frontend::graph::Tensor_attributes;
+
+  static std::int64_t id_of(Operand operand) {
+    return std::ranges::find(operands, operand) - operands.begin() + 1;
+  }
+
+  static frontend::DataType_t type_of(const Tensor& tensor) {
+    if (tensor.dtype() == DType::f32) return frontend::DataType_t::FLOAT;
+    return tensor.dtype() == DType::bf16 ? frontend::DataType_t::BFLOAT16
+                                         : frontend::DataType_t::HALF;
+  }
+
+  static Attributes& lay_out(Attributes& attributes, const F& fused, Operand operand) {
+    const Tensor view = (fused.*operand).transpose(1, 2);  // cuDNN counts heads before tokens.
+    return attributes.set_uid(id_of(operand))
+        .set_data_type(type_of(view))
+        .set_dim({view.shape().begin(), view.shape().end()})
+        .set_stride({view.strides().begin(), view.strides().end()});
+  }
+};
+
+/// A cuDNN handle, and the plans that it has built.
+class Cudnn {
+ public:
+  /// Returns why cuDNN has no kernel for `fused` on this GPU, or nothing once it is queued.
+  std::string run(const FusedAttention& fused, cudaStream_t stream, const Allocator& allocate) {
     if (!handle_) {
       cudnnHandle_t handle = nullptr;
       check(cudnnCreate(&handle), "cudnnCreate");
       handle_ = {handle, cudnnDestroy};
     }
     check(cudnnSetStream(handle_.get(), stream), "cudnnSetStream");
-    if (graphs_.size() > most_remembered) graphs_.clear();
-    const std::vector<Index> key = key_of(problem);
-    auto found = graphs_.find(key);
-    if (found == graphs_.end()) found = graphs_.emplace(key, build(problem)).first;
-    if (!found->second) return false;
-
+    const Plan& plan = plan_for(fused);
+    if (!plan.graph) return plan.refusal;
     std::int64_t bytes = 0;
-    check(found->second->get_workspace_size(bytes), "sizing cuDNN's workspace");
+    check(plan.graph->get_workspace_size(bytes), "sizing cuDNN's workspace");
     const Tensor workspace = allocate(bytes);
-    std::unordered_map<std::int64_t, void*> pointers{
-        {q_id, problem.q.address()},
-        {k_id, problem.k.address()},
-        {v_id, problem.v.address()},
-        {out_id, problem.out.address()},
-        {log_sum_exp_id, problem.log_sum_exp.address()}};
-    check(found->second->execute(handle_.get(), pointers, workspace.address()),
-          "cuDNN's attention");
-    return true;
-  }
-
-  /// Unmasked problems, and causal ones with no window whose diagonal starts or ends in a corner.
-  /// Decoding is left out, since each new length would need a new graph.
-  static bool can_express(const AttentionProblem& problem) {
-    const auto& [out, log_sum_exp, q, k, v, mask, scale, heads_per_kv, first_in_group] = problem;
-    const Index lead = mask.query_offset - mask.key_offset;
-    const auto aligned = [](const Tensor& tensor) {
-      const Index strides = tensor.stride(0) | tensor.stride(1) | tensor.stride(2) | tensor.size(3);
-      return strides % 8 == 0 && reinterpret_cast<std::uintptr_t>(tensor.address()) % 16 == 0;
-    };
-    return q.dtype() != DType::f32 && out.dtype() == q.dtype() && !q.empty() && !k.empty() &&
-           q.size(1) > 1 && !mask.key_mask && !mask.sequence_ids && mask.window == 0 &&
-           first_in_group == 0 && q.size(2) == heads_per_kv * k.size(2) && scale > 0 &&
-           (!mask.causal || lead == 0 || (lead > 0 && lead == k.size(1) - q.size(1))) &&
-           aligned(q) && aligned(k) && aligned(v) && aligned(out);
-  }
-
-  /// The graph of a problem that `can_express`. This much needs no GPU.
-  static Graph describe(const AttentionProblem& problem) {
-    using frontend::DataType_t;
-    using Attributes = frontend::graph::Tensor_attributes;
-    Graph graph = std::make_shared<frontend::graph::Graph>();
-    graph
-        ->set_io_data_type(problem.q.dtype() == DType::bf16 ? DataType_t::BFLOAT16
-                                                            : DataType_t::HALF)
-        .set_intermediate_data_type(DataType_t::FLOAT)
-        .set_compute_data_type(DataType_t::FLOAT);
-    // cuDNN counts heads before tokens.
-    const auto lay_out = [](Attributes& attributes, Id id, const Tensor& tensor) -> Attributes& {
-      const Tensor view = tensor.transpose(1, 2);
-      return attributes.set_uid(id)
-          .set_dim({view.shape().begin(), view.shape().end()})
-          .set_stride({view.strides().begin(), view.strides().end()});
-    };
-    const auto input = [&](Id id, const Tensor& tensor) {
-      Attributes attributes;
-      return graph->tensor(lay_out(attributes, id, tensor));
-    };
-    auto options =
-        frontend::graph::SDPA_attributes().set_generate_stats(true).set_attn_scale(problem.scale);
-    if (problem.mask.causal) {
-      options.set_diagonal_band_right_bound(0).set_diagonal_alignment(
-          problem.mask.query_offset == problem.mask.key_offset
-              ? frontend::DiagonalAlignment_t::TOP_LEFT
-              : frontend::DiagonalAlignment_t::BOTTOM_RIGHT);
-    }
-    const auto [out, stats] = graph->sdpa(input(q_id, problem.q), input(k_id, problem.k),
-                                          input(v_id, problem.v), options);
-    lay_out(*out, out_id, problem.out).set_output(true);
-    lay_out(*stats, log_sum_exp_id, problem.log_sum_exp.reshape(problem.q.shape().with(3, 1)))
-        .set_output(true)
-        .set_data_type(DataType_t::FLOAT);
-    return graph;
+    auto addresses = CudnnGraph::addresses_of(fused);
+    check(plan.graph->execute(handle_.get(), addresses, workspace.address()), "cuDNN's attention");
+    return {};
   }
 
  private:
-  enum Id : std::uint8_t { q_id = 1, k_id, v_id, out_id, log_sum_exp_id };
+  struct Plan {
+    std::shared_ptr<frontend::graph::Graph> graph;
+    std::string refusal;
+  };
+
   static constexpr std::size_t most_remembered = 256;
 
-  static std::vector<Index> key_of(const AttentionProblem& problem) {
-    std::vector<Index> key{static_cast<Index>(problem.q.dtype()),
-                           std::bit_cast<std::int32_t>(problem.scale), problem.mask.causal,
-                           problem.mask.query_offset == problem.mask.key_offset};
-    for (const Tensor* tensor : {&problem.q, &problem.k, &problem.v, &problem.out}) {
-      key.insert(key.end(), tensor->shape().begin(), tensor->shape().end());
-      key.insert(key.end(), tensor->strides().begin(), tensor->strides().end());
-    }
-    return key;
-  }
-
-  /// Null if cuDNN has no kernel for it on this GPU.
-  Graph build(const AttentionProblem& problem) const {
-    const Graph graph = describe(problem);
-    return graph->build(handle_.get(), {frontend::HeurMode_t::A}).is_good() ? graph : nullptr;
+  const Plan& plan_for(const FusedAttention& fused) {
+    const std::vector<Index> key = CudnnGraph::key_of(fused);
+    if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
+    if (plans_.size() >= most_remembered) plans_.clear();
+    const auto graph = CudnnGraph::of(fused);
+    frontend::error_t status = graph->build(handle_.get(), {frontend::HeurMode_t::A});
+    if (status.is_good()) return plans_[key] = {graph, {}};
+    return plans_[key] = {nullptr, concat("version ", cudnnGetVersion(),
+                                          " has no plan: ", status.get_message())};
   }
 
   std::shared_ptr<cudnnContext> handle_;
-  std::map<std::vector<Index>, Graph> graphs_;
+  std::map<std::vector<Index>, Plan> plans_;
 };
+
+/// Whether `problem` is a `FusedAttention` as it stands.
+inline bool needs_no_staging(const AttentionProblem& problem) {
+  const auto& [out, log_sum_exp, q, k, v, mask, scale, heads_per_kv, first_in_group] = problem;
+  const auto aligned = [](const Tensor& tensor) {
+    const Index strides = tensor.stride(0) | tensor.stride(1) | tensor.stride(2) | tensor.size(3);
+    return strides % 8 == 0 && reinterpret_cast<std::uintptr_t>(tensor.address()) % 16 == 0;
+  };
+  return q.dtype() != DType::f32 && out.dtype() == q.dtype() && !q.empty() && !k.empty() &&
+         q.size(1) > 1 && !mask.key_mask && !mask.sequence_ids && mask.window == 0 &&
+         first_in_group == 0 && q.size(2) == heads_per_kv * k.size(2) && scale > 0 &&
+         (!mask.causal || mask.query_offset >= mask.key_offset) && aligned(q) && aligned(k) &&
+         aligned(v) && aligned(out);
+}
 
 }  // namespace detail
 
-/// For `Options::attention`: cuDNN where it has a kernel, and tpkit's own otherwise. It has not yet
-/// run on a GPU, which is why it is not the default.
-inline AttentionBackend cudnn_attention() { return detail::CudnnAttention{}; }
+/// For `Options::attention_library`: cuDNN's attention and its backward, with every kind of mask.
+inline AttentionLibrary cudnn_library() {
+  return {"cuDNN", [cudnn = detail::Cudnn{}](const FusedAttention& fused, cudaStream_t stream,
+                                             const Allocator& allocate) mutable {
+            const std::string refusal = cudnn.run(fused, stream, allocate);
+            detail::require<DeviceError>(refusal.empty(), refusal);
+          }};
+}
+
+/// For `Options::attention`: only the forward, unmasked or causal, with no trial and no report.
+/// Prefer `cudnn_library`.
+inline AttentionBackend cudnn_attention() {
+  return [cudnn = detail::Cudnn{}](const AttentionProblem& problem, cudaStream_t stream,
+                                   const Allocator& allocate) mutable {
+    return detail::needs_no_staging(problem) &&
+           cudnn.run(detail::fused_form(problem), stream, allocate).empty();
+  };
+}
 
 }  // namespace tpkit::cuda

@@ -11,6 +11,7 @@
 #include "tpkit/cuda/attention.cuh"
 #include "tpkit/cuda/attention_backend.hpp"
 #include "tpkit/cuda/attention_gradient.cuh"
+#include "tpkit/cuda/checked_library.cuh"
 #include "tpkit/cuda/for_rows.cuh"
 #include "tpkit/cuda/matmul.cuh"
 #include "tpkit/cuda/transfer.cuh"
@@ -27,13 +28,15 @@ struct Options {
   bool narrow_products = true;
   /// About how much of a packed weight exists in decoded form at a time.
   Index decode_tile_bytes = Index{32} << 20;
-  /// Tried first, if given, for problems without a window. See `cudnn_attention`.
+  /// Tried first, if given, for problems without a window. It is trusted as it is.
   AttentionBackend attention{};
+  /// Serves attention and its backward where it agrees with tpkit's kernels. See `cudnn_library`.
+  AttentionLibrary attention_library{};
 };
 
 /// One GPU and one stream as a device. Calls queue their work and return; only `download`,
-/// `prefetch` and `synchronize` wait. Use it, and its copies, from one thread at a time. See
-/// `tpkit::Device`.
+/// `prefetch`, `synchronize` and an `AttentionLibrary`'s trials wait. Use it, and its copies, from
+/// one thread at a time. See `tpkit::Device`.
 class Device {
  public:
   static constexpr Memory memory = Memory::device;
@@ -128,13 +131,13 @@ class Device {
     const Allocator allocate = [&](Index bytes) { return empty({bytes}, DType::u8); };
     const AttentionBackend& backend = state_->options.attention;
     if (backend && problem.mask.window == 0 && backend(problem, stream(), allocate)) return;
-    const Tensor workspace = empty({attention_workspace_size(problem)});
-    cuda::attention(problem, stream(), workspace.data<float>());
+    state_->attention.run(*this, {problem, {}, {}, {}, {}, {}});
   }
 
   void attention_gradient(const AttentionGradientProblem& problem) const {
     const Working working(*this, "attention_gradient");
-    cuda::attention_gradient(problem, stream());
+    detail::require_valid(problem);
+    state_->attention.run(*this, problem);
   }
 
  private:
@@ -163,7 +166,8 @@ class Device {
           capability(found),
           queue(std::make_shared<detail::Queue>(
               given.stream ? detail::Stream::borrow(given.gpu, *given.stream)
-                           : detail::Stream::create(given.gpu, /*urgent=*/false))) {
+                           : detail::Stream::create(given.gpu, /*urgent=*/false))),
+          attention(given.attention_library) {
       detail::require(given.decode_tile_bytes > 0, "decode_tile_bytes must be positive, got ",
                       given.decode_tile_bytes);
     }
@@ -171,6 +175,7 @@ class Device {
     Options options;
     int capability;
     std::shared_ptr<detail::Queue> queue;
+    detail::CheckedLibrary attention;
     std::unique_ptr<detail::Blas> blas;
     detail::Profile profile;
   };

@@ -85,7 +85,7 @@ class GradientCase {
             values_of(device_, problem.d_v)};
   }
 
-  void expect_results() const {
+  void expect_results(double roundings = 1) const {
     const Tensor& q = problem.forward.q;
     const std::array<Values, 3> got = results();
     // A window of 1 gives q and k no gradient, so their errors are measured against that of v.
@@ -97,7 +97,8 @@ class GradientCase {
       const std::string what = concat("d_", "qkv"[i], " of ", q.dtype(), " attention of ",
                                       q.shape(), " over ", problem.forward.k.size(1), " keys");
       // Tensor cores round the weights and their gradients to q's type.
-      expect_close(with_scale(got[i]), with_scale(expected_[i]), rounding_of(q.dtype()), what);
+      expect_close(with_scale(got[i]), with_scale(expected_[i]), roundings * rounding_of(q.dtype()),
+                   what);
       for (std::size_t j = 0; j < got[i].size(); ++j) {
         if (takes_part_[i][j / detail::to_size(q.size(3))] != 0 || got[i][j] == expected_[i][j])
           continue;

@@ -10,6 +10,7 @@
 #include "../../released/api_0_1_gpu.cuh"
 #include "checks/attention.cuh"
 #include "checks/attention_gradient.cuh"
+#include "checks/attention_library.cuh"
 #include "checks/instructions.cuh"
 #include "checks/manual.cuh"
 #include "checks/matmul.cuh"

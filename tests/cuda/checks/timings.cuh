@@ -68,7 +68,7 @@ inline void time_packing(const cuda::Device& device) {
 }
 
 /// Counts the five products that the backward needs, though the kernels compute seven.
-inline void time_attention_gradient(const cuda::Device& device) {
+inline void time_attention_gradient(const cuda::Device& device, const std::string& suffix) {
   const Tensor qkv = timed_qkv(device).with_batch();
   const Tensor gradients = zeros(device, qkv.shape());
   const Tensor q = qkv.select(2, 0);
@@ -87,8 +87,8 @@ inline void time_attention_gradient(const cuda::Device& device) {
     device.attention(forward);
     const Tensor d_out = std::exchange(forward.out, {});
     const double flop = static_cast<double>(timed.tokens * q.count()) * (causal ? 5 : 10);
-    report(device, causal ? "causal attention backward" : "attention backward", "TFLOP/s", flop,
-           [&] {
+    report(device, (causal ? "causal attention backward" : "attention backward") + suffix,
+           "TFLOP/s", flop, [&] {
              device.attention_gradient({forward, d_out, delta, gradients.select(2, 0),
                                         gradients.select(2, 1), gradients.select(2, 2)});
            });
@@ -132,10 +132,12 @@ inline void time_attention_and_block(const cuda::Device& device, const std::stri
 inline void time_kernels() {
   time_packing(cuda::Device());
   time_attention_and_block(cuda::Device(), "");
-  time_attention_gradient(cuda::Device());
+  time_attention_gradient(cuda::Device(), "");
   time_weight_gradient(cuda::Device());
 #ifdef TPKIT_HAS_CUDNN
-  time_attention_and_block(cuda::Device({.attention = cli::cudnn_attention()}), " (cuDNN)");
+  const cuda::Device with_cudnn({.attention_library = cli::cudnn_library()});
+  time_attention_and_block(with_cudnn, " (cuDNN)");
+  time_attention_gradient(with_cudnn, " (cuDNN)");
 #endif
 }
 

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <functional>
+#include <iostream>
+#include <optional>
+#include <string>
+
+#include "tpkit/core/band.hpp"
+#include "tpkit/cuda/attention_backend.hpp"
+
+namespace tpkit::cuda {
+
+/// Attention, or its backward, in the form that libraries of fused kernels take. Nothing is empty,
+/// every input is finite, and the band leaves each query a key. All but `log_sum_exp` and `bias`
+/// are [batch, tokens, heads, head_dim] in q's type, bf16 or f16, with rows aligned to 16 bytes.
+struct FusedAttention {
+  Tensor q;
+  Tensor k;  ///< Each of its heads serves an equal run of q's heads.
+  Tensor v;
+  Tensor out;          ///< An input of the backward, which needs only its products with `d_out`.
+  Tensor log_sum_exp;  ///< f32 [batch, queries, heads, 1]. An input of the backward.
+  /// Optional, in q's type: [batch, queries or 1, 1, keys], added to the scaled scores.
+  Tensor bias{};
+  float scale = 1;
+  std::optional<Index> ahead{};   ///< Query i sees no key after i + ahead,
+  std::optional<Index> behind{};  ///< and none before i - behind. Neither is negative.
+
+  /// If present, the call is the backward. It overwrites the three gradients, with the same bits
+  /// on every run.
+  Tensor d_out{};
+  Tensor d_q{};
+  Tensor d_k{};
+  Tensor d_v{};
+};
+
+/// Fused attention from another library, such as `cudnn_library()`. A device compares it with
+/// tpkit's kernels on a small case of each class of shapes, which waits for the stream, and
+/// then uses it for that class if the two agree.
+struct AttentionLibrary {
+  std::string name;
+  /// Queues the work on the stream. To decline, it throws an exception that says why.
+  std::function<void(const FusedAttention&, cudaStream_t, const Allocator&)> run;
+  /// Hears each reason for which tpkit's kernels ran instead, once for each device.
+  std::function<void(const std::string&)> report = [](const std::string& message) {
+    std::cerr << "note: " + message + '\n';
+  };
+};
+
+namespace detail {
+
+/// `problem` without its key mask and sequence ids. Its first query must see its first key, and
+/// its last query some key.
+inline FusedAttention fused_form(const AttentionProblem& problem) {
+  FusedAttention fused{problem.q, problem.k, problem.v, problem.out,
+                       problem.log_sum_exp.unflatten(2, {problem.q.size(2), 1})};
+  fused.scale = problem.scale;
+  const Band band(problem);
+  const Index last = problem.q.size(1) - 1;
+  if (band.keys_of(0).stop < problem.k.size(1)) fused.ahead = band.keys_of(0).stop - 1;
+  if (band.keys_of(last).start > 0) fused.behind = last - band.keys_of(last).start;
+  return fused;
+}
+
+}  // namespace detail
+}  // namespace tpkit::cuda
