@@ -41,7 +41,9 @@ if(TPKIT_CUDNN_FRONTEND_DIR AND TPKIT_CUDNN_INCLUDE_DIR AND TPKIT_CUDNN_LIBRARY)
   add_library(tpkit::cudnn ALIAS tpkit_cudnn)
   target_include_directories(tpkit_cudnn SYSTEM INTERFACE
     ${TPKIT_CUDNN_FRONTEND_DIR} ${TPKIT_CUDNN_INCLUDE_DIR})
-  target_link_libraries(tpkit_cudnn INTERFACE tpkit::cuda ${TPKIT_CUDNN_LIBRARY} CUDA::nvrtc)
+  # CUDA::nvrtc would also link the driver, and a program would not start without one.
+  target_link_libraries(tpkit_cudnn INTERFACE
+    tpkit::cuda ${TPKIT_CUDNN_LIBRARY} ${CUDA_nvrtc_LIBRARY})
   target_compile_definitions(tpkit_cudnn INTERFACE CUDNN_FRONTEND_SKIP_JSON_LIB)
 else()
   message(STATUS "tpkit::cudnn is skipped: cuDNN or cudnn-frontend was not found")

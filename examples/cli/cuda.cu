@@ -1,3 +1,5 @@
+#include <iostream>
+
 #include "tpkit/comm/threads.hpp"
 #include "tpkit/cuda/staged_communicator.cuh"
 #include "tpkit/nccl/communicator.cuh"

@@ -10,7 +10,7 @@ cuda::AttentionLibrary cudnn_library() { return cuda::cudnn_library(); }
 cuda::AttentionBackend cudnn_attention() { return cuda::cudnn_attention(); }
 
 void validate_cudnn_graph(const cuda::FusedAttention& fused, int capability) {
-  cuda::detail::check(cuda::detail::CudnnGraph::of(fused)->set_sm_version(capability).validate(),
+  cuda::detail::check(cuda::detail::CudnnGraph::of(fused, capability)->validate(),
                       "validating cuDNN's graph");
 }
 

@@ -63,3 +63,5 @@ TEST_CASE("cudnn-frontend refuses what cuDNN cannot run") {
   refuses(fused_of(DType::bf16, 100, false), "multiple of 8");
   refuses(fused_of(DType::bf16, 256, true), "128");
 }
+
+int main(int argc, char** argv) { return doctest::Context(argc, argv).run(); }

@@ -38,9 +38,10 @@ class CudnnGraph {
                                                     &F::log_sum_exp, &F::bias, &F::d_out, &F::d_q,
                                                     &F::d_k,         &F::d_v};
 
-  /// This much needs no GPU.
-  static std::shared_ptr<frontend::graph::Graph> of(const F& fused) {
+  /// For the current GPU or, without needing one, for a compute `capability`.
+  static std::shared_ptr<frontend::graph::Graph> of(const F& fused, int capability = 0) {
     auto graph = std::make_shared<frontend::graph::Graph>();
+    if (capability > 0) graph->set_sm_version(capability);
     graph->set_io_data_type(type_of(fused.q))
         .set_intermediate_data_type(frontend::DataType_t::FLOAT)
         .set_compute_data_type(frontend::DataType_t::FLOAT);
@@ -160,8 +161,9 @@ class Cudnn {
     const auto graph = CudnnGraph::of(fused);
     frontend::error_t status = graph->build(handle_.get(), {frontend::HeurMode_t::A});
     if (status.is_good()) return plans_[key] = {graph, {}};
+    const std::string message = status.get_message();  // Later lines list each engine's refusal.
     return plans_[key] = {nullptr, concat("version ", cudnnGetVersion(),
-                                          " has no plan: ", status.get_message())};
+                                          " has no plan: ", message.substr(0, message.find('\n')))};
   }
 
   std::shared_ptr<cudnnContext> handle_;
