@@ -7,6 +7,7 @@
 namespace {
 
 using namespace tpkit;
+using tpkit::cuda::FusedAttention;
 
 /// Validation reads no element.
 Tensor outline(const Shape& shape, DType dtype) {
@@ -14,11 +15,11 @@ Tensor outline(const Shape& shape, DType dtype) {
   return {&nothing, dtype, shape, row_major_strides(shape), Memory::device};
 }
 
-cuda::FusedAttention fused_of(DType dtype, Index head_dim, bool backward) {
+FusedAttention fused_of(DType dtype, Index head_dim, bool backward) {
   const Tensor like_q = outline({2, 300, 4, head_dim}, dtype);
   const Tensor like_k = outline({2, 517, 2, head_dim}, dtype);
-  cuda::FusedAttention fused{outline({2, 300, 3, 4, head_dim}, dtype).select(2, 0), like_k, like_k,
-                             like_q, outline({2, 4, 300, 1}, DType::f32).transpose(1, 2)};
+  FusedAttention fused{outline({2, 300, 3, 4, head_dim}, dtype).select(2, 0), like_k, like_k,
+                       like_q, outline({2, 4, 300, 1}, DType::f32).transpose(1, 2)};
   if (backward) {
     fused.d_out = fused.d_q = like_q;
     fused.d_k = fused.d_v = like_k;
@@ -26,7 +27,7 @@ cuda::FusedAttention fused_of(DType dtype, Index head_dim, bool backward) {
   return fused;
 }
 
-void validate_every_mask(cuda::FusedAttention fused, int capability) {
+void validate_every_mask(FusedAttention fused, int capability) {
   using Bound = std::optional<Index>;
   const auto bias = [&](Index rows) {
     return outline({2, rows, 1, 640}, fused.q.dtype()).slice(3, {0, 517});
@@ -57,7 +58,7 @@ TEST_CASE("cudnn-frontend accepts each graph") {
 }
 
 TEST_CASE("cudnn-frontend refuses what cuDNN cannot run") {
-  const auto refuses = [](const cuda::FusedAttention& fused, const char* words) {
+  const auto refuses = [](const FusedAttention& fused, const char* words) {
     CHECK_THROWS_WITH(cli::validate_cudnn_graph(fused, 80), doctest::Contains(words));
   };
   refuses(fused_of(DType::bf16, 100, false), "multiple of 8");
