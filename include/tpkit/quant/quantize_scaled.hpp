@@ -39,7 +39,7 @@ struct QuantizeRuns {
 
   TPKIT_HOST_DEVICE static Code nearest(float value) {
     if constexpr (std::is_integral_v<Code>) {
-      return static_cast<Code>(rintf(value > -127 ? value < 127 ? value : 127 : -127));
+      return static_cast<Code>(rintf(value > -128 ? value < 127 ? value : 127 : -128));
     } else {
       return Code(value);
     }
