@@ -7,10 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include <regex.h>
-
 #include "tpkit/io/adapter.hpp"
 #include "tpkit/io/config.hpp"
+#include "tpkit/io/pattern.hpp"
 
 // PEFT's adapter_config.json, which diffusers also puts into a file's metadata.
 
@@ -65,18 +64,10 @@ inline void require_plain_lora(const Config& config) {
 /// what follows a dot in it.
 inline bool pattern_matches(const Config& patterns, const std::string& key,
                             const std::string& layer) {
-  std::string posix = "^(.*\\.)?(" + key + ")$";
-  for (std::size_t at = 0; (at = posix.find("\\d", at)) != std::string::npos;)
-    posix.replace(at, 2, "[0-9]");
-  bool plain = key.size() <= 1000 && key.find('{') == std::string::npos;
-  for (std::size_t at = 0; (at = posix.find('\\', at)) != std::string::npos; at += 2)
-    plain = plain && (posix[at + 1] == '.' || posix[at + 1] == 'w');
-  regex_t compiled;
-  if (!plain || regcomp(&compiled, posix.c_str(), REG_EXTENDED | REG_NOSUB) != 0)
+  const std::optional<bool> matches = starts_with_pattern(layer, "(.*\\.)?(" + key + ")$");
+  if (!matches)
     patterns.refuse(key, "tpkit cannot read that key of alpha_pattern as a regular expression");
-  const bool matches = regexec(&compiled, layer.c_str(), 0, nullptr, 0) == 0;
-  regfree(&compiled);
-  return matches;
+  return *matches;
 }
 
 /// What PEFT multiplies the update of `layer` by.
