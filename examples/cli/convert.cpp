@@ -9,39 +9,100 @@ namespace {
 
 using namespace tpkit;
 
-/// A known model tells its weights' roles, and the true shapes of padded ones. Any other converts
-/// all the same.
-Statement statement_of(const Checkpoint& checkpoint) try {
-  if (find_family(checkpoint, families<CpuWorld>()) == nullptr) return {};
-  return describe_model(WeightSource::shapes(checkpoint)).statement;
-} catch (const FileError& error) {
-  std::cerr << "warning: tpkit cannot run this model, so padded weights may stay padded: "
-            << error.what() << '\n';
-  return {};
+/// A known model tells its weights' roles, the true shapes of padded ones, and where its adapters
+/// go. Any other converts all the same, but takes no adapter.
+Statement statement_of(const Checkpoint& checkpoint) {
+  const auto described = [&] { return describe_model(WeightSource::shapes(checkpoint)).statement; };
+  if (!checkpoint.adapters().empty()) return described();
+  try {
+    return find_family(checkpoint, families<CpuWorld>()) == nullptr ? Statement{} : described();
+  } catch (const FileError& error) {
+    std::cerr << "warning: tpkit cannot run this model, so padded weights may stay padded: "
+              << error.what() << '\n';
+    return {};
+  }
 }
 
-/// Other tools want a folder with the config and the tokenizer beside the weights.
-void complete_folder(const Path& output, const Config& config, const Checkpoint& original) {
+/// A config without the keys that say how the weights are stored.
+detail::Json model_part(const Config& config) {
+  detail::Json json = config.json();
+  for (const char* key : {"quantization_config", "compression_config", "attn_implementation"})
+    json.erase(key);
+  detail::set_stored_dtype(json, "");
+  return json;
+}
+
+/// Writes `config`, unless that would destroy an input or another model's. Returns whether the file
+/// now says what `config` does.
+bool put_config(const Path& path, const Config& config, const Checkpoint& original) try {
+  if (detail::is_present(path)) {
+    const Config old = Config::read(path);
+    if (old.json() == config.json()) return true;
+    if (model_part(old) != model_part(config)) return false;
+    refuse_to_overwrite(path, original.files());
+  }
+  config.write(path);
+  std::cout << "wrote " << escaped(path) << '\n';
+  return true;
+} catch (const FileError&) {
+  if (!detail::is_present(path)) throw;
+  return false;
+}
+
+/// Other tools want a folder with the config and the tokenizer beside the weights. Returns whether
+/// it is one.
+bool complete_folder(const Path& output, const Config& config, const Checkpoint& original) {
   const Path name = output.filename();
-  if (config.empty() ||
+  if (original.config().empty() ||
       (name != "model.safetensors" && name != "diffusion_pytorch_model.safetensors"))
-    return;
+    return false;
   const Path path = output.parent_path() / "config.json";
-  if (std::filesystem::exists(path)) {
+  const bool fits = put_config(path, config, original);
+  if (!fits) {
     std::cout << "left " << escaped(path)
               << " as it was; tpkit reads the config inside the new file\n";
-  } else {
-    config.write(path);
-    std::cout << "wrote " << escaped(path) << '\n';
+    std::cerr << "warning: " << escaped(path) << " does not describe the new file, which other "
+              << "tools may then misread; convert into an empty folder for them\n";
   }
   add_companions(original, output.parent_path());
+  return fits;
+}
+
+/// The tools besides tpkit that read the new file, or why none does.
+std::string other_readers(const ConvertOptions& options, bool quantized, const Config& config,
+                          bool in_folder) {
+  const Config scheme = config.section("quantization_config");
+  const std::string advice = config.has("model_type")
+                                 ? "; for transformers, convert with --dialect compressed-tensors"
+                                 : "";
+  if (quantized && options.dialect == Dialect::comfy)
+    return "and by ComfyUI, if it has the model under these tensors' names" + advice;
+  if (!scheme.empty() && !scheme.has("quant_method"))
+    return quantized ? "alone, since ModelOpt's engines need scales for the inputs" + advice
+                     : "alone, since other tools would not apply its pre_quant_scale";
+  if (options.dialect == Dialect::modelopt_tiled && quantized)
+    return "and by tools that take ModelOpt's single-file export" + advice;
+  std::string tools = "the tools that read the unquantised model";
+  if (quantized && options.dialect == Dialect::modelopt) {
+    tools = "engines that take ModelOpt's export";
+  } else if (quantized) {
+    tools = config.has("model_type") ? "transformers with compressed-tensors installed"
+                                     : "tools that use compressed-tensors";
+  }
+  const bool needs_folder = !in_folder && (quantized || config.has("model_type"));
+  return text("and by ", tools,
+              needs_folder ? ", if it is written as model.safetensors into an empty folder" : "",
+              quantized && options.dialect == Dialect::modelopt ? advice : "");
 }
 
 }  // namespace
 
 void convert(const ConvertCommand& command) {
   const Stopwatch watch;
-  const Checkpoint checkpoint(command.input, command.reading);
+  CheckpointOptions reading = command.reading;
+  // However the layers rounded their inputs, plain weights do not.
+  if (!detail::is_quantized(command.converting.to)) reading.activations = ActivationPrecision::full;
+  const Checkpoint checkpoint(command.input, reading);
   refuse_to_hide_shards(command.output);
   ProgressLine progress("convert", true);
   Index quantized = 0;
@@ -49,6 +110,11 @@ void convert(const ConvertCommand& command) {
   const Statement statement = statement_of(checkpoint);
   options.shapes = statement.schema();
   options.roles = statement.roles();
+  options.updates = statement.updates;
+  options.on_warning = [&](const std::string& warning) {
+    progress.clear();
+    std::cerr << "warning: " << escaped(warning) << '\n';
+  };
   options.progress = std::ref(progress);
   options.on_layer = [&](const ConvertedLayer& layer) {
     if (!layer.error && layer.kept_because.empty()) return;
@@ -69,7 +135,11 @@ void convert(const ConvertCommand& command) {
                     " quantised layers",
                     quantized > 0 ? text(" in the dialect ", options.dialect) : "", ", ",
                     watch.seconds(), " s\n");
-  complete_folder(command.output, config, checkpoint);
+  if (!options.updates.empty())
+    std::cout << "merged the adapters into " << options.updates.size() << " layers\n";
+  const bool in_folder = complete_folder(command.output, config, checkpoint);
+  std::cout << "it is read by tpkit " << other_readers(options, quantized > 0, config, in_folder)
+            << '\n';
 }
 
 }  // namespace cli

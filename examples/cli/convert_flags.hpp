@@ -14,6 +14,7 @@ inline CLI::App* add_convert(CLI::App& app, ConvertCommand& command) {
   add_choice<tpkit::WeightFormat>(convert, "--to", options.to,
                                   {{"nvfp4", tpkit::WeightFormat::nvfp4},
                                    {"fp8", tpkit::WeightFormat::fp8},
+                                   {"int8", tpkit::WeightFormat::int8},
                                    {"bf16", tpkit::WeightFormat::bf16},
                                    {"f32", tpkit::WeightFormat::f32}},
                                   "The weights' new format")
@@ -26,6 +27,12 @@ inline CLI::App* add_convert(CLI::App& app, ConvertCommand& command) {
       ->delimiter(',')
       ->allow_extra_args(false)
       ->type_name("LIST");
+  add_choice<tpkit::ActivationPrecision>(
+      convert, "--activations", command.reading.activations,
+      {{"as-stored", tpkit::ActivationPrecision::as_stored},
+       {"full", tpkit::ActivationPrecision::full},
+       {"quantized", tpkit::ActivationPrecision::quantized}},
+      "full marks all layers as weight-only; quantized marks int8 layers to round their input");
   add_reading(convert, command.reading);
   return &convert;
 }

@@ -31,7 +31,7 @@ inline tpkit::AdapterFile parse_adapter(const std::string& text) {
 
 inline void add_reading(CLI::App& app, tpkit::CheckpointOptions& options) {
   add_choice(app, "--from-dialect", options.dialect, dialects(),
-             "Who wrote the NVFP4 layers, if the files do not say");
+             "Who wrote the quantised layers, if the files do not say");
   const auto qkv_order = [](const char* order) { return tpkit::Metadata{{"qkv-order", order}}; };
   add_choice<tpkit::Metadata>(
       app, "--qkv-order", options.hints,
@@ -39,8 +39,8 @@ inline void add_reading(CLI::App& app, tpkit::CheckpointOptions& options) {
        {"original", qkv_order("interleaved")},
        {"stacked", qkv_order("stacked")},
        {"interleaved", qkv_order("interleaved")}},
-      "H3: the rows of qkv_proj, stacked as ComfyUI has them (the default) or "
-      "interleaved by head as in the original release");
+      "H3: the rows of qkv_proj, stacked as ComfyUI has them (the default, unless the config "
+      "is the original release's) or interleaved by head as in the original release");
   const auto add_adapters = [&options](const std::vector<std::string>& texts) {
     for (const std::string& text : texts) options.adapters.push_back(parse_adapter(text));
   };

@@ -200,8 +200,8 @@ TEST_SUITE("dialects") {
                   filled({4, 4}, 6)));
     CHECK(
         compare(weight_values(read(fp8, {{"a.scale_weight", filled({}, 4)}})), filled({4, 4}, 8)));
-    CHECK_FAILS(FileError, "one float scale per tensor",
-                read(fp8, {{"a.weight_scale", filled({4, 1}, 1)}}));
+    CHECK_FAILS(FileError, "no config gives a size of blocks",
+                read(fp8, {{"a.weight_scale", filled({2, 2}, 1)}}));
     CHECK_FAILS(FileError, "block-scaled", read(fp8, {{"a.weight_scale_inv", filled({1, 1}, 1)}}));
   }
 

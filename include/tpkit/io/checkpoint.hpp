@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "tpkit/io/other_kinds.hpp"
 #include "tpkit/io/read_adapter.hpp"
 #include "tpkit/io/safetensors.hpp"
 #include "tpkit/quant/dialect.hpp"
@@ -79,6 +80,8 @@ inline Path find_weights(const Path& folder) {
     if (!found.empty())
       fail_in(folder.native(), found[0], " is a pickle; save the model as safetensors");
   }
+  if (const std::vector<std::string> found = ending_in(".gguf"); !found.empty())
+    return folder / found[0];  // To be refused for what it is.
   fail_in(folder.native(), "it holds no .safetensors file");
 }
 
@@ -86,7 +89,8 @@ inline Path find_weights(const Path& folder) {
 struct QuantizationNotes {
   Config file;    ///< hf_quant_config.json
   Config header;  ///< The safetensors header's settings for all layers,
-  Config layers;  ///< its format for each,
+  Config comfy;   ///< ComfyUI's there,
+  Config layers;  ///< which give the format of each,
   Config shapes;  ///< and the true shapes of padded ones.
 };
 
@@ -103,7 +107,8 @@ class Checkpoint {
     if (name_.ends_with(".index.json")) {
       read_shards(weights);
     } else {
-      Safetensors file = read_safetensors(weights);
+      detail::WholeSafetensors file = detail::read_whole_safetensors(weights);
+      opaque_ = std::move(file.opaque);
       tensors_ = std::move(file.tensors);
       metadata_ = std::move(file.metadata);
       files_.push_back(weights);
@@ -119,7 +124,8 @@ class Checkpoint {
       fail("format version ", version->second, " is newer than this release of tpkit reads");
     }
     quantization_.header = json_metadata("quantization_config");
-    quantization_.layers = json_metadata("_quantization_metadata").section("layers");
+    quantization_.comfy = json_metadata("_quantization_metadata");
+    quantization_.layers = quantization_.comfy.section("layers");
     quantization_.shapes = json_metadata(detail::shapes_key);
     for (const AdapterFile& file : options.adapters) {
       const Adapter& adapter = adapters_.emplace_back(read_adapter(file));
@@ -154,10 +160,15 @@ class Checkpoint {
   /// Every file that was read.
   const std::vector<Path>& files() const { return files_; }
 
-  bool contains(std::string_view name) const { return tensors_.contains(name); }
+  bool contains(std::string_view name) const {
+    return tensors_.contains(name) || opaque_.contains(name);
+  }
 
-  /// An absent tensor if there is none of that name.
+  /// An absent tensor if there is none of that name. One of a type that `DType` lacks, which
+  /// `tensors` leaves out, is a FileError.
   Tensor find(std::string_view name) const {
+    if (const auto other = opaque_.find(name); other != opaque_.end())
+      fail("tensor ", name, " is ", other->second.dtype, ", which tpkit does not compute with");
     const auto found = tensors_.find(name);
     return found == tensors_.end() ? Tensor{} : found->second;
   }
@@ -188,21 +199,24 @@ class Checkpoint {
     return found;
   }
 
-  /// Throws a FileError that names the checkpoint.
+  /// Throws a FileError that names the checkpoint, and says so if it is another kind of file.
   template <class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
+    const std::string kind = detail::other_kind(tensors_, config_);
+    if (!kind.empty()) detail::fail_in(name_, kind, " (", parts..., ')');
     detail::fail_in(name_, parts...);
   }
 
-  /// For `read_linear`.
+  /// For `read_linear` and `convert`.
   const detail::QuantizationNotes& quantization() const { return quantization_; }
+  const detail::OpaqueTensors& opaque() const { return opaque_; }
 
  private:
   void read_shards(const Path& index) {
     const Config map = Config::read(index, detail::index_limits).section("weight_map");
     if (map.empty()) fail("it has no weight_map");
     files_.push_back(index);
-    std::map<std::string, TensorMap> shards;
+    std::map<std::string, detail::WholeSafetensors> shards;
     for (auto item = map.json().begin(); item != map.json().end(); ++item) {
       const Path named = map.text(item.key()).value_or("");
       if (named.empty() || named.is_absolute() || std::ranges::count(named, Path("..")) > 0 ||
@@ -214,13 +228,12 @@ class Checkpoint {
         const Path& path = files_.emplace_back(index.parent_path() / shard);
         if (!detail::is_present(path))
           fail("tensor ", item.key(), ": its shard ", shard.native(), " is missing");
-        Safetensors file = read_safetensors(path);
-        shards[shard] = std::move(file.tensors);
-        metadata_.merge(file.metadata);
+        shards[shard] = detail::read_whole_safetensors(path);
+        metadata_.merge(shards[shard].metadata);
       }
-      auto tensor = shards[shard].extract(item.key());
-      if (!tensor) fail("tensor ", item.key(), " is missing from its shard ", shard.native());
-      tensors_.insert(std::move(tensor));
+      if (!tensors_.insert(shards[shard].tensors.extract(item.key())).inserted &&
+          !opaque_.insert(shards[shard].opaque.extract(item.key())).inserted)
+        fail("tensor ", item.key(), " is missing from its shard ", shard.native());
     }
   }
 
@@ -239,6 +252,7 @@ class Checkpoint {
   std::string name_;
   CheckpointOptions options_;
   TensorMap tensors_;
+  detail::OpaqueTensors opaque_;
   Metadata metadata_;
   Config config_;
   detail::QuantizationNotes quantization_;

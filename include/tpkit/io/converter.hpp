@@ -2,77 +2,35 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
 #include <map>
-#include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "tpkit/core/progress.hpp"
+#include "tpkit/io/converted_config.hpp"
+#include "tpkit/io/requantize.hpp"
 #include "tpkit/io/write_linear.hpp"
-#include "tpkit/quant/quantize.hpp"
-#include "tpkit/quant/weight_role.hpp"
 
-namespace tpkit {
-
-/// What `convert` did with one layer.
-struct ConvertedLayer {
-  std::string name;
-  Shape shape;
-  std::optional<double> error;  ///< If it was quantised: the weight's relative RMS error.
-  std::string kept_because;     ///< If it was left alone although the target is a quantised format.
-  /// It quantised its input with no stored scale, which the new format or dialect cannot say; or it
-  /// had a scale for another format.
-  bool became_weight_only = false;
-};
-
-struct ConvertOptions {
-  WeightFormat to = WeightFormat::nvfp4;
-  Dialect dialect = Dialect::comfy;
-  /// Layers to leave unquantised: those whose name contains one of these, besides sensitive ones.
-  std::vector<std::string> keep{};
-  /// The true shapes of weights, by tensor name, for files that pad them without saying so.
-  std::map<std::string, Shape, std::less<>> shapes{};
-  std::function<void(const ConvertedLayer&)> on_layer{};
-  Progress progress{};  ///< In tensors and layers.
-  /// By tensor name, as `Statement::roles` gives them. Other tensors' roles are guessed by name.
-  std::map<std::string, WeightRole, std::less<>> roles{};
-};
-
-namespace detail {
-
-/// Per row: the sum of squares of got - want, and of want.
-template <class T>
-struct SquaredError {
-  Rows<const float> got;
-  Rows<const T> want;
-  Rows<float> out;
-  Index width;
-
-  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const float* a = got[row];
-    const T* b = want[row];
-    const float wrong = lanes.sum(width, [&](Index i) { return (a[i] - b[i]) * (a[i] - b[i]); });
-    const float total = lanes.sum(width, [&](Index i) { return float{b[i]} * b[i]; });
-    lanes.for_each(2, [&](Index i) { out[row][i] = i == 0 ? wrong : total; });
-  }
-};
+namespace tpkit::detail {
 
 /// The work of `convert`, once `options.roles` has every tensor of the checkpoint.
 template <Device D>
 class Converter {
  public:
-  Converter(const D& device, const Checkpoint& checkpoint, const ConvertOptions& options)
+  Converter(const D& device, const Checkpoint& checkpoint, const ConvertOptions& options,
+            const Rearrangement& rearrangement)
       : device_(device),
         checkpoint_(checkpoint),
         options_(options),
+        rearrangement_(rearrangement),
         others_(checkpoint.tensors()),
-        encoder_(options.dialect) {
+        encoder_(options.dialect),
+        config_(checkpoint, options) {
+    refuse_other_kinds();
+    others_.erase(scaled_fp8_marker(checkpoint));
     for (const auto& [name, tensor] : checkpoint.tensors()) {
-      const std::size_t dot = name.rfind('.');
       const bool is_weight = name.ends_with(".weight") || name.ends_with(".weight_packed");
-      if (is_weight && tensor.dims() == 2) plan_layer(name.substr(0, dot));
+      if (is_weight && tensor.dims() == 2) plan_layer(name.substr(0, name.rfind('.')));
     }
     for (const auto& [name, tensor] : others_) {
       if (size_of(tensor.dtype()) == 1 && checkpoint.is_scaled(name))
@@ -90,42 +48,67 @@ class Converter {
       require(std::ranges::any_of(layers_, matches), "no layer to keep has \"", part,
               "\" in its name");
     }
+    for (const auto& [name, updates] : options.updates) {
+      require(std::ranges::count(layers_, name, &Layer::name) > 0, "an adapter is for the layer ",
+              printable(name), ", but the checkpoint has no such linear to merge it into");
+    }
   }
 
   Config write(const Path& path) {
-    const Config config = encoder_.config(checkpoint_.config());
-    SafetensorsWriter writer(path, specs_, encoder_.metadata(checkpoint_.metadata(), config));
+    Metadata notes = rearrangement_.notes;
+    notes.merge(config_.metadata(encoder_.padded_shapes()));
+    SafetensorsWriter writer(path, specs_, notes, checkpoint_.opaque());
     Index done = 0;
-    const auto step = [&] {
+    const auto write_as_announced = [&](const TensorMap& tensors) {
+      for (const auto& [name, tensor] : tensors) {
+        const DType dtype = specs_.at(name).dtype;
+        writer.write(name, dtype == tensor.dtype() ? tensor : host_clone(tensor, dtype));
+      }
       report(options_.progress, ++done, std::ssize(layers_) + std::ssize(others_));
     };
     for (const Layer& layer : layers_) {
       ConvertedLayer report = layer.report;
-      for (const auto& [name, tensor] : encoder_.tensors(layer.name, converted(layer, report)))
-        writer.write(name, tensor);
+      write_as_announced(encoder_.tensors(layer.name, converted(layer, report)));
       if (options_.on_layer) options_.on_layer(report);
-      step();
     }
-    for (const auto& [name, tensor] : others_) {
-      const DType dtype = specs_.at(name).dtype;
-      writer.write(name, dtype == tensor.dtype() ? tensor : host_clone(tensor, dtype));
-      step();
-    }
+    for (const auto& [name, tensor] : others_) write_as_announced({{name, tensor}});
     writer.commit();
-    return config;
+    if (config_.drops_kv_scheme() && options_.on_warning) {
+      options_.on_warning("the scheme for quantising the KV cache is dropped from the config: " +
+                          to_text(kv_cache_scheme(checkpoint_)));
+    }
+    return config_.for_other_tools();
   }
 
  private:
   struct Layer {
     std::string name;
     Linear source;
+    /// As it will be written. Unless it `keeps_weight`, its weight and scales only have the shapes.
+    Linear target;
     WeightFormat format;
-    DType dtype;  // Of a weight that is not quantised.
+    bool keeps_weight;
     ConvertedLayer report;
   };
 
-  bool quantizing() const {
-    return options_.to == WeightFormat::nvfp4 || options_.to == WeightFormat::fp8;
+  bool quantizing() const { return is_quantized(options_.to); }
+
+  /// Copying their tensors would lose the config that explains them.
+  void refuse_other_kinds() const {
+    if (!other_quantizer(checkpoint_.tensors(), checkpoint_.config()).empty() ||
+        (quantizing() && looks_like_adapter(checkpoint_.tensors())))
+      checkpoint_.fail("cannot convert it");
+    for (const auto& [name, tensor] : checkpoint_.opaque()) {
+      if (name.ends_with(".weight") || checkpoint_.is_scaled(name)) checkpoint_.tensor(name);
+    }
+    // Reading a quantised linear checks the config, but some methods leave none to read.
+    const Config settings = quantization_settings(checkpoint_);
+    if (settings.has("quant_method") && has_integer_matrix(checkpoint_.tensors()))
+      quantization_method(checkpoint_);
+    if (settings.text("quant_method") == "compressed-tensors") require_plain_compression(settings);
+    require(checkpoint_.adapters().empty() || !options_.updates.empty(),
+            "merging the checkpoint's adapters takes ConvertOptions::updates, from the Statement "
+            "of its model");
   }
 
   /// The type in which a tensor that is not quantised is written.
@@ -149,53 +132,95 @@ class Converter {
     return ragged && options_.dialect != Dialect::comfy ? "its inputs are no multiple of 16" : "";
   }
 
+  Linear read_source(const std::string& name) const {
+    const auto shape = options_.shapes.find(name + ".weight");
+    Linear source =
+        read_linear(checkpoint_, name,
+                    shape == options_.shapes.end() ? std::nullopt : std::optional(shape->second));
+    if (const auto updates = options_.updates.find(name); updates != options_.updates.end())
+      source.adapters = updates->second;
+    require_valid(source);
+    return source;
+  }
+
   void plan_layer(const std::string& name) {
     const Tensor weight = checkpoint_.find(name + ".weight");
     const Tensor bias = checkpoint_.find(name + ".bias");
     const bool plain = weight && !checkpoint_.is_scaled(name + ".weight");
     // Not a linear as we know them: a table of integers, or GPT-2's transposed Conv1D.
-    if (plain && (is_integer(weight.dtype()) || (bias && bias.shape() != Shape{weight.size(0)})))
+    if (plain && !checkpoint_.contains(name + ".comfy_quant") &&
+        (is_integer(weight.dtype()) || (bias && bias.shape() != Shape{weight.size(0)})))
       return;
-    const auto shape = options_.shapes.find(name + ".weight");
-    Linear source =
-        read_linear(checkpoint_, name,
-                    shape == options_.shapes.end() ? std::nullopt : std::optional(shape->second));
-    const std::optional<WeightFormat> stored = format_of(source.weight);
-    ConvertedLayer report{
-        name, shape_of(source.weight), {}, quantizing() ? reason_to_keep(name, source) : ""};
+    const Linear source = read_source(name);
+    const std::optional<WeightFormat> stored = format_of(source);
+    Layer layer{
+        name,
+        source,
+        source,
+        options_.to,
+        false,
+        {name, shape_of(source.weight), {}, quantizing() ? reason_to_keep(name, source) : ""}};
 
-    WeightFormat format = options_.to;
-    if (!report.kept_because.empty()) {
+    const bool can_stay = stored && source.adapters.empty() && encoder_.can_hold(source, *stored);
+    if (!layer.report.kept_because.empty()) {
       // Only ComfyUI can describe two quantised formats in one file.
-      const bool can_stay = !plain && (stored == options_.to || options_.dialect == Dialect::comfy);
-      format = can_stay ? stored.value_or(WeightFormat::f32) : WeightFormat::f32;
+      const bool fits = stored == options_.to || options_.dialect == Dialect::comfy;
+      layer.format = can_stay && !plain && fits ? *stored : WeightFormat::f32;
     }
-    if (format != stored || (!source.input_scale && options_.dialect != Dialect::comfy)) {
-      report.became_weight_only = stored && quantizing() && !source.full_precision_matrix_mult;
-      source.input_scale = {};
-      source.full_precision_matrix_mult = true;
-    }
-    if (source.pre_quant_scale && quantizing() && options_.dialect == Dialect::compressed_tensors) {
+    layer.keeps_weight = can_stay && layer.format == stored;
+    if (!layer.keeps_weight) layer.target = fresh_target(source, layer.format);
+    plan_inputs(layer);
+    if (layer.target.pre_quant_scale && quantizing() &&
+        options_.dialect == Dialect::compressed_tensors) {
       checkpoint_.fail("layer ", name,
                        " has a pre_quant_scale, which compressed-tensors would not apply; choose "
                        "another dialect");
     }
 
-    const DType dtype = plain_dtype(plain ? weight.dtype() : DType::f32);
-    for (const char* suffix : weight_suffixes) others_.erase(name + '.' + suffix);
-    specs_.merge(encoder_.announce(name, source, format, dtype));
+    // Merged values need more bits than an unscaled FP8 weight has.
+    const bool same_type = plain && (source.adapters.empty() || size_of(weight.dtype()) > 1);
+    for (const std::string_view suffix : weight_suffixes) others_.erase(concat(name, '.', suffix));
+    specs_.merge(encoder_.announce(name, layer.target, layer.format,
+                                   plain_dtype(same_type ? weight.dtype() : DType::f32)));
+    config_.add(name, layer.target, layer.format);
     groups_[fusion_group(name)].push_back(layers_.size());
-    layers_.push_back({name, source, format, dtype, report});
+    layers_.push_back(std::move(layer));
   }
 
-  /// The weight on the device, in a type that kernels take.
-  Tensor decoded(const Matrix& weight) const {
-    if (const auto* dense = std::get_if<Tensor>(&weight)) {
-      return upload(device_, *dense, is_compute_type(dense->dtype()) ? dense->dtype() : DType::f32);
+  /// The layer that new values go into. They take in any rotation and adapters, and a
+  /// pre_quant_scale where it would stand in the adapters' way or other tools would miss it.
+  Linear fresh_target(const Linear& source, WeightFormat format) const {
+    Linear target{.weight = source.weight};
+    if (source.adapters.empty() && format != WeightFormat::fp8 && format != WeightFormat::int8)
+      target.pre_quant_scale = source.pre_quant_scale;
+    if (format != WeightFormat::int8) return target;
+    target.weight_scales = {host_tensor({source.out_features(), 1}), 1, source.in_features()};
+    if (options_.dialect != Dialect::comfy) return target;
+    for (const Index group : {4, 16, 64, 256}) {
+      if (source.in_features() % group == 0) target.input_rotation = group;
     }
-    const Matrix packed = upload_matrix(device_, weight, DType::f32);
-    if (const auto* fp8 = std::get_if<Fp8View>(&packed)) return dequantize(device_, *fp8);
-    return dequantize(device_, std::get<Nvfp4View>(packed));
+    return target;
+  }
+
+  /// A layer goes on quantising its input if its format stays and the dialect can say how.
+  void plan_inputs(Layer& layer) const {
+    const Linear& source = layer.source;
+    Linear& target = layer.target;
+    const bool same_inputs =
+        format_of(source) == layer.format &&
+        static_cast<bool>(source.pre_quant_scale) == static_cast<bool>(target.pre_quant_scale) &&
+        (!source.input_scale || source.input_rotation == target.input_rotation);
+    target.input_scale = same_inputs ? source.input_scale : GlobalScale{};
+    // int8 needs no calibration, so a layer can start to.
+    const bool asked = layer.format == WeightFormat::int8 &&
+                       checkpoint_.options().activations == ActivationPrecision::quantized;
+    target.full_precision_matrix_mult = source.full_precision_matrix_mult;
+    if (!(same_inputs || asked) || !encoder_.can_round_inputs(target, layer.format)) {
+      layer.report.became_weight_only =
+          format_of(source) && quantizing() && !source.full_precision_matrix_mult;
+      target.input_scale = {};
+      target.full_precision_matrix_mult = true;
+    }
   }
 
   /// Engines that fuse q, k and v, or gate and up, need one global scale for them.
@@ -212,6 +237,23 @@ class Converter {
     return name;
   }
 
+  Linear in_new_order(const Layer& layer, const Linear& linear) const {
+    const auto order = rearrangement_.outputs.find(layer.name);
+    if (order == rearrangement_.outputs.end()) return linear;
+    Linear moved = select_outputs(linear, order->second);
+    if (strategy_of(linear) == "tensor") moved.weight_scales = linear.weight_scales;
+    return moved;
+  }
+
+  /// The values that the layer's new weight stands for, on the device.
+  Tensor new_values(const Layer& layer) const {
+    Linear source = in_new_order(layer, layer.source);
+    if (layer.target.pre_quant_scale) source.pre_quant_scale = {};
+    const Tensor weight = effective_weight(device_, source);
+    const Index group = layer.target.input_rotation;
+    return group == 0 ? weight : hadamard(device_, weight, group);
+  }
+
   float largest_of(const Tensor& weight) const {
     return to_values<float>(device_.download(amax(device_, weight)))[0];
   }
@@ -221,72 +263,45 @@ class Converter {
     const auto [known, is_new] = group_amax_.try_emplace(group, largest_of(weight));
     for (const std::size_t member : groups_.at(group)) {
       const Layer& other = layers_[member];
-      if (is_new && other.name != layer.name && other.format == layer.format) {
-        known->second = std::max(known->second, largest_of(decoded(other.source.weight)));
-      }
+      if (is_new && other.name != layer.name && other.format == layer.format)
+        known->second = std::max(known->second, largest_of(new_values(other)));
     }
     return upload(device_, from_values(std::vector{known->second}, {}));
   }
 
   Linear converted(const Layer& layer, ConvertedLayer& report) {
-    Linear result = layer.source;
-    const bool quantized = layer.format == WeightFormat::nvfp4 || layer.format == WeightFormat::fp8;
-    if (!quantized) {
-      const auto* dense = std::get_if<Tensor>(&layer.source.weight);
-      const Tensor values = dense ? *dense : device_.download(decoded(layer.source.weight));
-      result.weight = values.dtype() == layer.dtype ? values : host_clone(values, layer.dtype);
-    } else if (layer.format == format_of(layer.source.weight)) {
+    if (layer.keeps_weight) {
       if (report.kept_because.empty()) report.error = 0;  // Only rearranged.
-    } else {
-      const Tensor weight = decoded(layer.source.weight);
-      result.weight = quantize(weight, shared_amax(layer, weight), layer.format);
-      report.error = relative_error(decoded(result.weight), weight);
-      if (!std::isfinite(*report.error))
-        checkpoint_.fail("layer ", layer.name, ": its weight is not all finite");
+      return in_new_order(layer, layer.target);
     }
+    Linear result = layer.target;
+    if (!is_quantized(layer.format)) {
+      const Linear& source = layer.source;
+      result.weight = dense_weight(source) != nullptr && source.adapters.empty()
+                          ? in_new_order(layer, source).weight
+                          : device_.download(new_values(layer));
+      return result;
+    }
+    const Tensor weight = new_values(layer);
+    quantize_into(device_, result, weight, layer.format, options_.dialect,
+                  layer.format == WeightFormat::int8 ? Tensor{} : shared_amax(layer, weight));
+    report.error = relative_error(device_, stored_values(device_, result), weight);
+    if (!std::isfinite(*report.error))
+      checkpoint_.fail("layer ", layer.name, ": its weight is not all finite");
     return result;
-  }
-
-  Matrix quantize(const Tensor& weight, const Tensor& largest, WeightFormat format) const {
-    if (format == WeightFormat::fp8) {
-      const Fp8View view = quantize_fp8(device_, weight, fp8_scale(device_, largest));
-      return Fp8View{device_.download(view.codes), {device_.download(view.scale.value)}};
-    }
-    const GlobalScale scale =
-        nvfp4_global_scale(device_, largest, options_.dialect, weight.dtype());
-    Nvfp4View view = quantize_nvfp4(device_, weight, scale, options_.dialect);
-    for (Tensor* part : {&view.codes, &view.scales, &view.global_scale.value})
-      *part = device_.download(*part);
-    return view;
-  }
-
-  double relative_error(const Tensor& got, const Tensor& want) const {
-    const Tensor squares = device_.empty({want.size(0), 2}, DType::f32);
-    dispatch(want.dtype(), [&]<class T>(T) {
-      device_.for_rows(want.size(0), want.size(1),
-                       SquaredError<T>{Rows<const float>(got), Rows<const T>(want),
-                                       Rows<float>(squares), want.size(1)});
-    });
-    const auto total = [&](Index column) {
-      const std::vector<double> rows =
-          to_values<double>(device_.download(squares.select(1, column)));
-      return std::reduce(rows.begin(), rows.end());
-    };
-    const double wrong = total(0);
-    return wrong == 0 ? 0 : std::sqrt(wrong / total(1));
   }
 
   const D& device_;
   const Checkpoint& checkpoint_;
   const ConvertOptions& options_;
+  const Rearrangement& rearrangement_;
   TensorMap others_;  // Tensors that are not part of a linear's weight.
   LinearEncoder encoder_;
+  ConvertedConfig config_;
   std::vector<Layer> layers_;
   TensorSpecs specs_;
   std::map<std::string, std::vector<std::size_t>> groups_;  // Of fused layers, by their index.
   std::map<std::string, float> group_amax_;
 };
 
-}  // namespace detail
-
-}  // namespace tpkit
+}  // namespace tpkit::detail

@@ -28,7 +28,7 @@ class AdapterReader {
  public:
   explicit AdapterReader(const Path& path)
       : path_(is_directory(path, ignored_) ? weights_in(path) : path),
-        file_(read_safetensors(path_)),
+        file_(read_whole_safetensors(path_)),
         adapter_{.title = path_.native(),
                  .interleaved_qkv = file_.metadata.contains(interleaved_key),
                  .files = {path_}} {}
@@ -36,6 +36,8 @@ class AdapterReader {
   Adapter read(float scale) && {
     const std::optional<Config> config = read_config();
     if (config) require_plain_lora(*config);
+    for (const auto& [name, tensor] : file_.opaque)
+      fail("tensor ", name, " is ", tensor.dtype, ", which tpkit does not compute with");
     for (const auto& [name, tensor] : file_.tensors) place(name, tensor);
     if (adapter_.layers.empty()) fail("it holds no tensors");
     for (auto& [key, layer] : adapter_.layers) {
@@ -145,7 +147,7 @@ class AdapterReader {
 
   std::error_code ignored_;
   Path path_;
-  Safetensors file_;
+  WholeSafetensors file_;
   Adapter adapter_;
 };
 

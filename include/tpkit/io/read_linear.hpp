@@ -1,11 +1,14 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
+#include <vector>
 
-#include "tpkit/io/checkpoint.hpp"
+#include "tpkit/io/read_scheme.hpp"
 #include "tpkit/quant/linear.hpp"
 
 // Tells a stored layer's format from the file's markers and the configs beside it, and refuses to
@@ -14,37 +17,42 @@
 namespace tpkit {
 namespace detail {
 
+/// As `BlockScales::rows`: one scale serves the whole weight.
+inline constexpr Index every_row = Index{1} << 40;
+
 class LinearReader {
  public:
   LinearReader(const Checkpoint& checkpoint, std::string layer)
-      : checkpoint_(checkpoint), layer_(std::move(layer)), marker_(read_marker()) {}
+      : checkpoint_(checkpoint),
+        layer_(std::move(layer)),
+        marker_(comfy_marker(checkpoint_, layer_)),
+        by_comfy_(has("comfy_quant") ||
+                  (!marker_.empty() && !is_modelopt_single_file(checkpoint_))) {}
 
-  Linear read(const std::optional<Shape>& shape) const {
-    Linear linear{.bias = find("bias"), .pre_quant_scale = find("pre_quant_scale")};
-    const std::string format = marker_.text("format").value_or("");
-    if (!format.empty() && format != "nvfp4" && format != "float8_e4m3fn") {
-      fail("its format is ", format, "; tpkit reads nvfp4 and float8_e4m3fn");
+  Linear read(const std::optional<Shape>& shape) && {
+    const std::string smoothing = spelling({"pre_quant_scale", "input_quantizer._pre_quant_scale"});
+    Linear linear{.bias = take("bias"), .pre_quant_scale = take(smoothing)};
+    if (by_comfy_) {
+      scheme_ = comfy_scheme(marker_);
+    } else {
+      require_known_keys(marker_, {"format", "full_precision_matrix_mult"});
+      if (is_configured()) scheme_ = configured_scheme(checkpoint_, layer_);
     }
-    if (find("weight_packed") || find("weight_scale_2")) {
-      read_nvfp4(linear, shape);
-    } else if (get("weight").dtype() == DType::e4m3 ||
-               (format == "float8_e4m3fn" && get("weight").dtype() == DType::u8)) {
-      read_fp8(linear);
+    if (const std::optional<DType> codes = stored_codes()) {
+      read_quantized(linear, *codes, shape);
     } else {
       linear.weight = checkpoint_.floats(name("weight"), shape.value_or(matrix("weight").shape()));
+      if (scheme_.rotation != 0) fail("its marker says convrot, but its weight is not quantised");
     }
 
     if (shape && shape_of(linear.weight) != *shape) {
       fail("its weight has shape ", shape_of(linear.weight), ", but the model needs ", *shape);
     }
     if (linear.bias) checkpoint_.floats(name("bias"), {linear.out_features()});
-    if (linear.pre_quant_scale) checkpoint_.floats(name("pre_quant_scale"), {linear.in_features()});
-    if (marker_.flag("full_precision_matrix_mult").value_or(false))
-      linear.full_precision_matrix_mult = true;
-    if (const ActivationPrecision wanted = checkpoint_.options().activations;
-        wanted != ActivationPrecision::as_stored) {
-      linear.full_precision_matrix_mult = wanted != ActivationPrecision::quantized;
-      linear.int8_inputs = wanted == ActivationPrecision::int8;
+    if (linear.pre_quant_scale) checkpoint_.floats(name(smoothing), {linear.in_features()});
+    if (wanted() != ActivationPrecision::as_stored) {
+      linear.full_precision_matrix_mult = wanted() != ActivationPrecision::quantized;
+      linear.int8_inputs = wanted() == ActivationPrecision::int8;
     }
     return linear;
   }
@@ -56,61 +64,188 @@ class LinearReader {
   }
 
   std::string name(std::string_view suffix) const { return layer_ + '.' + std::string(suffix); }
-  Tensor find(std::string_view suffix) const { return checkpoint_.find(name(suffix)); }
-  Tensor get(std::string_view suffix) const { return checkpoint_.tensor(name(suffix)); }
+  bool has(std::string_view suffix) const { return checkpoint_.contains(name(suffix)); }
+  ActivationPrecision wanted() const { return checkpoint_.options().activations; }
 
-  Tensor matrix(std::string_view suffix) const {
-    Tensor tensor = get(suffix);
+  /// The one of a tensor's `suffixes` that the layer has, or else the first.
+  std::string spelling(std::initializer_list<const char*> suffixes) const {
+    const auto* found = std::ranges::find_if(suffixes, [&](const char* one) { return has(one); });
+    return found == suffixes.end() ? *suffixes.begin() : *found;
+  }
+
+  /// Absent if the layer has no such tensor. One that is never taken is refused in the end.
+  Tensor take(const std::string& suffix) {
+    taken_.insert(suffix);
+    return checkpoint_.find(name(suffix));
+  }
+
+  Tensor matrix(const std::string& suffix) {
+    Tensor tensor = checkpoint_.tensor(name(suffix));
     if (tensor.dims() != 2)
       fail("its ", suffix, " has shape ", tensor.shape(), ", expected a matrix");
+    return take(suffix);
+  }
+
+  /// Absent if the layer has no such tensor.
+  Tensor take_scales(const std::string& suffix) {
+    Tensor tensor = take(suffix);
+    if (!tensor) return {};
+    if (is_integer(tensor.dtype())) fail("its ", suffix, " is ", tensor.dtype(), ", not floats");
+    for (const float value : to_values<float>(tensor)) {
+      if (!std::isfinite(value) || value < 0) fail("its ", suffix, " is ", value);
+    }
     return tensor;
   }
 
   /// Absent if the layer has no such tensor.
-  GlobalScale scalar(std::string_view suffix, ScaleRule rule = ScaleRule::multiplies) const {
-    const Tensor tensor = find(suffix);
+  GlobalScale scalar(const std::string& suffix, ScaleRule rule = ScaleRule::multiplies) {
+    const Tensor tensor = take_scales(suffix);
     if (!tensor) return {};
-    if (tensor.count() != 1 || is_integer(tensor.dtype())) {
-      fail("its ", suffix, " is ", tensor.dtype(), ' ', tensor.shape(),
-           "; tpkit reads only one float scale per tensor");
-    }
+    if (tensor.count() != 1)
+      fail("its ", suffix, " has shape ", tensor.shape(), ", expected one scale");
     const float value = to_values<float>(tensor)[0];
-    if (!std::isfinite(value) || value < 0 || (value == 0 && rule == ScaleRule::divides))
-      fail("its ", suffix, " is ", value);
+    if (value == 0 && rule == ScaleRule::divides) fail("its ", suffix, " is 0");
     return GlobalScale::of(value, rule);
   }
 
-  /// ComfyUI's description of the layer: a tensor of its own, or an entry in the header.
-  Config read_marker() const {
-    if (const Tensor bytes = find("comfy_quant")) {
-      const std::vector<std::uint8_t> text = to_values<std::uint8_t>(bytes);
-      return Config::parse(std::string(text.begin(), text.end()), name("comfy_quant"));
-    }
-    // The header may name layers without the prefix that their tensors have.
-    const Config& layers = checkpoint_.quantization().layers;
-    std::string_view key = layer_;
-    for (const std::string_view prefix : {"model.", "diffusion_model."}) {
-      if (!layers.has(key) && key.starts_with(prefix)) key.remove_prefix(prefix.size());
-    }
-    return layers.section(key);
-  }
-
-  void read_fp8(Linear& linear) const {
-    if (find("weight_scale_inv"))
-      fail("it is block-scaled FP8; tpkit reads only one scale per tensor");
-    refuse_other_maths();
-    GlobalScale scale = scalar(find("scale_weight") ? "scale_weight" : "weight_scale");
-    linear.weight =
-        Fp8View{matrix("weight").reinterpret(DType::e4m3), scale ? scale : GlobalScale::of(1)};
-    linear.input_scale = scalar(find("scale_input") ? "scale_input" : "input_scale");
-    linear.full_precision_matrix_mult = !linear.input_scale;
-  }
-
-  void read_nvfp4(Linear& linear, const std::optional<Shape>& shape) const {
-    const bool packed = static_cast<bool>(find("weight_packed"));
-    if (packed && !find("weight_global_scale"))
+  /// e4m3, i8, or u8 for NVFP4. Absent if the weight is none of these.
+  std::optional<DType> stored_codes() const {
+    if (has("weight_packed") && !has("weight_global_scale"))
       fail("it is in a compressed-tensors format other than NVFP4");
-    refuse_other_maths();
+    if (has("weight_packed") || has("weight_scale_2")) return DType::u8;
+    const DType stored = checkpoint_.tensor(name("weight")).dtype();
+    if (stored == DType::e4m3 || (stored == DType::u8 && scheme_.codes == DType::e4m3))
+      return DType::e4m3;
+    if (stored == DType::i8 && checkpoint_.is_scaled(name("weight"))) return DType::i8;
+    return {};
+  }
+
+  /// Whether the configs speak for this layer. They may be stale if its weight is plain.
+  bool is_configured() const {
+    const bool scaled = checkpoint_.is_scaled(name("weight"));
+    return stored_codes() ? scaled || !is_exempt(checkpoint_, layer_) : scaled;
+  }
+
+  void read_quantized(Linear& linear, DType codes, const std::optional<Shape>& shape) {
+    if (scheme_.codes.value_or(codes) != codes) {
+      const auto format = [](DType type) {
+        return type == DType::u8 ? "NVFP4" : type == DType::i8 ? "int8" : "FP8";
+      };
+      fail("its tensors are those of ", format(codes), ", but its marker or config says ",
+           format(*scheme_.codes));
+    }
+    if (codes == DType::u8) {
+      read_nvfp4(linear, shape);
+    } else {
+      read_8_bits(linear, matrix("weight").reinterpret(codes));
+    }
+    const std::string early_marker = scaled_fp8_marker(checkpoint_);
+    if (marker_.flag("full_precision_matrix_mult").value_or(false) ||
+        scheme_.inputs == InputScheme::none ||
+        (!early_marker.empty() && checkpoint_.tensor(early_marker).count() == 2)) {
+      linear.full_precision_matrix_mult = true;
+    }
+    linear.input_rotation = scheme_.rotation;
+    if (scheme_.rotation != 0 && linear.in_features() % scheme_.rotation != 0) {
+      fail("its convrot_groupsize of ", scheme_.rotation, " does not divide its ",
+           linear.in_features(), " inputs");
+    }
+    refuse_the_rest();
+  }
+
+  void refuse_the_rest() {
+    const auto shifts = [&](const char* suffix) {
+      const Tensor points = take(suffix);
+      return points && std::ranges::any_of(to_values<float>(points), std::identity{});
+    };
+    if (shifts("weight_zero_point")) fail("its weight_zero_point is not 0, and tpkit applies none");
+    if (shifts("input_zero_point")) scheme_.unfollowed = "an input_zero_point";
+    if (take("input_scale_ub")) scheme_.unfollowed = "an input_scale_ub";
+    if (!scheme_.unfollowed.empty()) taken_.insert({"output_scale", "output_zero_point"});
+    for (const std::string& suffix : suffixes_of(checkpoint_, layer_)) {
+      if (!taken_.contains(suffix) && !is_harmless(name(suffix)))
+        fail("it has ", suffix, ", which tpkit does not apply");
+    }
+    if (!scheme_.unfollowed.empty() && wanted() == ActivationPrecision::as_stored) {
+      fail("it asks for ", scheme_.unfollowed,
+           ", a rounding of activations that tpkit does not reproduce; pass --activations full "
+           "(CheckpointOptions::activations) to leave them unrounded");
+    }
+  }
+
+  void read_8_bits(Linear& linear, const Tensor& codes) {
+    const BlockScales scales = block_scales(codes);
+    const std::string input_scale = spelling({"input_scale", "scale_input", "activation_scale"});
+    const bool whole = scales.rows == every_row;
+    const Index width = std::max<Index>(codes.size(1), 1);
+    // Inputs are scaled in the weight's own blocks of columns, or else all at once.
+    if (scheme_.inputs == InputScheme::by_token &&
+        std::min(scheme_.input_group > 0 ? scheme_.input_group : width, width) !=
+            std::min(scales.columns, width)) {
+      scheme_.unfollowed = "inputs scaled in other blocks than the weight";
+    }
+    if (codes.dtype() == DType::e4m3 && whole && scheme_.inputs != InputScheme::by_token) {
+      linear.weight = Fp8View{codes, GlobalScale::of(to_values<float>(scales.values)[0])};
+    } else {
+      linear.weight = codes;
+      linear.weight_scales = scales;
+      if (scheme_.inputs == InputScheme::by_tensor)
+        scheme_.unfollowed = "one dynamic scale for all inputs";
+    }
+    if (scheme_.inputs == InputScheme::by_token || scheme_.inputs == InputScheme::by_tensor ||
+        !scheme_.unfollowed.empty()) {
+      taken_.insert(input_scale);  // The layer's own tools pass over it too.
+      linear.full_precision_matrix_mult = false;
+    } else {
+      linear.input_scale = scalar(input_scale);
+      linear.full_precision_matrix_mult = !linear.input_scale;
+    }
+  }
+
+  /// ModelOpt adds and drops dimensions of size 1.
+  static std::vector<Index> squeezed(const Shape& shape) {
+    std::vector<Index> sizes(shape.begin(), shape.end());
+    std::erase(sizes, 1);
+    return sizes;
+  }
+
+  BlockScales block_scales(const Tensor& codes) {
+    const std::string suffix = spelling({"weight_scale", "scale_weight", "weight_scale_inv"});
+    const Tensor stored = take_scales(suffix);
+    const Index rows = codes.size(0);
+    const Index width = std::max<Index>(codes.size(1), 1);
+    if (suffix == "weight_scale_inv" && !scheme_.stated)
+      fail("it is block-scaled, and no config beside it gives its weight_block_size");
+    if (!stored) {
+      if (scheme_.stated && !by_comfy_) fail("its weight_scale is missing");
+      return {from_values(std::vector{1.F}, {1, 1}), every_row, width};
+    }
+    const Tensor values = host_contiguous(stored);
+    if (scheme_.block) {
+      const Shape& block = *scheme_.block;
+      const Shape grid{ceil_div(rows, block[0]), ceil_div(width, block[1])};
+      if (squeezed(values.shape()) != squeezed(grid)) {
+        fail("its ", suffix, " has shape ", values.shape(), ", but a weight of ", codes.shape(),
+             " in blocks of ", block, " needs ", grid);
+      }
+      return {values.reshape(grid), block[0], block[1]};
+    }
+    if (values.count() == 1) return {values.reshape({1, 1}), every_row, width};
+    if (values.shape() != Shape{rows} && values.shape() != Shape{rows, 1}) {
+      fail("its ", suffix, " has shape ", values.shape(), ", which is neither one scale nor one ",
+           "for each of its ", rows, " rows, and no config gives a size of blocks");
+    }
+    if (codes.dtype() == DType::i8 && !scheme_.stated &&
+        checkpoint_.options().dialect.value_or(Dialect::comfy) == Dialect::comfy) {
+      fail(
+          "it is int8, and no marker with a format or config says whether it is rotated "
+          "(ConvRot); if it is not, pass --from-dialect (CheckpointOptions::dialect) as modelopt");
+    }
+    return {values.reshape({rows, 1}), 1, width};
+  }
+
+  void read_nvfp4(Linear& linear, const std::optional<Shape>& shape) {
+    const bool packed = has("weight_packed");
     const Tensor codes = matrix(packed ? "weight_packed" : "weight");
     const Tensor scales = matrix("weight_scale");
     if (codes.dtype() != DType::u8 || codes.size(1) % 8 != 0 ||
@@ -136,21 +271,11 @@ class LinearReader {
     linear.weight = cropped(view, shape ? *shape : true_shape(view, linear));
     linear.input_scale = scalar(packed ? "input_global_scale" : "input_scale", rule);
     linear.full_precision_matrix_mult = !linear.input_scale && dialect != Dialect::comfy;
+    if (!scheme_.unfollowed.empty()) taken_.insert("input_scale");  // Of another format.
   }
 
   static Shape scale_shape(const Tensor& codes, ScaleLayout layout) {
     return nvfp4_scale_shape(codes.size(0), codes.size(1) / 8, layout);
-  }
-
-  /// ModelOpt's settings, from wherever it put them; empty if it did not write this checkpoint.
-  Config modelopt_settings() const {
-    for (const Config& config :
-         {checkpoint_.quantization().header, checkpoint_.config().section("quantization_config")}) {
-      if (config.text("quant_method") == "modelopt") return config;
-    }
-    const Config& file = checkpoint_.quantization().file;
-    return file.section("producer").text("name") == "modelopt" ? file.section("quantization")
-                                                               : Config{};
   }
 
   Dialect decide_dialect(const Tensor& codes, const Tensor& scales) const {
@@ -158,18 +283,18 @@ class LinearReader {
     const std::optional<Dialect> given = checkpoint_.options().dialect;
     const bool could_be_plain = scales.shape() == scale_shape(codes, ScaleLayout::row_major);
     const bool could_be_tiled = scales.shape() == scale_shape(codes, ScaleLayout::tiled);
-    const bool single_file = checkpoint_.quantization().header.text("quant_method") == "modelopt";
+    const bool single_file = is_modelopt_single_file(checkpoint_);
     const auto contradiction = [&](std::string_view writer) {
       fail(dialect_option, " says ", *given, ", but the checkpoint says that ", writer,
            " wrote it");
     };
 
-    if (find("comfy_quant") || (!marker_.empty() && !single_file)) {
+    if (by_comfy_) {
       if (given && given != Dialect::comfy) contradiction("ComfyUI");
       return Dialect::comfy;
     }
     const bool given_modelopt = given == Dialect::modelopt || given == Dialect::modelopt_tiled;
-    if (modelopt_settings().empty() && !given_modelopt) {
+    if (modelopt_settings(checkpoint_).empty() && !given_modelopt) {
       if (given == Dialect::comfy) return Dialect::comfy;
       fail(
           "it is NVFP4 in ModelOpt's or ComfyUI's naming, which put the nibbles of a byte in "
@@ -189,23 +314,6 @@ class LinearReader {
         "ModelOpt's single-file export does not record whether it tiled the scales, and their "
         "shape ",
         scales.shape(), " fits both; pass ", dialect_option, " as modelopt or modelopt-tiled");
-  }
-
-  /// Schemes that store the same tensors as ours but compute something else.
-  void refuse_other_maths() const {
-    Config settings = modelopt_settings();
-    if (settings.text("quant_algo") == "MIXED_PRECISION")
-      settings = settings.section("quantized_layers").section(layer_);
-    const std::string algorithm = settings.text("quant_algo").value_or("NVFP4");
-    constexpr std::array<std::string_view, 4> known{"NVFP4", "NVFP4_AWQ", "W4A16_NVFP4", "FP8"};
-    if (std::ranges::count(known, algorithm) == 0)
-      settings.refuse("quant_algo", "tpkit runs " + join(known));
-    const Config scheme = checkpoint_.config().section("quantization_config");
-    if (!scheme.section("transform_config").empty())
-      scheme.refuse("transform_config", "tpkit applies no transforms");
-    for (const char* suffix : {"weight_g_idx", "svdquant_lora_a"}) {
-      if (find(suffix)) fail("it has ", suffix, ", which tpkit does not apply");
-    }
   }
 
   /// Writers pad to 16 and do not record it, so the true shape is known only from other tensors.
@@ -232,11 +340,14 @@ class LinearReader {
   const Checkpoint& checkpoint_;
   std::string layer_;
   Config marker_;
+  bool by_comfy_;
+  LayerScheme scheme_;
+  std::set<std::string> taken_{"comfy_quant"};
 };
 
 }  // namespace detail
 
-/// The linear whose tensors are named `layer`.weight and so on, dense, FP8 or NVFP4 as it is
+/// The linear whose tensors are named `layer`.weight and so on, in the format in which it is
 /// stored. It views the checkpoint's memory. `shape`, [out_features, in_features], is checked, and
 /// crops a padded weight. Throws a FileError that names the layer and the fault.
 inline Linear read_linear(const Checkpoint& checkpoint, const std::string& layer,

@@ -6,6 +6,7 @@
 #include <map>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "tpkit/core/host.hpp"
@@ -30,9 +31,37 @@ inline constexpr std::array<std::string_view, 15> safetensors_dtypes{
     "F32", "BF16", "F16", "F64", "F8_E4M3", "F8_E5M2", "I8",  "I16",
     "I32", "I64",  "U8",  "U16", "U32",     "U64",     "BOOL"};
 
+/// The format's other types, with the bits of an element.
+inline constexpr std::array<std::pair<std::string_view, Index>, 7> opaque_dtypes{
+    {{"F4", 4},
+     {"F6_E2M3", 6},
+     {"F6_E3M2", 6},
+     {"F8_E8M0", 8},
+     {"F8_E4M3FNUZ", 8},
+     {"F8_E5M2FNUZ", 8},
+     {"C64", 64}}};
+
+/// A tensor of such a type. It can be copied, but not computed with.
+struct OpaqueTensor {
+  std::string dtype;
+  Shape shape;
+  Tensor bytes;
+};
+
+using OpaqueTensors = std::map<std::string, OpaqueTensor, std::less<>>;
+
+struct WholeSafetensors : Safetensors {
+  OpaqueTensors opaque;
+};
+
+inline constexpr const char* use_the_original =
+    "download the unquantised model as safetensors, which tpkit convert can make smaller";
+
 /// The JSON header, after checking that this is a safetensors file at all.
 inline std::string_view header_text(std::string_view bytes, std::string_view file) {
   refuse_lfs_pointer(bytes, file);
+  if (bytes.starts_with("GGUF"))
+    fail_in(file, "a GGUF file, as llama.cpp uses, which tpkit does not read; ", use_the_original);
   if (bytes.size() < 8)
     fail_in(file, "truncated: ", bytes.size(), " bytes is too short for a safetensors file");
   const auto length = load<std::uint64_t>(bytes.data());
@@ -58,6 +87,7 @@ struct HeaderEntry {
   DType dtype;
   Shape shape;
   Range bytes;
+  std::string opaque_dtype{};  ///< If set, it counts in place of `dtype`.
 };
 
 /// Throws InvalidArgument, which the caller gives a place.
@@ -75,28 +105,36 @@ inline HeaderEntry parse_entry(const Json& entry) {
   require(entry.contains("dtype") && entry["dtype"].is_string(), "it has no dtype");
   const auto name = entry["dtype"].get<std::string>();
   const auto* found = std::ranges::find(safetensors_dtypes, name);
-  require(found != safetensors_dtypes.end(), "its dtype ", name, " is not one of ",
-          join(safetensors_dtypes));
-  const auto dtype = static_cast<DType>(found - safetensors_dtypes.begin());
+  const auto* other =
+      std::ranges::find_if(opaque_dtypes, [&](const auto& type) { return type.first == name; });
+  require(found != safetensors_dtypes.end() || other != opaque_dtypes.end(), "its dtype ", name,
+          " is not one of ", join(safetensors_dtypes));
   const Shape shape = numbers("shape");
   const Shape offsets = numbers("data_offsets");
   require(offsets.dims() == 2, "its data_offsets must be two numbers");
   const Range bytes{offsets[0], offsets[1]};
   row_major_strides(shape);  // Checks that they fit.
+  if (other != opaque_dtypes.end()) {
+    const Index bits = bytes_of(Shape{bytes_of(shape, DType::u8), other->second}, DType::u8);
+    require(bits % 8 == 0 && bytes.size() == bits / 8, name, ' ', shape, " takes ", bits,
+            " bits, but its data_offsets are ", bytes);
+    return {DType::u8, shape, bytes, name};
+  }
+  const auto dtype = static_cast<DType>(found - safetensors_dtypes.begin());
   require(bytes.size() == bytes_of(shape, dtype), name, ' ', shape, " takes ",
           bytes_of(shape, dtype), " bytes, but its data_offsets are ", bytes);
   return {dtype, shape, bytes};
 }
 
 /// The tensors view `content`, and keep its `mapping` if it has one. `name` is for error messages.
-inline Safetensors parse_safetensors(std::string_view content, std::string_view name,
-                                     const MappedFile* mapping = nullptr) {
+inline WholeSafetensors parse_safetensors(std::string_view content, std::string_view name,
+                                          const MappedFile* mapping = nullptr) {
   const std::string_view text = header_text(content, name);
   const std::string_view data = content.substr(8 + text.size());
   const Json header = parse_json_object(text, name, header_limits, mapping);
   const std::shared_ptr<void> owner = mapping != nullptr ? mapping->owner : nullptr;
 
-  Safetensors result;
+  WholeSafetensors result;
   std::vector<std::tuple<Index, Index, std::string_view>> extents;
   for (auto item = header.begin(); item != header.end(); ++item) {
     const std::string& key = item.key();
@@ -109,11 +147,17 @@ inline Safetensors parse_safetensors(std::string_view content, std::string_view 
       continue;
     }
     try {
-      const auto [dtype, shape, bytes] = parse_entry(*item);
+      const auto [dtype, shape, bytes, opaque_dtype] = parse_entry(*item);
       require(bytes.stop <= std::ssize(data), "the file is truncated: it needs bytes ", bytes,
               " of the data, but there are ", data.size());
-      result.tensors[key] = Tensor(const_cast<char*>(data.data()) + bytes.start, dtype, shape,
-                                   row_major_strides(shape), Memory::host, owner);
+      const Shape held = opaque_dtype.empty() ? shape : Shape{bytes.size()};
+      const Tensor tensor(const_cast<char*>(data.data()) + bytes.start, dtype, held,
+                          row_major_strides(held), Memory::host, owner);
+      if (opaque_dtype.empty()) {
+        result.tensors[key] = tensor;
+      } else {
+        result.opaque[key] = {opaque_dtype, shape, tensor};
+      }
       extents.emplace_back(bytes.start, bytes.stop, key);
     } catch (const InvalidArgument& error) {
       fail_in(name, "tensor ", key, ": ", error.what());
@@ -133,12 +177,18 @@ inline Safetensors parse_safetensors(std::string_view content, std::string_view 
   return result;
 }
 
+inline WholeSafetensors read_whole_safetensors(const Path& path) {
+  const MappedFile file(path);
+  return parse_safetensors(file.bytes, path.native(), &file);
+}
+
 }  // namespace detail
 
-/// Maps a safetensors file and checks its header. No tensor is read until it is used.
+/// Maps a safetensors file and checks its header. No tensor is read until it is used. Tensors of
+/// types that `DType` lacks, such as F8_E8M0, are left out.
 inline Safetensors read_safetensors(const Path& path) {
-  const detail::MappedFile file(path);
-  return detail::parse_safetensors(file.bytes, path.native(), &file);
+  detail::WholeSafetensors file = detail::read_whole_safetensors(path);
+  return {std::move(file.tensors), std::move(file.metadata)};
 }
 
 struct TensorSpec {
@@ -163,22 +213,34 @@ inline TensorSpecs specs_of(const TensorMap& tensors) {
 class SafetensorsWriter {
  public:
   SafetensorsWriter(const Path& path, const TensorSpecs& specs, const Metadata& metadata = {})
+      : SafetensorsWriter(path, specs, metadata, {}) {}
+
+  /// For `convert`: it also copies the `opaque` tensors.
+  SafetensorsWriter(const Path& path, const TensorSpecs& specs, const Metadata& metadata,
+                    const detail::OpaqueTensors& opaque)
       : file_(path) {
     detail::require(!specs.contains("__metadata__"), "a tensor cannot be named __metadata__");
     detail::Json header = detail::Json::object();
     for (const auto& [key, value] : metadata) header["__metadata__"][key] = value;
     Index offset = 0;
+    const auto place = [&](const std::string& name, std::string_view dtype, const Shape& shape,
+                           const TensorSpec& given) {
+      const Range bytes = Range{0, detail::bytes_of(given.shape, given.dtype)}.shifted(offset);
+      header[name] = {{"dtype", dtype},
+                      {"shape", std::vector(shape.begin(), shape.end())},
+                      {"data_offsets", {bytes.start, bytes.stop}}};
+      unwritten_[name] = {given.dtype, given.shape, bytes};
+      offset = bytes.stop;
+    };
     for (const Index width : {8, 4, 2, 1}) {  // Widest first, which aligns every tensor.
       for (const auto& [name, spec] : specs) {
         if (size_of(spec.dtype) != width) continue;
-        const Range bytes = Range{0, detail::bytes_of(spec.shape, spec.dtype)}.shifted(offset);
-        header[name] = {{"dtype", detail::safetensors_dtypes[static_cast<std::size_t>(spec.dtype)]},
-                        {"shape", std::vector(spec.shape.begin(), spec.shape.end())},
-                        {"data_offsets", {bytes.start, bytes.stop}}};
-        unwritten_[name] = {spec.dtype, spec.shape, bytes};
-        offset = bytes.stop;
+        place(name, detail::at(detail::safetensors_dtypes, static_cast<Index>(spec.dtype)),
+              spec.shape, spec);
       }
     }
+    for (const auto& [name, tensor] : opaque)
+      place(name, tensor.dtype, tensor.shape, {DType::u8, tensor.bytes.shape()});
     std::string text = detail::to_text(header);
     // A file that could not be read back is worse than none.
     detail::require_within(detail::header_limits, text, path.native());
@@ -187,6 +249,7 @@ class SafetensorsWriter {
     file_.write(0, &length, 8);
     file_.write(8, text.data(), length);
     data_start_ = 8 + length;
+    for (const auto& [name, tensor] : opaque) write(name, tensor.bytes);
   }
 
   /// `tensor` is on the host, with any strides, and matches its spec.

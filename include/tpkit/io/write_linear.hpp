@@ -1,29 +1,16 @@
 #pragma once
 
-#include <array>
-#include <set>
+#include <bit>
+#include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
-#include "tpkit/io/read_linear.hpp"
+#include "tpkit/io/write_scheme.hpp"
 
-// The reverse of read_linear.hpp: a layer's tensors, and the markers that each dialect's own tools
-// look for.
+// The reverse of read_linear.hpp: a layer's tensors, as each dialect names and lays them out.
 
-namespace tpkit {
-
-enum class WeightFormat : std::uint8_t { f32, bf16, fp8, nvfp4 };
-
-namespace detail {
-
-/// The tensors that make up a layer's weight, in any format and dialect.
-inline constexpr std::array weight_suffixes{
-    "weight",      "weight_packed",      "weight_scale", "weight_scale_2", "weight_global_scale",
-    "input_scale", "input_global_scale", "scale_weight", "scale_input",    "comfy_quant"};
-
-inline std::optional<WeightFormat> format_of(const Matrix& weight) {
-  if (std::holds_alternative<Tensor>(weight)) return {};
-  return std::holds_alternative<Fp8View>(weight) ? WeightFormat::fp8 : WeightFormat::nvfp4;
-}
+namespace tpkit::detail {
 
 /// Every layer is announced first, since a file's header comes before its tensors.
 class LinearEncoder {
@@ -31,22 +18,41 @@ class LinearEncoder {
   explicit LinearEncoder(Dialect dialect)
       : dialect_(dialect), conventions_(conventions_of(dialect)) {}
 
+  /// Whether the dialect's tools would read the codes and scales of `linear` as they are.
+  bool can_hold(const Linear& linear, WeightFormat format) const {
+    const bool int8 = format == WeightFormat::int8;
+    if (linear.input_rotation != 0 && !(int8 && dialect_ == Dialect::comfy)) return false;
+    if (format == WeightFormat::nvfp4) return true;
+    if (linear.pre_quant_scale) return false;
+    const std::string strategy = strategy_of(linear);
+    return dialect_ == Dialect::compressed_tensors || strategy == (int8 ? "channel" : "tensor") ||
+           (strategy == "tensor" && dialect_ == Dialect::comfy);
+  }
+
+  /// Whether the dialect can ask for inputs that are rounded as those of `linear` are.
+  bool can_round_inputs(const Linear& linear, WeightFormat format) const {
+    const bool stored = static_cast<bool>(linear.input_scale);
+    if (dialect_ == Dialect::compressed_tensors) return stored || format != WeightFormat::nvfp4;
+    if (format == WeightFormat::int8) return !stored && dialect_ == Dialect::comfy;
+    return stored || (format == WeightFormat::nvfp4 && dialect_ == Dialect::comfy);
+  }
+
   /// The tensors that `linear` will have in `format`; `dtype` is for a weight that is not
-  /// quantised.
+  /// quantised. Of the weight and its scales only the shapes count.
   TensorSpecs announce(const std::string& layer, const Linear& linear, WeightFormat format,
                        DType dtype) {
     const Shape shape = shape_of(linear.weight);
     const std::string at = layer + '.';
-    if (format != WeightFormat::nvfp4 && format != WeightFormat::fp8) {
-      plain_.insert(layer);
-      return {{at + "weight", {dtype, shape}}};
+    TensorSpecs specs;
+    if (const Tensor& scale = linear.pre_quant_scale)
+      specs[at + "pre_quant_scale"] = {is_quantized(format) ? scale.dtype() : dtype, scale.shape()};
+    if (!is_quantized(format)) {
+      specs[at + "weight"] = {dtype, shape};
+      return specs;
     }
-    format_ = format;
-    smoothed_ = smoothed_ || linear.pre_quant_scale;
-    (keeps_input_scale(linear) ? with_input_scale_ : weight_only_).insert(layer);
     const Names names = names_of(format);
-    const TensorSpec scalar{DType::f32, scalar_shape()};
-    TensorSpecs specs{{at + names.global_scale, scalar}, {at + names.codes, {DType::e4m3, shape}}};
+    specs[at + names.scale] = {DType::f32, scale_shape(linear)};
+    specs[at + names.codes] = {format == WeightFormat::int8 ? DType::i8 : DType::e4m3, shape};
     if (format == WeightFormat::nvfp4) {
       const Index blocks = ceil_div(shape[1], nvfp4_block);
       const Shape codes{padded_rows(shape[0]), blocks * nvfp4_block / 2};
@@ -56,7 +62,7 @@ class LinearEncoder {
       if (Shape{codes[0], 2 * codes[1]} != shape)
         shapes_[layer] = {{"rows", shape[0]}, {"columns", shape[1]}};
     }
-    if (keeps_input_scale(linear)) specs[at + names.input_scale] = scalar;
+    if (keeps_input_scale(linear)) specs[at + names.input_scale] = {DType::f32, scalar_shape()};
     if (dialect_ == Dialect::comfy)
       specs[at + "comfy_quant"] = {DType::u8, marker(linear, format).shape()};
     return specs;
@@ -65,21 +71,29 @@ class LinearEncoder {
   /// Those tensors, from a host linear in the announced format.
   TensorMap tensors(const std::string& layer, const Linear& linear) const {
     const std::string at = layer + '.';
-    const std::optional<WeightFormat> format = format_of(linear.weight);
-    if (!format) return {{at + "weight", std::get<Tensor>(linear.weight)}};
+    const std::optional<WeightFormat> format = format_of(linear);
+    TensorMap tensors;
+    if (linear.pre_quant_scale) tensors[at + "pre_quant_scale"] = linear.pre_quant_scale;
+    if (!format) {
+      tensors[at + "weight"] = std::get<Tensor>(linear.weight);
+      return tensors;
+    }
     const Names names = names_of(*format);
     const ScaleRule rule =
         format == WeightFormat::nvfp4 ? conventions_.rule : ScaleRule::multiplies;
-    TensorMap tensors;
     if (const auto* view = std::get_if<Nvfp4View>(&linear.weight)) {
       tensors[at + names.codes] = codes(*view);
       tensors[at + "weight_scale"] =
           gather_scales(view->scales, view->scale_layout, Ranges{{0, view->rows()}},
                         {0, view->blocks()}, conventions_.scale_layout);
-      tensors[at + names.global_scale] = scalar(view->global_scale, rule);
+      tensors[at + names.scale] = scalar(view->global_scale, rule);
+    } else if (const auto* fp8 = std::get_if<Fp8View>(&linear.weight)) {
+      tensors[at + names.codes] = fp8->codes;
+      tensors[at + names.scale] = scalar(fp8->scale, rule);
     } else {
-      tensors[at + names.codes] = std::get<Fp8View>(linear.weight).codes;
-      tensors[at + names.global_scale] = scalar(std::get<Fp8View>(linear.weight).scale, rule);
+      tensors[at + names.codes] = std::get<Tensor>(linear.weight);
+      tensors[at + names.scale] =
+          host_clone(linear.weight_scales.values, DType::f32).reshape(scale_shape(linear));
     }
     if (keeps_input_scale(linear))
       tensors[at + names.input_scale] = scalar(linear.input_scale, rule);
@@ -87,41 +101,18 @@ class LinearEncoder {
     return tensors;
   }
 
-  /// The model's config, saying how the announced layers are quantised.
-  Config config(const Config& original) const {
-    Json json = original.json();
-    json.erase("quantization_config");
-    if (format_ && dialect_ != Dialect::comfy) {
-      json["quantization_config"] =
-          dialect_ == Dialect::compressed_tensors ? compressed_tensors_scheme() : modelopt_scheme();
-    }
-    return Config::parse(to_text(json), original.file());
-  }
-
-  Metadata metadata(Metadata notes, const Config& config) const {
-    for (const char* key :
-         {"_quantization_metadata", "quantization_config", dialect_key, shapes_key})
-      notes.erase(key);
-    notes.try_emplace("format", "pt");
-    notes[version_key] = format_version;
-    notes[config_key] = to_text(config.json());
-    if (format_) notes[dialect_key] = concat(dialect_);
-    if (!shapes_.empty()) notes[shapes_key] = to_text(shapes_);
-    if (const Config scheme = config.section("quantization_config"); !scheme.empty()) {
-      notes["quantization_config"] = to_text(scheme.json());
-    }
-    return notes;
-  }
+  /// The true shapes of the announced layers that are padded.
+  const Json& padded_shapes() const { return shapes_; }
 
  private:
   struct Names {
     const char* codes;
-    const char* global_scale;
+    const char* scale;
     const char* input_scale;
   };
 
   Names names_of(WeightFormat format) const {
-    if (format == WeightFormat::fp8) return {"weight", "weight_scale", "input_scale"};
+    if (format != WeightFormat::nvfp4) return {"weight", "weight_scale", "input_scale"};
     if (dialect_ == Dialect::compressed_tensors)
       return {"weight_packed", "weight_global_scale", "input_global_scale"};
     return {"weight", "weight_scale_2", "input_scale"};
@@ -137,6 +128,12 @@ class LinearEncoder {
   }
   Shape scalar_shape() const {
     return dialect_ == Dialect::compressed_tensors ? Shape{1} : Shape{};
+  }
+
+  Shape scale_shape(const Linear& linear) const {
+    if (strategy_of(linear) == "tensor") return scalar_shape();
+    const bool modelopt = dialect_ != Dialect::comfy && dialect_ != Dialect::compressed_tensors;
+    return modelopt ? Shape{linear.out_features()} : linear.weight_scales.values.shape();
   }
 
   Tensor scalar(const GlobalScale& scale, ScaleRule rule) const {
@@ -158,80 +155,13 @@ class LinearEncoder {
   }
 
   static Tensor marker(const Linear& linear, WeightFormat format) {
-    const std::string text = concat(
-        R"({"format": ")", format == WeightFormat::fp8 ? "float8_e4m3fn" : "nvfp4", '"',
-        linear.full_precision_matrix_mult ? R"(, "full_precision_matrix_mult": true})" : "}");
+    const std::string text = comfy_marker_of(linear, format);
     return from_values(std::vector<std::uint8_t>(text.begin(), text.end()));
-  }
-
-  /// One group for the layers that quantise their input and one for those that do not.
-  Json config_groups(const Json& weights, const Json& inputs) const {
-    Json groups = Json::object();
-    const bool mixed = !with_input_scale_.empty() && !weight_only_.empty();
-    for (const std::set<std::string>* layers : {&with_input_scale_, &weight_only_}) {
-      if (layers->empty()) continue;
-      Json group{{"weights", weights},
-                 {"targets", mixed ? Json(*layers) : Json::array({"Linear"})}};
-      if (layers == &with_input_scale_) group["input_activations"] = inputs;
-      const std::string name = concat("group_", groups.size());
-      groups[name] = group;
-    }
-    return groups;
-  }
-
-  Json element_format() const {
-    Json format{
-        {"type", "float"}, {"num_bits", format_ == WeightFormat::fp8 ? 8 : 4}, {"dynamic", false}};
-    if (format_ == WeightFormat::nvfp4) format["group_size"] = nvfp4_block;
-    return format;
-  }
-
-  /// A tied head has no tensor of its own, but other tools build a linear for it.
-  Json ignored() const {
-    std::set<std::string> layers = plain_;
-    if (!with_input_scale_.contains("lm_head") && !weight_only_.contains("lm_head"))
-      layers.insert("lm_head");
-    return layers;
-  }
-
-  Json modelopt_scheme() const {
-    const char* algorithm = format_ == WeightFormat::fp8 ? "FP8"
-                            : with_input_scale_.empty()  ? "W4A16_NVFP4"
-                            : smoothed_                  ? "NVFP4_AWQ"
-                                                         : "NVFP4";
-    return {{"quant_method", "modelopt"},
-            {"quant_algo", algorithm},
-            {"ignore", ignored()},
-            {"config_groups", config_groups(element_format(), element_format())}};
-  }
-
-  Json compressed_tensors_scheme() const {
-    const bool nvfp4 = format_ == WeightFormat::nvfp4;
-    Json weights = element_format();
-    weights["symmetric"] = true;
-    weights["strategy"] = nvfp4 ? "tensor_group" : "tensor";
-    if (nvfp4) weights["scale_dtype"] = "torch.float8_e4m3fn";
-    Json inputs = weights;
-    if (nvfp4) inputs["dynamic"] = "local";
-    const char* format = nvfp4                       ? "nvfp4-pack-quantized"
-                         : with_input_scale_.empty() ? "naive-quantized"
-                                                     : "float-quantized";
-    return {{"quant_method", "compressed-tensors"},
-            {"format", format},
-            {"quantization_status", "compressed"},
-            {"ignore", ignored()},
-            {"config_groups", config_groups(weights, inputs)}};
   }
 
   Dialect dialect_;
   Conventions conventions_;
-  std::optional<WeightFormat> format_;  // Of the quantised layers, if there are any.
-  bool smoothed_ = false;               // Whether one has a pre_quant_scale.
-  std::set<std::string> plain_;
-  std::set<std::string> weight_only_;
-  std::set<std::string> with_input_scale_;
   Json shapes_ = Json::object();
 };
 
-}  // namespace detail
-}  // namespace tpkit
+}  // namespace tpkit::detail

@@ -111,9 +111,12 @@ class WeightSource {
   /// For a model that adapters may know by other names. Call it before asking for weights.
   void set_aliases(LayerAliases aliases) const { state_->matcher.aliases = std::move(aliases); }
 
-  /// Throws a FileError if a layer of an adapter has gone to no linear. Call it after asking for
-  /// all the weights.
-  void require_adapters_used() const { state_->matcher.require_all_used(checkpoint().adapters()); }
+  /// Throws a FileError if a layer of an adapter has gone to no linear, or if an unknown tensor
+  /// lies beside a weight. Call it after asking for all the weights.
+  void require_adapters_used() const {
+    state_->matcher.require_all_used(checkpoint().adapters());
+    detail::refuse_unknown_beside_weights(checkpoint(), statement().schema());
+  }
 
  private:
   struct State {

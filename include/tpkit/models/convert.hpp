@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "tpkit/io/converter.hpp"
+#include "tpkit/models/h3/rearrange.hpp"
 
 // Converts the checkpoint of any model. Where the model's own statement of its weights is not at
 // hand, their roles are guessed from the names that well-known models use.
@@ -41,9 +42,10 @@ inline WeightRole role_of(const std::string& name, const ConvertOptions& options
 }  // namespace detail
 
 /// Rewrites a checkpoint of any model as one safetensors file, holding one layer in memory at a
-/// time. Layers that are already in the target format are rearranged, never requantised; newly
-/// quantised ones are weight-only. The file appears whole or not at all, and carries the model's
-/// config, which is also returned.
+/// time. Layers that are already in the target format are only rearranged, if the dialect can hold
+/// them and no adapter is merged into them. Newly quantised ones are weight-only. The file appears
+/// whole or not at all, and carries the model's config. Returns the config to put beside the file
+/// for other tools, which makes transformers refuse weights that it would misread.
 template <Device D>
 Config convert(const D& device, const Checkpoint& checkpoint, const Path& output,
                const ConvertOptions& options) {
@@ -51,7 +53,8 @@ Config convert(const D& device, const Checkpoint& checkpoint, const Path& output
   ConvertOptions complete = options;
   for (const auto& [name, tensor] : checkpoint.tensors())
     complete.roles[name] = detail::role_of(name, options);
-  return detail::Converter<D>(device, checkpoint, complete).write(output);
+  const detail::Rearrangement rearrangement = detail::h3_rearrangement(checkpoint, options);
+  return detail::Converter<D>(device, checkpoint, complete, rearrangement).write(output);
 }
 
 }  // namespace tpkit

@@ -17,7 +17,8 @@ namespace tpkit {
 struct H3Options {
   /// Of the blocks. Patch projections, time and the final layer stay f32.
   DType dtype = DType::f32;
-  /// Of a fused qkv_proj: ComfyUI's files are stacked, and the original release's interleaved.
+  /// Of a fused qkv_proj, if the checkpoint does not tell: ComfyUI's files are stacked, and the
+  /// original release's interleaved.
   QkvOrder qkv_order = QkvOrder::stacked;
   Progress progress{};      ///< Counts the blocks loaded.
   int stages_per_rank = 1;  ///< Along pp. More than one interleaves them.
@@ -303,10 +304,9 @@ Family<Comm> h3_family() {
     const H3Config config = checkpoint.tensors().empty() ? H3Config::read(checkpoint.config())
                                                          : H3Config::read(checkpoint);
     require_blocks(checkpoint, std::max(config.layers, config.refiner_layers));
-    const QkvOrder order = detail::hinted_qkv_order(checkpoint);
 
     Blueprint<Comm> model{describe<H3Inputs>("MiniMax-H3", config, source)};
-    model.notes = {detail::qkv_note(config, checkpoint)};
+    model.notes = {detail::qkv_note(checkpoint, config.naming == H3Naming::original)};
     model.clips = detail::h3_clips(config, detail::h3_settings(checkpoint));
     model.build = [=](const Mesh<Comm>& mesh, const ModelOptions& options) {
       const auto forward = [](const H3<Comm>& h3, const TensorMap& inputs,
@@ -315,8 +315,10 @@ Family<Comm> h3_family() {
         return TensorMap{{"sample", outputs.video}, {"audio_sample", outputs.audio}};
       };
       return AnyModel<Comm>(H3(mesh, source.checkpoint(), config,
-                               H3Options{options.dtype, order, options.progress,
-                                         options.stages_per_rank, options.offload}),
+                               H3Options{.dtype = options.dtype,
+                                         .progress = options.progress,
+                                         .stages_per_rank = options.stages_per_rank,
+                                         .offload = options.offload}),
                             forward);
     };
     return model;

@@ -9,6 +9,7 @@
 #include "tpkit/model/outline.hpp"
 #include "tpkit/model/pieces.hpp"
 #include "tpkit/models/h3/aliases.hpp"
+#include "tpkit/models/h3/qkv_order.hpp"
 #include "tpkit/models/h3/weights.hpp"
 #include "tpkit/ops/rotary.hpp"
 
@@ -45,7 +46,8 @@ struct H3Config {
   /// From config.json alone, in diffusers' naming.
   static H3Config read(const Config& json);
 
-  /// The one statement of H3's weights. `order` is that of a fused qkv_proj.
+  /// The one statement of H3's weights. `order` is that of a fused qkv_proj, unless the checkpoint
+  /// tells: by its config, by what `convert` recorded, or by the hint "qkv-order".
   detail::H3Weights weights(const WeightSource& source, QkvOrder order = QkvOrder::stacked) const;
 
   Schema schema() const {
@@ -70,6 +72,7 @@ struct H3Config {
 };
 
 inline detail::H3Weights H3Config::weights(const WeightSource& source, QkvOrder order) const {
+  order = detail::qkv_evidence(source.checkpoint()).order.value_or(order);
   if (!source.checkpoint().adapters().empty()) source.set_aliases(detail::h3_aliases(*this, order));
   const detail::H3Names names(naming, prefix);
   const AttentionSpec attention{.heads = heads,
@@ -219,23 +222,25 @@ inline void read_h3_shapes(H3Config& config, const Checkpoint& checkpoint) {
 }
 
 inline void read_h3_settings(H3Config& config, const Config& json) {
-  const auto size = [&](Index& value, const char* key, Index least = 1) {
-    value = json.size(key, least).value_or(value);
+  // The second spelling of a key is the original release's.
+  const auto size = [&](Index& value, const char* key, const char* original = "", Index least = 1) {
+    value = json.size(json.has(key) ? key : original, least).value_or(value);
   };
   size(config.hidden, "hidden_size");
   size(config.heads, "num_attention_heads");
   size(config.head_dim, "attention_head_dim");
-  size(config.ffn, "ffn_dim");
+  size(config.ffn, "ffn_dim", "ffn_hidden_size");
   size(config.layers, "num_layers");
-  size(config.refiner_layers, "num_refiner_layers", 0);
-  size(config.audio_width, "audio_in_channels");
+  size(config.refiner_layers, "num_refiner_layers", "token_refiner_num_layers", 0);
+  size(config.audio_width, "audio_in_channels", "audio_latents_dim");
   size(config.text_width, "text_dim");
-  const std::optional<Index> channels = json.size("in_channels");
+  Index channels = 0;
+  size(channels, "in_channels", "latents_dim");
   const std::optional<Index> patch = json.product("patch_size");
-  if (channels && patch) config.video_width = *channels * *patch;
+  if (channels > 0 && patch) config.video_width = channels * *patch;
   if (config.time_table_rows == 0) {  // A pruned file may lie beside the full model's config.
-    size(config.time_frequencies, "freq_dim");
-    size(config.time_hidden, "time_embed_hidden_dim");
+    size(config.time_frequencies, "freq_dim", "timestep_input_dim");
+    size(config.time_hidden, "time_embed_hidden_dim", "time_embed_hidden_size");
     size(config.time_width, "time_embed_dim");
   }
   const auto epsilon = [&](float& value, const char* key) {
@@ -261,7 +266,9 @@ inline std::vector<float> h3_frequencies(const Checkpoint& checkpoint, const H3C
   const Tensor stored = checkpoint.find(name);
   if (!stored && json.empty())
     checkpoint.fail("the rotary frequencies need a config.json beside it, or the tensor ", name);
-  const Index count = json.size("rope_freq_dim").value_or(stored ? stored.count() : 16);
+  const Index count =
+      json.size("rope_freq_dim")
+          .value_or(stored ? stored.count() : json.size("rope_inv_freq_len").value_or(16));
   if (6 * count > config.head_dim) {
     checkpoint.fail(count, " rotary frequencies (rope_freq_dim) turn ", 6 * count,
                     " channels, but heads have ", config.head_dim);
@@ -273,8 +280,9 @@ inline std::vector<float> h3_frequencies(const Checkpoint& checkpoint, const H3C
 }  // namespace detail
 
 inline bool H3Config::describes(const Checkpoint& checkpoint) {
-  return detail::h3_prefix(checkpoint) ||
-         checkpoint.config().text("_class_name") == "MiniMaxH3Transformer3DModel";
+  if (detail::h3_prefix(checkpoint)) return true;
+  const std::optional<std::string> name = checkpoint.config().text("_class_name");
+  return name == "MiniMaxH3Transformer3DModel" || name == detail::original_h3_class;
 }
 
 inline H3Config H3Config::read(const Config& json) {

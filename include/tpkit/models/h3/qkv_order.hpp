@@ -1,27 +1,78 @@
 #pragma once
 
+#include <algorithm>
+#include <optional>
 #include <string>
 
-#include "tpkit/models/h3/config.hpp"
+#include "tpkit/model/layer_specs.hpp"
+
+// A fused qkv_proj has two row orders with one name and shape.
 
 namespace tpkit::detail {
 
-inline QkvOrder hinted_qkv_order(const Checkpoint& checkpoint) {
-  const auto hint = checkpoint.options().hints.find("qkv-order");
-  const std::string word = hint == checkpoint.options().hints.end() ? "stacked" : hint->second;
-  require(word == "stacked" || word == "interleaved", "qkv-order is stacked or interleaved, not ",
-          word);
-  return word == "stacked" ? QkvOrder::stacked : QkvOrder::interleaved;
+/// In the metadata of a converted file: "stacked", "interleaved", or "unknown".
+inline constexpr const char* qkv_order_key = "tpkit.qkv_order";
+
+/// In the original release's config.json.
+inline constexpr const char* original_h3_class = "MiniMaxH3DiTModel";
+
+inline const char* qkv_word(QkvOrder order) {
+  return order == QkvOrder::stacked ? "stacked" : "interleaved";
 }
 
-/// Tells the user which order of a fused qkv_proj is taken, and why.
-inline std::string qkv_note(const H3Config& config, const Checkpoint& checkpoint) {
-  return config.naming == H3Naming::diffusers
-             ? "qkv order: none to assume, since q, k and v are stored apart"
-         : hinted_qkv_order(checkpoint) == QkvOrder::interleaved
-             ? "qkv order: interleaved by head, as in the original release"
-             : "qkv order: stacked, as ComfyUI has it; the original release needs "
-               "--qkv-order original";
+struct QkvEvidence {
+  std::optional<QkvOrder> order{};
+  const char* source = "";
+};
+
+/// ComfyUI's files are often saved into the folder of the original release.
+inline bool config_is_its_own(const Checkpoint& checkpoint) {
+  const bool converted = checkpoint.metadata().contains(version_key);
+  const bool of_comfy = std::ranges::any_of(checkpoint.tensors(), [&](const auto& named) {
+    return named.first.ends_with("adaln_t_table") ||
+           named.first.starts_with("model.diffusion_model.") ||
+           (!converted && named.first.ends_with(".comfy_quant"));
+  });
+  if (of_comfy || !checkpoint.quantization().layers.empty()) return false;
+  if (converted || checkpoint.tensors().empty() || checkpoint.files().empty()) return true;
+  const Path weights = absolute(checkpoint.files().front());
+  try {
+    return find_weights(weights.parent_path()).filename() == weights.filename();
+  } catch (const FileError&) {
+    return false;  // The folder has several models.
+  }
+}
+
+/// What the checkpoint's own record says, or else its hints, or else its config.
+inline QkvEvidence qkv_evidence(const Checkpoint& checkpoint) {
+  const auto order_in = [](const Metadata& notes, const char* key) -> std::optional<QkvOrder> {
+    const auto found = notes.find(key);
+    for (const QkvOrder order : {QkvOrder::stacked, QkvOrder::interleaved}) {
+      if (found != notes.end() && found->second == qkv_word(order)) return order;
+    }
+    return {};
+  };
+  const Metadata& hints = checkpoint.options().hints;
+  const std::optional<QkvOrder> hinted = order_in(hints, "qkv-order");
+  if (!hinted && hints.contains("qkv-order"))
+    fail("qkv-order is stacked or interleaved, not ", hints.at("qkv-order"));
+  // Converting may have moved the rows since the hint was true.
+  if (const auto recorded = order_in(checkpoint.metadata(), qkv_order_key))
+    return {recorded, "as the converted file records"};
+  if (hinted) return {hinted, "as asked"};
+  if (!checkpoint.metadata().contains(qkv_order_key) &&
+      checkpoint.config().text("_class_name") == original_h3_class && config_is_its_own(checkpoint))
+    return {QkvOrder::interleaved, "since the config is the original release's"};
+  return {};
+}
+
+/// Tells the user which order is taken, and why.
+inline std::string qkv_note(const Checkpoint& checkpoint, bool fused) {
+  if (!fused) return "qkv order: none to assume, since q, k and v are stored apart";
+  const auto [order, source] = qkv_evidence(checkpoint);
+  return order ? concat("qkv order: ", qkv_word(*order), ", ", source)
+               : "qkv order: stacked, as ComfyUI has it, since the file cannot tell; weights of "
+                 "the original release need --qkv-order original";
 }
 
 }  // namespace tpkit::detail

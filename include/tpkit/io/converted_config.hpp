@@ -1,0 +1,111 @@
+#pragma once
+
+#include <string>
+
+#include "tpkit/io/convert_options.hpp"
+
+// The config and the header's notes of a converted file.
+
+namespace tpkit::detail {
+
+/// Tells transformers and diffusers the type in which to load the weights.
+inline void set_stored_dtype(Json& config, const char* dtype) {
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (config.contains(key) && config[key].is_string()) config[key] = dtype;
+  }
+  for (Json& section : config) {
+    if (section.is_object()) set_stored_dtype(section, dtype);
+  }
+}
+
+class ConvertedConfig {
+ public:
+  ConvertedConfig(const Checkpoint& source, const ConvertOptions& options)
+      : source_(source), options_(options), scheme_(options.dialect) {}
+
+  void add(const std::string& layer, const Linear& linear, WeightFormat format) {
+    scheme_.add(layer, linear, format);
+    quantized_ = quantized_ || is_quantized(format);
+    smoothed_ = smoothed_ || linear.pre_quant_scale;
+  }
+
+  /// The config that the file carries.
+  Config own() const {
+    Json json = source_.config().json();
+    for (const char* key : {"quantization_config", "compression_config"}) json.erase(key);
+    if (json.value(guard_key, Json()) == guard) json.erase(guard_key);
+    if (!is_quantized(options_.to))
+      set_stored_dtype(json, options_.to == WeightFormat::f32 ? "float32" : "bfloat16");
+    if (quantized_ && options_.dialect != Dialect::comfy) {
+      json["quantization_config"] = scheme_.scheme();
+      if (keeps_kv_scheme())
+        json["quantization_config"]["kv_cache_scheme"] = kv_cache_scheme(source_);
+    }
+    return Config::parse(to_text(json), source_.config().file());
+  }
+
+  /// The config to put beside the file. transformers passes over scales that it does not expect,
+  /// and over an unknown quant_method, but it stops at a quantization_config that names no method.
+  Config for_other_tools() const {
+    Json json = own().json();
+    Json& scheme = json["quantization_config"];
+    if (json.size() == 1 && scheme.is_null()) return {};
+    if (quantized_ && options_.dialect == Dialect::comfy) {
+      scheme = {{"note", "The weights are in ComfyUI's format."}};
+    } else if (!quantized_ && smoothed_) {
+      scheme = {{"note", "Each pre_quant_scale must multiply its layer's input."}};
+    } else if (!quantized_) {
+      json.erase("quantization_config");
+    } else if (options_.dialect != Dialect::compressed_tensors &&
+               options_.to != WeightFormat::nvfp4) {
+      // The codes have the weights' shapes. ModelOpt's engines need the method, but take 8 bits
+      // only together with scales for the inputs.
+      if (scheme_.rounds_inputs()) {
+        json[guard_key] = guard;
+      } else {
+        scheme.erase("quant_method");
+      }
+    }
+    return Config::parse(to_text(json), source_.config().file());
+  }
+
+  Metadata metadata(const Json& padded_shapes) const {
+    Metadata notes = source_.metadata();
+    for (const char* key :
+         {"_quantization_metadata", "quantization_config", dialect_key, shapes_key})
+      notes.erase(key);
+    const Config config = own();
+    notes.try_emplace("format", "pt");
+    notes[version_key] = format_version;
+    notes[config_key] = to_text(config.json());
+    if (quantized_) notes[dialect_key] = concat(options_.dialect);
+    if (!padded_shapes.empty()) notes[shapes_key] = to_text(padded_shapes);
+    if (const Config scheme = config.section("quantization_config"); !scheme.empty())
+      notes["quantization_config"] = to_text(scheme.json());
+    return notes;
+  }
+
+  bool drops_kv_scheme() const { return !kv_cache_scheme(source_).is_null() && !keeps_kv_scheme(); }
+
+ private:
+  // transformers refuses an attention that it does not have, and other engines bring their own.
+  static constexpr const char* guard_key = "attn_implementation";
+  static constexpr const char* guard = "none, since transformers cannot read ModelOpt's weights";
+
+  /// The cache's scales have other names in each dialect.
+  bool keeps_kv_scheme() const {
+    if (!quantized_ || options_.dialect == Dialect::comfy) return false;
+    const Json scheme = kv_cache_scheme(source_);
+    if (options_.dialect != Dialect::compressed_tensors)
+      return !scheme.is_null() && !modelopt_settings(source_).empty();
+    return scheme.is_object() && quantization_method(source_) == "compressed-tensors";
+  }
+
+  const Checkpoint& source_;
+  const ConvertOptions& options_;
+  SchemeWriter scheme_;
+  bool quantized_ = false;
+  bool smoothed_ = false;  // Whether a layer has a pre_quant_scale.
+};
+
+}  // namespace tpkit::detail

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "tpkit/io/safetensors.hpp"
+
+// Safetensors files that are often mistaken for a model that tpkit runs.
+
+namespace tpkit::detail {
+
+inline bool looks_like_adapter(const TensorMap& tensors) {
+  const auto of_adapter = [](const auto& named) {
+    return std::ranges::any_of(
+        std::array{".lora_A.", ".lora_B.", ".lora_down.", ".lora_up.", ".lora.down.", ".lora.up."},
+        [&](const char* part) { return named.first.find(part) != std::string::npos; });
+  };
+  return 2 * std::ranges::count_if(tensors, of_adapter) > std::ssize(tensors);
+}
+
+inline bool has_integer_matrix(const TensorMap& tensors) {
+  return std::ranges::any_of(tensors, [](const auto& named) {
+    return is_integer(named.second.dtype()) && named.second.dims() >= 2;
+  });
+}
+
+/// The name of the method, if the weights are packed by one that tpkit does not read.
+inline std::string other_quantizer(const TensorMap& tensors, const Config& config) {
+  if (!has_integer_matrix(tensors)) return "";
+  const Json settings = config.json().value("quantization_config", Json());
+  const auto says = [&](const char* method) {
+    return settings.contains("quant_method") && settings["quant_method"] == method;
+  };
+  const auto has = [&](std::string_view ending, std::optional<DType> dtype = {}) {
+    return std::ranges::any_of(tensors, [&](const auto& named) {
+      return named.first.ends_with(ending) && (!dtype || named.second.dtype() == dtype);
+    });
+  };
+  if (says("bitsandbytes") || has(".absmax") || has(".SCB")) return "bitsandbytes";
+  if (says("awq")) return "AWQ";
+  if (says("gptq") || has(".g_idx")) return "GPTQ";
+  if (has(".weight_packed", DType::i32))
+    return "compressed-tensors' pack-quantized integers, as from AWQ or GPTQ";
+  return has(".qweight") ? "AWQ or GPTQ" : "";
+}
+
+/// What such a file is and what to do about it. Empty for any other file.
+inline std::string other_kind(const TensorMap& tensors, const Config& config) {
+  if (looks_like_adapter(tensors)) {
+    return "it is a LoRA adapter, not a model; name its base model, and add the adapter with "
+           "--lora (CheckpointOptions::adapters)";
+  }
+  const std::string method = other_quantizer(tensors, config);
+  return method.empty() ? ""
+                        : concat("it is quantised with ", method, ", which tpkit does not read; ",
+                                 use_the_original);
+}
+
+}  // namespace tpkit::detail
