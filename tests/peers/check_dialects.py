@@ -4,12 +4,15 @@ pip install 'torch<2.16' transformers safetensors nvidia-modelopt compressed-ten
 python tests/peers/check_dialects.py
 """
 
+import json
+import os
 import subprocess
 import tempfile
 from pathlib import Path
 
 import torch
 from comfy_kitchen.backends.eager import quantization as comfy
+from comfy_kitchen.tensor import TensorWiseINT8Layout
 from compressed_tensors.compressors.nvfp4.base import NVFP4PackedCompressor
 from compressed_tensors.quantization import preset_name_to_scheme
 from modelopt.torch.export.diffusers_utils import swizzle_nvfp4_scales
@@ -18,11 +21,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 ROOT = Path(__file__).parents[2]
+LLAMA = ROOT / "tests/fixtures/llama_biased"
 SHAPES = {"a": (160, 96), "b": (128, 128), "c": (37, 48)}
 
 
 def tpkit(*arguments):
-    command = [ROOT / "build/bin/tpkit", *arguments]
+    command = [Path(os.environ.get("TPKIT_BIN", ROOT / "build/bin")) / "tpkit", *arguments]
     subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
 
 
@@ -84,26 +88,79 @@ def check_layers(folder):
     print("comfy fp8: its own decoder agrees exactly")
 
 
-def check_whole_model(folder, to):
-    """transformers opens a compressed-tensors folder by its config, as a user would."""
-    source = ROOT / "tests/fixtures/llama_biased"
-    (model := folder / to).mkdir()
-    convert(source, model / "model.safetensors", to, "compressed-tensors")
-    case, output = source / "case.safetensors", folder / "out.safetensors"
-    tpkit("run", model, "--input", case, "--output", output, "--ranks", 3)
+def check_comfy_int8(folder: Path) -> None:
+    source, packed, plain = (folder / f"{name}.safetensors" for name in ("in", "packed", "plain"))
+    for width in (512, 192, 50):
+        weight = torch.randn(37, width)
+        save_file({"a.weight": weight}, source)
+        stored, ours = convert(source, packed, "int8"), convert(packed, plain, "f32")["a.weight"]
+        marker = json.loads(stored["a.comfy_quant"].numpy().tobytes())
+        assert marker["format"] == "int8_tensorwise" and ("convrot" in marker) == (width != 50)
+        rotation = {key: value for key, value in marker.items() if key.startswith("convrot")}
+        params = TensorWiseINT8Layout.Params(
+            stored["a.weight_scale"], torch.float32, (37, width), **rotation
+        )
+        theirs = TensorWiseINT8Layout.dequantize(stored["a.weight"], params)
+        torch.testing.assert_close(theirs, ours, rtol=0, atol=1e-5)
+        codes, _ = TensorWiseINT8Layout.quantize(weight, per_channel=True, **rotation)
+        same = (codes == stored["a.weight"]).float().mean().item()
+        assert same > 0.999 and (theirs - weight).norm() < 0.01 * weight.norm()
+        print(f"comfy int8, {width} inputs: its decoder agrees, and {same:.2%} of its own codes")
+
+
+def transformers_logits(model: Path) -> torch.Tensor:
     with torch.no_grad():
         loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
-        theirs = loaded(load_file(case)["input_ids"]).logits.float()
+        logits: torch.Tensor = loaded(load_file(LLAMA / "case.safetensors")["input_ids"]).logits
+    return logits.float()
+
+
+def check_whole_model(folder: Path, source: Path, to: str, dialect: str, *flags: str) -> Path:
+    """transformers opens a folder by its config, as a user would, or refuses it."""
+    model = Path(tempfile.mkdtemp(dir=folder))
+    tpkit("convert", source, model / "model.safetensors", "--to", to, "--dialect", dialect, *flags)
+    title = " ".join(["transformers on", dialect, to, *flags])
+    if dialect != "compressed-tensors" and to not in ("f32", "bf16"):
+        try:
+            AutoModelForCausalLM.from_pretrained(model)
+        except (ValueError, RuntimeError) as refusal:
+            print(f"{title}: refused, {str(refusal)[:70]}")
+            return model
+        raise AssertionError(f"{title}: loaded without complaint")
+    output = folder / "out.safetensors"
+    tpkit("run", model, "--input", LLAMA / "case.safetensors", "--output", output, "--ranks", 3)
+    theirs = transformers_logits(model)
     error = ((load_file(output)["logits"] - theirs).abs().max() / theirs.abs().max()).item()
-    print(
-        f"transformers in bfloat16 on a compressed-tensors {to} folder: logits within {error:.1e}"
-    )
+    print(f"{title}, in bfloat16: logits within {error:.1e}")
     assert error < 3e-2
+    return model
+
+
+def with_input_scales(model: Path) -> Path:
+    """Makes a weight-only FP8 folder of compressed-tensors one that has been calibrated."""
+    tensors = {name: t.clone() for name, t in load_file(model / "model.safetensors").items()}
+    for name in [name for name in tensors if name.endswith(".weight_scale")]:
+        tensors[name.replace("weight_scale", "input_scale")] = torch.tensor([0.05])
+    save_file(tensors, model / "model.safetensors")
+    config = json.loads((model / "config.json").read_text())
+    group = config["quantization_config"]["config_groups"]["group_0"]
+    group["input_activations"] = group["weights"]
+    (model / "config.json").write_text(json.dumps(config))
+    return model
+
+
+def check_whole_models(folder: Path) -> None:
+    for dialect in ("comfy", "modelopt", "modelopt-tiled", "compressed-tensors"):
+        for to in ("nvfp4", "int8", "fp8"):
+            model = check_whole_model(folder, LLAMA, to, dialect)
+    check_whole_model(folder, model, "bf16", "comfy")
+    check_whole_model(folder, with_input_scales(model), "fp8", "modelopt")
+    check_whole_model(folder, LLAMA, "int8", "compressed-tensors", "--activations", "quantized")
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch:
         check_layers(Path(scratch))
-        check_whole_model(Path(scratch), "nvfp4")
-        check_whole_model(Path(scratch), "fp8")
+        check_comfy_int8(Path(scratch))
+        check_whole_models(Path(scratch))
