@@ -14,7 +14,7 @@ import torch
 from comfy_kitchen.backends.eager import quantization as comfy
 from comfy_kitchen.tensor import TensorWiseINT8Layout
 from compressed_tensors.compressors.nvfp4.base import NVFP4PackedCompressor
-from compressed_tensors.quantization import preset_name_to_scheme
+from compressed_tensors.quantization import disable_quantization, preset_name_to_scheme
 from modelopt.torch.export.diffusers_utils import swizzle_nvfp4_scales
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
 from safetensors.torch import load_file, save_file
@@ -111,6 +111,8 @@ def check_comfy_int8(folder: Path) -> None:
 def transformers_logits(model: Path) -> torch.Tensor:
     with torch.no_grad():
         loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+        # It rounds int8 inputs on another grid than tpkit, so both leave their inputs alone.
+        loaded.apply(disable_quantization)
         logits: torch.Tensor = loaded(load_file(LLAMA / "case.safetensors")["input_ids"]).logits
     return logits.float()
 
@@ -127,8 +129,8 @@ def check_whole_model(folder: Path, source: Path, to: str, dialect: str, *flags:
             print(f"{title}: refused, {str(refusal)[:70]}")
             return model
         raise AssertionError(f"{title}: loaded without complaint")
-    output = folder / "out.safetensors"
-    tpkit("run", model, "--input", LLAMA / "case.safetensors", "--output", output, "--ranks", 3)
+    case, output = LLAMA / "case.safetensors", folder / "out.safetensors"
+    tpkit("run", model, "--input", case, "--output", output, "--ranks", 3, "--activations", "full")
     theirs = transformers_logits(model)
     error = ((load_file(output)["logits"] - theirs).abs().max() / theirs.abs().max()).item()
     print(f"{title}, in bfloat16: logits within {error:.1e}")
