@@ -44,8 +44,10 @@ void print_model(const Job& job) {
 /// One rank would leave the same tensors unread, so --check could not notice it by comparing.
 void report_unread_tensors(const Job& job, std::ostream& warnings) {
   std::vector<std::string> unread = unused_tensors(job.checkpoint, job.model.statement.schema());
-  const auto others = std::ranges::stable_partition(
+  const auto others = std::ranges::partition(
       unread, [](const std::string& name) { return !tpkit::detail::block_of(name).empty(); });
+  std::sort(unread.begin(), others.begin());
+  std::ranges::sort(others);
   const auto listed = [&](std::size_t most) {
     most = std::min(most, unread.size());
     return text("the model does not use ",

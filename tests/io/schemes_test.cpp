@@ -248,6 +248,22 @@ TEST_SUITE("schemes") {
                 read(R"({"twist": 1, "layers": {"a": "int8_tensorwise"}})"));
   }
 
+  TEST_CASE("FP8 with one scale stays weight-only by default, though its inputs are dynamic") {
+    const auto read = [](ActivationPrecision activations) {
+      const std::string config =
+          R"({"quantization_config": )" +
+          one_group(R"({"type": "float", "strategy": "tensor"})", fp8_tokens) + '}';
+      const TensorMap tensors{{"a.weight", filled({2, 4}, 1, DType::e4m3)},
+                              {"a.weight_scale", filled({}, 2)}};
+      return read_linear(
+          Checkpoint(tensors, Config::parse(config, "config.json"), {.activations = activations}),
+          "a");
+    };
+    CHECK(std::holds_alternative<Fp8View>(read(ActivationPrecision::as_stored).weight));
+    CHECK(detail::input_rounding(read(ActivationPrecision::as_stored)) == InputRounding::none);
+    CHECK(detail::input_rounding(read(ActivationPrecision::quantized)) == InputRounding::by_token);
+  }
+
   TEST_CASE("a rounding of activations that tpkit lacks is refused, unless none is wanted") {
     for (const std::string& settings :
          {one_group(fp8_rows, R"({"type": "float", "symmetric": false})"),
@@ -278,7 +294,7 @@ TEST_SUITE("schemes") {
     const WeightSource dense(
         Checkpoint(TensorMap{{"a.weight", filled({2, 2}, 1)}, {"a.twist", one}}));
     dense.linear("a", {2, 2});
-    CHECK_FAILS(FileError, "a.twist lies beside a weight", dense.require_adapters_used());
+    CHECK_FAILS(FileError, "a.twist lies beside a weight", dense.require_nothing_left());
   }
 
   TEST_CASE("a tensor of a type that tpkit lacks refuses only itself") {

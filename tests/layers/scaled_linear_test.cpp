@@ -174,6 +174,15 @@ TEST_SUITE("models") {
     });
   }
 
+  TEST_CASE("inputs beyond a stored int8 scale saturate at -128 and 127") {
+    const Linear layer{.weight = filled({1, 1}, 1, DType::i8),
+                       .input_scale = GlobalScale::of(1),
+                       .full_precision_matrix_mult = false,
+                       .weight_scales = {filled({1, 1}, 1)}};
+    CHECK(compare(linear(cpu::Device(), floats({-300, 300}, {2, 1}), layer),
+                  floats({-128, 127}, {2, 1})));
+  }
+
   TEST_CASE("scales and rotations that do not fit a linear are refused") {
     Random random(3);
     Linear layer = scaled_linear(random, {8, 32}, {DType::i8, 1, 0, 16});

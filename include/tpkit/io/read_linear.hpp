@@ -178,6 +178,10 @@ class LinearReader {
     const std::string input_scale = spelling({"input_scale", "scale_input", "activation_scale"});
     const bool whole = scales.rows == every_row;
     const Index width = std::max<Index>(codes.size(1), 1);
+    // Release 0.1.0 ran such a layer weight-only, unless it had a stored input scale.
+    if (codes.dtype() == DType::e4m3 && whole && wanted() != ActivationPrecision::quantized &&
+        (scheme_.inputs == InputScheme::by_token || scheme_.inputs == InputScheme::by_tensor))
+      scheme_.inputs = InputScheme::by_stored_scale;
     // Inputs are scaled in the weight's own blocks of columns, or else all at once.
     if (scheme_.inputs == InputScheme::by_token &&
         std::min(scheme_.input_group > 0 ? scheme_.input_group : width, width) !=

@@ -122,7 +122,7 @@ struct DecoderSpec {
     } else {
       all.head = last.linear(names.head, {vocabulary, hidden}, {.outputs = WeightCut::words});
     }
-    source.require_adapters_used();
+    source.require_nothing_left();
     return all;
   }
 

@@ -95,7 +95,7 @@ template <class Inputs, class ModelConfig>
 ModelSummary describe(const std::string& title, const ModelConfig& config,
                       const WeightSource& source) {
   config.weights(source);
-  source.require_adapters_used();
+  source.require_nothing_left();
   const auto check = [config](const TensorMap& tensors) {
     const auto inputs = inputs_from<Inputs>(tensors);
     CheckedInputs checked{inputs.checked_tokens(config)};

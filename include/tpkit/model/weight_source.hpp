@@ -113,7 +113,7 @@ class WeightSource {
 
   /// Throws a FileError if a layer of an adapter has gone to no linear, or if an unknown tensor
   /// lies beside a weight. Call it after asking for all the weights.
-  void require_adapters_used() const {
+  void require_nothing_left() const {
     state_->matcher.require_all_used(checkpoint().adapters());
     detail::refuse_unknown_beside_weights(checkpoint(), statement().schema());
   }

@@ -116,7 +116,7 @@ struct WanConfig {
     const WeightSource last = source.for_piece(layers + 1);
     all.final_table = last.tensor("scale_shift_table", {1, 2, width});
     all.out = last.linear("proj_out", {out_channels * patch.count(), width}, in_f32);
-    source.require_adapters_used();
+    source.require_nothing_left();
     return all;
   }
 

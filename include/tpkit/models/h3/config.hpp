@@ -125,7 +125,7 @@ inline detail::H3Weights H3Config::weights(const WeightSource& source, QkvOrder 
                      last.linear(names.final_modulation, {2 * hidden, time_width}, in_f32),
                      last.linear(names.video_out, {video_width, hidden}, in_f32),
                      last.linear(names.audio_out, {audio_width, hidden}, in_f32)};
-  source.require_adapters_used();
+  source.require_nothing_left();
   return all;
 }
 
