@@ -63,6 +63,12 @@ case $2 in
     on_few_ranks "$TPKIT_REFERENCE_DIR/h3_tiny"
     on_few_ranks "$TPKIT_REFERENCE_DIR/h3_nvfp4"
     on_few_ranks "$TPKIT_REFERENCE_DIR/llama_tiny" --generate 16
+    field=$TPKIT_REFERENCE_DIR/field
+    matches "$field/h3_int8_convrot" 1e-4 --dtype f32 --ranks 3 --activations full
+    matches "$field/llama_fp8_block" 1e-4 --dtype f32 --ranks 3 --activations full --generate 8
+    cp -r --no-preserve=mode "$field/llama_fp8_channel" "$work/w8a8"
+    mv "$work"/w8a8/expected{_w8a8,}.safetensors
+    matches "$work/w8a8" 1e-4 --dtype f32 --ranks 2
     for mesh in pp=2,tp=2 pp=2,fsdp=2 pp=2,dp=2 pp=3; do
       command=train matches "$TPKIT_REFERENCE_DIR/llama_tiny" 1e-4 --steps 3 --mesh $mesh --microbatches 2
     done
@@ -98,7 +104,7 @@ case $2 in
     RANK=0 WORLD_SIZE=1 LOCAL_RANK=0 matches "$fixtures/h3_diffusers" 5e-2 --rendezvous "$work/id"
 
     # Quantised weights and activations, decoded and on narrow tensor cores, against the CPU.
-    for format in fp8 nvfp4; do
+    for format in fp8 int8 nvfp4; do
       mkdir "$work/$format"
       cp "$fixtures/h3_curve_table/case.safetensors" "$work/$format"
       "$bin/tpkit" convert "$fixtures/h3_curve_table" "$work/$format/model.safetensors" --to $format >/dev/null

@@ -47,6 +47,15 @@ std::vector<double> probabilities(const std::vector<double>& logits, const Sampl
   return kept;
 }
 
+struct CountingDownloads : cpu::Device {
+  Tensor download(const Tensor& tensor) const {
+    ++*count;
+    return cpu::Device::download(tensor);
+  }
+
+  std::shared_ptr<int> count = std::make_shared<int>();
+};
+
 }  // namespace
 
 TEST_SUITE("ranks") {
@@ -216,6 +225,21 @@ TEST_SUITE("model") {
     CHECK(choice({1, 1.001F, 1}, {1e-300}) == 1);
     CHECK_FAILS(Error, "not finite", choice({-INFINITY, -INFINITY}, {}));
     CHECK_FAILS(Error, "not finite", choice({0, INFINITY}, {1}));
+  }
+
+  TEST_CASE("without top-p, a choice waits for the device once") {
+    for (const Sampling& sampling : {Sampling{}, Sampling{1}, Sampling{1, 3}}) {
+      const CountingDownloads device;
+      choose_words(device, Random(1).normal({2, 9}), sampling, {0, 0});
+      CHECK(*device.count == 1);
+    }
+  }
+
+  TEST_CASE("a row that is not finite is named, whatever is drawn for the others") {
+    for (const float bad : {NAN, INFINITY}) {
+      const Tensor logits = floats({1, 2, 3, 1, bad, 3}, {2, 3});
+      CHECK_FAILS(Error, "row 1 are not", choose_words(cpu::Device(), logits, {1, 2, 0.5}, {0, 0}));
+    }
   }
 
   TEST_CASE("a step that samples sends far fewer bytes than the vocabulary has") {

@@ -98,7 +98,7 @@ class Decoder {
     detail::require_valid(sampling);
     const Tensors logits = last_logits(inputs, cache);
     const std::vector<Index> positions = cache.next_positions();
-    std::vector<Index> words(positions.size(), -1);
+    Tensor words;
     if (head_ && logits[0].size(1) == 1) {
       const auto gather = [&](const Tensor& own) {
         return all_gather_along_dim(mesh_.tp(), own, 1);
@@ -106,15 +106,15 @@ class Decoder {
       words = detail::WordChooser(device(), logits[0].select(1, 0), head_->words().start, sampling,
                                   gather)
                   .choose(positions);
+    } else {
+      words = upload(device(), from_values(std::vector<Index>(positions.size(), -1)));
     }
     if (mesh_.tp().size() < mesh_.replica().size() || mesh_.pp().size() > 1) {
       // Only one tp group has the last token.
-      const Tensor known =
-          all_reduce(mesh_.replica(), upload(device(), from_values(words)), Reduction::max);
-      words = to_values<Index>(
-          device().download(stages_.from_output({known}, 0, known.shape(), DType::i64)));
+      words = stages_.from_output({all_reduce(mesh_.replica(), words, Reduction::max)}, 0,
+                                  words.shape(), DType::i64);
     }
-    return detail::checked_words(words, dtype_);
+    return detail::checked_words(device().download(words), dtype_);
   }
 
   /// The logits of all the new tokens, f32 [batch, tokens, vocabulary] on the device.

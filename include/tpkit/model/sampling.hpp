@@ -1,9 +1,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <functional>
-#include <limits>
 #include <vector>
 
 #include "tpkit/comm/collectives.hpp"
@@ -34,11 +34,40 @@ TPKIT_HOST_DEVICE inline std::uint64_t scramble(std::uint64_t bits) {
   return bits ^ (bits >> 31);
 }
 
-/// Writes a row's best score, with that word's place and logit. NaN scores as infinity.
+/// A word that competes. Tensors hold them as three floats.
+struct Candidate {
+  float score;
+  float id;
+  float logit;
+
+  TPKIT_HOST_DEVICE static Candidate at(const float* floats) {
+    return {floats[0], floats[1], floats[2]};
+  }
+
+  TPKIT_HOST_DEVICE bool is_finite() const {
+    return (bit_cast<std::uint32_t>(score) & ~float_sign_bit) < float_infinity_bits;
+  }
+};
+
+/// Which of a row's words take part in a draw.
+struct DrawLimits {
+  Rows<const float> likeliest;  // A candidate. Absent if nothing is drawn.
+  Rows<const float> least;      // The least logit. Absent: any.
+
+  TPKIT_HOST_DEVICE bool draws(Index row) const {
+    return likeliest.data && Candidate::at(likeliest[row]).is_finite();
+  }
+  TPKIT_HOST_DEVICE float top(Index row) const { return Candidate::at(likeliest[row]).logit; }
+  TPKIT_HOST_DEVICE float bottom(Index row) const {
+    return least.data && *least[row] > -FLT_MAX ? *least[row] : -FLT_MAX;
+  }
+};
+
+/// Writes a row's best candidate. NaN scores as infinity.
 struct BestWord {
   Rows<const float> logits;
   Rows<float> scores;
-  Rows<const float> bounds;  // The largest logit and the least that takes part. None: no noise.
+  DrawLimits limits;
   const Index* keys;
   float sharpness;
   Index first_word;
@@ -57,10 +86,11 @@ struct BestWord {
     const float* in = logits[row];
     float* score = scores[row];
     const float none = negative_infinity();
-    if (bounds.data) {
+    if (limits.draws(row)) {
+      const float largest = limits.top(row);
+      const float least = limits.bottom(row);
       lanes.for_each(width, [&](Index i) {
-        score[i] =
-            in[i] < bounds[row][1] ? none : (in[i] - bounds[row][0]) * sharpness + noise(row, i);
+        score[i] = in[i] < least ? none : (in[i] - largest) * sharpness + noise(row, i);
       });
     } else {
       lanes.for_each(width, [&](Index i) { score[i] = in[i] == in[i] ? in[i] : -none; });
@@ -77,18 +107,36 @@ struct BestWord {
   }
 };
 
+/// Writes the first of the best among the ranks' candidates, and its word: -1 if it is not finite.
+struct BestOffer {
+  Rows<const float> offers;
+  Index width;
+  Rows<float> winners;
+  Index* words;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    lanes.for_each(1, [&](Index) {
+      const float* top = offers[row];
+      for (Index i = 3; i < width; i += 3) top = offers[row][i] > *top ? offers[row] + i : top;
+      for (Index i = 0; i < 3; ++i) winners[row][i] = top[i];
+      const Candidate winner = Candidate::at(top);
+      words[row] = winner.is_finite() ? static_cast<Index>(winner.id) : -1;
+    });
+  }
+};
+
 /// Writes the unnormalised probability of a row's words that have at least a given logit.
 struct MassFrom {
   Rows<const float> logits;
-  Rows<const float> bounds;  // The largest logit, and the least that counts.
+  DrawLimits limits;
   float sharpness;
   float* out;
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     const float* in = logits[row];
-    const float largest = bounds[row][0];
-    const float least = bounds[row][1];
+    const float largest = limits.top(row);
+    const float least = limits.bottom(row);
     const float mass = lanes.sum(width, [&](Index i) {
       return in[i] < least ? 0 : exponential((in[i] - largest) * sharpness);
     });
@@ -114,100 +162,93 @@ class WordChooser {
     require(first_word + logits_.size(1) <= 1 << 24, "cannot choose among more than 2^24 words");
   }
 
-  /// Each row's word, or -1 if the row's logits are not finite.
-  std::vector<Index> choose(const std::vector<Index>& positions) {
+  /// i64 [rows] on the device: each row's word, or -1 if the row's logits are not finite. Only
+  /// top-p waits for the device.
+  Tensor choose(const std::vector<Index>& positions) {
     require(std::ssize(positions) == rows(), positions.size(), " positions were given for ", rows(),
             " rows of logits");
-    std::vector<Candidate> winners = best({}, {});
-    const auto is_finite = [](const Candidate& word) { return std::isfinite(word.score); };
-    if (sampling_.temperature > 0 && std::ranges::all_of(winners, is_finite))
-      winners = draw(winners, positions);
-    std::vector<Index> words;
-    words.reserve(winners.size());
-    for (const Candidate& word : winners) words.push_back(is_finite(word) ? word.id : -1);
-    return words;
+    const Winners greedy = best({});
+    if (sampling_.temperature == 0) return greedy.words;
+
+    likeliest_ = greedy.candidates;
+    std::vector<Index> keys(positions.size());
+    for (std::size_t row = 0; row < keys.size(); ++row) {
+      keys[row] = static_cast<Index>(
+          scramble(scramble(scramble(sampling_.seed) + row) + to_size(positions[row])));
+    }
+    keys_ = upload(device_, from_values(keys));
+    const Tensor least = top_k_bound();
+    return sampling_.top_p == 1 ? best(least).words : within_top_p(least);
   }
 
  private:
-  struct Candidate {
-    float score;
-    Index id;
-    float logit;
+  struct Winners {
+    Tensor candidates;
+    Tensor words;
   };
 
   Index rows() const { return logits_.size(0); }
 
+  DrawLimits limits(const Tensor& least) const {
+    return {Rows<const float>(likeliest_), Rows<const float>(least)};
+  }
+
   /// A winner outside top-p's words loses its place, along with all that are no more likely, and
   /// the rest compete again with the same noise. Each round halves the excess, on average.
-  std::vector<Candidate> draw(const std::vector<Candidate>& likeliest,
-                              const std::vector<Index>& positions) {
-    std::vector<Index> keys;
-    for (Index row = 0; row < rows(); ++row) {
-      largest_.push_back(at(likeliest, row).logit);
-      keys.push_back(static_cast<Index>(scramble(scramble(scramble(sampling_.seed) + to_size(row)) +
-                                                 to_size(at(positions, row)))));
-    }
-    const Tensor row_keys = upload(device_, from_values(keys));
-    std::vector<float> least = top_k_bound();
-    std::vector<Candidate> winners = best(bounds(least), row_keys);
-    if (sampling_.top_p == 1) return winners;
-
+  Tensor within_top_p(Tensor least) const {
     const std::vector<double> total = mass_from(least);
+    std::vector<float> lowest =
+        least ? to_values<float>(device_.download(least)) : std::vector(to_size(rows()), -FLT_MAX);
     while (true) {
-      std::vector<float> above;
-      above.reserve(winners.size());
-      for (const Candidate& word : winners) above.push_back(std::nextafter(word.logit, INFINITY));
-      const std::vector<double> ahead = mass_from(above);
+      const Winners winners = best(least);
+      const std::vector<float> drawn = to_values<float>(device_.download(winners.candidates));
+      std::vector<float> above(lowest.size());
+      for (std::size_t row = 0; row < above.size(); ++row)
+        above[row] = std::nextafter(Candidate::at(&drawn[3 * row]).logit, INFINITY);
+      const std::vector<double> ahead = mass_from(upload(device_, from_values(above, {rows(), 1})));
       bool settled = true;
       for (std::size_t row = 0; row < ahead.size(); ++row) {
-        if (ahead[row] == 0 || ahead[row] < sampling_.top_p * total[row]) continue;
-        least[row] = above[row];
+        if (!Candidate::at(&drawn[3 * row]).is_finite() || ahead[row] == 0 ||
+            ahead[row] < sampling_.top_p * total[row])
+          continue;
+        lowest[row] = above[row];
         settled = false;
       }
-      if (settled) return winners;
-      winners = best(bounds(least), row_keys);
+      if (settled) return winners.words;
+      least = upload(device_, from_values(lowest, {rows(), 1}));
     }
   }
 
-  /// Each row's k-th largest logit.
-  std::vector<float> top_k_bound() const {
-    std::vector<float> least(to_size(rows()), std::numeric_limits<float>::lowest());
+  /// [rows, 1]: each row's k-th largest logit. Absent if that rules nothing out.
+  Tensor top_k_bound() const {
     const Index k = sampling_.top_k;
-    if (k == 0) return least;
-    const Tensor all = gathered(top_k(device_, logits_, std::min(k, logits_.size(1))).values);
-    for (Index row = 0; k <= all.size(1) && row < rows(); ++row) {
-      std::vector<float> values = to_values<float>(all.select(0, row));
-      std::ranges::nth_element(values, values.begin() + (k - 1), std::greater{});
-      at(least, row) = std::max(at(least, row), at(values, k - 1));
-    }
-    return least;
+    if (k == 0) return {};
+    const Tensor all = gather_(top_k(device_, logits_, std::min(k, logits_.size(1))).values);
+    return k > all.size(1) ? Tensor{} : top_k(device_, all, k).values.slice(1, {k - 1, k});
   }
 
-  std::vector<Candidate> best(const Tensor& bounds, const Tensor& keys) const {
+  Winners best(const Tensor& least) const {
     const Tensor scores = device_.empty(logits_.shape(), DType::f32);
     const Tensor own = device_.empty({rows(), 3}, DType::f32);
     device_.for_rows(rows(), logits_.size(1),
-                     BestWord{Rows<const float>(logits_), Rows<float>(scores),
-                              Rows<const float>(bounds), keys ? keys.data<Index>() : nullptr,
-                              sharpness_, first_word_, Rows<float>(own), logits_.size(1)});
-    const Tensor all = gathered(own);
-    std::vector<Candidate> winners;
-    for (Index row = 0; row < rows(); ++row) {
-      const float* offers = Rows<const float>(all)[row];
-      const float* top = offers;
-      for (Index i = 3; i < all.size(1); i += 3) top = offers[i] > *top ? offers + i : top;
-      winners.push_back({top[0], static_cast<Index>(top[1]), top[2]});
-    }
-    return winners;
+                     BestWord{Rows<const float>(logits_), Rows<float>(scores), limits(least),
+                              keys_ ? keys_.data<Index>() : nullptr, sharpness_, first_word_,
+                              Rows<float>(own), logits_.size(1)});
+    const Tensor all = gather_(own);
+    const Tensor candidates = device_.empty({rows(), 3}, DType::f32);
+    const Tensor words = device_.empty({rows()}, DType::i64);
+    device_.for_rows(rows(), all.size(1),
+                     BestOffer{Rows<const float>(all), all.size(1), Rows<float>(candidates),
+                               words.data<Index>()});
+    return {candidates, words};
   }
 
-  std::vector<double> mass_from(const std::vector<float>& least) const {
-    const Tensor limits = bounds(least);
+  std::vector<double> mass_from(const Tensor& least) const {
     const Tensor own = device_.empty({rows(), 1}, DType::f32);
     device_.for_rows(rows(), logits_.size(1),
-                     MassFrom{Rows<const float>(logits_), Rows<const float>(limits), sharpness_,
+                     MassFrom{Rows<const float>(logits_), limits(least), sharpness_,
                               own.data<float>(), logits_.size(1)});
-    const Tensor all = gathered(own);
+    const Tensor all = device_.download(gather_(own));
     std::vector<double> sums(to_size(rows()));
     for (Index row = 0; row < rows(); ++row) {
       for (const double part : to_values<double>(all.select(0, row))) at(sums, row) += part;
@@ -215,22 +256,14 @@ class WordChooser {
     return sums;
   }
 
-  Tensor bounds(const std::vector<float>& least) const {
-    std::vector<float> pairs;
-    for (std::size_t row = 0; row < least.size(); ++row)
-      pairs.insert(pairs.end(), {largest_[row], least[row]});
-    return upload(device_, from_values(pairs, {rows(), 2}));
-  }
-
-  Tensor gathered(const Tensor& own) const { return device_.download(gather_(own)); }
-
   D device_;
   Tensor logits_;
   Index first_word_;
   Sampling sampling_;
   float sharpness_;
   Gather gather_;
-  std::vector<float> largest_;
+  Tensor likeliest_;  ///< Like the next, absent until a draw begins.
+  Tensor keys_;
 };
 
 inline void require_valid(const Sampling& sampling) {
@@ -242,7 +275,8 @@ inline void require_valid(const Sampling& sampling) {
 }
 
 /// i64 [rows, 1], or an Error if a row has no word. `dtype` is the model's.
-inline Tensor checked_words(const std::vector<Index>& words, DType dtype) {
+inline Tensor checked_words(const Tensor& on_host, DType dtype) {
+  const std::vector<Index> words = to_values<Index>(on_host);
   const auto failed = std::ranges::find(words, -1);
   require<Error>(failed == words.end(), "the logits of row ", failed - words.begin(),
                  " are not finite",
@@ -262,7 +296,8 @@ Tensor choose_words(const D& device, const Tensor& logits, const Sampling& sampl
   detail::require_valid(sampling);
   detail::require_dims(logits, 2, "the logits", "[rows, words]");
   return detail::checked_words(
-      detail::WordChooser(device, logits, 0, sampling, std::identity{}).choose(positions),
+      device.download(
+          detail::WordChooser(device, logits, 0, sampling, std::identity{}).choose(positions)),
       model_dtype);
 }
 
