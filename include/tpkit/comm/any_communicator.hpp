@@ -58,6 +58,9 @@ class AnyCommunicator {
   Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
     return held_->exchange(sends, receives);
   }
+  Request exchange_aside(std::span<const Message> sends, std::span<const Message> receives) const {
+    return held_->exchange_aside(sends, receives);
+  }
   Tensor native(const Move& move, Reduction reduction) const {
     return held_->native(move, reduction);
   }
@@ -74,6 +77,7 @@ class AnyCommunicator {
           options(detail::options_of(comm)) {}
     virtual ~Interface() = default;
     virtual Request exchange(std::span<const Message>, std::span<const Message>) const = 0;
+    virtual Request exchange_aside(std::span<const Message>, std::span<const Message>) const = 0;
     virtual Tensor native(const Move& move, Reduction reduction) const = 0;
     virtual AnyCommunicator split(int color, int key) const = 0;
     virtual void abort(const std::string& reason) const = 0;
@@ -91,6 +95,10 @@ class AnyCommunicator {
     Request exchange(std::span<const Message> sends,
                      std::span<const Message> receives) const override {
       return {std::in_place, comm.exchange(sends, receives)};
+    }
+    Request exchange_aside(std::span<const Message> sends,
+                           std::span<const Message> receives) const override {
+      return {std::in_place, detail::exchange_aside(comm, sends, receives)};
     }
     Tensor native(const Move& move, Reduction reduction) const override {
       return detail::try_native(comm, move, reduction);

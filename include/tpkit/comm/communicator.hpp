@@ -49,6 +49,17 @@ concept Communicator =
       comm.abort(reason);
     } && Device<typename C::Device>;
 
+/// Optional, for a transport whose exchanges wait for those posted before them. `exchange_aside` is
+/// a second way between the same ranks, perhaps slower, on which none waits for another. Its
+/// messages match only each other.
+template <class C>
+concept BypassingCommunicator =
+    Communicator<C> && requires(const C comm, std::span<const Message> messages) {
+      {
+        comm.exchange_aside(messages, messages)
+      } -> std::same_as<decltype(comm.exchange(messages, messages))>;
+    };
+
 using Seconds = std::chrono::duration<double>;
 
 namespace detail {
@@ -90,6 +101,16 @@ CommOptions options_of(const Comm& comm) {
     return comm.options();
   } else {
     return {};
+  }
+}
+
+template <Communicator Comm>
+auto exchange_aside(const Comm& comm, std::span<const Message> sends,
+                    std::span<const Message> receives) {
+  if constexpr (BypassingCommunicator<Comm>) {
+    return comm.exchange_aside(sends, receives);
+  } else {
+    return comm.exchange(sends, receives);
   }
 }
 

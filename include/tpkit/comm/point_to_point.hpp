@@ -8,27 +8,42 @@
 // the elements, so the receiver need not know them.
 
 namespace tpkit {
+namespace detail {
+
+/// A header that describes `x` and says whether its elements travel aside, then any elements.
+template <Communicator Comm>
+std::vector<Message> messages_of(const Comm& comm, const Tensor& x, int peer, bool aside) {
+  require_on(comm.device(), x, "the tensor to send");
+  require(!needs_gradient(x),
+          "send carries no gradient; use a collective or a pipeline, or a detached tensor");
+  require_peer(peer, comm.rank(), comm.size());
+  Call call("send", x.shape(), x.dtype());
+  call.values[0] = aside ? 1 : 0;
+  const CallBuffer header(1);
+  header.set(0, call);
+  std::vector<Message> messages{header.message(peer, 0)};
+  if (!x.empty()) messages.push_back({peer, contiguous(comm.device(), x)});
+  return messages;
+}
+
+}  // namespace detail
 
 /// Starts sending `x`, with any strides, and returns the request. `x` must stay unchanged until
 /// that has been waited for. Ranks that send to each other start with this, then `receive`.
 template <Communicator Comm>
 [[nodiscard]] auto start_send(const Comm& comm, const Tensor& x, int peer) {
-  detail::require_on(comm.device(), x, "the tensor to send");
-  detail::require(!needs_gradient(x),
-                  "send carries no gradient; use a collective or a pipeline, or a detached tensor");
-  detail::require_peer(peer, comm.rank(), comm.size());
-  const detail::CallBuffer header(1);
-  header.set(0, detail::Call("send", x.shape(), x.dtype()));
-  std::vector<Message> sends{header.message(peer, 0)};
-  if (!x.empty()) sends.push_back({peer, contiguous(comm.device(), x)});
-  return comm.exchange(sends, {});
+  return detail::exchange_aside(comm, detail::messages_of(comm, x, peer, /*aside=*/true), {});
 }
 
 /// Sends `x`, and may block until `peer` receives it.
 template <Communicator Comm>
 void send(const Comm& comm, const Tensor& x, int peer) {
-  auto request = start_send(comm, x, peer);
-  detail::wait_for(comm.device(), request, detail::Call("send", x.shape(), x.dtype()));
+  const std::vector<Message> messages = detail::messages_of(comm, x, peer, /*aside=*/false);
+  const detail::Call call("send", x.shape(), x.dtype());
+  auto header = detail::exchange_aside(comm, std::span(messages).first(1), {});
+  auto elements = comm.exchange(std::span(messages).subspan(1), {});
+  detail::wait_for(comm.device(), header, call);
+  detail::wait_for(comm.device(), elements, call);
 }
 
 /// The next tensor that `peer` sends to this rank: new and contiguous.
@@ -36,16 +51,17 @@ template <Communicator Comm>
 Tensor receive(const Comm& comm, int peer) {
   detail::require_peer(peer, comm.rank(), comm.size());
   const detail::Call call("receive");
-  const auto take = [&](const Message& message) {
-    auto request = comm.exchange({}, {&message, 1});
+  const auto take = [&](const Message& message, bool aside) {
+    auto request =
+        aside ? detail::exchange_aside(comm, {}, {&message, 1}) : comm.exchange({}, {&message, 1});
     detail::wait_for(comm.device(), request, call);
   };
   const detail::CallBuffer header(1);
-  take(header.message(peer, 0));
+  take(header.message(peer, 0), true);
   const detail::Call sent = header.get(0);
   if (sent.name() != "send") detail::fail_mismatch(comm.rank(), call, peer, sent);
   Tensor x = comm.device().empty(sent.shape(), sent.dtype());
-  if (!x.empty()) take({peer, x});
+  if (!x.empty()) take({peer, x}, sent.values[0] != 0);
   return x;
 }
 

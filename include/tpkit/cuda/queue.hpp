@@ -1,10 +1,12 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <deque>
 #include <exception>
 #include <functional>
 #include <future>
+#include <map>
 #include <memory>
 #include <new>
 #include <optional>
@@ -57,18 +59,42 @@ struct GpuMemory {
   }
 };
 
-struct PinnedMemory {
-  int gpu;
+/// Freeing pinned memory waits for all GPUs of the process, and another rank's may be waiting for
+/// this one. So while `keep` is set, a released block is kept, and serves any request that it fits.
+class PinnedMemory {
+ public:
+  PinnedMemory(int gpu, std::shared_ptr<const std::atomic<bool>> keep)
+      : gpu_(gpu), keep_(std::move(keep)) {}
 
-  void* allocate(Index bytes) const {
-    const UsingGpu current(gpu);
+  void* allocate(Index bytes) {
+    if (const auto fitting = spare_.lower_bound(bytes); fitting != spare_.end())
+      return spare_.extract(fitting).mapped();
+    const UsingGpu current(gpu_);
     void* block = nullptr;
     check_allocation(cudaHostAlloc(&block, to_size(bytes), cudaHostAllocDefault), bytes,
                      "in pinned host memory");
+    blocks_[block] = {bytes, {block, cudaFreeHost}};
     return block;
   }
 
-  static void release(void* block) { cudaFreeHost(block); }
+  void release(void* block) {
+    if (*keep_) {
+      spare_.emplace(blocks_.at(block).bytes, block);
+    } else {
+      blocks_.erase(block);
+    }
+  }
+
+ private:
+  struct Block {
+    Index bytes;
+    std::shared_ptr<void> owner;
+  };
+
+  int gpu_;
+  std::shared_ptr<const std::atomic<bool>> keep_;
+  std::map<void*, Block> blocks_;
+  std::multimap<Index, void*> spare_;
 };
 
 /// Whatever can leave a stream waiting for good, such as a communicator whose peer has died.
@@ -99,7 +125,7 @@ class Queue {
   explicit Queue(Stream stream)
       : stream_(std::move(stream)),
         pool_(std::make_shared<Pool<GpuMemory>>(GpuMemory{stream_})),
-        pinned_(std::make_shared<Pool<PinnedMemory>>(PinnedMemory{stream_.gpu()})) {}
+        pinned_(std::make_shared<Pool<PinnedMemory>>(PinnedMemory(stream_.gpu(), has_peers_))) {}
 
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
@@ -112,6 +138,15 @@ class Queue {
   }
 
   const Stream& stream() const { return stream_; }
+
+  /// The one stream for all kernels that wait for other GPUs. In several, two GPUs could each start
+  /// a different one first, and wait for each other.
+  const Stream& exchange_stream() {
+    if (!exchanges_) exchanges_ = Stream::create(stream_.gpu(), /*urgent=*/true);
+    *has_peers_ = true;
+    return *exchanges_;
+  }
+
   MemoryStats memory_stats() const { return pool_->stats(); }
 
   Tensor empty(const Shape& shape, DType dtype) const {
@@ -230,6 +265,8 @@ class Queue {
   }
 
   Stream stream_;
+  std::optional<Stream> exchanges_;
+  std::shared_ptr<std::atomic<bool>> has_peers_ = std::make_shared<std::atomic<bool>>(false);
   std::shared_ptr<Pool<GpuMemory>> pool_;
   std::shared_ptr<Pool<PinnedMemory>> pinned_;
   std::deque<Copy> copies_;

@@ -8,8 +8,9 @@
 #include <utility>
 #include <vector>
 
+#include "tpkit/comm/any_communicator.hpp"
 #include "tpkit/comm/split.hpp"
-#include "tpkit/cuda/device.cuh"
+#include "tpkit/cuda/staged_communicator.cuh"
 #include "tpkit/nccl/native.hpp"
 #include "tpkit/nccl/rendezvous.hpp"
 #include "tpkit/nccl/session.hpp"
@@ -26,13 +27,15 @@ struct Options {
   bool native_collectives = false;
 };
 
-/// Ranks with one GPU each. An exchange is one group of sends and receives on a stream of the
-/// communicator's own, so that it overlaps with the device's work and the host never waits for it.
+/// Ranks with one GPU each. An exchange is one group of sends and receives on a second
+/// stream, so that it overlaps with the device's work and the host never waits for it.
 ///
-/// Exchanges run in the order they were posted, and the first between two ranks waits until both
-/// have posted it. A failure surfaces at the next `exchange`, `test`, `wait` or download.
+/// A GPU's exchanges run in the order they were posted, whichever communicator they are on, and the
+/// first between two ranks waits until both have posted it. A failure surfaces at the next
+/// `exchange`, `test`, `wait` or download.
 class Communicator {
   struct Group;
+  using Bypass = AnyCommunicator<cuda::Device>;
 
  public:
   using Device = cuda::Device;
@@ -48,7 +51,7 @@ class Communicator {
     bool test() {
       if (!flight_) return true;
       const std::optional<detail::Event>& end = flight_->done;
-      const bool done = !end || end->reached();
+      const bool done = flight_->aside ? flight_->aside->test() : !end || end->reached();
       flight_->group->session->require_healthy();
       if (done) wait();
       return done;
@@ -59,6 +62,7 @@ class Communicator {
       if (!flight_) return;
       const Group& group = *flight_->group;
       group.session->require_not_failed();
+      if (flight_->aside) flight_->aside->wait();
       flight_->join();
       for (const auto& [host, staged] : flight_->to_host)
         host_copy(host, group.device.download(staged));
@@ -67,7 +71,13 @@ class Communicator {
 
     /// The same, as part of `call`, which is named if the deadline passes afterwards.
     void wait_in(const detail::Call& call) {
-      if (flight_) flight_->group->session->name(flight_->group->channel, flight_->number, call);
+      if (!flight_) return;
+      if (flight_->aside) {
+        flight_->aside->wait_in(call);
+        flight_->aside.reset();
+      } else {
+        flight_->group->session->name(flight_->group->channel, flight_->number, call);
+      }
       wait();
     }
 
@@ -80,6 +90,7 @@ class Communicator {
       std::vector<std::pair<Tensor, Tensor>> to_host{};
       std::optional<detail::Event> done{};
       Index number = 0;  // Among the channel's operations.
+      std::optional<Bypass::Request> aside{};
 
       void join() {
         if (done) done->precede(group->device.queue()->stream());
@@ -99,11 +110,12 @@ class Communicator {
 
   /// Starts from any communicator that carries host messages, such as MPI or threads. All its ranks
   /// must call this. `host` is kept, to tell the ranks when one of them fails or returns, and to
-  /// ask who is missing when a deadline passes.
+  /// ask who is missing when a deadline passes. It also carries `exchange_aside`.
   template <tpkit::Communicator Host>
   Communicator(const Host& host, const Device& device, const Options& options = {})
       : Communicator(device, options, detail::Lifeline(host)) {
     detail::open_memory_to_threads(host, device.gpu());
+    group_->bypass = cuda::StagedCommunicator(host.split(0, 0), device);
     join(detail::shared_id(host), host.rank(), host.size());
   }
 
@@ -183,6 +195,16 @@ class Communicator {
     return request;
   }
 
+  /// Through the host communicator and pinned memory, since an NCCL send holds up every later
+  /// receive. With no host communicator it is `exchange`. See `BypassingCommunicator`.
+  Request exchange_aside(std::span<const Message> sends, std::span<const Message> receives) const {
+    if (!group_->bypass) return exchange(sends, receives);
+    group_->session->require_not_failed();
+    Request request(group_);
+    request.flight_->aside = group_->bypass->exchange(sends, receives);
+    return request;
+  }
+
   /// The result of `move` by one of NCCL's own collectives, or absent if none fits or they are off.
   /// `redistribute` asks this first. All ranks must call it.
   Tensor native(const Move& move, Reduction reduction) const {
@@ -204,18 +226,25 @@ class Communicator {
     return out;
   }
 
-  /// All ranks must call it. `color` is not negative.
+  /// All ranks must call it. `color` is not negative. NCCL's communicator outlives the result, and
+  /// serves the next split that has the same members.
   Communicator split(int color, int key) const {
     detail::require(color >= 0, "a color cannot be negative, got ", color);
     const detail::Split split(*this, group_->channel.members, color, key);
-    Communicator part(std::make_shared<Group>(group_->device, group_->options, group_->session));
+    detail::Session& session = *group_->session;
+    const std::uint64_t closed = closed_on_all(split.group);
+    Communicator part(
+        std::make_shared<Group>(group_->device, group_->options, group_->session,
+                                closed > 0 ? &session.reopen(split.group, closed) : nullptr));
+    if (group_->bypass) part.group_->bypass = group_->bypass->split(color, key);
     // NCCL may write the new handle from a thread of its own, up to when the parent has settled.
     ncclComm_t made = nullptr;
-    detail::Session& session = *group_->session;
     session.submit(group_->channel, "split", [&] {
-      detail::check(ncclCommSplit(group_->channel.handle, color, key, &made, nullptr),
+      detail::check(ncclCommSplit(group_->channel.handle, closed > 0 ? NCCL_SPLIT_NOCOLOR : color,
+                                  key, &made, nullptr),
                     "ncclCommSplit");
     });
+    if (closed > 0) return part;
     session.submit(part.group_->channel, "split", [&] {
       part.group_->channel.handle = made;
       part.group_->channel.rank = split.rank;
@@ -232,12 +261,13 @@ class Communicator {
 
  private:
   struct Group {
-    Group(Device on, const Options& given, std::shared_ptr<detail::Session> of_rank)
+    Group(Device on, const Options& given, std::shared_ptr<detail::Session> of_rank,
+          detail::Channel* reopened = nullptr)
         : device(std::move(on)),
           options(given),
           session(std::move(of_rank)),
-          stream(detail::Stream::create(device.gpu(), /*urgent=*/true)),
-          channel(session->open()) {}
+          stream(device.queue()->exchange_stream()),
+          channel(reopened != nullptr ? *reopened : session->open()) {}
     Group(const Group&) = delete;
     Group& operator=(const Group&) = delete;
     ~Group() { session->close(channel, owned, std::uncaught_exceptions() > exceptions_at_start); }
@@ -247,6 +277,7 @@ class Communicator {
     std::shared_ptr<detail::Session> session;
     detail::Stream stream;
     detail::Channel& channel;
+    std::optional<Bypass> bypass;
     bool owned = true;
     int exceptions_at_start = std::uncaught_exceptions();
   };
@@ -263,7 +294,9 @@ class Communicator {
 
   void join(const ncclUniqueId& id, int rank, int ranks) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;  // Only then can a call be given up.
+    // Only then can a call be given up. It costs a thread for each exchange, which the variable
+    // NCCL_COMM_BLOCKING=1 saves.
+    config.blocking = 0;
     detail::Channel& channel = group_->channel;
     group_->session->submit(channel, "start-up", [&] {
       channel.rank = rank;
@@ -271,6 +304,19 @@ class Communicator {
       detail::check(ncclCommInitRankConfig(&channel.handle, ranks, id, rank, &config),
                     "starting NCCL");
     });
+  }
+
+  /// The `closed_channels` that all of `members` have in common. All ranks must call it.
+  std::uint64_t closed_on_all(const std::vector<int>& members) const {
+    std::uint64_t closed = group_->session->closed_channels(members);
+    detail::Call call("split");
+    call.values[0] = static_cast<Index>(closed);
+    const std::vector<detail::Call> calls = detail::gather_calls(*this, call);
+    for (int peer = 0; peer < size(); ++peer) {
+      if (std::ranges::count(members, detail::at(group_->channel.members, peer)) > 0)
+        closed &= static_cast<std::uint64_t>(detail::at(calls, peer).values[0]);
+    }
+    return closed;
   }
 
   /// Queues `calls(comm, stream)` on the side stream, after the device's work so far.
@@ -291,6 +337,6 @@ class Communicator {
       std::make_shared<tpkit::detail::RouteCache>();
 };
 
-static_assert(tpkit::Communicator<Communicator>);
+static_assert(BypassingCommunicator<Communicator>);
 
 }  // namespace tpkit::nccl

@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <thread>
@@ -58,6 +59,23 @@ class Lifeline {
       if (note.state == State::returned && note.posted < count(posted, peer))
         fail_returned(peer, rank_);
     }
+  }
+
+  /// A rank that is unwinding from a failure without having matched all of `posted`, if any is.
+  std::optional<int> failing_peer(const Tally& posted) const {
+    for (const auto& [peer, note] : notes_) {
+      if (note.state == State::failed && note.posted < count(posted, peer)) return peer;
+    }
+    return std::nullopt;
+  }
+
+  /// Throws the failure of `peer`, whose cause comes through the host once its stack has unwound.
+  [[noreturn]] void await_cause(int peer, Seconds timeout) const {
+    for (const Clock::time_point deadline = deadline_after(timeout); Clock::now() < deadline;) {
+      post_({}, {})();
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    fail<PeerError>("rank ", peer, " failed while rank ", rank_, " was still waiting for it");
   }
 
   /// Asks the ranks how far they are. Returns those of `awaited` that have not posted their side of

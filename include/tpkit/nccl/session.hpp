@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <condition_variable>
 #include <deque>
 #include <exception>
@@ -71,11 +72,15 @@ struct Channel {
   std::vector<int> members{0};  ///< Each one's rank in the whole job, which is what errors name.
   std::deque<Operation> operations{};
   Index tracked = 0;  ///< How many operations there have been.
+  bool closed = false;
 };
 
 /// All NCCL communicators of one rank, which fail together. A kernel that waits for a dead peer
 /// spins until its communicator is aborted, and the rank's thread may by then be stuck behind it in
 /// any CUDA call. So a watchdog thread keeps the deadlines too.
+///
+/// Destroying or aborting a communicator waits for all GPUs of the process, where another rank's
+/// kernel may be waiting for this rank. So none is destroyed until the last is closed.
 class Session final : public cuda::detail::Monitor {
  public:
   Session(std::shared_ptr<cuda::detail::Queue> queue, Seconds timeout,
@@ -93,6 +98,27 @@ class Session final : public cuda::detail::Monitor {
   Channel& open() {
     const std::lock_guard lock(mutex_);
     return channels_.emplace_back();
+  }
+
+  /// A bit for each of the first 64 channels of `members`, set if it is closed. The members make
+  /// their channels together, so a bit means the same to all of them.
+  std::uint64_t closed_channels(const std::vector<int>& members) {
+    const std::lock_guard lock(mutex_);
+    std::uint64_t closed = 0;
+    std::uint64_t bit = 1;
+    for (const Channel* channel : channels_of(members)) {
+      if (channel->closed && channel->handle != nullptr) closed |= bit;
+      bit <<= 1U;
+    }
+    return closed;
+  }
+
+  /// The first of those that `closed` has a bit for.
+  Channel& reopen(const std::vector<int>& members, std::uint64_t closed) {
+    const std::lock_guard lock(mutex_);
+    Channel& channel = *at(channels_of(members), std::countr_zero(closed));
+    channel.closed = false;
+    return channel;
   }
 
   /// Runs `calls`, which may use NCCL, and waits until NCCL has taken them in on `channel`. Only
@@ -136,7 +162,7 @@ class Session final : public cuda::detail::Monitor {
 
   void require_healthy() override {
     guarded([&] {
-      if (lifeline_) lifeline_->require_alive(posted_);
+      if (lifeline_) require_peers_alive();
       if (const Channel* late = overdue(timeout_))
         time_out(*late, late->operations.front().awaited, late->held_up());
     });
@@ -150,13 +176,15 @@ class Session final : public cuda::detail::Monitor {
   void abort(int rank, const std::string& reason) {
     const std::lock_guard lock(mutex_);
     if (lifeline_) lifeline_->abort(reason);
-    end(std::make_exception_ptr(PeerError(concat("rank ", rank, " failed: ", reason))));
+    abort_together(
+        end(std::make_exception_ptr(PeerError(concat("rank ", rank, " failed: ", reason)))));
     reported_ = true;
   }
 
-  /// Lets the channel's work finish and destroys it if it is `owned`. While an exception unwinds
-  /// the stack its peers may never come, so then it waits for nothing.
+  /// Lets the channel's work finish. Closing the last one destroys all that are `owned`. While an
+  /// exception unwinds the stack the peers may never come, so then it waits for none of them.
   void close(Channel& channel, bool owned, bool unwinding) noexcept {
+    const bool last = std::ranges::count(channels_, false, &Channel::closed) == 1;
     const bool was_reported = reported_;
     ignoring_errors([&] {
       poll_until([&] {
@@ -165,21 +193,19 @@ class Session final : public cuda::detail::Monitor {
         require_healthy();
         return false;
       });
-      if (unwinding) return;
-      // Before finalising, which may wait for the other ranks.
-      guarded([&] { say_if_last(Lifeline::State::returned); });
-      if (!owned) return;
-      submit(channel, "ncclCommFinalize",
-             [&] { check(ncclCommFinalize(channel.handle), "ncclCommFinalize"); });
       guarded([&] {
-        check(ncclCommDestroy(std::exchange(channel.handle, nullptr)), "ncclCommDestroy");
+        if (!owned) channel.handle = nullptr;
       });
+      if (last && !unwinding) destroy_all();
     });
     const std::lock_guard lock(mutex_);
-    ignoring_errors([&] { say_if_last(Lifeline::State::failed); });
+    channel.closed = true;
     reported_ = was_reported || (unwinding && failure_);
-    if (owned && channel.handle != nullptr) ncclCommAbort(channel.handle);
-    channels_.remove_if([&](const Channel& each) { return &each == &channel; });
+    if (!last) return;
+    ignoring_errors([&] {
+      if (lifeline_) lifeline_->tell(Lifeline::State::failed, posted_);
+      abort_together(take_handles());
+    });
   }
 
  private:
@@ -193,7 +219,7 @@ class Session final : public cuda::detail::Monitor {
       return action();
     } catch (const std::exception& error) {
       if (!std::exchange(reported_, true) && lifeline_) lifeline_->abort(error.what());
-      end(std::current_exception());
+      abort_together(end(std::current_exception()));
       throw;
     }
   }
@@ -226,8 +252,38 @@ class Session final : public cuda::detail::Monitor {
     fail_timeout(channel.in_job(), timeout_, absent.empty() ? peers_of(awaited) : absent, what);
   }
 
-  void say_if_last(Lifeline::State state) {
-    if (lifeline_ && channels_.size() == 1) lifeline_->tell(state, posted_);
+  std::vector<Channel*> channels_of(const std::vector<int>& members) {
+    std::vector<Channel*> alike;
+    for (Channel& channel : channels_) {
+      if (channel.members == members) alike.push_back(&channel);
+    }
+    return alike;
+  }
+
+  /// A failing peer's clean-up may wait for this rank's kernels, so they end before it says why.
+  void require_peers_alive() {
+    lifeline_->require_alive(posted_);
+    const std::optional<int> peer = lifeline_->failing_peer(posted_);
+    if (!peer) return;
+    lifeline_->tell(Lifeline::State::failed, {});  // Nothing that it has posted is sure to happen.
+    abort_together(take_handles());
+    lifeline_->await_cause(*peer, timeout_);
+  }
+
+  /// Latest first, which is one order for all ranks.
+  void destroy_all() {
+    // Before finalising, which may wait for the other ranks.
+    guarded([&] {
+      if (lifeline_) lifeline_->tell(Lifeline::State::returned, posted_);
+    });
+    for (auto channel = channels_.rbegin(); channel != channels_.rend(); ++channel) {
+      if (guarded([&] { return channel->handle == nullptr; })) continue;
+      submit(*channel, "ncclCommFinalize",
+             [&] { check(ncclCommFinalize(channel->handle), "ncclCommFinalize"); });
+      guarded([&] {
+        check(ncclCommDestroy(std::exchange(channel->handle, nullptr)), "ncclCommDestroy");
+      });
+    }
   }
 
   /// Forgets finished operations that are at least `age` old. True if none is left.
@@ -251,15 +307,26 @@ class Session final : public cuda::detail::Monitor {
     return nullptr;
   }
 
-  /// Aborts as one group: aborting a communicator can wait for another one's kernels.
-  void end(std::exception_ptr failure) {
-    if (failure_) return;
-    failure_ = std::move(failure);
+  std::vector<ncclComm_t> take_handles() {
+    std::vector<ncclComm_t> handles;
+    for (Channel& channel : channels_) {
+      if (channel.handle != nullptr) handles.push_back(std::exchange(channel.handle, nullptr));
+    }
+    return handles;
+  }
+
+  /// Notes the first failure, and returns the communicators that the caller must abort.
+  [[nodiscard]] std::vector<ncclComm_t> end(std::exception_ptr failure) {
+    if (!failure_) failure_ = std::move(failure);
+    return take_handles();
+  }
+
+  /// As one group: aborting a communicator can wait for another one's kernels.
+  static void abort_together(const std::vector<ncclComm_t>& handles) {
+    if (handles.empty()) return;
     ignoring_errors([&] {
       grouped([&] {
-        for (Channel& channel : channels_) {
-          if (channel.handle != nullptr) ncclCommAbort(std::exchange(channel.handle, nullptr));
-        }
+        for (ncclComm_t handle : handles) ncclCommAbort(handle);
       });
     });
   }
@@ -277,7 +344,10 @@ class Session final : public cuda::detail::Monitor {
                        late->held_up());
         }
       } catch (const std::exception&) {
-        end(std::current_exception());
+        // The abort may last until the other ranks give up, and only the rank's thread tells them.
+        const std::vector<ncclComm_t> handles = end(std::current_exception());
+        lock.unlock();
+        return abort_together(handles);
       }
     }
   }

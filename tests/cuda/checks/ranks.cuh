@@ -53,6 +53,19 @@ void expect_working(const Comm& comm) {
   expect_collectives(comm, {67, 131}, DType::f32);
 }
 
+/// Each rank starts sending to the next, and only then receives. Needs a host communicator.
+template <Communicator Comm>
+void expect_crossing_sends(const Comm& comm) {
+  const Shape shape{67, 131};
+  const int previous = (comm.rank() + comm.size() - 1) % comm.size();
+  auto sending =
+      start_send(comm, upload(comm.device(), share_of_rank(comm.rank(), shape, DType::bf16)),
+                 (comm.rank() + 1) % comm.size());
+  expect_close(values_of(comm.device(), receive(comm, previous)),
+               to_values<double>(share_of_rank(previous, shape, DType::bf16)), 0, "the tensor");
+  sending.wait();
+}
+
 /// For a communicator with `native_collectives`: even shares, which NCCL takes, and uneven ones.
 inline void expect_native_collectives(const nccl::Communicator& comm) {
   for (const DType dtype : compute_types) {

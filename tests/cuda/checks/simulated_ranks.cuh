@@ -6,6 +6,7 @@
 
 #include <unistd.h>
 
+#include "tpkit/comm/any_communicator.hpp"
 #include "tpkit/comm/sequence_parallel.hpp"
 #include "tpkit/cuda/staged_communicator.cuh"
 #include "tpkit/nccl/run.cuh"
@@ -170,11 +171,101 @@ TPKIT_CHECK(nccl, an_abandoned_send_keeps_its_buffer) {
   });
 }
 
+TPKIT_CHECK(nccl, sends_may_cross) {
+  const auto body = [](const nccl::Communicator& world) {
+    expect_crossing_sends(world);
+    expect_crossing_sends(AnyCommunicator<cuda::Device>(world).split(0, -world.rank()));
+  };
+  for (const int ranks : {2, 3}) nccl::run_threads(ranks, body, {.timeout = Seconds(20)});
+}
+
+TPKIT_CHECK(nccl, a_started_send_arrives_while_its_rank_waits_for_another) {
+  nccl::run_threads(3, [](const nccl::Communicator& world) {
+    const cuda::Device& gpu = world.device();
+    const int rank = world.rank();
+    if (rank > 0) return send(world, receive(world, rank - 1), (rank + 1) % 3);
+    auto sending = start_send(world, upload(gpu, from_values<float>({3, 4})), 1);
+    expect_close(values_of(gpu, receive(world, 2)), {3, 4}, 0, "what came round");
+    sending.wait();
+  });
+}
+
+/// Posts this rank's half of a swap with the other of two ranks.
+inline nccl::Communicator::Request start_swap(const nccl::Communicator& pair, const Tensor& into) {
+  const int peer = 1 - pair.rank();
+  const Tensor mine = upload(pair.device(), from_values<float>({static_cast<float>(pair.rank())}));
+  return pair.exchange(std::array{Message{peer, mine}}, std::array{Message{peer, into}});
+}
+
+TPKIT_CHECK(nccl, communicators_launch_in_one_order) {
+  nccl::run_threads(2, [](const nccl::Communicator& world) {
+    const nccl::Communicator reversed = world.split(0, -world.rank());
+    const Tensor got = world.device().empty({2});
+    auto first = start_swap(world, got.slice(0, {0, 1}));
+    auto second = start_swap(reversed, got.slice(0, {1, 2}));
+    first.wait();
+    second.wait();
+    expect_close(values_of(world.device(), got), {1. - world.rank(), 1. * world.rank()}, 0, "both");
+  });
+}
+
+/// Rank 1 calls `meanwhile` when rank 0's kernel is already waiting for it.
+inline void keep_peer_waiting(const Host& host, const nccl::Communicator& world,
+                              const std::function<void()>& meanwhile) {
+  barrier(world);
+  if (world.rank() == 1) {
+    barrier(host);
+    meanwhile();
+  }
+  const Tensor got = world.device().empty({1});
+  start_swap(world, got).wait();
+  if (world.rank() == 0) barrier(host);
+  expect_close(values_of(world.device(), got), {1. - world.rank()}, 0, "the peer's rank");
+}
+
+TPKIT_CHECK(nccl, dropping_a_communicator_waits_for_no_gpu) {
+  on_threads(2, [](const Host& host, const cuda::Device& gpu) {
+    const nccl::Communicator world(host, gpu);
+    std::optional part = world.split(host.rank(), 0);
+    keep_peer_waiting(host, world, [&] { part.reset(); });
+  });
+}
+
+TPKIT_CHECK(nccl, trimming_pinned_memory_waits_for_no_gpu) {
+  on_threads(2, [](const Host& host, const cuda::Device& gpu) {
+    keep_peer_waiting(host, nccl::Communicator(host, gpu), [&] {
+      for (Index size = 16; size > 4; --size) gpu.queue()->pinned({size << 20}, DType::u8);
+    });
+  });
+}
+
+TPKIT_CHECK(nccl, a_dropped_communicator_serves_the_next_split) {
+  nccl::run_threads(3, [](const nccl::Communicator& world) {
+    std::optional<nccl::Communicator> kept;
+    for (int round = 0; round < 4; ++round) {
+      const nccl::Communicator part = world.split(world.rank() % 2, -world.rank());
+      expect_collectives(part, {5}, DType::f32);
+      if (world.rank() == 2 && round == 0) kept = part;
+    }
+  });
+  // The pair needs a second one, since rank 2 still holds the first.
+  const Index made = simulator::counters().nccl_communicators;
+  expect(made == 1 + 2 * 2, "twelve splits made ", made, " communicators");
+}
+
+TPKIT_CHECK(nccl, works_without_a_thread_for_each_exchange) {
+  setenv("NCCL_COMM_BLOCKING", "1", 1);
+  const std::shared_ptr<void> restore(nullptr, [](void*) { unsetenv("NCCL_COMM_BLOCKING"); });
+  nccl::run_threads(3, expect_working<nccl::Communicator>);
+  expect(simulator::counters().nccl_threads == 0, "blocking communicators started threads");
+}
+
 /// Rank 0 waits for a message that rank 1 does not send, and rank 1 does `other` instead.
 inline void wait_in_vain(const nccl::Options& options,
                          const std::function<void(const nccl::Communicator&)>& other) {
   on_threads(2, [&](const Host& host, const cuda::Device& gpu) {
     const nccl::Communicator world(host, gpu, options);
+    barrier(world);  // Connects them, so that it is a kernel that waits.
     if (world.rank() == 1) return other(world);
     const Message message{1, gpu.empty({4})};
     world.exchange({}, {&message, 1}).wait();
@@ -192,7 +283,10 @@ TPKIT_CHECK(nccl, a_silent_peer_ends_at_the_deadline) {
 
 TPKIT_CHECK(nccl, a_failing_peer_stops_the_others) {
   expect_throw<FileError>("no such weights", [] {
-    wait_in_vain({}, [](const auto&) { throw FileError("no such weights"); });
+    wait_in_vain({}, [](const auto&) {
+      std::this_thread::sleep_for(Seconds(0.2));  // Its clean-up then meets a waiting kernel.
+      throw FileError("no such weights");
+    });
   });
   expect_throw<PeerError>("rank 1 failed: gave up", [] {
     wait_in_vain({}, [](const auto& world) { world.abort("gave up"); });
@@ -209,6 +303,7 @@ TPKIT_CHECK(nccl, the_watchdog_frees_a_blocked_thread) {
   on_threads(2, [](const Host& host, const cuda::Device& gpu) {
     std::optional<nccl::Communicator> world(std::in_place, host, gpu,
                                             nccl::Options{.timeout = Seconds(2)});
+    barrier(*world);
     if (host.rank() == 1) return;
     const Message message{1, gpu.empty({4})};
     world->exchange({}, {&message, 1}).wait();
@@ -216,6 +311,22 @@ TPKIT_CHECK(nccl, the_watchdog_frees_a_blocked_thread) {
     world.reset();
     expect_throw<TimeoutError>("for rank 1", [&] { gpu.download(message.data); });
   });
+}
+
+/// Aborting waits for rank 1's kernel, which has a distant deadline and must hear of the failure.
+TPKIT_CHECK(nccl, a_watchdog_inside_nccl_holds_up_nobody) {
+  const auto start = detail::Clock::now();
+  expect_throw<TimeoutError>("rank 0 waited 2 s", [] {
+    on_threads(2, [](const Host& host, const cuda::Device& gpu) {
+      const nccl::Communicator world(host, gpu, {.timeout = Seconds(host.rank() == 0 ? 2 : 600)});
+      barrier(world);
+      const Message message{1 - host.rank(), gpu.empty({4})};
+      world.exchange({}, {&message, 1}).wait();
+      if (host.rank() == 0) cudaStreamSynchronize(gpu.stream());
+      gpu.download(message.data);
+    });
+  });
+  expect(detail::Clock::now() - start < Seconds(25), "the ranks ended only when the machine did");
 }
 
 TPKIT_CHECK(nccl, disagreement_is_named_when_asked) {

@@ -31,6 +31,8 @@ struct Counters {
   Index device_allocations = 0;
   Index narrow_products = 0;  ///< In int8, FP8 or FP4.
   Index nccl_collectives = 0;
+  Index nccl_communicators = 0;  ///< Made by a split, and counted on each member.
+  Index nccl_threads = 0;        ///< One for each group on a non-blocking communicator.
   Index pools_opened = 0;  ///< To another GPU.
 };
 

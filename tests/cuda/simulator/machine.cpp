@@ -1,3 +1,4 @@
+#include <chrono>
 #include <cstdlib>
 #include <utility>
 
@@ -54,6 +55,17 @@ bool Machine::advance(const std::shared_ptr<Work>& work) {
   return true;
 }
 
+void Machine::wait_for_all_gpus(std::unique_lock<std::mutex>& lock, const std::string& call) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);
+  for (const auto& [gpu, kernel] : std::map(last_nccl_kernel)) {
+    for (++pass; fault.empty() && !advance(kernel); ++pass) {
+      changed.wait_for(lock, std::chrono::milliseconds(10));
+      if (std::chrono::steady_clock::now() > deadline)
+        report(call + " waits for an NCCL kernel on GPU " + std::to_string(gpu));
+    }
+  }
+}
+
 bool Machine::holds(int gpu, const void* address, std::size_t bytes) const {
   const auto* start = static_cast<const std::byte*>(address);
   auto found = allocations.upper_bound(start);
@@ -78,6 +90,7 @@ void reset(const Settings& settings) {
   machine().counters = {};
   host_waits() = 0;
   machine().fault.clear();
+  machine().last_nccl_kernel.clear();
   machine().network_cut = false;
 }
 

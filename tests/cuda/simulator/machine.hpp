@@ -53,6 +53,7 @@ struct Machine {
   Index allocated_bytes = 0;
   std::set<cudaStream_t> streams;
   std::map<int, CUstream_st> default_streams;
+  std::map<int, std::shared_ptr<Work>> last_nccl_kernel;  ///< By GPU.
   Index pass = 0;
 
   /// Null unless `handle` is a live stream.
@@ -62,6 +63,10 @@ struct Machine {
 
   /// Runs `work` and what it depends on, as far as other ranks allow. True if it is done.
   bool advance(const std::shared_ptr<Work>& work);
+
+  /// Freeing pinned or mapped memory waits for every GPU of the process, and so for NCCL kernels
+  /// that wait for a peer. Where that would hang for good, this reports `call` and returns.
+  void wait_for_all_gpus(std::unique_lock<std::mutex>& lock, const std::string& call);
 
   /// Whether the bytes lie within one allocation of `gpu`.
   bool holds(int gpu, const void* address, std::size_t bytes) const;

@@ -1,7 +1,9 @@
 // The NCCL calls that tpkit makes, for ranks that are threads. Nothing is buffered: a send ends
 // only once its receive has started, and a non-blocking call takes effect only once it is polled.
+// The first message between two ranks holds up the host until both have posted it.
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <tuple>
@@ -49,6 +51,7 @@ struct World {
   std::map<int, int> gpus;  ///< Of the ranks that have joined.
   /// By sender and receiver, or `everyone`, and by how many such came before.
   std::map<std::tuple<int, int, Index>, std::shared_ptr<Meeting>> meetings;
+  std::set<std::tuple<int, int, int>> connecting;  ///< Sender, receiver, and which of them asks.
   std::map<Index, std::vector<Split>> splits;
   std::map<std::pair<Index, int>, std::shared_ptr<World>> parts;
 };
@@ -67,6 +70,7 @@ struct Call {
 std::map<std::string, std::shared_ptr<World>> worlds;
 thread_local int group_depth = 0;
 thread_local std::vector<Call> group_calls;
+thread_local bool group_aborts = false;
 thread_local std::string last_error;
 
 }  // namespace
@@ -164,12 +168,41 @@ bool try_to_finish(Meeting& meeting) {
   return true;
 }
 
+bool connect(const ncclComm& comm, const std::vector<Call>& calls) {
+  bool connected = true;
+  for (const Call& call : calls) {
+    if (call.kind != Kind::message) continue;
+    auto& asked = comm.world->connecting;
+    if (asked.emplace(call.sender, call.receiver, comm.rank).second) machine().changed.notify_all();
+    const int peer = call.sender + call.receiver - comm.rank;
+    connected = connected && asked.contains({call.sender, call.receiver, peer});
+  }
+  return connected;
+}
+
+bool comes_after(const std::shared_ptr<Work>& work, const Work* earlier) {
+  std::set<const Work*> seen;
+  for (std::vector<const Work*> open{work.get()}; !open.empty();) {
+    const Work* next = open.back();
+    open.pop_back();
+    if (next == earlier) return true;
+    if (next != nullptr && seen.insert(next).second)
+      open.insert(open.end(), {next->awaited.get(), next->previous.get()});
+  }
+  return false;
+}
+
 /// Puts a group into its stream as two items: its start, which its peers wait for, and its end.
 ncclResult_t launch(ncclComm& comm, const std::vector<Call>& calls) {
   CUstream_st* stream = machine().find(calls[0].stream);
   if (stream == nullptr || stream->gpu != comm.gpu) return reject(ncclInvalidArgument, "wrong GPU");
+  if (!connect(comm, calls)) return ncclInProgress;
   const std::shared_ptr<Work> started = machine().enqueue(*stream, {});
   started->awaited = comm.last;  // A communicator does one thing at a time, whatever the streams.
+  // A GPU need not run two such kernels side by side, and two GPUs may start different ones.
+  std::shared_ptr<Work>& latest = machine().last_nccl_kernel[comm.gpu];
+  if (latest && !latest->done && !comes_after(started, latest.get()))
+    machine().report("two NCCL communicators have kernels on one GPU in no fixed order");
   std::vector<std::shared_ptr<Meeting>> meetings;
   for (const Call& call : calls) {
     const std::tuple key{call.sender, call.receiver, comm.posted[{call.sender, call.receiver}]++};
@@ -185,7 +218,7 @@ ncclResult_t launch(ncclComm& comm, const std::vector<Call>& calls) {
     meetings.push_back(meeting);
     if (meeting->ends.size() == meeting->expected) comm.world->meetings.erase(key);
   }
-  comm.last = machine().enqueue(*stream, [meetings, aborted = comm.aborted] {
+  latest = comm.last = machine().enqueue(*stream, [meetings, aborted = comm.aborted] {
     bool finished = true;
     for (const auto& meeting : meetings)
       finished = (*aborted || try_to_finish(*meeting)) && finished;
@@ -244,6 +277,8 @@ const char* ncclGetErrorString(ncclResult_t status) {
 
 const char* ncclGetLastError(ncclComm_t) { return last_error.c_str(); }
 
+ncclResult_t ncclGetVersion(int* version) { return *version = NCCL_VERSION_CODE, ncclSuccess; }
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   const Lock lock(machine().mutex);
   const std::string name = "world " + std::to_string(worlds.size());
@@ -264,7 +299,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id
     return reject(ncclInvalidArgument, "ranks disagree on who is who");
   }
   world->size = ranks;
-  *comm = new ncclComm{world, rank, current_gpu(), config == nullptr || config->blocking != 0};
+  const char* setting = std::getenv("NCCL_COMM_BLOCKING");
+  const bool blocking =
+      setting != nullptr ? *setting == '1' : config == nullptr || config->blocking != 0;
+  *comm = new ncclComm{world, rank, current_gpu(), blocking};
   return begin(lock, **comm, [world] {
     if (std::ssize(world->gpus) < world->size) return ncclInProgress;
     std::set<int> gpus;
@@ -282,6 +320,8 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* part
   return begin(lock, *comm, [=] {
     const std::vector<Split>& all = comm->world->splits[round];
     if (std::ssize(all) < comm->world->size) return ncclInProgress;
+    if (color == NCCL_SPLIT_NOCOLOR) return ncclSuccess;
+    ++machine().counters.nccl_communicators;
     std::shared_ptr<World>& world = comm->world->parts[{round, color}];
     if (!world) world = std::make_shared<World>();
     world->size = static_cast<int>(std::ranges::count(all, color, &Split::color));
@@ -319,30 +359,39 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  const Lock lock(machine().mutex);
+  Lock lock(machine().mutex);
   ++machine().pass;
   if (!machine().advance(comm->last)) machine().report("an NCCL send or receive was never matched");
   *comm->aborted = true;
   delete comm;
+  machine().wait_for_all_gpus(lock, "ncclCommDestroy");
   return ncclSuccess;
 }
 
 /// Its kernels end with their work undone. Its peers are not told, as within one host they are not.
+/// Its memory is freed when the group ends.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  const Lock lock(machine().mutex);
-  *comm->aborted = true;
-  delete comm;
-  machine().changed.notify_all();
-  return ncclSuccess;
+  {
+    const Lock lock(machine().mutex);
+    *comm->aborted = true;
+    delete comm;
+    machine().changed.notify_all();
+  }
+  ncclGroupStart();
+  group_aborts = true;
+  return ncclGroupEnd();
 }
 
 ncclResult_t ncclGroupStart() { return ++group_depth, ncclSuccess; }
 
 ncclResult_t ncclGroupEnd() {
   if (group_depth == 0) return reject(ncclInvalidUsage, "no group is open");
-  if (--group_depth > 0 || group_calls.empty()) return ncclSuccess;
+  if (--group_depth > 0) return ncclSuccess;
   Lock lock(machine().mutex);
+  if (std::exchange(group_aborts, false)) machine().wait_for_all_gpus(lock, "ncclCommAbort");
+  if (group_calls.empty()) return ncclSuccess;
   ncclComm& comm = *group_calls[0].comm;
+  machine().counters.nccl_threads += comm.blocking ? 0 : 1;
   return begin(lock, comm,
                [&comm, calls = std::exchange(group_calls, {})] { return launch(comm, calls); });
 }

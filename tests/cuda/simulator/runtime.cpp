@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <string_view>
 
 #include <cuda_runtime_api.h>
 
@@ -128,6 +129,20 @@ cudaError_t cudaGetDeviceCount(int* count) {
   return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
 }
 
+cudaError_t cudaRuntimeGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
+cudaError_t cudaDriverGetVersion(int* version) { return cudaRuntimeGetVersion(version); }
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  if (device < 0 || device >= settings().gpus) return cudaErrorInvalidDevice;
+  *properties = {};
+  std::string_view("Simulated GPU").copy(properties->name, sizeof(properties->name));
+  properties->major = settings().compute_capability / 10;
+  properties->minor = settings().compute_capability % 10;
+  properties->multiProcessorCount = 1;
+  properties->totalGlobalMem = static_cast<std::size_t>(settings().memory_bytes);
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetDevice(int* device) {
   *device = current_gpu();
   return cudaSuccess;
@@ -210,9 +225,10 @@ cudaError_t cudaHostAlloc(void** address, std::size_t bytes, unsigned /*flags*/)
 }
 
 cudaError_t cudaFreeHost(void* address) {
-  const Lock lock(machine().mutex);
+  Lock lock(machine().mutex);
   if (!machine().holds(pinned, address, 0))
     return refuse(cudaErrorInvalidValue, "not pinned memory");
+  machine().wait_for_all_gpus(lock, "cudaFreeHost");
   release(address);
   return cudaSuccess;
 }
