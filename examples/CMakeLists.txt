@@ -4,10 +4,11 @@ find_package(CLI11 2 REQUIRED)
 set(preparation cli/convert.cpp cli/job.cpp cli/options.cpp cli/outputs.cpp cli/plan.cpp)
 list(APPEND preparation cli/train_data.cpp cli/train_job.cpp cli/train_options.cpp
                         cli/train_report.cpp cli/train_signals.cpp)
-add_library(tpkit_command OBJECT cli/run_on_cpu.cpp ${preparation} cli/main.cpp)
+add_library(tpkit_command OBJECT cli/run_on_cpu.cpp cli/doctor.cpp ${preparation} cli/main.cpp)
 # Together these take no longer than the models, which are compiled beside them.
 set_target_properties(tpkit_command PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${preparation} PROPERTIES UNITY_GROUP preparation)
+set_source_files_properties(cli/run_on_cpu.cpp cli/doctor.cpp PROPERTIES UNITY_GROUP on_cpu)
 target_link_libraries(tpkit_command PUBLIC tpkit_instances PRIVATE CLI11::CLI11)
 
 add_executable(tpkit)

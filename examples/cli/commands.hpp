@@ -21,6 +21,7 @@ inline const tpkit::ClipSummary& clips_of(const tpkit::ModelSummary& model,
 }
 
 void run_on_cpu(const CpuWorld& world, const Job& job);
+void doctor_on_cpu(const CpuWorld& world);
 void convert(const ConvertCommand& command);
 void plan(const PlanCommand& command);
 

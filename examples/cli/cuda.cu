@@ -6,6 +6,7 @@
 
 #include "cuda.hpp"
 #include "cuda_cudnn.hpp"
+#include "doctor_cuda.cuh"
 #include "run.hpp"
 
 namespace cli {
@@ -33,43 +34,55 @@ nccl::Options nccl_options(const GpuOptions& options) {
 }
 
 /// All transports behind one type, so that the models are compiled once.
-void run(const AnyCommunicator<cuda::Device>& world, const Job& job) {
-  run_job(world, job, DType::bf16);
+using GpuWorld = AnyCommunicator<cuda::Device>;
+
+struct Task {
+  int ranks;
+  std::function<void(const GpuWorld&)> on_rank;
+};
+
+/// The arguments are those of `prepare`.
+Task task_for(const RunOptions& options, std::optional<int> processes, bool talkative) {
+  if (options.doctor) {
+    if (talkative) print_gpus();
+    return {processes.value_or(options.ranks.value_or(cuda::gpu_count())), doctor_on_gpu};
+  }
+  const Job job = prepare(options, processes, talkative);
+  return {job.plan.mesh().ranks(),
+          [job](const GpuWorld& world) { run_job(world, job, DType::bf16); }};
 }
 
-void run_beside(const Processes& host, const Job& job) {
-  const GpuOptions& options = job.options.gpu;
+void run_beside(const Processes& host, const GpuOptions& options, const Task& task) {
   const int gpus = cuda::gpu_count();
   if (options.transport == Transport::staged || host.world.size() == 1) {
     const cuda::Staging staging = host.cuda_aware ? cuda::Staging::none : cuda::Staging::pinned;
-    return run(
-        cuda::StagedCommunicator(host.world, open_gpu(host.local_rank % gpus, options), staging),
-        job);
+    return task.on_rank(
+        cuda::StagedCommunicator(host.world, open_gpu(host.local_rank % gpus, options), staging));
   }
   // A scheduler may show each process only its own GPU.
   const int gpu = gpus == 1 ? 0 : host.local_rank;
-  run(nccl::Communicator(host.world, open_gpu(gpu, options), nccl_options(options)), job);
+  task.on_rank(nccl::Communicator(host.world, open_gpu(gpu, options), nccl_options(options)));
 }
 
-int run_on_threads(const Job& job) {
-  const int ranks = job.plan.mesh().ranks();
+int run_on_threads(const GpuOptions& options, const Task& task) {
   const int gpus = cuda::gpu_count();
-  if (ranks > gpus && job.options.gpu.transport != Transport::staged) {
-    throw InvalidArgument(text("NCCL needs a GPU for each of the ", ranks,
+  if (task.ranks > gpus && options.transport != Transport::staged) {
+    throw InvalidArgument(text("NCCL needs a GPU for each of the ", task.ranks,
                                " ranks, and this process sees ", gpus,
                                "; --transport staged lets ranks share one"));
   }
-  return tpkit::run(
-      std::vector<cuda::NoDevice>(static_cast<std::size_t>(ranks)),
-      [&](const HostWorld& threads) { run_beside({threads, threads.rank(), false}, job); });
+  return tpkit::run(std::vector<cuda::NoDevice>(static_cast<std::size_t>(task.ranks)),
+                    [&](const HostWorld& threads) {
+                      run_beside({threads, threads.rank(), false}, options, task);
+                    });
 }
 
 void run_from_rendezvous(const RunOptions& options) {
   const auto place = nccl::Placement::from_environment();
-  const Job job = prepare(options, place.ranks, place.rank == 0);
-  run(nccl::Communicator(place, options.gpu.rendezvous, open_gpu(place.local_rank, options.gpu),
-                         nccl_options(options.gpu)),
-      job);
+  const Task task = task_for(options, place.ranks, place.rank == 0);
+  task.on_rank(nccl::Communicator(place, options.gpu.rendezvous,
+                                  open_gpu(place.local_rank, options.gpu),
+                                  nccl_options(options.gpu)));
 }
 
 }  // namespace
@@ -84,9 +97,9 @@ int run_on_gpus(const RunOptions& options, const std::optional<Processes>& proce
     run_from_rendezvous(options);
   } else if (processes) {
     const HostWorld& world = processes->world;
-    run_beside(*processes, prepare(options, world.size(), world.rank() == 0));
+    run_beside(*processes, options.gpu, task_for(options, world.size(), world.rank() == 0));
   } else {
-    return run_on_threads(prepare(options, {}, true));
+    return run_on_threads(options.gpu, task_for(options, {}, true));
   }
   return 0;
 }

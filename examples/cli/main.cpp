@@ -7,6 +7,7 @@
 
 #include "commands.hpp"
 #include "cuda.hpp"
+#include "doctor.hpp"
 #include "train_signals.hpp"
 
 #ifdef TPKIT_HAS_MPI
@@ -35,12 +36,22 @@ int run_on_gpus([[maybe_unused]] const cli::RunOptions& options,
 /// `world` holds a launcher's processes; without it, ranks are threads. Returns the exit status.
 int execute(const cli::Arguments& arguments, const cli::CpuWorld* world) {
   const bool first = world == nullptr || world->rank() == 0;
+  const bool doctor = arguments.run && arguments.run->doctor;
+  if (doctor && world != nullptr && arguments.run->ranks.value_or(world->size()) != world->size()) {
+    throw tpkit::InvalidArgument(cli::text("--ranks is ", *arguments.run->ranks, ", but there are ",
+                                           world->size(), " processes"));
+  }
+  if (doctor && first) cli::print_build();
   if (!arguments.run) {
     if (first && arguments.convert) cli::convert(*arguments.convert);
     if (first && arguments.plan) cli::plan(*arguments.plan);
     if (first) std::cout << arguments.help;
   } else if (arguments.run->device == cli::DeviceKind::cuda) {
     return run_on_gpus(*arguments.run, world);
+  } else if (doctor) {
+    if (world == nullptr)
+      return tpkit::cpu::run(arguments.run->ranks.value_or(3), cli::doctor_on_cpu);
+    cli::doctor_on_cpu(*world);
   } else if (world != nullptr) {
     cli::run_on_cpu(*world, cli::prepare(*arguments.run, world->size(), first));
   } else {

@@ -210,6 +210,16 @@ CLI::App* add_plan(CLI::App& app, PlanCommand& command) {
   return &plan;
 }
 
+CLI::App* add_doctor(CLI::App& app, RunOptions& options) {
+  CLI::App& doctor = *app.add_subcommand(
+      "doctor", "Describe the build and the hardware, and check the kernels and collectives there");
+  options.doctor = true;
+  add_count(doctor, "--ranks", options.ranks, 1, max_threads,
+            "Ranks, as threads; by default 3, or one for each GPU; under mpirun its processes");
+  add_device(doctor, options);
+  return &doctor;
+}
+
 /// An empty argument is a shell variable that was not set, and must not pass for one left out.
 void refuse_empty(int argc, char** argv) {
   for (int i = 1; i < argc; ++i) {
@@ -229,6 +239,7 @@ Arguments parse_arguments(int argc, char** argv) {
   RunOptions run;
   RunOptions sample;
   RunOptions train;
+  RunOptions doctor;
   ConvertCommand convert;
   PlanCommand plan;
   const CLI::App* run_app = add_run(app, run);
@@ -236,6 +247,7 @@ Arguments parse_arguments(int argc, char** argv) {
   const CLI::App* train_app = add_train(app, train);
   const CLI::App* convert_app = add_convert(app, convert);
   const CLI::App* plan_app = add_plan(app, plan);
+  const CLI::App* doctor_app = add_doctor(app, doctor);
   try {
     refuse_missing_values(app, argc, argv);
     app.parse(argc, argv);
@@ -249,9 +261,10 @@ Arguments parse_arguments(int argc, char** argv) {
   if (run_app->parsed()) return {.run = run};
   if (sample_app->parsed()) return {.run = sample};
   if (train_app->parsed()) return {.run = train};
+  if (doctor_app->parsed()) return {.run = doctor};
   if (convert_app->parsed()) return {.convert = convert};
   if (plan_app->parsed()) return {.plan = plan};
-  throw InvalidArgument("name a command: run, sample, train, plan or convert (see --help)");
+  throw InvalidArgument("name a command: run, sample, train, plan, convert or doctor (see --help)");
 }
 
 }  // namespace cli

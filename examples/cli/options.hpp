@@ -43,7 +43,7 @@ struct GenerateFlags {
   }
 };
 
-/// Of `run`, `sample` and `train`.
+/// Of `run`, `sample`, `train` and `doctor`.
 struct RunOptions {
   std::string model;
   std::string input;
@@ -63,6 +63,7 @@ struct RunOptions {
   bool offload = false;
   std::optional<tpkit::ClipOptions> clip;  ///< Of `sample`.
   std::optional<TrainOptions> train;
+  bool doctor = false;
 };
 
 struct ConvertCommand {

@@ -21,19 +21,21 @@ struct Settings {
   int compute_capability = 90;  ///< Or TPKIT_SIMULATED_SM.
   int least_product_bits = 0;   ///< cuBLASLt offers no algorithm for narrower operands.
   Index memory_bytes = Index{8} << 30;
+  int faulty_gpu = -1;  ///< Or TPKIT_SIMULATED_FAULTY_GPU. Its large downloads start wrongly.
   Order order = Order::other_streams_first;
 };
 
 struct Counters {
   Index launches = 0;
   Index bank_conflicts = 0;
-  Index host_waits = 0;  ///< Synchronisations and queries.
+  Index tensor_core_launches = 0;  ///< Of kernels that execute an `mma`.
+  Index host_waits = 0;            ///< Synchronisations and queries.
   Index device_allocations = 0;
   Index narrow_products = 0;  ///< In int8, FP8 or FP4.
   Index nccl_collectives = 0;
   Index nccl_communicators = 0;  ///< Made by a split, and counted on each member.
   Index nccl_threads = 0;        ///< One for each group on a non-blocking communicator.
-  Index pools_opened = 0;  ///< To another GPU.
+  Index pools_opened = 0;        ///< To another GPU.
 };
 
 Settings settings();

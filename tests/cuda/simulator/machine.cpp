@@ -1,5 +1,6 @@
 #include <chrono>
 #include <cstdlib>
+#include <iostream>
 #include <utility>
 
 #include "machine.hpp"
@@ -11,6 +12,12 @@ void read_setting(const char* name, int& setting) {
   if (const char* text = std::getenv(name)) setting = std::stoi(text);
 }
 
+void print_counts() {
+  const Counters counted = counters();
+  std::cerr << "simulator: " << counted.launches << " launches, " << counted.tensor_core_launches
+            << " on tensor cores\n";
+}
+
 }  // namespace
 
 Machine& machine() {
@@ -18,6 +25,8 @@ Machine& machine() {
     Machine& made = *new Machine;  // Never destroyed: it must outlive every static that uses it.
     read_setting("TPKIT_SIMULATED_GPUS", made.settings.gpus);
     read_setting("TPKIT_SIMULATED_SM", made.settings.compute_capability);
+    read_setting("TPKIT_SIMULATED_FAULTY_GPU", made.settings.faulty_gpu);
+    if (std::getenv("TPKIT_SIMULATED_COUNTS") != nullptr) std::atexit(print_counts);
     return made;
   }();
   return one;

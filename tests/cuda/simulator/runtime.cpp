@@ -105,6 +105,7 @@ cudaError_t tpkit::simulator::launch(const cudaLaunchConfig_t& config, const voi
     return later(stream, [grid] {
       const GridReport report = run_grid(grid);
       machine().counters.bank_conflicts += report.bank_conflicts;
+      machine().counters.tensor_core_launches += report.used_tensor_cores ? 1 : 0;
       if (!report.fault.empty()) machine().report(report.fault);
     });
   });
@@ -241,7 +242,12 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaM
         !machine().holds(kind == cudaMemcpyHostToDevice ? pinned : stream.gpu, from, bytes)) {
       return refuse(cudaErrorInvalidValue, "a copy reaches outside device or pinned memory");
     }
-    return later(stream, [=] { std::memcpy(to, from, bytes); });
+    const bool spoiled = stream.gpu == machine().settings.faulty_gpu &&
+                         kind == cudaMemcpyDeviceToHost && bytes >= 4096;
+    return later(stream, [=] {
+      std::memcpy(to, from, bytes);
+      if (spoiled) std::memset(to, 0x7b, 4);
+    });
   });
 }
 

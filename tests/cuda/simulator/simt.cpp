@@ -223,6 +223,8 @@ class Scheduler {
 
   void apply(Instruction instruction, Warp& warp) {
     if (loads_matrices(instruction)) count_bank_conflicts(warp);
+    if (instruction == Instruction::mma_bf16 || instruction == Instruction::mma_f16)
+      report_.used_tensor_cores = true;
     switch (instruction) {
       case Instruction::mma_bf16: return twin::mma<BFloat16>(warp);
       case Instruction::mma_f16: return twin::mma<Float16>(warp);

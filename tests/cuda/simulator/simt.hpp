@@ -28,6 +28,7 @@ struct Grid {
 struct GridReport {
   std::string fault;  ///< The first rule that the kernel broke, if any.
   Index bank_conflicts = 0;
+  bool used_tensor_cores = false;
 };
 
 GridReport run_grid(const Grid& grid);

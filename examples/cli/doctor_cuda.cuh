@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cublasLt.h>
+
+#include "tpkit/nccl/communicator.cuh"
+
+#include "doctor.hpp"
+
+namespace cli {
+
+inline std::string gpu_description(int gpu) {
+  cudaDeviceProp found{};
+  tpkit::cuda::detail::check(cudaGetDeviceProperties(&found, gpu), "cudaGetDeviceProperties");
+  return text("GPU ", gpu, ", ", static_cast<const char*>(found.name), ", sm_", found.major,
+              found.minor, ", ", found.multiProcessorCount, " multiprocessors, ",
+              found.totalGlobalMem >> 20, " MiB");
+}
+
+/// NVIDIA's libraries, and this process's GPUs with those that each can reach directly.
+inline void print_gpus() {
+  using tpkit::cuda::detail::check;
+  int driver = 0;
+  int runtime = 0;
+  int nccl = 0;
+  check(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
+  check(cudaRuntimeGetVersion(&runtime), "cudaRuntimeGetVersion");
+  tpkit::nccl::detail::check(ncclGetVersion(&nccl), "ncclGetVersion");
+  const auto cuda = [](int code) { return text(code / 1000, '.', code / 10 % 100); };
+  const auto library = [](auto code) {
+    return text(code / 10000, '.', code / 100 % 100, '.', code % 100);
+  };
+  std::cout << text("CUDA: ", cuda(runtime), ", with a driver for ", cuda(driver),
+                    "\ncuBLASLt: ", library(cublasLtGetVersion()), "\nNCCL: ", library(nccl),
+                    ", compiled against ", library(NCCL_VERSION_CODE), '\n');
+  for (int gpu = 0; gpu < tpkit::cuda::gpu_count(); ++gpu) {
+    std::vector<int> peers;
+    for (int other = 0; other < tpkit::cuda::gpu_count(); ++other) {
+      int reachable = 0;
+      if (other != gpu)
+        check(cudaDeviceCanAccessPeer(&reachable, gpu, other), "cudaDeviceCanAccessPeer");
+      if (reachable != 0) peers.push_back(other);
+    }
+    std::cout << text(gpu_description(gpu), ", peer access to ",
+                      peers.empty() ? "none" : tpkit::detail::join(peers), '\n')
+              << std::flush;
+  }
+}
+
+inline void doctor_on_gpu(const tpkit::AnyCommunicator<tpkit::cuda::Device>& world) {
+#ifdef __CUDACC__
+  constexpr CaseSizes sizes = large_cases;
+#else
+  constexpr CaseSizes sizes = small_cases;  // The simulator runs a GPU's threads one by one.
+#endif
+  Doctor(world, sizes).run(gpu_description(world.device().gpu()));
+}
+
+}  // namespace cli
