@@ -1,14 +1,38 @@
 #!/bin/bash
 # Tries tpkit on a real GPU.
-#   gpu-check.sh build   makes build-gpu-check/kit/, which can be copied to another machine
-#   gpu-check.sh run     runs the kit; it needs only NVIDIA's driver and libraries
-#   gpu-check.sh         does both
+#   gpu-check.sh build           makes build-gpu-check/kit/, which can be copied to another machine
+#   gpu-check.sh run             runs the kit, and writes gpu-check-report.txt in the current folder
+#   gpu-check.sh                 does both
+#   gpu-check.sh rehearse [BIN]  runs a kit of the simulator's programs, by default from build/bin
 # The kit holds a copy of this script. PYTHON names an interpreter that has PyTorch.
 set -uo pipefail
 
 here=$(cd "$(dirname "$0")" && pwd)
 kit=$here
 [[ -x $here/tpkit_gpu_checks ]] || kit=$here/../build-gpu-check/kit
+
+# pack KIT COMMAND CHECKS COMPARE
+pack() (
+  set -e
+  rm -rf "$1"
+  mkdir -p "$1/lib"
+  cp "$2" "$1/tpkit"
+  cp "$3" "$1/tpkit_gpu_checks"
+  cp "$4" "$here/gpu-check.sh" "$here/../tests/cuda/torch_timings.py" "$1"
+  cp -r "$here"/../tests/fixtures/{h3_diffusers,h3_clips,llama_tied,llama_biased,families} "$1"
+  cp -r "$here/../tests/fixtures/adapters/llama/peft" "$1/adapter"
+)
+
+# From an empty folder and with a clean environment, as on a machine that has only the kit.
+rehearse() {
+  local bin=${1:-$here/../build/bin}
+  work=$(mktemp -d)
+  trap 'rm -rf "$work"' EXIT
+  pack "$work/kit" "$bin"/{tpkit_simulated,tpkit_simulated_checks_asan,tpkit_compare_outputs}
+  mkdir "$work/empty"
+  env -i -C "$work/empty" PATH=/usr/bin:/bin PYTHON="${PYTHON:-python3}" \
+    "$work/kit/gpu-check.sh" run && [[ -s $work/empty/gpu-check-report.txt ]]
+}
 
 build() (
   set -e
@@ -19,18 +43,14 @@ build() (
     -DCMAKE_CUDA_ARCHITECTURES="80;90a-real;100a-real;120a-real" \
     -DCMAKE_EXE_LINKER_FLAGS="-s -static-libstdc++ -static-libgcc"
   cmake --build build-gpu-check -j "${JOBS:-$(nproc)}" --target tpkit tpkit_gpu_checks tpkit_compare_outputs
-  rm -rf "$kit"
-  mkdir "$kit"
-  cp build-gpu-check/bin/{tpkit,tpkit_gpu_checks,tpkit_compare_outputs} cmake/gpu-check.sh \
-    tests/cuda/torch_timings.py "$kit"
-  cp -r tests/fixtures/{h3_diffusers,llama_tied} "$kit"
+  pack "$kit" build-gpu-check/bin/{tpkit,tpkit_gpu_checks,tpkit_compare_outputs}
   echo "The kit is in $(cd "$kit" && pwd) ($(du -sm "$kit" | cut -f1) MB)."
 )
 
 summary=()
 failures=0
 # Every step shares one budget, so that a run ends in time whatever hangs.
-budget=460
+budget=540
 
 # step NAME SECONDS COMMAND...: runs it, notes how it went, and carries on.
 step() {
@@ -41,11 +61,34 @@ step() {
   if ((limit <= 0)); then
     verdict="FAILED (no time left)"
   else
-    timeout --kill-after=5 "$limit" bash -c '"$@"' step "$@" || verdict="FAILED (status $?)"
+    timeout --kill-after=5 "$limit" bash -o pipefail -c '"$@"' step "$@" </dev/null ||
+      verdict="FAILED (status $?)"
   fi
   [[ $verdict == passed ]] || ((++failures))
   summary+=("$verdict: $name, $((SECONDS - start)) s")
 }
+
+# A library that the loader lacks is looked for in the kit's lib/, in Python's wheels, in conda and
+# in the toolkits.
+find_libraries() {
+  local name folder folders=("$kit/lib")
+  mapfile -t -O 1 folders < <(timeout 20 "$python" -c 'import glob, sys
+for path in sys.path: print(*glob.glob(path + "/nvidia/*/lib"), sep="\n")' 2>/dev/null)
+  folders+=("${CONDA_PREFIX-}/lib" "${CUDA_HOME-}"/lib{64,} /usr/local/cuda*/lib{64,})
+  for name in $(lacking); do
+    for folder in "${folders[@]}"; do
+      [[ -n $folder && -e $folder/$name ]] || continue
+      export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$folder
+      break
+    done
+  done
+  ldd "$kit/tpkit" | awk '/libcu|libnccl|libnv/ { print $1, $2, $3 }'
+  [[ -z $(lacking) ]] && return
+  echo "Not found: $(lacking | xargs). Copy them into $kit/lib, or set LD_LIBRARY_PATH."
+  return 1
+}
+
+lacking() { ldd "$kit/tpkit" "$kit/tpkit_gpu_checks" | awk '/=> not found/ { print $1 }' | sort -u; }
 
 skip() { summary+=("skipped: $*"); }
 
@@ -69,87 +112,110 @@ ranks() {
 }
 
 # model FOLDER DTYPE RANKS [OPTION...]: on GPUs against the CPU in float32. If the options start
-# with --steps, it trains.
+# with --steps, it trains, and with --width it samples a clip.
 model() {
   local folder=$1 dtype=$2 count=$3 tolerance=5e-2 out
   shift 3
   [[ $dtype != f32 ]] || tolerance=1e-4
   out=$(mktemp -d -p "$work")
   local run=("$kit/tpkit" run "$folder" --input "$folder/case.safetensors" "$@") type=--dtype
-  if [[ ${1-} == --steps ]]; then
-    run[1]=train type=--precision
-  fi
+  case ${1-} in
+    --steps) run[1]=train type=--precision ;;
+    --width) run[1]=sample run[4]=$kit/h3_clips/both.safetensors ;;
+  esac
   "${run[@]}" --output "$out/cpu.safetensors" >/dev/null || return
   run+=(--device cuda "$type" "$dtype" --output "$out/gpu.safetensors")
-  if ((count > 1)); then
+  if ((count > 1 && simulated)); then
+    "${run[@]}" --ranks "$count" >/dev/null || return
+  elif ((count > 1)); then
     ranks "$count" "${run[@]}" --rendezvous "$out/id" >/dev/null || return
   else
-    ${wrapper-} "${run[@]}" || return
+    ${wrapper-} "${run[@]}" >"$out/log" || { cat "$out/log" && return 1; }
   fi
   "$kit/tpkit_compare_outputs" "$out/gpu.safetensors" "$out/cpu.safetensors" "$tolerance"
 }
 
+# quantised_model FORMAT ACTIVATIONS
 quantised_model() {
-  local folder=$work/$1
+  local folder=$work/$1-$2
   mkdir "$folder" && cp "$kit"/h3_diffusers/{case.safetensors,config.json} "$folder" &&
     "$kit/tpkit" convert "$kit/h3_diffusers" "$folder/model.safetensors" --to "$1" >/dev/null &&
-    model "$folder" f32 1 --activations full
+    model "$folder" f32 1 --activations "$2"
 }
 
 timings() {
   "$kit/tpkit_gpu_checks" --time | tee "$work/timings"
-  return "${PIPESTATUS[0]}"
 }
 
 run() {
-  local checks=$kit/tpkit_gpu_checks group count tool python=${PYTHON:-python3} sanitizer
-  if [[ ! -x $checks ]]; then
-    echo "There is no kit yet: run the build step first." >&2
-    return 1
-  fi
-  gpus=$("$checks" --gpus) || return
+  local checks=$kit/tpkit_gpu_checks python=${PYTHON:-python3} group name count tool sanitizer
+  local doctor=("$kit/tpkit" doctor --device cuda) clip=(--width 96 --height 64 --frames 22 --steps 2)
+  date -u
+  nvidia-smi --query-gpu=name,compute_cap,driver_version --format=csv,noheader 2>/dev/null
+  nvidia-smi topo -m 2>/dev/null
+  find_libraries || return
+  gpus=$(timeout 60 "$checks" --gpus) || return
+  simulated=$("$checks" --list | grep -c -m1 ^simulator/)
   SECONDS=0
   work=$(mktemp -d)
   trap 'rm -rf "$work"' EXIT
-  export kit work gpus TPKIT_TIMEOUT=40
+  export kit work gpus simulated TPKIT_TIMEOUT=30 NCCL_DEBUG=${NCCL_DEBUG:-WARN}
   export -f ranks model quantised_model timings
-  nvidia-smi --query-gpu=name,compute_cap,driver_version --format=csv,noheader 2>/dev/null
 
-  # A process each, since a fault in a kernel spoils everything after it.
-  for group in instructions attention gradient transfer pointwise matmul; do
-    step "$group" 40 "$checks" "$group/"
-  done
-  if "$checks" --list | grep -q ^cudnn/; then
-    step "cuDNN's attention" 60 "$checks" cudnn/
-  else
-    skip "cuDNN's attention (built without cudnn-frontend)"
-  fi
-  step "H3 in f32" 20 model "$kit/h3_diffusers" f32 1
+  # The most telling first, and a process each, since a fault in a kernel spoils all after it.
+  step instructions 40 "$checks" instructions/
+  step "doctor on one GPU" 90 "${doctor[@]}" --ranks 1
+  step "heads of 128 in bf16" 30 model "$kit/families/wide_heads" bf16 1
   step "H3 in bf16" 20 model "$kit/h3_diffusers" bf16 1
-  step "H3 with FP8 weights" 20 quantised_model fp8
-  step "H3 with NVFP4 weights" 20 quantised_model nvfp4
-  step "Llama in f32, generating" 20 model "$kit/llama_tied" f32 1 --generate 12
-  step "Llama in bf16" 20 model "$kit/llama_tied" bf16 1
-  step "training in f32" 20 model "$kit/llama_tied" f32 1 --steps 3
-  step "training in bf16" 20 model "$kit/llama_tied" bf16 1 --steps 3
-  step "training in FP8" 20 "$kit/tpkit" train "$kit/llama_tied" --device cuda --precision fp8 \
-    --input "$kit/llama_tied/case.safetensors" --steps 5
-
-  step timings 90 timings
-  if "$python" -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then
+  step "overlap on 2 ranks" 45 model "$kit/families/wide_heads" bf16 2 --mesh tp=2
+  step timings 120 timings
+  if timeout 60 "$python" -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then
     step "timings beside PyTorch" 60 "$python" "$kit/torch_timings.py" "$work/timings"
   else
     skip "timings beside PyTorch ($python has none with CUDA)"
   fi
+  for group in $("$checks" --list | cut -d/ -f1 | uniq | grep -vx instructions); do
+    step "$group" $((simulated ? 120 : 40)) "$checks" "$group/"
+  done
+  "$checks" --list | grep ^cudnn/ >/dev/null || skip "cuDNN's attention (not built in)"
 
+  step "H3 in f32" 20 model "$kit/h3_diffusers" f32 1
+  step "an H3 clip" 20 model "$kit/h3_diffusers" f32 1 "${clip[@]}"
+  step "an H3 clip, offloaded" 20 model "$kit/h3_diffusers" bf16 1 "${clip[@]}" --offload
+  step "FP8 weights" 20 quantised_model fp8 full
+  step "NVFP4 weights" 20 quantised_model nvfp4 full
+  step "Llama in f32, generating" 20 model "$kit/llama_tied" f32 1 --generate 12
+  step "Llama, drawing" 20 model "$kit/llama_tied" f32 1 --generate 6 --top-k 15 --top-p 0.8
+  step "Llama in bf16, offloaded" 20 model "$kit/llama_tied" bf16 1 --offload
+  step "an adapter" 20 model "$kit/llama_biased" f32 1 --lora "$kit/adapter"
+  for name in mistral qwen2 qwen3 gemma3; do
+    step "$name, generating" 20 model "$kit/families/$name" f32 1 --generate 12
+  done
+  step Wan 20 model "$kit/families/wan" bf16 1
+  step "training in f32" 20 model "$kit/llama_tied" f32 1 --steps 3
+  step "training in bf16" 20 model "$kit/llama_tied" bf16 1 --steps 3
+  step "training an adapter" 20 model "$kit/llama_biased" f32 1 --steps 3 --lora "$kit/adapter"
+  step "training in FP8" 20 "$kit/tpkit" train "$kit/llama_tied" --device cuda --precision fp8 \
+    --input "$kit/llama_tied/case.safetensors" --steps 5
+
+  if ((gpus > 1)); then
+    step "doctor with a thread for each GPU" 90 "${doctor[@]}"
+  else
+    skip "a thread for each GPU (there is one GPU)"
+  fi
+  step "Ulysses in pieces" 45 model "$kit/families/wide_heads" bf16 2 --mesh sp=2
   for count in 2 3; do
-    step "NCCL on $count ranks" 60 ranks $count "$checks" --nccl "$work/id$count"
+    if ((simulated)); then
+      skip "NCCL on $count processes (the simulator's does not span them)"
+    else
+      step "NCCL on $count processes" 60 ranks $count "$checks" --nccl "$work/id$count"
+    fi
     step "H3 on $count ranks" 45 model "$kit/h3_diffusers" f32 $count
     step "Llama on $count ranks" 45 model "$kit/llama_tied" bf16 $count
     step "a pipeline on $count ranks" 45 model "$kit/llama_tied" f32 $count --steps 3 --mesh pp=$count
   done
 
-  if sanitizer=$(PATH=$PATH:/usr/local/cuda/bin command -v compute-sanitizer); then
+  if ((!simulated)) && sanitizer=$(PATH=$PATH:/usr/local/cuda/bin command -v compute-sanitizer); then
     for tool in memcheck racecheck synccheck; do
       step "kernels under $tool" 60 "$sanitizer" --tool $tool --error-exitcode 1 \
         "$checks" instructions/ attention/ gradient/ pointwise/ transfer/random \
@@ -157,24 +223,36 @@ run() {
     done
     wrapper="$sanitizer --error-exitcode 1" step "H3 under memcheck" 60 model "$kit/h3_diffusers" bf16 1
   else
-    skip "compute-sanitizer (not installed)"
+    skip "compute-sanitizer (not installed, or simulated)"
   fi
 
   printf '%s\n' "== summary after $SECONDS s" "${summary[@]}"
   ((failures == 0))
 }
 
+run_and_report() {
+  if [[ ! -x $kit/tpkit_gpu_checks ]]; then
+    echo "There is no kit yet: run the build step first." >&2
+    return 1
+  fi
+  run 2>&1 | tee gpu-check-report.txt
+  local status=${PIPESTATUS[0]}
+  echo "The report is in $PWD/gpu-check-report.txt."
+  return "$status"
+}
+
 case ${1-both} in
   build) build ;;
-  run) run ;;
+  run) run_and_report ;;
+  rehearse) rehearse "${@:2}" ;;
   both)
     build
     status=$?
     ((status == 0)) || exit $status
-    run
+    run_and_report
     ;;
   *)
-    echo "usage: gpu-check [build|run]" >&2
+    echo "usage: gpu-check [build|run|rehearse]" >&2
     exit 2
     ;;
 esac

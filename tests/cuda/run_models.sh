@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs checkpoints on simulated GPUs and compares the outputs with their stored results.
-# Usage: run_models.sh BIN fixtures|families|training|clips|reference|reference_clips|mpi [MPIEXEC...]
+# Usage: run_models.sh BIN GROUP [MPIEXEC...], where GROUP is one of the cases at the end.
 set -euo pipefail
 
 bin=$1
@@ -69,6 +69,9 @@ case $2 in
     cp -r --no-preserve=mode "$field/llama_fp8_channel" "$work/w8a8"
     mv "$work"/w8a8/expected{_w8a8,}.safetensors
     matches "$work/w8a8" 1e-4 --dtype f32 --ranks 2
+    for name in gemma3_tiny wan_tiny; do
+      matches "$TPKIT_REFERENCE_DIR/$name" 1e-4 --dtype f32 --mesh tp=2 --activations full
+    done
     for mesh in pp=2,tp=2 pp=2,fsdp=2 pp=2,dp=2 pp=3; do
       command=train matches "$TPKIT_REFERENCE_DIR/llama_tiny" 1e-4 --steps 3 --mesh $mesh --microbatches 2
     done
@@ -138,6 +141,19 @@ case $2 in
     matches "$work/gemma3" 0 --dtype f32 --mesh tp=3 "${drawing[@]}"
     "$bin/tpkit" train "${on_cpu[@]}" --steps 2 >/dev/null
     command=train matches "$work/gemma3" 1e-4 --steps 2 --mesh tp=2,ring=2
+    ;;
+  wide_heads)
+    # reaches MESH ATTENTION_CALLS: all of those are on tensor cores.
+    reaches() {
+      TPKIT_SIMULATED_COUNTS=1 matches "$fixtures/families/wide_heads" 5e-2 --dtype bf16 --mesh "$1" \
+        --trace "$work/trace.json" 2>&1 | tee "$work/log"
+      [[ $(grep -c '"name": *"attention"' "$work/trace.json") == "$2" ]]
+      grep -q " $2 on tensor cores" "$work/log"
+    }
+    reaches tp=2 2
+    grep -q "all_gather in pieces" "$work/trace.json"
+    grep -q "reduce_scatter in pieces" "$work/trace.json"
+    reaches sp=2 4  # Each rank's two heads go one at a time.
     ;;
   training)
     command=train variant=training_

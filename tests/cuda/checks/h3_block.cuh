@@ -21,14 +21,14 @@ struct H3Sizes {
   }
 };
 
-/// One block of MiniMax-H3 in bf16, with seeded weights and inputs.
+/// One block of MiniMax-H3, with seeded weights and inputs that are exact in bf16.
 template <Communicator Comm>
 class H3Block {
  public:
-  H3Block(const Mesh<Comm>& mesh, const H3Sizes& sizes)
-      : tokens_(mesh.tokens(sizes.tokens)), block_(mesh, weights(sizes), DType::bf16) {
+  H3Block(const Mesh<Comm>& mesh, const H3Sizes& sizes, DType dtype = DType::bf16)
+      : tokens_(mesh.tokens(sizes.tokens)), block_(mesh, weights(sizes), dtype) {
     const cuda::Device& device = mesh.device();
-    x_ = own_tokens(mesh, upload(device, matrix(sizes.tokens, sizes.hidden, 1)).with_batch(),
+    x_ = own_tokens(mesh, upload(device, matrix(sizes.tokens, sizes.hidden, 1), dtype).with_batch(),
                     tokens_);
     const Tensor positions =
         detail::select_rows(random_tensor({sizes.tokens, 3}, DType::f32, 1), tokens_.gathered);

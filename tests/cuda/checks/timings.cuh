@@ -11,6 +11,7 @@
 
 #include "checks/attention.cuh"
 #include "checks/h3_block.cuh"
+#include "checks/timed_results.cuh"
 
 // The figures that torch_timings.py sets beside PyTorch's. The simulator runs the same code on tiny
 // sizes, which shows that it works and nothing about speed.
@@ -65,6 +66,12 @@ inline void time_packing(const cuda::Device& device) {
     }
   }
   report(device, "pack", "TB/s", moved, [&] { device.transfer(packs, Reduction::sum); });
+  const auto expect_same_end = [&](const Tensor& got, const Tensor& want) {
+    expect_close(values_of(device, got.select(0, timed.tokens - 1)),
+                 values_of(device, want.select(0, timed.tokens - 1)), 0, "the timed copy");
+  };
+  expect_same_end(copy, qkv);
+  for (const Transfer& pack : packs) expect_same_end(pack.to, pack.from[0]);
 }
 
 /// Counts the five products that the backward needs, though the kernels compute seven.
@@ -92,6 +99,14 @@ inline void time_attention_gradient(const cuda::Device& device, const std::strin
              device.attention_gradient({forward, d_out, delta, gradients.select(2, 0),
                                         gradients.select(2, 1), gradients.select(2, 2)});
            });
+    const AttentionGradientProblem once{forward,
+                                        d_out,
+                                        delta,
+                                        zeros(device, q.shape()),
+                                        zeros(device, q.shape()),
+                                        zeros(device, q.shape())};
+    device.attention_gradient(once);
+    expect_gradient_sample(device, once);
   }
 }
 
@@ -103,29 +118,40 @@ inline void time_weight_gradient(const cuda::Device& device) {
   const Tensor out = device.empty({x.size(0), x.size(0)});
   const auto flop = static_cast<double>(2 * timed.tokens * out.count());
   report(device, "weight gradient", "TFLOP/s", flop, [&] { device.matmul(out, d_out, x); });
+  expect_product_sample(device, out, d_out, x);
 
   const auto in_fp8 = [&](DType dtype) {
     return Fp8View{timed_qkv(device, dtype).flatten(2, 3).select(1, 0).transpose(0, 1),
                    {upload(device, GlobalScale::of(1).value)}};
   };
-  const Matrix d_out_codes = in_fp8(DType::e5m2);
-  const Matrix x_codes = in_fp8(DType::e4m3);
+  const Fp8View d_out_codes = in_fp8(DType::e5m2);
+  const Fp8View x_codes = in_fp8(DType::e4m3);
   report(device, "FP8 weight gradient", "TFLOP/s", flop,
          [&] { device.matmul(out, d_out_codes, x_codes); });
+  expect_product_sample(device, out, d_out_codes.codes, x_codes.codes);
 }
 
 inline void time_attention_and_block(const cuda::Device& device, const std::string& suffix) {
   const Tensor qkv = timed_qkv(device);
   for (const bool causal : {false, true}) {
     const double flop = static_cast<double>(timed.tokens * qkv.count()) / 3 * (causal ? 2 : 4);
+    Tensor out;
     report(device, (causal ? "causal attention" : "attention") + suffix, "TFLOP/s", flop, [&] {
-      attention(device, qkv.select(1, 0), qkv.select(1, 1), qkv.select(1, 2),
-                {.mask = {.causal = causal}});
+      out = attention(device, qkv.select(1, 0), qkv.select(1, 1), qkv.select(1, 2),
+                      {.mask = {.causal = causal}});
     });
+    expect_attention_sample(device, out.with_batch(), qkv.with_batch(), causal);
   }
   run_threads(std::vector<cuda::NoDevice>(1), [&](const auto& alone) {
-    const H3Block block(Mesh(nccl::Communicator(alone, device), Plan()), timed);
+    const Mesh mesh(nccl::Communicator(alone, device), Plan());
+    const H3Block block(mesh, timed);
     report(device, "h3 block" + suffix, "TFLOP/s", timed.flop(), [&] { block.forward(); });
+    // In f32 it takes other kernels, and long enough to be done only once.
+    const Range end{timed.tokens - 4, timed.tokens};
+    static const Values expected =
+        values_of(device, H3Block(mesh, timed, DType::f32).forward().slice(1, end));
+    expect_close(values_of(device, block.forward().slice(1, end)), expected, 5e-2,
+                 "the timed block");
   });
 }
 
