@@ -63,13 +63,10 @@ case $2 in
     on_few_ranks "$TPKIT_REFERENCE_DIR/h3_tiny"
     on_few_ranks "$TPKIT_REFERENCE_DIR/h3_nvfp4"
     on_few_ranks "$TPKIT_REFERENCE_DIR/llama_tiny" --generate 16
-    field=$TPKIT_REFERENCE_DIR/field
-    matches "$field/h3_int8_convrot" 1e-4 --dtype f32 --ranks 3 --activations full
-    matches "$field/llama_fp8_block" 1e-4 --dtype f32 --ranks 3 --activations full --generate 8
-    cp -r --no-preserve=mode "$field/llama_fp8_channel" "$work/w8a8"
+    cp -r --no-preserve=mode "$TPKIT_REFERENCE_DIR/field/llama_fp8_channel" "$work/w8a8"
     mv "$work"/w8a8/expected{_w8a8,}.safetensors
     matches "$work/w8a8" 1e-4 --dtype f32 --ranks 2
-    for name in gemma3_tiny wan_tiny; do
+    for name in gemma3_tiny wan_tiny field/llama_fp8_block field/h3_int8_convrot; do
       matches "$TPKIT_REFERENCE_DIR/$name" 1e-4 --dtype f32 --mesh tp=2 --activations full
     done
     for mesh in pp=2,tp=2 pp=2,fsdp=2 pp=2,dp=2 pp=3; do

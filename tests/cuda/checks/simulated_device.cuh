@@ -183,13 +183,22 @@ TPKIT_CHECK(simulator, reports_an_unmatched_send) {
     ncclComm_t comm = nullptr;
     cudaSetDevice(1);
     ncclCommInitRankConfig(&comm, 2, id, 1, nullptr);
+    const cuda::Device own({.gpu = 1});
+    const Tensor into = own.empty({4});
+    ncclRecv(into.address(), 16, ncclUint8, 0, comm, own.stream());
+    own.synchronize();
     ncclCommDestroy(comm);
   });
   ncclComm_t comm = nullptr;
   nccl::detail::check(ncclCommInitRankConfig(&comm, 2, id, 0, nullptr), "starting NCCL");
   const Tensor data = device.empty({4});
-  nccl::detail::check(ncclSend(data.address(), 16, ncclUint8, 1, comm, device.stream()),
-                      "ncclSend");
+  const auto send_one = [&] {
+    nccl::detail::check(ncclSend(data.address(), 16, ncclUint8, 1, comm, device.stream()),
+                        "ncclSend");
+  };
+  send_one();  // The first would hold up the host until it was matched.
+  peer.join();
+  send_one();
   ncclCommDestroy(comm);
   expect_throw<cuda::DeviceError>("never matched", [&] { device.synchronize(); });
   simulator::reset({});
