@@ -167,7 +167,9 @@ TPKIT_CHECK(simulator, enforces_cublaslts_rules) {
   const BlasMatrix out(device.empty({16, 16}));
   const Tensor codes = device.empty({16, 32}, DType::e4m3);
   const auto refuses = [&](const BlasMatrix& x) {
-    expect_throw<cuda::DeviceError>("failed", [&] { blas.multiply(out, x, x, nullptr); });
+    expect_throw<cuda::DeviceError>("failed", [&] {
+      detail::require<cuda::DeviceError>(blas.multiply(out, x, x, nullptr), "the search failed");
+    });
   };
   refuses(BlasMatrix(codes.slice(1, {0, 24})));
   refuses(BlasMatrix(codes.slice(1, {8, 24})));
