@@ -209,7 +209,7 @@ std::vector<Trial> collective_trials(const Comm& world, const CaseSizes& sizes) 
   add("broadcast in a split", 0, mine, of_rank(rank % 2),
       [&world, rank](const Tensor& x) { return broadcast(world.split(rank % 2, 0), x, 0); });
   add("send and receive", 0, mine, common, [&world, rank, ranks](const Tensor& x) {
-    const Tensor got = rank == 0 ? x : receive(world, rank - 1);
+    Tensor got = rank == 0 ? x : receive(world, rank - 1);
     if (rank + 1 < ranks) send(world, got, rank + 1);
     return got;
   });

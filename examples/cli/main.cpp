@@ -37,9 +37,10 @@ int run_on_gpus([[maybe_unused]] const cli::RunOptions& options,
 int execute(const cli::Arguments& arguments, const cli::CpuWorld* world) {
   const bool first = world == nullptr || world->rank() == 0;
   const bool doctor = arguments.run && arguments.run->doctor;
-  if (doctor && world != nullptr && arguments.run->ranks.value_or(world->size()) != world->size()) {
-    throw tpkit::InvalidArgument(cli::text("--ranks is ", *arguments.run->ranks, ", but there are ",
-                                           world->size(), " processes"));
+  if (const int asked = arguments.run && doctor ? arguments.run->ranks.value_or(0) : 0;
+      world != nullptr && asked > 0 && asked != world->size()) {
+    throw tpkit::InvalidArgument(
+        cli::text("--ranks is ", asked, ", but there are ", world->size(), " processes"));
   }
   if (doctor && first) cli::print_build();
   if (!arguments.run) {

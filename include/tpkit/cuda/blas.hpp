@@ -133,9 +133,10 @@ class Blas {
     if (found == algorithms_.end()) {
       found = algorithms_.emplace(key, choose(operation, layouts, out, x, weight)).first;
     }
-    if (!found->second) return false;
+    const std::optional<cublasLtMatmulAlgo_t>& algorithm = found->second;
+    if (!algorithm) return false;
     check(cublasLtMatmul(handle_.get(), &operation, alpha, weight.data, &a, x.data, &b, alpha + 1,
-                         out.data, &d, out.data, &d, &*found->second, workspace_.address(),
+                         out.data, &d, out.data, &d, &*algorithm, workspace_.address(),
                          to_size(workspace_.bytes()), stream_.get()),
           "cublasLtMatmul");
     return true;

@@ -51,7 +51,8 @@ class Communicator {
     bool test() {
       if (!flight_) return true;
       const std::optional<detail::Event>& end = flight_->done;
-      const bool done = flight_->aside ? flight_->aside->test() : !end || end->reached();
+      auto& aside = flight_->aside;
+      const bool done = aside ? aside->test() : !end || end->reached();
       flight_->group->session->require_healthy();
       if (done) wait();
       return done;
@@ -62,7 +63,7 @@ class Communicator {
       if (!flight_) return;
       const Group& group = *flight_->group;
       group.session->require_not_failed();
-      if (flight_->aside) flight_->aside->wait();
+      if (auto& aside = flight_->aside) aside->wait();
       flight_->join();
       for (const auto& [host, staged] : flight_->to_host)
         host_copy(host, group.device.download(staged));
@@ -72,9 +73,9 @@ class Communicator {
     /// The same, as part of `call`, which is named if the deadline passes afterwards.
     void wait_in(const detail::Call& call) {
       if (!flight_) return;
-      if (flight_->aside) {
-        flight_->aside->wait_in(call);
-        flight_->aside.reset();
+      if (auto& aside = flight_->aside) {
+        aside->wait_in(call);
+        aside.reset();
       } else {
         flight_->group->session->name(flight_->group->channel, flight_->number, call);
       }
@@ -198,10 +199,11 @@ class Communicator {
   /// Through the host communicator and pinned memory, since an NCCL send holds up every later
   /// receive. With no host communicator it is `exchange`. See `BypassingCommunicator`.
   Request exchange_aside(std::span<const Message> sends, std::span<const Message> receives) const {
-    if (!group_->bypass) return exchange(sends, receives);
+    const std::optional<Bypass>& bypass = group_->bypass;
+    if (!bypass) return exchange(sends, receives);
     group_->session->require_not_failed();
     Request request(group_);
-    request.flight_->aside = group_->bypass->exchange(sends, receives);
+    request.flight_->aside = bypass->exchange(sends, receives);
     return request;
   }
 
@@ -236,7 +238,7 @@ class Communicator {
     Communicator part(
         std::make_shared<Group>(group_->device, group_->options, group_->session,
                                 closed > 0 ? &session.reopen(split.group, closed) : nullptr));
-    if (group_->bypass) part.group_->bypass = group_->bypass->split(color, key);
+    if (const auto& bypass = group_->bypass) part.group_->bypass = bypass->split(color, key);
     // NCCL may write the new handle from a thread of its own, up to when the parent has settled.
     ncclComm_t made = nullptr;
     session.submit(group_->channel, "split", [&] {

@@ -162,7 +162,7 @@ class Session final : public cuda::detail::Monitor {
 
   void require_healthy() override {
     guarded([&] {
-      if (lifeline_) require_peers_alive();
+      if (lifeline_) require_peers_alive(*lifeline_);
       if (const Channel* late = overdue(timeout_))
         time_out(*late, late->operations.front().awaited, late->held_up());
     });
@@ -261,13 +261,13 @@ class Session final : public cuda::detail::Monitor {
   }
 
   /// A failing peer's clean-up may wait for this rank's kernels, so they end before it says why.
-  void require_peers_alive() {
-    lifeline_->require_alive(posted_);
-    const std::optional<int> peer = lifeline_->failing_peer(posted_);
+  void require_peers_alive(Lifeline& lifeline) {
+    lifeline.require_alive(posted_);
+    const std::optional<int> peer = lifeline.failing_peer(posted_);
     if (!peer) return;
-    lifeline_->tell(Lifeline::State::failed, {});  // Nothing that it has posted is sure to happen.
+    lifeline.tell(Lifeline::State::failed, {});  // Nothing that it has posted is sure to happen.
     abort_together(take_handles());
-    lifeline_->await_cause(*peer, timeout_);
+    lifeline.await_cause(*peer, timeout_);
   }
 
   /// Latest first, which is one order for all ranks.
@@ -276,6 +276,7 @@ class Session final : public cuda::detail::Monitor {
     guarded([&] {
       if (lifeline_) lifeline_->tell(Lifeline::State::returned, posted_);
     });
+    // NOLINTNEXTLINE(modernize-loop-convert): a view would bring in all of <ranges>.
     for (auto channel = channels_.rbegin(); channel != channels_.rend(); ++channel) {
       if (guarded([&] { return channel->handle == nullptr; })) continue;
       submit(*channel, "ncclCommFinalize",

@@ -80,6 +80,29 @@ void check_fusing(const D& device) {
   expect(row(127, 2.4F), packed, true, 121, "inputs in 8 bits");
 }
 
+template <WideningDevice D>
+void check_widening(const D& device) {
+  const Tensor row = from_values<float>({1 + 0x1p-12F, 10}, {1, 2});  // Not exact in 16 bits.
+  for (const DType dtype : {DType::bf16, DType::f16}) {
+    const Tensor out = zeros(device, {1, 1});
+    device.matmul(out, upload(device, row),
+                  upload(device, from_values<float>({4096, 2}, {1, 2}), dtype), {});
+    const float got = to_values<float>(device.download(out))[0];
+    require<ConformanceError>(got == 4117, "the device is a WideningDevice, but f32 times ", dtype,
+                              " gave ", got, " for 4117");
+  }
+}
+
+template <PrefetchingDevice D>
+void check_prefetching(const D& device) {
+  const Tensor given = from_values<float>({1, 2, 3});
+  Tensor fetched;
+  const std::function<void()> uploads = [&] { fetched = upload(device, given); };
+  device.prefetch(uploads).get();
+  require<ConformanceError>(fetched && compare(device.download(fetched), given).passed(),
+                            "the device is a PrefetchingDevice, but an upload did not arrive");
+}
+
 template <Communicator Comm>
 class Conformance {
  public:
@@ -203,6 +226,8 @@ void check_conformance(const Comm& comm) {
   checks.collectives_are_ragged();
   if constexpr (WindowedDevice<typename Comm::Device>) detail::check_windows(comm.device());
   if constexpr (FusingDevice<typename Comm::Device>) detail::check_fusing(comm.device());
+  if constexpr (WideningDevice<typename Comm::Device>) detail::check_widening(comm.device());
+  if constexpr (PrefetchingDevice<typename Comm::Device>) detail::check_prefetching(comm.device());
 }
 
 }  // namespace tpkit
