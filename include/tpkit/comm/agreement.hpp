@@ -111,6 +111,18 @@ void wait_for(const D& device, R& request, const Call& call) {
   wait_for(request, call);
 }
 
+/// `exchange` as part of `call`, which is named if a deadline passes while the transport connects.
+template <Communicator Comm>
+auto exchange_in(const Call& call, const Comm& comm, std::span<const Message> sends,
+                 std::span<const Message> receives) {
+  try {
+    return comm.exchange(sends, receives);
+  } catch (const TimeoutError& error) {
+    if (std::string_view(error.what()).find(" in ") != std::string_view::npos) throw;
+    fail<TimeoutError>(error.what(), " in ", call.description());
+  }
+}
+
 [[noreturn]] inline void fail_mismatch(int rank, const Call& call, int other_rank,
                                        const Call& other) {
   const std::string first = call.description();
@@ -131,7 +143,7 @@ std::vector<Call> gather_calls(const Comm& comm, const Call& call) {
     sends.push_back(buffer.message(peer, comm.rank()));
     receives.push_back(buffer.message(peer, peer));
   }
-  auto request = comm.exchange(sends, receives);
+  auto request = exchange_in(call, comm, sends, receives);
   wait_for(comm.device(), request, call);
 
   std::vector<Call> calls;
@@ -151,7 +163,7 @@ void share_bytes(const Comm& comm, const Tensor& bytes, int root, const Call& ca
     if (peer != root) sends.push_back({peer, bytes});
   }
   if (comm.rank() != root) receives.push_back({root, bytes});
-  auto request = comm.exchange(sends, receives);
+  auto request = exchange_in(call, comm, sends, receives);
   wait_for(request, call);
 }
 

@@ -41,7 +41,7 @@ void send(const Comm& comm, const Tensor& x, int peer) {
   const std::vector<Message> messages = detail::messages_of(comm, x, peer, /*aside=*/false);
   const detail::Call call("send", x.shape(), x.dtype());
   auto header = detail::exchange_aside(comm, std::span(messages).first(1), {});
-  auto elements = comm.exchange(std::span(messages).subspan(1), {});
+  auto elements = detail::exchange_in(call, comm, std::span(messages).subspan(1), {});
   detail::wait_for(comm.device(), header, call);
   detail::wait_for(comm.device(), elements, call);
 }
@@ -52,8 +52,8 @@ Tensor receive(const Comm& comm, int peer) {
   detail::require_peer(peer, comm.rank(), comm.size());
   const detail::Call call("receive");
   const auto take = [&](const Message& message, bool aside) {
-    auto request =
-        aside ? detail::exchange_aside(comm, {}, {&message, 1}) : comm.exchange({}, {&message, 1});
+    auto request = aside ? detail::exchange_aside(comm, {}, {&message, 1})
+                         : detail::exchange_in(call, comm, {}, {&message, 1});
     detail::wait_for(comm.device(), request, call);
   };
   const detail::CallBuffer header(1);

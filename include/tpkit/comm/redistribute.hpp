@@ -164,7 +164,7 @@ class Pending {
   Exchange post(const Comm& comm, const Shipment& shipment, Agreement agreement) const {
     device_.transfer(shipment.packs, Reduction::sum);
     if (agreement == Agreement::checked) detail::check_agreement(comm, call_);
-    return comm.exchange(sends_, shipment.receives);
+    return detail::exchange_in(call_, comm, sends_, shipment.receives);
   }
 
   typename Comm::Device device_;

@@ -27,6 +27,12 @@ struct Options {
   bool native_collectives = false;
 };
 
+class Communicator;
+
+namespace detail {
+inline Session& session_of(const Communicator& comm);
+}
+
 /// Ranks with one GPU each. An exchange is one group of sends and receives on a second
 /// stream, so that it overlaps with the device's work and the host never waits for it.
 ///
@@ -284,6 +290,8 @@ class Communicator {
     int exceptions_at_start = std::uncaught_exceptions();
   };
 
+  friend detail::Session& detail::session_of(const Communicator& comm);
+
   explicit Communicator(std::shared_ptr<Group> group) : group_(std::move(group)) {}
 
   Communicator(const Device& device, const Options& options,
@@ -330,7 +338,7 @@ class Communicator {
     const auto as_group = [&] {
       detail::grouped([&] { calls(group.channel.handle, group.stream.get()); });
     };
-    group.session->submit(group.channel, "an exchange", as_group, awaited);
+    group.session->submit(group.channel, /*what*/ {}, as_group, awaited);
     return group.session->track(group.channel, group.stream, std::move(awaited));
   }
 
@@ -338,6 +346,10 @@ class Communicator {
   std::shared_ptr<tpkit::detail::RouteCache> routes_ =
       std::make_shared<tpkit::detail::RouteCache>();
 };
+
+inline detail::Session& detail::session_of(const Communicator& comm) {
+  return *comm.group_->session;
+}
 
 static_assert(BypassingCommunicator<Communicator>);
 

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
+#include <memory>
 #include <vector>
 
 #include "tpkit/comm/threads.hpp"
@@ -15,9 +17,14 @@ namespace detail {
 inline auto on_gpus(auto start, int ranks, const std::function<void(const Communicator&)>& body,
                     const Options& options) {
   require(ranks >= 1, "a job needs at least one rank, got ", ranks);
+  const auto aborting = std::make_shared<std::atomic<bool>>(false);
   const auto on_gpu = [&](const ThreadCommunicator<cuda::NoDevice>& host) {
     const cuda::Device device({.gpu = host.rank()});
-    body(Communicator(host, device, options));
+    {
+      const Communicator world(host, device, options);
+      session_of(world).share_process(aborting);
+      body(world);
+    }
     device.synchronize();
   };
   return start(std::vector<cuda::NoDevice>(to_size(ranks)), on_gpu, CommOptions{options.timeout});

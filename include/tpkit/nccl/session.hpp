@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <condition_variable>
 #include <deque>
@@ -93,6 +94,13 @@ class Session final : public cuda::detail::Monitor {
   ~Session() override {
     const std::lock_guard lock(mutex_);
     if (failure_ && !reported_) queue_->fail_next_wait(failure_);
+  }
+
+  /// For ranks that are threads, which all give the same flag. One's abort waits for the others'
+  /// kernels, so their watchdogs end those even while their own threads are busy.
+  void share_process(std::shared_ptr<std::atomic<bool>> aborting) {
+    const std::lock_guard lock(mutex_);
+    aborting_ = std::move(aborting);
   }
 
   Channel& open() {
@@ -323,8 +331,9 @@ class Session final : public cuda::detail::Monitor {
   }
 
   /// As one group: aborting a communicator can wait for another one's kernels.
-  static void abort_together(const std::vector<ncclComm_t>& handles) {
+  void abort_together(const std::vector<ncclComm_t>& handles) const {
     if (handles.empty()) return;
+    *aborting_ = true;
     ignoring_errors([&] {
       grouped([&] {
         for (ncclComm_t handle : handles) ncclCommAbort(handle);
@@ -335,6 +344,7 @@ class Session final : public cuda::detail::Monitor {
   void watch(const std::stop_token& stop) {
     std::condition_variable_any never;
     std::unique_lock lock(mutex_);
+    Clock::time_point calm = Clock::now();
     const auto over = [&] { return stop.stop_requested() || failure_; };
     while (!never.wait_for(lock, stop, std::chrono::milliseconds(100), over)) {
       try {
@@ -344,6 +354,10 @@ class Session final : public cuda::detail::Monitor {
           fail_timeout(late->in_job(), timeout_, peers_of(late->operations.front().awaited),
                        late->held_up());
         }
+        // A rank that is waiting hears of the failure much sooner, and with its cause.
+        if (!*aborting_) calm = Clock::now();
+        if (Clock::now() - calm > Seconds(1) && overdue(Seconds(1)) != nullptr)
+          fail<PeerError>("another rank of this process failed");
       } catch (const std::exception&) {
         // The abort may last until the other ranks give up, and only the rank's thread tells them.
         const std::vector<ncclComm_t> handles = end(std::current_exception());
@@ -357,6 +371,7 @@ class Session final : public cuda::detail::Monitor {
   Seconds timeout_;
   std::optional<Lifeline> lifeline_;  // Only the rank's own thread uses it.
   Tally posted_;
+  std::shared_ptr<std::atomic<bool>> aborting_ = std::make_shared<std::atomic<bool>>(false);
   std::mutex mutex_;
   std::list<Channel> channels_;
   std::exception_ptr failure_;

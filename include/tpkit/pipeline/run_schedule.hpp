@@ -146,7 +146,7 @@ class ScheduleRunner {
     // The receiver takes these in three exchanges, and NCCL matches whole exchanges best.
     const Messages all(announcements);
     for (const Messages part : {all.first(1), all.subspan(1), Messages(payloads)}) {
-      if (!part.empty()) sending_.push_back({comm_.exchange(part, {}), call});
+      if (!part.empty()) sending_.push_back({exchange_in(call, comm_, part, {}), call});
     }
   }
 
@@ -156,7 +156,7 @@ class ScheduleRunner {
     std::vector<Message> messages;
     const auto collect = [&] {
       if (messages.empty()) return;
-      auto request = comm_.exchange({}, std::exchange(messages, {}));
+      auto request = exchange_in(call, comm_, {}, std::exchange(messages, {}));
       wait_for(comm_.device(), request, call);
     };
     const CallBuffer first(1);
