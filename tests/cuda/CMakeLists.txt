@@ -39,7 +39,7 @@ endfunction()
 
 # The forward and the two of the backward, for two types and three head sizes.
 tpkit_machine_code_test(attention attention TensorCoreAttention 18 HMMA LDSM LDGSTS)
-set(wide "[.A-Z0-9]*[.]128")
+set(wide "[.A-Z0-9]*[.](128|256)")
 tpkit_machine_code_test(rows streaming "Normalize|Activate|AddResidual|Affine" 5 LDG${wide} STG${wide})
 tpkit_machine_code_test(scales streaming "LargestMagnitude|Rescale" 2 LDG${wide})
 tpkit_machine_code_test(few_rows streaming FewRows 9 LDG${wide})

@@ -111,13 +111,17 @@ def main() -> None:
     theirs["causal attention backward"] = best_attention(backward_call, tokens, True, batch)
 
     print(f"packing: {ours['copy']['ms'] / ours['pack']['ms']:.0%} of a device copy")
+    print(f"norm: {ours['norm']['rate'] / ours['copy']['rate']:.0%} of a device copy")
+    print(
+        f"one row in NVFP4: {ours['one row in bf16']['ms'] / ours['one row in NVFP4']['ms']:.2f}x"
+    )
     for name, row in ours.items():
         if peer := theirs.get(name.removesuffix(" (cuDNN)")):
             print(
                 f"{name}: {row['ms']:.2f} ms, {row['rate']:.0f} {row['unit']};"
                 f" PyTorch {peer:.2f} ms; {peer / row['ms']:.2f}x its speed"
             )
-    print("Targets on an H100: packing 80%, attention 300 TFLOP/s and 1x with cuDNN, block 1.1x.")
+    print("Targets on an H100: packing and norm 80%, NVFP4 2.5x, attention 1x, block 1.15x.")
 
 
 if __name__ == "__main__":

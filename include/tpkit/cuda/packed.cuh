@@ -114,6 +114,9 @@ struct Decode {
   }
 };
 
+template <class T, class Decoder>
+inline constexpr int resident_blocks<ForRows<Decode<T, Decoder>>> = 4;
+
 /// The tensor that has one element for each of the matrix's. Absent for NVFP4.
 inline Tensor elements_of(const AnyMatrix& matrix) {
   if (const auto* dense = std::get_if<Tensor>(&matrix)) return *dense;

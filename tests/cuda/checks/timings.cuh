@@ -131,6 +131,40 @@ inline void time_weight_gradient(const cuda::Device& device) {
   expect_product_sample(device, out, d_out_codes.codes, x_codes.codes);
 }
 
+inline void time_norm(const cuda::Device& device) {
+  const Tensor x = contiguous(device, timed_qkv(device).flatten(2, 3).select(1, 0));
+  Tensor out;
+  report(device, "norm", "TB/s", static_cast<double>(2 * x.bytes()),
+         [&] { out = normalize(device, x, {.epsilon = 0}); });
+  Values expected = values_of(device, x.select(0, timed.tokens - 1));
+  const double squares =
+      std::inner_product(expected.begin(), expected.end(), expected.begin(), 0.0);
+  for (double& value : expected) value /= std::sqrt(squares / static_cast<double>(x.size(1)));
+  expect_close(values_of(device, out.select(0, timed.tokens - 1)), expected,
+               rounding_of(DType::bf16), "the timed norm");
+}
+
+/// As in decoding. Even in NVFP4, the weight is larger than a GPU's cache.
+inline void time_one_row(const cuda::Device& device) {
+  const Tensor weight = timed_qkv(device).flatten(1, 3);
+  const Tensor x = weight.slice(0, {0, 1});
+  const Tensor out = device.empty({1, weight.size(0)});
+  const Nvfp4View packed = quantize_nvfp4(
+      device, weight, {upload(device, GlobalScale::of(0.01F).value)}, Dialect::modelopt);
+  const auto time = [&](const std::string& name, const Matrix& matrix, Index bytes,
+                        const Tensor& dense) {
+    report(device, name, "TB/s", static_cast<double>(bytes),
+           [&] { device.matmul(out, x, matrix); });
+    const Values row = values_of(device, x);
+    const Values first = values_of(device, dense.select(0, 0));
+    expect_close(values_of(device, out.slice(1, {0, 1})),
+                 {std::inner_product(row.begin(), row.end(), first.begin(), 0.0)}, 1e-4, name);
+  };
+  time("one row in bf16", weight, weight.bytes(), weight);
+  time("one row in NVFP4", packed, packed.codes.bytes() + packed.scales.bytes(),
+       dequantize(device, packed));
+}
+
 inline void time_attention_and_block(const cuda::Device& device, const std::string& suffix) {
   const Tensor qkv = timed_qkv(device);
   for (const bool causal : {false, true}) {
@@ -157,6 +191,8 @@ inline void time_attention_and_block(const cuda::Device& device, const std::stri
 
 inline void time_kernels() {
   time_packing(cuda::Device());
+  time_norm(cuda::Device());
+  time_one_row(cuda::Device());
   time_attention_and_block(cuda::Device(), "");
   time_attention_gradient(cuda::Device(), "");
   time_weight_gradient(cuda::Device());
