@@ -212,6 +212,16 @@ TEST_SUITE("ops") {
     CHECK(runs == 2);
   }
 
+  TEST_CASE("a packed weight passes a gradient on to its input") {
+    const cpu::Device device;
+    const Tape tape(device);
+    const Tensor weight = tabulate({1, 16}, [](Index i) { return i - 5; });
+    const Tensor x = tape.watch(filled({1, 16}, 1));
+    const Linear packed{quantize_fp8(device, weight, GlobalScale::of(2))};
+    tape.backward(sum(device, linear(device, x, packed)));
+    CHECK(compare(tape.gradient(x), weight));
+  }
+
   TEST_CASE("a tape refuses what would silently lose a gradient") {
     const cpu::Device device;
     const Tape tape(device);
@@ -223,9 +233,6 @@ TEST_SUITE("ops") {
     CHECK_FAILS(InvalidArgument, "before backward has run", tape.gradient(x));
     CHECK_FAILS(InvalidArgument, "is not among its inputs",
                 recompute(device, {x}, [&](const Tensors& in) { return add(device, in[0], x); }));
-    const Linear packed{quantize_fp8(device, x, GlobalScale::of(1))};
-    CHECK_FAILS(InvalidArgument, "convert the checkpoint to bf16 or f32",
-                linear(device, x, packed));
     const Tensor keys = x.reshape({1, 1, 1, 16});
     CHECK_FAILS(InvalidArgument, "a KV cache passes no gradients",
                 KvCache().append(device, keys, keys, {{0, 1}}, 1));

@@ -25,7 +25,7 @@ struct Split {
       if (values[0] == color) order.emplace_back(values[1], peer);
       largest_note = std::max(largest_note, values[2]);
     }
-    std::ranges::sort(order);
+    std::sort(order.begin(), order.end());
     for (const auto& [peer_key, peer] : order) {
       if (peer == comm.rank()) rank = static_cast<int>(group.size());
       group.push_back(at(members, peer));

@@ -2,7 +2,6 @@
 
 #include <concepts>
 #include <functional>
-#include <future>
 #include <span>
 #include <vector>
 
@@ -141,24 +140,25 @@ template <class D>
 concept WideningDevice = Device<D> && std::same_as<typename D::Widening, D>;
 
 /// Optional: a device that can copy weights in while it computes. `prefetch(uploads)` calls
-/// `uploads`, perhaps on another thread, and that uses the device only to `upload`. Those tensors
-/// may be used after the result's `get`. It says so with `using Prefetching = MyDevice;`.
+/// `uploads`, perhaps on another thread, and that uses the device only to `upload`. It returns a
+/// function that waits for them: those tensors may be used once that has been called, and it may be
+/// dropped uncalled. It says so with `using Prefetching = MyDevice;`.
 ///
 /// On other devices an offloaded block is fetched when it is needed.
 template <class D>
 concept PrefetchingDevice = Device<D> && std::same_as<typename D::Prefetching, D> &&
                             requires(const D device, const std::function<void()>& uploads) {
-                              { device.prefetch(uploads) } -> std::same_as<std::future<void>>;
+                              { device.prefetch(uploads) } -> std::same_as<std::function<void()>>;
                             };
 
 namespace detail {
 
 template <Device D>
-std::future<void> prefetch(const D& device, const std::function<void()>& uploads) {
+std::function<void()> prefetch(const D& device, const std::function<void()>& uploads) {
   if constexpr (PrefetchingDevice<D>) {
     return device.prefetch(uploads);
   } else {
-    return std::async(std::launch::deferred, uploads);
+    return uploads;
   }
 }
 

@@ -89,8 +89,10 @@ void dispatch_among(DType dtype, Function&& function) {
 /// Calls `function(T{})` with the C++ type of any `dtype`.
 template <class Function>
 void dispatch_any(DType dtype, Function&& function) {
-  std::apply([&]<class... Types>(Types...) { dispatch_among<Types...>(dtype, function); },
-             ElementTypes{});
+  // Making a tuple of so many types would take the compiler long.
+  [&]<class... Types>(std::tuple<Types...>*) {
+    dispatch_among<Types...>(dtype, function);
+  }(static_cast<ElementTypes*>(nullptr));
 }
 
 }  // namespace detail

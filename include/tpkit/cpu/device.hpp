@@ -5,6 +5,7 @@
 
 #include "tpkit/core/device.hpp"
 #include "tpkit/core/profile.hpp"
+#include "tpkit/cpu/background.hpp"
 #include "tpkit/cpu/cores.hpp"
 #include "tpkit/cpu/isa.hpp"
 #include "tpkit/cpu/lanes.hpp"
@@ -74,8 +75,8 @@ class Device {
 
   Tensor download(const Tensor& tensor) const { return upload(tensor, tensor.dtype()); }
 
-  static std::future<void> prefetch(const std::function<void()>& uploads) {
-    return std::async(std::launch::async, uploads);
+  static std::function<void()> prefetch(const std::invocable auto& uploads) {
+    return detail::in_background(uploads);
   }
 
   /// Products widen 16-bit weights as they go, which is exact and halves their memory.

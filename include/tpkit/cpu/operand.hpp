@@ -47,7 +47,7 @@ struct Operand {
         row_bytes(stride * size_of(dtype)) {}
 
   explicit Operand(const AnyMatrix& matrix) {
-    std::visit([this](const auto& held) { describe(held); }, matrix);
+    tpkit::detail::visit_format([this](const auto& held) { describe(held); }, matrix);
   }
 
   const std::byte* row(Index index) const { return data + index * row_bytes; }

@@ -83,7 +83,7 @@ class Device {
   }
 
   /// The copies go in a stream of their own. Waits for those of the last call but one.
-  std::future<void> prefetch(const std::function<void()>& uploads) const {
+  std::function<void()> prefetch(const std::function<void()>& uploads) const {
     return queue()->prefetch(uploads);
   }
 

@@ -5,7 +5,6 @@
 #include <deque>
 #include <exception>
 #include <functional>
-#include <future>
 #include <map>
 #include <memory>
 #include <new>
@@ -165,8 +164,8 @@ class Queue {
   }
 
   /// Calls `uploads`, and queues its copies in a second stream, where they overlap with the work
-  /// that this one is given until the result's `get`.
-  std::future<void> prefetch(const std::function<void()>& uploads) {
+  /// that this one is given until the result is called.
+  std::function<void()> prefetch(const std::function<void()>& uploads) {
     // The host would otherwise run ahead until the whole model lay in pinned memory.
     for (; prefetches_.size() > 1; prefetches_.pop_front()) wait_for(prefetches_.front().done);
     Uploads all;
@@ -186,8 +185,7 @@ class Queue {
     std::shared_ptr<void> targets(nullptr, [done, stream = stream_, kept = all.to](void*) {
       ignoring_errors([&] { done.precede(stream); });
     });
-    return std::async(std::launch::deferred,
-                      [targets = std::move(targets)]() mutable { targets.reset(); });
+    return [targets = std::move(targets)]() mutable { targets.reset(); };
   }
 
   /// Queues a copy of a contiguous tensor, which can be read after `synchronize`.

@@ -106,7 +106,7 @@ class BlockStore {
     std::optional<Fetch> fetch = std::exchange(state_->ahead, {});
     if (fetch && fetch->number != number) fetch.reset();
     if (!fetch) fetch = state_->fetch(number);
-    fetch->arrival.get();
+    fetch->arrival();
     return {fetch->block, &fetch->block->value()};  // NOLINT(bugprone-unchecked-optional-access)
   }
 
@@ -114,7 +114,7 @@ class BlockStore {
   struct Fetch {
     Index number;
     std::shared_ptr<std::optional<Block>> block;
-    std::future<void> arrival;
+    std::function<void()> arrival;
   };
 
   struct State {

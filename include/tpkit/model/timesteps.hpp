@@ -1,12 +1,10 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
-#include <span>
 #include <vector>
 
-#include "tpkit/core/device.hpp"
 #include "tpkit/core/host.hpp"
+#include "tpkit/model/sinusoids.hpp"
 #include "tpkit/partition/plan.hpp"
 
 // A diffusion model's times, on the host. A pass has few distinct ones, so a modulation is worked
@@ -36,22 +34,6 @@ inline Timesteps distinct_timesteps(const Tensor& timestep, Index batch, const T
     }
   }
   return {values, from_values(tags, {batch, total_length(tokens.own)})};
-}
-
-/// f32 [times, width]: the cosines and then the sines of each time at the frequencies
-/// 10000^(-j / (width / 2)). An odd width ends in a zero.
-inline Tensor sinusoids(std::span<const float> times, Index width) {
-  Tensor out = host_zeros({std::ssize(times), width});
-  const Rows<float> rows(out);
-  const Index half = width / 2;
-  for (Index j = 0; j < half; ++j) {
-    const double frequency = std::pow(10000.0, -static_cast<double>(j) / static_cast<double>(half));
-    for (Index m = 0; m < out.size(0); ++m) {
-      rows[m][j] = static_cast<float>(std::cos(detail::at(times, m) * frequency));
-      rows[m][half + j] = static_cast<float>(std::sin(detail::at(times, m) * frequency));
-    }
-  }
-  return out;
 }
 
 }  // namespace tpkit

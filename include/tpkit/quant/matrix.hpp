@@ -46,6 +46,15 @@ concept FusingDevice =
 
 namespace detail {
 
+/// Like `std::visit`, but quicker to compile.
+template <std::size_t index = 0, class Function, class... Formats>
+auto visit_format(Function function, const std::variant<Formats...>& matrix) {
+  if constexpr (index + 1 < sizeof...(Formats)) {
+    if (matrix.index() != index) return visit_format<index + 1>(function, matrix);
+  }
+  return function(std::get<index>(matrix));
+}
+
 inline Shape shape_of(const Tensor& matrix) {
   require_dims(matrix, 2, "a weight", "[outputs, inputs]");
   return matrix.shape();
@@ -55,11 +64,11 @@ inline Shape shape_of(const Nvfp4View& matrix) { return {matrix.rows(), matrix.c
 inline Shape shape_of(const ScaledView& matrix) { return shape_of(matrix.codes); }
 template <class... Formats>
 Shape shape_of(const std::variant<Formats...>& matrix) {
-  return std::visit([](const auto& held) { return shape_of(held); }, matrix);
+  return visit_format([](const auto& held) { return shape_of(held); }, matrix);
 }
 
 inline AnyMatrix as_any(const Matrix& matrix) {
-  return std::visit([](const auto& held) { return AnyMatrix(held); }, matrix);
+  return visit_format([](const auto& held) { return AnyMatrix(held); }, matrix);
 }
 
 inline void require_valid(const Fp8View& view) {
@@ -111,7 +120,7 @@ inline ScaledView select_rows(const ScaledView& matrix, std::span<const Range> r
 }
 
 inline Matrix select_rows(const Matrix& matrix, std::span<const Range> rows) {
-  return std::visit([&](const auto& held) { return Matrix(select_rows(held, rows)); }, matrix);
+  return visit_format([&](const auto& held) { return Matrix(select_rows(held, rows)); }, matrix);
 }
 
 inline Tensor slice_columns(const Tensor& matrix, Range columns) {
@@ -146,7 +155,8 @@ inline Nvfp4View slice_columns(const Nvfp4View& matrix, Range columns) {
 }
 
 inline Matrix slice_columns(const Matrix& matrix, Range columns) {
-  return std::visit([&](const auto& held) { return Matrix(slice_columns(held, columns)); }, matrix);
+  return visit_format([&](const auto& held) { return Matrix(slice_columns(held, columns)); },
+                      matrix);
 }
 
 template <Device D>

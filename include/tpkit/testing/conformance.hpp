@@ -98,7 +98,7 @@ void check_prefetching(const D& device) {
   const Tensor given = from_values<float>({1, 2, 3});
   Tensor fetched;
   const std::function<void()> uploads = [&] { fetched = upload(device, given); };
-  device.prefetch(uploads).get();
+  device.prefetch(uploads)();
   require<ConformanceError>(fetched && compare(device.download(fetched), given).passed(),
                             "the device is a PrefetchingDevice, but an upload did not arrive");
 }

@@ -58,14 +58,14 @@ TPKIT_CHECK(device, prefetched_uploads_keep_their_order_with_the_work) {
     for (Index i = 0; i < 6; ++i) {
       const Tensor value = from_values<float>({static_cast<float>(i)});
       Tensor weight;  // It takes the block that the last one was read from.
-      std::future<void> arrival = gpu.prefetch([&] { weight = upload(gpu, value); });
+      std::function<void()> arrival = gpu.prefetch([&] { weight = upload(gpu, value); });
       if (i == 3) {
         // Nobody asks for this one, and its block is at once put to another use.
         arrival = {};
         weight = {};
         weight = zeros(gpu, {1});
       } else {
-        arrival.get();
+        arrival();
       }
       copy(gpu, results.select(0, i), weight);
     }

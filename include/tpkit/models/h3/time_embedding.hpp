@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "tpkit/layers/linear.hpp"
-#include "tpkit/model/timesteps.hpp"
+#include "tpkit/model/sinusoids.hpp"
 #include "tpkit/ops/tape.hpp"
 
 namespace tpkit {
