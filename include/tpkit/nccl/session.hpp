@@ -63,7 +63,7 @@ struct Channel {
     for (const Operation& operation : operations) {
       if (operation.call) return operation.call->description();
     }
-    return "an exchange";
+    return {};  // The caller may know.
   }
 
   int in_job() const { return at(members, rank); }
