@@ -11,7 +11,7 @@ namespace tpkit::cpu::detail {
 /// never outlives it, dropping it waits too. std::async does the same, but would slow every
 /// compilation.
 template <class Work>
-std::function<void()> in_background(Work work) {
+std::function<void()> in_background(const Work& work) {
   struct Job {
     std::exception_ptr failure;
     std::jthread thread;
