@@ -11,13 +11,17 @@
 
 namespace tpkit {
 
-/// How layers communicate in passes that are not on a tape. The same on all ranks.
+/// How layers communicate. The same on all ranks.
 struct MeshOptions {
   /// If each rank has at least so many rows, exchanges go in pieces that overlap with the work.
   /// Zero turns that off.
   Index overlap_rows = 256;
-  /// Whether the exchanges of sp and the gathers of tp carry FP8. It changes the answer.
+  /// Whether the exchanges of sp and the gathers of tp carry FP8, in passes that are not on a tape.
+  /// It changes the answer.
   bool fp8_wire = false;
+  /// Whether a forward pass gives the same bits on every such mesh, one rank included. No
+  /// floating-point sum then crosses ranks. It needs an `ExactDevice`, and rules out `fp8_wire`.
+  bool exact = false;
 };
 
 /// A plan with running ranks: one communicator per axis. A cheap handle, which layers keep.
@@ -35,7 +39,8 @@ class Mesh {
   const Plan& plan() const { return state_->plan; }
   const MeshOptions& options() const { return state_->options; }
   const Comm& world() const { return state_->world; }
-  const typename Comm::Device& device() const { return world().device(); }
+  /// The world's device; on an exact mesh, its `exact()`.
+  const typename Comm::Device& device() const { return state_->device; }
 
   /// The ranks that differ from this one only along the axis; just this one if there is none such.
   const Comm& axis(std::string_view name) const {
@@ -70,6 +75,7 @@ class Mesh {
         : plan(checked(comm, agreed, given)),
           options(given),
           world(comm),
+          device(device_for(comm.device(), given)),
           self(comm.size() == 1 ? comm : comm.split(comm.rank(), 0)),
           replica(group(1, size("tp") * size("sp") * size("ring"))),
           stage(comm.size() / size("pp") == replica.size() ? replica
@@ -84,7 +90,7 @@ class Mesh {
                       options.overlap_rows);
       detail::Fingerprint details;
       details.add(options.overlap_rows);
-      details.add(options.fp8_wire ? 1 : 0);
+      details.add((options.fp8_wire ? 1 : 0) + (options.exact ? 2 : 0));
       const std::string name = detail::concat("Mesh(", plan.mesh(), ')');
       details.add(name);
       for (const double share : plan.shares()) details.add(std::bit_cast<Index>(share));
@@ -92,6 +98,18 @@ class Mesh {
       detail::require(plan.mesh().ranks() == comm.size(), "the mesh ", plan.mesh(), " needs ",
                       plan.mesh().ranks(), " ranks, but there are ", comm.size());
       return plan;
+    }
+
+    template <Device D>
+    static D device_for(const D& usual, const MeshOptions& options) {
+      if (!options.exact) return usual;
+      detail::require(!options.fp8_wire, "an exact mesh cannot have fp8_wire, which rounds only ",
+                      "what crosses ranks");
+      if constexpr (ExactDevice<D>) {
+        return usual.exact();
+      } else {
+        throw InvalidArgument("an exact mesh needs an ExactDevice, and this device is not one");
+      }
     }
 
     int size(std::string_view axis) const { return plan.mesh().size(axis); }
@@ -107,6 +125,7 @@ class Mesh {
     Plan plan;
     MeshOptions options;
     Comm world;
+    typename Comm::Device device;
     Comm self;
     Comm replica;
     Comm stage;

@@ -151,6 +151,19 @@ concept PrefetchingDevice = Device<D> && std::same_as<typename D::Prefetching, D
                               { device.prefetch(uploads) } -> std::same_as<std::function<void()>>;
                             };
 
+/// Optional: a device that can keep to one order of arithmetic, as `MeshOptions::exact` needs. It
+/// says so with `using Exact = MyDevice;`. `exact()` is a handle on the same pool and queue, whose
+/// results do not depend on threads, strides or alignment, and in which:
+///
+/// - an element of a product depends only on its row of each operand and on its bias;
+/// - a query's attention depends only on the keys that it sees, and on how far each is from the
+///   first position that the key mask lets through;
+/// - `lanes.sum` depends only on its terms and on the `width` given to `for_rows`.
+template <class D>
+concept ExactDevice = Device<D> && std::same_as<typename D::Exact, D> && requires(const D device) {
+  { device.exact() } -> std::same_as<D>;
+};
+
 namespace detail {
 
 template <Device D>

@@ -38,6 +38,7 @@ class Device {
   using Windowed = Device;
   using Fusing = Device;
   using Prefetching = Device;
+  using Exact = Device;
 
   Device() : Device(Options{}) {}
 
@@ -57,6 +58,13 @@ class Device {
   const Options& options() const { return options_; }
   MemoryStats memory_stats() const { return workers_.pool->stats(); }
   detail::Profile& profile() const { return *profile_; }
+
+  /// tpkit's own kernels always keep to one order, so this only turns a library's products off.
+  Device exact() const {
+    Device same = *this;
+    same.options_.products = Products::built_in;
+    return same;
+  }
 
   Tensor empty(const Shape& shape, DType dtype = DType::f32) const {
     return workers_.allocate(shape, dtype);
@@ -208,6 +216,7 @@ class Device {
   std::shared_ptr<detail::Profile> profile_ = std::make_shared<detail::Profile>();
 };
 
-static_assert(WindowedDevice<Device> && FusingDevice<Device> && PrefetchingDevice<Device>);
+static_assert(WindowedDevice<Device> && FusingDevice<Device> && PrefetchingDevice<Device> &&
+              ExactDevice<Device>);
 
 }  // namespace tpkit::cpu
