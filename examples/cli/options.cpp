@@ -103,6 +103,9 @@ void add_running(CLI::App& app, RunOptions& options) {
       "Keep two blocks on the device, and fetch the others from the files as they are needed");
   app.add_flag("--fp8-wire", options.traffic.fp8_wire,
                "Send activations as FP8 in sp's exchanges and tp's gathers; it changes the answer");
+  app.add_flag("--exact", options.traffic.exact,
+               "Give the same bits on any mesh, with any batch, and with or without a cache")
+      ->excludes("--fp8-wire");
   app.add_flag("--check", options.check, "Also run on one rank, and fail if the answers differ");
   add_reading(app, options.reading);
   add_activations(app, options.reading);
@@ -160,6 +163,14 @@ CLI::App* add_train(CLI::App& app, RunOptions& options) {
       .add_option("--output", options.output,
                   "Where to write the losses and the first step's gradients")
       ->type_name("FILE");
+  train
+      .add_flag_callback(
+          "--exact",
+          [] {
+            throw InvalidArgument(
+                "train cannot be --exact: gradients still depend on the mesh, to rounding");
+          })
+      ->group("");
   add_device(train, options);
   add_reading(train, options.reading);
   add_activations(train, options.reading);
@@ -206,6 +217,7 @@ CLI::App* add_plan(CLI::App& app, PlanCommand& command) {
   add_number(plan, "--link", command.link,
              "What each rank can send, in GB/s; by default 10, or 100 with cuda");
   add_number(plan, "--latency", command.latency, "Microseconds for each exchange; 10 by default");
+  plan.add_flag("--exact", command.exact, "Plan for the same bits on any mesh");
   plan.add_flag("--json", command.json, "Print JSON, with every rank and every mesh");
   return &plan;
 }

@@ -91,6 +91,7 @@ struct PlanCommand {
   std::optional<tpkit::DType> weights;  ///< With u8 for NVFP4.
   bool offload = false;
   std::optional<double> fetch;  ///< In GB/s.
+  bool exact = false;
   bool json = false;
 };
 

@@ -58,7 +58,8 @@ Workload workload_of(const PlanCommand& command, const ModelSummary& model) {
                 .link = 1e9 * command.link.value_or(gpu ? 100 : 10),
                 .latency = command.latency.value_or(10) / 1e6,
                 .offload = command.offload,
-                .fetch = 1e9 * command.fetch.value_or(10)};
+                .fetch = 1e9 * command.fetch.value_or(10),
+                .exact = command.exact};
   work.tokens = command.tokens.value_or(work.tokens);
   work.memory = command.memory.value_or(work.memory);
   if (command.clip.size.width > 0) {

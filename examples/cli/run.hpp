@@ -35,7 +35,10 @@ class Runner {
     tpkit::TensorMap written = outputs;
     if (job_.options.generate.no_logits) written.erase("logits");
     if (!job_.options.output.empty()) tpkit::write_safetensors(job_.options.output, written);
-    if (job_.options.check) check(outputs, run_on(Mesh(alone, tpkit::Plan()), false));
+    if (!job_.options.check) return;
+    const bool exact = job_.options.traffic.exact;
+    const tpkit::TensorMap expected = run_on(Mesh(alone, tpkit::Plan(), {.exact = exact}), false);
+    exact ? check_bits(outputs, expected) : check(outputs, expected);
   }
 
  private:
@@ -112,10 +115,10 @@ class Runner {
     }
   }
 
-  bool is_exact() const { return dtype_ == tpkit::DType::f32 && !job_.options.traffic.fp8_wire; }
+  bool is_precise() const { return dtype_ == tpkit::DType::f32 && !job_.options.traffic.fp8_wire; }
 
   void check(const tpkit::TensorMap& outputs, const tpkit::TensorMap& expected) const {
-    const double allowed = is_exact() ? 1e-4 : 5e-2;
+    const double allowed = is_precise() ? 1e-4 : 5e-2;
     for (const auto& [name, got] : outputs) {
       if (is_integer(got.dtype())) continue;
       const tpkit::Comparison result =
@@ -134,9 +137,21 @@ class Runner {
       const Index differing = tpkit::compare(got.slice(1, both), want.slice(1, both)).outliers;
       std::cout << text("check ", name, ": ", differing, " of ", got.count(), " ids differ\n");
       // In 16 bits a near tie may fall either way, and every later id follows from it.
-      if (differing > 0 && is_exact()) throw tpkit::ParityError(name + " differs from one rank's");
+      if (differing > 0 && is_precise())
+        throw tpkit::ParityError(name + " differs from one rank's");
     }
     std::cout << "check passed: the same answer as one rank\n";
+  }
+
+  static void check_bits(const tpkit::TensorMap& outputs, const tpkit::TensorMap& expected) {
+    const auto bytes = [](const tpkit::Tensor& tensor) {
+      return std::span(tensor.address(), static_cast<std::size_t>(tensor.bytes()));
+    };
+    for (const auto& [name, got] : outputs) {
+      if (!std::ranges::equal(bytes(got), bytes(expected.at(name))))
+        throw tpkit::ParityError(name + " does not have the same bits as one rank's");
+    }
+    std::cout << "check passed: the same bits as one rank\n";
   }
 
   const Comm& world_;

@@ -52,11 +52,11 @@ double relative_error(Index estimated, Index measured) {
 /// tiny model it is mostly the device's scratch.
 template <class Model>
 void check_estimate(const Checkpoint& checkpoint, const Plan& plan, Index tokens, DType dtype,
-                    bool large = true) {
+                    bool large = true, bool exact = false) {
   on_ranks(plan.mesh().ranks(), [&](const World& world) {
     INFO("mesh ", plan.mesh(), ", ", tokens, " tokens in ", dtype);
     const CountingWorld counting{world};
-    const Model model(Mesh<World>(counting, plan), checkpoint, {.dtype = dtype});
+    const Model model(Mesh<World>(counting, plan, {.exact = exact}), checkpoint, {.dtype = dtype});
     const Index weights = counting.own.memory_stats().in_use;
     std::vector<Index> after_blocks;
     model.forward(planned_inputs(model.config(), tokens),
@@ -65,7 +65,7 @@ void check_estimate(const Checkpoint& checkpoint, const Plan& plan, Index tokens
     const ModelOutline outline =
         outline_of(model.config(), &checkpoint, dtype, cpu::Device::weight_dtype);
     const RankCost want =
-        detail::at(estimate(outline, plan, {.tokens = tokens}).ranks, world.rank());
+        detail::at(estimate(outline, plan, {.tokens = tokens, .exact = exact}).ranks, world.rank());
     CHECK(want.tokens == total_length(model.token_share(tokens).own));
     CHECK(want.blocks.size() == std::ssize(model.blocks()));
     for (const auto& [index, block] : model.blocks()) {
@@ -102,7 +102,6 @@ Checkpoint clip_model(Index hidden, Index ffn, Index layers) {
 
 /// Plans for `dense` with its blocks stored as `weights`, samples from `actual`, and holds each
 /// rank to its estimate: to 10%, or on a mesh to the 15% of `check_estimate`. Returns the first
-/// rank's peak.
 /// rank's peak.
 Index check_clip_estimate(const Checkpoint& dense, DType weights, const Checkpoint& actual,
                           const ClipSize& size, Offload offload, const Plan& plan = {}) {
@@ -155,6 +154,17 @@ TEST_SUITE("models") {
     }
   }
 
+  TEST_CASE("an estimate for an exact mesh has its traffic and memory") {
+    const Checkpoint llama = planned_llama();
+    const Checkpoint h3 = planned_h3();
+    for (const char* mesh : {"tp=3", "ring=3", "tp=2,sp=2,ring=2"}) {
+      check_estimate<Llama<World>>(llama, MeshShape::parse(mesh), 1501, DType::bf16, true, true);
+      check_estimate<H3<World>>(h3, MeshShape::parse(mesh), 1501, DType::f32, true, true);
+    }
+    check_estimate<Llama<World>>(llama, Plan({{"tp", 4}, {"ring", 2}}, {5, 1, 2, 0, 1, 1, 3, 0}),
+                                 23, DType::f32, false, true);
+  }
+
   TEST_CASE("an estimate follows from any family's statement of its weights") {
     for (const char* json :
          {R"({"_class_name": "WanTransformer3DModel", "num_attention_heads": 5, "ffn_dim": 400,
@@ -168,14 +178,17 @@ TEST_SUITE("models") {
           WeightSource(Checkpoint(random_weights(schema, 1), bare.config())), families<World>());
       const ModelOutline outline =
           outline_of(blueprint.sizes, blueprint.statement, DType::f32, cpu::Device::weight_dtype);
-      for (const char* mesh : {"tp=3", "tp=2,sp=2", "ring=2"}) {
+      for (const std::string mesh : {"tp=3", "tp=2,sp=2", "ring=2", "tp=2"}) {
         const Plan plan(MeshShape::parse(mesh));
+        const bool exact = mesh == "tp=2";
         on_ranks(plan.mesh().ranks(), [&](const World& world) {
           INFO(blueprint.title, " on ", plan.mesh());
           const RankCost want = detail::at(
-              estimate(outline, plan, {.tokens = 901, .context = 16}).ranks, world.rank());
+              estimate(outline, plan, {.tokens = 901, .context = 16, .exact = exact}).ranks,
+              world.rank());
           const CountingWorld counting{world};
-          const AnyModel<World> model = blueprint.build(Mesh<World>(counting, plan), {});
+          const AnyModel<World> model =
+              blueprint.build(Mesh<World>(counting, plan, {.exact = exact}), {});
           CHECK(relative_error(want.weight_bytes, counting.own.memory_stats().in_use) < 0.15);
           std::vector<Index> sent;
           model.forward(blueprint.seeded_inputs(901, 1),

@@ -54,6 +54,9 @@ class Mesh {
   const Comm& ring() const { return axis("ring"); }
   const Comm& pp() const { return axis("pp"); }
 
+  /// This rank by itself.
+  const Comm& alone() const { return state_->self; }
+
   /// The ranks that run the same pipeline stages: all of them, if there is no pp axis.
   const Comm& stage() const { return state_->stage; }
 

@@ -49,6 +49,13 @@ class Pool : public std::enable_shared_from_this<Pool<System>> {
     return stats_;
   }
 
+  /// From now on, what is cached and what is in use together stay within the peak of what is in
+  /// use. A repeated pass may then ask the system again.
+  void stay_within_peak() {
+    const std::lock_guard lock(mutex_);
+    within_peak_ = true;
+  }
+
  private:
   /// Sixteen sizes per doubling: nearby requests share blocks and waste at most 6%.
   static Index size_class(Index bytes) {
@@ -75,6 +82,7 @@ class Pool : public std::enable_shared_from_this<Pool<System>> {
     // Shapes that keep changing would otherwise leave a block of every size behind.
     constexpr Index always_kept = Index{64} << 20;
     if (stats_.cached > always_kept + 2 * stats_.peak_in_use) release_cache();
+    if (within_peak_) release_cache(stats_.peak_in_use - stats_.in_use - size);
     ++stats_.system_allocations;
     try {
       return system_.allocate(size);
@@ -91,18 +99,21 @@ class Pool : public std::enable_shared_from_this<Pool<System>> {
     stats_.cached += size;
   }
 
-  void release_cache() {
+  /// Small blocks go first, until at most `kept` bytes are left.
+  void release_cache(Index kept = 0) {
     for (auto& [size, blocks] : cache_) {
-      for (void* block : blocks) system_.release(block);
-      blocks.clear();
+      for (; !blocks.empty() && stats_.cached > kept; blocks.pop_back()) {
+        system_.release(blocks.back());
+        stats_.cached -= size;
+      }
     }
-    stats_.cached = 0;
   }
 
   System system_;
   mutable std::mutex mutex_;
   std::map<Index, std::vector<void*>> cache_;
   MemoryStats stats_;
+  bool within_peak_ = false;
 };
 
 }  // namespace detail

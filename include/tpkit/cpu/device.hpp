@@ -83,7 +83,9 @@ class Device {
 
   Tensor download(const Tensor& tensor) const { return upload(tensor, tensor.dtype()); }
 
-  static std::function<void()> prefetch(const std::invocable auto& uploads) {
+  /// Weights are fetched only where memory is short, so from then on the pool keeps less.
+  std::function<void()> prefetch(const std::invocable auto& uploads) const {
+    workers_.pool->stay_within_peak();
     return detail::in_background(uploads);
   }
 

@@ -5,6 +5,7 @@
 
 #include "tpkit/layers/attention_heads.hpp"
 #include "tpkit/layers/cached_attention.hpp"
+#include "tpkit/layers/exact_ring.hpp"
 
 namespace tpkit {
 
@@ -32,7 +33,7 @@ class Attention {
               {weights.k, heads_.kv_features()},
               {weights.v, heads_.kv_features()}},
              dtype),
-        out_(mesh, weights.out, heads_.query_features(), dtype) {
+        out_(mesh, weights.out, heads_.all_query_features(), dtype) {
     detail::require_window(window_, causal_);
   }
 
@@ -68,6 +69,10 @@ class Attention {
                 const AttentionInputs& inputs, KvCache* cache, Index pieces) const {
     const AttentionOptions options{
         {causal_, inputs.key_mask, inputs.sequence_ids, 0, 0, window_}, scale_, share};
+    if (mesh_.options().exact && mesh_.ring().size() > 1) {
+      return cache ? detail::attend_with_cache_by_heads(mesh_, qkv, tokens, share, options, *cache)
+                   : detail::attend_to_gathered_keys(mesh_, qkv, tokens, options);
+    }
     if (cache) return detail::attend_with_cache(mesh_, qkv, tokens, options, *cache);
     const auto& [q, k, v] = qkv;
     if (mesh_.ring().size() == 1) return attention(mesh_.device(), q, k, v, options);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -38,14 +39,20 @@ class AttentionHeads {
   AttentionHeads(const Mesh<Comm>& mesh, const AttentionWeights& weights)
       : mesh_(mesh),
         head_dim_(weights.head_dim),
-        share_(at(
-            mesh.plan().tp_heads(checked_heads(weights), head_dim_, weights.out.input_alignment()),
-            mesh.tp().rank())),
-        q_norm_(make_norm(weights.q_norm, weights.q, share_.query, share_.query)),
-        k_norm_(make_norm(weights.k_norm, weights.k, share_.kv(), share_.owned_kv())) {}
+        shares_(
+            mesh.plan().tp_heads(checked_heads(weights), head_dim_, weights.out.input_alignment())),
+        share_(at(shares_, mesh.tp().rank())),
+        q_norm_(make_norm(weights.q_norm, weights.q, share_.query, &HeadShare::query)),
+        k_norm_(make_norm(weights.k_norm, weights.k, share_.kv(), &HeadShare::owned_kv)) {}
 
   HeadShare share() const { return share_; }
   Range query_features() const { return share_.query.scaled(head_dim_); }
+  /// Those of every tp member.
+  Ranges all_query_features() const {
+    Ranges features;
+    for (const HeadShare share : shares_) features.push_back(share.query.scaled(head_dim_));
+    return features;
+  }
   Range kv_features() const { return share_.kv().scaled(head_dim_); }
   Parameters parameters() const { return parameters_of(q_norm_.gain, k_norm_.gain); }
 
@@ -65,7 +72,8 @@ class AttentionHeads {
     float epsilon;
     float gain_offset;
     Index across = 0;  // If it spans heads: the features of all ranks,
-    Range counted{};   // and the local ones that this rank adds to their sum.
+    Range counted{};   // the local ones that this rank adds to their sum,
+    Ranges owners{};   // and the heads that each tp member adds.
   };
 
   static HeadShare checked_heads(const AttentionWeights& weights) {
@@ -81,7 +89,7 @@ class AttentionHeads {
   }
 
   QkNorm make_norm(const NormWeights& norm, const LinearPart& projection, Range held,
-                   Range owned) const {
+                   const std::function<Range(const HeadShare&)>& owned) const {
     require(norm.kind == NormKind::rms && !norm.bias,
             "a q/k norm must be an RMS norm with no bias");
     const Tensor& gain = norm.weight;
@@ -91,8 +99,31 @@ class AttentionHeads {
     const Index features = projection.out_features();
     require_shape(gain, {features}, "a q/k norm's gain, unless per head,");
     const Range mine = held.scaled(head_dim_);
+    Ranges owners;
+    for (const HeadShare share : shares_) owners.push_back(owned(share));
     return {Parameter(mesh_, gain.slice(0, mine), {name, gain.shape(), 0, {mine}}, DType::f32),
-            norm.epsilon, norm.gain_offset, features, owned.shifted(-held.start).scaled(head_dim_)};
+            norm.epsilon,
+            norm.gain_offset,
+            features,
+            owned(share_).shifted(-held.start).scaled(head_dim_),
+            owners};
+  }
+
+  /// f32 [batch, tokens], over the features of all tp members.
+  Tensor mean_square(const Tensor& x, const QkNorm& qk) const {
+    const auto& device = mesh_.device();
+    const Tensor counted = x.slice(-1, qk.counted);
+    if (!mesh_.options().exact)
+      return all_reduce(mesh_.tp(), sum_squares(device, counted, qk.across));
+
+    // No mesh cuts a head, so sums by head are the same on all.
+    const Tensor by_head = all_gather_along_dim(
+        mesh_.tp(), sum_squares(device, split_heads(counted), qk.across), -1, qk.owners);
+    const auto backward = [device, shape = by_head.shape()](const Tensor& d) {
+      return Tensors{
+          concatenate(device, Tensors(to_size(shape[-1]), d.reshape(shape.with(-1, 1))), -1)};
+    };
+    return record(sum_each_row(device, by_head), {by_head}, backward);
   }
 
   Tensor split_heads(const Tensor& x) const {
@@ -103,14 +134,14 @@ class AttentionHeads {
     HeadNorm norm{qk.gain.value(x), qk.epsilon, {}, qk.gain_offset};
     if (qk.across > 0) {
       norm.gain = split_heads(norm.gain);
-      norm.mean_square =
-          all_reduce(mesh_.tp(), sum_squares(mesh_.device(), x.slice(-1, qk.counted), qk.across));
+      norm.mean_square = mean_square(x, qk);
     }
     return normalize_and_rotate(mesh_.device(), split_heads(x), norm, rotation);
   }
 
   Mesh<Comm> mesh_;
   Index head_dim_;
+  std::vector<HeadShare> shares_;  // Of each tp member.
   HeadShare share_;
   QkNorm q_norm_;
   QkNorm k_norm_;

@@ -50,23 +50,30 @@ void append_over_ring(const Mesh<Comm>& mesh, const Tensor& k, const Tensor& v,
                window);
 }
 
-/// Attends to the cache and to the step's own keys, which join the cache. `qkv` holds this ring
-/// member's tokens of the step, and `options` no offsets. All members must call it.
+/// Attends to the cache and to the step's own keys, which join the cache. This rank has all the
+/// tokens of both, and `options` has no offsets.
+template <Device D>
+Tensor attend_with_own_cache(const D& device, const Qkv& qkv, AttentionOptions options,
+                             KvCache& cache) {
+  const auto& [q, k, v] = qkv;
+  options.mask.query_offset = cache.length();
+  cache.append(device, k, v, {{0, k.size(1)}}, k.size(1), options.mask.window);
+  options.mask.key_offset = cache.length() - cache.keys().size(1);
+  return attention(device, q, cache.keys(), cache.values(), options);
+}
+
+/// The same where `qkv` holds this ring member's tokens of the step. All members must call it.
 template <Communicator Comm>
 Tensor attend_with_cache(const Mesh<Comm>& mesh, const Qkv& qkv, const TokenShare& tokens,
                          AttentionOptions options, KvCache& cache) {
   const auto& device = mesh.device();
   const Comm& ring = mesh.ring();
+  if (ring.size() == 1) return attend_with_own_cache(device, qkv, options, cache);
+
   const auto& [q, k, v] = qkv;
   AttentionMask& mask = options.mask;
   const Index past = mask.query_offset = cache.length();
   Ranges own = at(tokens.ring, ring.rank());
-  if (ring.size() == 1) {
-    cache.append(device, k, v, own, tokens.total, mask.window);
-    mask.key_offset = cache.length() - cache.keys().size(1);
-    return attention(device, q, cache.keys(), cache.values(), options);
-  }
-
   if (past == 0) {  // A first step is spread evenly as it is.
     const Tensor out = ring_attention(ring, q, k, v, tokens.ring, tokens.ring, options).out;
     cache.append(device, k, v, own, tokens.total, mask.window);

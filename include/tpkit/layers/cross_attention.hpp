@@ -21,7 +21,7 @@ class CrossAttention {
         heads_(mesh, weights),
         q_(mesh, {{weights.q, heads_.query_features()}}, dtype),
         kv_(mesh, {{weights.k, heads_.kv_features()}, {weights.v, heads_.kv_features()}}, dtype),
-        out_(mesh, weights.out, heads_.query_features(), dtype) {
+        out_(mesh, weights.out, heads_.all_query_features(), dtype) {
     detail::require(!weights.causal && weights.window == 0,
                     "cross-attention cannot be causal or have a window");
   }

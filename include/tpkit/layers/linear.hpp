@@ -114,30 +114,42 @@ class ColumnParallelLinear {
 
 /// A linear with its inputs cut over tp. Partial sums travel in f32; the bias is added once, after
 /// their sum, and the result is rounded once.
+///
+/// On an exact mesh there are no partial sums. The weight is cut by its outputs instead, the
+/// members gather their inputs, and they trade the outputs for their own tokens.
 template <Communicator Comm>
 class RowParallelLinear {
  public:
-  /// `inputs` are this rank's.
-  RowParallelLinear(const Mesh<Comm>& mesh, const Linear& whole, Range inputs,
+  /// `inputs` has those of each tp member.
+  RowParallelLinear(const Mesh<Comm>& mesh, const Linear& whole, const Ranges& inputs,
                     DType dtype = DType::f32)
       : mesh_(mesh),
         inputs_(inputs),
-        layer_(detail::LinearShare<Comm>::inputs(mesh, whole, inputs, dtype)),
-        bias_(mesh, whole.bias, detail::member_name(whole.name, "bias")) {}
+        outputs_(mesh.options().exact ? mesh.plan().features(whole.out_features()) : Ranges{}),
+        layer_(is_exact() ? detail::LinearShare<Comm>::outputs(mesh, whole, own(outputs_), dtype)
+                          : detail::LinearShare<Comm>::inputs(mesh, whole, own(inputs), dtype)),
+        bias_(mesh, is_exact() ? Tensor{} : whole.bias, detail::member_name(whole.name, "bias")) {}
+
+  /// `inputs` are this rank's, which is not enough for an exact mesh with tp.
+  RowParallelLinear(const Mesh<Comm>& mesh, const Linear& whole, Range inputs,
+                    DType dtype = DType::f32)
+      : RowParallelLinear(mesh, whole, Ranges(detail::to_size(mesh.tp().size()), inputs), dtype) {
+    detail::require(!is_exact() || mesh.tp().size() == 1,
+                    "on an exact mesh a RowParallelLinear needs the inputs of every tp member");
+  }
 
   /// Cut by the plan's `features`, where the weight's format allows.
   RowParallelLinear(const Mesh<Comm>& mesh, const Linear& whole, DType dtype = DType::f32)
-      : RowParallelLinear(
-            mesh, whole,
-            detail::at(mesh.plan().features(whole.in_features(), whole.input_alignment()),
-                       mesh.tp().rank()),
-            dtype) {}
+      : RowParallelLinear(mesh, whole,
+                          mesh.plan().features(whole.in_features(), whole.input_alignment()),
+                          dtype) {}
 
-  Range inputs() const { return inputs_; }
+  Range inputs() const { return own(inputs_); }
   Parameters parameters() const { return parameters_of(layer_, bias_); }
 
   /// [batch, gathered tokens, own inputs] -> [batch, own tokens, out_features]
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {
+    if (is_exact()) return by_outputs(x, tokens);
     const bool one_term = mesh_.tp().size() == 1 && !bias_ && !layer_.has_adapters();
     const Tensor total =
         detail::apply_and_sum(mesh_, x, tokens, layer_.treats_rows_alone(),
@@ -146,8 +158,25 @@ class RowParallelLinear {
   }
 
  private:
+  bool is_exact() const { return mesh_.options().exact; }
+
+  Range own(const Ranges& shares) const {
+    detail::require(std::ssize(shares) == mesh_.tp().size(), shares.size(),
+                    " shares of a linear were given for ", mesh_.tp().size(), " tp members");
+    return detail::at(shares, mesh_.tp().rank());
+  }
+
+  Tensor by_outputs(const Tensor& x, const TokenShare& tokens) const {
+    const Comm& tp = mesh_.tp();
+    detail::require_gathered_rows(x, tokens);
+    if (tp.size() == 1) return layer_.forward(x, x.dtype());
+    const Tensor y = layer_.forward(all_gather_along_dim(tp, x, -1, inputs_), x.dtype());
+    return all_to_all(tp, y, -1, outputs_, -2, tokens.tp);
+  }
+
   Mesh<Comm> mesh_;
-  Range inputs_;
+  Ranges inputs_;
+  Ranges outputs_;  // Only on an exact mesh.
   detail::LinearShare<Comm> layer_;
   Parameter bias_;
 };

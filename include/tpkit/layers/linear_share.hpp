@@ -132,6 +132,7 @@ class LinearShare {
         own.state().adapts = member_name(whole.name, "weight");
     }
     share.adapters = {};
+    if (mesh.options().exact) share.scale_each_token = true;
     if (dense_weight(share)) {
       auto& dense = std::get<Tensor>(share.weight);
       weight_ = matrix(

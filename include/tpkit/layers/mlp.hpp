@@ -77,7 +77,8 @@ class Mlp {
   /// Not if fsdp would gather the weights for each chunk, or if all tokens decide one scale.
   static bool may_chunk(const Mesh<Comm>& mesh, const MlpWeights& weights) {
     for (const Linear* layer : {&weights.gate.whole(), &weights.up.whole(), &weights.down}) {
-      if (detail::input_rounding(*layer) == detail::InputRounding::by_all_tokens) return false;
+      const bool together = detail::input_rounding(*layer) == detail::InputRounding::by_all_tokens;
+      if (together && !mesh.options().exact) return false;
     }
     return mesh.axis("fsdp").size() == 1;
   }

@@ -126,11 +126,19 @@ class VocabParallelHead {
 
   /// What `forward` returned, and all `labels` [batch, tokens] on the host -> the cross entropy,
   /// f32 [batch, gathered tokens]; zero where the label is negative. The logits stay where they
-  /// are.
+  /// are, but on an exact mesh each token's come together.
   Tensor losses(const Tensor& logits, const Tensor& labels, const TokenShare& tokens) const {
     const Range valid{std::numeric_limits<Index>::min(), shares_.back().stop};
-    return cross_entropy(mesh_.tp(), logits,
-                         detail::upload_ids(mesh_, labels, tokens, valid, "labels"), words());
+    const Tensor ids = detail::upload_ids(mesh_, labels, tokens, valid, "labels");
+    const Comm& tp = mesh_.tp();
+    if (!mesh_.options().exact || tp.size() == 1) return cross_entropy(tp, logits, ids, words());
+
+    const Tensor own_ids =
+        contiguous(mesh_.device(), ids.slice(1, detail::at(tokens.tp, tp.rank())));
+    const Tensor own =
+        cross_entropy(mesh_.alone(), all_to_all(tp, logits, -1, shares_, -2, tokens.tp), own_ids,
+                      {0, shares_.back().stop});
+    return all_gather_along_dim(tp, own, -1, tokens.tp);
   }
 
  private:

@@ -68,8 +68,11 @@ class Decoder {
       const Tensor losses =
           held(head_).losses(own_logits(x[0], tokens), targets.slice(0, work.rows), tokens);
       // All of a tp group have these losses, and each counts those of its own tokens.
-      return Tensors{sum(device(), losses.slice(1, detail::at(tokens.tp, mesh_.tp().rank())),
-                         1 / static_cast<float>(std::max<Index>(counted, 1)))};
+      const Tensor own = losses.slice(1, detail::at(tokens.tp, mesh_.tp().rank()));
+      const float weight = 1 / static_cast<float>(std::max<Index>(counted, 1));
+      if (!mesh_.options().exact) return Tensors{sum(device(), own, weight)};
+      const Tensor all = all_tokens(mesh_, own.unflatten(1, {own.size(1), 1}), tokens);
+      return Tensors{stages_.term_of(sum(device(), all, weight))};
     });
   }
 
@@ -100,12 +103,7 @@ class Decoder {
     const std::vector<Index> positions = cache.next_positions();
     Tensor words;
     if (head_ && logits[0].size(1) == 1) {
-      const auto gather = [&](const Tensor& own) {
-        return all_gather_along_dim(mesh_.tp(), own, 1);
-      };
-      words = detail::WordChooser(device(), logits[0].select(1, 0), head_->words().start, sampling,
-                                  gather)
-                  .choose(positions);
+      words = choose(logits[0].select(1, 0), sampling, positions);
     } else {
       words = upload(device(), from_values(std::vector<Index>(positions.size(), -1)));
     }
@@ -167,6 +165,18 @@ class Decoder {
                                          : Range{0, spec_.positions};
   }
 
+  /// `logits` are f32 [batch, own words]. All of the tp group must call it.
+  Tensor choose(const Tensor& logits, const Sampling& sampling,
+                const std::vector<Index>& positions) const {
+    const auto gather = [&](const Tensor& own) { return all_gather_along_dim(mesh_.tp(), own, 1); };
+    // Top-p adds probabilities up, which on an exact mesh must not happen rank by rank.
+    if (mesh_.options().exact && sampling.top_p < 1)
+      return detail::WordChooser(device(), gather(logits), 0, sampling, std::identity{})
+          .choose(positions);
+    return detail::WordChooser(device(), logits, held(head_).words().start, sampling, gather)
+        .choose(positions);
+  }
+
   /// For a pass with no cache.
   detail::ResolvedInputs resolved(DecoderInputs inputs) const {
     const Index count = inputs.checked_tokens(spec_);
@@ -192,6 +202,14 @@ class Decoder {
     }
   }
 
+  Rotation rotation(const Rope& rope, const Tensor& positions, Index length) const {
+    detail::require(
+        !mesh_.options().exact || rope.scaling.growth == 0 || length <= rope.scaling.length,
+        "a dynamic rope cannot be exact beyond ", rope.scaling.length,
+        " positions, since later tokens change earlier ones; got ", length);
+    return rope.rotation(device(), positions, length);
+  }
+
   /// A stage's embedding and blocks. It carries one tensor, [batch, own tokens, hidden].
   Tensors run(const StageWork& work, Tensors x, const detail::ResolvedInputs& inputs,
               DecoderCache* cache) const {
@@ -203,12 +221,12 @@ class Decoder {
     }
     const Tensor positions =
         detail::select_rows(inputs.position_ids.transpose(0, 1), tokens.gathered).transpose(0, 1);
-    const AttentionInputs global{spec_.span.rope.rotation(device(), positions, inputs.length),
+    const AttentionInputs global{rotation(spec_.span.rope, positions, inputs.length),
                                  upload(device(), inputs.attention_mask, DType::u8),
                                  upload(device(), inputs.sequence_ids, DType::i32)};
     AttentionInputs local = global;
     if (spec_.is_local && spec_.local_span.rope != spec_.span.rope)
-      local.rotation = spec_.local_span.rope.rotation(device(), positions, inputs.length);
+      local.rotation = rotation(spec_.local_span.rope, positions, inputs.length);
     const auto block = [this, tokens, global, local, cache](Index index, const Tensors& in) {
       const bool is_local = spec_.is_local && spec_.is_local(index);
       return blocks_.use(index)->forward(in[0], tokens, is_local ? local : global, {},

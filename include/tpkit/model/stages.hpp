@@ -115,6 +115,15 @@ class Stages {
     return pp.size() == 1 ? x : broadcast(pp, x, pp.size() - 1);
   }
 
+  /// This rank's term of a `loss` that all the ranks of its replica have worked out whole.
+  Tensor term_of(const Tensor& loss) const {
+    const Comm& replica = mesh_.replica();
+    // Equal parts would not add up to the same bits again.
+    const float all_or_nothing = replica.rank() == 0 ? 1 : 0;
+    return sum(mesh_.device(), loss,
+               mesh_.options().exact ? all_or_nothing : 1 / static_cast<float>(replica.size()));
+  }
+
   /// A step over this replica's rows of the batch, whose last stage returns this rank's term of the
   /// loss alone. Returns the sum of all ranks' terms, and unless the schedule is forward only, adds
   /// that sum's gradient to the parameters. All ranks must call it.

@@ -76,9 +76,7 @@ class H3 {
     const auto stage = [&](const StageWork& work, Tensors x) {
       x = run(work, std::move(x), inputs.slice(work.rows), packing);
       if (!work.output) return x;
-      // Every rank of a replica has the whole outputs, and so the whole loss.
-      return Tensors{sum(device(), loss(finish(x[0], packing), work.rows),
-                         1 / static_cast<float>(mesh_.replica().size()))};
+      return Tensors{stages_.term_of(loss(finish(x[0], packing), work.rows))};
     };
     return stages_.loss(inputs.hidden_states.size(0), options, stage);
   }

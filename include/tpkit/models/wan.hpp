@@ -62,13 +62,11 @@ class Wan {
   float backward(const WanInputs& inputs, const WanLoss& loss,
                  const BackwardOptions& options = {}) const {
     inputs.checked_grid(config_);
-    // Every rank of a replica has the whole output, and so the whole loss.
-    const float share = 1 / static_cast<float>(mesh_.replica().size());
-    return stages_.loss(
-        inputs.hidden_states.size(0), options, [&](const StageWork& work, Tensors x) {
-          x = run(work, x, inputs.slice(work.rows));
-          return work.output ? Tensors{sum(device(), loss(x[0], work.rows), share)} : x;
-        });
+    return stages_.loss(inputs.hidden_states.size(0), options,
+                        [&](const StageWork& work, Tensors x) {
+                          x = run(work, x, inputs.slice(work.rows));
+                          return work.output ? Tensors{stages_.term_of(loss(x[0], work.rows))} : x;
+                        });
   }
 
  private:

@@ -8,6 +8,7 @@
 #include "tpkit/comm/collectives.hpp"
 #include "tpkit/ops/elementwise.hpp"
 #include "tpkit/ops/product.hpp"
+#include "tpkit/ops/token_rounding.hpp"
 #include "tpkit/quant/delayed_scaling.hpp"
 #include "tpkit/quant/linear.hpp"
 
@@ -38,14 +39,19 @@ AnyMatrix product_input(const D& device, const Tensor& x, const Linear& layer, A
                       return rounding == InputRounding::by_split_token ? agree(own) : own;
                     });
   }
-  const Tensor largest = stored ? Tensor{} : agree(amax(device, x));
-  if (const auto* weight = std::get_if<Nvfp4View>(&layer.weight)) {
+  const auto quantize = [&](const Tensor& rows, const Tensor& largest) -> AnyMatrix {
+    const auto* weight = std::get_if<Nvfp4View>(&layer.weight);
+    if (!weight) return quantize_fp8(device, rows, stored ? stored : fp8_scale(device, largest));
     const Dialect dialect = dialect_of(*weight);
-    return quantize_nvfp4(device, x,
-                          stored ? stored : nvfp4_global_scale(device, largest, dialect, x.dtype()),
-                          dialect);
-  }
-  return quantize_fp8(device, x, stored ? stored : fp8_scale(device, largest));
+    return quantize_nvfp4(
+        device, rows, stored ? stored : nvfp4_global_scale(device, largest, dialect, rows.dtype()),
+        dialect);
+  };
+  if (rounding != InputRounding::by_token)
+    return quantize(x, stored ? Tensor{} : agree(amax(device, x)));
+  return round_each_row(device, x, [&](const Tensor& rows, const Tensor& largest) {
+    return dequantize(device, quantize(rows, largest));
+  });
 }
 
 /// x weight^T + bias. With `fp8`, its three products are of FP8 operands.

@@ -15,11 +15,15 @@ struct BlockShare {
   double group_kv;                      // The sum of `kv` over the sp group.
   double pieces;                        // That its heads travel in.
   double hidden, features, modulations;
-  double element;       // Bytes of an activation. Partial sums have 4.
-  double mlp_inputs;    // The linears that widen: 2 if the MLP is gated.
-  double context;       // The tokens that cross-attention reads, if there is any.
-  bool spanning_norms;  // Whether the norms of q and k sum over tp.
-  double mlp_chunks;    // That its tokens pass through the MLP in.
+  double element;              // Bytes of an activation. Partial sums have 4.
+  double mlp_inputs;           // The linears that widen: 2 if the MLP is gated.
+  double context;              // The tokens that cross-attention reads, if there is any.
+  bool spanning_norms;         // Whether the norms of q and k sum over tp.
+  double mlp_chunks;           // That its tokens pass through the MLP in.
+  bool exact;                  // If so, the linears that narrow are cut by their outputs:
+  double outputs;              // this rank has so many,
+  double all_q, all_features;  // and reads all the inputs.
+  double head_dim;
 
   double rows() const { return own * hidden * element; }
 
@@ -33,8 +37,10 @@ struct BlockShare {
            4 * seen * ringed * total * q + cross;
   }
 
-  /// By an all-reduce over tp of one f32 for each of `count` tokens.
+  /// By an all-reduce over tp of one f32 for each of `count` tokens; if exact, by a gather of one
+  /// for each head.
   double sent_by_norm(double count) const {
+    if (exact) return spanning_norms ? (tp - 1) * 4 * count * projected_q / head_dim : 0;
     const bool one_round = tp <= 2 || 4 * count <= 16384;
     return spanning_norms ? (tp - 1) * 4 * count * (one_round ? 1 : 2 / tp) : 0;
   }
@@ -43,19 +49,34 @@ struct BlockShare {
     return gathered * (projected_q - q + 2 * (group_kv - kv)) * element;
   }
 
-  double sent() const {
+  /// By the two exchanges over tp around a pair of linears with `inner` features between them.
+  double sent_by_pair(double inner) const {
     const double gather = (tp - 1) * rows();
-    const double sum = (gathered - own) * hidden * 4;
+    if (!exact) return gather + (gathered - own) * hidden * 4;
+    return gather + ((tp - 1) * gathered * inner + (gathered - own) * outputs) * element;
+  }
+
+  double sent() const {
+    const double attention = sent_by_pair(projected_q) + sent_by_norm(gathered);
     const double back_to_tokens = (ringed - gathered) * q * element;
-    const double round_the_ring = (total - next_ringed) * 2 * kv * element;
-    const double cross =
-        context == 0 ? 0 : gather + sum + sent_by_norm(gathered) + sent_by_norm(context);
-    return 2 * (gather + sum + sent_by_norm(gathered)) + cross + (tp - 1) * modulations * 4 +
-           sent_to_heads() + back_to_tokens + round_the_ring;
+    const double keys = (exact ? (ring - 1) * ringed : total - next_ringed) * 2 * kv * element;
+    const double cross = context == 0 ? 0 : attention + sent_by_norm(context);
+    return attention + sent_by_norm(gathered) + cross + sent_by_pair(features) +
+           (tp - 1) * modulations * 4 + sent_to_heads() + back_to_tokens + keys;
+  }
+
+  /// Beside its input, by a linear that narrows from `own_inner` of `inner` features.
+  double held_by_narrowing(double own_inner, double inner) const {
+    if (!exact) return gathered * hidden * 4 + (tp > 1 ? tp * own * hidden * 4 : rows());
+    if (tp == 1) return rows();
+    // Columns arrive in buffers of their own.
+    return std::max(gathered * (2 * inner - own_inner) * element,
+                    gathered * outputs * element + 2 * rows());
   }
 
   /// Keys on their way round, and the f32 results that are being merged.
   double held_by_ring() const {
+    if (exact) return (total * 2 * kv + 2 * ringed * q) * element / (sp > 1 ? pieces : 1);
     const double inner_pieces = sp > 1 ? 1 : pieces;  // Under sp it gets one piece at a time.
     const double keys = (ring > 2 || inner_pieces > 1 ? 2 : 1) * ringed * 2 * kv * element;
     const double result = ringed * q * 4;
@@ -64,7 +85,6 @@ struct BlockShare {
 
   /// The most bytes that are alive at any step, the block's input included.
   double peak() const {
-    const double sums = gathered * hidden * 4 + (tp > 1 ? tp * own * hidden * 4 : rows());
     const double projected = gathered * (projected_q + 2 * projected_kv) * element;
     const double rotated = gathered * (projected_q + projected_kv) * element;
     const double attending = ringed * (q + 2 * kv) * element;
@@ -79,9 +99,12 @@ struct BlockShare {
     const double mixing = sp > 1
                               ? std::max(trading, attending / pieces + std::max(returning, in_ring))
                               : attending + (ring > 1 ? in_ring : attended);
-    const double attention = std::max({projected + rotated, mixing, mixed + sums});
+    const double attention =
+        std::max({projected + rotated, mixing, mixed + held_by_narrowing(projected_q, all_q)});
     const double inner = gathered * features * element;
-    const double chunk = std::max((mlp_inputs + 1) * inner, inner + sums) / mlp_chunks;
+    const double chunk =
+        std::max((mlp_inputs + 1) * inner, inner + held_by_narrowing(features, all_features)) /
+        mlp_chunks;
     return 2 * rows() + std::max(attention, (mlp_chunks > 1 ? 2 : 1) * rows() + chunk);
   }
 };

@@ -32,6 +32,7 @@ struct Workload {
   bool keyframes = false;  ///< Whether the clip has any.
   bool offload = false;    ///< Whether the blocks are offloaded,
   double fetch = 1e10;     ///< and the bytes of them that a rank fetches per second.
+  bool exact = false;      ///< See `MeshOptions::exact`.
 };
 
 struct RankCost {
@@ -141,6 +142,7 @@ class Estimator {
     Range features;
     double words;
     double modulations;
+    double outputs;  // Of the linears that narrow, if they are cut so.
     Index group_kv_heads = 0;
 
     double bytes_of(const WeightBytes& bytes) const {
@@ -173,9 +175,14 @@ class Estimator {
     const Ranges features = plan.features(model_.features, model_.feature_alignment);
     const Ranges words = weighted_ranges(model_.words, plan.weights("tp"));
     const Ranges modulations = plan.features(model_.modulations);
+    const Ranges outputs = plan.features(model_.hidden);
     for (std::size_t i = 0; i < heads.size(); ++i) {
-      Column column{heads[i], plan.sp_heads(heads[i]), features[i], real(words[i].size()),
-                    real(modulations[i].size())};
+      Column column{heads[i],
+                    plan.sp_heads(heads[i]),
+                    features[i],
+                    real(words[i].size()),
+                    real(modulations[i].size()),
+                    real(outputs[i].size())};
       for (const HeadShare share : column.sp_heads) column.group_kv_heads += share.kv().size();
       columns_.push_back(std::move(column));
     }
@@ -202,31 +209,35 @@ class Estimator {
         for (Index t = 0; t < std::ssize(tp); ++t) {
           const Column& column = at(columns_, t);
           const HeadShare heads = column.sp_heads[s];
-          members_.push_back(
-              {t,
-               heads,
-               {.tp = real(std::ssize(tp)),
-                .sp = real(std::ssize(sp)),
-                .ring = real(std::ssize(ring)),
-                .total = real(work_.tokens),
-                .ringed = real(ring[r].size()),
-                .gathered = real(gathered[s].size()),
-                .own = real(at(own, t).size()),
-                .next_ringed = real(ring[(r + 1) % ring.size()].size()),
-                .projected_q = features(column.heads.query.size()),
-                .projected_kv = features(column.heads.kv().size()),
-                .q = features(heads.query.size()),
-                .kv = features(heads.kv().size()),
-                .group_kv = features(column.group_kv_heads),
-                .pieces = real(std::clamp<Index>(heads.kv().size(), 1, most_pieces)),
-                .hidden = real(model_.hidden),
-                .features = real(column.features.size()),
-                .modulations = timesteps_of_pass() * column.modulations,
-                .element = real(size_of(model_.dtype)),
-                .mlp_inputs = model_.gated ? 2.0 : 1.0,
-                .context = model_.cross_attention ? real(work_.context) : 0,
-                .spanning_norms = model_.norms_span_heads,
-                .mlp_chunks = real(mlp_chunks(gathered[s].size(), std::ssize(tp)))}});
+          members_.push_back({t,
+                              heads,
+                              {.tp = real(std::ssize(tp)),
+                               .sp = real(std::ssize(sp)),
+                               .ring = real(std::ssize(ring)),
+                               .total = real(work_.tokens),
+                               .ringed = real(ring[r].size()),
+                               .gathered = real(gathered[s].size()),
+                               .own = real(at(own, t).size()),
+                               .next_ringed = real(ring[(r + 1) % ring.size()].size()),
+                               .projected_q = features(column.heads.query.size()),
+                               .projected_kv = features(column.heads.kv().size()),
+                               .q = features(heads.query.size()),
+                               .kv = features(heads.kv().size()),
+                               .group_kv = features(column.group_kv_heads),
+                               .pieces = real(std::clamp<Index>(heads.kv().size(), 1, most_pieces)),
+                               .hidden = real(model_.hidden),
+                               .features = real(column.features.size()),
+                               .modulations = timesteps_of_pass() * column.modulations,
+                               .element = real(size_of(model_.dtype)),
+                               .mlp_inputs = model_.gated ? 2.0 : 1.0,
+                               .context = model_.cross_attention ? real(work_.context) : 0,
+                               .spanning_norms = model_.norms_span_heads,
+                               .mlp_chunks = real(mlp_chunks(gathered[s].size(), std::ssize(tp))),
+                               .exact = work_.exact,
+                               .outputs = column.outputs,
+                               .all_q = features(model_.heads),
+                               .all_features = real(model_.features),
+                               .head_dim = real(model_.head_dim)}});
         }
       }
     }
@@ -280,10 +291,12 @@ class Estimator {
 
   Index exchanges_per_block() const {
     const Index attentions = model_.cross_attention ? 2 : 1;
-    const Index over_tp = 2 + attentions * (model_.norms_span_heads ? 4 : 2) +
+    const Index gathers = work_.exact ? attentions + 1 : 0;
+    const Index over_tp = 2 + attentions * (model_.norms_span_heads ? 4 : 2) + gathers +
                           (model_.modulations > 0 && !is_clip() ? 1 : 0);
+    const Index turns = mesh_.size("ring") - 1;
     return (mesh_.size("tp") > 1 ? over_tp : 0) + (mesh_.size("sp") > 1 ? 2 : 0) +
-           mesh_.size("ring") - 1;
+           (work_.exact ? std::min<Index>(turns, 1) : turns);
   }
 
   /// The peak is in a block, or at the end, when every rank gets the whole result.

@@ -32,6 +32,9 @@ struct BasicLinear {
   BlockScales weight_scales{};
   Index input_rotation = 0;  ///< Unless 0, x goes through `hadamard` in groups of this size.
   std::vector<LowRank> adapters{};
+  /// Where x would be quantised by its largest magnitude on any rank: round each token by its own
+  /// instead, back into x's type. The layers of an exact mesh set it.
+  bool scale_each_token = false;
 
   Index out_features() const { return detail::shape_of(weight)[0]; }
   Index in_features() const { return detail::shape_of(weight)[1]; }
@@ -43,8 +46,17 @@ struct BasicLinear {
 
   template <std::same_as<Matrix> Any>
   operator BasicLinear<Any>() const {
-    return {weight, bias,        pre_quant_scale, input_scale,    full_precision_matrix_mult,
-            name,   int8_inputs, weight_scales,   input_rotation, adapters};
+    return {weight,
+            bias,
+            pre_quant_scale,
+            input_scale,
+            full_precision_matrix_mult,
+            name,
+            int8_inputs,
+            weight_scales,
+            input_rotation,
+            adapters,
+            scale_each_token};
   }
 };
 
@@ -89,7 +101,8 @@ inline InputRounding input_rounding(const Linear& linear) {
     return InputRounding::int8_blocks;
   if (linear.full_precision_matrix_mult || dense_weight(linear)) return InputRounding::none;
   if (linear.input_scale) return InputRounding::as_stored;
-  if (!linear.weight_scales) return InputRounding::by_all_tokens;
+  if (!linear.weight_scales)
+    return linear.scale_each_token ? InputRounding::by_token : InputRounding::by_all_tokens;
   return linear.weight_scales.first_column ? InputRounding::by_split_token
                                            : InputRounding::by_token;
 }

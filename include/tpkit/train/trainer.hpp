@@ -44,6 +44,9 @@ class Trainer {
         shards_(mesh, parameters_of(parameters), frozen_filter(weights, options)),
         reducer_(shards_, options.bucket_bytes),
         prefetcher_(mesh, parameters_of(parameters)) {
+    detail::require(
+        !mesh.options().exact,
+        "cannot train on an exact mesh: gradients still depend on the mesh, to rounding");
     const Adapter* adapter = weights.adapters().empty() ? nullptr : &weights.adapters().back();
     if (adapter) frozen_ = detail::facts_of_base(weights);
     for (detail::Shard& shard : shards_) {

@@ -36,6 +36,7 @@ class AttentionBlocks {
         panels(ceil_div(columns, panel)),
         key_rows_(rows_of(problem.k)),
         value_rows_(rows_of(problem.v)),
+        origin_(first_unmasked() - problem.mask.key_offset),
         unused_(scratch) {
     keys = take_rows();
     values = take_rows();
@@ -104,12 +105,12 @@ class AttentionBlocks {
   }
 
   /// The first block of keys that any column sees, from key `first` on; empty if there is none.
-  /// Blocks end at fixed positions of the sequence, so a query's sums do not depend on the others.
+  /// Blocks end at fixed distances from a row's first token, so a query's sums depend neither on
+  /// the other queries nor on any padding before them.
   Range next_block(Index first) const {
-    first = std::max(first, states[0].visible[0].start);
-    const Index end = first + key_block - (problem.mask.key_offset + first) % key_block;
-    return {first, std::max(first, std::min({end, first + key_block,
-                                             states[panels - 1].visible[panel - 1].stop}))};
+    first = std::max({first, states[0].visible[0].start, origin_});
+    const Index end = first + key_block - (first - origin_) % key_block;
+    return {first, std::max(first, std::min(end, states[panels - 1].visible[panel - 1].stop))};
   }
 
   void load_keys(Range block) {
@@ -197,6 +198,15 @@ class AttentionBlocks {
     return table.data<T>()[task.batch * table.stride(0) + position * table.stride(1)];
   }
 
+  /// The first position that the key mask lets through, or that after the last key.
+  Index first_unmasked() const {
+    const Index end = problem.mask.key_offset + problem.k.size(1);
+    Index position = 0;
+    while (position < end && entry<std::uint8_t>(problem.mask.key_mask, position, 1) == 0)
+      ++position;
+    return position;
+  }
+
   static Range including(Range range, Index value) {
     if (range.empty()) return {value, value + 1};
     return {std::min(range.start, value), std::max(range.stop, value + 1)};
@@ -217,6 +227,7 @@ class AttentionBlocks {
 
   const Operand key_rows_;
   const Operand value_rows_;
+  const Index origin_;  // Where `first_unmasked` is among the keys; it may lie before them.
   float* unused_;
   Range block_;
   Range block_sequences_;
