@@ -72,8 +72,10 @@ void time_block(benchmark::State& state, const World& world, const BlockCase& si
   const BlockWeights weights = block_weights(sizes);
   {
     // Few tokens, which go in pieces if the timed ones will.
-    const Mesh eager(world, shape, {std::min<Index>(sizes.options.overlap_rows, 1)});
-    const Mesh alone(world.split(world.rank(), 0), Plan());
+    MeshOptions options = sizes.options;
+    options.overlap_rows = std::min<Index>(options.overlap_rows, 1);
+    const Mesh eager(world, shape, options);
+    const Mesh alone(eager.alone(), Plan());
     const BlockInputs few(eager, 33, sizes);
     const Tensor got = all_tokens(eager, few.through({eager, weights, sizes.dtype()}), few.tokens);
     expect(compare(got, BlockInputs(alone, 33, sizes).through({alone, weights, sizes.dtype()}),
@@ -108,6 +110,7 @@ void add_block_cases(const World& world) {
   };
   for (const std::string axis : {"tp", "sp", "ring"}) {
     add("h3_block/" + axis + "/f32/1024", {axis});
+    add("exact/" + axis + "/f32/1024", {.axis = axis, .options = {.exact = true}});
     add("blocking/" + axis + "/f32/1024", {.axis = axis, .options = {.overlap_rows = 0}});
     // At a quarter of the width, attention has the share of the work that it has in a real clip of
     // four times the tokens.

@@ -1,10 +1,10 @@
 """Runs tpkit and its peers in turn, and prints tables of ratios. `./dev bench` calls this.
 
-Usage: compare.py [speed] [overlap] [training] [jobs] [--rounds N] [--chart FILE.svg]
+Usage: compare.py [speed] [overlap] [training] [jobs] [exact] [--rounds N] [--chart FILE.svg]
 
 Without a part named it runs `speed`. `overlap` needs root, for a network namespace of its own.
 `jobs` downloads a model, and builds llama.cpp unless LLAMA_CPP_BIN names its programs' folder.
-`decoding` is another name for it.
+`decoding` is another name for it. `exact` downloads the same model.
 """
 
 import argparse
@@ -150,6 +150,7 @@ def draw(ratios: Ratios, path: Path) -> None:
 
 
 def main() -> None:
+    import exact
     import jobs
     import llamas
 
@@ -158,6 +159,7 @@ def main() -> None:
         "overlap": lambda: overlap(arguments.rounds),
         "training": llamas.training,
         "jobs": lambda: jobs.compare(arguments.rounds),
+        "exact": lambda: exact.compare(arguments.rounds),
     }
     parts["decoding"] = parts["jobs"]
     parser = argparse.ArgumentParser(usage=__doc__)

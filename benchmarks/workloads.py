@@ -77,9 +77,13 @@ def write_gguf(model: LlamaForCausalLM, path: Path) -> None:
     writer.close()
 
 
+def real_model() -> Path:
+    return Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model*.safetensors"]))
+
+
 def decoders(folder: Path, quantizer: Path) -> dict[str, tuple[Path, Path]]:
     """By width of weights, the model for tpkit and the one for llama.cpp."""
-    wide = Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model*.safetensors"]))
+    wide = real_model()
     narrow, f16, q4_0 = folder / "nvfp4", folder / "f16.gguf", folder / "q4_0.gguf"
     if not narrow.exists():
         output_of(BIN / "tpkit", "convert", wide, narrow, "--to", "nvfp4")

@@ -1,5 +1,8 @@
+#include <numeric>
+
 #include "tpkit/cpu/run.hpp"
 #include "tpkit/models/convert.hpp"
+#include "tpkit/testing/conformance.hpp"
 
 #include "support/counting_world.hpp"
 #include "support/training.hpp"
@@ -225,6 +228,22 @@ void check_exact_answers(const std::vector<Path>& folders) {
 /// As a user's device, it does not inherit the claim to be exact.
 struct InexactDevice : cpu::Device {};
 
+/// It claims to be exact, but gives products of many rows to a library.
+struct FalselyExact : cpu::Device {
+  using Exact = FalselyExact;
+  FalselyExact exact() const { return *this; }
+};
+
+/// Adds from the first term to the last, which is not the order of tpkit's kernels.
+void product_in_plain_order(const Tensor& out, const Tensor& x, const Tensor& weight) {
+  const auto element = [&](Index i) {
+    const std::vector<float> a = to_values<float>(x.select(0, i / out.size(1)));
+    const std::vector<float> b = to_values<float>(weight.select(0, i % out.size(1)));
+    return std::inner_product(a.begin(), a.end(), b.begin(), 0.F);
+  };
+  host_copy(out, tabulate(out.shape(), element));
+}
+
 }  // namespace
 
 TEST_SUITE("ranks") {
@@ -304,6 +323,13 @@ TEST_SUITE("ranks") {
 TEST_CASE("an exact mesh refuses a device that does not claim to be exact") {
   const auto body = [](const auto& world) { const Mesh mesh(world, Plan(), exactly); };
   CHECK_FAILS(InvalidArgument, "ExactDevice", run_threads(std::vector<InexactDevice>(1), body));
+}
+
+TEST_CASE("conformance catches a device that claims to be exact and is not") {
+  const cpu::Device device({.products = cpu::Products::library, .library = product_in_plain_order});
+  CHECK_NOTHROW(detail::check_exact(device));
+  CHECK_FAILS(ConformanceError, "a row of a product depends on the others",
+              detail::check_exact(FalselyExact{device}));
 }
 
 TEST_CASE("a token with a scale of its own is rounded as a matrix of one row would be") {

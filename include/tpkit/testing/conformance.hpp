@@ -7,6 +7,7 @@
 
 #include "tpkit/comm/collectives.hpp"
 #include "tpkit/comm/point_to_point.hpp"
+#include "tpkit/core/random.hpp"
 #include "tpkit/quant/int8.hpp"
 #include "tpkit/quant/matrix.hpp"
 #include "tpkit/testing/compare.hpp"
@@ -101,6 +102,35 @@ void check_prefetching(const D& device) {
   device.prefetch(uploads)();
   require<ConformanceError>(fetched && compare(device.download(fetched), given).passed(),
                             "the device is a PrefetchingDevice, but an upload did not arrive");
+}
+
+template <ExactDevice D>
+void check_exact(const D& usual) {
+  const D device = usual.exact();
+  Random random(1);
+  const auto expect = [&](const Tensor& alone, const Tensor& among, std::string_view what) {
+    require<ConformanceError>(compare(device.download(alone), device.download(among)).passed(),
+                              "the device is an ExactDevice, but ", what, " depends on the others");
+  };
+  const Tensor x = upload(device, random.normal({37, 300}));
+  const auto product = [&](Range rows, Range outputs) {
+    Tensor out = device.empty({rows.size(), outputs.size()}, DType::f32);
+    device.matmul(out, x.slice(0, rows), x.slice(0, outputs), {});
+    return out;
+  };
+  expect(product({5, 6}, {3, 20}), product({0, 37}, {0, 37}).slice(0, {5, 6}).slice(1, {3, 20}),
+         "a row of a product");
+
+  const Tensor tokens = upload(device, random.normal({1, 150, 1, 8}));
+  const auto last_of = [&](Range queries) {
+    const Tensor q = tokens.slice(1, queries);
+    const Tensor out = device.empty(q.shape(), DType::f32);
+    const AttentionMask mask{.causal = true, .query_offset = queries.start};
+    device.attention(
+        {out, device.empty({1, q.size(1), 1}, DType::f32), q, tokens, tokens, mask, 0.5F, 1, 0});
+    return out.select(1, q.size(1) - 1);
+  };
+  expect(last_of({149, 150}), last_of({0, 150}), "a query's attention");
 }
 
 template <Communicator Comm>
@@ -228,6 +258,7 @@ void check_conformance(const Comm& comm) {
   if constexpr (FusingDevice<typename Comm::Device>) detail::check_fusing(comm.device());
   if constexpr (WideningDevice<typename Comm::Device>) detail::check_widening(comm.device());
   if constexpr (PrefetchingDevice<typename Comm::Device>) detail::check_prefetching(comm.device());
+  if constexpr (ExactDevice<typename Comm::Device>) detail::check_exact(comm.device());
 }
 
 }  // namespace tpkit
