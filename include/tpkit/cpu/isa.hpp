@@ -48,15 +48,13 @@ inline DotInstructions dot_instructions(Isa isa) {
 }
 
 /// A template, so that a program can compile the kernels once with `extern template`.
-template <class = void>
+template <class Later = void>
 const Kernels& kernels_for(Isa isa) {
-  require(isa <= best_isa(), "this processor cannot run the ", isa, " kernels; its best is ",
-          best_isa());
 #ifdef __x86_64__
-  if (isa == Isa::avx512) return avx512::kernels;
-  if (isa == Isa::avx2) return avx2::kernels;
+  if (isa == Isa::avx512) return avx512::kernels<Later>;
+  if (isa == Isa::avx2) return avx2::kernels<Later>;
 #endif
-  return portable::kernels;
+  return portable::kernels<Later>;
 }
 
 }  // namespace detail

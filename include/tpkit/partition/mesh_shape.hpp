@@ -45,9 +45,12 @@ class MeshShape {
       detail::require(axis.size <= max_ranks / ranks_, "a mesh has at most ", max_ranks, " ranks");
       ranks_ *= axis.size;
     }
-    std::sort(axes_.begin(), axes_.end(), [](const Axis& a, const Axis& b) {
+    const auto before = [](const Axis& a, const Axis& b) {
       return place_of(a) != place_of(b) ? place_of(a) < place_of(b) : a.name < b.name;
-    });
+    };
+    // There are few axes, and std::sort would slow every compilation.
+    for (auto next = axes_.begin(); next != axes_.end(); ++next)
+      std::iter_swap(next, std::min_element(next, axes_.end(), before));
   }
 
   /// Reads text such as "tp=2,sp=3".

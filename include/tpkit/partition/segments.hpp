@@ -38,16 +38,19 @@ inline std::vector<Segment> localize_segments(std::span<const Segment> segments,
 
 /// The tag of each of `rows` rows. The segments must cover every row once.
 inline std::vector<Index> segment_tags(std::span<const Segment> segments, Index rows) {
-  std::vector<Segment> sorted = localize_segments(segments, 0, rows);
-  std::sort(sorted.begin(), sorted.end(), [](Segment a, Segment b) { return a.start < b.start; });
-  std::vector<Index> tags;
-  for (const Segment segment : sorted) {
-    detail::require(segment.start >= std::ssize(tags), "row ", segment.start,
-                    " is in two segments");
-    if (segment.start > std::ssize(tags)) break;
-    tags.resize(detail::to_size(segment.stop), segment.tag);
+  const std::vector<Segment> local = localize_segments(segments, 0, rows);
+  std::vector<Index> tags(detail::to_size(rows));
+  std::vector<Index> covers(tags.size());
+  for (const Segment segment : local) {
+    for (Index row = segment.start; row < segment.stop; ++row) {
+      detail::at(tags, row) = segment.tag;
+      ++detail::at(covers, row);
+    }
   }
-  detail::require(std::ssize(tags) == rows, "row ", tags.size(), " of ", rows, " is in no segment");
+  for (Index row = 0; row < rows; ++row) {
+    detail::require(detail::at(covers, row) < 2, "row ", row, " is in two segments");
+    detail::require(detail::at(covers, row) > 0, "row ", row, " of ", rows, " is in no segment");
+  }
   return tags;
 }
 

@@ -33,17 +33,20 @@ inline constexpr ProductKernel int8_kernel{
     {1, tile_outputs, input_bytes<Kind>, Index{sizeof(ByteWeight)}, prepare_rows<Kind>,
      within_bounds<multiply_in_rows<Kind>>}};
 
-template <class Pairs = InPairs>
+/// The kinds are parameters so that no kernel is compiled before this is used.
+template <class Later, class Singles = InFloats, class Pairs = InPairs,
+          class Bytes = InBytes<Dots::unused>, class DottedBytes = InBytes<Dots::used>>
 constexpr Kernels all_kernels() {
-  constexpr ProductKernel floats = panel_kernel<InFloats, stream_floats>;
-  constexpr ProductKernel int8 = int8_kernel<InBytes<Dots::unused>>;
+  constexpr ProductKernel floats = panel_kernel<Singles, stream_floats<Singles>>;
+  constexpr ProductKernel int8 = int8_kernel<Bytes>;
   Kernels all{decode, encode, floats, floats,        int8,
               int8,   panel,  attend, differentiate, attention_scratch};
   if constexpr (has_dots) {
     all.bf16_dots = panel_kernel<Pairs, stream<Pairs>>;
-    all.int8_dots = int8_kernel<InBytes<Dots::used>>;
+    all.int8_dots = int8_kernel<DottedBytes>;
   }
   return all;
 }
 
-inline constexpr Kernels kernels = all_kernels();
+template <class Later>
+inline constexpr Kernels kernels = all_kernels<Later>();

@@ -164,16 +164,17 @@ template <class Kind, class Reader = typename Kind::Reader>
   Streamer<Kind, Reader>(task).run();
 }
 
-inline void stream_floats(const ProductTask& task) {
-  if (task.weight.has_blocks_in_rows()) return stream<InFloats, BlockScaledReader>(task);
+template <class Kind>
+void stream_floats(const ProductTask& task) {
+  if (task.weight.has_blocks_in_rows()) return stream<Kind, BlockScaledReader>(task);
   switch (task.weight.format) {
-    case Format::f32: return stream<InFloats, RowReader<Format::f32>>(task);
-    case Format::bf16: return stream<InFloats, RowReader<Format::bf16>>(task);
-    case Format::f16: return stream<InFloats, RowReader<Format::f16>>(task);
-    case Format::e4m3: return stream<InFloats, RowReader<Format::e4m3>>(task);
-    case Format::e5m2: return stream<InFloats, RowReader<Format::e5m2>>(task);
-    case Format::i8: return stream<InFloats, RowReader<Format::i8>>(task);
-    case Format::nvfp4: return stream<InFloats, RowReader<Format::nvfp4>>(task);
+    case Format::f32: return stream<Kind, RowReader<Format::f32>>(task);
+    case Format::bf16: return stream<Kind, RowReader<Format::bf16>>(task);
+    case Format::f16: return stream<Kind, RowReader<Format::f16>>(task);
+    case Format::e4m3: return stream<Kind, RowReader<Format::e4m3>>(task);
+    case Format::e5m2: return stream<Kind, RowReader<Format::e5m2>>(task);
+    case Format::i8: return stream<Kind, RowReader<Format::i8>>(task);
+    case Format::nvfp4: return stream<Kind, RowReader<Format::nvfp4>>(task);
   }
 }
 
