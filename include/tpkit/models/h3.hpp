@@ -91,7 +91,7 @@ class H3 {
     const detail::H3LatentShapes shapes(config_, clip);
     const detail::H3RequestRows rows(request, shapes, seed);
     const detail::H3ClipShare<Comm> share(mesh_, clip);
-    Prepared ready{clip, share, schedule, rotation(clip.positions(), share.tokens()),
+    Prepared ready{share, schedule, rotation(clip.positions(), share.tokens()),
                    share.kinds(request.text_token_tags)};
     if (input_) {
       const Tensor text = input_->text(request.prompt_embeds).select(0, 0);
@@ -127,7 +127,6 @@ class H3 {
  private:
   /// What the steps of a clip share.
   struct Prepared {
-    H3Clip clip;
     detail::H3ClipShare<Comm> share;
     H3Schedule schedule;
     AttentionInputs attention;
@@ -215,8 +214,8 @@ class H3 {
 
   Tensors velocities(const Prepared& ready, const Tensors& latents, Index step) const {
     const std::vector<float> times = ready.schedule.times(step);
-    const Segment video = ready.share.segment(ready.clip.video(), 0);
-    const Segment audio = ready.share.segment(ready.clip.audio(), 1);
+    const Segment video = ready.share.segment(ready.share.clip().video(), 0);
+    const Segment audio = ready.share.segment(ready.share.clip().audio(), 1);
     detail::require(latents.size() == 2, "H3 has 2 streams of latents, got ", latents.size());
     detail::require_shape(latents[0], {video.stop - video.start, config_.video_width},
                           "the rank's latents");

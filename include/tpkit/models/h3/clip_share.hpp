@@ -17,6 +17,7 @@ class H3ClipShare {
   H3ClipShare(const Mesh<Comm>& mesh, const H3Clip& clip)
       : mesh_(mesh), clip_(clip), tokens_(mesh.tokens(clip.tokens())) {}
 
+  const H3Clip& clip() const { return clip_; }
   const TokenShare& tokens() const { return tokens_; }
 
   /// This rank's rows of a `part` of the clip, counted from the part's start.
