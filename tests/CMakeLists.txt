@@ -21,6 +21,11 @@ tpkit_test_folder(planning)
 
 tpkit_test(comm.large tpkit_test_comm --test-suite=large)
 tpkit_mpi_test(comm.large.mpi 2 $<TARGET_FILE:tpkit_test_comm> --test-suite=large)
+if(CMAKE_CXX_FLAGS MATCHES -fsanitize)
+  tpkit_skipped_test(train.large "1024 ranks are too many for a sanitizer")
+else()
+  tpkit_test(train.large tpkit_test_train --test-suite=large)
+endif()
 
 # As a user without OpenBLAS or OpenMP builds it.
 add_executable(tpkit_plain_tests cpu/product_test.cpp cpu/plain_main.cpp)

@@ -1,139 +1,32 @@
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <cstdint>
-#include <string>
-#include <string_view>
 #include <vector>
 
-#include "tpkit/comm/communicator.hpp"
-#include "tpkit/core/host.hpp"
-#include "tpkit/core/profile.hpp"
+#include "tpkit/comm/shift.hpp"
 
 // Ranks tell each other what they called before any payload moves. Transports do not catch a
-// disagreement themselves: they hang, return garbage or write past a buffer.
+// disagreement themselves: they hang, return garbage or write past a buffer. Every check starts
+// with the same messages, so that any two calls meet and their difference can be named.
 
 namespace tpkit::detail {
 
-/// FNV-1a over whole numbers, with a shift that lets their high bits reach the low ones.
-/// Snapshots store its values, so its arithmetic must never change.
-struct Fingerprint {
-  std::uint64_t value = 0xcbf29ce484222325;
+/// Up to so many ranks, each tells all the others in one round. More ranks pass the news on.
+inline constexpr int most_direct_ranks = 8;
 
-  void add(Index number) {
-    value = (value ^ static_cast<std::uint64_t>(number)) * 0x100000001b3;
-    value ^= value >> 32U;
-  }
-  void add(std::string_view text) {
-    add(std::ssize(text));
-    for (; text.size() >= sizeof(Index); text.remove_prefix(sizeof(Index)))
-      add(load<Index>(text.data()));
-    for (const char letter : text) add(static_cast<unsigned char>(letter));
-  }
-};
-
-/// A call as it travels. Its size is fixed, so that any two calls' headers match as messages.
-struct Call {
-  Call() = default;
-
-  /// `what` is for people, and is cut to fit; `details` covers whatever else must agree.
-  explicit Call(std::string_view what, const Shape& shape = {}, DType dtype = DType::boolean,
-                Fingerprint details = {})
-      : details_(details.value), dims_(shape.dims()), dtype_(static_cast<Index>(dtype)) {
-    what.copy(name_.data(), name_.size() - 1);
-    std::ranges::copy(shape, sizes_.begin());
-  }
-
-  std::string_view name() const { return name_.data(); }
-  DType dtype() const { return static_cast<DType>(dtype_); }
-  Shape shape() const {
-    Shape shape;
-    for (Index dim = 0; dim < dims_; ++dim) shape.push_back(at(sizes_, dim));
-    return shape;
-  }
-
-  std::string description() const {
-    if (dims_ == 0 && dtype() == DType::boolean) return printable(name());
-    return concat(printable(name()), " of ", dtype(), ' ', shape());
-  }
-
-  bool agrees_with(const Call& other) const {
-    return name_ == other.name_ && details_ == other.details_ && dims_ == other.dims_ &&
-           sizes_ == other.sizes_ && dtype_ == other.dtype_;
-  }
-
-  /// Numbers that may differ between ranks, carried along.
-  std::array<Index, 3> values{};
-
- private:
-  std::array<char, 80> name_{};
-  std::uint64_t details_ = 0;
-  std::array<Index, max_dims> sizes_{};
-  Index dims_ = 0;
-  Index dtype_ = 0;
-};
-
-/// `count` calls, owned by a tensor so that they outlive an exchange that is abandoned.
-class CallBuffer {
- public:
-  explicit CallBuffer(Index count) : bytes_(host_tensor({count, sizeof(Call)}, DType::u8)) {}
-
-  Message message(int peer, Index slot) const { return {peer, bytes_.slice(0, {slot, slot + 1})}; }
-  Call get(Index slot) const { return load<Call>(address(slot)); }
-  void set(Index slot, const Call& call) const { std::memcpy(address(slot), &call, sizeof(Call)); }
-
- private:
-  std::byte* address(Index slot) const { return bytes_.address() + slot * Index{sizeof(Call)}; }
-
-  Tensor bytes_;
-};
-
-/// Waits, and names the operation if the deadline passes. A request whose failure can surface after
-/// `wait` has returned offers `wait_in(call)`, and does the naming itself.
-template <Request R>
-void wait_for(R& request, const Call& call) {
-  if constexpr (requires { request.wait_in(call); }) {
-    request.wait_in(call);
-  } else {
-    try {
-      request.wait();
-    } catch (const TimeoutError& error) {
-      fail<TimeoutError>(error.what(), " in ", call.description());
-    }
-  }
+/// How many messages a rank sends in `require_agreement`, if the ranks agree.
+constexpr int agreement_messages(int ranks) {
+  return ranks <= most_direct_ranks ? ranks - 1 : doublings(ranks);
 }
 
-/// The same, noted in the profile of `device`.
-template <Device D, Request R>
-void wait_for(const D& device, R& request, const Call& call) {
-  const Profile::Span span(profile_of(device), Activity::waiting, call.name());
-  wait_for(request, call);
+inline std::vector<Call> all_alike(std::vector<Call> calls) {
+  for (int rank = 1; rank < std::ssize(calls); ++rank) {
+    if (!at(calls, rank).agrees_with(calls[0])) fail_mismatch(0, calls[0], rank, at(calls, rank));
+  }
+  return calls;
 }
 
-/// `exchange` as part of `call`, which is named if a deadline passes while the transport connects.
 template <Communicator Comm>
-auto exchange_in(const Call& call, const Comm& comm, std::span<const Message> sends,
-                 std::span<const Message> receives) {
-  try {
-    return comm.exchange(sends, receives);
-  } catch (const TimeoutError& error) {
-    if (std::string_view(error.what()).find(" in ") != std::string_view::npos) throw;
-    fail<TimeoutError>(error.what(), " in ", call.description());
-  }
-}
-
-[[noreturn]] inline void fail_mismatch(int rank, const Call& call, int other_rank,
-                                       const Call& other) {
-  const std::string first = call.description();
-  const std::string second = other.description();
-  fail<MismatchError>("ranks disagree: rank ", rank, " called ", first, " but rank ", other_rank,
-                      " called ", first == second ? "it with other shares or arguments" : second);
-}
-
-/// Every rank's `call`. Throws the same MismatchError on all ranks unless all agree.
-template <Communicator Comm>
-std::vector<Call> gather_calls(const Comm& comm, const Call& call) {
+std::vector<Call> calls_in_one_round(const Comm& comm, const Call& call) {
   const CallBuffer buffer(comm.size());
   buffer.set(comm.rank(), call);
   std::vector<Message> sends;
@@ -145,13 +38,54 @@ std::vector<Call> gather_calls(const Comm& comm, const Call& call) {
   }
   auto request = exchange_in(call, comm, sends, receives);
   wait_for(comm.device(), request, call);
-
   std::vector<Call> calls;
-  for (int rank = 0; rank < comm.size(); ++rank) {
-    calls.push_back(buffer.get(rank));
-    if (!calls.back().agrees_with(calls[0])) fail_mismatch(0, calls[0], rank, calls.back());
-  }
+  for (int rank = 0; rank < comm.size(); ++rank) calls.push_back(buffer.get(rank));
   return calls;
+}
+
+template <Communicator Comm>
+std::vector<Call> calls_by_doubling(const Comm& comm, const Call& call) {
+  const int ranks = comm.size();
+  const CallBuffer buffer(ranks);
+  buffer.set(0, call);
+  gather_by_doubling(comm, call, buffer.rows());
+  std::vector<Call> calls;
+  for (int rank = 0; rank < ranks; ++rank)
+    calls.push_back(buffer.get((rank + ranks - comm.rank()) % ranks));
+  return calls;
+}
+
+/// Whether all ranks agree, which all of them learn. After each round a rank knows that of twice as
+/// many ranks before it.
+template <Communicator Comm>
+bool agree_by_doubling(const Comm& comm, Call call) {
+  Index& all_agree = call.values[0] = 1;
+  const CallBuffer buffer(2);
+  for (int distance = 1; distance < comm.size(); distance *= 2) {
+    buffer.set(0, call);
+    Shift(comm, call, distance, {buffer.row(0)}, {buffer.row(1)}).wait();
+    const Call other = buffer.get(1);
+    if (other.values[0] == 0 || !other.agrees_with(call)) all_agree = 0;
+  }
+  return all_agree != 0;
+}
+
+/// Returns once all ranks have called it. Throws the same MismatchError on all unless all agree.
+template <Communicator Comm>
+void require_agreement(const Comm& comm, const Call& call) {
+  if (comm.size() <= most_direct_ranks) {
+    all_alike(calls_in_one_round(comm, call));
+  } else if (!agree_by_doubling(comm, call)) {
+    all_alike(calls_by_doubling(comm, call));
+  }
+}
+
+/// `require_agreement` that also returns every rank's `call`, for its `values`.
+template <Communicator Comm>
+std::vector<Call> gather_calls(const Comm& comm, const Call& call) {
+  if (comm.size() <= most_direct_ranks) return all_alike(calls_in_one_round(comm, call));
+  require_agreement(comm, call);
+  return calls_by_doubling(comm, call);
 }
 
 /// Fills the other ranks' `bytes`, which are on the host and not empty, with those of `root`.
@@ -169,7 +103,7 @@ void share_bytes(const Comm& comm, const Tensor& bytes, int root, const Call& ca
 
 template <Communicator Comm>
 void check_agreement(const Comm& comm, const Call& call) {
-  if (comm.size() > 1 && options_of(comm).check_agreement) gather_calls(comm, call);
+  if (comm.size() > 1 && options_of(comm).check_agreement) require_agreement(comm, call);
 }
 
 }  // namespace tpkit::detail

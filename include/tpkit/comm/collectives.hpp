@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "tpkit/comm/redistribute.hpp"
+#include "tpkit/comm/all_reduce.hpp"
 
 // Ragged collectives. All ranks must call each, in the same order, those with an empty share too.
 // Inputs are on the communicator's device, may have any strides and are left unchanged; results
@@ -23,7 +23,7 @@ inline Index extent_of(const Ranges& shares) {
   return extent;
 }
 
-/// Consecutive shares as long as each rank's `x` is along `dim`. Costs a round of small messages.
+/// Consecutive shares as long as each rank's `x` is along `dim`. Costs some small messages.
 template <Communicator Comm>
 Ranges exchange_lengths(const Comm& comm, const Tensor& x, int dim, std::string_view name) {
   Call call(name, x.shape().with(dim, -1), x.dtype());
@@ -99,16 +99,14 @@ Tensor all_to_all(const Comm& comm, const Tensor& x, int gather_dim, int scatter
 template <Communicator Comm>
 Tensor all_reduce(const Comm& comm, const Tensor& x, Reduction reduction = Reduction::sum) {
   const std::string_view name = reduction == Reduction::sum ? "all_reduce" : "all_reduce (max)";
-  const Layout whole(x.shape());
-  // Sending everyone everything takes one round; two rounds move 2/ranks as many bytes.
-  constexpr Index one_round_bytes = 16384;
-  if (comm.size() <= 2 || x.bytes() <= one_round_bytes) {
-    return redistribute(comm, {x, whole, whole}, reduction, name);
-  }
-  const auto longest = static_cast<int>(std::ranges::max_element(x.shape()) - x.shape().begin());
-  const Layout parts = Layout(whole).split(longest, detail::even_shares(comm, x.size(longest)));
-  const Tensor mine = redistribute(comm, {x, whole, parts}, reduction, name);
-  return redistribute(comm, {mine, parts, whole}, reduction, name);
+  detail::require(reduction == Reduction::sum || !needs_gradient(x), name,
+                  " has no gradient; pass it a detached tensor");
+  const auto backward = [comm](const Tensor& d) {
+    return Tensors{
+        detail::all_reduce_as("the gradient of all_reduce", comm, d.detached(), Reduction::sum)};
+  };
+  return record(detail::all_reduce_as(name, comm, x.detached(), reduction), {x}, backward,
+                IfUnused::run);
 }
 
 /// Every rank gets the root's `x`. The others' `x` only gives the shape and type.
@@ -128,7 +126,7 @@ Tensor broadcast(const Comm& comm, const Tensor& x, int root) {
 /// Returns once all ranks have called it.
 template <Communicator Comm>
 void barrier(const Comm& comm) {
-  detail::gather_calls(comm, detail::Call("barrier"));
+  detail::require_agreement(comm, detail::Call("barrier"));
 }
 
 }  // namespace tpkit

@@ -89,11 +89,15 @@ struct CommOptions {
   /// The longest any one wait may take. Ten minutes, unless TPKIT_TIMEOUT gives seconds.
   Seconds timeout = detail::default_timeout();
   /// Whether ranks compare what they called before a collective moves any data. It costs one round
-  /// of small messages. Must be the same on all ranks.
+  /// of small messages, or log2(ranks) rounds beyond 8 ranks. Must be the same on all ranks.
   bool check_agreement = true;
 };
 
 namespace detail {
+
+template <Communicator Comm>
+using RequestOf = decltype(std::declval<const Comm&>().exchange(std::span<const Message>{},
+                                                                std::span<const Message>{}));
 
 template <Communicator Comm>
 CommOptions options_of(const Comm& comm) {

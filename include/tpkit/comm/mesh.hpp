@@ -97,7 +97,7 @@ class Mesh {
       const std::string name = detail::concat("Mesh(", plan.mesh(), ')');
       details.add(name);
       for (const double share : plan.shares()) details.add(std::bit_cast<Index>(share));
-      detail::gather_calls(comm, detail::Call(name, {}, DType::boolean, details));
+      detail::require_agreement(comm, detail::Call(name, {}, DType::boolean, details));
       detail::require(plan.mesh().ranks() == comm.size(), "the mesh ", plan.mesh(), " needs ",
                       plan.mesh().ranks(), " ranks, but there are ", comm.size());
       return plan;

@@ -10,15 +10,20 @@
 namespace tpkit {
 namespace detail {
 
-/// A header that describes `x` and says whether its elements travel aside, then any elements.
+/// Describes `x`, and says whether its elements travel aside.
+inline Call describe_send(const Tensor& x, bool aside) {
+  Call call("send", x.shape(), x.dtype());
+  call.values[0] = aside ? 1 : 0;
+  return call;
+}
+
+/// `call` as a header, then any elements of `x`.
 template <Communicator Comm>
-std::vector<Message> messages_of(const Comm& comm, const Tensor& x, int peer, bool aside) {
+std::vector<Message> messages_of(const Comm& comm, const Call& call, const Tensor& x, int peer) {
   require_on(comm.device(), x, "the tensor to send");
   require(!needs_gradient(x),
           "send carries no gradient; use a collective or a pipeline, or a detached tensor");
   require_peer(peer, comm.rank(), comm.size());
-  Call call("send", x.shape(), x.dtype());
-  call.values[0] = aside ? 1 : 0;
   const CallBuffer header(1);
   header.set(0, call);
   std::vector<Message> messages{header.message(peer, 0)};
@@ -32,14 +37,15 @@ std::vector<Message> messages_of(const Comm& comm, const Tensor& x, int peer, bo
 /// that has been waited for. Ranks that send to each other start with this, then `receive`.
 template <Communicator Comm>
 [[nodiscard]] auto start_send(const Comm& comm, const Tensor& x, int peer) {
-  return detail::exchange_aside(comm, detail::messages_of(comm, x, peer, /*aside=*/true), {});
+  const detail::Call call = detail::describe_send(x, /*aside=*/true);
+  return detail::exchange_aside(comm, detail::messages_of(comm, call, x, peer), {});
 }
 
 /// Sends `x`, and may block until `peer` receives it.
 template <Communicator Comm>
 void send(const Comm& comm, const Tensor& x, int peer) {
-  const std::vector<Message> messages = detail::messages_of(comm, x, peer, /*aside=*/false);
-  const detail::Call call("send", x.shape(), x.dtype());
+  const detail::Call call = detail::describe_send(x, /*aside=*/false);
+  const std::vector<Message> messages = detail::messages_of(comm, call, x, peer);
   auto header = detail::exchange_aside(comm, std::span(messages).first(1), {});
   auto elements = detail::exchange_in(call, comm, std::span(messages).subspan(1), {});
   detail::wait_for(comm.device(), header, call);

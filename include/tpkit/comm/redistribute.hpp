@@ -29,25 +29,35 @@ namespace detail {
 inline Call describe_moves(std::string_view name, std::span<const Move> moves,
                            Reduction reduction) {
   Fingerprint details;
-  const auto add = [&](Index number) { details.add(number); };
-  add(static_cast<Index>(reduction));
+  details.add(static_cast<Index>(reduction));
   for (const Move& move : moves) {
-    add(static_cast<Index>(move.local.dtype()));
-    describe(move.from, add);
-    describe(move.to, add);
+    details.add(static_cast<Index>(move.local.dtype()));
+    describe(move.from, details);
+    describe(move.to, details);
   }
   if (moves.empty()) return Call(name);
   return Call(name, moves[0].from.shape(), moves[0].local.dtype(), details);
 }
 
-/// A transport may offer `routes()`, a `RouteCache`.
+/// `share` is the shape of what this rank holds under `move.from`.
 template <Communicator Comm>
-std::shared_ptr<const Route> route_of(const Comm& comm, const Move& move) {
+void require_input(const Comm& comm, const Move& move, const Shape& share, std::string_view name) {
+  require_on(comm.device(), move.local, "the input of a collective");
+  require(move.local.shape() == share, name, " was given shape ", move.local.shape(), " on rank ",
+          comm.rank(), ", whose share of ", move.from.shape(), " is ", share);
+}
+
+/// Also checks `move.local`. A transport may offer `routes()`, a `RouteCache`.
+template <Communicator Comm>
+std::shared_ptr<const Route> route_of(const Comm& comm, const Move& move, std::string_view name) {
+  std::shared_ptr<const Route> route;
   if constexpr (requires { comm.routes(); }) {
-    return comm.routes().find(move.from, move.to, comm.rank(), comm.size());
+    route = comm.routes().find(move.from, move.to, comm.rank(), comm.size());
   } else {
-    return std::make_shared<const Route>(move.from, move.to, comm.rank(), comm.size());
+    route = std::make_shared<const Route>(move.from, move.to, comm.rank(), comm.size());
   }
+  require_input(comm, move, route->input_shape, name);
+  return route;
 }
 
 /// A transport may offer `native(move, reduction)`: the result by a collective of its own, or an
@@ -120,6 +130,11 @@ class Pending {
                 detail::describe_moves(name, moves, reduction),
                 detail::move_recorder(comm, moves, reduction, name)) {}
 
+  /// For a step of the library's own `call`. It puts nothing on a tape.
+  Pending(const Comm& comm, const detail::Call& call, const Move& move, Reduction reduction,
+          Agreement agreement)
+      : Pending(comm, prepare(comm, {&move, 1}, call.name()), reduction, agreement, call, {}) {}
+
   /// Whether `wait` would return without waiting for another rank. Also drives the transport.
   bool test() { return request_.test(); }
 
@@ -134,8 +149,7 @@ class Pending {
 
  private:
   using Shipment = detail::Shipment<typename Comm::Device>;
-  using Exchange = decltype(std::declval<const Comm&>().exchange(std::span<const Message>{},
-                                                                 std::span<const Message>{}));
+  using Exchange = detail::RequestOf<Comm>;
 
   Pending(const Comm& comm, Shipment shipment, Reduction reduction, Agreement agreement,
           const detail::Call& call, detail::MoveRecorder recorder)
@@ -150,14 +164,7 @@ class Pending {
 
   static Shipment prepare(const Comm& comm, std::span<const Move> moves, std::string_view name) {
     Shipment shipment(comm.device(), comm.rank());
-    for (const Move& move : moves) {
-      detail::require_on(comm.device(), move.local, "the input of a collective");
-      const std::shared_ptr<const detail::Route> route = detail::route_of(comm, move);
-      detail::require(move.local.shape() == route->input_shape, name, " was given shape ",
-                      move.local.shape(), " on rank ", comm.rank(), ", whose share of ",
-                      move.from.shape(), " is ", route->input_shape);
-      shipment.add(*route, move.local);
-    }
+    for (const Move& move : moves) shipment.add(*detail::route_of(comm, move, name), move.local);
     return shipment;
   }
 
@@ -178,6 +185,17 @@ class Pending {
   Exchange request_;
 };
 
+namespace detail {
+
+/// `redistribute` as a step of `call`, which ranks compare. It puts nothing on a tape.
+template <Communicator Comm>
+Tensor redistribute_in(const Call& call, const Comm& comm, const Move& move, Reduction reduction) {
+  if (Tensor result = try_native(comm, move, reduction)) return result;
+  return std::move(Pending<Comm>(comm, call, move, reduction, Agreement::checked).wait()[0]);
+}
+
+}  // namespace detail
+
 /// Moves a tensor from one layout to another; every collective is a case of it. Each element of the
 /// result is the reduction, in rank order, over the ranks that hold it under `move.from`: a copy if
 /// one does, zero if none does. Swapping the layouts therefore gives the gradient of a sum,
@@ -187,11 +205,10 @@ class Pending {
 template <Communicator Comm>
 Tensor redistribute(const Comm& comm, const Move& move, Reduction reduction = Reduction::sum,
                     std::string_view name = "redistribute") {
-  if (Tensor result = detail::try_native(comm, move, reduction)) {
-    const detail::MoveRecorder recorder = detail::move_recorder(comm, {&move, 1}, reduction, name);
-    return recorder ? recorder({result})[0] : result;
-  }
-  return std::move(Pending<Comm>(comm, {&move, 1}, reduction, name).wait()[0]);
+  const detail::MoveRecorder recorder = detail::move_recorder(comm, {&move, 1}, reduction, name);
+  Tensor result = detail::redistribute_in(detail::describe_moves(name, {&move, 1}, reduction), comm,
+                                          move, reduction);
+  return recorder ? recorder({result})[0] : result;
 }
 
 }  // namespace tpkit

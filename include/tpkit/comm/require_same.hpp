@@ -50,7 +50,7 @@ Facts facts_from(const Comm& comm, int root, Index bytes, const std::string& own
 }  // namespace detail
 
 /// Throws a MismatchError on every rank unless all have the same `facts`. It names the first fact
-/// that differs, and both values. All ranks must call it; it costs one round of small messages.
+/// that differs, and both values. All ranks must call it; it sends only small messages.
 template <Communicator Comm>
 void require_same(const Comm& comm, const Facts& facts) {
   const std::string lines = detail::lines_of(facts);

@@ -3,7 +3,6 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstring>
-#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -11,7 +10,7 @@
 #include <set>
 #include <string>
 #include <thread>
-#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "tpkit/comm/communicator.hpp"
@@ -30,8 +29,12 @@ class Switchboard {
     Tensor from{};
     Tensor to{};
     State state = State::open;
+
+    int peer_of(int rank) const { return sender == rank ? receiver : sender; }
   };
   using Links = std::vector<std::shared_ptr<Link>>;
+
+  explicit Switchboard(int ranks) : bells_(to_size(ranks)), unmatched_(to_size(ranks)) {}
 
   /// The links of one exchange, receives first: a rank does best to copy into its own cache.
   Links post(Index context, int rank, std::span<const int> members, std::span<const Message> sends,
@@ -45,29 +48,32 @@ class Switchboard {
     for (const Message& message : sends) {
       links.push_back(attach(context, rank, at(members, message.peer), &Link::from, message.data));
     }
-    announce();
     return links;
   }
 
-  bool test(int rank, const Links& links) {
+  /// Like `wait`, it takes the links that are done out of `links`.
+  bool test(int rank, Links& links) {
     std::unique_lock lock(mutex_);
-    return advance(lock, rank, links).empty();
+    return advance(lock, rank, links);
   }
 
-  void wait(int rank, const Links& links, Seconds timeout) {
+  void wait(int rank, Links& links, Seconds timeout) {
     const Clock::time_point deadline = deadline_after(timeout);
+    Bell& bell = at(bells_, rank);
     std::unique_lock lock(mutex_);
     while (true) {
-      const std::uint64_t seen = changes_;
-      const std::set<int> silent = advance(lock, rank, links);
-      if (silent.empty()) return;
-      if (Clock::now() >= deadline) fail_timeout(rank, timeout, silent);
-      // The peer is usually close behind, and waking a sleeper costs more than a short spin.
-      lock.unlock();
-      const Clock::time_point spin_end = Clock::now() + std::chrono::microseconds(200);
-      while (changes_ == seen && Clock::now() < spin_end) std::this_thread::yield();
-      lock.lock();
-      changed_.wait_until(lock, deadline, [&] { return changes_ != seen; });
+      const std::uint64_t seen = bell.rings;
+      if (advance(lock, rank, links)) return;
+      if (Clock::now() >= deadline) fail_timeout(rank, timeout, peers_of(rank, links));
+      // Among few ranks the peer is usually close behind, and waking a sleeper costs more than a
+      // short spin.
+      if (bells_.size() <= 64) {
+        lock.unlock();
+        const Clock::time_point spin_end = Clock::now() + std::chrono::microseconds(200);
+        while (bell.rings == seen && Clock::now() < spin_end) std::this_thread::yield();
+        lock.lock();
+      }
+      bell.rung.wait_until(lock, deadline, [&] { return bell.rings != seen; });
     }
   }
 
@@ -77,7 +83,7 @@ class Switchboard {
   void abandon(int rank, const Links& links) {
     std::unique_lock lock(mutex_);
     for (const auto& link : links) {
-      changed_.wait(lock, [&] { return link->state != Link::State::copying; });
+      at(bells_, rank).rung.wait(lock, [&] { return link->state != Link::State::copying; });
       if (link->state == Link::State::open &&
           !(link->sender == rank ? link->from : link->to).owner())
         record(rank, "it left an exchange of borrowed memory unfinished");
@@ -93,15 +99,19 @@ class Switchboard {
   void leave(int rank) {
     const std::lock_guard lock(mutex_);
     departed_.insert(rank);
-    announce();
+    for (int other = 0; other < std::ssize(unmatched_); ++other) {
+      for (const auto& [channel, link] : at(unmatched_, other)) {
+        if (link->sender == rank || other == rank) ring(link->peer_of(rank));
+      }
+    }
   }
 
   /// For the end of a job: throws if a message was posted at one end only.
   void require_all_matched() {
     const std::lock_guard lock(mutex_);
-    for (const auto& [channel, queue] : unmatched_) {
-      if (queue.empty()) continue;
-      const Link& link = *queue.front();
+    for (const Unmatched& links : unmatched_) {
+      if (links.empty()) continue;
+      const Link& link = *links.begin()->second;
       link.from ? fail_returned(link.receiver, link.sender)
                 : fail_returned(link.sender, link.receiver);
     }
@@ -113,31 +123,48 @@ class Switchboard {
   }
 
  private:
+  /// One receiver's links that have a single end, by context and sender, the oldest first. Those of
+  /// one key all have the same end.
+  using Unmatched = std::multimap<std::pair<Index, int>, std::shared_ptr<Link>>;
+
   struct Failure {
     int rank;
     std::string reason;
   };
 
+  /// Wakes one rank. A single bell for all would wake every rank at each message.
+  struct Bell {
+    std::atomic<std::uint64_t> rings = 0;
+    std::condition_variable rung;
+  };
+
   std::shared_ptr<Link> attach(Index context, int sender, int receiver, Tensor Link::* end,
                                const Tensor& data) {
-    // The queue holds links with one end, all of them the same end.
-    std::deque<std::shared_ptr<Link>>& queue = unmatched_[{context, sender, receiver}];
+    Unmatched& links = at(unmatched_, receiver);
+    const std::pair channel{context, sender};
+    const auto oldest = links.lower_bound(channel);
     std::shared_ptr<Link> link;
-    if (queue.empty() || (*queue.front()).*end) {
-      link = queue.emplace_back(std::make_shared<Link>(Link{sender, receiver}));
+    if (oldest == links.end() || oldest->first != channel || (*oldest->second).*end) {
+      link = links.emplace(channel, std::make_shared<Link>(Link{sender, receiver}))->second;
     } else {
-      link = std::move(queue.front());
-      queue.pop_front();
+      link = std::move(oldest->second);
+      links.erase(oldest);
+      ring(end == &Link::to ? sender : receiver);
     }
     (*link).*end = data;
     return link;
   }
 
-  /// Copies what can be copied, and returns the ranks still waited for.
-  std::set<int> advance(std::unique_lock<std::mutex>& lock, int rank, const Links& links) {
-    std::set<int> silent;
+  static std::set<int> peers_of(int rank, const Links& links) {
+    std::set<int> peers;
+    for (const auto& link : links) peers.insert(link->peer_of(rank));
+    return peers;
+  }
+
+  /// Copies what can be copied, drops the links that are done, and says whether all were.
+  bool advance(std::unique_lock<std::mutex>& lock, int rank, Links& links) {
     for (const auto& link : links) {
-      const int peer = link->sender == rank ? link->receiver : link->sender;
+      const int peer = link->peer_of(rank);
       if (link->state == Link::State::open) {
         const bool joined = link->from && link->to;
         // Before the job's failure, so that both ends of a mismatch report the mismatch.
@@ -146,9 +173,9 @@ class Switchboard {
         if (joined) copy(lock, *link);
         if (!joined && departed_.contains(peer)) fail_returned(peer, rank);
       }
-      if (link->state != Link::State::done) silent.insert(peer);
     }
-    return silent;
+    std::erase_if(links, [](const auto& link) { return link->state == Link::State::done; });
+    return links.empty();
   }
 
   static void require_same_size(const Link& link) {
@@ -166,27 +193,28 @@ class Switchboard {
     link.from = link.to = {};  // Lets each buffer go back to its pool as soon as its user is done.
     lock.lock();
     link.state = Link::State::done;
-    announce();
+    ring(link.sender);
+    ring(link.receiver);
   }
 
   void record(int rank, const std::string& reason) {
-    if (!failure_) failure_ = Failure{rank, reason};
-    announce();
+    if (failure_) return;
+    failure_ = Failure{rank, reason};
+    for (int other = 0; other < std::ssize(bells_); ++other) ring(other);
   }
 
   void throw_if_failed() const {
     if (failure_) fail<PeerError>("rank ", failure_->rank, " failed: ", failure_->reason);
   }
 
-  void announce() {
-    ++changes_;
-    changed_.notify_all();
+  void ring(int rank) {
+    ++at(bells_, rank).rings;
+    at(bells_, rank).rung.notify_all();
   }
 
   std::mutex mutex_;
-  std::condition_variable changed_;
-  std::atomic<std::uint64_t> changes_ = 0;
-  std::map<std::tuple<Index, int, int>, std::deque<std::shared_ptr<Link>>> unmatched_;
+  std::vector<Bell> bells_;
+  std::vector<Unmatched> unmatched_;
   std::set<int> departed_;
   std::optional<Failure> failure_;
 };

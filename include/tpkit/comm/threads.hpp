@@ -49,10 +49,7 @@ class ThreadCommunicator {
     }
 
     bool test() { return self_->board->test(self_->in_job, links_); }
-    void wait() {
-      self_->board->wait(self_->in_job, links_, self_->options.timeout);
-      links_.clear();
-    }
+    void wait() { self_->board->wait(self_->in_job, links_, self_->options.timeout); }
 
    private:
     std::shared_ptr<Rank> self_;
@@ -105,7 +102,7 @@ void run_threads(
     const CommOptions& options = {}) {
   const auto ranks = static_cast<int>(devices.size());
   detail::require(ranks >= 1, "a job needs at least one rank");
-  const auto board = std::make_shared<detail::Switchboard>();
+  const auto board = std::make_shared<detail::Switchboard>(ranks);
   std::vector<std::exception_ptr> errors(devices.size());
   const auto run_rank = [&](int rank) {
     try {

@@ -25,11 +25,7 @@ namespace detail {
 /// The positions of each rank of a replica.
 template <Communicator Comm>
 std::vector<Ranges> token_owners(const Mesh<Comm>& mesh, const TokenShare& tokens) {
-  std::vector<Ranges> owners;
-  for (int rank = 0; rank < mesh.replica().size(); ++rank) {
-    owners.push_back(mesh.plan().tokens(rank, tokens.total, tokens.order).own);
-  }
-  return owners;
+  return mesh.plan().token_owners(tokens.total, tokens.order);
 }
 
 inline void require_own_rows(const Tensor& x, const TokenShare& tokens) {

@@ -112,11 +112,16 @@ class VocabParallelHead {
 
   /// What `forward` returned -> f32 [batch, tokens, words] on every rank.
   Tensor all_logits(const Tensor& logits, const TokenShare& tokens) const {
+    const std::vector<Ranges> owners = detail::token_owners(mesh_, tokens);
     std::vector<Ranges> rows;
     Ranges columns;
-    for (int rank = 0; rank < mesh_.replica().size(); ++rank) {
-      rows.push_back(mesh_.plan().tokens(rank, tokens.total, tokens.order).gathered);
-      columns.push_back(detail::at(shares_, mesh_.plan().mesh().coordinate(rank, "tp")));
+    for (std::size_t first = 0; first < owners.size(); first += shares_.size()) {
+      Ranges gathered;
+      for (const Ranges& own : std::span(owners).subspan(first, shares_.size())) {
+        for (const Range range : own) detail::append(gathered, range);
+      }
+      rows.insert(rows.end(), shares_.size(), gathered);
+      columns.insert(columns.end(), shares_.begin(), shares_.end());
     }
     const Shape whole = logits.shape().spliced(-2, 2, {tokens.total, shares_.back().stop});
     return redistribute(mesh_.replica(),

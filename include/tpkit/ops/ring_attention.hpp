@@ -122,12 +122,23 @@ class AttentionAccumulator {
   Tensor no_keys_;  // For queries that never see one.
 };
 
-/// The layout of `x` along `dim` when rank r holds the positions of rank r - `turns`.
-inline Layout rotated_layout(const Tensor& x, int dim, std::vector<Ranges> positions, int turns) {
+/// The layout of `x` when rank r holds the tokens at `positions[r]`.
+inline Layout layout_of_tokens(const Tensor& x, const std::vector<Ranges>& positions) {
   Index extent = 0;
   for (const Ranges& share : positions) extent = std::max(extent, extent_of(share));
-  std::rotate(positions.begin(), positions.end() - turns, positions.end());
-  return Layout(x.shape().with(dim, extent)).split(dim, std::move(positions));
+  return Layout(x.shape().with(-3, extent)).split(-3, positions);
+}
+
+/// Starts sending `kv` to the rank `distance` on, and receiving those of the `positions`.
+template <Communicator Comm>
+Shift<Comm> shift_keys(const Comm& comm, const Call& call, int distance, Tensors kv,
+                       const Ranges& positions) {
+  Tensors arriving;
+  for (Tensor& x : kv) {
+    x = contiguous(comm.device(), x.detached());
+    arriving.push_back(comm.device().empty(x.shape().with(-3, total_length(positions)), x.dtype()));
+  }
+  return {comm, call, distance, std::move(kv), std::move(arriving)};
 }
 
 /// Calls `visit(turn, piece, k, v, positions)` with each rank's keys and values in turn, this
@@ -137,19 +148,21 @@ template <Communicator Comm, class Visit>
 void pass_round(const Comm& comm, std::vector<Tensors> pieces, const std::vector<Ranges>& keys,
                 Visit visit) {
   const int ranks = comm.size();
-  std::vector<std::optional<Pending<Comm>>> next(pieces.size());
+  const auto held_at = [&](int turn) { return at(keys, (comm.rank() + ranks - turn) % ranks); };
+  const Layout layout = layout_of_tokens(pieces[0][0], keys);
+  const std::array moves{Move{pieces[0][0], layout, layout}, Move{pieces[0][1], layout, layout}};
+  const Call call = describe_moves("ring_attention", moves, Reduction::sum);
+  for (const Move& move : moves)
+    require_input(comm, move, layout.local_shape(comm.rank()), call.name());
+  check_agreement(comm, call);
+
+  std::vector<std::optional<Shift<Comm>>> next(pieces.size());
   for (int turn = 0; turn < ranks; ++turn) {
     for (std::size_t piece = 0; piece < pieces.size(); ++piece) {
       Tensors& kv = pieces[piece];
       if (auto arriving = std::exchange(next[piece], {})) kv = arriving->wait();
-      if (turn + 1 < ranks) {
-        const Layout from = rotated_layout(kv[0], -3, keys, turn);
-        const Layout to = rotated_layout(kv[0], -3, keys, turn + 1);
-        next[piece].emplace(comm, std::array{Move{kv[0], from, to}, Move{kv[1], from, to}},
-                            Reduction::sum, "ring_attention",
-                            turn == 0 && piece == 0 ? Agreement::checked : Agreement::assumed);
-      }
-      visit(turn, piece, kv[0], kv[1], at(keys, (comm.rank() + ranks - turn) % ranks));
+      if (turn + 1 < ranks) next[piece].emplace(shift_keys(comm, call, 1, kv, held_at(turn + 1)));
+      visit(turn, piece, kv[0], kv[1], held_at(turn));
     }
   }
 }
@@ -190,7 +203,7 @@ Tensors ring_gradients(const Comm& comm, const Tensors& qkv, const QueryGradient
                        const AttentionOptions& options) {
   const auto& device = comm.device();
   Tensors total{zeros(device, qkv[0].shape()), {}, {}};
-  std::optional<Pending<Comm>> homeward;
+  std::optional<Shift<Comm>> homeward;
   const auto collect = [&] {
     if (!homeward) return;
     const Tensors d = homeward->wait();
@@ -214,10 +227,8 @@ Tensors ring_gradients(const Comm& comm, const Tensors& qkv, const QueryGradient
     });
     if (turn == 0) return void(total = {total[0], d_k, d_v});
     collect();
-    const Layout from = rotated_layout(k, -3, keys, turn);
-    const Layout home = rotated_layout(k, -3, keys, 0);
-    homeward.emplace(comm, std::array{Move{d_k, from, home}, Move{d_v, from, home}}, Reduction::sum,
-                     "the gradient of ring_attention", Agreement::assumed);
+    const Call call("the gradient of ring_attention", d_k.shape(), d_k.dtype());
+    homeward.emplace(shift_keys(comm, call, -turn, {d_k, d_v}, at(keys, comm.rank())));
   };
   pass_round(comm, {Tensors{qkv[1], qkv[2]}}, keys, differentiate);
   collect();
@@ -267,7 +278,7 @@ PartialAttention attend_where_keys_are(const Comm& comm, const Tensor& q,
                                        const std::vector<Ranges>& queries,
                                        const std::vector<HeldKeys>& own_keys,
                                        const AttentionOptions& options) {
-  const Layout shared = rotated_layout(q, -3, queries, 0);
+  const Layout shared = layout_of_tokens(q, queries);
   const Tensor all =
       redistribute(comm, {q, shared, Layout(shared.shape())}, Reduction::sum, "gather_queries");
   AttentionAccumulator sum(comm.device(), all, {{0, all.size(-3)}}, options);

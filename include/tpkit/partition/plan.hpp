@@ -87,6 +87,18 @@ class Plan {
     return share;
   }
 
+  /// The `own` of `tokens` for each rank of a replica, in time proportional to their number.
+  std::vector<Ranges> token_owners(Index total, TokenOrder order = TokenOrder::consecutive) const {
+    std::vector<Ranges> owners;
+    for (const Ranges& block : ring_blocks(total, order)) {
+      for (const Range of_sp : weighted_ranges(total_length(block), sp_)) {
+        for (const Range of_tp : weighted_ranges(of_sp.size(), tp_))
+          owners.push_back(detail::subranges(block, of_tp.shifted(of_sp.start)));
+      }
+    }
+    return owners;
+  }
+
   /// The rows of a batch of `total` that the replica of `rank` takes.
   Range rows(int rank, Index total) const {
     mesh_.coordinate(rank, "pp");  // Checks the rank.

@@ -35,32 +35,56 @@ struct Parcel {
   std::vector<Overlap> overlaps;
 };
 
+/// Calls `visit(size, in_sender, in_receiver)` for each run of dimension `dim` that both ranks
+/// hold.
+template <class Visit>
+void for_each_common(const Layout& from, int sender, const Layout& to, int receiver, int dim,
+                     Visit visit) {
+  const Range all{0, from.shape()[dim]};
+  const auto share = [&](const Layout& layout, int rank) {
+    const Shares* shares = shares_of(layout, dim);
+    return shares ? shares->of(rank) : std::span(&all, 1);
+  };
+  for_each_range(share(to, receiver), [&](Range wanted, Range wanted_at) {
+    for_each_range(share(from, sender), [&](Range held, Range held_at) {
+      const Range common = intersect(held, wanted);
+      if (!common.empty()) {
+        visit(common.size(), held_at.start + common.start - held.start,
+              wanted_at.start + common.start - wanted.start);
+      }
+    });
+  });
+}
+
+/// Whether `sender` has anything for `receiver`. Among many ranks most have not.
+inline bool has_parcel(const Layout& from, int sender, const Layout& to, int receiver) {
+  bool any = true;
+  for (int dim = 0; any && dim < from.shape().dims(); ++dim) {
+    any = false;
+    for_each_common(from, sender, to, receiver, dim, [&](Index, Index, Index) { any = true; });
+  }
+  return any;
+}
+
 inline Parcel make_parcel(const Layout& from, int sender, const Layout& to, int receiver,
                           int peer) {
   const Shape& whole = from.shape();
   Shape origin;
   for (int dim = 0; dim < whole.dims(); ++dim) origin.push_back(0);
-  Parcel parcel{peer, whole, {}};
-  if (whole.count() > 0) parcel.overlaps.push_back({whole, origin, origin, origin});
-
+  Parcel parcel{peer, whole, {{whole, origin, origin, origin}}};
   for (int dim = 0; dim < whole.dims(); ++dim) {
     if (!from.is_split(dim) && !to.is_split(dim)) continue;
-    const Ranges sent = from.share(sender, dim);
     std::vector<Overlap> refined;
     Index& length = parcel.shape[dim] = 0;
-    for_each_range(to.share(receiver, dim), [&](Range wanted, Range wanted_at) {
-      for_each_range(sent, [&](Range held, Range held_at) {
-        const Range common = intersect(held, wanted);
-        if (common.empty()) return;
-        for (Overlap overlap : parcel.overlaps) {
-          overlap.size[dim] = common.size();
-          overlap.in_sender[dim] = held_at.start + common.start - held.start;
-          overlap.in_message[dim] = length;
-          overlap.in_receiver[dim] = wanted_at.start + common.start - wanted.start;
-          refined.push_back(overlap);
-        }
-        length += common.size();
-      });
+    for_each_common(from, sender, to, receiver, dim, [&](Index size, Index sent, Index received) {
+      for (Overlap overlap : parcel.overlaps) {
+        overlap.size[dim] = size;
+        overlap.in_sender[dim] = sent;
+        overlap.in_message[dim] = length;
+        overlap.in_receiver[dim] = received;
+        refined.push_back(overlap);
+      }
+      length += size;
     });
     parcel.overlaps = std::move(refined);
   }
@@ -159,12 +183,11 @@ struct Route {
     require_ranks(to, ranks);
     input_shape = from.local_shape(rank);
     output_shape = to.local_shape(rank);
-    const auto keep = [](std::vector<Parcel>& parcels, Parcel parcel) {
-      if (!parcel.overlaps.empty()) parcels.push_back(std::move(parcel));
-    };
     for (int peer = 0; peer < ranks; ++peer) {
-      if (peer != rank) keep(outgoing, make_parcel(from, rank, to, peer, peer));
-      keep(incoming, make_parcel(from, peer, to, rank, peer));
+      if (peer != rank && has_parcel(from, rank, to, peer))
+        outgoing.push_back(make_parcel(from, rank, to, peer, peer));
+      if (has_parcel(from, peer, to, rank))
+        incoming.push_back(make_parcel(from, peer, to, rank, peer));
     }
     cells = make_cells(output_shape, incoming, rank);
   }
@@ -180,29 +203,50 @@ struct Route {
 class RouteCache {
  public:
   std::shared_ptr<const Route> find(const Layout& from, const Layout& to, int rank, int ranks) {
-    key_ = {rank, ranks};
-    for (const Layout* layout : {&from, &to})
-      describe(*layout, [&](Index number) { key_.push_back(number); });
-    if (const auto found = routes_.find(key_); found != routes_.end()) return found->second;
-    // Shapes that keep changing would otherwise leave a route each behind.
-    constexpr Index most_numbers = Index{1} << 17;
-    numbers_ += std::ssize(key_);
-    if (numbers_ > most_numbers) {
-      routes_.clear();
-      numbers_ = std::ssize(key_);
+    Fingerprint key;
+    key.add(rank);
+    key.add(ranks);
+    describe(from, key);
+    describe(to, key);
+    if (const auto found = entries_.find(key.value); found != entries_.end()) {
+      const Entry& entry = found->second;
+      if (entry.rank == rank && entry.ranks == ranks && same_layout(entry.from, from) &&
+          same_layout(entry.to, to))
+        return entry.route;
     }
     auto route = std::make_shared<const Route>(from, to, rank, ranks);
     ++built_;
-    return routes_[key_] = std::move(route);
+    make_room(*route, ranks);
+    entries_.insert_or_assign(key.value, Entry{from, to, rank, ranks, route});
+    return route;
   }
 
   /// How often a route had to be worked out.
   Index built() const { return built_; }
 
  private:
-  std::map<std::vector<Index>, std::shared_ptr<const Route>> routes_;
-  std::vector<Index> key_;
-  Index numbers_ = 0;
+  struct Entry {
+    Layout from;
+    Layout to;
+    int rank;
+    int ranks;
+    std::shared_ptr<const Route> route;
+  };
+
+  /// Shapes that keep changing would otherwise leave a route each behind. Sizes are counted in
+  /// parcels. Routes grow with the ranks, and so does the room, to hold a pass on any number.
+  void make_room(const Route& route, int ranks) {
+    const Index size = 1 + ranks / 8 + std::ssize(route.outgoing) + std::ssize(route.incoming);
+    room_ = std::max(room_, 16384 + Index{256} * ranks);
+    used_ += size;
+    if (used_ <= room_) return;
+    entries_.clear();
+    used_ = size;
+  }
+
+  std::map<std::uint64_t, Entry> entries_;
+  Index room_ = 0;
+  Index used_ = 0;
   Index built_ = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -20,13 +21,6 @@
 // weights go from owned to stored, and under fsdp from stored to used when they are needed.
 
 namespace tpkit::detail {
-
-inline bool same_layout(const Layout& a, const Layout& b) {
-  std::vector<Index> numbers[2];
-  describe(a, [&](Index number) { numbers[0].push_back(number); });
-  describe(b, [&](Index number) { numbers[1].push_back(number); });
-  return numbers[0] == numbers[1];
-}
 
 /// One of a model's tensors, as one rank takes part in training it.
 struct Shard {
@@ -161,8 +155,21 @@ class Shards {
     return dim == 0 ? by_rows : std::move(by_rows).split(dim, std::move(columns));
   }
 
-  Range stored_rows(int rank, Index count) const {
-    return at(weighted_ranges(count, fsdp_weights_), mesh_.plan().mesh().coordinate(rank, "fsdp"));
+  /// `cut(count)`, worked out once for each count: a layout asks again for every rank.
+  static std::function<Range(Index count, int part)> remembering(
+      const std::function<Ranges(Index)>& cut) {
+    return [cut, known = std::map<Index, Ranges>()](Index count, int part) mutable {
+      Ranges& parts = known[count];
+      if (parts.empty()) parts = cut(count);
+      return at(parts, part);
+    };
+  }
+
+  RowChoice stored_rows() const {
+    const auto part = remembering([this](Index n) { return weighted_ranges(n, fsdp_weights_); });
+    return [this, part](int rank, Index count) {
+      return part(count, mesh_.plan().mesh().coordinate(rank, "fsdp"));
+    };
   }
 
   /// A rank owns some of the rows that it stores, so that an update has little way to go.
@@ -170,13 +177,15 @@ class Shards {
     const MeshShape& shape = mesh_.plan().mesh();
     const int inner = shape.size("sp") * shape.size("ring");
     const int copies = mesh_.stage().size() / shape.size("tp") / shape.size("fsdp");
+    const RowChoice rows_stored = stored_rows();
+    const auto part =
+        remembering([&](Index n) { return balanced_ranges(n, copies, EmptyShares::allow); });
     return layout(shard.whole, shard.dim, shard.owners, shard.home, over_world,
                   [&](int rank, Index count) {
                     const int place = rank % mesh_.stage().size() / shape.size("tp");
                     const int copy = place % inner + place / (inner * shape.size("fsdp")) * inner;
-                    const Range stored = stored_rows(rank, count);
-                    return at(balanced_ranges(stored.size(), copies, EmptyShares::allow), copy)
-                        .shifted(stored.start);
+                    const Range stored = rows_stored(rank, count);
+                    return part(stored.size(), copy).shifted(stored.start);
                   });
   }
 
@@ -213,8 +222,7 @@ class Shards {
         return layout(tensor.whole, use.dim, use.held, use.pp, spans, choose);
       };
       const Layout used = with_rows([](int /*rank*/, Index count) { return Range{0, count}; });
-      const Layout stored =
-          with_rows([&](int rank, Index count) { return stored_rows(rank, count); });
+      const Layout stored = with_rows(stored_rows());
       Index longest = 0;
       for (const Ranges& held : use.held) longest = std::max(longest, total_length(held));
       shard.parts.push_back({use.local, use.dtype, used, stored,
