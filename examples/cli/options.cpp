@@ -216,6 +216,10 @@ CLI::App* add_plan(CLI::App& app, PlanCommand& command) {
              "Each rank's compute rate in TFLOP/s; by default 1, or 400 with cuda");
   add_number(plan, "--link", command.link,
              "What each rank can send, in GB/s; by default 10, or 100 with cuda");
+  add_number(plan, "--network", command.network,
+             "What each rank can send to other hosts, in GB/s; by default 1, or 25 with cuda")
+      ->needs(add_count<int>(plan, "--ranks-per-host", command.ranks_per_host, 1,
+                             tpkit::MeshShape::max_ranks, "Then --link holds only inside a host"));
   add_number(plan, "--latency", command.latency, "Microseconds for each exchange; 10 by default");
   plan.add_flag("--exact", command.exact, "Plan for the same bits on any mesh");
   plan.add_flag("--json", command.json, "Print JSON, with every rank and every mesh");

@@ -85,6 +85,8 @@ struct PlanCommand {
   std::optional<double> teraflops;
   std::optional<double> link;     ///< In GB/s.
   std::optional<double> latency;  ///< In microseconds.
+  int ranks_per_host = 0;
+  std::optional<double> network;  ///< In GB/s.
   tpkit::ClipOptions clip;        ///< It has no width unless a clip is planned.
   tpkit::Index prompt_tokens = 512;
   tpkit::Index keyframes = 0;

@@ -61,6 +61,8 @@ Workload workload_of(const PlanCommand& command, const ModelSummary& model) {
                 .fetch = 1e9 * command.fetch.value_or(10),
                 .exact = command.exact};
   work.tokens = command.tokens.value_or(work.tokens);
+  work.ranks_per_host = command.ranks_per_host;
+  work.network = 1e9 * command.network.value_or(gpu ? 25 : 1);
   work.memory = command.memory.value_or(work.memory);
   if (command.clip.size.width > 0) {
     const CheckedInputs clip =
@@ -90,9 +92,11 @@ std::string share_text(Range share) { return share.empty() ? "0" : text(share.si
 
 void print_ranking(const std::vector<MeshCost>& meshes, const Workload& work) {
   constexpr std::size_t shown = 10;
-  std::cout << text("\nThe meshes, by time = arithmetic / ", work.flops / 1e12,
-                    " TFLOP/s + bytes sent / ", work.link / 1e9, " GB/s + exchanges x ",
-                    work.latency * 1e6, " us:\n");
+  std::cout << text(
+      "\nThe meshes, by time = arithmetic / ", work.flops / 1e12, " TFLOP/s + bytes sent / ",
+      work.link / 1e9, " GB/s",
+      work.ranks_per_host > 0 ? text(" (", work.network / 1e9, " between hosts)") : "",
+      " + exchanges x ", work.latency * 1e6, " us:\n");
   std::vector<std::vector<std::string>> table{
       {"mesh", "seconds", "imbalance", "sent per block", "memory"}};
   for (const MeshCost& cost : std::span(meshes).first(std::min(shown, meshes.size()))) {
@@ -118,8 +122,12 @@ void print_ranks(const PlanCost& cost, const Workload& work) {
                      size_text(rank.activation_bytes), size_text(rank.sent_per_block)});
     if (work.steps > 0)
       table.back().insert(table.back().end() - 2, size_text(rank.modulation_bytes));
+    if (work.ranks_per_host > 0) table.back().push_back(size_text(rank.sent_to_other_hosts));
+    table.back().push_back(text(rank.messages_per_block));
   }
   if (work.steps > 0) table[0].insert(table[0].end() - 2, "modulation");
+  if (work.ranks_per_host > 0) table[0].emplace_back("to other hosts");
+  table[0].emplace_back("messages");
   print_table(std::cout, table);
   std::cout << text("Imbalance ", cost.total.imbalance,
                     " (the busiest rank's arithmetic over the mean), at most ",
@@ -148,6 +156,10 @@ void print_json(const ModelOutline& model, const Workload& work, const PlanCost&
   all["cost_model"] = {{"flops_per_second", work.flops},
                        {"bytes_per_second", work.link},
                        {"latency_seconds", work.latency}};
+  if (work.ranks_per_host > 0) {
+    all["cost_model"]["ranks_per_host"] = work.ranks_per_host;
+    all["cost_model"]["bytes_per_second_between_hosts"] = work.network;
+  }
   for (const RankCost& rank : cost.ranks) {
     all["ranks"].push_back({{"tokens", rank.tokens},
                             {"heads", pair(rank.heads.query)},
@@ -157,7 +169,9 @@ void print_json(const ModelOutline& model, const Workload& work, const PlanCost&
                             {"weight_bytes", rank.weight_bytes},
                             {"modulation_bytes", rank.modulation_bytes},
                             {"activation_bytes", rank.activation_bytes},
-                            {"sent_bytes_per_block", rank.sent_per_block}});
+                            {"sent_bytes_per_block", rank.sent_per_block},
+                            {"sent_bytes_to_other_hosts", rank.sent_to_other_hosts},
+                            {"messages_per_block", rank.messages_per_block}});
   }
   for (const MeshCost& mesh : meshes) all["meshes"].push_back(json_of(mesh, work));
   std::cout << all.dump() << '\n';

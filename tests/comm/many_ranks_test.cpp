@@ -59,6 +59,7 @@ TEST_SUITE("threads") {
         as_span<float>(x).back() = 128;
         CHECK(same_bytes(sum, x));
         CHECK(*counting.messages <= row.most_messages);
+        CHECK(*counting.messages == detail::all_reduce_messages(x.bytes(), 128));
         CHECK(*counting.sent <= row.most_bytes);
       }
       const CountingWorld counting{world};

@@ -107,6 +107,20 @@ class Plan(unittest.TestCase):
         self.assertIn("(does not fit)", result.stdout)
         self.assertRegex(result.stderr, "every mesh needs at least .* gives 1.50 GiB")
 
+    def test_a_slow_network_keeps_tp_inside_a_host(self):
+        arguments = ["h3", "--ranks", 8, "--device", "cuda", "--link", 400, "--memory", "48GiB"]
+        hosts = ["--ranks-per-host", 4, "--network", 1]
+        one, two = (
+            {mesh["mesh"]: mesh["seconds"] for mesh in plan(*arguments, *more)["meshes"]}
+            for more in ([], hosts)
+        )
+        self.assertLess(one["tp=8"], one["tp=4,pp=2"])
+        self.assertGreater(two["tp=8"], 10 * two["tp=4,pp=2"])
+        self.assertRegex(
+            start("plan", *arguments, *hosts).stdout,
+            r"(?s)400 GB/s \(1 between hosts\).*sent per block +to other hosts +messages",
+        )
+
     @unittest.skipIf(os.environ.get("TPKIT_SANITIZED"), "a sanitizer slows it down")
     def test_1024_ranks_take_under_a_second(self):
         before = os.times().children_user
@@ -126,6 +140,8 @@ class Plan(unittest.TestCase):
             (["h3", "--mesh", "dp=2"], "only for train"),
             (["h3", "--ranks", 2, "--shares", "2,1"], "--shares requires --mesh"),
             (["h3", "--mesh", "tp=3", "--shares", "2,1"], "2 shares were given for 3 ranks"),
+            (["h3", "--ranks", 2, "--network", 1], "--network requires --ranks-per-host"),
+            (["h3", "--ranks", 2, "--ranks-per-host", 0], "from 1 to"),
             (["h3", "--mesh", "pp=60"], "50 blocks"),
             (["h3", "--ranks", 2, "--memory", "24"], "such as 24GiB"),
             (["h3", "--ranks", 2, "--tflops", 0], "must be positive"),

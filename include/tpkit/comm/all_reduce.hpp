@@ -23,6 +23,17 @@ constexpr AllReduce all_reduce_for(Index bytes, int ranks) {
   return bytes / ranks <= 1024 ? AllReduce::relayed : AllReduce::divided;
 }
 
+/// How many messages a rank sends in an all-reduce with agreement checks.
+constexpr Index all_reduce_messages(Index bytes, int ranks) {
+  const Index agreement = agreement_messages(ranks);
+  switch (all_reduce_for(bytes, ranks)) {
+    case AllReduce::direct: return agreement + (bytes > 0 ? ranks - 1 : 0);
+    case AllReduce::gathered: return agreement + doublings(ranks);
+    case AllReduce::relayed: return agreement + 2 * Index{doublings(ranks)};
+    default: return 2 * (agreement + ranks - 1);
+  }
+}
+
 /// `blocks` is [ranks, 1, width], with block j meant for the rank j after this one. Returns
 /// [ranks, width], with row i from the rank i before this one.
 template <Communicator Comm>

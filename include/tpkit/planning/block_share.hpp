@@ -1,6 +1,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
+
+#include "tpkit/comm/all_reduce.hpp"
 
 namespace tpkit::detail {
 
@@ -41,8 +44,15 @@ struct BlockShare {
   /// for each head.
   double sent_by_norm(double count) const {
     if (exact) return spanning_norms ? (tp - 1) * 4 * count * projected_q / head_dim : 0;
-    const bool one_round = tp <= 2 || 4 * count <= 16384;
-    return spanning_norms ? (tp - 1) * 4 * count * (one_round ? 1 : 2 / tp) : 0;
+    if (!spanning_norms) return 0;
+    const auto ranks = static_cast<int>(tp);
+    const AllReduce way = all_reduce_for(4 * static_cast<Index>(count), ranks);
+    if (way != AllReduce::relayed)
+      return (tp - 1) * 4 * count * (way == AllReduce::divided ? 2 / tp : 1);
+    Index parts = ranks - 1;  // To gather, and then those to scatter.
+    for (Index distance = 1; distance < ranks; distance *= 2)
+      parts += ceil_div(ranks, distance) / 2 * distance;
+    return static_cast<double>(parts) * 4 * std::ceil(count / tp);
   }
 
   double sent_to_heads() const {
@@ -56,14 +66,20 @@ struct BlockShare {
     return gather + ((tp - 1) * gathered * inner + (gathered - own) * outputs) * element;
   }
 
-  double sent() const {
+  double sent_over_tp() const {
     const double attention = sent_by_pair(projected_q) + sent_by_norm(gathered);
-    const double back_to_tokens = (ringed - gathered) * q * element;
-    const double keys = (exact ? (ring - 1) * ringed : total - next_ringed) * 2 * kv * element;
     const double cross = context == 0 ? 0 : attention + sent_by_norm(context);
     return attention + sent_by_norm(gathered) + cross + sent_by_pair(features) +
-           (tp - 1) * modulations * 4 + sent_to_heads() + back_to_tokens + keys;
+           (tp - 1) * modulations * 4;
   }
+
+  double sent_over_sp() const { return sent_to_heads() + (ringed - gathered) * q * element; }
+
+  double sent_over_ring() const {
+    return (exact ? (ring - 1) * ringed : total - next_ringed) * 2 * kv * element;
+  }
+
+  double sent() const { return sent_over_tp() + sent_over_sp() + sent_over_ring(); }
 
   /// Beside its input, by a linear that narrows from `own_inner` of `inner` features.
   double held_by_narrowing(double own_inner, double inner) const {

@@ -11,7 +11,9 @@
 #include "tpkit/model/outline.hpp"
 #include "tpkit/model/pieces.hpp"
 #include "tpkit/partition/plan.hpp"
+#include "tpkit/planning/block_messages.hpp"
 #include "tpkit/planning/block_share.hpp"
+#include "tpkit/planning/hosts.hpp"
 
 // What one forward pass over one sequence costs each rank. Pure functions: no rank need be running.
 
@@ -33,6 +35,9 @@ struct Workload {
   bool offload = false;    ///< Whether the blocks are offloaded,
   double fetch = 1e10;     ///< and the bytes of them that a rank fetches per second.
   bool exact = false;      ///< See `MeshOptions::exact`.
+  /// Above zero, each host has so many consecutive ranks, and `link` holds only inside a host.
+  int ranks_per_host = 0;
+  double network = 1e9;  ///< Bytes a rank sends per second to other hosts.
 };
 
 struct RankCost {
@@ -43,7 +48,9 @@ struct RankCost {
   Index weight_bytes = 0;
   Index activation_bytes = 0;  ///< At their peak, without the device's scratch.
   Index sent_per_block = 0;  ///< Bytes of tensors, without the ranks' small messages of agreement.
-  Index modulation_bytes = 0;  ///< For all the steps of a clip.
+  Index modulation_bytes = 0;     ///< For all the steps of a clip.
+  Index sent_to_other_hosts = 0;  ///< The part of `sent_per_block` that leaves the rank's host.
+  Index messages_per_block = 0;   ///< Sent, with those of agreement.
 };
 
 struct MeshCost {
@@ -74,6 +81,8 @@ class Estimator {
             "got ", work.flops, ", ", work.link, " and ", work.latency);
     require(work.steps >= 0 && work.fetch > 0, "cannot plan for ", work.steps,
             " steps and a fetch speed of ", work.fetch);
+    require(work.ranks_per_host >= 0 && work.network > 0, "cannot plan for ", work.ranks_per_host,
+            " ranks on a host and a network speed of ", work.network);
     for (const Axis& axis : mesh_.axes()) {
       require(axis.name == "tp" || axis.name == "sp" || axis.name == "ring" || axis.name == "pp",
               "the mesh has an axis ", printable(axis.name), "; the axes are tp, sp, ring and pp");
@@ -87,12 +96,14 @@ class Estimator {
     MeshCost result{mesh_};
     double busiest = 0;
     double all = 0;
+    const Hosts hosts(mesh_, work_.ranks_per_host);
+    int rank = 0;
     for (const Range stage : stages_) {
       const Range blocks = intersect(stage, {1, model_.blocks() + 1}).shifted(-1);
       const StageWeights weights = weights_of(stage, blocks);
       const double seen = share_of_keys_seen(blocks);
       double slowest = 0;
-      double most_sent = 0;
+      double longest_sending = 0;
       double most_fetched = 0;
       const double tables = real(blocks.size()) * modulation_of_clip();
       for (const Member& member : members_) {
@@ -103,6 +114,7 @@ class Estimator {
         const double fetched = std::max(
             {column.bytes_of(weights.two_blocks), column.bytes_of(weights.two_modulations) - active,
              column.bytes_of(weights.two_input_blocks) - active - tables});
+        const double far = blocks.empty() ? 0 : hosts.leaving(rank, share);
         const RankCost cost{static_cast<Index>(share.own),
                             blocks.empty() ? HeadShare{} : member.heads,
                             blocks.empty() ? Range{} : column.features,
@@ -110,14 +122,20 @@ class Estimator {
                             whole_bytes(column.bytes_of(weights.resident) + fetched),
                             whole_bytes(active),
                             blocks.empty() ? 0 : whole_bytes(share.sent()),
-                            whole_bytes(tables)};
+                            whole_bytes(tables),
+                            whole_bytes(far)};
         visit(cost);
         const double head = is_last(stage) ? 2 * share.gathered * share.hidden * column.words : 0;
         const double arithmetic = real(blocks.size()) * share.arithmetic(seen) + head;
         const double handed_on = is_last(stage) ? 0 : share.rows();
         slowest = std::max(slowest, arithmetic);
         all += arithmetic;
-        most_sent = std::max(most_sent, real(blocks.size()) * share.sent() + handed_on);
+        const double sent = real(blocks.size()) * share.sent() + handed_on;
+        const double leaving = real(blocks.size()) * far +
+                               (hosts.together(rank, rank + std::ssize(members_)) ? 0 : handed_on);
+        longest_sending =
+            std::max(longest_sending, (sent - leaving) / work_.link + leaving / work_.network);
+        ++rank;
         result.memory = std::max(result.memory,
                                  cost.weight_bytes + cost.modulation_bytes + cost.activation_bytes);
         most_fetched = std::max(most_fetched, column.bytes_of(weights.each_pass));
@@ -125,7 +143,7 @@ class Estimator {
       }
       const Index exchanges = blocks.size() * exchanges_per_block() + (is_last(stage) ? 0 : 1);
       result.seconds +=
-          std::max(slowest / work_.flops + most_sent / work_.link + real(exchanges) * work_.latency,
+          std::max(slowest / work_.flops + longest_sending + real(exchanges) * work_.latency,
                    most_fetched / work_.fetch);
       busiest = std::max(busiest, slowest);
     }
@@ -352,12 +370,18 @@ struct PlanCost {
 
 /// For a mesh of tp, sp, ring and pp. The stages take their turns, and each takes its most
 /// arithmetic on a rank / `flops` + its most bytes sent by a rank / `link` + exchanges * `latency`.
+/// Bytes for other hosts go at `network` instead.
 /// If offloaded, a stage takes at least its blocks' bytes / `fetch`.
 /// That gives no credit for overlap, and counts every rank as equally fast.
 inline PlanCost estimate(const ModelOutline& model, const Plan& plan, const Workload& work = {}) {
   const Ranges stages = detail::stages_of(model.costs, plan.mesh().size("pp"));
+  const detail::Estimator estimator(model, plan, work, stages);
+  const detail::BlockMessages messages(model, plan,
+                                       {work.tokens, work.context, work.steps == 0, work.exact});
   PlanCost cost;
-  cost.total = detail::Estimator(model, plan, work, stages).run([&](const RankCost& rank) {
+  cost.total = estimator.run([&](RankCost rank) {
+    if (!rank.blocks.empty())
+      rank.messages_per_block = messages.sent_by(static_cast<int>(cost.ranks.size()));
     cost.ranks.push_back(rank);
   });
   return cost;

@@ -1,0 +1,142 @@
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "tpkit/layers/mlp.hpp"
+#include "tpkit/model/outline.hpp"
+
+namespace tpkit::detail {
+
+/// Counts the messages that ranks send in a block, those of agreement included. It follows the
+/// layers step by step, and the tests hold it to them.
+class BlockMessages {
+ public:
+  /// What decides the count, beside the model and the plan.
+  struct Pass {
+    Index tokens;
+    Index context;
+    bool modulates;  ///< Whether a block works out its modulation.
+    bool exact;
+  };
+
+  BlockMessages(const ModelOutline& model, const Plan& plan, const Pass& pass)
+      : model_(model),
+        mesh_(plan.mesh()),
+        pass_(pass),
+        tp_(plan.weights("tp")),
+        sp_(plan.weights("sp")),
+        heads_(plan.tp_heads(all_heads(model.heads, model.kv_heads), model.head_dim,
+                             model.head_alignment)),
+        features_(plan.features(model.features, model.feature_alignment)),
+        outputs_(plan.features(model.hidden)),
+        modulations_(plan.features(model.modulations)),
+        ring_(weighted_ranges(pass.tokens, plan.weights("ring"))),
+        full_blocks_(pieces_in(ring_, 1)),
+        cuts_(std::min<Index>(
+            pass.tokens / (mesh_.ranks() / mesh_.size("pp")) / MeshOptions{}.overlap_rows, 2)) {}
+
+  Index sent_by(int rank) const {
+    const int t = mesh_.coordinate(rank, "tp");
+    const int s = mesh_.coordinate(rank, "sp");
+    const int r = mesh_.coordinate(rank, "ring");
+    const Ranges gathered = weighted_ranges(at(ring_, r).size(), sp_);
+    return over_tp(t, weighted_ranges(at(gathered, s).size(), tp_)) +
+           to_attend(s, r, gathered, split_heads(at(heads_, t), sp_));
+  }
+
+ private:
+  /// How many pieces are not empty, if each of `shares` is cut into `cuts`.
+  static Index pieces_in(std::span<const Range> shares, Index cuts) {
+    Index pieces = 0;
+    for (const Range share : shares) pieces += std::min(share.size(), cuts);
+    return pieces;
+  }
+
+  static Index pieces_of_others(const Ranges& shares, int own, Index cuts) {
+    return pieces_in(shares, cuts) - std::min(at(shares, own).size(), cuts);
+  }
+
+  /// By an all-gather over tp to which this rank gives so many `elements`.
+  Index to_gather(Index elements) const {
+    return agreement_messages(mesh_.size("tp")) + (elements > 0 ? mesh_.size("tp") - 1 : 0);
+  }
+
+  /// Around a pair of linears, between which this rank has `inner` features or heads.
+  Index around_pair(int t, const Ranges& own, Range inner) const {
+    const Index first = to_gather(at(own, t).size()) + agreement_messages(mesh_.size("tp"));
+    if (!pass_.exact) return first + pieces_of_others(own, t, std::max<Index>(cuts_, 1));
+    return first + to_gather(total_length(own) * inner.size()) +
+           (at(outputs_, t).empty() ? 0 : pieces_of_others(own, t, 1));
+  }
+
+  /// By the norms of q and k, over so many tokens each.
+  Index by_norms(int t, Index queries, Index keys) const {
+    if (!model_.norms_span_heads) return 0;
+    if (!pass_.exact) {
+      return all_reduce_messages(4 * queries, mesh_.size("tp")) +
+             all_reduce_messages(4 * keys, mesh_.size("tp"));
+    }
+    return to_gather(queries * at(heads_, t).query.size()) +
+           to_gather(keys * at(heads_, t).owned_kv().size());
+  }
+
+  Index over_tp(int t, const Ranges& own) const {
+    const Index gathered = total_length(own);
+    const Index attention = around_pair(t, own, at(heads_, t).query);
+    Index messages = attention + by_norms(t, gathered, gathered);
+    if (model_.cross_attention) messages += attention + by_norms(t, gathered, pass_.context);
+    if (pass_.modulates && model_.modulations > 0)
+      messages += to_gather(at(modulations_, t).size());
+    const Index chunks = mlp_chunks(gathered, std::ssize(own));
+    for (Index chunk = 0; chunk < chunks; ++chunk) {
+      Ranges rows;
+      for (const Range share : own)
+        rows.push_back({0, (share.size() + chunks - 1 - chunk) / chunks});
+      messages += around_pair(t, rows, at(features_, t));
+    }
+    return messages;
+  }
+
+  /// Over sp and round the ring. `heads` are those of each sp member.
+  Index to_attend(int s, int r, const Ranges& gathered, const std::vector<HeadShare>& heads) const {
+    if (heads.size() == 1) return round_ring(r, heads[0]);
+    Ranges kv;
+    Index pieces = 1;
+    for (const HeadShare share : heads) {
+      kv.push_back(share.kv());
+      pieces = std::max(pieces, std::min(share.kv().size(), most_pieces()));
+    }
+    Index messages = Index{agreement_messages(mesh_.size("sp"))} * (pieces == 1 ? 2 : 1) +
+                     (at(gathered, s).empty() ? 0 : 3 * pieces_of_others(kv, s, pieces)) +
+                     std::min(at(kv, s).size(), pieces) * pieces_of_others(gathered, s, 1);
+    for (Index piece = 0; piece < pieces; ++piece)
+      messages += round_ring(r, at(heads, s).piece(piece, pieces));
+    return messages;
+  }
+
+  Index round_ring(int r, HeadShare heads) const {
+    const int ring = mesh_.size("ring");
+    const Index pieces = std::min(heads.kv().size(), pass_.exact ? 1 : most_pieces());
+    const Index blocks = pass_.exact ? (at(ring_, r).empty() ? 0 : ring - 1)
+                                     : full_blocks_ - (at(ring_, (r + 1) % ring).empty() ? 0 : 1);
+    return agreement_messages(ring) + 2 * pieces * blocks;
+  }
+
+  Index most_pieces() const { return cuts_ > 0 ? most_head_pieces : 1; }
+
+  const ModelOutline& model_;
+  MeshShape mesh_;
+  Pass pass_;
+  std::vector<double> tp_;
+  std::vector<double> sp_;
+  std::vector<HeadShare> heads_;
+  Ranges features_;
+  Ranges outputs_;
+  Ranges modulations_;
+  Ranges ring_;
+  Index full_blocks_;  // Of the ring: those that are not empty.
+  Index cuts_;         // Of each sum over tp; zero if exchanges do not go in pieces.
+};
+
+}  // namespace tpkit::detail
