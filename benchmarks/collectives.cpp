@@ -17,6 +17,14 @@ void time_reduce_scatter(benchmark::State& state, const World& world, const Shap
   measure(state, world, [&] { reduce_scatter_along_dim(world, x, dim); });
 }
 
+void time_all_reduce(benchmark::State& state, const World& world, Index count) {
+  const Tensor ones = from_values(std::vector(detail::to_size(count), 1.F));
+  expect(
+      compare(all_reduce(world, ones),
+              from_values(std::vector(detail::to_size(count), static_cast<float>(world.size())))));
+  measure(state, world, [&] { all_reduce(world, ones); });
+}
+
 void time_seq_to_heads(benchmark::State& state, const World& world, Index tokens) {
   Random random(2);
   const SequenceParallelContext context(world, {tokens, heads, head_dim});
@@ -39,6 +47,8 @@ void add_collective_cases(const World& world) {
     add_case(detail::concat("reduce_scatter/", detail::join(shape, "x"), "/dim", dim),
              [=](benchmark::State& state) { time_reduce_scatter(state, world, shape, dim); });
   }
+  add_case("all_reduce/1024",
+           [=](benchmark::State& state) { time_all_reduce(state, world, 1024); });
   add_case("seq_to_heads/1024",
            [=](benchmark::State& state) { time_seq_to_heads(state, world, 1024); });
 }

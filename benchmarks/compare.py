@@ -58,7 +58,7 @@ def contests() -> Iterator[Contest]:
     def beside_torch(case: str, ranks: int, target: float) -> Contest:
         return Contest(Run(case, ranks), "PyTorch", Run(case, ranks, in_torch=True), target)
 
-    def beside(case: str, ranks: int, peer: str, other: str, target: float) -> Contest:
+    def beside(case: str, ranks: int, peer: str, other: str, target: float = 0) -> Contest:
         return Contest(Run(case, ranks), peer, Run(other, ranks), target)
 
     for case in ("h3_block/tp/f32/1024", "h3_block/sp/f32/1024"):
@@ -67,11 +67,14 @@ def contests() -> Iterator[Contest]:
         yield replace(at_peak, work=BLOCK_FLOP / (2 * LINEAR_FLOP))
     for kind in ("bf16", "nvfp4"):
         yield beside(f"h3_block/tp/{kind}/1024", 2, "tpkit in f32", "h3_block/tp/f32/1024", 0.9)
-    for dim in range(3):
+    for dim, target in enumerate((8, 6, 6)):
         case = f"reduce_scatter/4x1024x512/dim{dim}"
         yield beside_torch(case, 2, 4)
-        yield beside(case, 2, "MPI", "peer/mpi/4x1024x512", 3)
-    yield beside("reduce_scatter/8x16x32/dim1", 2, "MPI", "peer/mpi/8x16x32", 0.4)
+        yield beside(case, 2, "MPI", "peer/mpi/4x1024x512", target)
+        yield beside(case, 2, "a copy", "peer/copy/4x1024x512")
+    yield beside("reduce_scatter/8x16x32/dim1", 2, "MPI", "peer/mpi/8x16x32", 1.2)
+    yield beside("reduce_scatter/8x16x32/dim1", 2, "a copy", "peer/copy/8x16x32")
+    yield beside("all_reduce/1024", 2, "MPI", "peer/mpi/all_reduce/1024")
     yield beside_torch("seq_to_heads/1024", 2, 3)
     yield beside_torch("attention/4096x8", 1, 1.1)
     yield beside_torch("linear/nvfp4/1", 1, 2.5)
@@ -89,7 +92,8 @@ def speed(rounds: int) -> Ratios:
     for contest in contests():
         ours, theirs = best[contest.ours], best[contest.theirs] * contest.work
         case, ratio = contest.ours.case, theirs / ours
-        verdict = f"{contest.target:.2g}{'' if ratio >= contest.target else ', short'}"
+        target = contest.target
+        verdict = f"{target:.2g}{'' if ratio >= target else ', short'}" if target else ""
         times = duration(ours), contest.peer, duration(theirs)
         print_row(f"`{case}`", contest.ours.ranks, *times, f"{ratio:.2f}", verdict)
         if contest.theirs.in_torch:
@@ -107,7 +111,7 @@ def slow_link(bits_per_second: float) -> list[str]:
         "oob_tcp_if_include": "lo",
     }
     options = [word for pair in settings.items() for word in ("--mca", *pair)]
-    script = f'ip link set lo up && {limit} && exec "$@"'
+    script = f'ip link set lo up && {limit} && TPKIT_SHARED_BYTES=0 exec "$@"'
     return ["unshare", "-n", "sh", "-c", script, "sh", *mpirun(2, *options)]
 
 

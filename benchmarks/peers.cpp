@@ -23,7 +23,28 @@ void time_mpi_reduce_scatter(benchmark::State& state, const World& world, const 
   expect(compare(from_values(sums),
                  from_values(std::vector(sums.size(), static_cast<float>(world.size())))));
 }
+
+void time_mpi_all_reduce(benchmark::State& state, const World& world, int count) {
+  if (!mpi::launched()) return state.SkipWithError("it needs mpirun");
+  const std::vector<float> ones(detail::to_size(count), 1);
+  std::vector<float> sums(ones.size());
+  measure(state, world, [&] {
+    MPI_Allreduce(ones.data(), sums.data(), count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+  });
+  expect(compare(from_values(sums),
+                 from_values(std::vector(sums.size(), static_cast<float>(world.size())))));
+}
 #endif
+
+/// Every rank copies a tensor of `shape` within its own memory, at once.
+void time_copy(benchmark::State& state, const World& world, const Shape& shape) {
+  Random random(1);
+  const Tensor from = upload(world.device(), uniform(random, shape));
+  const Tensor to = zeros(world.device(), shape);
+  measure(state, world,
+          [&] { std::memcpy(to.address(), from.address(), detail::to_size(from.bytes())); });
+  expect(compare(to, from));
+}
 
 #ifdef TPKIT_HAS_OPENBLAS
 /// Every rank computes the product of `linear/f32/1024` at once.
@@ -46,8 +67,14 @@ void time_openblas(benchmark::State& state, const World& world) {
 
 }  // namespace
 
-void add_peer_cases([[maybe_unused]] const World& world) {
+void add_peer_cases(const World& world) {
+  for (const Shape& shape : {Shape{4, 1024, 512}, Shape{8, 16, 32}}) {
+    add_case("peer/copy/" + detail::join(shape, "x"),
+             [=](benchmark::State& state) { time_copy(state, world, shape); });
+  }
 #ifdef TPKIT_HAS_MPI
+  add_case("peer/mpi/all_reduce/1024",
+           [=](benchmark::State& state) { time_mpi_all_reduce(state, world, 1024); });
   for (const Shape& shape : {Shape{4, 1024, 512}, Shape{8, 16, 32}}) {
     add_case("peer/mpi/" + detail::join(shape, "x"),
              [=](benchmark::State& state) { time_mpi_reduce_scatter(state, world, shape); });

@@ -4,6 +4,7 @@
 #include "tpkit/testing/conformance.hpp"
 
 #include "support/float64.hpp"
+#include "support/layouts.hpp"
 
 namespace tests {
 namespace {
@@ -32,15 +33,6 @@ Tensor expected_share(const World& world, const Tensor& x, int dim) {
   for (int rank = 0; rank < world.size(); ++rank)
     std::ranges::transform(sum, small_numbers(x.count(), rank), sum.begin(), std::plus{});
   return from_values(sum, x.shape()).slice(dim, mine);
-}
-
-Ranges random_shares(Random& random, Index total, int ranks) {
-  std::vector<Index> cuts = to_values<Index>(random.integers({ranks - 1}, {0, total + 1}));
-  cuts.insert(cuts.end(), {0, total});
-  std::ranges::sort(cuts);
-  Ranges shares;
-  for (int rank = 0; rank < ranks; ++rank) shares.push_back({at(cuts, rank), at(cuts, rank + 1)});
-  return shares;
 }
 
 /// One seeded case, known whole to every rank.
@@ -83,20 +75,6 @@ std::vector<Index> held_elements(const Layout& layout, int rank) {
     elements = longer;
   }
   return elements;
-}
-
-/// Any dimensions split, into any number of ranges that may overlap and leave gaps.
-Layout random_layout(Random& random, const Shape& shape, int ranks) {
-  Layout layout(shape);
-  for (int dim = 0; dim < shape.dims(); ++dim) {
-    if (random.uniform() < 0.4) continue;
-    std::vector<Ranges> shares(detail::to_size(ranks));
-    for (Ranges& share : shares) {
-      while (random.uniform() < 0.65) share.push_back(random_shares(random, shape[dim], 3)[1]);
-    }
-    layout = std::move(layout).split(dim, shares);
-  }
-  return layout;
 }
 
 }  // namespace

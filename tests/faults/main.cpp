@@ -60,6 +60,7 @@ void disagree(const std::string& fault, Task& task) {
   if (fault == "other_dimension") task.dim = 1;
   if (fault == "other_operation") task.other_operation = true;
   if (fault == "other_order") task.other_order = true;
+  if (fault == "other_message") task.stray_message = true;
   if (fault == "other_mesh") task.mesh = "sp=3";
   if (fault == "other_facts") task.facts["the seed"] = "2";
 }

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 SUPPRESSIONS = Path(__file__).with_name("asan.supp")
@@ -98,11 +98,19 @@ PLACES = {
             "other_dimension": disagreement(SCATTER, SCATTER.replace("0", "1")),
             "other_operation": disagreement(SCATTER, "all_gather along dimension 0 of f32 [-1, 8]"),
             "other_order": disagreement(SCATTER, "barrier"),
+            "other_message": disagreement(SCATTER, "send of f32 [4, 8]", ("threads", "mpi")),
             "other_shape_unchecked": Fault(
                 r"(rank \d: )?rank (2 sent (144|more than 128) bytes but rank [01] expected 128"
                 r"|[01] sent 128 bytes but rank 2 expected 144)",
                 ("threads", "mpi"),
             ),
+        },
+    ),
+    "window": Place(
+        r"reduce_scatter along dimension 0 of f32 \[3, \d+\]",
+        {
+            name: replace((FAILURES | ENDINGS)[name], transports=("mpi",))
+            for name in ("throw", "kill", "freeze", "exit")
         },
     ),
     "message": Place("receive", {name: FAILURES[name] for name in ("return", "stall")}),

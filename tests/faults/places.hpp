@@ -32,6 +32,7 @@ struct Task {
   int dim = 0;
   bool other_operation = false;
   bool other_order = false;
+  bool stray_message = false;
   std::string mesh = "tp=3";
   Facts facts{{"the seed", "1"}};
   std::string folder{};  ///< Empty at the start, for a place that writes files.
@@ -55,9 +56,47 @@ void collective(const Comm& world, const Task& task) {
   all_reduce(world, x);
   task.strike();
   if (task.other_order) barrier(world);
+  if (task.stray_message) send(world, x, 0);
   world.device().download(task.other_operation ? all_gather_along_dim(world, x, task.dim)
                                                : reduce_scatter_along_dim(world, x, task.dim));
   if (!task.other_order) barrier(world);
+}
+
+/// Strikes between two rounds of a collective that goes through a shared window.
+struct StrikingWindow : SharedWindow {
+  StrikingWindow(SharedWindow* of_world, const Task& given) : inner(of_world), task(given) {}
+  Index box_bytes() const override { return inner->box_bytes(); }
+  std::byte* outbox(int peer) override { return inner->outbox(peer); }
+  std::byte* inbox(int peer) override { return inner->inbox(peer); }
+  bool try_meet() override { return inner->try_meet(); }
+  void meet() override {
+    task.strike();
+    struck = true;
+    inner->meet();
+  }
+
+  SharedWindow* inner;
+  const Task& task;
+  bool struck = false;
+};
+
+template <Communicator Comm>
+struct WithWindow : Comm {
+  SharedWindow* window() const { return own; }
+  WithWindow split(int color, int key) const { return {Comm::split(color, key)}; }
+  SharedWindow* own = nullptr;
+};
+
+template <Communicator Comm>
+void window(const Comm& world, const Task& task) {
+  if constexpr (Comm::Device::memory == Memory::host) {
+    if (world.window() == nullptr) throw Error("the ranks share no memory");
+    StrikingWindow striking(world.window(), task);
+    const Tensor x = host_zeros({3, striking.box_bytes()});
+    // On a busy machine the ranks may miss each other, and send messages.
+    while (!striking.struck)
+      reduce_scatter_along_dim(Comm(WithWindow<Comm>{world, &striking}), x, 0);
+  }
 }
 
 /// Ranks 1 and 2 are ranks 0 and 1 of a group, but must be named as the job counts them. Rank 0 has
@@ -110,6 +149,7 @@ void run_place(const std::string& name, const Comm& world, const Task& task) {
       {"start_up", start_up<Comm>}, {"collective", collective<Comm>},
       {"message", message<Comm>},   {"pipeline", pipeline<Comm>},
       {"snapshot", snapshot<Comm>}, {"conformance", conformance<Comm>},
+      {"window", window<Comm>},
   };
   places.at(name)(world, task);
 }

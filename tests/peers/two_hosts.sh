@@ -30,6 +30,8 @@ on_both() {
 
 (($(on_both hostname | sort -u | wc -l) == 2))
 on_both "$bin/tpkit" run --mesh tp=2,sp=2 --tokens 2000 --check
+# With few tokens nothing overlaps, so tp's payload goes through each host's shared memory.
+on_both "$bin/tpkit" run --mesh tp=2,sp=2 --tokens 200 --check
 llama=$root/tests/fixtures/llama_tied
 train=("$bin/tpkit" train "$llama" --input "$llama/training_case.safetensors" --steps 3 --mesh "fsdp=2,pp=2")
 on_both "${train[@]}" --output "$work/hosts"

@@ -70,9 +70,25 @@ bool agree_by_doubling(const Comm& comm, Call call) {
   return all_agree != 0;
 }
 
-/// Returns once all ranks have called it. Throws the same MismatchError on all unless all agree.
+/// Every rank's call, or none if there is no window or the ranks did not meet in it.
 template <Communicator Comm>
-void require_agreement(const Comm& comm, const Call& call) {
+std::vector<Call> calls_in_window(const Comm& comm, const Call& call) {
+  SharedWindow* window = window_of(comm);
+  if (window == nullptr) return {};
+  std::vector<Call> calls(to_size(comm.size()), call);
+  for (int peer = 0; peer < comm.size(); ++peer) {
+    if (peer != comm.rank()) std::memcpy(window->outbox(peer), &call, sizeof call);
+  }
+  const Profile::Span span(profile_of(comm.device()), Activity::waiting, call.name());
+  if (!window->try_meet()) return {};
+  for (int peer = 0; peer < comm.size(); ++peer) {
+    if (peer != comm.rank()) at(calls, peer) = load<Call>(window->inbox(peer));
+  }
+  return all_alike(std::move(calls));
+}
+
+template <Communicator Comm>
+void agree_by_messages(const Comm& comm, const Call& call) {
   if (comm.size() <= most_direct_ranks) {
     all_alike(calls_in_one_round(comm, call));
   } else if (!agree_by_doubling(comm, call)) {
@@ -80,11 +96,18 @@ void require_agreement(const Comm& comm, const Call& call) {
   }
 }
 
+/// Returns once all ranks have called it. Throws the same MismatchError on all unless all agree.
+template <Communicator Comm>
+void require_agreement(const Comm& comm, const Call& call) {
+  if (calls_in_window(comm, call).empty()) agree_by_messages(comm, call);
+}
+
 /// `require_agreement` that also returns every rank's `call`, for its `values`.
 template <Communicator Comm>
 std::vector<Call> gather_calls(const Comm& comm, const Call& call) {
+  if (std::vector<Call> calls = calls_in_window(comm, call); !calls.empty()) return calls;
   if (comm.size() <= most_direct_ranks) return all_alike(calls_in_one_round(comm, call));
-  require_agreement(comm, call);
+  agree_by_messages(comm, call);
   return calls_by_doubling(comm, call);
 }
 

@@ -6,6 +6,7 @@
 
 // The ways of an all-reduce. Ranks that relay bytes never add them, so in each way one rank sums
 // an element's terms, in rank order. The bits therefore do not depend on which way is taken.
+// Where ranks meet in a shared window, they relay nothing.
 
 namespace tpkit::detail {
 
@@ -124,17 +125,19 @@ Tensor all_reduce_as(std::string_view name, const Comm& comm, const Tensor& x,
   if (Tensor result = try_native(comm, at_once, reduction)) return result;
 
   const Tensor flat = contiguous(comm.device(), x).reshape({x.count()});
-  if (way == AllReduce::divided) {
-    const Layout whole(flat.shape());
-    const Layout parts =
-        Layout(whole).split(0, balanced_ranges(x.count(), comm.size(), EmptyShares::allow));
-    const Tensor mine = redistribute_in(call, comm, {flat, whole, parts}, reduction);
-    return redistribute_in(call, comm, {mine, parts, whole}, reduction).reshape(x.shape());
+  if (way == AllReduce::gathered) {
+    if (Tensor result = agree_and_carry(comm, call, at_once, reduction)) return result;
+    return all_reduce_gathered(comm, call, flat, reduction).reshape(x.shape());
   }
-  check_agreement(comm, call);
-  const auto reduce =
-      way == AllReduce::gathered ? all_reduce_gathered<Comm> : all_reduce_relayed<Comm>;
-  return reduce(comm, call, flat, reduction).reshape(x.shape());
+  const Layout whole(flat.shape());
+  const Layout parts =
+      Layout(whole).split(0, balanced_ranges(x.count(), comm.size(), EmptyShares::allow));
+  const Move scatter{flat, whole, parts};
+  const Tensor mine = way == AllReduce::divided ? redistribute_in(call, comm, scatter, reduction)
+                                                : agree_and_carry(comm, call, scatter, reduction);
+  return (mine ? redistribute_in(call, comm, {mine, parts, whole}, reduction)
+               : all_reduce_relayed(comm, call, flat, reduction))
+      .reshape(x.shape());
 }
 
 }  // namespace tpkit::detail

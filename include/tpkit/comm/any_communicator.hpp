@@ -55,6 +55,7 @@ class AnyCommunicator {
   const D& device() const { return held_->device; }
   const CommOptions& options() const { return held_->options; }
   detail::RouteCache& routes() const { return held_->routes; }
+  SharedWindow* window() const { return held_->window(); }
   Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
     return held_->exchange(sends, receives);
   }
@@ -78,6 +79,7 @@ class AnyCommunicator {
     virtual ~Interface() = default;
     virtual Request exchange(std::span<const Message>, std::span<const Message>) const = 0;
     virtual Request exchange_aside(std::span<const Message>, std::span<const Message>) const = 0;
+    virtual SharedWindow* window() const = 0;
     virtual Tensor native(const Move& move, Reduction reduction) const = 0;
     virtual AnyCommunicator split(int color, int key) const = 0;
     virtual void abort(const std::string& reason) const = 0;
@@ -100,6 +102,7 @@ class AnyCommunicator {
                            std::span<const Message> receives) const override {
       return {std::in_place, detail::exchange_aside(comm, sends, receives)};
     }
+    SharedWindow* window() const override { return detail::window_of(comm); }
     Tensor native(const Move& move, Reduction reduction) const override {
       return detail::try_native(comm, move, reduction);
     }

@@ -95,6 +95,15 @@ void wait_for(const D& device, R& request, const Call& call) {
   wait_for(request, call);
 }
 
+/// `window.meet()` as part of `call`, likewise named and noted.
+template <Device D>
+void meet_in(const Call& call, const D& device, SharedWindow& window) try {
+  const Profile::Span span(profile_of(device), Activity::waiting, call.name());
+  window.meet();
+} catch (const TimeoutError& error) {
+  fail<TimeoutError>(error.what(), " in ", call.description());
+}
+
 /// `exchange` as part of `call`, which is named if a deadline passes while the transport connects.
 template <Communicator Comm>
 auto exchange_in(const Call& call, const Comm& comm, std::span<const Message> sends,

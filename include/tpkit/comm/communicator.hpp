@@ -60,6 +60,34 @@ concept BypassingCommunicator =
       } -> std::same_as<decltype(comm.exchange(messages, messages))>;
     };
 
+/// Host memory that all ranks of a communicator can address. Each has a box for each other rank.
+/// Ranks fill their outboxes, meet, and may read their inboxes until they next come to meet.
+class SharedWindow {
+ public:
+  virtual ~SharedWindow() = default;
+
+  /// The same for all boxes, and at least 1024. They are aligned to 64 bytes.
+  virtual Index box_bytes() const = 0;
+  virtual std::byte* outbox(int peer) = 0;
+  virtual std::byte* inbox(int peer) = 0;
+
+  /// True once all ranks have called it. Or false, on all that do call it, if one is long in coming
+  /// or a message has been posted at one end only. Every rank must then hear from all the others,
+  /// by messages, before it tries again.
+  virtual bool try_meet() = 0;
+
+  /// Returns once all ranks have called it, after a meeting that took place. It fails as a
+  /// request's `wait` does.
+  virtual void meet() = 0;
+};
+
+/// Optional, for a transport whose ranks may share memory. `window()` is null on all ranks or on
+/// none. Agreement checks, and collectives that are waited for at once, then go through it.
+template <class C>
+concept SharingCommunicator = Communicator<C> && requires(const C comm) {
+  { comm.window() } -> std::same_as<SharedWindow*>;
+};
+
 using Seconds = std::chrono::duration<double>;
 
 namespace detail {
@@ -105,6 +133,15 @@ CommOptions options_of(const Comm& comm) {
     return comm.options();
   } else {
     return {};
+  }
+}
+
+template <Communicator Comm>
+SharedWindow* window_of(const Comm& comm) {
+  if constexpr (SharingCommunicator<Comm>) {
+    return comm.window();
+  } else {
+    return nullptr;
   }
 }
 

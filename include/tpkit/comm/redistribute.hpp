@@ -7,6 +7,7 @@
 
 #include "tpkit/comm/agreement.hpp"
 #include "tpkit/comm/shipment.hpp"
+#include "tpkit/comm/shuttle.hpp"
 
 namespace tpkit {
 
@@ -187,11 +188,56 @@ class Pending {
 
 namespace detail {
 
+/// A meeting in a window is an agreement check, so ranks that do without those do without windows.
+template <Communicator Comm>
+bool uses_window(const Comm& comm) {
+  return Comm::Device::memory == Memory::host && window_of(comm) != nullptr &&
+         options_of(comm).check_agreement;
+}
+
+/// `check_agreement`, which takes `move` along if there is a window. Returns the result, or else an
+/// absent tensor on all ranks: the move is then still to be made.
+template <Communicator Comm>
+Tensor agree_and_carry(const Comm& comm, Call call, const Move& move, Reduction reduction) {
+  if (!uses_window(comm)) {
+    check_agreement(comm, call);
+    return {};
+  }
+  const auto& device = comm.device();
+  SharedWindow& window = *window_of(comm);
+  const std::shared_ptr<const Route> route = route_of(comm, move, call.name());
+  Tensor result = device.empty(route->output_shape, move.local.dtype());
+  const Shuttle shuttle(window, *route, comm.rank(), move.local, result);
+  call.values[0] = shuttle.rounds();  // It is zero from a rank that has started a `Pending`.
+  device.transfer(shuttle.packs(0), Reduction::sum);
+  const std::vector<Call> calls = calls_in_window(comm, call);
+  if (calls.empty()) agree_by_messages(comm, call);
+
+  Index rounds = 0;
+  for (const Call& rank : calls) {
+    if (rank.values[0] == 0) return {};
+    rounds = std::max(rounds, rank.values[0]);
+  }
+  if (rounds == 0) return {};
+  device.transfer(shuttle.unpacks(0), reduction);
+  for (Index round = 1; round < rounds; ++round) {
+    device.transfer(shuttle.packs(round), Reduction::sum);
+    meet_in(call, device, window);
+    device.transfer(shuttle.unpacks(round), reduction);
+  }
+  return result;
+}
+
 /// `redistribute` as a step of `call`, which ranks compare. It puts nothing on a tape.
 template <Communicator Comm>
 Tensor redistribute_in(const Call& call, const Comm& comm, const Move& move, Reduction reduction) {
   if (Tensor result = try_native(comm, move, reduction)) return result;
-  return std::move(Pending<Comm>(comm, call, move, reduction, Agreement::checked).wait()[0]);
+  Agreement agreement = Agreement::checked;
+  if (uses_window(comm)) {
+    if (Tensor result = agree_and_carry(comm, call, move, reduction)) return result;
+    agreement = Agreement::assumed;
+  }
+  return std::move(Pending<Comm>(comm, call, move, reduction, agreement).wait()[0]);
 }
 
 }  // namespace detail

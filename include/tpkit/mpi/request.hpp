@@ -26,6 +26,12 @@ struct Group {
   std::vector<int> members;
 };
 
+/// Between two looks at what a rank waits for. Ranks may outnumber cores.
+inline void rest(bool waited_long) {
+  std::this_thread::yield();
+  if (waited_long) std::this_thread::sleep_for(std::chrono::microseconds(100));
+}
+
 /// Messages in flight.
 class Request {
  public:
@@ -56,8 +62,7 @@ class Request {
       if (test()) return;
       const auto now = Clock::now();
       if (now >= deadline) fail_timeout(state_->group->in_job(), state_->timeout, silent_ranks());
-      std::this_thread::yield();  // Ranks may outnumber cores.
-      if (now > eager_until) std::this_thread::sleep_for(std::chrono::microseconds(100));
+      rest(now > eager_until);
     }
   }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <charconv>
 #include <limits>
 #include <memory>
 #include <optional>
@@ -7,20 +9,48 @@
 #include <vector>
 
 #include "tpkit/mpi/ending.hpp"
-#include "tpkit/mpi/request.hpp"
+#include "tpkit/mpi/window.hpp"
 
 namespace tpkit::mpi {
+namespace detail {
+
+inline Index default_shared_bytes() {
+  const char* setting = std::getenv("TPKIT_SHARED_BYTES");
+  if (setting == nullptr || *setting == '\0') return Index{1} << 20;
+  const std::string_view text = setting;
+  Index bytes = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), bytes);
+  require(error == std::errc{} && end == text.data() + text.size() && bytes >= 0,
+          "TPKIT_SHARED_BYTES must be a number of bytes, got \"", printable(text), '"');
+  return bytes;
+}
+
+/// The same on the ranks of one host.
+inline Index host_number() {
+  std::array<char, MPI_MAX_PROCESSOR_NAME> name{};
+  int length = 0;
+  check(MPI_Get_processor_name(name.data(), &length), "MPI_Get_processor_name");
+  Fingerprint host;
+  host.add(std::string_view(name.data(), to_size(length)));
+  return static_cast<Index>(host.value);
+}
+
+}  // namespace detail
 
 struct Options {
   Seconds timeout = detail::default_timeout();  ///< As in `CommOptions`.
   bool check_agreement = true;                  ///< Likewise.
   /// Longer messages go in pieces, since MPI counts in `int`. Must be the same on all ranks.
   Index max_piece_bytes = Index{1} << 30;
+  /// The most shared memory that a rank takes for each communicator whose ranks are all on one
+  /// host: 1 MiB, unless TPKIT_SHARED_BYTES says. Zero turns it off. The ranks' least counts.
+  Index shared_bytes = detail::default_shared_bytes();
 };
 
-/// MPI as a communicator for the device `D`. It uses only point-to-point messages, so results match
-/// those of any other transport to the bit. Unless MPI was started with MPI_THREAD_MULTIPLE, as
-/// `run` does, messages move only while a request's `test` or `wait` runs.
+/// MPI as a communicator for the device `D`. It only moves bytes, as messages or through a host's
+/// shared memory, so results match those of any other transport to the bit. Unless MPI was started
+/// with MPI_THREAD_MULTIPLE, as `run` does, messages move only while a request's `test` or `wait`
+/// runs.
 template <Device D>
 class Transport {
  public:
@@ -40,10 +70,17 @@ class Transport {
     detail::require(
         options.max_piece_bytes >= 1 && options.max_piece_bytes <= options_.max_piece_bytes,
         "max_piece_bytes must be from 1 to 2^31 - 1, got ", options.max_piece_bytes);
-    detail::gather_calls(
-        *this, detail::Call(detail::concat("adopt(check_agreement = ", options.check_agreement,
-                                           ", max_piece_bytes = ", options.max_piece_bytes, ')')));
-    options_ = options;
+    detail::require(options.shared_bytes >= 0, "shared_bytes cannot be negative, got ",
+                    options.shared_bytes);
+    detail::Call call(detail::concat("adopt(check_agreement = ", options.check_agreement,
+                                     ", max_piece_bytes = ", options.max_piece_bytes, ')'));
+    call.values = {detail::host_number(), options.shared_bytes};
+    for (const detail::Call& rank : detail::gather_calls(*this, call)) {
+      hosts_->push_back(rank.values[0]);
+      options_.shared_bytes = std::min(options_.shared_bytes, rank.values[1]);
+    }
+    options_.max_piece_bytes = options.max_piece_bytes;
+    open_window();
   }
 
   int rank() const { return group_->handle.rank(); }
@@ -51,6 +88,7 @@ class Transport {
   const D& device() const { return device_; }
   CommOptions options() const { return {options_.timeout, options_.check_agreement}; }
   detail::RouteCache& routes() const { return *routes_; }
+  SharedWindow* window() const { return window_.get(); }
 
   Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
     detail::require_running();
@@ -59,6 +97,7 @@ class Transport {
     if (sends.empty() && receives.empty())
       alarm_->listen();  // How NCCL asks after the other ranks.
     alarm_->throw_if_raised();
+    if (window_) window_->note(sends, receives);
     return {group_, alarm_, *pump_, options_.timeout, options_.max_piece_bytes, sends, receives};
   }
 
@@ -73,6 +112,8 @@ class Transport {
                   "MPI_Comm_split");
     Transport group = *this;
     group.group_ = std::make_shared<const detail::Group>(part, split.group);
+    watchdog.reset();
+    group.open_window();
     return group;
   }
 
@@ -82,10 +123,27 @@ class Transport {
   detail::Alarm& alarm() const { return *alarm_; }
 
  private:
+  /// All ranks must call it. They all end up with a window, or none does.
+  void open_window() {
+    window_.reset();
+    const auto is_here = [&](int member) {
+      return detail::at(*hosts_, member) == detail::at(*hosts_, group_->in_job());
+    };
+    if (!detail::Window::is_worth_having(options_.shared_bytes, size()) ||
+        !std::ranges::all_of(group_->members, is_here))
+      return;
+    auto window =
+        std::make_shared<detail::Window>(group_, alarm_, options_.timeout, options_.shared_bytes);
+    if (window->set_up(*this)) window_ = std::move(window);
+  }
+
   std::shared_ptr<const detail::Group> group_;
   std::shared_ptr<detail::Alarm> alarm_;
   std::shared_ptr<detail::Pump> pump_ = std::make_shared<detail::Pump>();
   std::shared_ptr<detail::RouteCache> routes_ = std::make_shared<detail::RouteCache>();
+  std::shared_ptr<std::vector<Index>> hosts_ =
+      std::make_shared<std::vector<Index>>();  // Of the job's ranks.
+  std::shared_ptr<detail::Window> window_;
   D device_;
   Options options_;
 };

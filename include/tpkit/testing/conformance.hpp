@@ -205,7 +205,39 @@ class Conformance {
     barrier(comm_);
   }
 
+  /// Several meetings in a row, each with full boxes.
+  void windows_deliver() const {
+    SharedWindow* window = window_of(comm_);
+    Call call("check_conformance");
+    call.values[0] = window != nullptr ? window->box_bytes() : -1;
+    for (const Call& other : calls_in_one_round(comm_, call))
+      expect(other.values == call.values, "all ranks have a window of one size, or none has");
+    if (window == nullptr) return;
+    expect(window->box_bytes() >= 1024, "a window's boxes hold at least 1024 bytes");
+    for (Index round = 0; round < 3; ++round) {
+      const Index length = window->box_bytes() / 4 - round;
+      for (const int peer : peers()) {
+        std::memcpy(window->outbox(peer), pattern(rank_, peer, length).address(),
+                    to_size(4 * length));
+      }
+      round == 0 ? meet_at_last(*window, call) : window->meet();
+      for (const int peer : peers()) {
+        const Tensor arrived(window->inbox(peer), DType::i32, {length}, {1});
+        expect(to_values<Index>(arrived) == to_values<Index>(pattern(peer, rank_, length)),
+               "after a meeting, an inbox holds what its sender wrote");
+      }
+    }
+  }
+
  private:
+  /// A busy machine may keep the ranks apart once, but hardly every time.
+  void meet_at_last(SharedWindow& window, const Call& call) const {
+    for (int attempt = 0; !window.try_meet(); ++attempt) {
+      expect(attempt < 100, "ranks that come together meet");
+      agree_by_messages(comm_, call);
+    }
+  }
+
   std::vector<int> peers() const {
     std::vector<int> others;
     for (int step = 1; step < size_; ++step) others.push_back((rank_ + step) % size_);
@@ -252,6 +284,7 @@ void check_conformance(const Comm& comm) {
   const detail::Conformance checks(comm);
   checks.messages_match_in_order();
   checks.requests_are_independent();
+  if constexpr (SharingCommunicator<Comm>) checks.windows_deliver();
   checks.split_groups_and_orders();
   checks.collectives_are_ragged();
   if constexpr (WindowedDevice<typename Comm::Device>) detail::check_windows(comm.device());
