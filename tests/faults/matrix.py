@@ -98,7 +98,7 @@ PLACES = {
             "other_dimension": disagreement(SCATTER, SCATTER.replace("0", "1")),
             "other_operation": disagreement(SCATTER, "all_gather along dimension 0 of f32 [-1, 8]"),
             "other_order": disagreement(SCATTER, "barrier"),
-            "other_message": disagreement(SCATTER, "send of f32 [4, 8]", ("threads", "mpi")),
+            "other_message": disagreement(SCATTER, "send of f32 [4, 8]", ("mpi",)),
             "other_shape_unchecked": Fault(
                 r"(rank \d: )?rank (2 sent (144|more than 128) bytes but rank [01] expected 128"
                 r"|[01] sent 128 bytes but rank 2 expected 144)",
