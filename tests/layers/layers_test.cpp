@@ -171,12 +171,12 @@ TEST_SUITE("ranks") {
         run_whole(mesh, block, filled({1, 37, 32}, 1));
         barrier(world);
         return std::array{world.device().memory_stats().system_allocations,
-                          mesh.tp().routes().built(), mesh.sp().routes().built(),
-                          mesh.ring().routes().built()};
+                          mesh.tp().routes().built(), mesh.sp().routes().built()};
       };
       effort();
       const std::array warm = effort();
       CHECK(std::ranges::count(warm, 0) == 0);
+      CHECK(mesh.ring().routes().built() == 0);  // Its passes need none.
       for (int pass = 0; pass < 5; ++pass) CHECK(effort() == warm);
     });
   }
