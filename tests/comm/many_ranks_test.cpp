@@ -13,7 +13,7 @@ namespace {
 
 /// Floats of many magnitudes, whose sum depends on the order.
 float term_of(int rank, Index element) {
-  const Index mixed = (element * 7919 + rank * 104729 + element * rank) % 2003 - 1001;
+  const Index mixed = (element * 7919 + Index{rank} * 104729 + element * rank) % 2003 - 1001;
   return std::ldexp(static_cast<float>(mixed), static_cast<int>((element + 5 * Index{rank}) % 23));
 }
 
