@@ -73,6 +73,10 @@ class CallBuffer {
   Tensor bytes_;
 };
 
+[[noreturn]] inline void fail_in(const Call& call, const TimeoutError& error) {
+  throw error.operation().empty() ? TimeoutError(error.what(), call.description()) : error;
+}
+
 /// Waits, and names the operation if the deadline passes. A request whose failure can surface after
 /// `wait` has returned offers `wait_in(call)`, and does the naming itself.
 template <Request R>
@@ -83,7 +87,7 @@ void wait_for(R& request, const Call& call) {
     try {
       request.wait();
     } catch (const TimeoutError& error) {
-      fail<TimeoutError>(error.what(), " in ", call.description());
+      fail_in(call, error);
     }
   }
 }
@@ -101,18 +105,18 @@ void meet_in(const Call& call, const D& device, SharedWindow& window) try {
   const Profile::Span span(profile_of(device), Activity::waiting, call.name());
   window.meet();
 } catch (const TimeoutError& error) {
-  fail<TimeoutError>(error.what(), " in ", call.description());
+  fail_in(call, error);
 }
 
-/// `exchange` as part of `call`, which is named if a deadline passes while the transport connects.
+/// `exchange`, or else `exchange_aside`, as part of `call`, which is named if a deadline passes
+/// while the transport connects.
 template <Communicator Comm>
 auto exchange_in(const Call& call, const Comm& comm, std::span<const Message> sends,
-                 std::span<const Message> receives) {
+                 std::span<const Message> receives, bool aside = false) {
   try {
-    return comm.exchange(sends, receives);
+    return aside ? exchange_aside(comm, sends, receives) : comm.exchange(sends, receives);
   } catch (const TimeoutError& error) {
-    if (std::string_view(error.what()).find(" in ") != std::string_view::npos) throw;
-    fail<TimeoutError>(error.what(), " in ", call.description());
+    fail_in(call, error);
   }
 }
 

@@ -169,16 +169,16 @@ inline void require_messages(std::span<const Message> messages, int rank, int ra
 }
 
 /// `silent` is empty if it is not known who they are, and `operation` if the caller will add it.
-inline std::string timeout_message(int rank, Seconds timeout, const std::set<int>& silent,
-                                   std::string_view operation = {}) {
+inline TimeoutError timeout_error(int rank, Seconds timeout, const std::set<int>& silent,
+                                  std::string_view operation = {}) {
   const char* whom = silent.empty() ? "the other ranks" : silent.size() == 1 ? "rank " : "ranks ";
-  return concat("rank ", rank, " waited ", timeout.count(), " s for ", whom, join(silent),
-                operation.empty() ? "" : " in ", operation);
+  return {concat("rank ", rank, " waited ", timeout.count(), " s for ", whom, join(silent)),
+          operation};
 }
 
 [[noreturn]] inline void fail_timeout(int rank, Seconds timeout, const std::set<int>& silent,
                                       std::string_view operation = {}) {
-  throw TimeoutError(timeout_message(rank, timeout, silent, operation));
+  throw timeout_error(rank, timeout, silent, operation);
 }
 
 [[noreturn]] inline void fail_returned(int gone, int waiting) {

@@ -58,8 +58,7 @@ Tensor receive(const Comm& comm, int peer) {
   detail::require_peer(peer, comm.rank(), comm.size());
   const detail::Call call("receive");
   const auto take = [&](const Message& message, bool aside) {
-    auto request = aside ? detail::exchange_aside(comm, {}, {&message, 1})
-                         : detail::exchange_in(call, comm, {}, {&message, 1});
+    auto request = detail::exchange_in(call, comm, {}, {&message, 1}, aside);
     detail::wait_for(comm.device(), request, call);
   };
   const detail::CallBuffer header(1);
@@ -69,6 +68,27 @@ Tensor receive(const Comm& comm, int peer) {
   Tensor x = comm.device().empty(sent.shape(), sent.dtype());
   if (!x.empty()) take({peer, x}, sent.values[0] != 0);
   return x;
+}
+
+/// Sends `x` to the rank `to`, and returns what the rank `from` sends to this one. Both must make
+/// this call too. Unlike `start_send` it needs no way around an ordered transport such as NCCL.
+template <Communicator Comm>
+Tensor send_and_receive(const Comm& comm, const Tensor& x, int to, int from) {
+  const std::vector<Message> sends = detail::messages_of(comm, x, to, /*aside=*/false);
+  detail::require_peer(from, comm.rank(), comm.size());
+  const detail::Call call("send_and_receive");
+  const auto swap = [&](std::span<const Message> outgoing, const Message& incoming) {
+    auto request =
+        detail::exchange_in(call, comm, outgoing, {&incoming, incoming.data.empty() ? 0U : 1U});
+    detail::wait_for(comm.device(), request, call);
+  };
+  const detail::CallBuffer header(1);
+  swap(std::span(sends).first(1), header.message(from, 0));
+  const detail::Call sent = header.get(0);
+  if (sent.name() != "send") detail::fail_mismatch(comm.rank(), call, from, sent);
+  Tensor got = comm.device().empty(sent.shape(), sent.dtype());
+  swap(std::span(sends).subspan(1), {from, got});
+  return got;
 }
 
 }  // namespace tpkit

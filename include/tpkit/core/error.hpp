@@ -41,6 +41,20 @@ struct MismatchError : CommError {
 /// A wait passed its deadline.
 struct TimeoutError : CommError {
   using CommError::CommError;
+
+  /// `wait` says who waited for whom, and `operation`, unless it is empty, in what.
+  TimeoutError(const std::string& wait, std::string_view operation)
+      : CommError(operation.empty() ? wait : std::string(wait).append(" in ").append(operation)),
+        operation_length_(operation.size()) {}
+
+  /// The end of `what()` that names what the rank was doing. Empty if that is not known.
+  std::string_view operation() const {
+    const std::string_view all = what();
+    return all.substr(all.size() - operation_length_);
+  }
+
+ private:
+  std::size_t operation_length_ = 0;
 };
 
 /// Another rank failed first; the message repeats its cause.

@@ -28,7 +28,7 @@ inline int launcher_rank() {
 inline Seconds turn(int place) { return Seconds(3) * std::min(place, 2); }
 
 inline Watchdog watch_over(std::string_view operation, int rank, Seconds timeout) {
-  return {timeout + turn(rank), timeout_message(rank, timeout, {}, operation)};
+  return {timeout + turn(rank), timeout_error(rank, timeout, {}, operation).what()};
 }
 
 /// Waits for `request`, but not for long once a rank has failed.

@@ -210,10 +210,9 @@ class Session final : public cuda::detail::Monitor {
     channel.closed = true;
     reported_ = was_reported || (unwinding && failure_);
     if (!last) return;
-    ignoring_errors([&] {
-      if (lifeline_) lifeline_->tell(Lifeline::State::failed, posted_);
-      abort_together(take_handles());
-    });
+    // Telling fails if a peer has aborted the host communicator, and NCCL must end all the same.
+    if (lifeline_) ignoring_errors([&] { lifeline_->tell(Lifeline::State::failed, posted_); });
+    abort_together(take_handles());
   }
 
  private:

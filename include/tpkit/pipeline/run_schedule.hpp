@@ -125,7 +125,8 @@ class ScheduleRunner {
                 std::to_string(addressee(action).stage));
   }
 
-  /// How many tensors there are, then what each is, then the elements of those that have any.
+  /// How many tensors there are, then what each is, then the elements of those that have any. The
+  /// first two go aside, so that the receiver need not wait for its device to read them.
   void send(const Action& action) {
     const Bundle bundle = take(addressee(action));
     const int peer = schedule_.rank_of(action.next_stage());
@@ -145,29 +146,32 @@ class ScheduleRunner {
     }
     // The receiver takes these in three exchanges, and NCCL matches whole exchanges best.
     const Messages all(announcements);
-    for (const Messages part : {all.first(1), all.subspan(1), Messages(payloads)}) {
-      if (!part.empty()) sending_.push_back({exchange_in(call, comm_, part, {}), call});
-    }
+    const auto post = [&](Messages part, bool aside) {
+      if (!part.empty()) sending_.push_back({exchange_in(call, comm_, part, {}, aside), call});
+    };
+    post(all.first(1), /*aside*/ true);
+    post(all.subspan(1), /*aside*/ true);
+    post(payloads, /*aside*/ false);
   }
 
   void receive(const Action& action) {
     const int peer = schedule_.rank_of(action.previous_stage());
     const Call call = call_for(action);
     std::vector<Message> messages;
-    const auto collect = [&] {
+    const auto collect = [&](bool aside) {
       if (messages.empty()) return;
-      auto request = exchange_in(call, comm_, {}, std::exchange(messages, {}));
+      auto request = exchange_in(call, comm_, {}, std::exchange(messages, {}), aside);
       wait_for(comm_.device(), request, call);
     };
     const CallBuffer first(1);
     messages.push_back(first.message(peer, 0));
-    collect();
+    collect(/*aside*/ true);
     if (!first.get(0).agrees_with(call)) fail_mismatch(comm_.rank(), call, peer, first.get(0));
 
     const Index count = first.get(0).values[0];
     const CallBuffer headers(count);
     for (Index i = 0; i < count; ++i) messages.push_back(headers.message(peer, i));
-    collect();
+    collect(/*aside*/ true);
     Bundle& bundle = mail_[addressee(action)];
     for (Index i = 0; i < count; ++i) {
       const Call header = headers.get(i);
@@ -177,7 +181,7 @@ class ScheduleRunner {
       bundle.want_gradient.push_back(header.values[1] != 0);
       if (!x.empty()) messages.push_back({peer, x});
     }
-    collect();
+    collect(/*aside*/ false);
   }
 
   const Comm& comm_;
