@@ -227,8 +227,30 @@ TEST_SUITE("model") {
     CHECK_FAILS(Error, "not finite", choice({0, INFINITY}, {1}));
   }
 
-  TEST_CASE("without top-p, a choice waits for the device once") {
-    for (const Sampling& sampling : {Sampling{}, Sampling{1}, Sampling{1, 3}}) {
+  TEST_CASE("top-p keeps the likeliest of many words, up to the one that reaches p") {
+    for (const double mean : {-30.0, 0.0, 30.0}) {
+      const Tensor logits = Random(5).normal({1, 3000}, 3, mean);
+      const std::vector<double> values = to_values<double>(logits);
+      for (const double top_p : {0.3, 0.9, 0.999}) {
+        // With the others ruled out beforehand, each draw must be the same.
+        const std::vector<double> shares = probabilities(values, {4, 0, top_p});
+        const Tensor kept = host_clone(logits, DType::f32);
+        for (std::size_t word = 0; word < shares.size(); ++word) {
+          if (shares[word] == 0) kept.data<float>()[word] = -INFINITY;
+        }
+        const cpu::Device device;
+        const auto draws = [&](const Tensor& row, double p) {
+          return choose_words(device, concatenate(device, Tensors(100, row), 0), {4, 0, p},
+                              std::vector<Index>(100));
+        };
+        CHECK(compare(draws(logits, top_p), draws(kept, 1)));
+      }
+    }
+  }
+
+  TEST_CASE("a choice waits for the device once") {
+    for (const Sampling& sampling :
+         {Sampling{}, Sampling{1}, Sampling{1, 3}, Sampling{1, 3, 0.5}}) {
       const CountingDownloads device;
       choose_words(device, Random(1).normal({2, 9}), sampling, {0, 0});
       CHECK(*device.count == 1);

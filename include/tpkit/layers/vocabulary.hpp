@@ -103,6 +103,7 @@ class VocabParallelHead {
         layer_(mesh, embedding.table()) {}
 
   Range words() const { return detail::at(shares_, mesh_.tp().rank()); }
+  const Ranges& shares() const { return shares_; }  ///< Each tp member's `words`.
   Parameters parameters() const { return layer_.parameters(); }
 
   /// [batch, own tokens, width] -> f32 [batch, gathered tokens, own words]

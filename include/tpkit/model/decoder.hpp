@@ -103,7 +103,9 @@ class Decoder {
     const std::vector<Index> positions = cache.next_positions();
     Tensor words;
     if (head_ && logits[0].size(1) == 1) {
-      words = choose(logits[0].select(1, 0), sampling, positions);
+      words = detail::WordChooser<typename Comm::Device>(mesh_.tp(), logits[0].select(1, 0),
+                                                         head_->shares(), sampling)
+                  .choose(positions);
     } else {
       words = upload(device(), from_values(std::vector<Index>(positions.size(), -1)));
     }
@@ -163,18 +165,6 @@ class Decoder {
     using Limits = std::numeric_limits<Index>;
     return spec_.names.positions.empty() ? Range{Limits::min(), Limits::max()}
                                          : Range{0, spec_.positions};
-  }
-
-  /// `logits` are f32 [batch, own words]. All of the tp group must call it.
-  Tensor choose(const Tensor& logits, const Sampling& sampling,
-                const std::vector<Index>& positions) const {
-    const auto gather = [&](const Tensor& own) { return all_gather_along_dim(mesh_.tp(), own, 1); };
-    // Top-p adds probabilities up, which on an exact mesh must not happen rank by rank.
-    if (mesh_.options().exact && sampling.top_p < 1)
-      return detail::WordChooser(device(), gather(logits), 0, sampling, std::identity{})
-          .choose(positions);
-    return detail::WordChooser(device(), logits, held(head_).words().start, sampling, gather)
-        .choose(positions);
   }
 
   /// For a pass with no cache.

@@ -1,12 +1,15 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cfloat>
 #include <cmath>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "tpkit/comm/collectives.hpp"
+#include "tpkit/model/nucleus.hpp"
 #include "tpkit/ops/math.hpp"
 #include "tpkit/ops/top_k.hpp"
 
@@ -125,22 +128,23 @@ struct BestOffer {
   }
 };
 
-/// Writes the unnormalised probability of a row's words that have at least a given logit.
-struct MassFrom {
+/// Writes each word's probability, times the factor that gives the likeliest `top_weight`.
+struct WeighWords {
   Rows<const float> logits;
   DrawLimits limits;
   float sharpness;
-  float* out;
+  Rows<float> out;
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     const float* in = logits[row];
+    float* to = out[row];
+    if (!limits.draws(row)) return lanes.for_each(width, [&](Index i) { to[i] = 0; });
     const float largest = limits.top(row);
     const float least = limits.bottom(row);
-    const float mass = lanes.sum(width, [&](Index i) {
-      return in[i] < least ? 0 : exponential((in[i] - largest) * sharpness);
+    lanes.for_each(width, [&](Index i) {
+      to[i] = in[i] < least ? 0 : exponential((in[i] - largest) * sharpness) * top_weight;
     });
-    lanes.for_each(1, [&](Index) { out[row] = mass; });
   }
 };
 
@@ -148,22 +152,28 @@ struct MassFrom {
 template <Device D>
 class WordChooser {
  public:
-  /// Joins the ranks' f32 [rows, n] into [rows, ranks * n], in the order of their words.
-  using Gather = std::function<Tensor(const Tensor&)>;
+  /// Joins the ranks' columns of a matrix, which lie at the given places.
+  using Gather = std::function<Tensor(const Tensor&, const Ranges&, Agreement)>;
 
-  WordChooser(const D& device, const Tensor& logits, Index first_word, const Sampling& sampling,
-              Gather gather)
-      : device_(device),
-        logits_(as_matrix(device, logits)),
-        first_word_(first_word),
-        sampling_(sampling),
-        sharpness_(static_cast<float>(1 / std::clamp(sampling.temperature, 1e-30, 1e30))),
-        gather_(std::move(gather)) {
-    require(first_word + logits_.size(1) <= 1 << 24, "cannot choose among more than 2^24 words");
-  }
+  /// For the logits of all the words.
+  WordChooser(const D& device, const Tensor& logits, const Sampling& sampling)
+      : WordChooser(device, logits, {{0, logits.size(-1)}}, 0, sampling,
+                    [](const Tensor& own, const Ranges&, Agreement) { return own; }) {}
 
-  /// i64 [rows] on the device: each row's word, or -1 if the row's logits are not finite. Only
-  /// top-p waits for the device.
+  /// For the ranks of `comm`, each with the logits of its `shares` of the words. All must choose.
+  template <Communicator Comm>
+  WordChooser(const Comm& comm, const Tensor& logits, const Ranges& shares,
+              const Sampling& sampling)
+      : WordChooser(
+            comm.device(), logits, shares, comm.rank(), sampling,
+            [comm](const Tensor& own, const Ranges& places, Agreement agreement) {
+              const Layout whole(own.shape().with(1, places.back().stop));
+              const std::array move{Move{own, Layout(whole).split(1, places), whole}};
+              return Pending(comm, move, Reduction::sum, "choosing words", agreement).wait()[0];
+            }) {}
+
+  /// i64 [rows] on the device: each row's word, or -1 if the row's logits are not finite. It does
+  /// not wait for the device.
   Tensor choose(const std::vector<Index>& positions) {
     require(std::ssize(positions) == rows(), positions.size(), " positions were given for ", rows(),
             " rows of logits");
@@ -178,7 +188,7 @@ class WordChooser {
     }
     keys_ = upload(device_, from_values(keys));
     const Tensor least = top_k_bound();
-    return sampling_.top_p == 1 ? best(least).words : within_top_p(least);
+    return best(sampling_.top_p == 1 ? least : top_p_bound(least)).words;
   }
 
  private:
@@ -187,43 +197,67 @@ class WordChooser {
     Tensor words;
   };
 
+  WordChooser(const D& device, const Tensor& logits, const Ranges& shares, int rank,
+              const Sampling& sampling, Gather gather)
+      : device_(device),
+        logits_(as_matrix(device, logits)),
+        shares_(shares),
+        first_word_(at(shares, rank).start),
+        sampling_(sampling),
+        sharpness_(static_cast<float>(1 / std::clamp(sampling.temperature, 1e-30, 1e30))),
+        gather_(std::move(gather)) {
+    require(total_length(shares) <= 1 << 24, "cannot choose among more than 2^24 words");
+  }
+
+  /// The ranks' `own` side by side. They are equally wide, or else `most` wide as far as the ranks
+  /// have words. Asking the ranks for their widths would make the host wait.
+  Tensor gathered(const Tensor& own, std::optional<Index> most = {},
+                  Agreement agreement = Agreement::checked) const {
+    Ranges places;
+    for (const Range share : shares_) {
+      const Index width = most ? std::min(*most, share.size()) : own.size(1);
+      places.push_back(Range{0, width}.shifted(places.empty() ? 0 : places.back().stop));
+    }
+    return gather_(own, places, agreement);
+  }
+
   Index rows() const { return logits_.size(0); }
 
   DrawLimits limits(const Tensor& least) const {
     return {Rows<const float>(likeliest_), Rows<const float>(least)};
   }
 
-  /// A winner outside top-p's words loses its place, along with all that are no more likely, and
-  /// the rest compete again with the same noise. Each round halves the excess, on average.
-  Tensor within_top_p(Tensor least) const {
-    const std::vector<double> total = mass_from(least);
-    std::vector<float> lowest =
-        least ? to_values<float>(device_.download(least)) : std::vector(to_size(rows()), -FLT_MAX);
-    while (true) {
-      const Winners winners = best(least);
-      const std::vector<float> drawn = to_values<float>(device_.download(winners.candidates));
-      std::vector<float> above(lowest.size());
-      for (std::size_t row = 0; row < above.size(); ++row)
-        above[row] = std::nextafter(Candidate::at(&drawn[3 * row]).logit, INFINITY);
-      const std::vector<double> ahead = mass_from(upload(device_, from_values(above, {rows(), 1})));
-      bool settled = true;
-      for (std::size_t row = 0; row < ahead.size(); ++row) {
-        if (!Candidate::at(&drawn[3 * row]).is_finite() || ahead[row] == 0 ||
-            ahead[row] < sampling_.top_p * total[row])
-          continue;
-        lowest[row] = above[row];
-        settled = false;
-      }
-      if (settled) return winners.words;
-      least = upload(device_, from_values(lowest, {rows(), 1}));
+  /// [rows, 1]: the least logit that top-p keeps, of those from `least` up.
+  Tensor top_p_bound(const Tensor& least) const {
+    const Index width = logits_.size(1);
+    const Tensor weights = device_.empty(logits_.shape(), DType::f32);
+    device_.for_rows(rows(), width,
+                     WeighWords{Rows<const float>(logits_), limits(least), sharpness_,
+                                Rows<float>(weights), width});
+    const Index strips = std::clamp<Index>(width / 64, 1, 256);
+    const Tensor tallies = device_.empty({rows(), strips * digit_values}, DType::i64);
+    const Tensor searches = zeros(device_, {rows(), 2}, DType::i64);
+    Tensor bound = device_.empty({rows(), 1}, DType::f32);
+    for (int shift = 32 - digit_bits; shift >= 0; shift -= digit_bits) {
+      const Tensor own = device_.empty({rows(), digit_values}, DType::i64);
+      device_.for_rows(rows(), width,
+                       WeighDigits{Rows<const float>(logits_), Rows<const float>(weights),
+                                   Rows<const Index>(searches), Rows<Index>(tallies),
+                                   Rows<Index>(own), width, strips, shift});
+      const Tensor all =
+          gathered(own, {}, shift + digit_bits == 32 ? Agreement::checked : Agreement::assumed);
+      device_.for_rows(rows(), all.size(1),
+                       ChooseDigit{Rows<const Index>(all), all.size(1), Rows<Index>(searches),
+                                   sampling_.top_p, shift, bound.data<float>()});
     }
+    return bound;
   }
 
   /// [rows, 1]: each row's k-th largest logit. Absent if that rules nothing out.
   Tensor top_k_bound() const {
     const Index k = sampling_.top_k;
     if (k == 0) return {};
-    const Tensor all = gather_(top_k(device_, logits_, std::min(k, logits_.size(1))).values);
+    const Tensor all = gathered(top_k(device_, logits_, std::min(k, logits_.size(1))).values, k);
     return k > all.size(1) ? Tensor{} : top_k(device_, all, k).values.slice(1, {k - 1, k});
   }
 
@@ -234,7 +268,7 @@ class WordChooser {
                      BestWord{Rows<const float>(logits_), Rows<float>(scores), limits(least),
                               keys_ ? keys_.data<Index>() : nullptr, sharpness_, first_word_,
                               Rows<float>(own), logits_.size(1)});
-    const Tensor all = gather_(own);
+    const Tensor all = gathered(own);
     const Tensor candidates = device_.empty({rows(), 3}, DType::f32);
     const Tensor words = device_.empty({rows()}, DType::i64);
     device_.for_rows(rows(), all.size(1),
@@ -243,21 +277,9 @@ class WordChooser {
     return {candidates, words};
   }
 
-  std::vector<double> mass_from(const Tensor& least) const {
-    const Tensor own = device_.empty({rows(), 1}, DType::f32);
-    device_.for_rows(rows(), logits_.size(1),
-                     MassFrom{Rows<const float>(logits_), limits(least), sharpness_,
-                              own.data<float>(), logits_.size(1)});
-    const Tensor all = device_.download(gather_(own));
-    std::vector<double> sums(to_size(rows()));
-    for (Index row = 0; row < rows(); ++row) {
-      for (const double part : to_values<double>(all.select(0, row))) at(sums, row) += part;
-    }
-    return sums;
-  }
-
   D device_;
   Tensor logits_;
+  Ranges shares_;
   Index first_word_;
   Sampling sampling_;
   float sharpness_;
@@ -296,8 +318,7 @@ Tensor choose_words(const D& device, const Tensor& logits, const Sampling& sampl
   detail::require_valid(sampling);
   detail::require_dims(logits, 2, "the logits", "[rows, words]");
   return detail::checked_words(
-      device.download(
-          detail::WordChooser(device, logits, 0, sampling, std::identity{}).choose(positions)),
+      device.download(detail::WordChooser<D>(device, logits, sampling).choose(positions)),
       model_dtype);
 }
 

@@ -45,6 +45,11 @@ struct Tournament {
     return choose(size > float_infinity_bits, float_sign_bit + float_infinity_bits + 1, rank);
   }
 
+  /// The number with that `rank_of`.
+  TPKIT_HOST_DEVICE static float value_of(std::uint32_t rank) {
+    return bit_cast<float>(rank >= float_sign_bit ? rank - float_sign_bit : 0U - rank);
+  }
+
   TPKIT_HOST_DEVICE static Entry entry_of(float value, Index column) {
     return Entry{rank_of(value)} << 31 | (last_column - column);
   }

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "tpkit/ops/top_k.hpp"
+
+// The kernels that find top-p's least logit without sorting, and without waiting for the host. Its
+// bits are found four at a time, from the top: a round weighs the words under each next digit, and
+// takes the digit at which the likelier words reach p. Probabilities are added as integers, so the
+// answer is the same however the words are cut over ranks.
+
+namespace tpkit::detail {
+
+inline constexpr int digit_bits = 4;
+inline constexpr Index digit_values = Index{1} << digit_bits;
+
+/// The weight of a row's likeliest word. The weights of 2^24 words fit in an `Index`.
+inline constexpr float top_weight = 0x1p38F;
+
+// A row's search is two integers, which start at zero: the digits found so far, of the logit's
+// `Tournament::rank_of`, and the weight that is wanted from the words with those digits.
+
+/// Writes the weight of a row's words under each value of the digit at bit `shift`, among those
+/// that have the digits found so far. Each strip of the row has a tally of its own.
+struct WeighDigits {
+  Rows<const float> logits;
+  Rows<const float> weights;
+  Rows<const Index> searches;
+  Rows<Index> tallies;
+  Rows<Index> out;
+  Index width;
+  Index strips;
+  int shift;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const Index length = ceil_div(width, strips);
+    const Index found = searches[row][0];
+    lanes.for_each(strips, [&](Index strip) {
+      Index* tally = tallies[row] + strip * digit_values;
+      for (Index digit = 0; digit < digit_values; ++digit) tally[digit] = 0;
+      const Index stop = (strip + 1) * length < width ? (strip + 1) * length : width;
+      for (Index i = strip * length; i < stop; ++i) {
+        const Index digits = Index{Tournament::rank_of(logits[row][i])} >> shift;
+        if (digits >> digit_bits == found)
+          tally[digits % digit_values] += static_cast<Index>(weights[row][i]);
+      }
+    });
+    lanes.for_each(digit_values, [&](Index digit) {
+      Index sum = 0;
+      for (Index strip = 0; strip < strips; ++strip)
+        sum += tallies[row][strip * digit_values + digit];
+      out[row][digit] = sum;
+    });
+  }
+};
+
+/// Takes a row's next digit from the weights of all ranks. After the last it writes the logit.
+struct ChooseDigit {
+  Rows<const Index> weights;  // Of each rank in turn.
+  Index width;
+  Rows<Index> searches;
+  double top_p;
+  int shift;
+  float* least;
+
+  TPKIT_HOST_DEVICE Index sum_of(Index row, Index first, Index step) const {
+    Index sum = 0;
+    for (Index i = first; i < width; i += step) sum += weights[row][i];
+    return sum;
+  }
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    lanes.for_each(1, [&](Index) {
+      Index& found = searches[row][0];
+      Index& wanted = searches[row][1];
+      if (shift + digit_bits == 32) {
+        const Index total = sum_of(row, 0, 1);
+        const auto share = static_cast<Index>(ceil(top_p * static_cast<double>(total)));
+        wanted = share < 1 ? 1 : share < total ? share : total;
+      }
+      Index digit = digit_values - 1;
+      for (; digit > 0 && sum_of(row, digit, digit_values) < wanted; --digit)
+        wanted -= sum_of(row, digit, digit_values);
+      found = found << digit_bits | digit;
+      if (shift == 0) least[row] = Tournament::value_of(static_cast<std::uint32_t>(found));
+    });
+  }
+};
+
+}  // namespace tpkit::detail
