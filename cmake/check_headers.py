@@ -47,10 +47,11 @@ FORWARDERS = {
     "models/schema.hpp",
     "models/stages.hpp",
 }
-# What a plug-in may include besides floors 1 to 3. cuda/ launches the kernels of ops/.
+# What a plug-in may include besides floors 1 to 3. cuda/ launches the kernels of ops/, and
+# compares a library's results with its own by testing/.
 PLUG_INS: dict[str, set[str]] = {
     "cpu": set(),
-    "cuda": {"ops"},
+    "cuda": {"ops", "testing"},
     "dlpack": set(),
     "mpi": {"cpu"},
     "nccl": {"cuda"},

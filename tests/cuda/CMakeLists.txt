@@ -26,7 +26,8 @@ endforeach()
 set_target_properties(tpkit_gpu_checks tpkit_attention_kernels tpkit_streaming_kernels PROPERTIES
   CUDA_ARCHITECTURES "${TPKIT_CUDA_ARCHITECTURES}")
 
-find_program(TPKIT_CUOBJDUMP cuobjdump HINTS ${CUDAToolkit_BIN_DIR})
+find_program(TPKIT_CUOBJDUMP cuobjdump
+  HINTS ${CUDAToolkit_BIN_DIR} ${PROJECT_BINARY_DIR}/cuda-tools/nvidia/cu13/bin)
 function(tpkit_machine_code_test name kernels)
   list(LENGTH TPKIT_CUDA_ARCHITECTURES architectures)
   if(TPKIT_CUOBJDUMP)
@@ -40,7 +41,14 @@ endfunction()
 # The forward and the two of the backward, for two types and three head sizes.
 tpkit_machine_code_test(attention attention TensorCoreAttention 18 HMMA LDSM LDGSTS)
 set(wide "[.A-Z0-9]*[.](128|256)")
-tpkit_machine_code_test(rows streaming "Normalize|Activate|AddResidual|Affine" 5 LDG${wide} STG${wide})
+tpkit_machine_code_test(rows streaming "NormalizeI|Rotate|Activate|AddResidual|Affine|Backward" 9
+  LDG${wide} STG${wide})
+# Sixteen elements become 8 bytes of codes. The fused kernel passes its row through shared memory.
+set(codes "STG[.A-Z0-9]*[.]64")
+tpkit_machine_code_test(nvfp4 streaming QuantizeNvfp4 1 LDG${wide} ${codes})
+tpkit_machine_code_test(fused_norm streaming NormalizeAndQuantize 1
+  LDG${wide} STS${wide} LDS${wide} ${codes})
+tpkit_machine_code_test(product streaming TensorCoreProduct 4 HMMA LDSM LDGSTS)
 tpkit_machine_code_test(scales streaming "LargestMagnitude|Rescale" 2 LDG${wide})
 tpkit_machine_code_test(few_rows streaming FewRows 9 LDG${wide})
 
@@ -56,7 +64,8 @@ endif()
 
 # Each kernel header must be usable alone.
 list(TRANSFORM CUDAToolkit_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE toolkit)
-foreach(header attention attention_gradient few_rows for_rows packed pointwise transfer)
+foreach(header attention attention_gradient few_rows for_rows normed_input packed pointwise
+               tiled_product transfer)
   list(APPEND kernel_headers ${PROJECT_SOURCE_DIR}/include/tpkit/cuda/${header}.cuh)
 endforeach()
 tpkit_test(cuda.headers_alone ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -w ${toolkit}
@@ -94,7 +103,8 @@ endfunction()
 tpkit_add_simulated_checks(asan address,undefined ON)
 tpkit_add_simulated_checks(tsan thread OFF)
 
-foreach(group attention device gradient instructions matmul nccl pointwise simulator staged transfer)
+foreach(group attention device exact gradient instructions matmul nccl pointwise simulator staged
+              transfer)
   tpkit_test(cuda.asan.${group} tpkit_simulated_checks_asan ${group}/)
 endforeach()
 tpkit_test(cuda.asan.library tpkit_simulated_checks_asan library/)
@@ -102,7 +112,7 @@ tpkit_test(cuda.asan.blackwell env TPKIT_SIMULATED_SM=100
   $<TARGET_FILE:tpkit_simulated_checks_asan> matmul/)
 tpkit_test(cuda.asan.timings tpkit_simulated_checks_asan --time)
 tpkit_test(cuda.tsan.kernels tpkit_simulated_checks_tsan attention/ pointwise/
-  matmul/dequantize transfer/cut transfer/sums)
+  exact/products_are_right matmul/dequantize transfer/cut transfer/sums)
 tpkit_test(cuda.tsan.gradient tpkit_simulated_checks_tsan gradient/)
 tpkit_test(cuda.tsan.ranks tpkit_simulated_checks_tsan nccl/ staged/)
 
@@ -121,6 +131,8 @@ target_compile_options(tpkit_compare_outputs PRIVATE -O0)
 set(run_models ${CMAKE_CURRENT_SOURCE_DIR}/run_models.sh $<TARGET_FILE_DIR:tpkit_simulated>)
 tpkit_test(cuda.models.fixtures ${run_models} fixtures)
 tpkit_test(cuda.models.families ${run_models} families)
+tpkit_test(cuda.models.exact ${run_models} exact)
+tpkit_test(cuda.models.waits ${run_models} waits)
 tpkit_test(cuda.models.wide_heads ${run_models} wide_heads)
 tpkit_test(cuda.models.training ${run_models} training)
 tpkit_test(cuda.models.clips ${run_models} clips)

@@ -139,6 +139,40 @@ case $2 in
     "$bin/tpkit" train "${on_cpu[@]}" --steps 2 >/dev/null
     command=train matches "$work/gemma3" 1e-4 --steps 2 --mesh tp=2,ring=2
     ;;
+  exact)
+    # same_bits ARGUMENT...: --check demands equality with one rank.
+    same_bits() {
+      echo "$*"
+      "$bin/tpkit_simulated" "$@" --device cuda --exact --check >/dev/null
+    }
+    same_case() { same_bits run "$1" --input "$1/${variant-}case.safetensors" "${@:2}"; }
+    matches "$fixtures/llama_tied" 1e-4 --dtype f32 --exact --mesh tp=3 --generate 12
+    variant=padded_ same_case "$fixtures/llama_biased" --dtype bf16 --mesh tp=3 --shares 1,3,2 --generate 4
+    variant=padded_ same_case "$fixtures/llama_biased" --dtype f16 --mesh ring=3 --generate 4
+    same_case "$fixtures/families/gemma3" --dtype f32 --mesh tp=2,ring=2 --generate 6 --top-p 0.8
+    same_case "$fixtures/families/wan" --dtype f32 --mesh sp=3
+    same_case "$fixtures/h3_diffusers" --dtype bf16 --mesh tp=5
+    for format in fp8 int8 nvfp4; do
+      "$bin/tpkit" convert "$fixtures/h3_curve_table" "$work/$format.safetensors" --to $format >/dev/null
+      same_bits run "$work/$format.safetensors" --input "$fixtures/h3_curve_table/case.safetensors" \
+        --dtype f32 --activations quantized --mesh tp=3
+    done
+    ;;
+  waits)
+    # waits TOKENS OPTION...: how often two ranks wait for their GPUs, drawing with every filter.
+    waits() {
+      "$bin/tpkit_simulated" run "$fixtures/llama_tied" --device cuda --generate "$@" \
+        --top-k 15 --top-p 0.8 --no-logits --trace "$work/trace.json" >/dev/null
+      grep -c '"name": *"synchronize"' "$work/trace.json"
+    }
+    once_a_step() {
+      local more=$(($(waits 5 "$@") - $(waits 2 "$@")))
+      echo "$*: three more steps on two ranks took $more more waits"
+      ((more == 3 * 2))
+    }
+    for axis in tp sp ring pp; do once_a_step --mesh $axis=2; done
+    for axis in tp ring; do once_a_step --mesh $axis=2 --exact; done
+    ;;
   wide_heads)
     # reaches MESH ATTENTION_CALLS: all of those are on tensor cores.
     reaches() {

@@ -1,6 +1,8 @@
-// Instantiates the kernels that wait for memory alone, so that their machine code can be read.
+// Instantiates the kernels other than attention alone, so that their machine code can be read.
 #include "tpkit/cuda/few_rows.cuh"
+#include "tpkit/cuda/normed_input.cuh"
 #include "tpkit/cuda/pointwise.cuh"
+#include "tpkit/cuda/tiled_product.cuh"
 
 namespace tpkit::cuda::detail {
 
@@ -16,5 +18,8 @@ template void launch_all(const ForRows<Normalize<T>>&, const ForRows<NormalizeAn
                          const ForRows<Rescale<E4M3, T>>&, const FewRows<T, Nvfp4Reader>&,
                          const FewRows<T, ByteReader<E4M3>>&,
                          const FewRows<T, ByteReader<std::int8_t>>&);
+template void launch_all(const ForRows<NormalizeBackward<T>>&, const ForRows<RotateBackward<T>>&,
+                         const ForRows<ActivateBackward<T>>&, const ForRows<GateBackward<T>>&,
+                         const ForRows<QuantizeNvfp4<T>>&, const ForRows<NormalizeAndQuantize<T>>&);
 
 }  // namespace tpkit::cuda::detail

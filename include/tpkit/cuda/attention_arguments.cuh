@@ -18,7 +18,7 @@ struct Heads {
   explicit Heads(const Tensor& tensor)
       : data(reinterpret_cast<T*>(tensor.address())),
         batch_stride(tensor.stride(0)),
-        token_stride(tensor.stride(1)),
+        token_stride(tensor.size(1) > 1 ? tensor.stride(1) : 0),  // Else it may be misaligned.
         head_stride(tensor.stride(2)) {}
 
   __device__ Index offset(Index batch, Index token, Index head) const {
@@ -50,7 +50,8 @@ class Visibility : public Band {
         key_mask_(problem.mask.key_mask),
         sequence_ids_(problem.mask.sequence_ids),
         query_offset_(problem.mask.query_offset),
-        key_offset_(problem.mask.key_offset) {}
+        key_offset_(problem.mask.key_offset),
+        key_stop_(key_offset_ + problem.k.size(1)) {}
 
   /// Whether keys inside the band can be hidden too.
   __device__ bool has_gaps() const { return key_mask_.data || sequence_ids_.data; }
@@ -58,6 +59,13 @@ class Visibility : public Band {
   /// The key mask from `key` on, or null.
   __device__ const std::uint8_t* key_mask_from(Index batch, Index key) const {
     return key_mask_.data ? key_mask_[batch] + key_offset_ + key : nullptr;
+  }
+
+  /// The start of the block of `length` keys, a power of two, that `key` is in. Blocks count from
+  /// the first position that the key mask lets through, so that they hold the same keys whatever
+  /// the call's offsets and the row's padding. One may start before key 0. The whole warp calls it.
+  __device__ Index block_start(Index batch, Index key, Index length) const {
+    return key - ((key_offset_ + key - first_position(batch)) & (length - 1));
   }
 
   __device__ bool masked(Index batch, Index key) const {
@@ -73,10 +81,23 @@ class Visibility : public Band {
   }
 
  private:
+  __device__ Index first_position(Index batch) const {
+    for (Index first = 0; key_mask_.data && first < key_stop_; first += warp_size) {
+      const Index position = first + lane_in_warp();
+      const bool open = position < key_stop_ && key_mask_[batch][position] != 0;
+      if (!ptx::any_lane(open)) continue;
+      const float lane =
+          -across_lanes(open ? -static_cast<float>(lane_in_warp()) : -INFINITY, Larger{});
+      return first + static_cast<int>(lane);
+    }
+    return 0;
+  }
+
   Rows<std::uint8_t> key_mask_;
   Rows<std::int32_t> sequence_ids_;
   Index query_offset_;
   Index key_offset_;
+  Index key_stop_;  // The position after the last key.
 };
 
 template <class T>

@@ -9,6 +9,11 @@
 #include "tpkit/cuda/attention_backend.hpp"
 
 namespace tpkit::cuda {
+namespace detail {
+
+inline void print_note(const std::string& message) { std::cerr << "note: " + message + '\n'; }
+
+}  // namespace detail
 
 /// Attention, or its backward, in the form that libraries of fused kernels take. Nothing is empty,
 /// every input is finite, and the band leaves each query a key. All but `log_sum_exp` and `bias`
@@ -41,9 +46,7 @@ struct AttentionLibrary {
   /// Queues the work on the stream. To decline, it throws an exception that says why.
   std::function<void(const FusedAttention&, cudaStream_t, const Allocator&)> run;
   /// Hears each reason for which tpkit's kernels ran instead, once for each device.
-  std::function<void(const std::string&)> report = [](const std::string& message) {
-    std::cerr << "note: " + message + '\n';
-  };
+  std::function<void(const std::string&)> report = detail::print_note;
 };
 
 namespace detail {

@@ -36,7 +36,7 @@ __device__ float dot_by(const float* left, const T* right, int size) {
   for (int i = 0; i < size; i += width) {
     const auto packet = *reinterpret_cast<const Packet<T, width>*>(right + i);
 #pragma unroll
-    for (int j = 0; j < width; ++j) sum += left[i + j] * packet.elements[j];
+    for (int j = 0; j < width; ++j) sum = fmaf(left[i + j], packet.elements[j], sum);
   }
   return sum;
 }
@@ -54,7 +54,7 @@ __device__ float weighted_sum(const float* weights, const T* values, Index strid
 #pragma unroll 8
   for (int j = 0; j < count; ++j) {
     const float value = values[j * stride];
-    sum += weights[j] == 0.0F ? 0.0F : weights[j] * value;
+    sum = weights[j] == 0.0F ? sum : fmaf(weights[j], value, sum);
   }
   return sum;
 }
@@ -92,8 +92,9 @@ struct PlainAttention {
     const RowPlace row(task / splits, problem.queries, problem.heads);
     const Visibility& visibility = problem.visibility;
     const Range keys = visibility.keys_of(row.query);
-    const Index span = round_up(ceil_div(keys.stop - keys.start, splits), warp_size);
-    const Index start = keys.start + task % splits * span;
+    const Index first_block = visibility.block_start(row.batch, keys.start, warp_size);
+    const Index span = round_up(ceil_div(keys.stop - first_block, splits), warp_size);
+    const Index start = first_block + task % splits * span;
     const Index stop = start + span < keys.stop ? start + span : keys.stop;
     const Index kv_head = problem.kv_head(row.head);
     const std::int32_t sequence = visibility.sequence_of_query(row.batch, row.query);
@@ -109,10 +110,10 @@ struct PlainAttention {
 
     float largest = -INFINITY;
     float total = 0;
-    for (Index first = start; first < stop; first += warp_size) {
+    for (Index first = start; first < stop && keys.start < stop; first += warp_size) {
       ptx::sync_warp();  // The query is here, and every lane is done with the last weights.
       const Index key = first + lane;
-      const bool visible = key < stop && !visibility.masked(row.batch, key) &&
+      const bool visible = keys.start <= key && key < stop && !visibility.masked(row.batch, key) &&
                            visibility.sequence_of_key(row.batch, key) == sequence;
       const float score = visible ? problem.scale * dot(q, problem.k.at(row.batch, key, kv_head),
                                                         head_dim, keys_in_packets)
@@ -125,11 +126,13 @@ struct PlainAttention {
       total = total * shrink + weights[lane];
       ptx::sync_warp();  // The weights are here.
 
-      const auto count = static_cast<int>(stop - first < warp_size ? stop - first : warp_size);
-      const T* const values = problem.v.at(row.batch, first, kv_head);
+      const Index skipped = first < keys.start ? keys.start - first : 0;
+      const auto count =
+          static_cast<int>((stop - first < warp_size ? stop - first : warp_size) - skipped);
+      const T* const values = problem.v.at(row.batch, first + skipped, kv_head);
       for (int i = lane; i < head_dim; i += warp_size) {
-        weighted[i] =
-            weighted[i] * shrink + weighted_sum(weights, values + i, problem.v.token_stride, count);
+        weighted[i] = weighted[i] * shrink +
+                      weighted_sum(weights + skipped, values + i, problem.v.token_stride, count);
       }
     }
 
@@ -148,6 +151,9 @@ struct PlainAttention {
       (partial ? partial[head_dim] : problem.log_sum_exp[task]) = largest + logf(total);
   }
 };
+
+template <class T>
+inline constexpr int resident_blocks<PlainAttention<T>> = 6;
 
 /// Weighs the splits of each row by their share of its softmax.
 template <class T>

@@ -113,6 +113,10 @@ struct TensorCoreAttention {
     const int warp_query = first_query + warp_in_block() * warp_queries;
     const int key_start = keys_of(first_query).start;
     const int key_stop = keys_of(first_query + tile_queries - 1).stop;
+    const int first_tile =
+        key_start < key_stop
+            ? static_cast<int>(problem.visibility.block_start(batch, key_start, tile_keys))
+            : key_stop;
     const Interval seen_by_all{keys_of(warp_query + warp_queries - 1).start,
                                problem.visibility.has_gaps() ? 0 : keys_of(warp_query).stop};
 
@@ -121,27 +125,32 @@ struct TensorCoreAttention {
     const KeyTile v(ptx::shared_address() + QueryTile::bytes + KeyTile::bytes);
     const Index kv_head = problem.kv_head(head);
     // Masked keys become zeros: they may hold NaN, which no weight would hide.
-    const auto fetch = [&](const KeyTile& tile, const Heads<const T>& from, int key) {
+    const auto fetch = [&](const KeyTile& tile, const Heads<const T>& from, int key,
+                           int skipped = 0) {
       const std::uint8_t* const mask = problem.visibility.key_mask_from(batch, key);
       tile.template load_async<threads>(
-          from.at(batch, key, kv_head), from.token_stride,
-          [&](int row) { return row < key_stop - key && (!mask || mask[row] != 0); });
+          from.at(batch, key, kv_head), from.token_stride, [&](int row) {
+            return skipped <= row && row < key_stop - key && (!mask || mask[row] != 0);
+          });
     };
     if (key_start < key_stop) {
       q.template load_async<threads>(problem.q.at(batch, first_query, head), problem.q.token_stride,
                                      [&](int row) { return row < queries - first_query; });
-      fetch(k, problem.k, key_start);
+      fetch(k, problem.k, first_tile, key_start - first_tile);
+      fetch(v, problem.v, first_tile, key_start - first_tile);
     }
 
     Results results;
-    for (int key = key_start; key < key_stop; key += tile_keys) {
+    bool has_v = true;
+    for (int key = first_tile; key < key_stop; key += tile_keys) {
       const bool partly_hidden = key < seen_by_all.start || key + tile_keys > seen_by_all.stop;
       const std::uint64_t visible = partly_hidden ? visible_scores(batch, warp_query, key) : ~0ULL;
       const bool has_work = ptx::any_lane(visible != 0);
 
       ptx::wait_for_copies();
       ptx::sync_block();  // K is here, and every warp is done with the last V.
-      fetch(v, problem.v, key);
+      if (!has_v) fetch(v, problem.v, key);
+      has_v = false;
       Scores scores = {};
       if (has_work) multiply_by_rows<T>(scores, q, k);
 
@@ -192,7 +201,8 @@ struct TensorCoreAttention {
 #pragma unroll 1
     for (int i = 0; i < tile_keys / 4; ++i) {
       const int key = first_key + i / 2 * 8 + lane_in_warp() % 4 * 2 + i % 2;
-      if (key >= static_cast<int>(problem.keys) || visibility.masked(batch, key)) continue;
+      if (key < 0 || key >= static_cast<int>(problem.keys) || visibility.masked(batch, key))
+        continue;
       const std::int32_t of_key = visibility.sequence_of_key(batch, key);
       std::uint32_t rows = 0;
 #pragma unroll
@@ -218,11 +228,15 @@ struct TensorCoreAttention {
   }
 };
 
-/// The kernel takes the maximum before it scales, hence the positive scale.
-inline bool fits_tensor_cores(const AttentionProblem& problem) {
+/// Whatever the alignment. The kernel takes the maximum before it scales, hence the positive scale.
+inline bool suits_tensor_cores(const AttentionProblem& problem) {
   constexpr Index most_tokens = Index{1} << 30;
-  return inputs_fit_tensor_cores(problem) && problem.q.size(1) <= most_tokens &&
-         problem.k.size(1) <= most_tokens && problem.scale > 0 &&
+  return heads_suit_tensor_cores(problem.q) && problem.q.size(1) <= most_tokens &&
+         problem.k.size(1) <= most_tokens && problem.scale > 0;
+}
+
+inline bool fits_tensor_cores(const AttentionProblem& problem) {
+  return suits_tensor_cores(problem) && inputs_fit_tensor_cores(problem) &&
          rows_aligned(problem.out, 2 * size_of(problem.out.dtype()));
 }
 

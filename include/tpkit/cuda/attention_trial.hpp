@@ -7,9 +7,10 @@
 #include <utility>
 #include <vector>
 
-#include "tpkit/core/host.hpp"
+#include "tpkit/core/random.hpp"
 #include "tpkit/cuda/attention_library.hpp"
 #include "tpkit/cuda/attention_parts.hpp"
+#include "tpkit/testing/compare.hpp"
 
 // The small cases on which a library of fused kernels is compared with tpkit's.
 
@@ -61,25 +62,16 @@ struct ShapeClass {
   friend auto operator<=>(const ShapeClass&, const ShapeClass&) = default;
 };
 
-/// A host tensor of f32 in [-2, 2), the same for one `seed` everywhere.
-inline Tensor trial_values(const Shape& shape, std::uint64_t seed) {
-  std::vector<float> values(to_size(shape.count()));
-  for (float& value : values) {
-    seed = seed * 6364136223846793005U + 1442695040888963407U;
-    value = static_cast<float>(seed >> 40U) * 0x1p-22F - 2;
-  }
-  return from_values(values, shape);
-}
-
 /// The case's inputs on `device`, with room for the forward's results in f32.
 template <class D>
 AttentionWork trial_case(const D& device, const ShapeClass& kind) {
   const Index queries = kind.lead == 0 ? kind.keys : 70;
   const Shape shape{kind.batch, queries, kind.kv_heads * kind.group, kind.head_dim};
-  const Tensor q = trial_values(shape, 1);
-  const Tensor k = trial_values({kind.batch, kind.keys, kind.kv_heads, kind.head_dim}, 2);
-  const Tensor v = trial_values(k.shape(), 3);
-  const Tensor d_out = trial_values(shape, 4);
+  Random random(1);
+  const Tensor q = random.normal(shape);
+  const Tensor k = random.normal({kind.batch, kind.keys, kind.kv_heads, kind.head_dim});
+  const Tensor v = random.normal(k.shape());
+  const Tensor d_out = random.normal(shape);
   const float scale = 1 / std::sqrt(static_cast<float>(kind.head_dim));
 
   // One query scores about -120 on every key. Some of cuDNN's backward kernels then overflow on the
@@ -115,17 +107,17 @@ AttentionWork trial_case(const D& device, const ShapeClass& kind) {
   return work;
 }
 
-/// Says where `got` is further from `expected` than rounding explains, or is empty. Errors count
-/// against the largest value, or against 1 in a logarithm.
-inline std::string first_difference(std::string_view name, const std::vector<float>& got,
-                                    const std::vector<float>& expected, bool logarithm) {
-  float largest = logarithm ? 1 : 0;
-  for (const float value : expected) largest = logarithm ? 1 : std::max(largest, std::abs(value));
-  for (std::size_t i = 0; i < got.size(); ++i) {
-    if (got[i] == expected[i] || std::abs(got[i] - expected[i]) <= largest / 64) continue;
-    return concat("element ", i, " of ", name, " is ", got[i], ", where tpkit has ", expected[i]);
-  }
-  return {};
+/// Whether `got` is within rounding of `expected`. Errors count against the largest value, or
+/// against 1 in a log-sum-exp, where both have -infinity for a query that sees no key.
+inline Comparison compare_results(const Tensor& got, const Tensor& expected) {
+  constexpr double rounding = 1.0 / 64;
+  if (got.dims() == 4) return compare(got, expected, {.of_largest = rounding});
+  const auto finite = [](const Tensor& logarithms) {
+    std::vector<float> values = to_values<float>(logarithms);
+    std::ranges::replace(values, -INFINITY, -1e30F);
+    return from_values(values, logarithms.shape());
+  };
+  return compare(finite(got), finite(expected), {.absolute = rounding});
 }
 
 /// Why `theirs` must not run parts of this `kind`, or empty if it may. `ours` and `theirs` run an
@@ -160,9 +152,10 @@ std::string trial(const D& device, const ShapeClass& kind, const auto& ours, con
   const TensorMap expected = fresh_results();
   ours(work);
   for (const auto& [name, result] : got) {
-    const std::string difference =
-        first_difference(name, values(result), values(expected.at(name)), result.dims() == 3);
-    if (!difference.empty()) return concat("on a small case (", kind.name(), ") ", difference);
+    const Comparison found =
+        compare_results(device.download(result), device.download(expected.at(name)));
+    if (!found)
+      return concat("on a small case (", kind.name(), ") ", name, " differs from tpkit's: ", found);
   }
   return {};
 }

@@ -3,9 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
+#include <string>
+#include <utility>
 
 #include <cublasLt.h>
 
@@ -28,6 +32,7 @@ inline bool is_transposed(const Tensor& matrix) {
 struct BlasMatrix {
   bool transposed;  ///< Whether the matrix that is meant is the transpose of the one stored.
   void* data;
+  DType dtype;
   cudaDataType type;
   Index rows;
   Index columns;
@@ -38,7 +43,8 @@ struct BlasMatrix {
   explicit BlasMatrix(const Tensor& matrix, const Tensor& scales = {})
       : transposed(is_transposed(matrix)),
         data(matrix.address()),
-        type(type_of(matrix.dtype())),
+        dtype(matrix.dtype()),
+        type(type_of(dtype)),
         rows(matrix.size(transposed ? 1 : 0)),
         columns(matrix.size(transposed ? 0 : 1)),
         stride(rows > 1 ? matrix.stride(transposed ? 1 : 0) : columns),
@@ -79,8 +85,11 @@ struct BlasMatrix {
 /// cuBLASLt on a queue, remembering the algorithm that it chose for each kind of product.
 class Blas {
  public:
-  explicit Blas(const Queue& queue)
-      : stream_(queue.stream()), workspace_(queue.empty({Index{32} << 20}, DType::u8)) {
+  /// `report` hears of the first product of each two types that has no algorithm.
+  explicit Blas(const Queue& queue, std::function<void(const std::string&)> report = {})
+      : stream_(queue.stream()),
+        workspace_(queue.empty({Index{32} << 20}, DType::u8)),
+        report_(std::move(report)) {
     const UsingGpu current(stream_.gpu());
     cublasLtHandle_t handle = nullptr;
     check(cublasLtCreate(&handle), "cublasLtCreate");
@@ -134,7 +143,10 @@ class Blas {
       found = algorithms_.emplace(key, choose(operation, layouts, out, x, weight)).first;
     }
     const std::optional<cublasLtMatmulAlgo_t>& algorithm = found->second;
-    if (!algorithm) return false;
+    if (!algorithm) {
+      report_lack(x, weight);
+      return false;
+    }
     check(cublasLtMatmul(handle_.get(), &operation, alpha, weight.data, &a, x.data, &b, alpha + 1,
                          out.data, &d, out.data, &d, &*algorithm, workspace_.address(),
                          to_size(workspace_.bytes()), stream_.get()),
@@ -146,6 +158,17 @@ class Blas {
   using Layouts = std::array<cublasLtMatrixLayoutOpaque_t, 3>;
   using Key = std::array<std::array<Index, 5>, 4>;
   static constexpr std::size_t most_remembered = 4096;
+
+  void report_lack(const BlasMatrix& x, const BlasMatrix& weight) {
+    if (!report_ || !reported_.emplace(x.dtype, weight.dtype).second) return;
+    const auto name = [](const BlasMatrix& matrix) {
+      return concat(matrix.dtype == DType::u8 ? "NVFP4" : concat(matrix.dtype), ' ',
+                    Shape{matrix.rows, matrix.columns});
+    };
+    report_(concat(is_compute_type(x.dtype) ? "tpkit's kernels replace cuBLASLt in a product"
+                                            : "a product is decoded before cuBLASLt gets it",
+                   ": it has no algorithm for ", name(x), " times ", name(weight)));
+  }
 
   static Key::value_type key_of(const BlasMatrix& matrix) {
     return {matrix.type, matrix.rows, matrix.columns, matrix.stride, matrix.alignment()};
@@ -193,6 +216,8 @@ class Blas {
 
   Stream stream_;
   Tensor workspace_;
+  std::function<void(const std::string&)> report_;
+  std::set<std::pair<DType, DType>> reported_;
   std::shared_ptr<cublasLtContext> handle_;
   std::map<Key, std::optional<cublasLtMatmulAlgo_t>> algorithms_;
 };

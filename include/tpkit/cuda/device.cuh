@@ -14,6 +14,7 @@
 #include "tpkit/cuda/checked_library.cuh"
 #include "tpkit/cuda/for_rows.cuh"
 #include "tpkit/cuda/matmul.cuh"
+#include "tpkit/cuda/normed_input.cuh"
 #include "tpkit/cuda/transfer.cuh"
 #include "tpkit/quant/int8.hpp"
 
@@ -32,6 +33,8 @@ struct Options {
   AttentionBackend attention{};
   /// Serves attention and its backward where it agrees with tpkit's kernels. See `cudnn_library`.
   AttentionLibrary attention_library{};
+  /// Hears, once for each two types, that cuBLASLt had no algorithm for a product.
+  std::function<void(const std::string&)> report = detail::print_note;
 };
 
 /// One GPU and one stream as a device. Calls queue their work and return; only `download`,
@@ -44,12 +47,21 @@ class Device {
   using Fusing = Device;
   using Widening = Device;
   using Prefetching = Device;
+  using Exact = Device;
 
   Device() : Device(Options{}) {}
 
   /// Throws a DeviceError, saying why, if there is no such GPU or it is older than Ampere.
   explicit Device(const Options& options)
       : state_(std::make_shared<State>(options, capability_of(options.gpu))) {}
+
+  /// A handle on the same pool and stream that uses neither cuBLASLt nor a library's attention, and
+  /// never splits a sum by the shape of the work. See `ExactDevice`.
+  Device exact() const {
+    Device handle = *this;
+    handle.exact_ = true;
+    return handle;
+  }
 
   int gpu() const { return queue()->stream().gpu(); }
   cudaStream_t stream() const { return queue()->stream().get(); }
@@ -125,9 +137,20 @@ class Device {
     multiply(int8 ? round_to_int8(*this, std::get<Tensor>(x)) : x, outputs);
   }
 
+  /// See `NormFusingDevice`. A template, so that its kernels are compiled only for layers. The
+  /// exact handle declines, since only some meshes could use it.
+  template <std::same_as<Linear> Layer>
+  std::optional<AnyMatrix> quantize_normed(const Tensor& x, const NormWeights& norm,
+                                           const Modulation& modulation, const Layer& layer) const {
+    if (exact_ || !detail::fuses_with_norm(x, layer)) return {};
+    const Working working(*this, "NormalizeAndQuantize");
+    return detail::quantize_normed(*this, x, norm, modulation, layer);
+  }
+
   void attention(const AttentionProblem& problem) const {
     const Working working(*this, "attention");
     detail::require_valid(problem);
+    if (exact_) return attend_in_one_order(problem);
     const Allocator allocate = [&](Index bytes) { return empty({bytes}, DType::u8); };
     const AttentionBackend& backend = state_->options.attention;
     if (backend && problem.mask.window == 0 && backend(problem, stream(), allocate)) return;
@@ -137,6 +160,7 @@ class Device {
   void attention_gradient(const AttentionGradientProblem& problem) const {
     const Working working(*this, "attention_gradient");
     detail::require_valid(problem);
+    if (exact_) return cuda::attention_gradient(problem, stream());
     state_->attention.run(*this, problem);
   }
 
@@ -180,15 +204,35 @@ class Device {
     detail::Profile profile;
   };
 
+  /// The kernel follows from the type, the head size and the scale alone: heads that are not
+  /// aligned for it are copied.
+  void attend_in_one_order(AttentionProblem problem) const {
+    if (problem.q.empty()) return;
+    if (!detail::suits_tensor_cores(problem))
+      return detail::plain_attention(problem, /*splits*/ 1, nullptr, stream());
+    for (Tensor* heads : {&problem.q, &problem.k, &problem.v}) {
+      if (detail::rows_aligned(*heads, 16)) continue;
+      const Transfer align{empty(heads->shape(), heads->dtype()), {*heads}};
+      transfer({&align, 1}, Reduction::sum);
+      *heads = align.to;
+    }
+    const Tensor out = problem.out;
+    if (!detail::rows_aligned(out, 16)) problem.out = empty(out.shape(), out.dtype());
+    detail::attention_on_tensor_cores(problem, stream());
+    const Transfer back{out, {problem.out}};
+    if (problem.out.address() != out.address()) transfer({&back, 1}, Reduction::sum);
+  }
+
   void multiply(const AnyMatrix& x, std::span<const WeightedOutput> outputs) const {
     const Working working(*this, "matmul");
     const bool narrow = state_->options.narrow_products;
     const detail::NarrowFormats formats{.int8 = narrow,
                                         .fp8 = narrow && compute_capability() >= 89,
                                         .fp4 = narrow && compute_capability() >= 100};
-    if (!state_->blas) state_->blas = std::make_unique<detail::Blas>(*queue());
+    if (!exact_ && !state_->blas)
+      state_->blas = std::make_unique<detail::Blas>(*queue(), state_->options.report);
     for (const auto& [out, weight, bias] : outputs) {
-      detail::Product(*queue(), *state_->blas, out, x, weight, bias)
+      detail::Product(*queue(), exact_ ? nullptr : state_->blas.get(), out, x, weight, bias)
           .run(formats, state_->options.decode_tile_bytes);
     }
   }
@@ -210,9 +254,10 @@ class Device {
   }
 
   std::shared_ptr<State> state_;
+  bool exact_ = false;
 };
 
 static_assert(WindowedDevice<Device> && FusingDevice<Device> && WideningDevice<Device> &&
-              PrefetchingDevice<Device>);
+              PrefetchingDevice<Device> && ExactDevice<Device>);
 
 }  // namespace tpkit::cuda

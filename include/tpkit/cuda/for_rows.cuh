@@ -3,12 +3,24 @@
 #include "tpkit/core/elements.hpp"
 #include "tpkit/cuda/launch.cuh"
 
+namespace tpkit::detail {
+
+template <class T>
+struct NormalizeAndRotate;
+template <class T>
+struct RotateBackward;
+
+}  // namespace tpkit::detail
+
 namespace tpkit::cuda {
 namespace detail {
 
 inline constexpr int row_threads = 256;
 
 inline constexpr int run_length = 8;
+
+/// Shared memory holds a partial result for each warp, and from here on the rows' scratch.
+inline constexpr Index scratch_start = 128;
 
 /// Some elements of an array in registers: read from it if they are const, and else written to it.
 template <class T>
@@ -19,6 +31,11 @@ class Run {
   /// `array` is aligned like `Elements`, or null if it is const.
   __device__ Run(T* array, Index number) : array_(array), number_(number) {
     if (std::is_const_v<T> && array) held_ = reinterpret_cast<const Elements*>(array)[number];
+  }
+
+  /// For a const `array` that need not be aligned.
+  __device__ Run(T* array, Index number, auto lanes) : array_(array), number_(number) {
+    if (array) load_packet(lanes, held_, array + number * run_length);
   }
   Run(const Run&) = delete;
   Run& operator=(const Run&) = delete;
@@ -57,6 +74,13 @@ class Lanes {
     return reduce(n, term, -INFINITY, Larger{});
   }
 
+  /// These lanes' own shared memory, if `for_rows` was asked for `bytes` of it.
+  template <class T>
+  __device__ T* scratch(Index bytes) const {
+    return reinterpret_cast<T*>(ptx::shared_memory<char>() + scratch_start +
+                                thread_in_block() / count_ * bytes);
+  }
+
   // For `for_elements` and its kin.
 
   static constexpr bool in_runs = true;
@@ -74,7 +98,8 @@ class Lanes {
 
   template <class Term, class... T>
   __device__ float sum_runs(Index n, Term term, T*... arrays) const {
-    return sum(n / run_length, [&](Index i) { return fold(Add{}, term, Run<T>(arrays, i)...); });
+    return sum(n / run_length,
+               [&](Index i) { return fold(Add{}, term, Run<T>(arrays, i, *this)...); });
   }
 
   template <class Term, class... T>
@@ -136,17 +161,28 @@ struct ForRows {
   }
 };
 
+// Left to itself, the assembler spills a few of these kernels' registers to fit a fourth block.
+template <class T>
+inline constexpr int resident_blocks<ForRows<NormalizeAndRotate<T>>> = 3;
+template <class T>
+inline constexpr int resident_blocks<ForRows<RotateBackward<T>>> = 3;
+
+template <class RowKernel>
+void for_rows_with_scratch(Index rows, Index width, Index bytes, const RowKernel& kernel,
+                           cudaStream_t stream) {
+  constexpr Index widest_for_a_warp = 1024;
+  const int lanes = width <= widest_for_a_warp ? warp_size : row_threads;
+  launch(ForRows<RowKernel>{kernel, rows, lanes}, ceil_div(rows, row_threads / lanes),
+         scratch_start + row_threads / lanes * bytes, stream);
+}
+
 }  // namespace detail
 
 /// Queues `kernel(row, lanes)` for each row on `stream`, as the `Device` concept describes.
 /// `kernel` is copied; the memory it points to must stay valid until the stream has passed it.
 template <class RowKernel>
 void for_rows(Index rows, Index width, const RowKernel& kernel, cudaStream_t stream) {
-  using namespace detail;
-  constexpr Index widest_for_a_warp = 1024;
-  const int lanes = width <= widest_for_a_warp ? warp_size : row_threads;
-  launch(ForRows<RowKernel>{kernel, rows, lanes}, ceil_div(rows, row_threads / lanes),
-         sizeof(float[row_threads / warp_size]), stream);
+  detail::for_rows_with_scratch(rows, width, 0, kernel, stream);
 }
 
 }  // namespace tpkit::cuda

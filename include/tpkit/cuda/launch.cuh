@@ -5,6 +5,7 @@
 #include <limits>
 #include <type_traits>
 
+#include "tpkit/core/elements.hpp"
 #include "tpkit/core/tensor.hpp"
 #include "tpkit/cuda/error.hpp"
 #include "tpkit/cuda/ptx.cuh"
@@ -64,12 +65,6 @@ inline bool rows_aligned(const Tensor& tensor, Index bytes) {
   }
   return reinterpret_cast<std::uintptr_t>(tensor.address()) % to_size(bytes) == 0;
 }
-
-/// Elements that are loaded or stored by one instruction.
-template <class T, int count>
-struct alignas(sizeof(T) * count) Packet {
-  T elements[count];
-};
 
 __device__ __forceinline__ int thread_in_block() { return static_cast<int>(threadIdx.x); }
 __device__ __forceinline__ int lane_in_warp() { return thread_in_block() % warp_size; }

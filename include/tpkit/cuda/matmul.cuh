@@ -6,6 +6,7 @@
 #include "tpkit/cuda/blas.hpp"
 #include "tpkit/cuda/few_rows.cuh"
 #include "tpkit/cuda/product_kernels.cuh"
+#include "tpkit/cuda/tiled_product.cuh"
 #include "tpkit/cuda/transfer.cuh"
 
 namespace tpkit::cuda::detail {
@@ -20,9 +21,11 @@ struct NarrowFormats {
 /// One call of `matmul`. Global scales are applied to the sums, not to the operands: a code times
 /// its block scale is exact in every compute type, so decoding adds no error of its own. The scales
 /// of a `ScaledView` are the exception: if it is decoded, its elements are rounded.
+///
+/// Without `blas`, every product is decoded and goes to `multiply_by_tiles`, whose order is fixed.
 class Product {
  public:
-  Product(const Queue& queue, Blas& blas, const Tensor& out, const AnyMatrix& x,
+  Product(const Queue& queue, Blas* blas, const Tensor& out, const AnyMatrix& x,
           const AnyMatrix& weight, const Tensor& bias)
       : queue_(queue), blas_(blas), out_(out), x_(x), weight_(weight), bias_(bias) {
     require_on_gpu(x, "the input of a product");
@@ -46,10 +49,10 @@ class Product {
     if (out_.empty()) return;
     if (depth_ == 0) return finish({});
     const auto* rows = std::get_if<Tensor>(&x_);
-    if (rows && multiply_few_rows(out_, *rows, weight_, bias_, stream())) return;
+    if (blas_ && rows && multiply_few_rows(out_, *rows, weight_, bias_, stream())) return;
     const Tensor factors = combined_scales();
     const auto* alpha = reinterpret_cast<const float*>(factors.address());
-    if (has_tensor_cores(formats) && multiply_narrow(alpha)) return;
+    if (blas_ && has_tensor_cores(formats) && multiply_narrow(alpha)) return;
     multiply_decoded(alpha, tile_bytes);
   }
 
@@ -149,7 +152,8 @@ class Product {
   void multiply_decoded(const float* alpha, Index tile_bytes) const {
     const DType type = operand_type();
     const Tensor sums = sums_for(out_.dtype() == DType::f32 || out_.dtype() == type, out_.size(1));
-    const Tensor x = dense(x_, {0, sums.size(0)}, type);
+    Tensor x = dense(x_, {0, sums.size(0)}, type);
+    if (!blas_) x = for_tiles(x);  // Once, not for each tile.
     const Index outputs = sums.size(1);
     const Index tiles =
         is_dense(weight_, type) ? 1 : ceil_div(outputs * depth_ * size_of(type), tile_bytes);
@@ -158,33 +162,22 @@ class Product {
       const Range rows{first, std::min(first + step, outputs)};
       const Tensor weight = dense(weight_, rows, type);
       const Tensor part = sums.slice(1, rows);
-      if (!blas_.multiply(BlasMatrix(part), BlasMatrix(x), BlasMatrix(weight), alpha))
-        multiply_plainly(part, x, weight, alpha);
+      if (!blas_ || !blas_->multiply(BlasMatrix(part), BlasMatrix(x), BlasMatrix(weight), alpha))
+        multiply_by_tiles(part, for_tiles(x), for_tiles(weight), alpha, stream());
     }
     finish(sums);
   }
 
-  /// For a product that cuBLASLt has no algorithm for.
-  void multiply_plainly(const Tensor& out, const Tensor& x, const Tensor& weight,
-                        const float* alpha) const {
-    const Tensor sums = queue_.empty(out.shape(), DType::f32);
-    dispatch(x.dtype(), [&]<class T>(T) {
-      const PlainProduct<T> kernel{Rows<float>(sums),
-                                   StridedCodes<T>(x),
-                                   StridedCodes<T>(weight),
-                                   alpha,
-                                   out.size(1),
-                                   depth_};
-      for_rows(out.size(0), out.size(1), kernel, stream());
-    });
-    Product(queue_, blas_, out, x, weight, {}).finish(sums);
+  Tensor for_tiles(const Tensor& operand) const {
+    return operand.dtype() == DType::f32 ? operand : padded(operand, operand.size(0));
   }
 
-  /// `codes` as 8-bit products need them, with `rows` contiguous rows of a multiple of 16 aligned
+  /// `codes` as tensor cores need them, with `rows` contiguous rows of a multiple of 16 aligned
   /// bytes: itself, or a zero-padded copy.
   Tensor padded(const Tensor& codes, Index rows) const {
-    const Shape shape{rows, round_up(depth_, 16)};
-    if (is_transposed(codes)) {
+    const Index size = size_of(codes.dtype());
+    const Shape shape{rows, round_up(codes.size(1), 16 / size)};
+    if (is_transposed(codes) && size == 1) {
       const Tensor copy = queue_.empty({rows, round_up(depth_, TransposeCodes::run)}, DType::u8);
       const TransposeCodes kernel{Rows<std::uint8_t>(copy), rows,
                                   StridedCodes<std::uint8_t>(codes.reinterpret(DType::u8)),
@@ -192,7 +185,7 @@ class Product {
       launch(kernel, ceil_div(kernel.tasks(), TransposeCodes::threads), 0, stream());
       return copy.slice(1, {0, shape[1]}).reinterpret(codes.dtype());
     }
-    if (codes.shape() == shape && rows_aligned(codes, 16)) return codes;
+    if (codes.shape() == shape && !is_transposed(codes) && rows_aligned(codes, 16)) return codes;
     Tensor copy = queue_.empty(shape, codes.dtype());
     const Tensor top = copy.slice(0, {0, codes.size(0)});
     const Transfer parts[] = {{top.slice(1, {0, depth_}), {codes}},
@@ -236,19 +229,19 @@ class Product {
       // Either nibble order gives the same sums, if both operands have it: x takes the weight's.
       const Nvfp4View x = padded(std::get<Nvfp4View>(x_), sums.size(0), nvfp4->nibble_order);
       const Nvfp4View weight = padded(*nvfp4, columns, nvfp4->nibble_order);
-      done = blas_.multiply(BlasMatrix(sums), BlasMatrix(x.codes, x.scales),
-                            BlasMatrix(weight.codes, weight.scales), alpha);
+      done = blas_->multiply(BlasMatrix(sums), BlasMatrix(x.codes, x.scales),
+                             BlasMatrix(weight.codes, weight.scales), alpha);
     } else {
       const Tensor x = padded(elements_of(x_), sums.size(0));
       const Tensor weight = padded(elements_of(weight_), columns);
-      done = blas_.multiply(BlasMatrix(sums), BlasMatrix(x), BlasMatrix(weight), alpha);
+      done = blas_->multiply(BlasMatrix(sums), BlasMatrix(x), BlasMatrix(weight), alpha);
     }
     if (done) finish(sums, scaled);
     return done;
   }
 
   const Queue& queue_;
-  Blas& blas_;
+  Blas* blas_;
   const Tensor& out_;
   const AnyMatrix& x_;
   const AnyMatrix& weight_;

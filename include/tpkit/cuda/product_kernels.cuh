@@ -4,7 +4,7 @@
 
 #include "tpkit/cuda/packed.cuh"
 
-// What a product needs before and after cuBLASLt's part, or in its place.
+// What a product needs before and after cuBLASLt's part.
 
 namespace tpkit::cuda::detail {
 
@@ -52,25 +52,6 @@ struct FinishSums {
       to[i] = T(bias ? value + add[i] : value);
     };
     for_elements(lanes, columns, finish, out[row], own, weight_scales, bias);
-  }
-};
-
-/// Slow, but for any shape and layout.
-template <class T>
-struct PlainProduct {
-  Rows<float> out;
-  StridedCodes<T> x;
-  StridedCodes<T> weight;
-  const float* factor;  ///< Optional.
-  Index outputs;
-  Index depth;
-
-  __device__ void operator()(Index row, Lanes lanes) const {
-    lanes.for_each(outputs, [&](Index i) {
-      float sum = 0;
-      for (Index k = 0; k < depth; ++k) sum += float{x(row, k)} * weight(i, k);
-      out[row][i] = factor ? sum * *factor : sum;
-    });
   }
 };
 

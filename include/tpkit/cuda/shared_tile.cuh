@@ -39,6 +39,9 @@ class SharedTile {
     }
   }
 
+  /// The first of the 8 columns that this thread copies in `load_async`.
+  __device__ static int column_to_load() { return thread_in_block() % (columns / 8) * 8; }
+
   /// Loads the square at [16 down, 16 across]. The whole warp calls it.
   template <Operand operand>
   __device__ void load(std::uint32_t (&fragment)[4], int down, int across) const {

@@ -3,7 +3,7 @@
 #include "tpkit/core/device.hpp"
 #include "tpkit/cuda/shared_tile.cuh"
 
-// The two tensor-core products that attention and its backward are made of. A warp works on
+// The two tensor-core products that larger kernels are made of. A warp works on
 // `strips` strips of 16 rows, each a row of 16x8 pieces.
 //
 // An accumulator `float[4]` is a lane's part of a piece: element e is in row lane / 4 + 8 (e / 2)
@@ -69,10 +69,14 @@ __device__ void multiply_by_columns(Strip (&sums)[strips],
   }
 }
 
+inline bool heads_suit_tensor_cores(const Tensor& heads) {
+  const Index head_dim = heads.size(3);
+  return heads.dtype() != DType::f32 && (head_dim == 32 || head_dim == 64 || head_dim == 128);
+}
+
 inline bool inputs_fit_tensor_cores(const AttentionProblem& problem) {
-  const Index head_dim = problem.q.size(3);
-  return problem.q.dtype() != DType::f32 && (head_dim == 32 || head_dim == 64 || head_dim == 128) &&
-         rows_aligned(problem.q, 16) && rows_aligned(problem.k, 16) && rows_aligned(problem.v, 16);
+  return heads_suit_tensor_cores(problem.q) && rows_aligned(problem.q, 16) &&
+         rows_aligned(problem.k, 16) && rows_aligned(problem.v, 16);
 }
 
 template <int head_dim>

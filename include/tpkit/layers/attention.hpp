@@ -42,26 +42,27 @@ class Attention {
   Parameters parameters() const { return parameters_of(qkv_, heads_, out_); }
 
   /// [batch, own tokens, width] -> the same. With a cache, the tokens follow those in it and are
-  /// added to it. All ranks must call it.
+  /// added to it. Any `norm` is applied to `x` first. All ranks must call it.
   Tensor forward(const Tensor& x, const TokenShare& tokens, const AttentionInputs& inputs = {},
-                 KvCache* cache = nullptr) const {
-    if (x.dims() == 2) return forward(x.with_batch(), tokens, inputs, cache).select(0, 0);
+                 KvCache* cache = nullptr, const InputNorm* norm = nullptr) const {
+    if (x.dims() == 2) return forward(x.with_batch(), tokens, inputs, cache, norm).select(0, 0);
     detail::require_dims(x, 3, "an attention layer's input", "[batch, tokens, width]");
-    const bool overlaps = !cache && detail::pieces_of_rows(mesh_, x, tokens) > 0;
-    const Index pieces = overlaps ? detail::most_head_pieces : 1;
+    const Index pieces = cache ? 1 : detail::pieces_of_heads(mesh_, x, tokens, heads_.share());
     const auto mix = [&](const detail::Qkv& qkv, HeadShare share) {
       return attend(qkv, share, tokens, inputs, cache, pieces);
     };
-    const Tensor mixed = mesh_.sp().size() == 1
-                             ? mix(project(x, tokens, inputs.rotation), heads())
-                             : detail::attend_over_sp(mesh_, project(x, tokens, inputs.rotation),
-                                                      tokens, sp_heads_, pieces, mix);
+    const Tensor mixed =
+        mesh_.sp().size() == 1
+            ? mix(project(x, tokens, inputs.rotation, norm), heads())
+            : detail::attend_over_sp(mesh_, project(x, tokens, inputs.rotation, norm), tokens,
+                                     sp_heads_, pieces, mix);
     return out_.forward(mixed.flatten(-2, -1), tokens);
   }
 
  private:
-  detail::Qkv project(const Tensor& x, const TokenShare& tokens, const Rotation& rotation) const {
-    const std::vector<Tensor> qkv = qkv_.forward(x, tokens);
+  detail::Qkv project(const Tensor& x, const TokenShare& tokens, const Rotation& rotation,
+                      const InputNorm* norm) const {
+    const std::vector<Tensor> qkv = norm ? qkv_.forward(x, tokens, *norm) : qkv_.forward(x, tokens);
     return {heads_.queries(qkv[0], rotation), heads_.keys(qkv[1], rotation), heads_.values(qkv[2])};
   }
 

@@ -96,15 +96,15 @@ class TransformerBlock {
   /// The first half of `forward`, for a model that does more between the halves.
   Tensor mix(const Tensor& x, const TokenShare& tokens, const AttentionInputs& inputs = {},
              const BlockModulation& modulation = {}, KvCache* cache = nullptr) const {
-    const Tensor update = attention_.forward(
-        normed(before_attention_, x, modulation.before_attention), tokens, inputs, cache);
+    const Tensor update = after_norm(attention_, before_attention_, modulation.before_attention, x,
+                                     tokens, inputs, cache);
     return add(device_, x, normed(after_attention_, update), modulation.attention_gate);
   }
 
   /// The second half of `forward`.
   Tensor feed_forward(const Tensor& x, const TokenShare& tokens,
                       const BlockModulation& modulation = {}) const {
-    const Tensor update = mlp_.forward(normed(before_mlp_, x, modulation.before_mlp), tokens);
+    const Tensor update = after_norm(mlp_, before_mlp_, modulation.before_mlp, x, tokens);
     return add(device_, x, normed(after_mlp_, update), modulation.mlp_gate);
   }
 
@@ -119,6 +119,21 @@ class TransformerBlock {
     detail::require(norm || (!by.shift && !by.scale),
                     "a block cannot modulate a norm that it lacks");
     return norm ? norm->forward(x, by) : x;
+  }
+
+  /// `layer.forward(normed(x), rest...)`. tpkit's own layers are left to apply the norm, if the
+  /// device can make something of that.
+  template <class Layer, class... Rest>
+  static Tensor after_norm(const Layer& layer, const OptionalNorm& norm, const Modulation& by,
+                           const Tensor& x, const Rest&... rest) {
+    if constexpr (NormFusingDevice<typename Comm::Device> &&
+                  (std::same_as<Layer, Attention<Comm>> || std::same_as<Layer, Mlp<Comm>>)) {
+      if (norm && !detail::recording_of(x)) {
+        const InputNorm first{norm->weights(x), by};
+        return layer.forward(x, rest..., &first);
+      }
+    }
+    return layer.forward(normed(norm, x, by), rest...);
   }
 
   typename Comm::Device device_;

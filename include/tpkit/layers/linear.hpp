@@ -8,6 +8,7 @@
 
 #include "tpkit/layers/linear_share.hpp"
 #include "tpkit/layers/overlap.hpp"
+#include "tpkit/ops/input_norm.hpp"
 
 // Like every layer, these are built from whole weights on the host, in any format, and upload only
 // the rank's own part. `dtype` is the activations' type. Building does not communicate; all ranks
@@ -88,15 +89,33 @@ class ColumnParallelLinear {
     return detail::gather_and_apply(mesh_, x, tokens, may_cut, ready_for(x));
   }
 
+  /// The same for `x` after `norm`. With no gather between them, a `NormFusingDevice` normalises
+  /// and quantises in one pass.
+  Tensors forward(const Tensor& x, const TokenShare& tokens, const InputNorm& norm) const {
+    if constexpr (NormFusingDevice<typename Comm::Device>) {
+      if (mesh_.tp().size() == 1 && !detail::recording_of(x) &&
+          std::ranges::all_of(parts_, &detail::LinearShare<Comm>::could_take_codes)) {
+        detail::require_own_rows(x, tokens);
+        Tensors outputs = detail::apply_normed(mesh_.device(), x, norm, values(x));
+        if (!outputs.empty()) return outputs;
+      }
+    }
+    return forward(normalize(mesh_.device(), x, norm.weights, norm.modulation), tokens);
+  }
+
   /// The same for rows that every tp member already has.
   Tensors forward_gathered(const Tensor& x) const { return ready_for(x)(x); }
 
  private:
-  std::function<Tensors(const Tensor&)> ready_for(const Tensor& x) const {
+  std::vector<Linear> values(const Tensor& x) const {
     std::vector<Linear> layers;
     layers.reserve(parts_.size());
     for (const auto& part : parts_) layers.push_back(part.value(x));
-    return [this, layers = std::move(layers)](const Tensor& rows) {
+    return layers;
+  }
+
+  std::function<Tensors(const Tensor&)> ready_for(const Tensor& x) const {
+    return [this, layers = values(x)](const Tensor& rows) {
       if (detail::share_input(rows, layers) &&
           std::ranges::none_of(parts_, &detail::LinearShare<Comm>::trains_in_fp8))
         return detail::apply_together(mesh_.device(), rows, layers,

@@ -66,6 +66,10 @@ class LinearShare {
   }
 
   bool has_adapters() const { return !adapters_.empty(); }
+  /// Whether its weight is quantised, and nothing but the product reads its input.
+  bool could_take_codes() const {
+    return !weight_ && !has_adapters() && fixed_.input_rotation == 0;
+  }
   bool trains_in_fp8() const { return weight_ && weight_.state().fp8; }
 
   /// The outputs of `rows` in `dtype`, where `layer` is the `value`. All ranks must call it.

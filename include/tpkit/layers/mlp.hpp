@@ -42,11 +42,12 @@ class Mlp {
   Parameters parameters() const { return parameters_of(up_, down_); }
 
   /// [batch, own tokens, width] -> [batch, own tokens, width]. A long sequence goes in chunks, so
-  /// that its wide inner activations never exist at once. All ranks must call it.
-  Tensor forward(const Tensor& x, const TokenShare& tokens) const {
+  /// that its wide inner activations never exist at once. Any `norm` is applied to `x` first. All
+  /// ranks must call it.
+  Tensor forward(const Tensor& x, const TokenShare& tokens, const InputNorm* norm = nullptr) const {
     const Index chunks = detail::mlp_chunks(total_length(tokens.gathered), mesh_.tp().size());
     // A tape would keep every chunk.
-    if (chunks == 1 || !may_chunk_ || detail::recording_of(x)) return at_once(x, tokens);
+    if (chunks == 1 || !may_chunk_ || detail::recording_of(x)) return at_once(x, tokens, norm);
 
     detail::require_own_rows(x, tokens);
     Tensor out;
@@ -64,7 +65,8 @@ class Mlp {
       }
       const Range own = rows_among(x.size(-2));
       part.own = detail::subranges(tokens.own, own);
-      const Tensor result = at_once(x.slice(-2, own), part);
+      const InputNorm of_chunk = norm ? detail::of_tokens(mesh_.device(), *norm, own) : InputNorm{};
+      const Tensor result = at_once(x.slice(-2, own), part, norm ? &of_chunk : nullptr);
       if (!out) out = mesh_.device().empty(result.shape().with(-2, x.size(-2)), result.dtype());
       copy(mesh_.device(), out.slice(-2, own), result);
     }
@@ -83,8 +85,8 @@ class Mlp {
     return mesh.axis("fsdp").size() == 1;
   }
 
-  Tensor at_once(const Tensor& x, const TokenShare& tokens) const {
-    Tensors inner = up_.forward(x, tokens);
+  Tensor at_once(const Tensor& x, const TokenShare& tokens, const InputNorm* norm) const {
+    Tensors inner = norm ? up_.forward(x, tokens, *norm) : up_.forward(x, tokens);
     inner = {
         activate(mesh_.device(), inner[0], activation_, inner.size() == 2 ? inner[1] : Tensor{})};
     return down_.forward(inner[0], tokens);

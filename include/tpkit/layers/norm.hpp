@@ -21,8 +21,12 @@ class Norm {
 
   /// [..., tokens, width] -> the same shape and type. Communicates only along fsdp.
   Tensor forward(const Tensor& x, const Modulation& modulation = {}) const {
-    const NormWeights norm{weight_.value(x), bias_.value(x), epsilon_, kind_, {}, gain_offset_};
-    return normalize(device_, x, norm, modulation);
+    return normalize(device_, x, weights(x), modulation);
+  }
+
+  /// On the device, and on the tape of `x`. All ranks along fsdp must call it.
+  NormWeights weights(const Tensor& x) const {
+    return {weight_.value(x), bias_.value(x), epsilon_, kind_, {}, gain_offset_};
   }
 
  private:

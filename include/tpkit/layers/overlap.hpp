@@ -27,6 +27,22 @@ Index pieces_of_rows(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& 
   return x.shape().spliced(-2, 2, {tokens.total}).count() / mesh.replica().size() / least;
 }
 
+/// A GPU runs a kernel in waves of a hundred tiles or more, and each piece ends in a wave that is
+/// partly idle. Beyond the fewest pieces that overlap, it gets only such as fill about four waves.
+template <Communicator Comm>
+inline constexpr bool runs_in_waves = Comm::Device::memory == Memory::device;
+
+/// The most groups that attention cuts a rank's heads into. `share` is its tp member's.
+template <Communicator Comm>
+Index pieces_of_heads(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens,
+                      HeadShare share) {
+  const Index rows = pieces_of_rows(mesh, x, tokens);
+  if (rows == 0) return 1;
+  if (!runs_in_waves<Comm>) return most_head_pieces;
+  // A tile is 128 queries of a head, so by default this leaves each group 512 tiles.
+  return std::clamp<Index>(rows * mesh.tp().size() * share.query.size() / 256, 2, most_head_pieces);
+}
+
 inline Agreement agreement_of_piece(bool first) {
   return first ? Agreement::checked : Agreement::assumed;
 }
@@ -79,7 +95,9 @@ Tensor apply_and_sum(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& 
                      bool may_cut, const std::function<Tensor(const Tensor&)>& apply) {
   const Comm& tp = mesh.tp();
   require_gathered_rows(x, tokens);
-  const Index cuts = std::min<Index>(pieces_of_rows(mesh, x, tokens), 2);
+  const Index rows_to_cut = pieces_of_rows(mesh, x, tokens);
+  const Index cuts =
+      rows_to_cut >= (runs_in_waves<Comm> ? 32 : 2) ? 2 : std::min<Index>(rows_to_cut, 1);
   if (tp.size() == 1 || !may_cut || cuts == 0) return sum_over_tp(mesh, apply(x), tokens);
 
   std::vector<Ranges> pieces(to_size(cuts));  // Each has some rows of every member.

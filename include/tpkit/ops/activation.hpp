@@ -71,19 +71,21 @@ struct ActivateBackward {
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const T* in = x[row];
-    const float* d = d_out[row];
-    float* to = d_x[row];
     with_activation(activation, [&](auto function) {
-      if (!up.data)
-        return lanes.for_each(width, [&](Index i) { to[i] = d[i] * function(in[i]).slope; });
-      const T* factor = up[row];
-      float* to_up = d_up[row];
-      lanes.for_each(width, [&](Index i) {
-        const Tangent tangent = function(in[i]);
-        to[i] = d[i] * tangent.slope * factor[i];
-        to_up[i] = d[i] * tangent.value;
-      });
+      if (up.data) {
+        const auto gated = [&](Index i, float* to, float* to_up, const float* d, const T* in,
+                               const T* factor) {
+          const Tangent tangent = function(in[i]);
+          to[i] = d[i] * tangent.slope * factor[i];
+          to_up[i] = d[i] * tangent.value;
+        };
+        for_elements(lanes, width, gated, d_x[row], d_up[row], d_out[row], x[row], up[row]);
+      } else {
+        const auto plain = [&](Index i, float* to, const float* d, const T* in) {
+          to[i] = d[i] * function(in[i]).slope;
+        };
+        for_elements(lanes, width, plain, d_x[row], d_out[row], x[row]);
+      }
     });
   }
 };

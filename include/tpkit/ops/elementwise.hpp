@@ -105,7 +105,8 @@ struct Times {
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    lanes.for_each(width, [&](Index i) { out[row][i] = x[row][i] * factor; });
+    const auto one = [&](Index i, float* to, const float* in) { to[i] = in[i] * factor; };
+    for_elements(lanes, width, one, out[row], x[row]);
   }
 };
 
@@ -151,15 +152,13 @@ struct GateBackward {
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const float* d = d_out[row];
-    const T* b = update[row];
-    const float* gate = gates[row];
-    float* to_update = d_update[row];
-    float* to_gate = for_gate[row];
-    lanes.for_each(width, [&](Index i) {
+    const auto one = [](Index i, float* to_update, float* to_gate, const float* d, const T* b,
+                        const float* gate) {
       to_update[i] = d[i] * gate[i];
       to_gate[i] = d[i] * b[i];
-    });
+    };
+    for_elements(lanes, width, one, d_update[row], for_gate[row], d_out[row], update[row],
+                 gates[row]);
   }
 };
 

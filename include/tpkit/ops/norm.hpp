@@ -45,10 +45,6 @@ struct NormInputs {
     TPKIT_HOST_DEVICE float operator()(float value) const { return (value - mean) * factor; }
   };
 
-  TPKIT_HOST_DEVICE float mean_of(auto lanes, auto term) const {
-    return lanes.sum(width, term) / static_cast<float>(width);
-  }
-
   TPKIT_HOST_DEVICE Standardizer standardizer(const T* in, auto lanes) const {
     const auto count = static_cast<float>(width);
     const auto element = [](Index i, const T* row) -> float { return row[i]; };
@@ -57,12 +53,36 @@ struct NormInputs {
     return {mean, inverse_root(sum_elements(lanes, width, square, in) / count + epsilon)};
   }
 
-  TPKIT_HOST_DEVICE float gained(float value, Index i) const {
-    return weight ? value * (gain_offset + weight[i]) : value;
+  // `gains` and `biases` stand for `weight` and `bias` in a loop of `for_elements`.
+
+  TPKIT_HOST_DEVICE float gained(float value, Index i, const float* gains) const {
+    return weight ? value * (gain_offset + gains[i]) : value;
   }
 
-  TPKIT_HOST_DEVICE float weighted(float value, Index i) const {
-    return bias ? gained(value, i) + bias[i] : gained(value, i);
+  TPKIT_HOST_DEVICE float weighted(float value, Index i, const float* gains,
+                                   const float* biases) const {
+    value = gained(value, i, gains);
+    return bias ? value + biases[i] : value;
+  }
+
+  /// Writes a row, normalised and modulated, to `out`.
+  TPKIT_HOST_DEVICE void write(T* out, Index row, auto lanes) const {
+    const T* in = x[row];
+    const auto standard = standardizer(in, lanes);
+    const float* shift = shifts[row];
+    const float* scale = scales[row];
+    const auto loop = [&](auto scaled) {
+      const auto one = [&](Index i, T* to, const T* from, const float* gains, const float* biases,
+                           const float* times, const float* plus) {
+        const float value = scaled(weighted(standard(from[i]), i, gains, biases), times, i);
+        to[i] = T(shift ? value + plus[i] : value);
+      };
+      for_elements(lanes, width, one, out, in, weight, bias, scale, shift);
+    };
+    // g++ takes three tests out of a loop, and with one left in it does not vectorise.
+    if (scale)
+      return loop([](float value, const float* by, Index i) { return value * (1 + by[i]); });
+    loop([](float value, const float* /*by*/, Index /*i*/) { return value; });
   }
 };
 
@@ -72,25 +92,7 @@ struct Normalize {
   Rows<T> out;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const T* in = norm.x[row];
-    const auto standard = norm.standardizer(in, lanes);
-    const float* shift = norm.shifts[row];
-    const float* scale = norm.scales[row];
-    const auto write = [&](auto scaled) {
-      const auto one = [&](Index i, T* to, const T* x, const float* gains, const float* biases,
-                           const float* scales, const float* shifts) {
-        float value = standard(x[i]);
-        if (norm.weight) value *= norm.gain_offset + gains[i];
-        if (norm.bias) value += biases[i];
-        value = scaled(value, scales, i);
-        to[i] = T(shift ? value + shifts[i] : value);
-      };
-      for_elements(lanes, norm.width, one, out[row], in, norm.weight, norm.bias, scale, shift);
-    };
-    // g++ takes three tests out of a loop, and with one left in it does not vectorise.
-    if (scale)
-      return write([](float value, const float* by, Index i) { return value * (1 + by[i]); });
-    write([](float value, const float* /*by*/, Index /*i*/) { return value; });
+    norm.write(out[row], row, lanes);
   }
 };
 
@@ -104,28 +106,63 @@ struct NormalizeBackward {
   Rows<float> for_scale;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    using Floats = const float*;
     const T* in = norm.x[row];
     const auto standard = norm.standardizer(in, lanes);
-    const float* d = d_out[row];
     const float* scale = norm.scales[row];
-    const auto write = [&](Rows<float> rows, auto term) {
-      if (float* to = rows.data ? rows[row] : nullptr) {
-        lanes.for_each(norm.width, [&](Index i) { to[i] = term(i); });
-      }
+    const auto write = [&](Rows<float> rows, auto term, const auto*... arrays) {
+      const auto one = [&](Index i, float* to, const auto*... from) { to[i] = term(i, from...); };
+      if (rows.data) for_elements(lanes, norm.width, one, rows[row], arrays...);
     };
-    const auto before_scale = [&](Index i) { return scale ? d[i] * (1 + scale[i]) : d[i]; };
-    write(for_scale, [&](Index i) { return d[i] * norm.weighted(standard(in[i]), i); });
-    write(for_bias, before_scale);
-    write(for_weight, [&](Index i) { return before_scale(i) * standard(in[i]); });
-    write(d_x, [&](Index i) { return norm.gained(before_scale(i), i); });
+    const auto to_scale = [&](Index i, Floats d, const T* x, Floats gains, Floats biases) {
+      return d[i] * norm.weighted(standard(x[i]), i, gains, biases);
+    };
+    const auto to_bias = [&](Index i, Floats d, Floats by) {
+      return scale ? d[i] * (1 + by[i]) : d[i];
+    };
+    const auto to_weight = [&](Index i, Floats d, Floats by, const T* x) {
+      return to_bias(i, d, by) * standard(x[i]);
+    };
+    const auto to_standard = [&](Index i, Floats d, Floats by, Floats gains) {
+      return norm.gained(to_bias(i, d, by), i, gains);
+    };
+    write(for_scale, to_scale, d_out[row], in, norm.weight, norm.bias);
+    write(for_bias, to_bias, d_out[row], scale);
+    write(for_weight, to_weight, d_out[row], scale, in);
+    write(d_x, to_standard, d_out[row], scale, norm.weight);
 
-    const float* g = d_x[row];
+    const float* so_far = d_x[row];
+    const auto mean_of = [&](auto term) {
+      return sum_elements(lanes, norm.width, term, so_far, in) / static_cast<float>(norm.width);
+    };
     const float mean =
-        norm.kind == NormKind::rms ? 0 : norm.mean_of(lanes, [&](Index i) { return g[i]; });
-    const float along = norm.mean_of(lanes, [&](Index i) { return g[i] * standard(in[i]); });
-    write(d_x, [&](Index i) { return (g[i] - mean - standard(in[i]) * along) * standard.factor; });
+        norm.kind == NormKind::rms ? 0 : mean_of([](Index i, Floats g, const T*) { return g[i]; });
+    const float along =
+        mean_of([&](Index i, Floats g, const T* x) { return g[i] * standard(x[i]); });
+    const auto to_x = [&](Index i, Floats g, const T* x) {
+      return (g[i] - mean - standard(x[i]) * along) * standard.factor;
+    };
+    write(d_x, to_x, so_far, in);
   }
 };
+
+/// A function from a `T` to the `NormInputs<T>` of `x`, whose rows are `matrix`.
+template <Device D>
+auto norm_inputs(const D& device, const Tensor& x, const Tensor& matrix, const NormWeights& norm,
+                 const Modulation& modulation) {
+  return [=, width = matrix.size(1), shifts = TagLookup::of(device, modulation.shift, x),
+          scales = TagLookup::of(device, modulation.scale, x)]<class T>(T) {
+    return NormInputs<T>{Rows<const T>(matrix),
+                         parameter_data(device, norm.weight, {width}, "a norm's weight"),
+                         norm.gain_offset,
+                         parameter_data(device, norm.bias, {width}, "a norm's bias"),
+                         shifts,
+                         scales,
+                         norm.epsilon,
+                         norm.kind,
+                         width};
+  };
+}
 
 }  // namespace detail
 
@@ -136,19 +173,7 @@ Tensor normalize(const D& device, const Tensor& x, const NormWeights& norm,
                  const Modulation& modulation = {}) {
   const Tensor matrix = detail::as_matrix(device, x);
   const Index width = matrix.size(1);
-  const auto inputs = [=, shifts = detail::TagLookup::of(device, modulation.shift, x),
-                       scales = detail::TagLookup::of(device, modulation.scale, x)]<class T>(T) {
-    return detail::NormInputs<T>{
-        Rows<const T>(matrix),
-        detail::parameter_data(device, norm.weight, {width}, "a norm's weight"),
-        norm.gain_offset,
-        detail::parameter_data(device, norm.bias, {width}, "a norm's bias"),
-        shifts,
-        scales,
-        norm.epsilon,
-        norm.kind,
-        width};
-  };
+  const auto inputs = detail::norm_inputs(device, x, matrix, norm, modulation);
   const Tensor out = device.empty(matrix.shape(), x.dtype());
   dispatch(x.dtype(), [&]<class T>(T type) {
     device.for_rows(out.size(0), width, detail::Normalize<T>{inputs(type), Rows<T>(out)});

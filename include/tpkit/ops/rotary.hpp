@@ -123,8 +123,6 @@ struct HeadInputs {
             sin + angles};
   }
 
-  TPKIT_HOST_DEVICE float gain(const Head& of, Index i) const { return gain_offset + of.gain[i]; }
-
   /// Turns `in` by the head's angles times `direction`, which is 1 or -1, after the head's norm if
   /// `normed`.
   template <class Element>
@@ -149,10 +147,17 @@ struct HeadInputs {
       for_elements(lanes, pairs, both, to, to + pairs, in, in + pairs, gains_from(0),
                    gains_from(pairs), by.cos, by.sin);
     } else {
-      lanes.for_each(pairs, [&](Index i) {
-        turn_pair(to[2 * i], to[2 * i + 1], value(2 * i, in, by.gain),
-                  value(2 * i + 1, in, by.gain), by.cos[i], by.sin[i]);
-      });
+      using Pair = Element[2];
+      using Gains = const float[2];
+      const auto both = [&](Index i, Pair* out, const Pair* from, Gains* gain, Floats c, Floats s) {
+        const auto member = [&](Index j) {
+          return normed ? value(j, from[i], gain[i]) : float{from[i][j]};
+        };
+        turn_pair(out[i][0], out[i][1], member(0), member(1), c[i], s[i]);
+      };
+      for_elements(lanes, pairs, both, reinterpret_cast<Pair*>(to),
+                   reinterpret_cast<const Pair*>(in), reinterpret_cast<Gains*>(gains_from(0)),
+                   by.cos, by.sin);
     }
     const auto keep = [&](Index i, Element* rest, In from, Floats gain) {
       rest[i] = Element(value(i, from, gain));
@@ -191,16 +196,20 @@ struct RotateBackward {
     if (!head.gain) return;
 
     const float factor = head.factor;
-    const float d_square = -0.5F * factor * factor * factor * lanes.sum(width, [&](Index i) {
-      return g[i] * inputs.gain(head, i) * head.in[i];
-    });
+    const float* turned = g;
+    const auto along = [&](Index i, const float* from, const float* gain, const T* in) {
+      return from[i] * (inputs.gain_offset + gain[i]) * in[i];
+    };
+    const float d_square = -0.5F * factor * factor * factor *
+                           sum_elements(lanes, width, along, turned, head.gain, head.in);
     if (for_mean_square) lanes.for_each(1, [&](Index) { for_mean_square[row] = d_square; });
     const float through_square = for_mean_square ? 0 : 2 * d_square / static_cast<float>(width);
-    float* to_gain = for_gain + row * width;
-    lanes.for_each(width, [&](Index i) {
-      to_gain[i] = g[i] * head.in[i] * factor;
-      g[i] = g[i] * inputs.gain(head, i) * factor + head.in[i] * through_square;
-    });
+    const auto one = [&](Index i, float* to_gain, float* to_x, const float* from, const float* gain,
+                         const T* in) {
+      to_gain[i] = from[i] * in[i] * factor;
+      to_x[i] = from[i] * (inputs.gain_offset + gain[i]) * factor + in[i] * through_square;
+    };
+    for_elements(lanes, width, one, for_gain + row * width, g, turned, head.gain, head.in);
   }
 };
 
@@ -214,7 +223,8 @@ struct ScaleEachRow {
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     const float factor = factors[row] * scale;
-    lanes.for_each(width, [&](Index i) { out[row][i] = x[row][i] * factor; });
+    const auto one = [&](Index i, float* to, const T* in) { to[i] = in[i] * factor; };
+    for_elements(lanes, width, one, out[row], x[row]);
   }
 };
 

@@ -19,11 +19,12 @@ struct RowProducts {
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const T* in = x[row];
-    const float* factor = factors.data ? factors[row] : nullptr;
-    const float total = factor   ? lanes.sum(width, [&](Index i) { return in[i] * factor[i]; })
-                        : square ? lanes.sum(width, [&](Index i) { return float{in[i]} * in[i]; })
-                                 : lanes.sum(width, [&](Index i) -> float { return in[i]; });
+    const auto product = [](Index i, const T* in, const float* by) { return float{in[i]} * by[i]; };
+    const auto squared = [](Index i, const T* in) { return float{in[i]} * in[i]; };
+    const auto element = [](Index i, const T* in) -> float { return in[i]; };
+    const float total = factors.data ? sum_elements(lanes, width, product, x[row], factors[row])
+                        : square     ? sum_elements(lanes, width, squared, x[row])
+                                     : sum_elements(lanes, width, element, x[row]);
     lanes.for_each(1, [&](Index) { out[row] = total * scale; });
   }
 };
@@ -96,9 +97,12 @@ struct AddRows {
     for (Index row = first; row < rows && row < first + chunk; ++row) {
       const Index target = targets(row);
       if (target < 0 || (groups > 1 && target % groups != task % groups)) continue;
-      const float* in = x[row];
-      float* to = out[task / groups * table_rows + target];
-      lanes.for_each(width, [&](Index i) { to[i] += in[i]; });
+      float* sums = out[task / groups * table_rows + target];
+      const float* so_far = sums;
+      const auto add = [](Index i, float* to, const float* a, const float* b) {
+        to[i] = a[i] + b[i];
+      };
+      for_elements(lanes, width, add, sums, so_far, x[row]);
     }
   }
 };

@@ -67,12 +67,21 @@ struct QuantizeNvfp4 {
     return largest == 0 ? E4M3(1.F) : scale.bits == 0 ? E4M3::from_bits(1) : scale;
   }
 
-  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const { encode(x[row], row, lanes); }
+
+  /// With `in` in the place of x's `row`.
+  TPKIT_HOST_DEVICE void encode(const T* in, Index row, auto lanes) const {
     lanes.for_each(ceil_div(width, nvfp4_block), [&](Index block) {
       const Index first = block * nvfp4_block;
-      const Index count = width - first < nvfp4_block ? width - first : nvfp4_block;
-      float values[nvfp4_block] = {};
-      for (Index i = 0; i < count; ++i) values[i] = x[row][first + i];
+      Packet<T, nvfp4_block> held{};
+      if (first + nvfp4_block <= width) {
+        load_packet(lanes, held, in + first);
+      } else {
+        for (Index i = 0; i < nvfp4_block; ++i)
+          if (first + i < width) held.elements[i] = in[first + i];
+      }
+      float values[nvfp4_block];
+      for (Index i = 0; i < nvfp4_block; ++i) values[i] = held.elements[i];
       std::uint32_t largest = 0;  // Compared as bits, so that a NaN reaches the scale and is kept.
       for (const float value : values) {
         const auto bits = bit_cast<std::uint32_t>(magnitude(value));
@@ -85,12 +94,15 @@ struct QuantizeNvfp4 {
       const bool comfy = dialect == Dialect::comfy;
       const float zero = comfy ? -0.F : 0.F;  // Adding +0 turns -0 into +0; only ComfyUI keeps it.
       int code[nvfp4_block] = {};
-      for (Index i = 0; step != 0 && i < nvfp4_block; ++i)
-        code[i] = E2M1(values[i] / step + zero).bits;
+      if (step != 0) {
+        for (Index i = 0; i < nvfp4_block; ++i) code[i] = E2M1(values[i] / step + zero).bits;
+      }
+      Packet<std::uint8_t, nvfp4_block / 2> pairs;
       for (Index i = 0; i < nvfp4_block; i += 2) {
         const int pair = comfy ? code[i] << 4 | code[i + 1] : code[i + 1] << 4 | code[i];
-        codes[row][(first + i) / 2] = static_cast<std::uint8_t>(pair);
+        pairs.elements[i / 2] = static_cast<std::uint8_t>(pair);
       }
+      store_packet(lanes, codes[row] + first / 2, pairs);
     });
   }
 };
@@ -161,6 +173,34 @@ Tensor rescale(const D& device, const Tensor& x, const GlobalScale& scale, Scale
   return codes;
 }
 
+/// Room for a matrix of `shape`, with zeros in the padding of its scales.
+template <Device D>
+Nvfp4View empty_nvfp4(const D& device, const Shape& shape, const GlobalScale& scale,
+                      Dialect dialect) {
+  const Conventions conventions = conventions_of(dialect);
+  require(scale.rule == conventions.rule, "in the dialect ", dialect, " the global scale ",
+          conventions.rule == ScaleRule::divides ? "divides" : "multiplies");
+  const Index blocks = ceil_div(shape[1], nvfp4_block);
+  return {device.empty({shape[0], blocks * nvfp4_block / 2}, DType::u8),
+          zeros(device, nvfp4_scale_shape(shape[0], blocks, conventions.scale_layout), DType::e4m3),
+          scale,
+          shape[1],
+          conventions.nibble_order,
+          conventions.scale_layout};
+}
+
+template <class T, Device D>
+QuantizeNvfp4<T> nvfp4_quantizer(const D& device, Rows<const T> x, const Nvfp4View& to,
+                                 Dialect dialect) {
+  return {x,
+          Rows<std::uint8_t>(to.codes),
+          to.scales.data<E4M3>(),
+          {to.scale_layout, to.scales.stride(0)},
+          scale_data(device, to.global_scale),
+          to.columns,
+          dialect};
+}
+
 template <Device D>
 GlobalScale scale_for_range(const D& device, const Tensor& amax, float range, ScaleRule rule,
                             DType rounding) {
@@ -209,28 +249,11 @@ GlobalScale fp8_scale(const D& device, const Tensor& amax) {
 template <Device D>
 Nvfp4View quantize_nvfp4(const D& device, const Tensor& x, const GlobalScale& scale,
                          Dialect dialect) {
-  const detail::Conventions conventions = detail::conventions_of(dialect);
-  detail::require(scale.rule == conventions.rule, "in the dialect ", dialect, " the global scale ",
-                  conventions.rule == ScaleRule::divides ? "divides" : "multiplies");
   const Tensor matrix = detail::as_matrix(device, x);
-  const Index rows = matrix.size(0);
-  const Index blocks = detail::ceil_div(matrix.size(1), nvfp4_block);
-  Nvfp4View view{
-      device.empty({rows, blocks * nvfp4_block / 2}, DType::u8),
-      zeros(device, nvfp4_scale_shape(rows, blocks, conventions.scale_layout), DType::e4m3),
-      scale,
-      matrix.size(1),
-      conventions.nibble_order,
-      conventions.scale_layout};
+  Nvfp4View view = detail::empty_nvfp4(device, matrix.shape(), scale, dialect);
   dispatch(x.dtype(), [&]<class T>(T) {
-    device.for_rows(rows, view.columns,
-                    detail::QuantizeNvfp4<T>{Rows<const T>(matrix),
-                                             Rows<std::uint8_t>(view.codes),
-                                             view.scales.data<E4M3>(),
-                                             {view.scale_layout, view.scales.stride(0)},
-                                             detail::scale_data(device, scale),
-                                             view.columns,
-                                             dialect});
+    device.for_rows(view.rows(), view.columns,
+                    detail::nvfp4_quantizer(device, Rows<const T>(matrix), view, dialect));
   });
   return view;
 }

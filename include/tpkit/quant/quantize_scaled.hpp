@@ -11,15 +11,20 @@
 namespace tpkit {
 namespace detail {
 
+inline float largest_code(DType codes) { return codes == DType::i8 ? 127 : E4M3::largest(); }
+
 template <class T>
 struct ScalesForRuns {
   Rows<const T> x;
   ScaleGrid grid;
   float largest_code;
 
-  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const { measure(x[row], row, lanes); }
+
+  /// With `values` in the place of x's `row`.
+  TPKIT_HOST_DEVICE void measure(const T* values, Index row, auto lanes) const {
     grid.for_each_run(row, [&](float& scale, Index start, Index count) {
-      const T* in = x[row] + start;
+      const T* in = values + start;
       const auto size = [](Index i, const T* of) { return magnitude(of[i]); };
       const float largest = max_elements(lanes, count, size, in);
       // No code stands for NaN in int8, so the scale carries it.
@@ -45,10 +50,13 @@ struct QuantizeRuns {
     }
   }
 
-  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const { encode(x[row], row, lanes); }
+
+  /// With `values` in the place of x's `row`.
+  TPKIT_HOST_DEVICE void encode(const T* values, Index row, auto lanes) const {
     grid.for_each_run(row, [&](float scale, Index start, Index count) {
       const auto one = [&](Index i, Code* to, const T* in) { to[i] = nearest(in[i] / scale); };
-      for_elements(lanes, count, one, codes[row] + start, x[row] + start);
+      for_elements(lanes, count, one, codes[row] + start, values + start);
     });
   }
 };
@@ -62,9 +70,10 @@ struct DequantizeRuns {
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     grid.for_each_run(first_row + row, [&](float scale, Index start, Index count) {
-      const Code* in = codes[first_row + row] + start;
-      T* to = out[row] + start;
-      lanes.for_each(count, [&](Index i) { to[i] = T(static_cast<float>(in[i]) * scale); });
+      const auto one = [&](Index i, T* to, const Code* in) {
+        to[i] = T(static_cast<float>(in[i]) * scale);
+      };
+      for_elements(lanes, count, one, out[row] + start, codes[first_row + row] + start);
     });
   }
 };
@@ -84,14 +93,17 @@ ScaledView quantize_with(const D& device, const Tensor& x, DType dtype, const Bl
   return view;
 }
 
-/// The same with one scale for all of it.
+/// One `scale` for all of a matrix of `shape`.
+inline BlockScales as_one_block(const GlobalScale& scale, const Shape& shape) {
+  require(scale.rule == ScaleRule::multiplies, "the scale of 8-bit inputs must multiply");
+  return {scale.value.reshape({1, 1}).slice(0, {0, shape[0] > 0 ? 1 : 0}),
+          std::max<Index>(shape[0], 1), std::max<Index>(shape[1], 1), /*first_column*/ 0};
+}
+
+/// `quantize_with` one scale for all of `x`.
 template <Device D>
 ScaledView quantize_whole(const D& device, const Tensor& x, DType dtype, const GlobalScale& scale) {
-  require(scale.rule == ScaleRule::multiplies, "the scale of 8-bit inputs must multiply");
-  const Tensor one = scale.value.reshape({1, 1});
-  return quantize_with(device, x, dtype,
-                       {one.slice(0, {0, x.size(0) > 0 ? 1 : 0}), std::max<Index>(x.size(0), 1),
-                        std::max<Index>(x.size(1), 1), /*first_column*/ 0});
+  return quantize_with(device, x, dtype, as_one_block(scale, x.shape()));
 }
 
 /// The same with a scale for each row and each block of columns that `like` has. `agree` turns the
@@ -102,9 +114,9 @@ ScaledView quantize_like(const D& device, const Tensor& x, DType dtype, const Bl
   BlockScales scales{zeros(device, {x.size(0), like.values.size(1)}), 1, like.columns,
                      like.first_column};
   dispatch(x.dtype(), [&]<class T>(T) {
-    device.for_rows(x.size(0), x.size(1),
-                    ScalesForRuns<T>{Rows<const T>(x), ScaleGrid(scales, x.size(1)),
-                                     dtype == DType::i8 ? 127 : E4M3::largest()});
+    device.for_rows(
+        x.size(0), x.size(1),
+        ScalesForRuns<T>{Rows<const T>(x), ScaleGrid(scales, x.size(1)), largest_code(dtype)});
   });
   scales.values = agree(scales.values);
   return quantize_with(device, x, dtype, scales);

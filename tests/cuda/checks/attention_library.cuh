@@ -157,7 +157,7 @@ TPKIT_CHECK(library, a_wrong_one_is_reported_once_and_not_used) {
           "heads of 32, 139 keys, causal, a window)", [](Fused& fused) { ++*fused.behind; });
   catches({.queries = 9, .keys = 64, .key_mask = true}, "heads of 32, 192 keys, a key mask)",
           [](Fused& fused) { fused.bias = {}; });
-  catches({.queries = 9}, "heads of 32, 139 keys) element 0 of the log-sum-exp",
+  catches({.queries = 9}, "heads of 32, 139 keys) the log-sum-exp differs",
           [&](Fused& fused) { fused.log_sum_exp = zeros(device, fused.log_sum_exp.shape()); });
 }
 

@@ -126,8 +126,7 @@ TPKIT_CHECK(pointwise, head_norm_and_rotation) {
   });
 }
 
-TPKIT_CHECK(pointwise, gain_offsets_and_neighbours) {
-  constexpr Index width = 70;
+inline void expect_gain_offsets_and_neighbours(const cuda::Device& device, Index width) {
   const Sample<float> x(device, {1, width}, 1);
   const Sample<float> out(device, {1, width}, 2);
   const Sample<float> gain(device, {width}, 3);
@@ -135,7 +134,9 @@ TPKIT_CHECK(pointwise, gain_offsets_and_neighbours) {
   const Sample<float> sin(device, {width / 2}, 5);
   const double squares =
       std::inner_product(x.values.begin(), x.values.end(), x.values.begin(), 0.0);
-  const auto normed = [&](Index i) { return x[i] / std::sqrt(squares / width) * (1 + gain[i]); };
+  const auto normed = [&](Index i) {
+    return x[i] / std::sqrt(squares / static_cast<double>(width)) * (1 + gain[i]);
+  };
   cuda::normalize(out.data(), x.data(), 1, width,
                   {.weight = gain.data(), .epsilon = 0, .gain_offset = 1}, device.stream());
   expect_elements(device, out, "a norm", normed);
@@ -145,6 +146,10 @@ TPKIT_CHECK(pointwise, gain_offsets_and_neighbours) {
   expect_elements(device, out, "a rotation", [&](Index i) {
     return normed(i) * cos[i / 2] + (i % 2 == 0 ? -normed(i + 1) : normed(i - 1)) * sin[i / 2];
   });
+}
+
+TPKIT_CHECK(pointwise, gain_offsets_and_neighbours) {
+  for (const Index width : {70, 80}) expect_gain_offsets_and_neighbours(device, width);
 }
 
 /// As a router does, with the gradient of the sum of the chosen shares.

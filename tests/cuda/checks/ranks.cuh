@@ -46,9 +46,24 @@ void expect_collectives(const Comm& comm, const Shape& shape, DType dtype, int r
                "all_reduce");
 }
 
+/// Each rank's tensor has a size of its own, and rank 1's is empty.
+template <Communicator Comm>
+void expect_passing_round(const Comm& comm) {
+  if (comm.size() == 1) return;
+  const auto of = [](int rank) {
+    return share_of_rank(rank, {rank == 1 ? 0 : 5 + rank, 3}, DType::f32);
+  };
+  const int previous = (comm.rank() + comm.size() - 1) % comm.size();
+  const Tensor got = send_and_receive(comm, upload(comm.device(), of(comm.rank())),
+                                      (comm.rank() + 1) % comm.size(), previous);
+  expect_close(values_of(comm.device(), got), to_values<double>(of(previous)), 0,
+               "what was passed round");
+}
+
 template <Communicator Comm>
 void expect_working(const Comm& comm) {
   check_conformance(comm);
+  expect_passing_round(comm);
   expect_collectives(comm, {2, 7, 24}, DType::bf16);
   expect_collectives(comm, {67, 131}, DType::f32);
 }

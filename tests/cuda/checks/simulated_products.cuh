@@ -33,7 +33,10 @@ TPKIT_CHECK(matmul, goes_on_when_cublaslt_has_no_algorithm) {
     simulator::Settings settings = simulator::settings();
     settings.least_product_bits = least_bits;
     simulator::reset(settings);
-    const cuda::Device gpu({.gpu = device.gpu(), .decode_tile_bytes = 1});
+    std::vector<std::string> notes;
+    const cuda::Device gpu({.gpu = device.gpu(),
+                            .decode_tile_bytes = 1,
+                            .report = [&](const std::string& note) { notes.push_back(note); }});
     expect_product(gpu, known_fp8(gpu, 9, 32), known_fp8(gpu, 136, 32), DType::bf16);
     expect_product(gpu, known_nvfp4(gpu, 9, 32, {}), known_nvfp4(gpu, 8, 32, {}), DType::f32);
     expect_product(gpu, known_scaled(gpu, 9, 32, DType::i8, {1, 32}),
@@ -41,6 +44,11 @@ TPKIT_CHECK(matmul, goes_on_when_cublaslt_has_no_algorithm) {
     expect_product(gpu, known_dense(gpu, 3, 5, DType::f16, 1, true),
                    known_dense(gpu, 7, 5, DType::f16, 0), DType::f16);
     expect(simulator::counters().narrow_products == 0, "a product ran without an algorithm");
+    // FP8 and int8, and perhaps NVFP4; then bf16, f32 and f16. Each ran twice.
+    const Index narrow = gpu.compute_capability() >= 100 ? 3 : 2;
+    expect(std::ssize(notes) == narrow + (least_bits == 64 ? 3 : 0) &&
+               notes[0].ends_with("no algorithm for e4m3 [9, 32] times e4m3 [136, 32]"),
+           "the notes were: ", detail::join(notes, "; "));
   }
 }
 

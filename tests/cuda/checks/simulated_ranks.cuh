@@ -65,7 +65,7 @@ TPKIT_CHECK(nccl, threads_open_their_memory_to_each_other) {
 TPKIT_CHECK(nccl, starts_from_a_file) {
   const std::filesystem::path file = rendezvous_file();
   on_threads(3, [&](const Host& host, const cuda::Device& gpu) {
-    check_conformance(nccl::Communicator({host.rank(), 3, host.rank()}, file, gpu));
+    expect_working(nccl::Communicator({host.rank(), 3, host.rank()}, file, gpu));
   });
   expect(!exists(file), "the rendezvous file was left behind");
 
@@ -105,7 +105,7 @@ TPKIT_CHECK(nccl, adopts_the_callers_communicator) {
     expect_throw<InvalidArgument>("but the device is GPU 5", [&] {
       nccl::Communicator::adopt(handle, cuda::Device({.gpu = 5}));
     });
-    check_conformance(nccl::Communicator::adopt(handle, gpu));
+    expect_working(nccl::Communicator::adopt(handle, gpu));
     nccl::detail::check(ncclCommDestroy(handle), "destroying it, which is still the caller's job");
   });
 }
@@ -149,6 +149,19 @@ TPKIT_CHECK(nccl, a_block_never_waits_and_gives_the_one_rank_answer) {
   };
   const Values alone = run("tp=1");
   for (const char* axes : {"tp=2", "sp=2", "ring=2"}) expect_close(run(axes), alone, 2e-2, axes);
+}
+
+TPKIT_CHECK(nccl, a_gpu_gets_only_pieces_that_fill_it) {
+  nccl::run_threads(2, [](const nccl::Communicator& world) {
+    const Mesh mesh(world, MeshShape{{"sp", 2}});
+    const auto pieces = [&](Index total) {
+      const Tensor x = world.device().empty({1, total / 2, 0});
+      return detail::pieces_of_heads(mesh, x, mesh.tokens(total), HeadShare{{0, 14}, 1});
+    };
+    // A rank attends with 7 heads, so 32,768 tokens are 1792 tiles.
+    expect(pieces(256) == 1 && pieces(4096) == 2 && pieces(32768) == 3 && pieces(1 << 20) == 8,
+           "32,768 tokens went in ", pieces(32768), " pieces");
+  });
 }
 
 TPKIT_CHECK(nccl, an_abandoned_send_keeps_its_buffer) {
