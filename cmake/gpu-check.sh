@@ -168,7 +168,7 @@ run() {
   step "heads of 128 in bf16" 30 model "$kit/families/wide_heads" bf16 1
   step "H3 in bf16" 20 model "$kit/h3_diffusers" bf16 1
   step "overlap on 2 ranks" 45 model "$kit/families/wide_heads" bf16 2 --mesh tp=2
-  step timings 120 timings
+  step timings 180 timings
   if timeout 60 "$python" -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then
     step "timings beside PyTorch" 60 "$python" "$kit/torch_timings.py" "$work/timings"
   else
@@ -186,6 +186,7 @@ run() {
   step "NVFP4 weights" 20 quantised_model nvfp4 full
   step "Llama in f32, generating" 20 model "$kit/llama_tied" f32 1 --generate 12
   step "Llama, drawing" 20 model "$kit/llama_tied" f32 1 --generate 6 --top-k 15 --top-p 0.8
+  step "Llama in bf16, exact" 45 model "$kit/llama_tied" bf16 2 --exact --check
   step "Llama in bf16, offloaded" 20 model "$kit/llama_tied" bf16 1 --offload
   step "an adapter" 20 model "$kit/llama_biased" f32 1 --lora "$kit/adapter"
   for name in mistral qwen2 qwen3 gemma3; do

@@ -44,8 +44,9 @@ struct Task {
 /// The arguments are those of `prepare`.
 Task task_for(const RunOptions& options, std::optional<int> processes, bool talkative) {
   if (options.doctor) {
+    const int ranks = ranks_asked(options, processes).value_or(cuda::gpu_count());
     if (talkative) print_gpus();
-    return {processes.value_or(options.ranks.value_or(cuda::gpu_count())), doctor_on_gpu};
+    return {ranks, doctor_on_gpu};
   }
   const Job job = prepare(options, processes, talkative);
   return {job.plan.mesh().ranks(),

@@ -9,6 +9,15 @@ namespace cli {
 tpkit::cuda::AttentionLibrary cudnn_library();
 tpkit::cuda::AttentionBackend cudnn_attention();
 
+/// Each as 10000 major + 100 minor + patch.
+struct CudnnVersions {
+  std::size_t loaded;
+  std::size_t compiled;
+  std::size_t frontend;
+};
+
+CudnnVersions cudnn_versions();
+
 /// Throws unless cudnn-frontend accepts the graph for that compute capability. Needs no GPU.
 void validate_cudnn_graph(const tpkit::cuda::FusedAttention& fused, int capability);
 

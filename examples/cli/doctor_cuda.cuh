@@ -4,6 +4,7 @@
 
 #include "tpkit/nccl/communicator.cuh"
 
+#include "cuda_cudnn.hpp"
 #include "doctor.hpp"
 
 namespace cli {
@@ -32,6 +33,14 @@ inline void print_gpus() {
   std::cout << text("CUDA: ", cuda(runtime), ", with a driver for ", cuda(driver),
                     "\ncuBLASLt: ", library(cublasLtGetVersion()), "\nNCCL: ", library(nccl),
                     ", compiled against ", library(NCCL_VERSION_CODE), '\n');
+#ifdef TPKIT_HAS_CUDNN
+  const CudnnVersions cudnn = cudnn_versions();
+  std::cout << text("cuDNN: ", library(cudnn.loaded), ", compiled against ",
+                    library(cudnn.compiled), " with cudnn-frontend ", library(cudnn.frontend),
+                    '\n');
+#else
+  std::cout << "cuDNN: not built in\n";
+#endif
   for (int gpu = 0; gpu < tpkit::cuda::gpu_count(); ++gpu) {
     std::vector<int> peers;
     for (int other = 0; other < tpkit::cuda::gpu_count(); ++other) {

@@ -127,12 +127,7 @@ TrainJob read_training(Job& job, const TrainOptions& flags, std::ostream& warnin
 }
 
 Plan make_plan(const RunOptions& options, std::optional<int> processes, Index heads) {
-  if (processes && options.ranks && options.ranks != processes) {
-    throw InvalidArgument(text("--ranks asks for ", *options.ranks,
-                               " threads, but the launcher started ", *processes,
-                               " processes; leave it out"));
-  }
-  const std::optional<int> ranks = processes ? processes : options.ranks;
+  const std::optional<int> ranks = ranks_asked(options, processes);
   if (!options.mesh) {
     const int count = ranks.value_or(std::max(static_cast<int>(options.shares.size()), 1));
     return {MeshShape::automatic(count, heads), options.shares};
@@ -180,6 +175,15 @@ Facts facts_to_agree_on(const Job& job) {
 }
 
 }  // namespace
+
+std::optional<int> ranks_asked(const RunOptions& options, std::optional<int> processes) {
+  if (processes && options.ranks && options.ranks != processes) {
+    throw InvalidArgument(text("--ranks asks for ", *options.ranks,
+                               " threads, but the launcher started ", *processes,
+                               " processes; leave it out"));
+  }
+  return processes ? processes : options.ranks;
+}
 
 MeshShape given_mesh(const std::string& axes, std::optional<int> ranks, bool training) {
   MeshShape mesh = MeshShape::parse(axes);

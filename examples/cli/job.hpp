@@ -26,6 +26,9 @@ struct Job {
   std::shared_ptr<tpkit::FolderLock> lock{};  ///< On the folder of --save.
 };
 
+/// The launcher's `processes` if there is one, which --ranks must then agree with, or else --ranks.
+std::optional<int> ranks_asked(const RunOptions& options, std::optional<int> processes);
+
 /// What --mesh says, held to the axes that the command knows and to `ranks`.
 tpkit::MeshShape given_mesh(const std::string& axes, std::optional<int> ranks, bool training);
 

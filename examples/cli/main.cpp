@@ -37,11 +37,6 @@ int run_on_gpus([[maybe_unused]] const cli::RunOptions& options,
 int execute(const cli::Arguments& arguments, const cli::CpuWorld* world) {
   const bool first = world == nullptr || world->rank() == 0;
   const bool doctor = arguments.run && arguments.run->doctor;
-  if (const int asked = arguments.run && doctor ? arguments.run->ranks.value_or(0) : 0;
-      world != nullptr && asked > 0 && asked != world->size()) {
-    throw tpkit::InvalidArgument(
-        cli::text("--ranks is ", asked, ", but there are ", world->size(), " processes"));
-  }
   if (doctor && first) cli::print_build();
   if (!arguments.run) {
     if (first && arguments.convert) cli::convert(*arguments.convert);
@@ -50,8 +45,9 @@ int execute(const cli::Arguments& arguments, const cli::CpuWorld* world) {
   } else if (arguments.run->device == cli::DeviceKind::cuda) {
     return run_on_gpus(*arguments.run, world);
   } else if (doctor) {
-    if (world == nullptr)
-      return tpkit::cpu::run(arguments.run->ranks.value_or(3), cli::doctor_on_cpu);
+    const auto processes = world != nullptr ? std::optional(world->size()) : std::nullopt;
+    const int ranks = cli::ranks_asked(*arguments.run, processes).value_or(3);
+    if (world == nullptr) return tpkit::cpu::run(ranks, cli::doctor_on_cpu);
     cli::doctor_on_cpu(*world);
   } else if (world != nullptr) {
     cli::run_on_cpu(*world, cli::prepare(*arguments.run, world->size(), first));

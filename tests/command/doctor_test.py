@@ -32,12 +32,13 @@ class DoctorTest(ProgramTest):
     @needs_mpi
     def test_processes(self):
         self.is_healthy(2, processes=2)
-        self.fails("there are 2 processes", "doctor", "--ranks", 3, processes=2)
+        self.fails("started 2 processes", "doctor", "--ranks", 3, processes=2)
 
     @needs_simulator
     def test_each_gpu_is_a_rank_and_uses_its_tensor_cores(self):
         result = self.is_healthy(2, "--device", "cuda", **simulated(gpus=2, counts=1, sm=100))
         self.assertRegex(result.stdout, r"NCCL: 2\.\d+")
+        self.assertIn("cuDNN: not built in", result.stdout)
         self.assertRegex(result.stdout, r"GPU 1, .*sm_100, .*peer access to 0\n")
         self.assertRegex(result.stderr, r" [1-9]\d* on tensor cores")
 

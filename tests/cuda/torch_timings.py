@@ -97,7 +97,7 @@ def main() -> None:
     rows = [json.loads(line) for line in parser.parse_args().timings.read_text().splitlines()]
     ours = {row["case"]: row for row in rows}
     tokens, simulated = rows[0]["tokens"], rows[0]["simulated"]
-    batch = 1 if simulated else 10
+    batch = 1 if simulated else 2
     torch.set_default_device("cpu" if simulated else "cuda")
     if simulated:
         print("These timings are from the simulator and mean nothing.")

@@ -18,21 +18,23 @@
 
 namespace tpkit::checks {
 
-inline constexpr H3Sizes timed = simulated ? H3Sizes{8, 32, 8, 32, 32} : H3Sizes{16384};
+inline constexpr H3Sizes timed = simulated ? H3Sizes{8, 32, 8, 32, 32} : H3Sizes{32768};
 
-/// The median of five batches of calls, after one to warm up. `work` is flop or bytes per call.
+/// The median of five batches of calls, after one to warm up. A batch takes about 20 ms, or is one
+/// call. `work` is flop or bytes per call.
 template <class Call>
 void report(const cuda::Device& device, const std::string& name, std::string_view unit, double work,
             Call call) {
-  constexpr int batch = simulated ? 1 : 10;
-  Values seconds;
-  for (int round = 0; round < 6; ++round) {
+  const auto time = [&](int calls) {
     const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < batch; ++i) call();
+    for (int i = 0; i < calls; ++i) call();
     device.synchronize();
-    if (round > 0)
-      seconds.push_back(Seconds(std::chrono::steady_clock::now() - start).count() / batch);
-  }
+    return Seconds(std::chrono::steady_clock::now() - start).count() / calls;
+  };
+  time(1);
+  const int batch = simulated ? 1 : static_cast<int>(std::clamp(0.02 / time(1), 1.0, 100.0));
+  Values seconds(5);
+  for (double& took : seconds) took = time(batch);
   std::ranges::sort(seconds);
   std::cout << concat(R"({"case": ")", name, R"(", "tokens": )", timed.tokens, R"(, "ms": )",
                       seconds[2] * 1e3, R"(, "rate": )", work / seconds[2] / 1e12, R"(, "unit": ")",
