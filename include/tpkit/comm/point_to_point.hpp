@@ -74,7 +74,8 @@ Tensor receive(const Comm& comm, int peer) {
 /// this call too. Unlike `start_send` it needs no way around an ordered transport such as NCCL.
 template <Communicator Comm>
 Tensor send_and_receive(const Comm& comm, const Tensor& x, int to, int from) {
-  const std::vector<Message> sends = detail::messages_of(comm, x, to, /*aside=*/false);
+  const std::vector<Message> sends =
+      detail::messages_of(comm, detail::describe_send(x, /*aside=*/false), x, to);
   detail::require_peer(from, comm.rank(), comm.size());
   const detail::Call call("send_and_receive");
   const auto swap = [&](std::span<const Message> outgoing, const Message& incoming) {
