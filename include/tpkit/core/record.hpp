@@ -42,10 +42,12 @@ struct GradientSlot {
         is_whole(link.node && x.count() == link.node->count && x.is_contiguous()) {}
 
   bool wanted() const { return link.node && link.node->differentiable; }
-  Tensor view() const {
-    const Tensor& all = link.node->gradient;
-    return {all.address() + link.offset * size_of(DType::f32),
-            DType::f32,
+  Tensor view() const { return view_of(link.node->gradient); }
+
+  /// The same part of another contiguous tensor with the node's count.
+  Tensor view_of(const Tensor& all) const {
+    return {all.address() + link.offset * size_of(all.dtype()),
+            all.dtype(),
             shape,
             strides,
             all.memory(),
@@ -136,11 +138,8 @@ inline Tensor enter(const std::shared_ptr<Recording>& tape, const Tensor& x, boo
 class Saved {
  public:
   explicit Saved(const Tensor& x) {
-    const GradientSlot slot(x);
-    if (slot.link.node && slot.link.node->reload && slot.is_whole) {
-      get_ = [reload = slot.link.node->reload, shape = x.shape()] {
-        return reload().reshape(shape);
-      };
+    if (x.link().node && x.link().node->reload) {
+      get_ = [slot = GradientSlot(x)] { return slot.view_of(slot.link.node->reload()); };
     } else {
       get_ = [x] { return x; };
     }

@@ -101,10 +101,11 @@ class TransformerBlock {
     return add(device_, x, normed(after_attention_, update), modulation.attention_gate);
   }
 
-  /// The second half of `forward`.
+  /// The second half of `forward`. Any `extra` arguments go to the layer.
+  template <class... Extra>
   Tensor feed_forward(const Tensor& x, const TokenShare& tokens,
-                      const BlockModulation& modulation = {}) const {
-    const Tensor update = after_norm(mlp_, before_mlp_, modulation.before_mlp, x, tokens);
+                      const BlockModulation& modulation = {}, const Extra&... extra) const {
+    const Tensor update = after_norm(mlp_, before_mlp_, modulation.before_mlp, x, tokens, extra...);
     return add(device_, x, normed(after_mlp_, update), modulation.mlp_gate);
   }
 

@@ -34,6 +34,13 @@ class LinearShare {
     return {mesh, whole, slice_inputs(whole, range).linear, 1, {range}, dtype};
   }
 
+  /// None of `part`, for a rank that never applies it. It lists the same parameters, empty.
+  static LinearShare nothing(const Mesh<Comm>& mesh, const LinearPart& part, DType dtype) {
+    Linear whole = part.whole();
+    whole.adapters = adapters_within(whole, part.places({0, part.out_features()}));
+    return {mesh, whole, select_outputs(whole, {}), 0, {}, dtype, {}, true};
+  }
+
   /// With a weight that another layer holds too.
   LinearShare(const Mesh<Comm>& mesh, Parameter weight) : mesh_(mesh), weight_(std::move(weight)) {
     weight_.state().of_linear = true;
@@ -70,14 +77,16 @@ class LinearShare {
   bool could_take_codes() const {
     return !weight_ && !has_adapters() && fixed_.input_rotation == 0;
   }
-  bool trains_in_fp8() const { return weight_ && weight_.state().fp8; }
+  bool trains_in_fp8() const { return fp8_scales() != nullptr; }
+  std::shared_ptr<const Fp8Scales> fp8_scales() const {
+    return weight_ ? weight_.state().fp8 : nullptr;
+  }
 
   /// The outputs of `rows` in `dtype`, where `layer` is the `value`. All ranks must call it.
   Tensor apply(const Linear& layer, const Tensor& rows, DType dtype) const {
     const bool by_token = input_rounding(layer) == InputRounding::by_split_token;
     return apply_linear(mesh_.device(), rows, layer, dtype,
-                        agree_over(by_token ? mesh_.tp() : mesh_.replica()),
-                        weight_ ? weight_.state().fp8 : nullptr);
+                        agree_over(by_token ? mesh_.tp() : mesh_.replica()), fp8_scales());
   }
 
   /// A function from rows of `x` to their outputs in `dtype`. All ranks must call both.
@@ -112,7 +121,8 @@ class LinearShare {
   }
 
   LinearShare(const Mesh<Comm>& mesh, const Linear& whole, Linear share, int dim,
-              const Ranges& held, DType dtype, std::optional<DType> stored = {})
+              const Ranges& held, DType dtype, std::optional<DType> stored = {},
+              bool unused = false)
       : mesh_(mesh) {
     if (const Tensor bias = std::exchange(share.bias, {})) {
       bias_ = {
@@ -125,7 +135,7 @@ class LinearShare {
     };
     for (const LowRank& adapter : whole.adapters) {
       const Ranges rows = dim == 0 ? select_outputs(adapter, held).rows : adapter.rows;
-      const Range columns = dim == 0 ? Range{0, whole.in_features()} : held[0];
+      const Range columns = dim == 0 ? Range{0, unused ? 0 : whole.in_features()} : held[0];
       adapters_.push_back(
           {matrix(adapter.down.slice(1, columns),
                   {member_name(adapter.name, "lora_A.weight"), adapter.down.shape(), 1, {columns}}),

@@ -43,6 +43,8 @@ struct ParameterState {
   bool frozen = false;  ///< By a trainer. No gradient is computed for it.
   /// For an adapter, the weight that it adds to. Under fsdp they are gathered together.
   std::string adapts{};
+  /// For an expert's, the axes along which `share.held` differs in place of tp.
+  std::vector<std::string> axes{};
 };
 
 }  // namespace detail

@@ -5,23 +5,25 @@
 #include <vector>
 
 #include "tpkit/ops/parameter.hpp"
+#include "tpkit/partition/axes.hpp"
 
 // A layer knows only its own rank's part of a weight. Training needs to know everyone's.
 
 namespace tpkit::detail {
 
-/// One parameter of one pipeline rank, with its counterparts along tp.
+/// One parameter of one pipeline rank, with its counterparts on the ranks that hold other parts.
 struct ParameterUse {
   int pp;  ///< The coordinate of the ranks that have it.
   int dim;
   DType dtype;
-  std::vector<Ranges> held;  ///< By tp coordinate.
+  std::vector<Ranges> held;  ///< By position along the tensor's `axes`.
   Parameter local;           ///< Absent on other pp coordinates.
 };
 
 /// One of a model's tensors. It has several uses if it is fused or tied.
 struct TensorUses {
   Shape whole;
+  AxisNames axes;  ///< Along which it is cut: tp, or an expert's.
   bool of_linear = false;
   std::vector<ParameterUse> uses{};
 };
@@ -55,7 +57,8 @@ class NumberStream {
   Index read_ = 0;
 };
 
-inline void put_parameter(NumberStream& stream, const ParameterState& state) {
+inline void put_parameter(NumberStream& stream, const MeshShape& mesh,
+                          const ParameterState& state) {
   const ParameterShare& share = state.share;
   require(!share.name.empty(), "a parameter of shape ", share.whole,
           " has no name; give the weights that its layer is built from a `name`");
@@ -65,54 +68,75 @@ inline void put_parameter(NumberStream& stream, const ParameterState& state) {
   std::vector<Index> bounds;
   for (const Range range : share.held) bounds.insert(bounds.end(), {range.start, range.stop});
   stream.put(bounds);
+  std::vector<Index> axes;  // By their number in the mesh.
+  for (Index number = 0; number < std::ssize(mesh.axes()); ++number) {
+    const std::string& name = at(mesh.axes(), number).name;
+    if (state.axes.empty() ? name == "tp" : std::ranges::count(state.axes, name) > 0)
+      axes.push_back(number);
+  }
+  stream.put(axes);
 }
 
 /// The parameters of one pipeline rank, in its order: a name, and which use of that tensor it is.
 using UseList = std::vector<std::pair<std::string, std::size_t>>;
 
-/// Adds the next parameter of `stream` to the census. It is `number` in the list, which the first
-/// rank along tp extends.
-inline void take_parameter(NumberStream& stream, Census& census, int pp, std::size_t number,
-                           UseList& listed) {
+/// Adds the next parameter of `stream` to the census, for `rank` of the stage `pp`. It is `number`
+/// in the list, which the stage's first rank extends.
+inline void take_parameter(NumberStream& stream, const MeshShape& mesh, Census& census, int pp,
+                           int rank, std::size_t number, UseList& listed) {
   std::string name;
   for (const Index letter : stream.take()) name += static_cast<char>(letter);
   Shape whole;
   for (const Index size : stream.take()) whole.push_back(size);
   const std::vector<Index> facts = stream.take();
   const std::vector<Index> bounds = stream.take();
+  AxisNames axes;
+  for (const Index axis : stream.take()) axes.push_back(at(mesh.axes(), axis).name);
 
-  TensorUses& tensor = census.try_emplace(name, TensorUses{whole}).first->second;
+  TensorUses& tensor = census.try_emplace(name, TensorUses{whole, axes}).first->second;
+  require(tensor.axes == axes, "two parameters are named ", name, ", but cut along different axes");
   require(tensor.whole == whole, "two parameters are named ", name, ", of shapes ", tensor.whole,
           " and ", whole);
   tensor.of_linear = tensor.of_linear || facts[2] != 0;
   if (number == listed.size()) {
     listed.emplace_back(name, tensor.uses.size());
     tensor.uses.push_back({pp, static_cast<int>(facts[0]), static_cast<DType>(facts[1]), {}, {}});
+    tensor.uses.back().held.resize(to_size(size_along(mesh, axes)));
   }
   require(listed[number].first == name,
-          "ranks along tp list different parameters: ", listed[number].first, " and ", name);
-  Ranges& held = tensor.uses[listed[number].second].held.emplace_back();
+          "the ranks of a stage list different parameters: ", listed[number].first, " and ", name);
+  Ranges& held = at(tensor.uses[listed[number].second].held, position_along(mesh, axes, rank));
+  held.clear();
   for (std::size_t i = 0; i < bounds.size(); i += 2) held.push_back({bounds[i], bounds[i + 1]});
 }
 
 /// What all ranks hold. All must call it.
 template <Communicator Comm>
 Census take_census(const Mesh<Comm>& mesh, const Parameters& parameters) {
+  const MeshShape& shape = mesh.plan().mesh();
+  // The first ranks of a stage are those along tp. Unless experts say otherwise, the rest copy
+  // them.
+  const bool by_tp = std::ranges::all_of(parameters, [](const Parameter& parameter) {
+    return std::ranges::count(parameter.state().axes, "tp") == std::ssize(parameter.state().axes);
+  });
+  const Comm& distinct = by_tp ? mesh.tp() : mesh.stage();
   NumberStream stream;
-  stream.put(Shape{std::ssize(parameters)});
-  for (const Parameter& parameter : parameters) put_parameter(stream, parameter.state());
-  stream.gather(mesh.tp());
+  stream.put(Shape{std::ssize(parameters), distinct.size()});
+  for (const Parameter& parameter : parameters) put_parameter(stream, shape, parameter.state());
+  stream.gather(distinct);
   stream.gather(mesh.pp());
 
   Census census;
   for (int pp = 0; pp < mesh.pp().size(); ++pp) {
     UseList listed;
-    for (int tp = 0; tp < mesh.tp().size(); ++tp) {
-      const std::size_t count = to_size(stream.take()[0]);
-      require(tp == 0 || count == listed.size(), "ranks along tp list ", listed.size(), " and ",
-              count, " parameters");
+    for (int rank = 0, ranks = 1; rank < ranks; ++rank) {
+      const std::vector<Index> sizes = stream.take();
+      const std::size_t count = to_size(sizes[0]);
+      ranks = static_cast<int>(sizes[1]);
+      require(rank == 0 || count == listed.size(), "the ranks of a stage list ", listed.size(),
+              " and ", count, " parameters");
       for (std::size_t number = 0; number < count; ++number) {
-        take_parameter(stream, census, pp, number, listed);
+        take_parameter(stream, shape, census, pp, rank, number, listed);
       }
     }
     for (std::size_t i = 0; pp == mesh.pp().rank() && i < listed.size(); ++i) {

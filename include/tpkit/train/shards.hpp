@@ -13,7 +13,7 @@
 
 // While it is trained, a tensor has three layouts, and all traffic is a move between two of them:
 //
-//   used    what each rank computes with: cut over tp, and the same on all replicas;
+//   used    what each rank computes with: cut over tp or by expert, and the same on the rest;
 //   stored  what it keeps between uses: the same, or under fsdp some rows of that;
 //   owned   the one place of each element's f32 master and moments.
 //
@@ -40,7 +40,8 @@ struct Shard {
   /// Whether several pipeline ranks use it. Its layouts are then over the world, else over a stage.
   bool spans_stages;
   int home;                    ///< The pp coordinate of its owners.
-  int dim;                     ///< Along which they are cut over tp,
+  AxisNames axes;              ///< Over which they are cut,
+  int dim;                     ///< along which dimension,
   std::vector<Ranges> owners;  ///< and how.
   Layout owned;
   std::vector<Part> parts{};  ///< None if this rank has nothing to do with it.
@@ -138,15 +139,17 @@ class Shards {
   static Shape nothing(const Shape& whole, int dim) { return whole.with(0, 0).with(dim, 0); }
 
   /// The layout in which the ranks at `pp` hold some rows of `held`, and the others nothing.
-  Layout layout(const Shape& whole, int dim, const std::vector<Ranges>& held, int pp,
+  Layout layout(const Shard& shard, int dim, const std::vector<Ranges>& held, int pp,
                 bool over_world, const RowChoice& choose) const {
+    const Shape& whole = shard.whole;
     const MeshShape& shape = mesh_.plan().mesh();
     const int stage = mesh_.stage().size();
     std::vector<Ranges> rows;
     std::vector<Ranges> columns;
     for (int rank = over_world ? 0 : pp * stage;
          rank < (over_world ? shape.ranks() : (pp + 1) * stage); ++rank) {
-      const Ranges part = rank / stage == pp ? at(held, shape.coordinate(rank, "tp")) : Ranges{};
+      const Ranges part =
+          rank / stage == pp ? at(held, position_along(shape, shard.axes, rank)) : Ranges{};
       const Ranges all_rows = dim == 0 || rank / stage != pp ? part : Ranges{{0, whole[0]}};
       rows.push_back(subranges(all_rows, choose(rank, total_length(all_rows))));
       columns.push_back(subranges(part, {0, total_length(part)}));
@@ -175,22 +178,22 @@ class Shards {
   /// A rank owns some of the rows that it stores, so that an update has little way to go.
   Layout owned_layout(const Shard& shard, bool over_world) const {
     const MeshShape& shape = mesh_.plan().mesh();
-    const int inner = shape.size("sp") * shape.size("ring");
-    const int copies = mesh_.stage().size() / shape.size("tp") / shape.size("fsdp");
+    AxisNames copied = other_axes(shape, shard.axes);
+    std::erase_if(copied, [](const std::string& axis) { return axis == "fsdp" || axis == "pp"; });
+    const int copies = size_along(shape, copied);
     const RowChoice rows_stored = stored_rows();
     const auto part =
         remembering([&](Index n) { return balanced_ranges(n, copies, EmptyShares::allow); });
-    return layout(shard.whole, shard.dim, shard.owners, shard.home, over_world,
+    return layout(shard, shard.dim, shard.owners, shard.home, over_world,
                   [&](int rank, Index count) {
-                    const int place = rank % mesh_.stage().size() / shape.size("tp");
-                    const int copy = place % inner + place / (inner * shape.size("fsdp")) * inner;
                     const Range stored = rows_stored(rank, count);
-                    return part(stored.size(), copy).shifted(stored.start);
+                    return part(stored.size(), position_along(shape, copied, rank))
+                        .shifted(stored.start);
                   });
   }
 
-  /// Each index along `first.dim` goes to one tp coordinate that uses it. What all or none use is
-  /// dealt out evenly.
+  /// Each index along `first.dim` goes to one position along the tensor's axes that uses it. What
+  /// all or none use is dealt out evenly.
   static std::vector<Ranges> choose_owners(const TensorUses& tensor) {
     const ParameterUse& first = tensor.uses[0];
     const Index extent = tensor.whole[first.dim];
@@ -212,14 +215,14 @@ class Shards {
   void add(const std::string& name, const TensorUses& tensor) {
     const ParameterUse& first = tensor.uses[0];
     const bool spans = tensor.uses.back().pp != first.pp;
-    Shard& shard =
-        shards_.emplace_back(Shard{name, tensor.whole, tensor.of_linear, spans, first.pp, first.dim,
-                                   choose_owners(tensor), Layout(tensor.whole)});
+    Shard& shard = shards_.emplace_back(Shard{name, tensor.whole, tensor.of_linear, spans, first.pp,
+                                              tensor.axes, first.dim, choose_owners(tensor),
+                                              Layout(tensor.whole)});
     if (!spans && first.pp != mesh_.pp().rank()) return;
     shard.owned = owned_layout(shard, spans);
     for (const ParameterUse& use : tensor.uses) {
       const auto with_rows = [&](const RowChoice& choose) {
-        return layout(tensor.whole, use.dim, use.held, use.pp, spans, choose);
+        return layout(shard, use.dim, use.held, use.pp, spans, choose);
       };
       const Layout used = with_rows([](int /*rank*/, Index count) { return Range{0, count}; });
       const Layout stored = with_rows(stored_rows());

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "tpkit/comm/mesh.hpp"
+#include "tpkit/partition/experts.hpp"
+
+namespace tpkit {
+
+/// The ranks of a mesh that hold a layer's experts between them. A cheap handle, which all the
+/// layers of a model share.
+template <Communicator Comm>
+class ExpertGroup {
+ public:
+  /// All ranks must call it. It communicates only to make a group that the mesh does not have: one
+  /// of several axes that is neither a whole replica nor a whole stage.
+  explicit ExpertGroup(const Mesh<Comm>& mesh, const ExpertOptions& options = {})
+      : mesh_(mesh), options_(options), axes_(detail::expert_axes(options)), comm_(find_comm()) {}
+
+  const Mesh<Comm>& mesh() const { return mesh_; }
+  const ExpertOptions& options() const { return options_; }
+  const std::vector<std::string>& axes() const { return axes_; }
+  const Comm& comm() const { return comm_; }
+
+ private:
+  Comm find_comm() const {
+    const MeshShape& shape = mesh_.plan().mesh();
+    const int size = detail::size_along(shape, axes_);
+    for (const std::string& axis : axes_) {
+      if (shape.size(axis) == size) return mesh_.axis(axis);
+    }
+    if (size == mesh_.stage().size()) return mesh_.stage();
+    const bool over_dp = shape.size("dp") > 1 && std::ranges::count(axes_, "dp") > 0;
+    if (!over_dp && size == mesh_.replica().size()) return mesh_.replica();
+    const int rank = mesh_.world().rank();
+    return mesh_.world().split(
+        detail::position_along(shape, detail::other_axes(shape, axes_), rank), rank);
+  }
+
+  Mesh<Comm> mesh_;
+  ExpertOptions options_;
+  detail::AxisNames axes_;
+  Comm comm_;
+};
+
+}  // namespace tpkit

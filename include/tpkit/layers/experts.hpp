@@ -1,0 +1,88 @@
+#pragma once
+
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "tpkit/layers/expert_share.hpp"
+#include "tpkit/ops/dispatch.hpp"
+#include "tpkit/ops/softmax.hpp"
+
+namespace tpkit {
+
+struct ExpertsWeights {
+  Linear router{};                    ///< [experts, width]
+  std::vector<MlpWeights> experts{};  ///< All of one shape, in any formats;
+  FusedExperts fused{};               ///< or else these.
+  Index chosen = 1;                   ///< By each token.
+  bool renormalize = true;            ///< Whether the weights of its chosen experts add up to one.
+};
+
+/// Is shown a router's f32 `logits` [batch, own tokens, experts], on the tape if there is one, and
+/// the i64 `choices` [batch, own tokens, chosen]. Both are on the device.
+using RouterObserver = std::function<void(const Tensor& logits, const Tensor& choices)>;
+
+/// A mixture of experts, for a block's feed-forward slot. Each token takes the experts to which the
+/// router's softmax gives most, and adds up their results with those weights. The router works in
+/// f32. Each expert lives whole on one rank of the `group`.
+template <Communicator Comm>
+class Experts {
+ public:
+  /// Uploads the router and this rank's experts, and reads no others. Does not communicate.
+  Experts(const ExpertGroup<Comm>& group, const ExpertsWeights& weights, DType dtype = DType::f32)
+      : group_(group),
+        router_(group.mesh(), weights.router, DType::f32),
+        placement_(place_experts(group.mesh().plan(), router_.out_features(), group.options())),
+        share_(share_of(weights, dtype)),
+        chosen_(weights.chosen),
+        renormalize_(weights.renormalize) {
+    detail::require(
+        share_.count() == placement_.experts() && share_.width() == router_.in_features(),
+        "a router of shape ", detail::shape_of(weights.router.weight), " does not fit ",
+        share_.count(), " experts of width ", share_.width());
+    detail::require(1 <= chosen_ && chosen_ <= share_.count(), "a token cannot choose ", chosen_,
+                    " of ", share_.count(), " experts");
+    // FP8 would change which experts are chosen.
+    for (const Parameter& parameter : router_.parameters()) parameter.state().of_linear = false;
+  }
+
+  const ExpertPlacement& placement() const { return placement_; }
+  Ranges own_experts() const { return placement_.experts_of(group_.comm().rank()); }
+  Parameters parameters() const { return parameters_of(router_, share_); }
+
+  /// [batch, own tokens, width] -> [batch, own tokens, width]. All ranks must call it. The host
+  /// waits once, for the counts of the tokens.
+  Tensor forward(const Tensor& x, const TokenShare& tokens,
+                 const RouterObserver& observer = {}) const {
+    detail::require_own_rows(x, tokens);
+    const Mesh<Comm>& mesh = group_.mesh();
+    const Tensor logits = router_.forward(x);
+    // The softmax of the chosen logits is the whole softmax, renormalised.
+    TopK chosen =
+        top_k(mesh.device(), renormalize_ ? logits : softmax(mesh.device(), logits), chosen_);
+    if (renormalize_) chosen.values = softmax(mesh.device(), chosen.values);
+    if (observer) observer(logits, chosen.indices);
+
+    Dispatched<Comm> work =
+        dispatch(group_.comm(), placement_, x, chosen, {.exact = mesh.options().exact});
+    if (group_.options().on_loads) group_.options().on_loads(work.loads);
+    return combine(work, share_.forward(std::exchange(work.rows, {}), work.rows_of_experts));
+  }
+
+ private:
+  detail::ExpertShare<Comm> share_of(const ExpertsWeights& weights, DType dtype) const {
+    detail::require(weights.experts.empty() == static_cast<bool>(weights.fused.down),
+                    "a mixture needs its experts either one by one or fused");
+    if (weights.experts.empty()) return {group_, weights.fused, own_experts(), dtype};
+    return {group_, weights.experts, own_experts(), dtype};
+  }
+
+  ExpertGroup<Comm> group_;
+  ReplicatedLinear<Comm> router_;
+  ExpertPlacement placement_;
+  detail::ExpertShare<Comm> share_;
+  Index chosen_;
+  bool renormalize_;
+};
+
+}  // namespace tpkit
