@@ -8,6 +8,8 @@
 #define TPKIT_MODEL_INSTANCES(EXTERN)                                                        \
   namespace tpkit {                                                                          \
   EXTERN template class Stages<instances::CpuWorld>;                                         \
+  EXTERN template class detail::ExpertShare<instances::CpuWorld>;                            \
+  EXTERN template class Experts<instances::CpuWorld>;                                        \
   EXTERN template class Decoder<instances::CpuWorld>;                                        \
   EXTERN template class H3<instances::CpuWorld>;                                             \
   EXTERN template class Wan<instances::CpuWorld>;                                            \

@@ -59,13 +59,15 @@ class ExactTrial {
     const MeshOptions options{.overlap_rows = one_of<Index>({0, 2, 256}), .exact = true};
     const cpu::Isa isa = between(0, 3) == 0 ? cpu::Isa::portable : cpu::best_isa();
     const auto threads = static_cast<int>(between(1, 3));
+    const ExpertOptions experts = drawn_placement(plan.mesh(), model.sizes.experts.count);
     on_ranks(plan.mesh().ranks(), [&](const World& world) {
       INFO("seed ", seed_, ", mesh ", plan.mesh(), ", ", dtype, ": ", story_);
       const auto with = [&](const World& ranks, int count) {
         return CountingWorld{ranks, cpu::Device({.threads = count, .isa = isa})};
       };
       const Mesh<World> mesh(with(world, world.rank() == 0 ? threads : 1), plan, options);
-      const TensorMap got = on_mesh(mesh, model.build(mesh, {.dtype = dtype, .offload = offload}));
+      const TensorMap got = on_mesh(
+          mesh, model.build(mesh, {.dtype = dtype, .offload = offload, .experts = experts}));
       if (world.rank() != 0) return;
       const Mesh<World> one(with(mesh.alone(), 1), Plan(), exactly);
       const TensorMap want = on_one(one, model.build(one, {.dtype = dtype}));
@@ -97,17 +99,43 @@ class ExactTrial {
     return {MeshShape(axes), to_values<double>(random.integers({ranks}, {1, 6}))};
   }
 
+  /// Any axes, and then the plan's own placement or any other.
+  ExpertOptions drawn_placement(const MeshShape& mesh, Index experts) {
+    ExpertOptions options;
+    if (experts == 0) return options;
+    for (const char* axis : {"tp", "sp", "ring"}) {
+      if (between(0, 3) > 0) options.over.emplace_back(axis);
+    }
+    const int ranks = detail::size_along(mesh, detail::expert_axes(options));
+    if (between(0, 1) == 0)
+      options.placement = {to_values<int>(random.integers({experts}, {0, ranks}))};
+    return options;
+  }
+
   std::uint64_t seed_;
   std::string story_;
   TemporaryFolder folder_;
 };
 
-std::string drawn_decoder(ExactTrial& trial) {
-  const auto family = trial.one_of<std::string>(
+std::string drawn_dense_family(ExactTrial& trial) {
+  return trial.one_of<std::string>(
       {R"("llama", "attention_bias": true, "mlp_bias": true)", R"("qwen2")", R"("qwen3")",
        concat(R"("mistral", "sliding_window": )", trial.between(1, 120)),
        concat(R"("gemma3_text", "sliding_window_pattern": 2, "sliding_window": )",
               trial.between(1, 40))});
+}
+
+std::string drawn_mixture(ExactTrial& trial) {
+  const Index experts = trial.between(1, 11);
+  const Index chosen = trial.between(1, std::min<Index>(experts, 5));
+  const auto family = trial.one_of<std::string>(
+      {R"("mixtral")", R"("qwen3_moe", "moe_intermediate_size": 48, "norm_topk_prob": true)",
+       R"("qwen3_moe", "moe_intermediate_size": 21, "mlp_only_layers": [1])"});
+  return concat(family, R"(, "num_local_experts": )", experts, R"(, "num_experts_per_tok": )",
+                chosen);
+}
+
+std::string drawn_decoder(ExactTrial& trial, const std::string& family) {
   const Index kv_heads = trial.between(1, 4);
   const Index hidden = trial.between(17, 90);
   const Index head_dim = 2 * trial.between(1, 12);
@@ -131,9 +159,9 @@ DecoderInputs padded_among_others(const Tensor& row, Index padding) {
       tabulate({2, length}, [&](Index i) { return i < length || place(i) >= 0; }, DType::i64)};
 }
 
-void try_decoder(std::uint64_t seed) {
+void try_decoder(std::uint64_t seed, std::string (*drawn_family)(ExactTrial&)) {
   ExactTrial trial(seed);
-  const Blueprint<World> blueprint = trial.model_of(drawn_decoder(trial));
+  const Blueprint<World> blueprint = trial.model_of(drawn_decoder(trial, drawn_family(trial)));
   const Index batch = trial.between(1, 3);
   const Index length = trial.between(4, seed % 2 == 0 ? 20 : 210);
   const Tensor ids = trial.random.integers({batch, length}, {0, blueprint.sizes.words});
@@ -248,7 +276,11 @@ void product_in_plain_order(const Tensor& out, const Tensor& x, const Tensor& we
 
 TEST_SUITE("ranks") {
   TEST_CASE("an exact decoder has the same bits on any mesh, in any batch, and from a cache") {
-    for (std::uint64_t seed = 0; seed < 45; ++seed) try_decoder(seed);
+    for (std::uint64_t seed = 0; seed < 45; ++seed) try_decoder(seed, drawn_dense_family);
+  }
+
+  TEST_CASE("an exact mixture of experts has the same bits with any placement too") {
+    for (std::uint64_t seed = 0; seed < 27; ++seed) try_decoder(seed, drawn_mixture);
   }
 
   TEST_CASE("exact video models and clips have the same bits on any mesh") {
@@ -261,14 +293,16 @@ TEST_SUITE("ranks") {
   TEST_CASE("exact results match transformers and diffusers") {
     check_exact_answers({fixture("llama_biased"), fixture("llama_tied"), fixture("h3_diffusers"),
                          fixture("families/gemma3"), fixture("families/mistral"),
-                         fixture("families/qwen3"), fixture("families/wan")});
+                         fixture("families/qwen3"), fixture("families/wan"),
+                         fixture("experts/qwen3_moe"), fixture("experts/mixtral_fused")});
   }
 
   TEST_CASE("the reference results hold on exact meshes" *
             doctest::skip(without_reference_data())) {
     std::vector<Path> folders;
-    for (const char* name : {"h3_tiny", "h3_nvfp4", "llama_tiny", "qwen2_tiny", "qwen3_tiny",
-                             "mistral_tiny", "gemma3_tiny", "wan_tiny"})
+    for (const char* name :
+         {"h3_tiny", "h3_nvfp4", "llama_tiny", "qwen2_tiny", "qwen3_tiny", "mistral_tiny",
+          "gemma3_tiny", "wan_tiny", "qwen3_moe_tiny", "mixtral_tiny"})
       folders.push_back(reference_data(name));
     check_exact_answers(folders);
   }

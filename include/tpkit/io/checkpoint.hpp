@@ -149,6 +149,13 @@ class Checkpoint {
     return adapted;
   }
 
+  /// The same files and settings with other `tensors`.
+  [[nodiscard]] Checkpoint with_tensors(TensorMap tensors) const {
+    Checkpoint changed = *this;
+    changed.tensors_ = std::move(tensors);
+    return changed;
+  }
+
   const TensorMap& tensors() const { return tensors_; }
   const Metadata& metadata() const { return metadata_; }
   const Config& config() const { return config_; }

@@ -225,12 +225,13 @@ class Converter {
 
   /// Engines that fuse q, k and v, or gate and up, need one global scale for them.
   static std::string fusion_group(const std::string& name) {
-    constexpr std::array<std::pair<std::string_view, const char*>, 5> leaders{
+    constexpr std::array<std::pair<std::string_view, const char*>, 6> leaders{
         {{"k_proj", "q_proj"},
          {"v_proj", "q_proj"},
          {"to_k", "to_q"},
          {"to_v", "to_q"},
-         {"up_proj", "gate_proj"}}};
+         {"up_proj", "gate_proj"},
+         {".w3", ".w1"}}};
     for (const auto& [part, leader] : leaders) {
       if (name.ends_with(part)) return name.substr(0, name.size() - part.size()) + leader;
     }

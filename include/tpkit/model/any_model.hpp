@@ -15,6 +15,7 @@ struct RankShare {
   HeadShare heads{};  ///< That it attends with.
   Range features{};   ///< Of the MLP.
   Index blocks = 0;
+  Ranges experts{};  ///< Of each block that has them.
 };
 
 /// A model of any family, which takes and gives tensors by name. A cheap handle.
@@ -39,6 +40,15 @@ class AnyModel {
         const auto first = blocks.get(blocks.numbers()[0]);
         share.heads = first->attention().heads();
         share.features = first->mlp().features();
+      }
+      if constexpr (std::derived_from<Model, Decoder<Comm>>) {
+        const auto& mixtures = shared->experts_block_store();
+        share.blocks += std::ssize(mixtures.numbers());
+        if (!mixtures.numbers().empty()) {
+          const auto first = mixtures.get(mixtures.numbers()[0]);
+          share.heads = first->attention().heads();
+          share.experts = first->mlp().own_experts();
+        }
       }
       return share;
     };

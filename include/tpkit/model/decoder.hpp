@@ -4,12 +4,14 @@
 #include <functional>
 #include <limits>
 #include <map>
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "tpkit/layers/vocabulary.hpp"
 #include "tpkit/model/decoder_cache.hpp"
 #include "tpkit/model/decoder_spec.hpp"
+#include "tpkit/model/load_balance.hpp"
 #include "tpkit/model/sampling.hpp"
 #include "tpkit/model/stages.hpp"
 
@@ -20,19 +22,26 @@ namespace tpkit {
 template <Communicator Comm>
 class Decoder {
  public:
-  /// Copies this rank's part of the weights to its device. Does not communicate.
+  using ExpertsBlock = TransformerBlock<Comm, Attention<Comm>, Experts<Comm>>;
+
+  /// Copies this rank's part of the weights to its device. Does not communicate, unless an
+  /// `ExpertGroup` has to.
   Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const DecoderSpec& spec,
           const ModelOptions& options = {})
-      : Decoder(mesh, checkpoint, spec.weights(WeightSource(checkpoint)), spec, options) {}
+      : Decoder(mesh, checkpoint,
+                std::make_shared<const DecoderWeights>(spec.weights(WeightSource(checkpoint))),
+                spec, options) {}
 
   const DecoderSpec& spec() const { return spec_; }
   const Mesh<Comm>& mesh() const { return mesh_; }
   DType dtype() const { return dtype_; }
-  /// This rank's, by their number in the model. Offloaded ones are only in the `block_store`.
+  /// This rank's, by their number in the model. Offloaded ones are only in the `block_store`, and
+  /// those with experts only in the `experts_block_store`.
   const std::map<Index, TransformerBlock<Comm>>& blocks() const { return blocks_.resident(); }
   const BlockStore<TransformerBlock<Comm>>& block_store() const { return blocks_; }
+  const BlockStore<ExpertsBlock>& experts_block_store() const { return experts_blocks_; }
   Parameters parameters() const {
-    return parameters_of(embedding_, positions_, blocks_, norm_, head_);
+    return parameters_of(embedding_, positions_, blocks_, experts_blocks_, norm_, head_);
   }
 
   /// How this model divides `count` tokens.
@@ -50,7 +59,8 @@ class Decoder {
     return backward(inputs, labels, {.schedule = ScheduleKind::forward_only});
   }
 
-  /// Returns the mean loss, as `loss` does, and adds its gradient to each of the `parameters`.
+  /// Returns the mean loss, as `loss` does, and adds its gradient to each of the `parameters`. Any
+  /// load-balancing loss is part of both.
   float backward(const DecoderInputs& inputs, const Tensor& labels,
                  const BackwardOptions& options = {}) const {
     const Shape shape = inputs.checked_shape(spec_, labels);
@@ -62,8 +72,8 @@ class Decoder {
     const Tensor targets = Tensor::borrow(next.data(), shape);
     const TokenShare tokens = token_share(shape[1]);
 
-    return stages_.loss(shape[0], options, [&](const StageWork& work, Tensors x) {
-      x = run(work, std::move(x), {batch.slice(work.rows), batch.length}, nullptr);
+    return with_balance(shape[0], options, [&](const StageWork& work, Tensors x, Balance* balance) {
+      x = run(work, std::move(x), {batch.slice(work.rows), batch.length}, nullptr, balance);
       if (!work.output) return x;
       const Tensor losses =
           held(head_).losses(own_logits(x[0], tokens), targets.slice(0, work.rows), tokens);
@@ -130,19 +140,25 @@ class Decoder {
   }
 
  private:
-  Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const DecoderWeights& weights,
+  using Balance = detail::LoadBalance<Comm>;
+  using SharedWeights = std::shared_ptr<const DecoderWeights>;
+
+  Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const SharedWeights& shared,
           const DecoderSpec& spec, const ModelOptions& options)
       : mesh_(mesh),
         spec_(spec),
         dtype_(options.dtype),
         stages_(mesh, spec.sizes().costs, options.stages_per_rank, options.offload),
-        blocks_(stages_.own_blocks(checkpoint, options.progress,
-                                   [mesh, all = weights.blocks, dtype = dtype_](Index index) {
-                                     const DecoderWeights::Block& block = detail::at(all, index);
-                                     return TransformerBlock<Comm>(
-                                         mesh, block.norms, Attention(mesh, block.attention, dtype),
-                                         Mlp(mesh, block.mlp, dtype));
+        blocks_(own_blocks(checkpoint, shared, options, false,
+                           [mesh, dtype = dtype_](const DecoderWeights::Block& block) {
+                             return Mlp(mesh, block.mlp, dtype);
+                           })),
+        experts_blocks_(own_blocks(checkpoint, shared, options, true,
+                                   [group = ExpertGroup(mesh, options.experts),
+                                    dtype = dtype_](const DecoderWeights::Block& block) {
+                                     return Experts(group, block.experts, dtype);
                                    })) {
+    const DecoderWeights& weights = *shared;
     const auto embedding = [&] {
       return VocabParallelEmbedding(mesh, weights.embedding, dtype_, spec.embedding_name(),
                                     {spec.embedding_scale, spec.padding_id});
@@ -159,7 +175,54 @@ class Decoder {
     }
   }
 
+  /// This rank's blocks with experts, or those without. `feeding` builds that layer of one.
+  template <class Build, class Feeding = std::invoke_result_t<Build, DecoderWeights::Block>>
+  BlockStore<TransformerBlock<Comm, Attention<Comm>, Feeding>> own_blocks(
+      const Checkpoint& checkpoint, const SharedWeights& weights, const ModelOptions& options,
+      bool with_experts, const Build& feeding) const {
+    const auto build = [mesh = mesh_, weights, feeding, dtype = dtype_](Index index) {
+      const DecoderWeights::Block& block = detail::at(weights->blocks, index);
+      return TransformerBlock<Comm, Attention<Comm>, Feeding>(
+          mesh, block.norms, Attention(mesh, block.attention, dtype), feeding(block));
+    };
+    return stages_.own_blocks(
+        checkpoint, options.progress, build, Offload::blocks,
+        [&](Index index) { return spec_.has_experts(index) == with_experts; });
+  }
+
   const typename Comm::Device& device() const { return mesh_.device(); }
+
+  /// `Stages::loss`, plus any load-balancing loss. `stage` shows its routers to the balance.
+  float with_balance(
+      Index batch, const BackwardOptions& options,
+      const std::function<Tensors(const StageWork&, Tensors, Balance*)>& stage) const {
+    std::unique_ptr<Balance> balance;
+    if (options.balance_loss != 0) {
+      detail::require(options.balance_loss > 0 && options.balance_loss < 1e38,
+                      "the weight of the load-balancing loss must be finite and not negative, got ",
+                      options.balance_loss);
+      detail::require(spec_.experts.count > 0, "a load-balancing loss needs a model with experts");
+      balance = std::make_unique<Balance>(mesh_, spec_.experts.count, spec_.experts.chosen,
+                                          options.balance_loss, options.scale);
+    }
+    const bool in_one_go = options.microbatches == 1 && mesh_.pp().size() == 1;
+    const auto pass = [&](ScheduleKind schedule) {
+      BackwardOptions now = options;
+      now.schedule = schedule;
+      const float loss = stages_.loss(batch, now, [&](const StageWork& work, Tensors x) {
+        x = stage(work, std::move(x), balance.get());
+        if (balance && in_one_go && work.output) balance->settle();
+        return x;
+      });
+      if (!balance) return loss;
+      balance->settle();
+      return loss + balance->loss();
+    };
+    // Otherwise a backward would begin before all the choices are known.
+    if (balance && !in_one_go && options.schedule != ScheduleKind::forward_only)
+      pass(ScheduleKind::forward_only);
+    return pass(options.schedule);
+  }
 
   Range valid_positions() const {
     using Limits = std::numeric_limits<Index>;
@@ -202,7 +265,7 @@ class Decoder {
 
   /// A stage's embedding and blocks. It carries one tensor, [batch, own tokens, hidden].
   Tensors run(const StageWork& work, Tensors x, const detail::ResolvedInputs& inputs,
-              DecoderCache* cache) const {
+              DecoderCache* cache, Balance* balance = nullptr) const {
     const TokenShare tokens = token_share(inputs.input_ids.size(1));
     if (work.input) {
       x = {held(embedding_).forward(inputs.input_ids, tokens, work.tape)};
@@ -217,10 +280,17 @@ class Decoder {
     AttentionInputs local = global;
     if (spec_.is_local && spec_.local_span.rope != spec_.span.rope)
       local.rotation = rotation(spec_.local_span.rope, positions, inputs.length);
-    const auto block = [this, tokens, global, local, cache](Index index, const Tensors& in) {
-      const bool is_local = spec_.is_local && spec_.is_local(index);
-      return blocks_.use(index)->forward(in[0], tokens, is_local ? local : global, {},
-                                         cache ? &cache->block(index) : nullptr);
+    const RouterObserver observer =
+        balance ? balance->observer(inputs.attention_mask, inputs.input_ids.size(0), tokens)
+                : RouterObserver{};
+    const auto block = [this, tokens, global, local, cache, observer](Index index,
+                                                                      const Tensors& in) {
+      const AttentionInputs& looking = spec_.is_local && spec_.is_local(index) ? local : global;
+      KvCache* keys = cache ? &cache->block(index) : nullptr;
+      if (!spec_.has_experts(index))
+        return blocks_.use(index)->forward(in[0], tokens, looking, {}, keys);
+      const std::shared_ptr<const ExpertsBlock> used = experts_blocks_.use(index);
+      return used->feed_forward(used->mix(in[0], tokens, looking, {}, keys), tokens, {}, observer);
     };
     return stages_.through_blocks(work, std::move(x), block);
   }
@@ -275,6 +345,7 @@ class Decoder {
   DType dtype_;
   Stages<Comm> stages_;
   BlockStore<TransformerBlock<Comm>> blocks_;
+  BlockStore<ExpertsBlock> experts_blocks_;
   std::optional<VocabParallelEmbedding<Comm>> embedding_;
   std::optional<VocabParallelEmbedding<Comm>> positions_;
   std::optional<Norm<Comm>> norm_;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "tpkit/model/experts_spec.hpp"
 #include "tpkit/model/layer_specs.hpp"
 #include "tpkit/model/outline.hpp"
 #include "tpkit/model/pieces.hpp"
@@ -24,7 +25,8 @@ struct DecoderWeights {
   struct Block {
     BlockNorms norms;
     AttentionWeights attention;
-    MlpWeights mlp;
+    MlpWeights mlp{};
+    ExpertsWeights experts{};  ///< In place of `mlp`, if the spec says so.
   };
 
   Tensor embedding{};
@@ -65,9 +67,15 @@ struct DecoderSpec {
   std::function<bool(Index block)> is_local{};  ///< in the blocks that this chooses.
   Index positions = 0;                          ///< The rows of `names.positions`.
   float embedding_scale = 1;
-  std::optional<Index> padding_id{};    ///< Its embedding gets no gradient from the lookup.
-  bool tied = false;                    ///< Whether the embedding is also the head.
-  std::vector<std::string> warnings{};  ///< About the config, for the user.
+  std::optional<Index> padding_id{};            ///< Its embedding gets no gradient from the lookup.
+  bool tied = false;                            ///< Whether the embedding is also the head.
+  std::vector<std::string> warnings{};          ///< About the config, for the user.
+  ExpertsSpec experts{};                        ///< In place of `mlp`, unless their count is 0,
+  std::function<bool(Index block)> is_dense{};  ///< in the blocks that this does not choose.
+
+  bool has_experts(Index block) const {
+    return experts.count > 0 && !(is_dense && is_dense(block));
+  }
 
   const AttentionSpan& span_of(Index block) const {
     return is_local && is_local(block) ? local_span : span;
@@ -82,7 +90,13 @@ struct DecoderSpec {
   DecoderSpec fitted_to(const Checkpoint& checkpoint) const {
     require_blocks(checkpoint, layers);
     DecoderSpec fitted = *this;
-    if (checkpoint.tensors().empty()) return fitted;
+    if (checkpoint.tensors().empty()) {
+      constexpr Index most = Index{1} << 16;
+      if (layers * experts.count <= most) return fitted;
+      detail::fail_in(checkpoint.config().file(), "it asks for ", layers, " blocks of ",
+                      experts.count, " experts, but without weights the limit is ", most,
+                      " experts in all");
+    }
     if (checkpoint.contains(names.final_norm + ".weight")) fitted.names.prefix.clear();
     const Tensor table = checkpoint.find(fitted.embedding_name() + ".weight");
     const Tensor head = checkpoint.find(names.head + ".weight");
@@ -106,7 +120,12 @@ struct DecoderSpec {
       all.blocks.push_back(DecoderWeights::Block{
           BlockNorms{optional_norm(names.before_attention), optional_norm(names.after_attention),
                      optional_norm(names.before_mlp), optional_norm(names.after_mlp)},
-          attention.weights(block, hidden), mlp.weights(block, hidden)});
+          attention.weights(block, hidden)});
+      if (has_experts(index)) {
+        all.blocks.back().experts = experts.weights(block, hidden);
+      } else {
+        all.blocks.back().mlp = mlp.weights(block, hidden);
+      }
       all.blocks.back().attention.causal = true;
       all.blocks.back().attention.window = span_of(index).window;
     }
@@ -128,8 +147,11 @@ struct DecoderSpec {
 
   ModelOutline sizes() const {
     // Costs count the products with a row of the hidden width, for each token.
-    const Index block = 2 * (attention.heads + attention.kv_heads) * attention.head_dim +
-                        (mlp.gate.empty() ? 2 : 3) * mlp.features;
+    const auto cost_of = [](const MlpSpec& one) {
+      return (one.gate.empty() ? 2 : 3) * one.features;
+    };
+    const Index mixing = 2 * (attention.heads + attention.kv_heads) * attention.head_dim;
+    const Index block = mixing + cost_of(mlp);
     ModelOutline outline{
         .hidden = hidden,
         .heads = attention.heads,
@@ -144,7 +166,15 @@ struct DecoderSpec {
         .costs = piece_costs(1, layers, detail::real(block), detail::real(vocabulary)),
         .gated = !mlp.gate.empty(),
         .norms_span_heads = attention.norms_span_heads};
-    for (Index index = 0; index < layers; ++index) outline.windows.push_back(span_of(index).window);
+    outline.experts = {experts.count, experts.chosen, experts.expert.features};
+    for (Index index = 0; index < layers; ++index) {
+      outline.windows.push_back(span_of(index).window);
+      if (!has_experts(index)) continue;
+      outline.experts.blocks.push_back(index);
+      detail::at(outline.costs, index + 1) =
+          detail::real(mixing + experts.count + experts.chosen * cost_of(experts.expert));
+    }
+    if (std::ssize(outline.experts.blocks) == layers) outline.features = 0;
     return outline;
   }
 

@@ -78,8 +78,14 @@ inline std::vector<std::string> training_warnings(const Config& config) {
   for (const std::string& key : config.keys_besides({})) {
     const auto in_key = [&](const char* part) { return key.find(part) != std::string::npos; };
     const Json& value = config.json().at(key);
-    if (std::ranges::any_of(std::array{"drop", "noise", "_loss", "smoothing"}, in_key) &&
-        value.is_number() && value != 0) {
+    if (key == "router_aux_loss_coef") {
+      // transformers adds that loss only with this flag.
+      if (config.flag("output_router_logits") == true && value != 0) {
+        warnings.push_back(concat(key, " is ", to_text(value), ", but tpkit adds that loss only ",
+                                  "with --balance-loss (BackwardOptions::balance_loss)"));
+      }
+    } else if (std::ranges::any_of(std::array{"drop", "noise", "_loss", "smoothing"}, in_key) &&
+               value.is_number() && value != 0) {
       warnings.push_back(concat(key, " is ", to_text(value), ", but tpkit trains as if it were 0"));
     }
   }

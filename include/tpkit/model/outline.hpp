@@ -11,7 +11,7 @@
 namespace tpkit {
 
 /// The bytes of some weights on a rank: those it holds whole, and so many for each thing that tp
-/// gives it.
+/// gives it and for each of its experts.
 struct WeightBytes {
   double whole = 0;
   double per_head = 0;
@@ -19,6 +19,7 @@ struct WeightBytes {
   double per_feature = 0;
   double per_word = 0;
   double per_modulation = 0;
+  double per_expert = 0;
 
   WeightBytes& operator+=(const WeightBytes& other) {
     whole += other.whole;
@@ -27,13 +28,22 @@ struct WeightBytes {
     per_feature += other.per_feature;
     per_word += other.per_word;
     per_modulation += other.per_modulation;
+    per_expert += other.per_expert;
     return *this;
   }
 
   WeightBytes operator*(double factor) const {
-    return {whole * factor,       per_head * factor, per_kv_head * factor,
-            per_feature * factor, per_word * factor, per_modulation * factor};
+    return {whole * factor,    per_head * factor,       per_kv_head * factor, per_feature * factor,
+            per_word * factor, per_modulation * factor, per_expert * factor};
   }
+};
+
+/// The mixtures of experts that some blocks have in place of the MLP.
+struct ExpertsOutline {
+  Index count = 0;
+  Index chosen = 0;
+  Index features = 0;           ///< Of each expert.
+  std::vector<Index> blocks{};  ///< Those that have them, in ascending order.
 };
 
 /// A model gives its sizes and `costs`. `outline_of` adds what follows from its weights.
@@ -60,6 +70,7 @@ struct ModelOutline {
   bool norms_span_heads = false;      ///< Whether the norms of q and k sum over tp.
   std::vector<Index> windows{};       ///< Of each block's attention; 0 or absent for none.
   Index input_blocks = 0;             ///< Blocks among the input layers, such as a text refiner's.
+  ExpertsOutline experts{};
 
   Index blocks() const { return std::ssize(pieces) - 2; }
 };
@@ -92,7 +103,8 @@ inline WeightBytes divided(double bytes, WeightCut cut, const ModelOutline& mode
           each_of(WeightCut::kv_heads, model.kv_heads),
           each_of(WeightCut::features, model.features),
           each_of(WeightCut::words, model.words),
-          each_of(WeightCut::modulations, model.modulations)};
+          each_of(WeightCut::modulations, model.modulations),
+          each_of(WeightCut::experts, model.experts.count)};
 }
 
 }  // namespace detail
@@ -103,7 +115,7 @@ inline Statement with_bulk_weights(Statement statement, DType stored) {
   for (StatedWeight& weight : statement.weights) {
     if (weight.role != WeightRole::bulk || !weight.stored) continue;
     weight.stored = stored;
-    weight.alignment = stored == DType::u8 ? nvfp4_block : 1;
+    weight.alignment = stored == DType::u8 && weight.cut != WeightCut::experts ? nvfp4_block : 1;
   }
   return statement;
 }

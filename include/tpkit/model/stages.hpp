@@ -10,6 +10,7 @@
 #include "tpkit/model/offload.hpp"
 #include "tpkit/model/pieces.hpp"
 #include "tpkit/ops/loss.hpp"
+#include "tpkit/partition/experts.hpp"
 #include "tpkit/pipeline/run_schedule.hpp"
 #include "tpkit/pipeline/schedule.hpp"
 
@@ -21,15 +22,20 @@ struct ModelOptions {
   Progress progress{};       ///< Counts the blocks loaded.
   int stages_per_rank = 1;   ///< Along pp. More than one interleaves them.
   Offload offload = Offload::none;
+  ExpertOptions experts{};  ///< If it has any.
 };
 
-/// How a model's `backward` works through a batch. Only `scale` changes the gradients.
+/// How a model's `backward` works through a batch. Only `scale` and `balance_loss` change the
+/// gradients.
 struct BackwardOptions {
   Index microbatches = 1;  ///< Parts of a replica's rows. They may be uneven, or empty.
   ScheduleKind schedule = ScheduleKind::one_f_one_b;
   bool recompute = false;  ///< Keep only each block's input, and run the block again.
   float scale = 1;         ///< Multiplies the gradients, as when several batches make one step.
   Pass pass = Pass::last;
+  /// The weight of the load-balancing loss of a decoder's experts. With several microbatches or a
+  /// pipeline it costs a further forward pass, since it needs the whole batch's choices first.
+  float balance_loss = 0;
 };
 
 /// What a stage is to do now.
@@ -69,13 +75,15 @@ class Stages {
   bool holds_output() const { return holds(blocks_ + 1); }
 
   /// This rank's blocks, each made by `build(number)` from the `checkpoint`. They are offloaded if
-  /// the model's choice includes `kind`, so see `BlockStore` for what `build` must keep to.
+  /// the model's choice includes `kind`, so see `BlockStore` for what `build` must keep to. A model
+  /// with blocks of several types takes the `wanted` ones for each.
   template <class Build, class Block = std::invoke_result_t<Build, Index>>
   BlockStore<Block> own_blocks(const Checkpoint& checkpoint, const Progress& progress, Build build,
-                               Offload kind = Offload::blocks) const {
+                               Offload kind = Offload::blocks,
+                               const std::function<bool(Index)>& wanted = {}) const {
     std::vector<Index> numbers;
     for (Index index = 0; index < blocks_; ++index) {
-      if (holds(index + 1)) numbers.push_back(index);
+      if (holds(index + 1) && (!wanted || wanted(index))) numbers.push_back(index);
     }
     if (offload_ >= kind) return {numbers, std::move(build), mesh_.device(), checkpoint};
     return {numbers, [&](Index index) {

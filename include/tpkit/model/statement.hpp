@@ -13,8 +13,16 @@
 
 namespace tpkit {
 
-/// What tp divides a weight by.
-enum class WeightCut : std::uint8_t { none, heads, kv_heads, features, words, modulations };
+/// What tp divides a weight by; or `experts`, which go to their own ranks whole.
+enum class WeightCut : std::uint8_t {
+  none,
+  heads,
+  kv_heads,
+  features,
+  words,
+  modulations,
+  experts
+};
 
 /// One tensor that a model has asked for.
 struct StatedWeight {

@@ -59,13 +59,27 @@ class WeightSource {
     return part;
   }
 
+  /// A source for experts' weights, which are divided by expert whatever cut is asked for.
+  WeightSource of_experts() const {
+    WeightSource part = *this;
+    part.of_experts_ = true;
+    return part;
+  }
+
   /// The name in the checkpoint.
   std::string full_name(const std::string& name) const { return prefix_ + name; }
 
   /// A gain, a bias or the like, which ranks hold in f32.
   Tensor tensor(const std::string& name, const Shape& shape, WeightCut cut = WeightCut::none,
                 WeightRole role = WeightRole::sensitive) const {
-    return floats({full_name(name), shape, role, piece_, cut});
+    return floats({full_name(name), shape, role, piece_, divided_by(cut)});
+  }
+
+  /// The unquantised weights of several linears in one tensor, [count, outputs, inputs].
+  Tensor stack(const std::string& name, const Shape& shape) const {
+    const Tensor found = checkpoint().find(full_name(name));
+    return floats({full_name(name), shape, role_, piece_, divided_by(WeightCut::none),
+                   found ? found.dtype() : DType::bf16});
   }
 
   /// The table `layer`.weight of an embedding, [words, width].
@@ -80,12 +94,12 @@ class WeightSource {
   Linear linear(const std::string& layer, const Shape& shape, const LinearUse& use = {}) const {
     Linear linear{.name = full_name(layer)};
     const DType type = stored(linear.name);
-    const bool by_inputs = use.inputs != WeightCut::none;
+    const bool by_inputs = use.inputs != WeightCut::none && !of_experts_;
     StatedWeight weight{linear.name + ".weight",
                         use.transposed ? Shape{shape[1], shape[0]} : shape,
                         use.in_f32 || use.transposed ? WeightRole::sensitive : role_,
                         piece_,
-                        by_inputs ? use.inputs : use.outputs,
+                        divided_by(by_inputs ? use.inputs : use.outputs),
                         type,
                         use.in_f32,
                         by_inputs && type == DType::u8 ? nvfp4_block : 1};
@@ -130,6 +144,8 @@ class WeightSource {
   WeightSource(const Checkpoint& checkpoint, bool reads)
       : state_(std::make_shared<State>(State{checkpoint, reads})) {}
 
+  WeightCut divided_by(WeightCut cut) const { return of_experts_ ? WeightCut::experts : cut; }
+
   DType stored(const std::string& layer) const {
     if (checkpoint().tensors().empty()) return DType::bf16;
     if (checkpoint().contains(layer + ".weight_packed")) return DType::u8;
@@ -154,6 +170,7 @@ class WeightSource {
   std::string prefix_;
   Index piece_ = 0;
   WeightRole role_ = WeightRole::sensitive;
+  bool of_experts_ = false;
 };
 
 /// Refuses a config's count of blocks if the file cannot back it, before anything of that size is

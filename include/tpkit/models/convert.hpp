@@ -7,6 +7,7 @@
 
 #include "tpkit/io/converter.hpp"
 #include "tpkit/models/h3/rearrange.hpp"
+#include "tpkit/models/mixtures.hpp"
 
 // Converts the checkpoint of any model. Where the model's own statement of its weights is not at
 // hand, their roles are guessed from the names that well-known models use.
@@ -43,13 +44,16 @@ inline WeightRole role_of(const std::string& name, const ConvertOptions& options
 
 /// Rewrites a checkpoint of any model as one safetensors file, holding one layer in memory at a
 /// time. Layers that are already in the target format are only rearranged, if the dialect can hold
-/// them and no adapter is merged into them. Newly quantised ones are weight-only. The file appears
-/// whole or not at all, and carries the model's config. Returns the config to put beside the file
-/// for other tools, which makes transformers refuse weights that it would misread.
+/// them and no adapter is merged into them. Newly quantised ones are weight-only, and fused experts
+/// are taken apart for that. The file appears whole or not at all, and carries the model's config.
+/// Returns the config to put beside the file for other tools, which makes transformers refuse
+/// weights that it would misread.
 template <Device D>
-Config convert(const D& device, const Checkpoint& checkpoint, const Path& output,
+Config convert(const D& device, const Checkpoint& original, const Path& output,
                const ConvertOptions& options) {
-  refuse_to_overwrite(output, checkpoint.files());
+  refuse_to_overwrite(output, original.files());
+  const Checkpoint checkpoint =
+      detail::is_quantized(options.to) ? detail::with_experts_apart(original) : original;
   ConvertOptions complete = options;
   for (const auto& [name, tensor] : checkpoint.tensors())
     complete.roles[name] = detail::role_of(name, options);

@@ -6,6 +6,7 @@
 #include "tpkit/models/h3.hpp"
 #include "tpkit/models/llama.hpp"
 #include "tpkit/models/mistral.hpp"
+#include "tpkit/models/mixtures.hpp"
 #include "tpkit/models/qwen.hpp"
 #include "tpkit/models/wan.hpp"
 
@@ -18,8 +19,11 @@ inline std::vector<DecoderFamily> decoder_families() {
   };
   return {DecoderFamily{"llama", "Llama", llama_spec, unlabelled_llama},
           DecoderFamily{"mistral", "Mistral", mistral_spec},
-          DecoderFamily{"qwen2", "Qwen2", qwen2_spec}, DecoderFamily{"qwen3", "Qwen3", qwen3_spec},
-          DecoderFamily{"gemma3_text", "Gemma 3", gemma3_spec}};
+          DecoderFamily{"qwen2", "Qwen2", qwen2_spec},
+          DecoderFamily{"qwen3", "Qwen3", qwen3_spec},
+          DecoderFamily{"gemma3_text", "Gemma 3", gemma3_spec},
+          DecoderFamily{"qwen3_moe", "Qwen3-MoE", qwen3_moe_spec},
+          DecoderFamily{"mixtral", "Mixtral", mixtral_spec}};
 }
 
 /// All the families that tpkit knows, for `read_model`.

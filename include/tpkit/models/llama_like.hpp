@@ -75,12 +75,15 @@ inline std::vector<std::string> warnings_of_unknown_keys(const Config& config) {
        "partial_rotary_factor", "max_position_embeddings", "original_max_position_embeddings",
        "sliding_window", "use_sliding_window", "max_window_layers", "sliding_window_pattern",
        "layer_types", "query_pre_attn_scalar", "is_causal", "use_bidirectional_attention",
-       "quantization_config", "compression_config", "pad_token_id", "eos_token_id",
+       "quantization_config", "compression_config", "pad_token_id", "eos_token_id", "num_experts",
+       "num_local_experts", "num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob",
+       "mlp_only_layers", "decoder_sparse_step",
        // Without effect on a forward pass:
        "architectures", "attention_dropout", "attn_implementation", "bos_token_id",
        "cache_implementation", "dtype", "torch_dtype", "initializer_range", "is_llama_config",
        "pretraining_tp", "transformers_version", "transformers.js_config", "use_cache",
-       "unsloth_fixed", "unsloth_version"});
+       "unsloth_fixed", "unsloth_version", "output_router_logits", "router_aux_loss_coef",
+       "router_jitter_noise"});
   std::erase_if(keys, [](const std::string& key) { return key.starts_with('_'); });
   if (keys.empty()) return {};
   return {"passing over the unknown config " + std::string(keys.size() == 1 ? "key " : "keys ") +

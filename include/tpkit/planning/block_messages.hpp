@@ -36,12 +36,13 @@ class BlockMessages {
         cuts_(std::min<Index>(
             pass.tokens / (mesh_.ranks() / mesh_.size("pp")) / MeshOptions{}.overlap_rows, 2)) {}
 
-  Index sent_by(int rank) const {
+  /// Without `has_mlp`, in the rest of a block that has experts.
+  Index sent_by(int rank, bool has_mlp) const {
     const int t = mesh_.coordinate(rank, "tp");
     const int s = mesh_.coordinate(rank, "sp");
     const int r = mesh_.coordinate(rank, "ring");
     const Ranges gathered = weighted_ranges(at(ring_, r).size(), sp_);
-    return over_tp(t, weighted_ranges(at(gathered, s).size(), tp_)) +
+    return over_tp(t, weighted_ranges(at(gathered, s).size(), tp_), has_mlp) +
            to_attend(s, r, gathered, split_heads(at(heads_, t), sp_));
   }
 
@@ -81,14 +82,14 @@ class BlockMessages {
            to_gather(keys * at(heads_, t).owned_kv().size());
   }
 
-  Index over_tp(int t, const Ranges& own) const {
+  Index over_tp(int t, const Ranges& own, bool has_mlp) const {
     const Index gathered = total_length(own);
     const Index attention = around_pair(t, own, at(heads_, t).query);
     Index messages = attention + by_norms(t, gathered, gathered);
     if (model_.cross_attention) messages += attention + by_norms(t, gathered, pass_.context);
     if (pass_.modulates && model_.modulations > 0)
       messages += to_gather(at(modulations_, t).size());
-    const Index chunks = mlp_chunks(gathered, std::ssize(own));
+    const Index chunks = has_mlp ? mlp_chunks(gathered, std::ssize(own)) : 0;
     for (Index chunk = 0; chunk < chunks; ++chunk) {
       Ranges rows;
       for (const Range share : own)

@@ -27,6 +27,15 @@ struct BlockShare {
   double outputs;              // this rank has so many,
   double all_q, all_features;  // and reads all the inputs.
   double head_dim;
+  bool has_mlp = true;
+
+  /// The rest of a block that has experts in its MLP's place.
+  BlockShare without_mlp() const {
+    BlockShare rest = *this;
+    rest.features = 0;
+    rest.has_mlp = false;
+    return rest;
+  }
 
   double rows() const { return own * hidden * element; }
 
@@ -69,7 +78,7 @@ struct BlockShare {
   double sent_over_tp() const {
     const double attention = sent_by_pair(projected_q) + sent_by_norm(gathered);
     const double cross = context == 0 ? 0 : attention + sent_by_norm(context);
-    return attention + sent_by_norm(gathered) + cross + sent_by_pair(features) +
+    return attention + sent_by_norm(gathered) + cross + (has_mlp ? sent_by_pair(features) : 0) +
            (tp - 1) * modulations * 4;
   }
 
@@ -117,6 +126,7 @@ struct BlockShare {
                               : attending + (ring > 1 ? in_ring : attended);
     const double attention =
         std::max({projected + rotated, mixing, mixed + held_by_narrowing(projected_q, all_q)});
+    if (!has_mlp) return 2 * rows() + attention;
     const double inner = gathered * features * element;
     const double chunk =
         std::max((mlp_inputs + 1) * inner, inner + held_by_narrowing(features, all_features)) /

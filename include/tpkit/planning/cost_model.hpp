@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <optional>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -13,6 +14,7 @@
 #include "tpkit/partition/plan.hpp"
 #include "tpkit/planning/block_messages.hpp"
 #include "tpkit/planning/block_share.hpp"
+#include "tpkit/planning/experts_cost.hpp"
 #include "tpkit/planning/hosts.hpp"
 
 // What one forward pass over one sequence costs each rank. Pure functions: no rank need be running.
@@ -38,6 +40,7 @@ struct Workload {
   /// Above zero, each host has so many consecutive ranks, and `link` holds only inside a host.
   int ranks_per_host = 0;
   double network = 1e9;  ///< Bytes a rank sends per second to other hosts.
+  ExpertOptions experts{};
 };
 
 struct RankCost {
@@ -51,6 +54,7 @@ struct RankCost {
   Index modulation_bytes = 0;     ///< For all the steps of a clip.
   Index sent_to_other_hosts = 0;  ///< The part of `sent_per_block` that leaves the rank's host.
   Index messages_per_block = 0;   ///< Sent, with those of agreement.
+  Index experts = 0;              ///< Of each block that has them.
 };
 
 struct MeshCost {
@@ -89,6 +93,7 @@ class Estimator {
     }
     cut_over_tp(plan);
     cut_tokens(plan);
+    cut_experts(plan);
   }
 
   /// Calls `visit` with each rank's cost, in order.
@@ -102,6 +107,7 @@ class Estimator {
       const Range blocks = intersect(stage, {1, model_.blocks() + 1}).shifted(-1);
       const StageWeights weights = weights_of(stage, blocks);
       const double seen = share_of_keys_seen(blocks);
+      const Index mixtures = mixtures_among(blocks);
       double slowest = 0;
       double longest_sending = 0;
       double most_fetched = 0;
@@ -109,39 +115,49 @@ class Estimator {
       for (const Member& member : members_) {
         const BlockShare& share = member.share;
         const Column& column = at(columns_, member.tp);
-        const double active = activations(share, stage, !blocks.empty());
+        const BlocksCost of_blocks =
+            cost_of_blocks(hosts, rank, blocks.size() - mixtures, mixtures, seen);
+        const double active = activations(share, stage, of_blocks.peak);
+        const auto bytes_of = [&](const WeightBytes& bytes) {
+          return column.bytes_of(bytes) + bytes.per_expert * real(member.mixture.experts);
+        };
         // What is fetched before the blocks run counts only as far as it then sets the peak.
-        const double fetched = std::max(
-            {column.bytes_of(weights.two_blocks), column.bytes_of(weights.two_modulations) - active,
-             column.bytes_of(weights.two_input_blocks) - active - tables});
-        const double far = blocks.empty() ? 0 : hosts.leaving(rank, share);
+        const double fetched =
+            std::max({bytes_of(weights.two_blocks), bytes_of(weights.two_modulations) - active,
+                      bytes_of(weights.two_input_blocks) - active - tables});
+        const auto per_block = [&](double bytes) {
+          return blocks.empty() ? 0 : whole_bytes(bytes / real(blocks.size()));
+        };
         const RankCost cost{static_cast<Index>(share.own),
                             blocks.empty() ? HeadShare{} : member.heads,
-                            blocks.empty() ? Range{} : column.features,
+                            mixtures == blocks.size() ? Range{} : column.features,
                             blocks,
-                            whole_bytes(column.bytes_of(weights.resident) + fetched),
+                            whole_bytes(bytes_of(weights.resident) + fetched),
                             whole_bytes(active),
-                            blocks.empty() ? 0 : whole_bytes(share.sent()),
+                            per_block(of_blocks.sent),
                             whole_bytes(tables),
-                            whole_bytes(far)};
+                            per_block(of_blocks.far),
+                            0,
+                            mixtures == 0 ? 0 : member.mixture.experts};
         visit(cost);
         const double head = is_last(stage) ? 2 * share.gathered * share.hidden * column.words : 0;
-        const double arithmetic = real(blocks.size()) * share.arithmetic(seen) + head;
+        const double arithmetic = of_blocks.arithmetic + head;
         const double handed_on = is_last(stage) ? 0 : share.rows();
         slowest = std::max(slowest, arithmetic);
         all += arithmetic;
-        const double sent = real(blocks.size()) * share.sent() + handed_on;
-        const double leaving = real(blocks.size()) * far +
-                               (hosts.together(rank, rank + std::ssize(members_)) ? 0 : handed_on);
+        const double sent = of_blocks.sent + handed_on;
+        const double leaving =
+            of_blocks.far + (hosts.together(rank, rank + std::ssize(members_)) ? 0 : handed_on);
         longest_sending =
             std::max(longest_sending, (sent - leaving) / work_.link + leaving / work_.network);
         ++rank;
         result.memory = std::max(result.memory,
                                  cost.weight_bytes + cost.modulation_bytes + cost.activation_bytes);
-        most_fetched = std::max(most_fetched, column.bytes_of(weights.each_pass));
+        most_fetched = std::max(most_fetched, bytes_of(weights.each_pass));
         result.sent_per_block = std::max(result.sent_per_block, cost.sent_per_block);
       }
-      const Index exchanges = blocks.size() * exchanges_per_block() + (is_last(stage) ? 0 : 1);
+      const Index exchanges = (blocks.size() - mixtures) * exchanges_per_block(true) +
+                              mixtures * exchanges_per_block(false) + (is_last(stage) ? 0 : 1);
       result.seconds +=
           std::max(slowest / work_.flops + longest_sending + real(exchanges) * work_.latency,
                    most_fetched / work_.fetch);
@@ -150,6 +166,16 @@ class Estimator {
     result.imbalance = busiest * mesh_.ranks() / all;
     result.fits = real(result.memory) <= work_.memory;
     return result;
+  }
+
+  /// On average over `blocks`, which are not empty.
+  Index messages_per_block(const BlockMessages& messages, int rank, Range blocks) const {
+    const Index mixtures = mixtures_among(blocks);
+    const Index dense = messages.sent_by(rank, true);
+    if (mixtures == 0) return dense;
+    const Index mixture =
+        messages.sent_by(rank, false) + at(members_, rank % std::ssize(members_)).mixture.messages;
+    return ceil_div((blocks.size() - mixtures) * dense + mixtures * mixture, blocks.size());
   }
 
  private:
@@ -185,7 +211,50 @@ class Estimator {
     Index tp;
     HeadShare heads;
     BlockShare share;
+    ExpertsCost mixture{};
   };
+
+  /// What all the blocks of a stage cost one rank.
+  struct BlocksCost {
+    double arithmetic = 0;
+    double sent = 0;
+    double far = 0;                ///< Of `sent`, to other hosts.
+    std::optional<double> peak{};  ///< Absent if there are none.
+  };
+
+  Index mixtures_among(Range blocks) const {
+    return std::ranges::count_if(model_.experts.blocks,
+                                 [&](Index block) { return blocks.contains(block); });
+  }
+
+  BlocksCost cost_of_blocks(const Hosts& hosts, int rank, Index dense, Index mixtures,
+                            double seen) const {
+    const Member& member = at(members_, rank % std::ssize(members_));
+    const BlockShare& share = member.share;
+    BlocksCost cost;
+    if (dense > 0) {
+      cost = {real(dense) * share.arithmetic(seen), real(dense) * share.sent(),
+              real(dense) * hosts.leaving(rank, share), share.peak()};
+    }
+    if (mixtures == 0) return cost;
+    const BlockShare rest = share.without_mlp();
+    const double far = hosts.far_along(mesh_, expert_axes(work_.experts), rank);
+    cost.arithmetic += real(mixtures) * (rest.arithmetic(seen) + member.mixture.arithmetic);
+    cost.sent += real(mixtures) * (rest.sent() + member.mixture.sent);
+    cost.far += real(mixtures) * (hosts.leaving(rank, rest) + far * member.mixture.sent);
+    // The block's input, its sum with the attention's result, and that sum's norm.
+    cost.peak =
+        std::max({cost.peak.value_or(0), rest.peak(), 3 * share.rows() + member.mixture.peak});
+    return cost;
+  }
+
+  void cut_experts(const Plan& plan) {
+    std::vector<double> tokens;
+    for (const Member& member : members_) tokens.push_back(member.share.own);
+    const std::vector<ExpertsCost> costs =
+        experts_costs(model_, plan, work_.experts, tokens, work_.exact);
+    for (std::size_t rank = 0; rank < costs.size(); ++rank) members_[rank].mixture = costs[rank];
+  }
 
   void cut_over_tp(const Plan& plan) {
     const std::vector<HeadShare> heads = plan.tp_heads(all_heads(model_.heads, model_.kv_heads),
@@ -307,24 +376,26 @@ class Estimator {
     return all;
   }
 
-  Index exchanges_per_block() const {
+  Index exchanges_per_block(bool has_mlp) const {
     const Index attentions = model_.cross_attention ? 2 : 1;
-    const Index gathers = work_.exact ? attentions + 1 : 0;
-    const Index over_tp = 2 + attentions * (model_.norms_span_heads ? 4 : 2) + gathers +
+    const Index mlps = has_mlp ? 1 : 0;
+    const Index gathers = work_.exact ? attentions + mlps : 0;
+    const Index routing = !has_mlp && size_along(mesh_, expert_axes(work_.experts)) > 1 ? 3 : 0;
+    const Index over_tp = 2 * mlps + attentions * (model_.norms_span_heads ? 4 : 2) + gathers +
                           (model_.modulations > 0 && !is_clip() ? 1 : 0);
     const Index turns = mesh_.size("ring") - 1;
-    return (mesh_.size("tp") > 1 ? over_tp : 0) + (mesh_.size("sp") > 1 ? 2 : 0) +
+    return routing + (mesh_.size("tp") > 1 ? over_tp : 0) + (mesh_.size("sp") > 1 ? 2 : 0) +
            (work_.exact ? std::min<Index>(turns, 1) : turns);
   }
 
   /// The peak is in a block, or at the end, when every rank gets the whole result.
-  double activations(const BlockShare& share, Range stage, bool has_blocks) const {
+  double activations(const BlockShare& share, Range stage, std::optional<double> in_blocks) const {
     const double rows = share.rows();
     const double tables = (2 * share.gathered * real(model_.rotated_pairs) +
                            timesteps_of_pass() * real(model_.modulations)) *
                           4;
     // A stage keeps what it was handed until it is done.
-    const double blocks = has_blocks ? tables + share.peak() + (stage.start > 0 ? rows : 0) : 0;
+    const double blocks = in_blocks ? tables + *in_blocks + (stage.start > 0 ? rows : 0) : 0;
     const double result = share.total * real(model_.outputs) * 4;
     if (is_clip()) {
       // The noise and the latents stay throughout, and only the last step's are gathered.
@@ -381,7 +452,8 @@ inline PlanCost estimate(const ModelOutline& model, const Plan& plan, const Work
   PlanCost cost;
   cost.total = estimator.run([&](RankCost rank) {
     if (!rank.blocks.empty())
-      rank.messages_per_block = messages.sent_by(static_cast<int>(cost.ranks.size()));
+      rank.messages_per_block =
+          estimator.messages_per_block(messages, static_cast<int>(cost.ranks.size()), rank.blocks);
     cost.ranks.push_back(rank);
   });
   return cost;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "tpkit/partition/mesh_shape.hpp"
+#include "tpkit/partition/axes.hpp"
 #include "tpkit/planning/block_share.hpp"
 
 namespace tpkit::detail {
@@ -26,6 +26,19 @@ class Hosts {
     const double of_ring = share.exact ? far(rank, stride, ring_) : together(rank, next) ? 0 : 1;
     return share.sent_over_tp() * far(rank, 1, tp_) + share.sent_over_sp() * far(rank, tp_, sp_) +
            share.sent_over_ring() * of_ring;
+  }
+
+  /// The fraction of the rank's peers along several `axes` that are on other hosts.
+  double far_along(const MeshShape& mesh, const AxisNames& axes, int rank) const {
+    const int size = size_along(mesh, axes);
+    if (size == 1 || ranks_ >= mesh.ranks()) return 0;
+    const AxisNames others = other_axes(mesh, axes);
+    const int group = position_along(mesh, others, rank);
+    int near = 0;  // With the rank itself.
+    for (auto peer = static_cast<int>(rank - rank % ranks_);
+         peer < mesh.ranks() && together(rank, peer); ++peer)
+      near += position_along(mesh, others, peer) == group ? 1 : 0;
+    return static_cast<double>(size - near) / (size - 1);
   }
 
  private:

@@ -1,0 +1,118 @@
+#pragma once
+
+#include <numeric>
+#include <vector>
+
+#include "tpkit/layers/experts.hpp"
+
+namespace tpkit::detail {
+
+/// Each row of `tallies` takes some of the tokens. Probabilities are added as integers, so that the
+/// sums do not depend on how the tokens are divided.
+struct TallyChoices {
+  static constexpr Index rows = 64;
+  static constexpr float unit = 0x1p30F;
+
+  Rows<const float> probabilities;
+  Rows<const Index> choices;
+  const Index* counted;
+  Index tokens;
+  Index experts;
+  Index slots;
+  Rows<Index> tallies;  ///< How often each expert was chosen, and then its probability in units.
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    Index* tally = tallies[row];
+    for (Index token = row; token < tokens; token += rows) {
+      if (counted[token] == 0) continue;
+      lanes.for_each(slots, [&](Index slot) { ++tally[choices[token][slot]]; });
+      lanes.for_each(experts, [&](Index expert) {
+        const float share = probabilities[token][expert];
+        tally[experts + expert] += share > 0 ? static_cast<Index>(share * unit) : 0;  // Not NaN.
+      });
+    }
+  }
+};
+
+/// The load-balancing loss of one batch, as transformers defines it. Over all layers and unmasked
+/// tokens, let f be how often an expert is chosen for each token, and p its mean probability. The
+/// loss is the number of experts times the sum of f p, and only p has a gradient.
+///
+/// It must outlive the backward passes of the routers that it has observed.
+template <Communicator Comm>
+class LoadBalance {
+ public:
+  /// The loss is multiplied by `weight`, and its gradient also by `scale`.
+  LoadBalance(const Mesh<Comm>& mesh, Index experts, Index chosen, float weight, float scale)
+      : mesh_(mesh),
+        experts_(experts),
+        chosen_(chosen),
+        weight_(weight),
+        scale_(scale),
+        tallies_(zeros(mesh.device(), {TallyChoices::rows, 2 * experts}, DType::i64)) {}
+
+  /// For the routers of some rows of the batch. Their `mask` is [batch, tokens] on the host, or
+  /// absent. Until `settle`, the observer counts the tokens.
+  RouterObserver observer(const Tensor& mask, Index batch, const TokenShare& tokens) {
+    std::vector<Index> counted(to_size(batch * total_length(tokens.own)), 1);
+    if (mask) {
+      counted = to_values<Index>(select_rows(mask.transpose(0, 1), tokens.own).transpose(0, 1));
+      for (Index& flag : counted) flag = flag != 0 ? 1 : 0;
+    }
+    return [this, flags = upload(mesh_.device(), from_values(counted))](
+               const Tensor& logits, const Tensor& choices) { observe(logits, choices, flags); };
+  }
+
+  /// Ends the counting, once every router has seen the whole batch and before any backward. All
+  /// ranks must call it. Later calls do nothing.
+  void settle() {
+    if (slopes_) return;
+    const std::vector<Index> tallies =
+        to_values<Index>(mesh_.device().download(all_reduce(mesh_.world(), tallies_)));
+    std::vector<Index> sums(to_size(2 * experts_));
+    for (std::size_t i = 0; i < tallies.size(); ++i) sums[i % sums.size()] += tallies[i];
+    const Index choices = std::accumulate(sums.begin(), sums.begin() + experts_, Index{0});
+    const auto tokens = static_cast<double>(std::max<Index>(choices / chosen_, 1));
+
+    std::vector<float> slopes(to_size(experts_));  // A masked token's.
+    for (Index expert = 0; expert < experts_; ++expert) {
+      const double slope =
+          weight_ * static_cast<double>(experts_ * at(sums, expert)) / tokens / tokens;
+      loss_ += slope * static_cast<double>(at(sums, experts_ + expert)) / TallyChoices::unit;
+      slopes.push_back(static_cast<float>(slope * scale_));
+    }
+    slopes_ = upload(mesh_.device(), from_values(slopes, {2, experts_}));
+  }
+
+  /// After `settle`.
+  float loss() const { return static_cast<float>(loss_); }
+
+ private:
+  void observe(const Tensor& logits, const Tensor& choices, const Tensor& counted) const {
+    const auto& device = mesh_.device();
+    const Tensor probabilities = as_matrix(device, softmax(device, logits));
+    if (!slopes_) {
+      device.for_rows(
+          TallyChoices::rows, experts_,
+          TallyChoices{Rows<const float>(probabilities),
+                       Rows<const Index>(as_matrix(device, choices)), counted.data<Index>(),
+                       counted.count(), experts_, chosen_, Rows<Index>(tallies_)});
+    }
+    const auto backward = [this, counted](const Tensor& /*nothing*/) {
+      return Tensors{take_rows(mesh_.device(), slopes_, counted)};
+    };
+    record(device.empty({0}, DType::f32), {probabilities}, backward, IfUnused::run);
+  }
+
+  Mesh<Comm> mesh_;
+  Index experts_;
+  Index chosen_;
+  double weight_;
+  double scale_;
+  Tensor tallies_;
+  Tensor
+      slopes_;  // f32 [2, experts]: the gradient of a masked token's probabilities, and another's.
+  double loss_ = 0;
+};
+
+}  // namespace tpkit::detail

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "tpkit/models/mistral.hpp"
+#include "tpkit/models/qwen.hpp"
+
+// The families whose blocks have mixtures of experts.
+
+namespace tpkit {
+namespace detail {
+
+/// The counts of a mixture, under either of the names that transformers gives them.
+inline ExpertsSpec read_expert_counts(const Config& config, Index usual, Index usually_chosen) {
+  const std::optional<Index> local = config.size("num_local_experts", 0);
+  const Index count = config.size("num_experts", 0).value_or(local.value_or(usual));
+  if (local.value_or(count) != count)
+    config.refuse("num_local_experts", concat("num_experts is ", count));
+  const Index chosen = config.size("num_experts_per_tok").value_or(usually_chosen);
+  if (count > 0 && chosen > count)
+    config.refuse("num_experts_per_tok",
+                  concat("a token cannot choose ", chosen, " of ", count, " experts"));
+  return {count, chosen};
+}
+
+}  // namespace detail
+
+/// The family `qwen3_moe`: a Qwen3 with experts in some or all of its blocks. A window, if it is in
+/// use, is in all of them.
+inline DecoderSpec qwen3_moe_spec(const Config& file) {
+  const Config config = file.with_defaults(R"({"hidden_size": 2048, "intermediate_size": 6144,
+      "num_hidden_layers": 24, "num_key_value_heads": 4, "head_dim": null, "sliding_window": 4096})");
+  DecoderSpec spec = qwen3_spec(config);
+  const bool windowed = config.flag("use_sliding_window").value_or(false);
+  use_windows(spec, config, windowed ? config.size("sliding_window") : std::nullopt,
+              [](Index) { return true; });
+  spec.experts = detail::read_expert_counts(config, 128, 8);
+  spec.experts.renormalize = config.flag("norm_topk_prob").value_or(false);
+  spec.experts.layer = "mlp";
+  spec.experts.expert = {.features = config.size("moe_intermediate_size").value_or(768),
+                         .gate = "gate_proj",
+                         .up = "up_proj",
+                         .down = "down_proj",
+                         .activation = spec.mlp.activation};
+  spec.is_dense = [listed = config.sizes("mlp_only_layers", 0),
+                   step = config.size("decoder_sparse_step").value_or(1)](Index block) {
+    return (block + 1) % step != 0 || std::ranges::count(listed, block) > 0;
+  };
+  return spec;
+}
+
+/// The family `mixtral`: a Mistral with experts in all of its blocks.
+inline DecoderSpec mixtral_spec(const Config& file) {
+  const Config config =
+      file.with_defaults(R"({"sliding_window": null, "rms_norm_eps": 1e-5, "rope_theta": 1e6})");
+  DecoderSpec spec = mistral_spec(config);
+  spec.experts = detail::read_expert_counts(config, 8, 2);
+  if (spec.experts.count == 0) config.refuse("num_local_experts", "a Mixtral needs experts");
+  spec.experts.layer = "block_sparse_moe";
+  spec.experts.expert = {.features = spec.mlp.features,
+                         .gate = "w1",
+                         .up = "w3",
+                         .down = "w2",
+                         .activation = spec.mlp.activation};
+  return spec;
+}
+
+namespace detail {
+
+/// The same model with any fused experts of these families apart, as their published files have
+/// them: each is then a linear, which can be quantised. The new tensors are views of the old.
+inline Checkpoint with_experts_apart(const Checkpoint& checkpoint) {
+  const std::string type = checkpoint.config().text("model_type").value_or("");
+  const auto is_fused = [](const auto& named) { return named.first.ends_with(".gate_up_proj"); };
+  if ((type != "qwen3_moe" && type != "mixtral") ||
+      std::ranges::none_of(checkpoint.tensors(), is_fused))
+    return checkpoint;
+
+  const DecoderSpec spec = (type == "mixtral" ? mixtral_spec : qwen3_moe_spec)(checkpoint.config())
+                               .fitted_to(checkpoint);
+  const MlpSpec& names = spec.experts.expert;
+  const WeightSource body = WeightSource(checkpoint).under(spec.names.prefix);
+  TensorMap tensors = checkpoint.tensors();
+  for (Index index = 0; index < spec.layers; ++index) {
+    if (!spec.has_experts(index)) continue;
+    const WeightSource block = body.block(spec.names.blocks, index);
+    const ExpertsWeights weights = spec.experts.weights(block, spec.hidden);
+    const FusedExperts& fused = weights.fused;
+    if (!fused.down) continue;
+    const std::string layer = block.full_name(spec.experts.layer);
+    for (const std::string& suffix : suffixes_of(checkpoint, weights.router.name)) {
+      const std::string old_name = concat(weights.router.name, '.', suffix);
+      tensors.erase(old_name);
+      tensors[concat(layer, ".gate.", suffix)] = checkpoint.tensor(old_name);
+    }
+    tensors.erase(fused.name + ".gate_up_proj");
+    tensors.erase(fused.name + ".down_proj");
+    for (Index expert = 0; expert < spec.experts.count; ++expert) {
+      const auto weight = [&](const std::string& projection) -> Tensor& {
+        return tensors[concat(layer, ".experts.", expert, '.', projection, ".weight")];
+      };
+      const Tensor halves = fused.gate_up.select(0, expert).unflatten(0, {2, names.features});
+      weight(names.gate) = halves.select(0, 0);
+      weight(names.up) = halves.select(0, 1);
+      weight(names.down) = fused.down.select(0, expert);
+    }
+  }
+  return checkpoint.with_tensors(std::move(tensors));
+}
+
+}  // namespace detail
+}  // namespace tpkit
