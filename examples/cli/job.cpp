@@ -34,9 +34,9 @@ void print_model(const Job& job) {
   std::cout << job.model.title << (job.options.model.empty() ? " (built in)" : "") << ": "
             << sizes.costs.size() - 2 << " blocks, width " << sizes.hidden << ", " << sizes.heads
             << " heads of " << sizes.head_dim
-            << (sizes.causal ? text(" over ", sizes.kv_heads, " KV heads") : "") << ", MLP "
-            << sizes.features << (sizes.words > 0 ? text(", vocabulary ", sizes.words) : "")
-            << '\n';
+            << (sizes.causal ? text(" over ", sizes.kv_heads, " KV heads") : "")
+            << feed_forward_text(sizes)
+            << (sizes.words > 0 ? text(", vocabulary ", sizes.words) : "") << '\n';
   for (const std::string& note : job.model.notes) std::cout << note << '\n';
   std::cout.flush();
 }
@@ -121,6 +121,10 @@ TrainJob read_training(Job& job, const TrainOptions& flags, std::ostream& warnin
         .checked_shape(spec, all.labels);
   };
   TrainJob train = prepare_training(flags, job.options.input, check, warnings);
+  if (train.settings.balance_loss > 0 && job.model.sizes.experts.blocks.empty()) {
+    throw InvalidArgument(text("--balance-loss is for a mixture of experts, but this ",
+                               job.model.title, " has none"));
+  }
   if (train.trainer.fp8) train.trainer.fp8->layers = job.model.statement.bulk_layers();
   job.checkpoint = checkpoint_to_train(job.checkpoint, job.model.statement, train.settings);
   return train;
@@ -132,7 +136,9 @@ Plan make_plan(const RunOptions& options, std::optional<int> processes, Index he
     const int count = ranks.value_or(std::max(static_cast<int>(options.shares.size()), 1));
     return {MeshShape::automatic(count, heads), options.shares};
   }
-  const MeshShape mesh = given_mesh(*options.mesh, ranks, options.train.has_value());
+  // Replicas that only run a model all do the same, but they can still divide its experts.
+  const bool has_replicas = options.train || std::ranges::count(options.experts.over, "dp") > 0;
+  const MeshShape mesh = given_mesh(*options.mesh, ranks, has_replicas);
   if (!processes && mesh.ranks() > max_threads) {
     throw InvalidArgument(text("the mesh ", mesh, " needs ", mesh.ranks(), " ranks, but at most ",
                                max_threads, " run as threads"));
@@ -149,6 +155,10 @@ Facts facts_to_agree_on(const Job& job) {
       facts["the input's " + name] = value;
   }
   if (!options.trace.empty()) facts["--trace"] = "it";
+  if (!options.experts.over.empty())
+    facts["--experts-over"] = tpkit::detail::join(options.experts.over);
+  if (const auto& placement = options.experts.placement)
+    facts["--expert-ranks"] = tpkit::detail::join(placement->ranks);
   if (options.dtype) facts["--dtype"] = text(*options.dtype);
   if (options.tokens) facts["--tokens"] = text(*options.tokens);
   if (options.generate.count) {
@@ -202,6 +212,19 @@ MeshShape given_mesh(const std::string& axes, std::optional<int> ranks, bool tra
   return mesh;
 }
 
+std::string feed_forward_text(const ModelOutline& model) {
+  const ExpertsOutline& experts = model.experts;
+  if (experts.blocks.empty()) return text(", MLP ", model.features);
+  return text(model.features > 0 ? text(", MLP ", model.features) : "", ", ", experts.chosen,
+              " of ", experts.count, " experts of ", experts.features);
+}
+
+void require_experts_for(const ExpertOptions& flags, const ModelSummary& model) {
+  if (!model.sizes.experts.blocks.empty() || (flags.over.empty() && !flags.placement)) return;
+  throw InvalidArgument(text(flags.placement ? "--expert-ranks" : "--experts-over",
+                             " is for a mixture of experts, but this ", model.title, " has none"));
+}
+
 Job prepare(const RunOptions& options, std::optional<int> processes, bool talkative) {
   const Checkpoint checkpoint = options.model.empty() ? built_in_model(options.reading)
                                                       : Checkpoint(options.model, options.reading);
@@ -211,6 +234,8 @@ Job prepare(const RunOptions& options, std::optional<int> processes, bool talkat
   warn(warnings, job.model.warnings);
   report_unread_tensors(job, warnings);
   job.plan = make_plan(options, processes, job.model.sizes.heads);
+  require_experts_for(options.experts, job.model);
+  place_experts(job.plan, job.model.sizes.experts.count, options.experts);  // Checks the flags.
   if (options.train) {
     job.train = read_training(job, *options.train, warnings);
   } else if (options.clip) {

@@ -32,6 +32,12 @@ std::optional<int> ranks_asked(const RunOptions& options, std::optional<int> pro
 /// What --mesh says, held to the axes that the command knows and to `ranks`.
 tpkit::MeshShape given_mesh(const std::string& axes, std::optional<int> ranks, bool training);
 
+/// Such as ", MLP 48, 2 of 5 experts of 32": what a model's blocks feed forward through.
+std::string feed_forward_text(const tpkit::ModelOutline& model);
+
+/// Throws if a flag places experts, and the model has none.
+void require_experts_for(const tpkit::ExpertOptions& flags, const tpkit::ModelSummary& model);
+
 /// `processes` is how many ranks a launcher started, if one did. Only a `talkative` call prints, or
 /// touches the outputs.
 Job prepare(const RunOptions& options, std::optional<int> processes, bool talkative);

@@ -52,6 +52,23 @@ CLI::Option* add_shares(CLI::App& app, std::vector<double>& shares) {
       ->type_name("LIST");
 }
 
+/// Returns --expert-ranks.
+CLI::Option* add_experts(CLI::App& app, ExpertOptions& experts) {
+  app.add_option("--experts-over", experts.over,
+                 "The axes that a model's experts are spread over, such as sp,tp; tp by default")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->type_name("AXES");
+  return app
+      .add_option_function<std::vector<int>>(
+          "--expert-ranks",
+          [&experts](const std::vector<int>& ranks) { experts.placement = {ranks}; },
+          "Each expert's rank along those axes, such as 0,1,1,0; by default they follow --shares")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->type_name("LIST");
+}
+
 void add_ranks(CLI::App& app, RunOptions& options, const std::string& axes) {
   app.add_option("--trace", options.trace, "Where to write what each rank did when, for Perfetto")
       ->type_name("FILE");
@@ -121,6 +138,7 @@ CLI::App* add_run(CLI::App& app, RunOptions& options) {
   run.add_option("--output", options.output, "Where to write the outputs, as safetensors")
       ->type_name("FILE");
   add_running(run, options);
+  add_experts(run, options.experts);
   add_count<Index>(run, "--tokens", options.tokens, 1, Config::max_size,
                    "How many tokens the seeded inputs have")
       ->excludes(input);
@@ -159,6 +177,7 @@ CLI::App* add_train(CLI::App& app, RunOptions& options) {
       ->required();
   add_train_flags(train, options.train.emplace());
   add_ranks(train, options, "dp, fsdp, tp, sp, ring and pp, such as dp=2,tp=2");
+  add_experts(train, options.experts);
   train
       .add_option("--output", options.output,
                   "Where to write the losses and the first step's gradients")
@@ -190,6 +209,7 @@ CLI::App* add_plan(CLI::App& app, PlanCommand& command) {
                       "Sizes of the axes tp, sp, ring and pp; without it, all meshes are ranked")
           ->type_name("AXES");
   add_shares(plan, command.shares)->needs(mesh);
+  add_experts(plan, command.experts)->needs(mesh);
   CLI::Option* tokens = add_count<Index>(plan, "--tokens", command.tokens, 1, Config::max_size,
                                          "The sequence's length; 4096 by default");
   add_choice<DeviceKind>(plan, "--device", command.device,

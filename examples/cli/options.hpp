@@ -9,6 +9,7 @@
 #include "tpkit/model/denoising.hpp"
 #include "tpkit/model/sampling.hpp"
 #include "tpkit/models/convert.hpp"
+#include "tpkit/partition/experts.hpp"
 
 #include "train_options.hpp"
 
@@ -59,6 +60,7 @@ struct RunOptions {
   DeviceKind device = DeviceKind::cpu;
   GpuOptions gpu;
   tpkit::MeshOptions traffic;
+  tpkit::ExpertOptions experts;
   bool check = false;
   bool offload = false;
   std::optional<tpkit::ClipOptions> clip;  ///< Of `sample`.
@@ -77,6 +79,7 @@ struct PlanCommand {
   std::string model;
   std::optional<std::string> mesh;
   std::vector<double> shares;
+  tpkit::ExpertOptions experts;
   std::optional<int> ranks;
   std::optional<tpkit::Index> tokens;
   std::optional<tpkit::DType> dtype;

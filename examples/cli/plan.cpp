@@ -59,7 +59,8 @@ Workload workload_of(const PlanCommand& command, const ModelSummary& model) {
                 .latency = command.latency.value_or(10) / 1e6,
                 .offload = command.offload,
                 .fetch = 1e9 * command.fetch.value_or(10),
-                .exact = command.exact};
+                .exact = command.exact,
+                .experts = command.experts};
   work.tokens = command.tokens.value_or(work.tokens);
   work.ranks_per_host = command.ranks_per_host;
   work.network = 1e9 * command.network.value_or(gpu ? 25 : 1);
@@ -115,6 +116,7 @@ void print_ranks(const PlanCost& cost, const Workload& work) {
   std::vector<std::vector<std::string>> table{{"rank", "tokens", "heads", "KV heads",
                                                "MLP features", "blocks", "weights", "activations",
                                                "sent per block"}};
+  const bool has_experts = std::ranges::max(cost.ranks, {}, &RankCost::experts).experts > 0;
   for (const RankCost& rank : cost.ranks) {
     table.push_back({text(table.size() - 1), text(rank.tokens), share_text(rank.heads.query),
                      share_text(rank.heads.kv()), share_text(rank.features),
@@ -122,12 +124,14 @@ void print_ranks(const PlanCost& cost, const Workload& work) {
                      size_text(rank.activation_bytes), size_text(rank.sent_per_block)});
     if (work.steps > 0)
       table.back().insert(table.back().end() - 2, size_text(rank.modulation_bytes));
+    if (has_experts) table.back().insert(table.back().begin() + 5, text(rank.experts));
     if (work.ranks_per_host > 0) table.back().push_back(size_text(rank.sent_to_other_hosts));
     table.back().push_back(text(rank.messages_per_block));
   }
   if (work.steps > 0) table[0].insert(table[0].end() - 2, "modulation");
   if (work.ranks_per_host > 0) table[0].emplace_back("to other hosts");
   table[0].emplace_back("messages");
+  if (has_experts) table[0].insert(table[0].begin() + 5, "experts");
   print_table(std::cout, table);
   std::cout << text("Imbalance ", cost.total.imbalance,
                     " (the busiest rank's arithmetic over the mean), at most ",
@@ -172,6 +176,7 @@ void print_json(const ModelOutline& model, const Workload& work, const PlanCost&
                             {"sent_bytes_per_block", rank.sent_per_block},
                             {"sent_bytes_to_other_hosts", rank.sent_to_other_hosts},
                             {"messages_per_block", rank.messages_per_block}});
+    if (!model.experts.blocks.empty()) all["ranks"].back()["experts"] = rank.experts;
   }
   for (const MeshCost& mesh : meshes) all["meshes"].push_back(json_of(mesh, work));
   std::cout << all.dump() << '\n';
@@ -184,6 +189,7 @@ void plan(const PlanCommand& command) {
     throw InvalidArgument("plan needs --ranks or --mesh");
   const bool gpu = command.device == DeviceKind::cuda;
   const ModelSummary summary = read_summary(command);
+  require_experts_for(command.experts, summary);
   const ModelOutline model = outline_of(summary.sizes, summary.statement,
                                         command.dtype.value_or(gpu ? DType::bf16 : DType::f32),
                                         gpu ? as_activations : cpu::Device::weight_dtype);
@@ -198,8 +204,9 @@ void plan(const PlanCommand& command) {
     print_json(model, work, cost, meshes);
   } else {
     std::cout << text(model.blocks(), " blocks, width ", model.hidden, ", ", model.heads,
-                      " heads of ", model.head_dim, " over ", model.kv_heads, " KV heads, MLP ",
-                      model.features, "; ", work.tokens, " tokens in ", model.dtype, '\n');
+                      " heads of ", model.head_dim, " over ", model.kv_heads, " KV heads",
+                      feed_forward_text(model), "; ", work.tokens, " tokens in ", model.dtype,
+                      '\n');
     if (!meshes.empty() && command.ranks) print_ranking(meshes, work);
     print_ranks(cost, work);
   }

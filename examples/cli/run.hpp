@@ -10,6 +10,7 @@
 #include "tpkit/models/families.hpp"
 #include "tpkit/testing/parity.hpp"
 
+#include "expert_loads.hpp"
 #include "generate.hpp"
 #include "job.hpp"
 #include "shares.hpp"
@@ -27,8 +28,11 @@ class Runner {
 
   void run() const {
     if (!job_.options.trace.empty()) tpkit::start_profile(world_);
-    const tpkit::TensorMap outputs = run_on(Mesh(world_, job_.plan, job_.options.traffic), true);
+    ExpertLoads loads;
+    const tpkit::TensorMap outputs =
+        run_on(Mesh(world_, job_.plan, job_.options.traffic), true, loads.watching(job_));
     if (!job_.options.trace.empty()) tpkit::write_profile(world_, job_.options.trace);
+    loads.print(world_, job_);
     const Comm alone = world_.split(world_.rank(), 0);
     if (world_.rank() != 0) return;
     warn_if_not_finite(outputs);
@@ -57,9 +61,11 @@ class Runner {
     return result;
   }
 
-  tpkit::TensorMap run_on(const Mesh& mesh, bool report) const {
+  tpkit::TensorMap run_on(const Mesh& mesh, bool report,
+                          const tpkit::ExpertOptions& experts = {}) const {
     const auto model = stage(mesh, "load", report, [&](const tpkit::Progress& progress) {
-      return blueprint_.build(mesh, {.dtype = dtype_, .progress = progress, .offload = offload()});
+      return blueprint_.build(
+          mesh, {.dtype = dtype_, .progress = progress, .offload = offload(), .experts = experts});
     });
     if (report) print_shares(mesh, model, job_.tokens, dtype_);
     if (job_.options.clip) return sample(mesh, model, *job_.options.clip, report);
@@ -168,10 +174,13 @@ void run_job(const Comm& world, const Job& job, tpkit::DType dtype) {
       read_model(tpkit::WeightSource(job.checkpoint), tpkit::families<Comm>());
   if (!job.train) return Runner(world, job, blueprint, dtype).run();
   const tpkit::Mesh mesh(world, job.plan);
-  const tpkit::AnyModel<Comm> model = blueprint.build(
-      mesh,
-      {.dtype = job.train->dtype, .stages_per_rank = job.train->settings.schedule.stages_per_rank});
+  ExpertLoads loads;
+  const tpkit::AnyModel<Comm> model =
+      blueprint.build(mesh, {.dtype = job.train->dtype,
+                             .stages_per_rank = job.train->settings.schedule.stages_per_rank,
+                             .experts = loads.watching(job)});
   Training(mesh, model, job, *job.train).run();
+  loads.print(world, job);
 }
 
 }  // namespace cli

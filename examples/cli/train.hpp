@@ -80,12 +80,16 @@ class Training {
     return signal_ != 0;
   }
 
-  /// The mean loss. With `forward_only` no gradient is computed.
+  /// The mean loss. With `forward_only` it has no load-balancing loss, and no gradient is computed.
   float pass(const tpkit::Examples& batch, tpkit::ScheduleKind schedule) const {
     const TrainSettings& settings = train_.settings;
+    tpkit::BackwardOptions options{settings.microbatches_on(mesh_.pp().size()), schedule,
+                                   settings.recompute};
+    if (schedule != tpkit::ScheduleKind::forward_only)
+      options.balance_loss = static_cast<float>(settings.balance_loss);
     return model_.decoder().backward(
         {batch.input_ids, batch.attention_mask, batch.position_ids, batch.sequence_ids},
-        batch.labels, {settings.microbatches_on(mesh_.pp().size()), schedule, settings.recompute});
+        batch.labels, options);
   }
 
   [[noreturn]] static void diverged(const std::string& sign) {

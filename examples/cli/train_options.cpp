@@ -64,6 +64,8 @@ void add_settings(CLI::App& app, TrainSettings& settings) {
       ->type_name("SEED");
   add_optimiser_settings(app, settings);
   add_adapter_settings(app, settings);
+  add_number(app, "--balance-loss", settings.balance_loss,
+             "Add the experts' load-balancing loss with this weight, such as 0.001; 0 by default");
   add_choice<Precision>(
       app, "--precision", settings.precision,
       {{"f32", Precision::f32}, {"bf16", Precision::bf16}, {"fp8", Precision::fp8}},

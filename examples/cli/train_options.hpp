@@ -28,6 +28,7 @@ struct TrainSettings {
   tpkit::AdamW adamw;
   bool decay_vectors = true;
   std::optional<double> clip;
+  double balance_loss = 0;
   tpkit::RateSchedule rates;
   Precision precision = Precision::f32;
   std::vector<std::string> freeze;

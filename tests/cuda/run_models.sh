@@ -150,6 +150,7 @@ case $2 in
     variant=padded_ same_case "$fixtures/llama_biased" --dtype bf16 --mesh tp=3 --shares 1,3,2 --generate 4
     variant=padded_ same_case "$fixtures/llama_biased" --dtype f16 --mesh ring=3 --generate 4
     same_case "$fixtures/families/gemma3" --dtype f32 --mesh tp=2,ring=2 --generate 6 --top-p 0.8
+    same_case "$fixtures/experts/qwen3_moe" --dtype bf16 --mesh tp=2,sp=2 --experts-over tp,sp --generate 4
     same_case "$fixtures/families/wan" --dtype f32 --mesh sp=3
     same_case "$fixtures/h3_diffusers" --dtype bf16 --mesh tp=5
     for format in fp8 int8 nvfp4; do
@@ -161,7 +162,7 @@ case $2 in
   waits)
     # waits TOKENS OPTION...: how often two ranks wait for their GPUs, drawing with every filter.
     waits() {
-      "$bin/tpkit_simulated" run "$fixtures/llama_tied" --device cuda --generate "$@" \
+      "$bin/tpkit_simulated" run "$fixtures/${model-llama_tied}" --device cuda --generate "$@" \
         --top-k 15 --top-p 0.8 --no-logits --trace "$work/trace.json" >/dev/null
       grep -c '"name": *"synchronize"' "$work/trace.json"
     }
@@ -172,6 +173,19 @@ case $2 in
     }
     for axis in tp sp ring pp; do once_a_step --mesh $axis=2; done
     for axis in tp ring; do once_a_step --mesh $axis=2 --exact; done
+    # Each of its two layers of experts also waits for their counts.
+    model=experts/qwen3_moe
+    (($(waits 5 --mesh tp=2) - $(waits 2 --mesh tp=2) == 3 * 2 * (1 + 2)))
+    ;;
+  experts)
+    folder=$fixtures/experts
+    matches "$folder/qwen3_moe" 1e-4 --dtype f32 --generate 12
+    matches "$folder/qwen3_moe" 1e-4 --dtype f32 --mesh tp=3 --generate 12
+    matches "$folder/mixtral_fused" 1e-4 --dtype f32 --mesh tp=2,ring=2 --experts-over tp,ring --generate 12
+    matches "$folder/mixtral_fused" 5e-2 --dtype bf16 --mesh sp=2 --experts-over sp --offload
+    command=train matches "$folder/qwen3_moe" 1e-4 --steps 3 --mesh dp=2,sp=2 --experts-over dp,sp
+    command=train matches "$folder/mixtral_fused" 1e-4 --steps 3 --mesh fsdp=2,tp=2
+    command=train variant=balanced_ matches "$folder/qwen3_moe" 1e-4 --steps 1 --mesh pp=2,tp=2 --balance-loss 0.5
     ;;
   wide_heads)
     # reaches MESH ATTENTION_CALLS: all of those are on tensor cores.

@@ -59,8 +59,8 @@ class Decoder {
     return backward(inputs, labels, {.schedule = ScheduleKind::forward_only});
   }
 
-  /// Returns the mean loss, as `loss` does, and adds its gradient to each of the `parameters`. Any
-  /// load-balancing loss is part of both.
+  /// Returns the mean loss, as `loss` does, plus any `balance_loss` that the options ask for. Adds
+  /// the gradient of that sum to each of the `parameters`.
   float backward(const DecoderInputs& inputs, const Tensor& labels,
                  const BackwardOptions& options = {}) const {
     const Shape shape = inputs.checked_shape(spec_, labels);
