@@ -1,7 +1,7 @@
 find_package(benchmark REQUIRED)
 
-add_executable(tpkit_bench main.cpp block.cpp collectives.cpp kernels.cpp limits.cpp peers.cpp
-                           pipeline.cpp)
+add_executable(tpkit_bench main.cpp block.cpp collectives.cpp experts.cpp kernels.cpp limits.cpp
+                           peers.cpp pipeline.cpp)
 target_link_libraries(tpkit_bench PRIVATE tpkit_program benchmark::benchmark)
 # Compiles the library once, not once per file.
 set_target_properties(tpkit_bench PROPERTIES UNITY_BUILD ON)

@@ -27,6 +27,7 @@ inline constexpr Index ffn = 14336;
 
 void add_block_cases(const World& world);
 void add_collective_cases(const World& world);
+void add_experts_cases(const World& world);
 void add_kernel_cases(const World& world);
 void add_limit_cases(const World& world);
 void add_peer_cases(const World& world);

@@ -1,6 +1,7 @@
 """Runs tpkit and its peers in turn, and prints tables of ratios. `./dev bench` calls this.
 
-Usage: compare.py [speed] [overlap] [training] [jobs] [exact] [--rounds N] [--chart FILE.svg]
+Usage: compare.py [speed] [overlap] [training] [jobs] [exact] [experts]
+                  [--rounds N] [--chart FILE.svg]
 
 Without a part named it runs `speed`. `overlap` needs root, for a network namespace of its own.
 `jobs` downloads a model, and builds llama.cpp unless LLAMA_CPP_BIN names its programs' folder.
@@ -85,11 +86,20 @@ def contests() -> Iterator[Contest]:
     yield Contest(Run(case, 1, threads=2), "tpkit on one thread, not two", Run(case, 1), 1.7)
 
 
-def speed(rounds: int) -> Ratios:
-    best = best_of(rounds, [run for c in contests() for run in (c.ours, c.theirs)])
+def contests_of_experts() -> Iterator[Contest]:
+    layer = Run("experts/layer", 2)
+    for kind in ("eager", "grouped_mm"):
+        yield Contest(layer, f"transformers, {kind}", Run(f"experts/{kind}", 1, in_torch=True), 1.5)
+    yield Contest(layer, "tpkit's MLP with the same arithmetic", Run("experts/dense", 2), 0.8)
+    trip = Run("dispatch_and_combine", 2)
+    yield Contest(trip, "PyTorch", replace(trip, in_torch=True), 3)
+
+
+def speed(rounds: int, chosen: list[Contest]) -> Ratios:
+    best = best_of(rounds, [run for c in chosen for run in (c.ours, c.theirs)])
     print_heading("Case", "Ranks", "tpkit", "Peer", "Its time", "Ratio", "Target")
     to_torch: Ratios = []
-    for contest in contests():
+    for contest in chosen:
         ours, theirs = best[contest.ours], best[contest.theirs] * contest.work
         case, ratio = contest.ours.case, theirs / ours
         target = contest.target
@@ -159,7 +169,8 @@ def main() -> None:
     import llamas
 
     parts: dict[str, Callable[[], Ratios | None]] = {
-        "speed": lambda: speed(arguments.rounds),
+        "speed": lambda: speed(arguments.rounds, list(contests())),
+        "experts": lambda: speed(arguments.rounds, list(contests_of_experts())),
         "overlap": lambda: overlap(arguments.rounds),
         "training": llamas.training,
         "jobs": lambda: jobs.compare(arguments.rounds),

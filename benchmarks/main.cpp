@@ -59,6 +59,7 @@ void run_cases(const bench::World& world, int argc, char** argv) {
   benchmark::AddCustomContext("ranks", std::to_string(world.size()));
   bench::add_block_cases(world);
   bench::add_collective_cases(world);
+  bench::add_experts_cases(world);
   bench::add_kernel_cases(world);
   bench::add_limit_cases(world);
   bench::add_peer_cases(world);

@@ -19,6 +19,7 @@ from torch.nn import functional
 
 HIDDEN, HEADS, HEAD_DIM, FFN = 5376, 56, 128, 14336
 INNER = HEADS * HEAD_DIM
+WIDTH, FEATURES, EXPERTS, CHOSEN, TOKENS = 2048, 768, 32, 8, 1024  # Of a mixture of experts.
 Work = Callable[[], object]
 
 
@@ -106,6 +107,55 @@ def h3_block(axis: str, _format: str, tokens: str) -> Work:
     return forward
 
 
+def experts(implementation: str) -> Work:
+    """transformers' layer, which has both cores in one process."""
+    from transformers import Qwen3MoeConfig
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
+
+    torch.set_num_threads(2)
+    config = Qwen3MoeConfig(
+        hidden_size=WIDTH,
+        moe_intermediate_size=FEATURES,
+        num_experts=EXPERTS,
+        num_experts_per_tok=CHOSEN,
+        norm_topk_prob=True,
+        experts_implementation=implementation,
+    )
+    layer = Qwen3MoeSparseMoeBlock(config)
+    for weight in layer.parameters():
+        weight.normal_(std=weight.shape[-1] ** -0.5)
+    x = torch.randn(1, TOKENS, WIDTH)
+    return lambda: layer(x)
+
+
+def dispatch_and_combine() -> Work:
+    ranks = dist.get_world_size()
+    x = torch.randn(TOKENS // ranks, WIDTH)
+    scores, choices = torch.randn(len(x), EXPERTS).topk(CHOSEN)
+    weights = scores.softmax(-1).flatten()
+
+    def exchanged(rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        arrived = torch.empty(sum(received), WIDTH)
+        dist.all_to_all_single(arrived, rows, received, sent)
+        return arrived
+
+    def round_trip() -> Tensor:
+        order = choices.flatten().argsort(stable=True)
+        own = choices.flatten().bincount(minlength=EXPERTS)
+        theirs = torch.empty_like(own)
+        dist.all_to_all_single(theirs, own)
+        sent, received = (counts.view(ranks, -1).sum(1).tolist() for counts in (own, theirs))
+        arrived = exchanged(x.index_select(0, order // CHOSEN), sent, received)
+        local = torch.arange(EXPERTS // ranks).repeat(ranks).repeat_interleave(theirs)
+        by_expert = local.argsort(stable=True)
+        rows = arrived.index_select(0, by_expert)
+
+        back = exchanged(rows.index_select(0, by_expert.argsort()), received, sent)
+        return torch.zeros_like(x).index_add_(0, order // CHOSEN, back.mul_(weights[order, None]))
+
+    return round_trip
+
+
 class Residual(nn.Sequential):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
@@ -169,6 +219,7 @@ def timed(work: Work) -> float:
 
 def median_seconds(case: str) -> float:
     makers: list[Callable[..., Work]] = [reduce_scatter, seq_to_heads, attention, linear, h3_block]
+    makers += [experts, dispatch_and_combine]
     trainers: list[Callable[..., Work]] = [pipeline_1f1b, train]
     kind, *arguments = case.split("/")
     maker = next(maker for maker in makers + trainers if maker.__name__ == kind)

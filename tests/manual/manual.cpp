@@ -29,6 +29,22 @@ void any_family(const Mesh& mesh) {
   const tpkit::TensorMap outputs = model.forward(tpkit::read_safetensors("in.safetensors").tensors);
 }
 
+void mixtures(const Mesh& mesh, const tpkit::Checkpoint& checkpoint) {
+  tpkit::ModelOptions options;
+  options.experts.over = {"dp", "sp"};
+  options.experts.placement = tpkit::ExpertPlacement{{0, 0, 0, 1, 2, 3, 3, 1}};
+  const tpkit::Decoder model(mesh, checkpoint, read_decoder(checkpoint, tpkit::decoder_families()),
+                             options);
+}
+
+void routed(const World& world, const tpkit::Tensor& x, const tpkit::Tensor& scores,
+            tpkit::Tensor (*run_experts)(const tpkit::Tensor&, const tpkit::Ranges&)) {
+  const auto placement = tpkit::ExpertPlacement::balanced(/*experts=*/7, world.size());
+  const tpkit::TopK chosen = top_k(world.device(), softmax(world.device(), scores), 2);
+  const tpkit::Dispatched work = dispatch(world, placement, x, chosen);
+  const tpkit::Tensor y = combine(work, run_experts(work.rows, work.rows_of_experts));
+}
+
 void clips(const Mesh& mesh, const tpkit::TensorMap& request, const bool& cancelled) {
   const tpkit::H3 model(mesh, tpkit::Checkpoint("path/to/h3"),
                         {.offload = tpkit::Offload::used_once});
