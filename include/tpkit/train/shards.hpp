@@ -184,12 +184,11 @@ class Shards {
     const RowChoice rows_stored = stored_rows();
     const auto part =
         remembering([&](Index n) { return balanced_ranges(n, copies, EmptyShares::allow); });
-    return layout(shard, shard.dim, shard.owners, shard.home, over_world,
-                  [&](int rank, Index count) {
-                    const Range stored = rows_stored(rank, count);
-                    return part(stored.size(), position_along(shape, copied, rank))
-                        .shifted(stored.start);
-                  });
+    return layout(
+        shard, shard.dim, shard.owners, shard.home, over_world, [&](int rank, Index count) {
+          const Range stored = rows_stored(rank, count);
+          return part(stored.size(), position_along(shape, copied, rank)).shifted(stored.start);
+        });
   }
 
   /// Each index along `first.dim` goes to one position along the tensor's axes that uses it. What
