@@ -110,8 +110,8 @@ class LoadBalance {
   double weight_;
   double scale_;
   Tensor tallies_;
-  Tensor
-      slopes_;  // f32 [2, experts]: the gradient of a masked token's probabilities, and another's.
+  // f32 [2, experts]: the gradient of a masked token's probabilities, and of any other token's.
+  Tensor slopes_;
   double loss_ = 0;
 };
 

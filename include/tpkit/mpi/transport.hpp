@@ -141,8 +141,8 @@ class Transport {
   std::shared_ptr<detail::Alarm> alarm_;
   std::shared_ptr<detail::Pump> pump_ = std::make_shared<detail::Pump>();
   std::shared_ptr<detail::RouteCache> routes_ = std::make_shared<detail::RouteCache>();
-  std::shared_ptr<std::vector<Index>> hosts_ =
-      std::make_shared<std::vector<Index>>();  // Of the job's ranks.
+  // The `host_number` of each of the job's ranks.
+  std::shared_ptr<std::vector<Index>> hosts_ = std::make_shared<std::vector<Index>>();
   std::shared_ptr<detail::Window> window_;
   D device_;
   Options options_;
