@@ -282,7 +282,8 @@ class FineTuneTest(ProgramTest):
         for command in ("run", "train", "convert", "plan"):
             flags = re.findall(r"^  (--[\w-]+) \S", self.succeeds(command, "--help").stdout, re.M)
             self.assertGreater(len(flags), 3)
-            for flag in set(flags) - {"--recompute", "--no-logits", "--stop"}:
+            switches = {"--recompute", "--no-logits", "--stop", "--exact", "--fp8-wire"}
+            for flag in set(flags) - switches:
                 self.fails(f"{flag} needs a value", command, flag, "--check", cwd=self.folder)
         self.fails("--output= has no value", "run", "--output=", "--check", cwd=self.folder)
 

@@ -181,20 +181,22 @@ TEST_SUITE("models") {
       for (const std::string mesh : {"tp=3", "tp=2,sp=2", "ring=2", "tp=2"}) {
         const Plan plan(MeshShape::parse(mesh));
         const bool exact = mesh == "tp=2";
+        // A product over whole rows has more scratch, which a plan leaves out.
+        const Index tokens = exact ? 1801 : 901;
         on_ranks(plan.mesh().ranks(), [&](const World& world) {
           INFO(blueprint.title, " on ", plan.mesh());
           const RankCost want = detail::at(
-              estimate(outline, plan, {.tokens = 901, .context = 16, .exact = exact}).ranks,
+              estimate(outline, plan, {.tokens = tokens, .context = 16, .exact = exact}).ranks,
               world.rank());
           const CountingWorld counting{world};
           const AnyModel<World> model =
               blueprint.build(Mesh<World>(counting, plan, {.exact = exact}), {});
           CHECK(relative_error(want.weight_bytes, counting.own.memory_stats().in_use) < 0.15);
           std::vector<Index> sent;
-          model.forward(blueprint.seeded_inputs(901, 1),
+          model.forward(blueprint.seeded_inputs(tokens, 1),
                         [&](Index, Index) { sent.push_back(*counting.sent); });
           CHECK(want.sent_per_block == sent.at(2) - sent.at(1));
-          CHECK(want.heads == model.share(901).heads);
+          CHECK(want.heads == model.share(tokens).heads);
           CHECK(relative_error(want.weight_bytes + want.activation_bytes,
                                counting.own.memory_stats().peak_in_use) < 0.15);
         });

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <utility>
 #include <vector>
@@ -69,7 +70,7 @@ class Communicator {
       if (!flight_) return;
       const Group& group = *flight_->group;
       group.session->require_not_failed();
-      if (auto& aside = flight_->aside) aside->wait();
+      flight_->wait_aside();
       flight_->join();
       for (const auto& [host, staged] : flight_->to_host)
         host_copy(host, group.device.download(staged));
@@ -79,12 +80,9 @@ class Communicator {
     /// The same, as part of `call`, which is named if the deadline passes afterwards.
     void wait_in(const detail::Call& call) {
       if (!flight_) return;
-      if (auto& aside = flight_->aside) {
-        aside->wait_in(call);
-        aside.reset();
-      } else {
+      if (!flight_->aside)
         flight_->group->session->name(flight_->group->channel, flight_->number, call);
-      }
+      flight_->wait_aside(&call);
       wait();
     }
 
@@ -98,6 +96,24 @@ class Communicator {
       std::optional<detail::Event> done{};
       Index number = 0;  // Among the channel's operations.
       std::optional<Bypass::Request> aside{};
+      std::set<int> aside_peers{};  // By their rank in the job.
+
+      /// A peer that has returned may be held up in its clean-up by this rank's kernels. The host
+      /// communicator has then not heard of it, so the session must be asked too.
+      void wait_aside(const detail::Call* call = nullptr) {
+        if (!aside) return;
+        const Seconds timeout = group->options.timeout;
+        const auto deadline = detail::deadline_after(timeout);
+        detail::poll_until([&] {
+          if (aside->test()) return true;
+          group->session->require_peers_alive();
+          if (detail::Clock::now() < deadline) return false;
+          detail::fail_timeout(group->channel.in_job(), timeout, aside_peers,
+                               call ? call->description() : "");
+        });
+        aside->wait();
+        aside.reset();
+      }
 
       void join() {
         if (done) done->precede(group->device.queue()->stream());
@@ -210,6 +226,10 @@ class Communicator {
     group_->session->require_not_failed();
     Request request(group_);
     request.flight_->aside = bypass->exchange(sends, receives);
+    for (const auto messages : {sends, receives}) {
+      for (const Message& message : messages)
+        request.flight_->aside_peers.insert(detail::at(group_->channel.members, message.peer));
+    }
     return request;
   }
 

@@ -176,6 +176,13 @@ class Session final : public cuda::detail::Monitor {
     });
   }
 
+  /// `require_healthy`, but for the deadlines.
+  void require_peers_alive() {
+    guarded([&] {
+      if (lifeline_) require_peers_alive(*lifeline_);
+    });
+  }
+
   /// Throws only what is known already, without asking anyone.
   void require_not_failed() {
     guarded([] {});
