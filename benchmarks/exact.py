@@ -31,14 +31,16 @@ def print_cost(
         json.loads(output_of(BIN / "tpkit", "plan", *plan, "--json", *flag))
         for flag in ([], ["--exact"])
     ]
+
+    def megabytes(key: str) -> str:
+        most = (max(rank[key] for rank in one["ranks"]) / 1e6 for one in plans)
+        return " to ".join(f"{value:.0f}" if value >= 100 else f"{value:.3g}" for value in most)
+
     print_row(
         name,
         " to ".join(times),
         f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-        *(
-            " to ".join(f"{max(rank[key] for rank in one['ranks']) / 1e6:.3g}" for one in plans)
-            for key in ("weight_bytes", "activation_bytes", "sent_bytes_per_block")
-        ),
+        *map(megabytes, ("weight_bytes", "activation_bytes", "sent_bytes_per_block")),
     )
 
 
