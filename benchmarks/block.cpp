@@ -71,7 +71,7 @@ void time_block(benchmark::State& state, const World& world, const BlockCase& si
   const MeshShape shape{{sizes.axis, world.size()}};
   const BlockWeights weights = block_weights(sizes);
   {
-    // Few tokens, which go in pieces if the timed ones will.
+    // Few tokens, which go in portions if the timed ones will.
     MeshOptions options = sizes.options;
     options.overlap_rows = std::min<Index>(options.overlap_rows, 1);
     const Mesh eager(world, shape, options);

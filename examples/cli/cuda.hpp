@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "tpkit/comm/any_communicator.hpp"
-#include "tpkit/cuda/no_device.hpp"
+#include "tpkit/cuda/runtime/no_device.hpp"
 
 #include "options.hpp"
 

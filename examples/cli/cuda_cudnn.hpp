@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tpkit/cuda/attention_library.hpp"
+#include "tpkit/cuda/attention/library.hpp"
 
 // All that needs cudnn-frontend, compiled once for the command and the tests.
 

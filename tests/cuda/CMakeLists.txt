@@ -64,8 +64,8 @@ endif()
 
 # Each kernel header must be usable alone.
 list(TRANSFORM CUDAToolkit_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE toolkit)
-foreach(header attention attention_gradient few_rows for_rows normed_input packed pointwise
-               tiled_product transfer)
+foreach(header attention/forward attention/gradient matmul/few_rows matmul/normed_input matmul/packed
+               matmul/tiled_product rows/for_rows rows/pointwise rows/transfer)
   list(APPEND kernel_headers ${PROJECT_SOURCE_DIR}/include/tpkit/cuda/${header}.cuh)
 endforeach()
 tpkit_test(cuda.headers_alone ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -w ${toolkit}

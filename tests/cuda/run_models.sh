@@ -196,8 +196,8 @@ case $2 in
       grep -q " $2 on tensor cores" "$work/log"
     }
     reaches tp=2 2
-    grep -q "all_gather in pieces" "$work/trace.json"
-    grep -q "reduce_scatter in pieces" "$work/trace.json"
+    grep -q "all_gather in portions" "$work/trace.json"
+    grep -q "reduce_scatter in portions" "$work/trace.json"
     reaches sp=2 4  # Each rank's two heads go one at a time.
     ;;
   training)

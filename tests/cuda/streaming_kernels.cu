@@ -1,8 +1,8 @@
 // Instantiates the kernels other than attention alone, so that their machine code can be read.
-#include "tpkit/cuda/few_rows.cuh"
-#include "tpkit/cuda/normed_input.cuh"
-#include "tpkit/cuda/pointwise.cuh"
-#include "tpkit/cuda/tiled_product.cuh"
+#include "tpkit/cuda/matmul/few_rows.cuh"
+#include "tpkit/cuda/matmul/normed_input.cuh"
+#include "tpkit/cuda/matmul/tiled_product.cuh"
+#include "tpkit/cuda/rows/pointwise.cuh"
 
 namespace tpkit::cuda::detail {
 

@@ -139,7 +139,7 @@ TEST_SUITE("ranks") {
     }
   }
 
-  TEST_CASE("FP8 on the wire stays near float64, in pieces or whole") {
+  TEST_CASE("FP8 on the wire stays near float64, in portions or whole") {
     on_ranks(4, [](const World& world) {
       Random random(3);
       for (int number = 0; number < 10; ++number) {

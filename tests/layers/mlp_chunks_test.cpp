@@ -42,7 +42,7 @@ TEST_SUITE("ranks") {
     }
   }
 
-  TEST_CASE("chunks leave the scales of quantised inputs as they are in one piece, on a tape") {
+  TEST_CASE("chunks leave the scales of quantised inputs as they are uncut, on a tape") {
     constexpr Index count = 9001;
     Random random(2);
     const Tensor x = random.normal({1, count, 4});

@@ -126,12 +126,12 @@ TEST_SUITE("partition") {
     CHECK_FAILS(InvalidArgument, "2 shares were given for 3 ranks", Plan({{"tp", 3}}, {1, 2}));
   }
 
-  TEST_CASE("a rank or a piece that does not exist is refused") {
+  TEST_CASE("a rank or a portion that does not exist is refused") {
     const Layout layout = Layout({5}).split(0, balanced_ranges(5, 2));
     CHECK_FAILS(InvalidArgument, "no rank 2 among 2", layout.share(2, 0));
     CHECK_FAILS(InvalidArgument, "no rank -1 among 2", layout.local_shape(-1));
     CHECK_FAILS(InvalidArgument, "has no rank -1", Plan({{"dp", 2}}).rows(-1, 5));
-    CHECK_FAILS(InvalidArgument, "no piece 3 among 3", all_heads(9, 3).piece(3, 3));
+    CHECK_FAILS(InvalidArgument, "no portion 3 among 3", all_heads(9, 3).portion(3, 3));
   }
 
   TEST_CASE("zigzag shares even out causal work") {

@@ -52,7 +52,7 @@ TEST_SUITE("models") {
         for (const Checkpoint& model : {decoder, wan, Checkpoint(fixture("h3_diffusers"))})
           check_messages(model, plan, 9, exact);
       }
-      // Long enough for exchanges to go in pieces.
+      // Long enough for exchanges to go in portions.
       for (const char* mesh : {"tp=2", "ring=2", "sp=2,ring=2"})
         check_messages(decoder, MeshShape::parse(mesh), 1030, exact);
     }

@@ -13,7 +13,7 @@ namespace tpkit {
 
 /// How layers communicate. The same on all ranks.
 struct MeshOptions {
-  /// If each rank has at least so many rows, exchanges go in pieces that overlap with the work.
+  /// If each rank has at least so many rows, exchanges go in portions that overlap with the work.
   /// Zero turns that off.
   Index overlap_rows = 256;
   /// Whether the exchanges of sp and the gathers of tp carry FP8, in passes that are not on a tape.

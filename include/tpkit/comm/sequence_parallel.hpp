@@ -45,13 +45,16 @@ class SequenceParallelContext {
     all_ = {{heads_.front().query.start, heads_.back().query.stop}, heads_[0].heads_per_kv};
   }
 
-  /// The context for number `index` of `count` pieces of each rank's heads. It takes tensors with
-  /// all the heads, and gives back only those of the piece.
-  SequenceParallelContext piece(Index index, Index count) const {
+  /// The context for number `index` of `count` portions of each rank's heads. It takes tensors with
+  /// all the heads, and gives back only those of the portion.
+  SequenceParallelContext portion(Index index, Index count) const {
     SequenceParallelContext part = *this;
-    for (HeadShare& share : part.heads_) share = share.piece(index, count);
+    for (HeadShare& share : part.heads_) share = share.portion(index, count);
     return part;
   }
+
+  /// Another name for `portion`.
+  SequenceParallelContext piece(Index index, Index count) const { return portion(index, count); }
 
   Range local_token_range() const { return detail::at(tokens_, comm_.rank()); }
   Range local_head_range() const { return local_heads().query; }

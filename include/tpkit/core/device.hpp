@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "tpkit/core/record.hpp"
+#include "tpkit/core/backward.hpp"
 
 namespace tpkit {
 

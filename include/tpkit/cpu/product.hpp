@@ -14,8 +14,8 @@ using LibraryProduct = void (*)(const Tensor& out, const Tensor& x, const Tensor
 
 namespace detail {
 
-/// Cuts products of one x into cache-sized pieces and deals them to the threads. Weights are
-/// decoded a piece at a time, so a whole decoded copy never exists.
+/// Cuts products of one x into cache-sized chunks and deals them to the threads. Weights are
+/// decoded a chunk at a time, so a whole decoded copy never exists.
 class Product {
  public:
   Product(const Workers& workers, const Kernels& kernels, const AnyMatrix& x)

@@ -13,7 +13,7 @@
 
 namespace tpkit::cpu::detail {
 
-/// Carries out one `Transfer`, a cache-sized piece of a run at a time.
+/// Carries out one `Transfer`, a cache-sized chunk of a run at a time.
 class Mover {
  public:
   Mover(const Transfer& transfer, Reduction reduction)
@@ -23,21 +23,21 @@ class Mover {
         runs_(to_, checked(transfer)) {}
 
   void run(const Workers& workers) const {
-    const Index piece = from_.size() > 1 ? sum_piece : copy_piece;
-    const Index pieces = ceil_div(runs_.length(), piece);
-    workers.split(runs_.count() * pieces, std::min(piece, runs_.length()) / 4, [&](Range part) {
+    const Index chunk = from_.size() > 1 ? sum_chunk : copy_chunk;
+    const Index chunks = ceil_div(runs_.length(), chunk);
+    workers.split(runs_.count() * chunks, std::min(chunk, runs_.length()) / 4, [&](Range part) {
       std::vector<Span> spans(1 + from_.size());
       for (Index index = part.start; index < part.stop;) {
-        const Index run = index / pieces;
-        const Index first = index % pieces * piece;
+        const Index run = index / chunks;
+        const Index first = index % chunks * chunk;
         // Short runs are many, so all that lie evenly spaced are located at once.
         const Index together =
-            pieces == 1 ? std::min(runs_.evenly_spaced_from(run), part.stop - index) : 1;
+            chunks == 1 ? std::min(runs_.evenly_spaced_from(run), part.stop - index) : 1;
         for (std::size_t i = 0; i < spans.size(); ++i)
           spans[i] = locate(i == 0 ? to_ : from_[i - 1], run, first);
         for (const Index stop = index + together; index < stop; ++index) {
           if (index + runs_ahead < stop) prefetch_ahead(spans);
-          move(spans[0], std::span(spans).subspan(1), std::min(piece, runs_.length() - first));
+          move(spans[0], std::span(spans).subspan(1), std::min(chunk, runs_.length() - first));
           for (Span& span : spans) span.data += index + 1 < stop ? span.gap : 0;
         }
       }
@@ -45,8 +45,8 @@ class Mover {
   }
 
  private:
-  static constexpr Index sum_piece = 2048;
-  static constexpr Index copy_piece = Index{1} << 18;
+  static constexpr Index sum_chunk = 2048;
+  static constexpr Index copy_chunk = Index{1} << 18;
   static constexpr Index runs_ahead = 4;
 
   static const std::vector<Tensor>& checked(const Transfer& transfer) {
@@ -145,8 +145,8 @@ class Mover {
 
   template <class Wide, class Access>
   void reduce(Span to, std::span<const Span> from, Index count, Access access) const {
-    Wide total[sum_piece];
-    Wide next[sum_piece];
+    Wide total[sum_chunk];
+    Wide next[sum_chunk];
     access.read(total, from[0], count);
     for (const Span source : from.subspan(1)) {
       access.read(next, source, count);

@@ -1,17 +1,1 @@
-#pragma once
-
-#include <functional>
-
-#include "tpkit/core/device.hpp"
-#include "tpkit/cuda/error.hpp"
-
-namespace tpkit::cuda {
-
-/// Gives `bytes` of device memory for the current call.
-using Allocator = std::function<Tensor(Index bytes)>;
-
-/// Queues an attention problem on a stream, or returns false to leave it to tpkit's kernels.
-using AttentionBackend =
-    std::function<bool(const AttentionProblem&, cudaStream_t, const Allocator&)>;
-
-}  // namespace tpkit::cuda
+#include "tpkit/cuda/attention/backend.hpp"

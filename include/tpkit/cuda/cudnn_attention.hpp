@@ -10,7 +10,7 @@
 
 #include <cudnn_frontend.h>
 
-#include "tpkit/cuda/attention_library.hpp"
+#include "tpkit/cuda/attention/library.hpp"
 
 // cuDNN's fused attention, which uses instructions of Hopper and Blackwell that tpkit's kernels do
 // not. cudnn-frontend is slow to compile: include this in one source file only.

@@ -8,14 +8,14 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include "tpkit/core/profile.hpp"
-#include "tpkit/cuda/attention.cuh"
-#include "tpkit/cuda/attention_backend.hpp"
-#include "tpkit/cuda/attention_gradient.cuh"
-#include "tpkit/cuda/checked_library.cuh"
-#include "tpkit/cuda/for_rows.cuh"
-#include "tpkit/cuda/matmul.cuh"
-#include "tpkit/cuda/normed_input.cuh"
-#include "tpkit/cuda/transfer.cuh"
+#include "tpkit/cuda/attention/backend.hpp"
+#include "tpkit/cuda/attention/checked_library.cuh"
+#include "tpkit/cuda/attention/forward.cuh"
+#include "tpkit/cuda/attention/gradient.cuh"
+#include "tpkit/cuda/matmul/matmul.cuh"
+#include "tpkit/cuda/matmul/normed_input.cuh"
+#include "tpkit/cuda/rows/for_rows.cuh"
+#include "tpkit/cuda/rows/transfer.cuh"
 #include "tpkit/quant/int8.hpp"
 
 namespace tpkit::cuda {

@@ -47,15 +47,15 @@ class Attention {
                  KvCache* cache = nullptr, const InputNorm* norm = nullptr) const {
     if (x.dims() == 2) return forward(x.with_batch(), tokens, inputs, cache, norm).select(0, 0);
     detail::require_dims(x, 3, "an attention layer's input", "[batch, tokens, width]");
-    const Index pieces = cache ? 1 : detail::pieces_of_heads(mesh_, x, tokens, heads_.share());
+    const Index portions = cache ? 1 : detail::portions_of_heads(mesh_, x, tokens, heads_.share());
     const auto mix = [&](const detail::Qkv& qkv, HeadShare share) {
-      return attend(qkv, share, tokens, inputs, cache, pieces);
+      return attend(qkv, share, tokens, inputs, cache, portions);
     };
     const Tensor mixed =
         mesh_.sp().size() == 1
             ? mix(project(x, tokens, inputs.rotation, norm), heads())
             : detail::attend_over_sp(mesh_, project(x, tokens, inputs.rotation, norm), tokens,
-                                     sp_heads_, pieces, mix);
+                                     sp_heads_, portions, mix);
     return out_.forward(mixed.flatten(-2, -1), tokens);
   }
 
@@ -67,7 +67,7 @@ class Attention {
   }
 
   Tensor attend(const detail::Qkv& qkv, HeadShare share, const TokenShare& tokens,
-                const AttentionInputs& inputs, KvCache* cache, Index pieces) const {
+                const AttentionInputs& inputs, KvCache* cache, Index portions) const {
     const AttentionOptions options{
         {causal_, inputs.key_mask, inputs.sequence_ids, 0, 0, window_}, scale_, share};
     if (mesh_.options().exact && mesh_.ring().size() > 1) {
@@ -78,7 +78,7 @@ class Attention {
     const auto& [q, k, v] = qkv;
     if (mesh_.ring().size() == 1) return attention(mesh_.device(), q, k, v, options);
     const PartialAttention result =
-        ring_attention(mesh_.ring(), q, k, v, tokens.ring, tokens.ring, options, pieces);
+        ring_attention(mesh_.ring(), q, k, v, tokens.ring, tokens.ring, options, portions);
     return cast(mesh_.device(), result.out, q.dtype());
   }
 

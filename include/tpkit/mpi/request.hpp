@@ -36,13 +36,15 @@ inline void rest(bool waited_long) {
 class Request {
  public:
   Request(std::shared_ptr<const Group> group, std::shared_ptr<Alarm> alarm, Pump& pump,
-          Seconds timeout, Index max_piece_bytes, std::span<const Message> sends,
+          Seconds timeout, Index max_fragment_bytes, std::span<const Message> sends,
           std::span<const Message> receives)
       : state_(new State{std::move(group), std::move(alarm), timeout}) {
-    for (const Message& message : receives) post(message, true, max_piece_bytes);
-    for (const Message& message : sends) post(message, false, max_piece_bytes);
-    const auto is_long = [](const Piece& piece) { return piece.bytes >= Pump::least_bytes; };
-    if (std::ranges::any_of(state_->pieces, is_long)) pumping_ = pump.keep_going();
+    for (const Message& message : receives) post(message, true, max_fragment_bytes);
+    for (const Message& message : sends) post(message, false, max_fragment_bytes);
+    const auto is_long = [](const Fragment& fragment) {
+      return fragment.bytes >= Pump::least_bytes;
+    };
+    if (std::ranges::any_of(state_->fragments, is_long)) pumping_ = pump.keep_going();
   }
 
   bool test() {
@@ -67,7 +69,7 @@ class Request {
   }
 
  private:
-  struct Piece {
+  struct Fragment {
     Tensor data;
     int peer;  // In the whole job.
     int bytes;
@@ -78,7 +80,7 @@ class Request {
     std::shared_ptr<const Group> group;
     std::shared_ptr<Alarm> alarm;
     Seconds timeout;
-    std::vector<Piece> pieces{};
+    std::vector<Fragment> fragments{};
     std::vector<MPI_Request> requests{};
     std::size_t done = 0;
   };
@@ -91,15 +93,15 @@ class Request {
     }
   };
 
-  void post(const Message& message, bool incoming, Index max_piece_bytes) {
+  void post(const Message& message, bool incoming, Index max_fragment_bytes) {
     require(message.data.memory() == Memory::host || is_cuda_aware(),
             "this MPI cannot read device memory; wrap it in a cuda::StagedCommunicator");
     const int peer = at(state_->group->members, message.peer);
     const Index total = message.data.bytes();
-    for (Index offset = 0; offset < total; offset += max_piece_bytes) {
-      const auto bytes = static_cast<int>(std::min(max_piece_bytes, total - offset));
+    for (Index offset = 0; offset < total; offset += max_fragment_bytes) {
+      const auto bytes = static_cast<int>(std::min(max_fragment_bytes, total - offset));
       std::byte* data = message.data.address() + offset;
-      state_->pieces.push_back({message.data, peer, bytes, incoming});
+      state_->fragments.push_back({message.data, peer, bytes, incoming});
       state_->alarm->count(peer, incoming);
       MPI_Request* request = &state_->requests.emplace_back(MPI_REQUEST_NULL);
       MPI_Comm comm = state_->group->handle.get();
@@ -115,20 +117,21 @@ class Request {
     MPI_Status status;
     const int result = MPI_Test(&state_->requests[index], &complete, &status);
     if (result == MPI_SUCCESS && complete == 0) return false;
-    if (state_->pieces[index].incoming) require_same_size(state_->pieces[index], result, status);
+    if (state_->fragments[index].incoming)
+      require_same_size(state_->fragments[index], result, status);
     check(result, "an MPI message");
     return true;
   }
 
-  void require_same_size(const Piece& piece, int result, const MPI_Status& status) const {
+  void require_same_size(const Fragment& fragment, int result, const MPI_Status& status) const {
     int kind = MPI_SUCCESS;
-    int bytes = piece.bytes;
+    int bytes = fragment.bytes;
     result == MPI_SUCCESS ? MPI_Get_count(&status, MPI_BYTE, &bytes)
                           : MPI_Error_class(result, &kind);
-    if (kind != MPI_ERR_TRUNCATE && bytes == piece.bytes) return;
-    fail<MismatchError>("rank ", piece.peer, " sent ", kind == MPI_ERR_TRUNCATE ? "more than " : "",
-                        bytes, " bytes but rank ", state_->group->in_job(), " expected ",
-                        piece.bytes);
+    if (kind != MPI_ERR_TRUNCATE && bytes == fragment.bytes) return;
+    fail<MismatchError>("rank ", fragment.peer, " sent ",
+                        kind == MPI_ERR_TRUNCATE ? "more than " : "", bytes, " bytes but rank ",
+                        state_->group->in_job(), " expected ", fragment.bytes);
   }
 
   bool poll() {
@@ -141,7 +144,7 @@ class Request {
   std::set<int> silent_ranks() {
     std::set<int> ranks;
     for (std::size_t index = state_->done; index < state_->requests.size(); ++index) {
-      if (!finished(index)) ranks.insert(state_->pieces[index].peer);
+      if (!finished(index)) ranks.insert(state_->fragments[index].peer);
     }
     return ranks;
   }

@@ -40,7 +40,7 @@ inline Index host_number() {
 struct Options {
   Seconds timeout = detail::default_timeout();  ///< As in `CommOptions`.
   bool check_agreement = true;                  ///< Likewise.
-  /// Longer messages go in pieces, since MPI counts in `int`. Must be the same on all ranks.
+  /// Longer messages go in fragments, since MPI counts in `int`. Must be the same on all ranks.
   Index max_piece_bytes = Index{1} << 30;
   /// The most shared memory that a rank takes for each communicator whose ranks are all on one
   /// host: 1 MiB, unless TPKIT_SHARED_BYTES says. Zero turns it off. The ranks' least counts.

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "tpkit/comm/threads.hpp"
-#include "tpkit/cuda/no_device.hpp"
+#include "tpkit/cuda/runtime/no_device.hpp"
 #include "tpkit/nccl/communicator.cuh"
 
 namespace tpkit::nccl {

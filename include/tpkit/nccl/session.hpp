@@ -17,7 +17,7 @@
 
 #include <nccl.h>
 
-#include "tpkit/cuda/queue.hpp"
+#include "tpkit/cuda/runtime/queue.hpp"
 #include "tpkit/nccl/lifeline.hpp"
 
 namespace tpkit::nccl::detail {

@@ -141,28 +141,29 @@ Shift<Comm> shift_keys(const Comm& comm, const Call& call, int distance, Tensors
   return {comm, call, distance, std::move(kv), std::move(arriving)};
 }
 
-/// Calls `visit(turn, piece, k, v, positions)` with each rank's keys and values in turn, this
-/// rank's first. `pieces` holds a k and a v for each of some runs of heads. A piece of the next
+/// Calls `visit(turn, portion, k, v, positions)` with each rank's keys and values in turn, this
+/// rank's first. `portions` holds a k and a v for each of some runs of heads. A portion of the next
 /// block travels while those before it are used.
 template <Communicator Comm, class Visit>
-void pass_round(const Comm& comm, std::vector<Tensors> pieces, const std::vector<Ranges>& keys,
+void pass_round(const Comm& comm, std::vector<Tensors> portions, const std::vector<Ranges>& keys,
                 Visit visit) {
   const int ranks = comm.size();
   const auto held_at = [&](int turn) { return at(keys, (comm.rank() + ranks - turn) % ranks); };
-  const Layout layout = layout_of_tokens(pieces[0][0], keys);
-  const std::array moves{Move{pieces[0][0], layout, layout}, Move{pieces[0][1], layout, layout}};
+  const Layout layout = layout_of_tokens(portions[0][0], keys);
+  const std::array moves{Move{portions[0][0], layout, layout},
+                         Move{portions[0][1], layout, layout}};
   const Call call = describe_moves("ring_attention", moves, Reduction::sum);
   for (const Move& move : moves)
     require_input(comm, move, layout.local_shape(comm.rank()), call.name());
   check_agreement(comm, call);
 
-  std::vector<std::optional<Shift<Comm>>> next(pieces.size());
+  std::vector<std::optional<Shift<Comm>>> next(portions.size());
   for (int turn = 0; turn < ranks; ++turn) {
-    for (std::size_t piece = 0; piece < pieces.size(); ++piece) {
-      Tensors& kv = pieces[piece];
-      if (auto arriving = std::exchange(next[piece], {})) kv = arriving->wait();
-      if (turn + 1 < ranks) next[piece].emplace(shift_keys(comm, call, 1, kv, held_at(turn + 1)));
-      visit(turn, piece, kv[0], kv[1], held_at(turn));
+    for (std::size_t portion = 0; portion < portions.size(); ++portion) {
+      Tensors& kv = portions[portion];
+      if (auto arriving = std::exchange(next[portion], {})) kv = arriving->wait();
+      if (turn + 1 < ranks) next[portion].emplace(shift_keys(comm, call, 1, kv, held_at(turn + 1)));
+      visit(turn, portion, kv[0], kv[1], held_at(turn));
     }
   }
 }
@@ -170,26 +171,26 @@ void pass_round(const Comm& comm, std::vector<Tensors> pieces, const std::vector
 template <Communicator Comm>
 PartialAttention attend_round(const Comm& comm, const Tensors& qkv, const Ranges& queries,
                               const std::vector<Ranges>& keys, const AttentionOptions& options,
-                              Index most_pieces) {
+                              Index most_portions) {
   const auto& device = comm.device();
-  const Index count = std::max<Index>(std::min(qkv[1].size(-2), most_pieces), 1);
+  const Index count = std::max<Index>(std::min(qkv[1].size(-2), most_portions), 1);
   std::vector<AttentionAccumulator<typename Comm::Device>> sums;
-  std::vector<Tensors> pieces;
+  std::vector<Tensors> portions;
   if (count == 1) {
     sums.emplace_back(device, qkv[0], queries, options);
-    pieces.push_back({qkv[1], qkv[2]});
+    portions.push_back({qkv[1], qkv[2]});
   }
   for (Index i = 0; count > 1 && i < count; ++i) {
     const HeadShare all =
         options.heads ? *options.heads : all_heads(qkv[0].size(-2), qkv[1].size(-2));
-    const HeadShare heads = all.piece(i, count);
+    const HeadShare heads = all.portion(i, count);
     const Range kv = heads.kv().shifted(-all.kv().start);
     sums.emplace_back(device, qkv[0].slice(-2, heads.query.shifted(-all.query.start)), queries,
                       AttentionOptions{options.mask, options.scale, heads});
-    pieces.push_back({qkv[1].slice(-2, kv), qkv[2].slice(-2, kv)});
+    portions.push_back({qkv[1].slice(-2, kv), qkv[2].slice(-2, kv)});
   }
-  pass_round(comm, pieces, keys, [&](int /*turn*/, std::size_t piece, const auto&... block) {
-    sums[piece].add(block...);
+  pass_round(comm, portions, keys, [&](int /*turn*/, std::size_t portion, const auto&... block) {
+    sums[portion].add(block...);
   });
   std::vector<PartialAttention> results;
   for (const auto& sum : sums) results.push_back(sum.result());
@@ -211,8 +212,8 @@ Tensors ring_gradients(const Comm& comm, const Tensors& qkv, const QueryGradient
                           Transfer{total[2], {total[2], d[1]}}};
     device.transfer(sums, Reduction::sum);
   };
-  const auto differentiate = [&](int turn, std::size_t /*piece*/, const Tensor& k, const Tensor& v,
-                                 const Ranges& held) {
+  const auto differentiate = [&](int turn, std::size_t /*portion*/, const Tensor& k,
+                                 const Tensor& v, const Ranges& held) {
     const Tensor d_k = zeros(device, k.shape());
     const Tensor d_v = zeros(device, v.shape());
     for_each_range(queries, [&](Range positions, Range own) {
@@ -239,19 +240,19 @@ Tensors ring_gradients(const Comm& comm, const Tensors& qkv, const QueryGradient
 
 /// This rank's queries over every rank's keys. Rank r holds the queries at the positions
 /// `queries[r]` and the keys at `keys[r]`, any of which may be empty. Keys and values travel round
-/// the ring, the next block while this one is used, in up to `pieces` runs of KV heads. All ranks
+/// the ring, the next block while this one is used, in up to `portions` runs of KV heads. All ranks
 /// must call it.
 template <Communicator Comm>
 PartialAttention ring_attention(const Comm& comm, const Tensor& q, const Tensor& k, const Tensor& v,
                                 const std::vector<Ranges>& queries, const std::vector<Ranges>& keys,
-                                const AttentionOptions& options = {}, Index pieces = 1) {
+                                const AttentionOptions& options = {}, Index portions = 1) {
   const int ranks = comm.size();
   detail::require(std::ssize(queries) == ranks && std::ssize(keys) == ranks, queries.size(),
                   " query shares and ", keys.size(), " key shares were given for ", ranks,
                   " ranks");
   const Ranges& own = detail::at(queries, comm.rank());
   const PartialAttention result = detail::attend_round(
-      comm, {q.detached(), k.detached(), v.detached()}, own, keys, options, pieces);
+      comm, {q.detached(), k.detached(), v.detached()}, own, keys, options, portions);
   const auto backward = [=](const Tensors& d) {
     // Rounded as `attention` rounds its output, so that a ring gives the gradients of one rank.
     const PartialAttention rounded{cast(comm.device(), result.out, q.dtype()), result.log_sum_exp};

@@ -28,15 +28,18 @@ struct HeadShare {
   /// How far into its group the first query head is.
   constexpr Index first_in_group() const { return query.start % heads_per_kv; }
 
-  /// Number `index` of `count` pieces, which are cut between KV heads. It may be empty.
-  HeadShare piece(Index index, Index count) const {
-    const Range groups =
-        detail::checked_at(balanced_ranges(kv().size(), count, EmptyShares::allow), index, "piece");
+  /// Number `index` of `count` portions, which are cut between KV heads. It may be empty.
+  HeadShare portion(Index index, Index count) const {
+    const Range groups = detail::checked_at(balanced_ranges(kv().size(), count, EmptyShares::allow),
+                                            index, "portion");
     const Range heads = groups.shifted(kv().start).scaled(heads_per_kv);
     return {{std::clamp(heads.start, query.start, query.stop),
              std::clamp(heads.stop, query.start, query.stop)},
             heads_per_kv};
   }
+
+  /// Another name for `portion`.
+  HeadShare piece(Index index, Index count) const { return portion(index, count); }
 
   friend constexpr bool operator==(HeadShare, HeadShare) = default;
 };

@@ -32,7 +32,7 @@ class BlockMessages {
         outputs_(plan.features(model.hidden)),
         modulations_(plan.features(model.modulations)),
         ring_(weighted_ranges(pass.tokens, plan.weights("ring"))),
-        full_blocks_(pieces_in(ring_, 1)),
+        full_blocks_(portions_in(ring_, 1)),
         cuts_(std::min<Index>(
             pass.tokens / (mesh_.ranks() / mesh_.size("pp")) / MeshOptions{}.overlap_rows, 2)) {}
 
@@ -47,15 +47,15 @@ class BlockMessages {
   }
 
  private:
-  /// How many pieces are not empty, if each of `shares` is cut into `cuts`.
-  static Index pieces_in(std::span<const Range> shares, Index cuts) {
-    Index pieces = 0;
-    for (const Range share : shares) pieces += std::min(share.size(), cuts);
-    return pieces;
+  /// How many portions are not empty, if each of `shares` is cut into `cuts`.
+  static Index portions_in(std::span<const Range> shares, Index cuts) {
+    Index portions = 0;
+    for (const Range share : shares) portions += std::min(share.size(), cuts);
+    return portions;
   }
 
-  static Index pieces_of_others(const Ranges& shares, int own, Index cuts) {
-    return pieces_in(shares, cuts) - std::min(at(shares, own).size(), cuts);
+  static Index portions_of_others(const Ranges& shares, int own, Index cuts) {
+    return portions_in(shares, cuts) - std::min(at(shares, own).size(), cuts);
   }
 
   /// By an all-gather over tp to which this rank gives so many `elements`.
@@ -66,9 +66,9 @@ class BlockMessages {
   /// Around a pair of linears, between which this rank has `inner` features or heads.
   Index around_pair(int t, const Ranges& own, Range inner) const {
     const Index first = to_gather(at(own, t).size()) + agreement_messages(mesh_.size("tp"));
-    if (!pass_.exact) return first + pieces_of_others(own, t, std::max<Index>(cuts_, 1));
+    if (!pass_.exact) return first + portions_of_others(own, t, std::max<Index>(cuts_, 1));
     return first + to_gather(total_length(own) * inner.size()) +
-           (at(outputs_, t).empty() ? 0 : pieces_of_others(own, t, 1));
+           (at(outputs_, t).empty() ? 0 : portions_of_others(own, t, 1));
   }
 
   /// By the norms of q and k, over so many tokens each.
@@ -103,28 +103,28 @@ class BlockMessages {
   Index to_attend(int s, int r, const Ranges& gathered, const std::vector<HeadShare>& heads) const {
     if (heads.size() == 1) return round_ring(r, heads[0]);
     Ranges kv;
-    Index pieces = 1;
+    Index portions = 1;
     for (const HeadShare share : heads) {
       kv.push_back(share.kv());
-      pieces = std::max(pieces, std::min(share.kv().size(), most_pieces()));
+      portions = std::max(portions, std::min(share.kv().size(), most_portions()));
     }
-    Index messages = Index{agreement_messages(mesh_.size("sp"))} * (pieces == 1 ? 2 : 1) +
-                     (at(gathered, s).empty() ? 0 : 3 * pieces_of_others(kv, s, pieces)) +
-                     std::min(at(kv, s).size(), pieces) * pieces_of_others(gathered, s, 1);
-    for (Index piece = 0; piece < pieces; ++piece)
-      messages += round_ring(r, at(heads, s).piece(piece, pieces));
+    Index messages = Index{agreement_messages(mesh_.size("sp"))} * (portions == 1 ? 2 : 1) +
+                     (at(gathered, s).empty() ? 0 : 3 * portions_of_others(kv, s, portions)) +
+                     std::min(at(kv, s).size(), portions) * portions_of_others(gathered, s, 1);
+    for (Index portion = 0; portion < portions; ++portion)
+      messages += round_ring(r, at(heads, s).portion(portion, portions));
     return messages;
   }
 
   Index round_ring(int r, HeadShare heads) const {
     const int ring = mesh_.size("ring");
-    const Index pieces = std::min(heads.kv().size(), pass_.exact ? 1 : most_pieces());
+    const Index portions = std::min(heads.kv().size(), pass_.exact ? 1 : most_portions());
     const Index blocks = pass_.exact ? (at(ring_, r).empty() ? 0 : ring - 1)
                                      : full_blocks_ - (at(ring_, (r + 1) % ring).empty() ? 0 : 1);
-    return agreement_messages(ring) + 2 * pieces * blocks;
+    return agreement_messages(ring) + 2 * portions * blocks;
   }
 
-  Index most_pieces() const { return cuts_ > 0 ? most_head_pieces : 1; }
+  Index most_portions() const { return cuts_ > 0 ? most_head_portions : 1; }
 
   const ModelOutline& model_;
   MeshShape mesh_;
@@ -137,7 +137,7 @@ class BlockMessages {
   Ranges modulations_;
   Ranges ring_;
   Index full_blocks_;  // Of the ring: those that are not empty.
-  Index cuts_;         // Of each sum over tp; zero if exchanges do not go in pieces.
+  Index cuts_;         // Of each sum over tp; zero if exchanges do not go in portions.
 };
 
 }  // namespace tpkit::detail

@@ -16,7 +16,7 @@ struct BlockShare {
   double projected_q, projected_kv;     // Features of q and of k, before sp cuts the heads,
   double q, kv;                         // and after.
   double group_kv;                      // The sum of `kv` over the sp group.
-  double pieces;                        // That its heads travel in.
+  double portions;                      // That its heads travel in.
   double hidden, features, modulations;
   double element;              // Bytes of an activation. Partial sums have 4.
   double mlp_inputs;           // The linears that widen: 2 if the MLP is gated.
@@ -101,11 +101,12 @@ struct BlockShare {
 
   /// Keys on their way round, and the f32 results that are being merged.
   double held_by_ring() const {
-    if (exact) return (total * 2 * kv + 2 * ringed * q) * element / (sp > 1 ? pieces : 1);
-    const double inner_pieces = sp > 1 ? 1 : pieces;  // Under sp it gets one piece at a time.
-    const double keys = (ring > 2 || inner_pieces > 1 ? 2 : 1) * ringed * 2 * kv * element;
+    if (exact) return (total * 2 * kv + 2 * ringed * q) * element / (sp > 1 ? portions : 1);
+    const double inner_portions = sp > 1 ? 1 : portions;  // Under sp it gets one portion at a time.
+    const double keys = (ring > 2 || inner_portions > 1 ? 2 : 1) * ringed * 2 * kv * element;
     const double result = ringed * q * 4;
-    return std::max(keys + result * (1 + 2 / inner_pieces), 2 * result) * inner_pieces / pieces;
+    return std::max(keys + result * (1 + 2 / inner_portions), 2 * result) * inner_portions /
+           portions;
   }
 
   /// The most bytes that are alive at any step, the block's input included.
@@ -117,13 +118,13 @@ struct BlockShare {
     const double mixed = gathered * projected_q * element;
     const double returning = attended + 2 * mixed - gathered * q * element;
     const double in_ring = ring > 1 ? held_by_ring() : 0;
-    // Beside the piece that arrives are the one in use and the results of those before.
-    const double earlier = attending / pieces + in_ring + (attended + mixed) * (1 - 1 / pieces);
+    // Beside the portion that arrives are the one in use and the results of those before.
+    const double earlier = attending / portions + in_ring + (attended + mixed) * (1 - 1 / portions);
     const double trading =
-        projected + (sent_to_heads() + attending) / pieces + (pieces > 1 ? earlier : 0);
-    const double mixing = sp > 1
-                              ? std::max(trading, attending / pieces + std::max(returning, in_ring))
-                              : attending + (ring > 1 ? in_ring : attended);
+        projected + (sent_to_heads() + attending) / portions + (portions > 1 ? earlier : 0);
+    const double mixing =
+        sp > 1 ? std::max(trading, attending / portions + std::max(returning, in_ring))
+               : attending + (ring > 1 ? in_ring : attended);
     const double attention =
         std::max({projected + rotated, mixing, mixed + held_by_narrowing(projected_q, all_q)});
     if (!has_mlp) return 2 * rows() + attention;

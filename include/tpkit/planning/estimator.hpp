@@ -233,7 +233,7 @@ class Estimator {
     const auto features = [&](Index heads) { return real(heads) * real(model_.head_dim); };
     const bool overlaps =
         work_.tokens / (mesh_.ranks() / mesh_.size("pp")) >= MeshOptions{}.overlap_rows;
-    const Index most_pieces = overlaps ? most_head_pieces : 1;
+    const Index most_portions = overlaps ? most_head_portions : 1;
     members_.reserve(tp.size() * sp.size() * ring.size());
     for (std::size_t r = 0; r < ring.size(); ++r) {
       const Ranges gathered = weighted_ranges(ring[r].size(), sp);
@@ -246,35 +246,36 @@ class Estimator {
         for (Index t = 0; t < std::ssize(tp); ++t) {
           const Column& column = at(columns_, t);
           const HeadShare heads = column.sp_heads[s];
-          members_.push_back({t,
-                              heads,
-                              {.tp = real(std::ssize(tp)),
-                               .sp = real(std::ssize(sp)),
-                               .ring = real(std::ssize(ring)),
-                               .total = real(work_.tokens),
-                               .ringed = real(ring[r].size()),
-                               .gathered = real(gathered[s].size()),
-                               .own = real(at(own, t).size()),
-                               .next_ringed = real(ring[(r + 1) % ring.size()].size()),
-                               .projected_q = features(column.heads.query.size()),
-                               .projected_kv = features(column.heads.kv().size()),
-                               .q = features(heads.query.size()),
-                               .kv = features(heads.kv().size()),
-                               .group_kv = features(column.group_kv_heads),
-                               .pieces = real(std::clamp<Index>(heads.kv().size(), 1, most_pieces)),
-                               .hidden = real(model_.hidden),
-                               .features = real(column.features.size()),
-                               .modulations = timesteps_of_pass() * column.modulations,
-                               .element = real(size_of(model_.dtype)),
-                               .mlp_inputs = model_.gated ? 2.0 : 1.0,
-                               .context = model_.cross_attention ? real(work_.context) : 0,
-                               .spanning_norms = model_.norms_span_heads,
-                               .mlp_chunks = real(mlp_chunks(gathered[s].size(), std::ssize(tp))),
-                               .exact = work_.exact,
-                               .outputs = column.outputs,
-                               .all_q = features(model_.heads),
-                               .all_features = real(model_.features),
-                               .head_dim = real(model_.head_dim)}});
+          members_.push_back(
+              {t,
+               heads,
+               {.tp = real(std::ssize(tp)),
+                .sp = real(std::ssize(sp)),
+                .ring = real(std::ssize(ring)),
+                .total = real(work_.tokens),
+                .ringed = real(ring[r].size()),
+                .gathered = real(gathered[s].size()),
+                .own = real(at(own, t).size()),
+                .next_ringed = real(ring[(r + 1) % ring.size()].size()),
+                .projected_q = features(column.heads.query.size()),
+                .projected_kv = features(column.heads.kv().size()),
+                .q = features(heads.query.size()),
+                .kv = features(heads.kv().size()),
+                .group_kv = features(column.group_kv_heads),
+                .portions = real(std::clamp<Index>(heads.kv().size(), 1, most_portions)),
+                .hidden = real(model_.hidden),
+                .features = real(column.features.size()),
+                .modulations = timesteps_of_pass() * column.modulations,
+                .element = real(size_of(model_.dtype)),
+                .mlp_inputs = model_.gated ? 2.0 : 1.0,
+                .context = model_.cross_attention ? real(work_.context) : 0,
+                .spanning_norms = model_.norms_span_heads,
+                .mlp_chunks = real(mlp_chunks(gathered[s].size(), std::ssize(tp))),
+                .exact = work_.exact,
+                .outputs = column.outputs,
+                .all_q = features(model_.heads),
+                .all_features = real(model_.features),
+                .head_dim = real(model_.head_dim)}});
         }
       }
     }

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "tpkit/cuda/pointwise.cuh"
+#include "tpkit/cuda/rows/pointwise.cuh"
 #include "tpkit/ops/loss.hpp"
 #include "tpkit/ops/softmax.hpp"
 #include "tpkit/ops/tape.hpp"

@@ -151,16 +151,17 @@ TPKIT_CHECK(nccl, a_block_never_waits_and_gives_the_one_rank_answer) {
   for (const char* axes : {"tp=2", "sp=2", "ring=2"}) expect_close(run(axes), alone, 2e-2, axes);
 }
 
-TPKIT_CHECK(nccl, a_gpu_gets_only_pieces_that_fill_it) {
+TPKIT_CHECK(nccl, a_gpu_gets_only_portions_that_fill_it) {
   nccl::run_threads(2, [](const nccl::Communicator& world) {
     const Mesh mesh(world, MeshShape{{"sp", 2}});
-    const auto pieces = [&](Index total) {
+    const auto portions = [&](Index total) {
       const Tensor x = world.device().empty({1, total / 2, 0});
-      return detail::pieces_of_heads(mesh, x, mesh.tokens(total), HeadShare{{0, 14}, 1});
+      return detail::portions_of_heads(mesh, x, mesh.tokens(total), HeadShare{{0, 14}, 1});
     };
     // A rank attends with 7 heads, so 32,768 tokens are 1792 tiles.
-    expect(pieces(256) == 1 && pieces(4096) == 2 && pieces(32768) == 3 && pieces(1 << 20) == 8,
-           "32,768 tokens went in ", pieces(32768), " pieces");
+    expect(
+        portions(256) == 1 && portions(4096) == 2 && portions(32768) == 3 && portions(1 << 20) == 8,
+        "32,768 tokens went in ", portions(32768), " portions");
   });
 }
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "tpkit/comm/threads.hpp"
-#include "tpkit/cuda/no_device.hpp"
+#include "tpkit/cuda/runtime/no_device.hpp"
 #include "tpkit/nccl/communicator.cuh"
 
 #include "checks/attention.cuh"

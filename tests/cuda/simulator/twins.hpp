@@ -6,8 +6,9 @@
 
 #include "tpkit/core/scalars.hpp"
 
-// What each instruction of tpkit/cuda/ptx.cuh does, in plain C++. The simulator executes these, a
-// test compares their layouts with CuTe's, and on a GPU they are compared with the instructions.
+// What each instruction of tpkit/cuda/runtime/ptx.cuh does, in plain C++. The simulator executes
+// these, a test compares their layouts with CuTe's, and on a GPU they are compared with the
+// instructions.
 
 namespace tpkit::simulator {
 

@@ -5,10 +5,10 @@
 #include <string>
 #include <utility>
 
-#include "tpkit/cuda/attention.cuh"
-#include "tpkit/cuda/attention_gradient.cuh"
-#include "tpkit/cuda/attention_staging.cuh"
-#include "tpkit/cuda/attention_trial.hpp"
+#include "tpkit/cuda/attention/forward.cuh"
+#include "tpkit/cuda/attention/gradient.cuh"
+#include "tpkit/cuda/attention/staging.cuh"
+#include "tpkit/cuda/attention/trial.hpp"
 
 namespace tpkit::cuda::detail {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tpkit/cuda/for_rows.cuh"
+#include "tpkit/cuda/rows/for_rows.cuh"
 #include "tpkit/ops/norm.hpp"
 #include "tpkit/quant/linear.hpp"
 #include "tpkit/quant/quantize_scaled.hpp"

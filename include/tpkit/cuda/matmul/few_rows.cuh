@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <variant>
 
-#include "tpkit/cuda/packed.cuh"
+#include "tpkit/cuda/matmul/packed.cuh"
 
 // A few rows times a packed weight, as in decoding. That waits for the weight to come from memory,
 // so one kernel reads each of its bytes once, and decodes them in registers.

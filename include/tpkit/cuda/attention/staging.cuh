@@ -1,9 +1,9 @@
 #pragma once
 
-#include "tpkit/cuda/attention_arguments.cuh"
-#include "tpkit/cuda/attention_library.hpp"
-#include "tpkit/cuda/attention_parts.hpp"
-#include "tpkit/cuda/for_rows.cuh"
+#include "tpkit/cuda/attention/arguments.cuh"
+#include "tpkit/cuda/attention/library.hpp"
+#include "tpkit/cuda/attention/parts.hpp"
+#include "tpkit/cuda/rows/for_rows.cuh"
 
 // The passes before and after a library's kernel, which give it a `FusedAttention` and make its
 // results those of tpkit's own kernels.

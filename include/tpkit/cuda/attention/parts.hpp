@@ -3,7 +3,7 @@
 #include <array>
 
 #include "tpkit/core/band.hpp"
-#include "tpkit/cuda/error.hpp"
+#include "tpkit/cuda/runtime/error.hpp"
 
 // Cuts attention into parts that a library of fused kernels can take.
 

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "tpkit/cuda/packed.cuh"
+#include "tpkit/cuda/matmul/packed.cuh"
 
 // What a product needs before and after cuBLASLt's part.
 

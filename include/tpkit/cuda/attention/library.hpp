@@ -6,7 +6,7 @@
 #include <string>
 
 #include "tpkit/core/band.hpp"
-#include "tpkit/cuda/attention_backend.hpp"
+#include "tpkit/cuda/attention/backend.hpp"
 
 namespace tpkit::cuda {
 namespace detail {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "tpkit/core/random.hpp"
-#include "tpkit/cuda/attention_library.hpp"
-#include "tpkit/cuda/attention_parts.hpp"
+#include "tpkit/cuda/attention/library.hpp"
+#include "tpkit/cuda/attention/parts.hpp"
 #include "tpkit/testing/compare.hpp"
 
 // The small cases on which a library of fused kernels is compared with tpkit's.

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "tpkit/cuda/packed.cuh"
-#include "tpkit/cuda/tile_products.cuh"
+#include "tpkit/cuda/matmul/packed.cuh"
+#include "tpkit/cuda/tiles/tile_products.cuh"
 
 // Dense products without cuBLASLt. Each output is one running sum along the depth, whichever tile
 // it falls in, so its bits depend only on its row of each operand.

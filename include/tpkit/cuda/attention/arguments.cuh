@@ -1,0 +1,188 @@
+#pragma once
+
+#include "tpkit/core/band.hpp"
+#include "tpkit/cuda/runtime/launch.cuh"
+
+// An AttentionProblem as the attention kernels see it.
+
+namespace tpkit::cuda::detail {
+
+/// [batch, tokens, heads, head_dim], with unit stride in the last.
+template <class T>
+struct Heads {
+  T* data;
+  Index batch_stride;
+  Index token_stride;
+  Index head_stride;
+
+  explicit Heads(const Tensor& tensor)
+      : data(reinterpret_cast<T*>(tensor.address())),
+        batch_stride(tensor.stride(0)),
+        token_stride(tensor.size(1) > 1 ? tensor.stride(1) : 0),  // Else it may be misaligned.
+        head_stride(tensor.stride(2)) {}
+
+  __device__ Index offset(Index batch, Index token, Index head) const {
+    return batch * batch_stride + token * token_stride + head * head_stride;
+  }
+
+  __device__ T* at(Index batch, Index token, Index head) const {
+    return data + offset(batch, token, head);
+  }
+};
+
+/// A `Range` in half the registers.
+struct Interval {
+  int start;
+  int stop;
+
+  __device__ int size() const { return stop - start; }
+};
+
+__device__ inline Interval narrowed(Range range) {
+  return {static_cast<int>(range.start), static_cast<int>(range.stop)};
+}
+
+/// Which keys each query sees. Both count from the start of this call's tensors.
+class Visibility : public Band {
+ public:
+  explicit Visibility(const AttentionProblem& problem)
+      : Band(problem),
+        key_mask_(problem.mask.key_mask),
+        sequence_ids_(problem.mask.sequence_ids),
+        query_offset_(problem.mask.query_offset),
+        key_offset_(problem.mask.key_offset),
+        key_stop_(key_offset_ + problem.k.size(1)) {}
+
+  /// Whether keys inside the band can be hidden too.
+  __device__ bool has_gaps() const { return key_mask_.data || sequence_ids_.data; }
+
+  /// The key mask from `key` on, or null.
+  __device__ const std::uint8_t* key_mask_from(Index batch, Index key) const {
+    return key_mask_.data ? key_mask_[batch] + key_offset_ + key : nullptr;
+  }
+
+  /// The start of the block of `length` keys, a power of two, that `key` is in. Blocks count from
+  /// the first position that the key mask lets through, so that they hold the same keys whatever
+  /// the call's offsets and the row's padding. One may start before key 0. The whole warp calls it.
+  __device__ Index block_start(Index batch, Index key, Index length) const {
+    return key - ((key_offset_ + key - first_position(batch)) & (length - 1));
+  }
+
+  __device__ bool masked(Index batch, Index key) const {
+    return key_mask_.data && key_mask_[batch][key_offset_ + key] == 0;
+  }
+
+  __device__ std::int32_t sequence_of_query(Index batch, Index query) const {
+    return sequence_ids_.data ? sequence_ids_[batch][query_offset_ + query] : 0;
+  }
+
+  __device__ std::int32_t sequence_of_key(Index batch, Index key) const {
+    return sequence_ids_.data ? sequence_ids_[batch][key_offset_ + key] : 0;
+  }
+
+ private:
+  __device__ Index first_position(Index batch) const {
+    for (Index first = 0; key_mask_.data && first < key_stop_; first += warp_size) {
+      const Index position = first + lane_in_warp();
+      const bool open = position < key_stop_ && key_mask_[batch][position] != 0;
+      if (!ptx::any_lane(open)) continue;
+      const float lane =
+          -across_lanes(open ? -static_cast<float>(lane_in_warp()) : -INFINITY, Larger{});
+      return first + static_cast<int>(lane);
+    }
+    return 0;
+  }
+
+  Rows<std::uint8_t> key_mask_;
+  Rows<std::int32_t> sequence_ids_;
+  Index query_offset_;
+  Index key_offset_;
+  Index key_stop_;  // The position after the last key.
+};
+
+template <class T>
+struct AttentionArguments {
+  Heads<const T> q;
+  Heads<const T> k;
+  Heads<const T> v;
+  Heads<void> out;  ///< Of floats if `float_out`, else of T.
+  float* log_sum_exp;
+  Visibility visibility;
+  Index queries;
+  Index keys;
+  Index heads;
+  Index heads_per_kv;
+  Index first_in_group;
+  float scale;
+  bool float_out;
+
+  explicit AttentionArguments(const AttentionProblem& problem)
+      : q(problem.q),
+        k(problem.k),
+        v(problem.v),
+        out(problem.out),
+        log_sum_exp(problem.log_sum_exp.data<float>()),
+        visibility(problem),
+        queries(problem.q.size(1)),
+        keys(problem.k.size(1)),
+        heads(problem.q.size(2)),
+        heads_per_kv(problem.heads_per_kv),
+        first_in_group(problem.first_in_group),
+        scale(problem.scale),
+        float_out(problem.out.dtype() == DType::f32) {}
+
+  __device__ Index kv_head(Index head) const { return (first_in_group + head) / heads_per_kv; }
+};
+
+inline void require_heads(const Tensor& tensor, const Shape& shape, DType dtype,
+                          std::string_view name) {
+  require_shape(tensor, shape, name);
+  require_on_gpu(tensor, name);
+  require(tensor.dtype() == dtype, name, " must be ", dtype, ", got ", tensor.dtype());
+  require(tensor.stride(3) == 1 || tensor.size(3) <= 1 || tensor.empty(), name,
+          " needs unit stride along head_dim, got strides ", tensor.strides());
+}
+
+inline void require_one_per_head(const Tensor& tensor, const Tensor& q, std::string_view name) {
+  require_shape(tensor, q.shape().spliced(3, 1, {}), name);
+  require_on_gpu(tensor, name);
+  require(tensor.dtype() == DType::f32 && tensor.is_contiguous(), name,
+          " must be contiguous f32, got ", tensor.dtype(), " with strides ", tensor.strides());
+}
+
+/// Kernels trust their arguments, so everything that could send one out of bounds is checked here.
+inline void require_valid_inputs(const AttentionProblem& problem) {
+  const auto& [out, log_sum_exp, q, k, v, mask, scale, heads_per_kv, first_in_group] = problem;
+  require_dims(q, 4, "q", "[batch, queries, heads, head_dim]");
+  require_dims(k, 4, "k", "[batch, keys, KV heads, head_dim]");
+  require_heads(q, q.shape(), q.dtype(), "q");
+  require_heads(k, {q.size(0), k.size(1), k.size(2), q.size(3)}, q.dtype(), "k");
+  require_heads(v, k.shape(), q.dtype(), "v");
+  require_one_per_head(log_sum_exp, q, "the log-sum-exp");
+  require_window(mask.window, mask.causal);
+  if (q.empty()) return;
+  require(heads_per_kv > 0 && first_in_group >= 0 &&
+              first_in_group + q.size(2) <= heads_per_kv * k.size(2),
+          q.size(2), " heads in groups of ", heads_per_kv, ", starting at ", first_in_group,
+          ", need more than ", k.size(2), " KV heads");
+  const auto require_covers = [&](const Tensor& table, Range positions, std::string_view name) {
+    if (!table) return;
+    require_on_gpu(table, name);
+    require(table.dims() == 2 && table.size(0) == problem.q.size(0) &&
+                positions.within({0, table.size(1)}),
+            name, " has shape ", table.shape(), ", expected ", problem.q.size(0),
+            " rows that hold positions ", positions);
+  };
+  const Range key_positions = Range{0, k.size(1)}.shifted(mask.key_offset);
+  require_covers(mask.key_mask, key_positions, "key_mask");
+  require_covers(mask.sequence_ids, key_positions, "sequence_ids");
+  require_covers(mask.sequence_ids, Range{0, q.size(1)}.shifted(mask.query_offset), "sequence_ids");
+}
+
+inline void require_valid(const AttentionProblem& problem) {
+  require_valid_inputs(problem);
+  const DType dtype = problem.out.dtype() == DType::f32 ? DType::f32 : problem.q.dtype();
+  require_heads(problem.out, problem.q.shape(), dtype, "the output of attention");
+}
+
+}  // namespace tpkit::cuda::detail

@@ -1,0 +1,111 @@
+#pragma once
+
+#include "tpkit/cuda/attention/gradient_arguments.cuh"
+#include "tpkit/cuda/attention/plain.cuh"
+
+// Attention's backward without tensor cores, for any type, head size and alignment. A warp owns one
+// token of one head. Its lanes take 32 of the other side's tokens to find their weights, and then
+// the head's columns to sum them.
+
+namespace tpkit::cuda::detail {
+
+template <class T, Side side>
+struct PlainAttentionGradient {
+  using Arguments = GradientArguments<T, side>;
+  /// With more warps, the widest heads would not fit in every GPU's shared memory.
+  static constexpr int threads = 64;
+  static constexpr int warps = threads / warp_size;
+
+  Arguments problem;
+  Index rows;
+  int head_dim;
+  bool others_in_packets;
+
+  /// For each warp: its token's two vectors and two sums, and a weight and a slope per lane.
+  TPKIT_HOST_DEVICE static Index floats_per_warp(Index head_dim) {
+    return 2 * (2 * head_dim + warp_size);
+  }
+
+  __device__ void operator()() const {
+    const Index row = Index{blockIdx.x} * warps + warp_in_block();
+    if (row >= rows) return;
+    const SideOperands<T>& own = problem.own;
+    const SideOperands<T>& other = problem.other;
+    const auto batch = static_cast<int>(row / own.heads / own.tokens);
+    const auto index = static_cast<int>(row / own.heads % own.tokens);
+    const auto head = static_cast<int>(row % own.heads);
+    const Token mine = problem.own_token(batch, index, head);
+    if (!mine.present()) return;
+
+    const int lane = lane_in_warp();
+    float* const scored = ptx::shared_memory<float>() + warp_in_block() * floats_per_warp(head_dim);
+    float* const mixed = scored + head_dim;
+    float* const d_scored = mixed + head_dim;
+    float* const d_v = d_scored + head_dim;
+    float* const weights = d_v + head_dim;
+    float* const slopes = weights + warp_size;
+    for (int i = lane; i < head_dim; i += warp_size) {
+      scored[i] = own.scored.at(batch, index, head)[i];
+      mixed[i] = own.mixed.at(batch, index, head)[i];
+      d_scored[i] = d_v[i] = 0;
+    }
+
+    const Interval heads = problem.other_heads(head);
+    const Interval others = problem.other_tokens({index, index + 1});
+    for (int other_head = heads.start; other_head < heads.stop; ++other_head) {
+      for (int first = others.start; first < others.stop; first += warp_size) {
+        ptx::sync_warp();  // The vectors are here, and every lane is done with the last weights.
+        const auto times = [&](const float* vector, const Heads<const T>& theirs) {
+          return dot(vector, theirs.at(batch, first + lane, other_head), head_dim,
+                     others_in_packets);
+        };
+        const Token theirs = problem.other_token(batch, first + lane, other_head);
+        const Token& query = Arguments::query_of(mine, theirs);
+        weights[lane] = slopes[lane] = 0;
+        if (problem.meet(mine, theirs)) {
+          weights[lane] = expf(problem.scale * times(scored, other.scored) - query.log_sum_exp);
+          slopes[lane] = weights[lane] * (times(mixed, other.mixed) - query.delta);
+        }
+        ptx::sync_warp();  // The weights are here.
+
+        const int count = others.stop - first < warp_size ? others.stop - first : warp_size;
+        for (int i = lane; i < head_dim; i += warp_size) {
+          const auto weighed = [&](const float* factors, const Heads<const T>& vectors) {
+            return weighted_sum(factors, vectors.at(batch, first, other_head) + i,
+                                vectors.token_stride, count);
+          };
+          d_scored[i] += weighed(slopes, other.scored);
+          if constexpr (Arguments::owns_keys) d_v[i] += weighed(weights, other.mixed);
+        }
+      }
+    }
+
+    for (int i = lane; i < head_dim; i += warp_size) {
+      problem.d_scored.at(batch, index, head)[i] += problem.scale * d_scored[i];
+      if constexpr (Arguments::owns_keys) problem.d_v.at(batch, index, head)[i] += d_v[i];
+    }
+  }
+};
+
+template <class T, Side side>
+inline constexpr int resident_blocks<PlainAttentionGradient<T, side>> = 8;
+
+template <Side side>
+void plain_gradient(const AttentionGradientProblem& problem, cudaStream_t stream) {
+  const AttentionProblem& forward = problem.forward;
+  const Tensor& own = side == Side::keys ? forward.k : forward.q;
+  const Index head_dim = own.size(3);
+  const Index rows = own.count() / head_dim;
+  const bool others_in_packets = side == Side::keys
+                                     ? in_packets(forward.q) && in_packets(problem.d_out)
+                                     : in_packets(forward.k) && in_packets(forward.v);
+  dispatch(own.dtype(), [&]<class T>(T) {
+    using Kernel = PlainAttentionGradient<T, side>;
+    const Kernel kernel{GradientArguments<T, side>(problem), rows, plain_head_dim(own),
+                        others_in_packets};
+    launch(kernel, ceil_div(rows, Kernel::warps),
+           Kernel::warps * Kernel::floats_per_warp(head_dim) * Index{sizeof(float)}, stream);
+  });
+}
+
+}  // namespace tpkit::cuda::detail
