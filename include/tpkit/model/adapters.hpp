@@ -15,26 +15,29 @@
 
 namespace tpkit {
 
-/// A linear that, in another naming of a model, holds some outputs of one of its layers.
+/// Another name by which adapters know some outputs of a model's linear, as when their library
+/// keeps q, k and v apart and the checkpoint fuses them.
 struct LayerAlias {
-  std::string name;
-  Index out_features;
-  Ranges outputs;  ///< Of the model's layer, in ascending order,
-  Ranges rows;     ///< and where each is in this one.
+  std::string name;    ///< The name of the other linear, as adapters have it.
+  Index out_features;  ///< All the outputs of the other linear.
+  Ranges outputs;  ///< The outputs of the model's linear that the other holds, in ascending order.
+  Ranges rows;     ///< Where each of the `outputs` is among those of the other linear.
   /// In place of `rows`, for an adapter with `interleaved_qkv`.
   std::optional<Ranges> interleaved_rows{};
 };
 
-/// By the name of the model's layer. A layer that is listed is known by those names only.
+/// Aliases by the name of the model's linear. A linear that is listed is known to adapters by its
+/// aliases only.
 using LayerAliases = std::multimap<std::string, LayerAlias, std::less<>>;
 
+/// The size and the layers of a `new_adapter`.
 struct NewAdapterOptions {
-  Index rank = 8;
+  Index rank = 8;                 ///< The width between each layer's two matrices: PEFT's `r`.
   std::optional<double> alpha{};  ///< Updates are scaled by alpha / rank; by 1 if it is absent.
-  /// The layers that are so named, or whose names end in a dot and one of these. By default, the
-  /// blocks' own linears.
+  /// Chooses the linears whose whole name is one of these, or ends in a dot and one of these, as
+  /// PEFT's `target_modules` does. If empty, the blocks' own linears.
   std::vector<std::string> targets{};
-  std::uint64_t seed = 0;
+  std::uint64_t seed = 0;  ///< Decides the noise. Give all ranks the same.
 };
 
 /// An adapter to train, for the model that made `statement`. It starts as PEFT's do, with uniform

@@ -11,20 +11,20 @@ namespace tpkit {
 
 /// What one rank holds of a model and a sequence.
 struct RankShare {
-  Index tokens = 0;   ///< Between layers.
-  HeadShare heads{};  ///< That it attends with.
-  Range features{};   ///< Of the MLP.
-  Index blocks = 0;
-  Ranges experts{};  ///< Of each block that has them.
+  Index tokens = 0;   ///< How many tokens of the sequence it holds between layers.
+  HeadShare heads{};  ///< The heads that it attends with.
+  Range features{};   ///< Its features of each MLP.
+  Index blocks = 0;   ///< How many blocks its stages have.
+  Ranges experts{};   ///< Its experts, in each block that has them.
 };
 
 /// A model of any family, which takes and gives tensors by name. A cheap handle.
 template <Communicator Comm>
 class AnyModel {
  public:
-  /// `model` has `parameters`, `token_share` and `block_store`, as a `Decoder` has.
-  /// `forward(model, inputs, progress)` returns its outputs by name. A model that samples has
-  /// `denoiser(request, options, progress)`.
+  /// Takes over `model`, which has `parameters`, `token_share` and `block_store`, as a `Decoder`
+  /// has. `forward(model, inputs, progress)` returns its outputs by name. A model that samples also
+  /// has `denoiser(request, options, progress)`.
   template <class Model, class Forward>
   AnyModel(Model model, Forward forward) {
     const auto shared = std::make_shared<const Model>(std::move(model));
@@ -57,23 +57,27 @@ class AnyModel {
       denoiser_ = [shared](const auto&... arguments) { return shared->denoiser(arguments...); };
   }
 
-  /// From whole host inputs to whole outputs on the device. All ranks must call it.
+  /// Runs the model on whole host inputs, and returns whole outputs on the device. All ranks must
+  /// call it.
   TensorMap forward(const TensorMap& inputs, const Progress& progress = {}) const {
     return forward_(inputs, progress);
   }
 
-  /// For `denoise`, from a request of whole host tensors. Throws if the model does not sample. All
-  /// ranks must call it.
+  /// Makes the model ready to `denoise` a `request` of whole host tensors. Throws an
+  /// InvalidArgument if the model does not sample. All ranks must call it.
   Denoiser denoiser(const TensorMap& request, const ClipOptions& options,
                     const Progress& progress = {}) const {
     detail::require(denoiser_ != nullptr, "the model makes no clips");
     return denoiser_(request, options, progress);
   }
 
+  /// This rank's parts of the weights that can be trained.
   const Parameters& parameters() const { return parameters_; }
+  /// What this rank holds of the model, and of a sequence of so many `tokens`.
   RankShare share(Index tokens) const { return share_(tokens); }
 
-  /// To generate or to train on words. Throws if the model is no decoder.
+  /// The model as a `Decoder`, to generate or to train on words. Throws an InvalidArgument if it is
+  /// none.
   const Decoder<Comm>& decoder() const {
     detail::require(decoder_ != nullptr, "the model is no decoder");
     return *decoder_;

@@ -17,34 +17,41 @@
 
 namespace tpkit {
 
-/// A causal language model of any family, on any mesh. All ranks must call the functions that take
-/// inputs, and all get the result.
+/// A causal language model of any family, on any mesh, as one rank holds it. All ranks must call
+/// the functions that take inputs, and all get the result.
 template <Communicator Comm>
 class Decoder {
  public:
+  /// A block that has a mixture of experts in place of the MLP.
   using ExpertsBlock = TransformerBlock<Comm, Attention<Comm>, Experts<Comm>>;
 
-  /// Copies this rank's part of the weights to its device. Does not communicate, unless an
-  /// `ExpertGroup` has to.
+  /// Copies this rank's part of the weights to its device. `spec` must have the checkpoint's names,
+  /// as one from `read_decoder` has. Does not communicate, unless an `ExpertGroup` has to.
   Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const DecoderSpec& spec,
           const ModelOptions& options = {})
       : Decoder(mesh, checkpoint,
                 std::make_shared<const DecoderWeights>(spec.weights(WeightSource(checkpoint))),
                 spec, options) {}
 
+  /// What the model was built from.
   const DecoderSpec& spec() const { return spec_; }
+  /// The mesh that the model is split over.
   const Mesh<Comm>& mesh() const { return mesh_; }
+  /// The type of the activations.
   DType dtype() const { return dtype_; }
-  /// This rank's, by their number in the model. Offloaded ones are only in the `block_store`, and
-  /// those with experts only in the `experts_block_store`.
+  /// This rank's blocks that have an MLP, by their number in the model. Offloaded ones are only in
+  /// the `block_store`, and those with experts only in the `experts_block_store`.
   const std::map<Index, TransformerBlock<Comm>>& blocks() const { return blocks_.resident(); }
+  /// This rank's blocks that have an MLP, whether offloaded or not.
   const BlockStore<TransformerBlock<Comm>>& block_store() const { return blocks_; }
+  /// This rank's blocks that have experts, whether offloaded or not.
   const BlockStore<ExpertsBlock>& experts_block_store() const { return experts_blocks_; }
+  /// This rank's parts of the weights that can be trained. Offloaded blocks have none.
   Parameters parameters() const {
     return parameters_of(embedding_, positions_, blocks_, experts_blocks_, norm_, head_);
   }
 
-  /// How this model divides `count` tokens.
+  /// This rank's share of a sequence of `count` tokens, in zigzag order.
   TokenShare token_share(Index count) const { return mesh_.tokens(count, TokenOrder::zigzag); }
 
   /// The logits, f32 [batch, tokens, vocabulary] on the device. As in transformers' forward,
@@ -53,8 +60,9 @@ class Decoder {
     return all_logits(resolved(inputs), nullptr, progress);
   }
 
-  /// The mean cross entropy of each position against the next of `labels`, passing over negative
-  /// ones; zero if all are. Replicas divide the rows among them.
+  /// The mean cross entropy of each position's logits against the label of the next position.
+  /// `labels` are host integers [batch, tokens], not shifted. Negative ones are passed over, and
+  /// the loss is zero if all are. Replicas divide the rows among them.
   float loss(const DecoderInputs& inputs, const Tensor& labels) const {
     return backward(inputs, labels, {.schedule = ScheduleKind::forward_only});
   }
@@ -86,8 +94,8 @@ class Decoder {
     });
   }
 
-  /// An empty cache, for the three functions below. Each reads tokens that follow those in the
-  /// cache, and adds them to it. The inputs cover only the new tokens. As in transformers'
+  /// An empty cache, for `step`, `next` and `forward`. Each of them reads tokens that follow those
+  /// in the cache, and adds them to it. Their inputs cover only the new tokens. As in transformers'
   /// generate, positions by default count on from the last unmasked token of the row.
   DecoderCache cache(const CacheOptions& options = {}) const {
     Index narrowest = 0;
@@ -97,15 +105,17 @@ class Decoder {
     return {options, valid_positions(), narrowest};
   }
 
-  /// The logits of the last token, f32 [batch, vocabulary] on the device.
+  /// Reads the new tokens into `cache`, and returns the logits of the last one: f32 [batch,
+  /// vocabulary] on the device.
   Tensor step(const DecoderInputs& inputs, DecoderCache& cache) const {
     Tensors logits = last_logits(inputs, cache);
     if (head_) logits[0] = head_->all_logits(logits[0], token_share(1)).select(1, 0);
     return stages_.from_output(logits, 0, {inputs.input_ids.size(0), spec_.vocabulary}, DType::f32);
   }
 
-  /// The next words, i64 [batch, 1] on the host, as `choose_words` picks them from `step`'s logits.
-  /// Here the logits stay where they are made, and only candidates cross ranks.
+  /// Reads the new tokens into `cache`, and returns the words that follow: i64 [batch, 1] on the
+  /// host, as `choose_words` would pick them from the logits of `step`. Here the logits stay where
+  /// they are made, and only candidates cross ranks.
   Tensor next(const DecoderInputs& inputs, DecoderCache& cache,
               const Sampling& sampling = {}) const {
     detail::require_valid(sampling);
@@ -127,7 +137,8 @@ class Decoder {
     return detail::checked_words(device().download(words), dtype_);
   }
 
-  /// The logits of all the new tokens, f32 [batch, tokens, vocabulary] on the device.
+  /// Reads the new tokens into `cache`, and returns the logits of all of them: f32 [batch, tokens,
+  /// vocabulary] on the device.
   Tensor forward(const DecoderInputs& inputs, DecoderCache& cache) const {
     Tensor logits;
     in_chunks(inputs, cache, [&](const detail::ResolvedInputs& chunk, Range place) {

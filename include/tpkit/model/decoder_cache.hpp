@@ -12,11 +12,12 @@ namespace tpkit {
 template <Communicator Comm>
 class Decoder;
 
+/// How much a `DecoderCache` keeps, and how it is filled.
 struct CacheOptions {
-  /// Blocks with a window forget old keys. The cache can always be cut back to the start of the
-  /// latest chunk, and by so many tokens more.
+  /// How far a cache whose blocks have windows, and so forget old keys, can still be truncated: to
+  /// the start of the latest chunk, and by this many tokens more.
   Index rewind = 0;
-  /// A step reads its tokens in chunks of so many for each rank, which bounds its memory.
+  /// A step reads a long input in chunks of this many tokens for each rank, to bound its memory.
   Index chunk = 1024;
 };
 
@@ -31,10 +32,11 @@ class DecoderCache {
   /// For each row, the position after that of its latest token.
   std::vector<Index> next_positions() const { return history_.next_positions(); }
 
-  /// The shortest length besides zero that the cache can be cut back to. The same on all ranks.
+  /// The shortest length besides zero that `truncate` takes. All ranks get the same.
   Index earliest_cut() const { return earliest_cut_; }
 
-  /// Forgets all but the first `length` tokens.
+  /// Forgets all but the first `length` tokens. Throws an InvalidArgument unless `length` is zero,
+  /// or lies from `earliest_cut` to the cache's length.
   void truncate(Index length) {
     detail::require(length == 0 || (earliest_cut_ <= length && length <= this->length()),
                     "cannot cut a cache of ", this->length(), " tokens to ", length,

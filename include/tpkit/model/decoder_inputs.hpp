@@ -10,15 +10,16 @@
 
 namespace tpkit {
 
-/// Whole host tensors of integers, [batch, tokens], the same on every rank.
+/// What a `Decoder` reads: whole host tensors of integers, [batch, tokens], the same on every rank.
 struct DecoderInputs {
-  Tensor input_ids{};
-  Tensor attention_mask{};  ///< Optional: zero marks padding.
-  /// Optional; [1, tokens] serves the whole batch. With neither a mask nor `sequence_ids`, a
-  /// position that is not above the one before it starts a new packed sequence.
+  Tensor input_ids{};       ///< The words, each below the size of the vocabulary.
+  Tensor attention_mask{};  ///< Optional: one for a token, and zero for padding.
+  /// Optional: each token's position; [1, tokens] serves the whole batch. With neither a mask nor
+  /// `sequence_ids`, a position that is not above the one before it starts a new packed sequence.
   Tensor position_ids{};
   Tensor sequence_ids{};  ///< Optional, for packed rows: tokens see only those with their id.
 
+  /// The members by their names in a file, for `inputs_from`.
   static InputNames<DecoderInputs> names() {
     return {{"input_ids", &DecoderInputs::input_ids},
             {"attention_mask", &DecoderInputs::attention_mask, true},
@@ -26,17 +27,20 @@ struct DecoderInputs {
             {"sequence_ids", &DecoderInputs::sequence_ids, true}};
   }
 
-  /// One row of seeded words. Here and below, `model` is a spec or a config with a `vocabulary`.
+  /// One row of seeded words. `model` is a spec or a config with a `vocabulary`.
   static DecoderInputs random(const auto& model, Index tokens, std::uint64_t seed) {
     const Index vocabulary = model.vocabulary;
     return {Random(seed).integers({1, tokens}, {0, vocabulary})};
   }
 
-  /// [batch, tokens]. Throws unless the inputs fit each other and the model.
+  /// Returns [batch, tokens]. Throws an InvalidArgument unless the inputs fit each other and the
+  /// `vocabulary` of `model`, which is a spec or a config.
   Shape checked_shape(const auto& model) const { return checked_for(model.vocabulary); }
+  /// The tokens in each row, after the checks of `checked_shape`.
   Index checked_tokens(const auto& model) const { return checked_shape(model)[1]; }
 
-  /// As above, and `labels` must be as many words, or negative.
+  /// Returns [batch, tokens], after checking the inputs and also `labels`: host integers of that
+  /// shape, each a word or negative.
   Shape checked_shape(const auto& model, const Tensor& labels) const {
     const Shape shape = checked_shape(model);
     checked_indices(labels, shape, {std::numeric_limits<Index>::min(), model.vocabulary}, "labels");

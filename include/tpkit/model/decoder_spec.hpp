@@ -14,79 +14,127 @@
 
 namespace tpkit {
 
-/// How a block's attention looks back.
+/// How far back a block's attention looks, and how it tells positions apart.
 struct AttentionSpan {
-  Index window = 0;  ///< The keys that a query sees, itself included; 0 for all.
+  /// The most keys that a query sees, its own included; 0 for all earlier ones. Usually
+  /// `sliding_window`.
+  Index window = 0;
+  /// Rotates q and k by position; see `read_rope`. The default rotates nothing, so a family with a
+  /// rope must set it.
   Rope rope{};
 };
 
-/// What a `Decoder` is built from: whole weights on the host.
+/// What a `Decoder` is built from: whole weights on the host, as `DecoderSpec::weights` gives them.
 struct DecoderWeights {
+  /// The weights of one block.
   struct Block {
-    BlockNorms norms;
-    AttentionWeights attention;
-    MlpWeights mlp{};
-    ExpertsWeights experts{};  ///< In place of `mlp`, if the spec says so.
+    BlockNorms norms;            ///< Those that `DecoderSpec::Names` names.
+    AttentionWeights attention;  ///< Causal, and with the block's window.
+    MlpWeights mlp{};            ///< Empty in a block with experts.
+    ExpertsWeights experts{};    ///< Empty unless `DecoderSpec::has_experts`.
   };
 
-  Tensor embedding{};
-  Tensor positions{};  ///< If they are learned.
-  std::vector<Block> blocks{};
-  NormWeights norm{};
-  std::optional<Linear> head{};  ///< Unless it is tied.
+  Tensor embedding{};           ///< The table of words, [vocabulary, hidden].
+  Tensor positions{};           ///< The table of learned positions, [positions, hidden], or absent.
+  std::vector<Block> blocks{};  ///< All the model's blocks, in order.
+  NormWeights norm{};           ///< Between the last block and the head.
+  std::optional<Linear> head{};  ///< [vocabulary, hidden]; absent if the embedding is the head.
 };
 
-/// A causal language model as plain data. A family is a function from a config to one of these.
+/// A causal language model as plain data. A family is a function from a config to one of these; for
+/// a relative of Llama, start from `llama_like`.
+///
+/// The model looks up each word's embedding, multiplies it by `embedding_scale` and adds any
+/// learned position. Each block then computes `x +=
+/// after_attention(attention(before_attention(x)))` and `x += after_mlp(mlp(before_mlp(x)))`, with
+/// those of the four norms that have `names`. The final norm and the head give the logits.
+///
+/// Where a field is "usually" some key, that is a key of transformers' config.json.
 struct DecoderSpec {
-  /// Of layers. An empty one means that there is no such layer.
+  /// The names of the layers in the checkpoint, without the final ".weight" or ".bias". The
+  /// examples are Llama's unless another family is named.
   struct Names {
-    std::string prefix{};  ///< Of all but the head.
-    std::string embedding{};
-    std::string positions{};  ///< A learned embedding of positions.
-    std::string blocks{};     ///< Up to a block's number, such as "layers.".
-    std::string final_norm{};
+    /// Starts the name of every layer but the head, as "model." does. It may be empty, and
+    /// `fitted_to` clears it for a file that lacks it.
+    std::string prefix{};
+    std::string embedding{};  ///< The table of words, after `prefix`: "embed_tokens". Required.
+    /// A learned table of positions, after `prefix`: GPT-2's "wpe". Empty if there is none.
+    std::string positions{};
+    /// What stands between `prefix` and a block's number: "layers.". The names of a block's norms,
+    /// attention and MLP follow that number and a dot.
+    std::string blocks{};
+    std::string final_norm{};  ///< The norm before the head, after `prefix`: "norm". Required.
+    /// The whole name of the linear that gives the logits: "lm_head". It has no bias. Name it even
+    /// if it is `tied`, since a file may hold it in place of the embedding.
     std::string head{};
-    /// A block's norms.
+    /// A block's norm of the attention's input: "input_layernorm". Empty if there is none.
     std::string before_attention{};
+    /// A block's norm of the attention's result, before that is added to the residual:
+    /// "post_attention_layernorm" in Gemma 3 and OLMo 2. Empty if there is none, as in Llama.
     std::string after_attention{};
+    /// A block's norm of the MLP's input, which Llama calls "post_attention_layernorm". Empty if
+    /// there is none.
     std::string before_mlp{};
+    /// A block's norm of the MLP's result, before that is added to the residual:
+    /// "post_feedforward_layernorm" in Gemma 3 and OLMo 2. Empty if there is none, as in Llama.
     std::string after_mlp{};
-    /// The embedding's whole name, in a file where that is not `prefix` + `embedding`.
+    /// The embedding's whole name, in a file where that is not `prefix` + `embedding`. A family
+    /// leaves it empty, and `fitted_to` sets it.
     std::string stored_embedding{};
   };
 
-  Index vocabulary = 0;
-  Index hidden = 0;
-  Index layers = 0;
-  Names names{};
+  Index vocabulary = 0;  ///< The number of words. Usually `vocab_size`.
+  Index hidden = 0;      ///< The width of a token between layers. Usually `hidden_size`.
+  Index layers = 0;      ///< The number of blocks. Usually `num_hidden_layers`.
+  Names names{};         ///< Where the layers are in the checkpoint, and which norms a block has.
+  /// The kind of the blocks' norms and of the final norm. Those of q and k have their own,
+  /// `AttentionSpec::head_norm`.
   NormSpec norm{};
-  AttentionSpec attention{};
-  MlpSpec mlp{};
+  AttentionSpec attention{};  ///< The attention of every block, which is causal.
+  MlpSpec mlp{};              ///< The MLP of every block that has no experts.
+  /// The window and the rope of every block that `is_local` does not choose.
   AttentionSpan span{};
-  AttentionSpan local_span{};                   ///< In place of `span`,
-  std::function<bool(Index block)> is_local{};  ///< in the blocks that this chooses.
-  Index positions = 0;                          ///< The rows of `names.positions`.
+  /// The window and the rope of the blocks that `is_local` chooses. It inherits nothing from
+  /// `span`.
+  AttentionSpan local_span{};
+  /// Whether a block, counted from 0, takes `local_span`. If empty, no block does. Usually from
+  /// `layer_types`; see `use_windows`.
+  std::function<bool(Index block)> is_local{};
+  /// The rows of the table `Names::positions`; a token at a later position is refused. Usually
+  /// `n_positions` or `max_position_embeddings`. Unused without that table.
+  Index positions = 0;
+  /// Multiplies each word's embedding, but not a tied head. Gemma's is sqrt(`hidden`).
   float embedding_scale = 1;
-  std::optional<Index> padding_id{};            ///< Its embedding gets no gradient from the lookup.
-  bool tied = false;                            ///< Whether the embedding is also the head.
-  std::vector<std::string> warnings{};          ///< About the config, for the user.
-  ExpertsSpec experts{};                        ///< In place of `mlp`, unless their count is 0,
-  std::function<bool(Index block)> is_dense{};  ///< in the blocks that this does not choose.
+  /// The word, if any, whose embedding gets no gradient from the lookup. It has no effect on a
+  /// forward pass. Usually `pad_token_id`.
+  std::optional<Index> padding_id{};
+  bool tied = false;  ///< Whether the embedding is also the head. Usually `tie_word_embeddings`.
+  /// What the user should be told about the config, such as keys that were passed over.
+  std::vector<std::string> warnings{};
+  /// The mixture of experts that blocks have in place of `mlp`. With a count of 0 there is none.
+  ExpertsSpec experts{};
+  /// Whether a block, counted from 0, keeps `mlp` in a model with experts. If empty, no block does.
+  /// Usually from `mlp_only_layers` and `decoder_sparse_step`.
+  std::function<bool(Index block)> is_dense{};
 
+  /// Whether a block, counted from 0, has `experts` in place of `mlp`.
   bool has_experts(Index block) const {
     return experts.count > 0 && !(is_dense && is_dense(block));
   }
 
+  /// `local_span` for a block that `is_local` chooses, and `span` for any other.
   const AttentionSpan& span_of(Index block) const {
     return is_local && is_local(block) ? local_span : span;
   }
 
+  /// The embedding's whole name in the checkpoint, without ".weight".
   std::string embedding_name() const {
     return names.stored_embedding.empty() ? names.prefix + names.embedding : names.stored_embedding;
   }
 
-  /// The same model as `checkpoint` names it. A file may lack the prefix, and of two tied tensors
-  /// it may keep either or both. If those differ, each is used as it is.
+  /// A copy with the names and the tie that `checkpoint` has. A file may lack the prefix, and of a
+  /// tied embedding and head it may keep either or both; if it keeps both and they differ, they are
+  /// untied. Throws a FileError if the file cannot back so many blocks. `read_decoder` calls it.
   DecoderSpec fitted_to(const Checkpoint& checkpoint) const {
     require_blocks(checkpoint, layers);
     DecoderSpec fitted = *this;
@@ -106,7 +154,8 @@ struct DecoderSpec {
     return fitted;
   }
 
-  /// The one statement of a decoder's weights.
+  /// Asks `source` for every weight of the model, and copies none. Throws a FileError that names a
+  /// tensor that is missing or misshapen, or an adapter's layer that fits no linear.
   DecoderWeights weights(const WeightSource& source) const {
     const WeightSource body = source.under(names.prefix);
     DecoderWeights all{source.embedding(embedding_name(), {vocabulary, hidden})};
@@ -145,6 +194,7 @@ struct DecoderSpec {
     return all;
   }
 
+  /// The model's sizes and the costs of its pieces, for cutting stages and for `outline_of`.
   ModelOutline sizes() const {
     // Costs count the products with a row of the hidden width, for each token.
     const auto cost_of = [](const MlpSpec& one) {

@@ -15,19 +15,22 @@
 
 namespace tpkit {
 
-/// In pixels and frames.
+/// The size of a video clip once it is decoded.
 struct ClipSize {
-  Index width = 0;
-  Index height = 0;
-  Index frames = 0;
+  Index width = 0;   ///< In pixels.
+  Index height = 0;  ///< In pixels.
+  Index frames = 0;  ///< The number of pictures, not of latent frames.
 };
 
+/// What clip to sample, and in which steps. The same on all ranks.
 struct ClipOptions {
-  ClipSize size{};
-  Index steps = 20;                    ///< Calls of the model.
-  std::optional<float> video_shift{};  ///< See `flow_sigmas`. By default the family's own.
+  ClipSize size{};   ///< The size of the decoded clip.
+  Index steps = 20;  ///< The number of Euler steps, each one call of the model.
+  /// The shift of the video's `flow_sigmas`. If absent, the family's own.
+  std::optional<float> video_shift{};
+  /// The shift of the sound's `flow_sigmas`. If absent, the family's own.
   std::optional<float> audio_shift{};
-  std::uint64_t seed = 0;  ///< Of the noise that a request leaves out.
+  std::uint64_t seed = 0;  ///< Decides any noise that the request does not bring.
 };
 
 /// The noise level before each of `steps` steps and after the last, from 1 to 0. A `shift` above 1
@@ -48,22 +51,24 @@ inline std::vector<float> flow_sigmas(Index steps, float shift) {
 struct Denoiser {
   /// Latents of one kind, such as the video's.
   struct Stream {
-    std::string name;
-    std::vector<float> sigmas;  ///< One more than there are steps.
+    std::string name;           ///< What `gather` and errors call these latents.
+    std::vector<float> sigmas;  ///< The noise level before each step, and after the last.
   };
 
-  std::vector<Stream> streams;
-  Tensors noise;  ///< The latents before the first step.
+  std::vector<Stream> streams;  ///< In the order of the latents' tensors.
+  Tensors noise;                ///< The latents before the first step.
   /// One call of the model: the change of `latents` for a fall of 1 in sigma. All ranks must call
   /// it.
   std::function<Tensors(const Tensors& latents, Index step)> velocities;
   /// All ranks' `latents` by name, on the host and in the request's shapes. All ranks must call it.
   std::function<TensorMap(const Tensors& latents)> gather;
 
+  /// The number of steps that the streams' sigmas describe.
   Index steps() const { return std::ssize(streams.at(0).sigmas) - 1; }
 };
 
-/// The latents after step `step`, which counts from 0. All ranks must call it.
+/// Takes step `step`, counted from 0, and returns this rank's `latents` after it. All ranks must
+/// call it.
 template <Device D>
 Tensors euler_step(const D& device, const Denoiser& denoiser, Tensors latents, Index step) {
   const Tensors velocities = denoiser.velocities(latents, step);

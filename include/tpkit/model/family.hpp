@@ -12,57 +12,72 @@
 
 namespace tpkit {
 
-/// What a model makes of some inputs that it can take.
+/// What a check has learnt about inputs that a model can take.
 struct CheckedInputs {
-  Index tokens = 0;                     ///< In each row.
+  Index tokens = 0;                     ///< The length of each row's sequence.
   std::vector<std::string> warnings{};  ///< What is valid, but hardly what was meant.
 };
 
-/// What is known of a model's clips before any rank builds it. Both throw an InvalidArgument.
+/// The checks of a model's clips that need no built model. Both throw an InvalidArgument for a clip
+/// that the model cannot make.
 struct ClipSummary {
+  /// Checks what is to go to `AnyModel::denoiser`, and counts the clip's tokens.
   std::function<CheckedInputs(const TensorMap& request, const ClipOptions& options)> check_request;
-  /// The tokens of a clip with a prompt of so many, and with so many keyframes.
+  /// Checks a `size`, and counts the tokens of such a clip with `prompt` tokens of text and so many
+  /// `keyframes`.
   std::function<CheckedInputs(const ClipSize& size, Index prompt, Index keyframes)> check_size;
 };
 
 /// All that can be known of a model before any rank builds it.
 struct ModelSummary {
-  std::string title;  ///< For people, such as "Qwen3".
-  ModelOutline sizes;
-  Statement statement;
+  std::string title;    ///< The family's name for people, such as "Qwen3".
+  ModelOutline sizes;   ///< Without the weights' bytes, which `outline_of` adds.
+  Statement statement;  ///< Every weight that the model asks for.
   /// Throws an InvalidArgument if the model cannot take these inputs.
   std::function<CheckedInputs(const TensorMap& inputs)> check_inputs;
+  /// Makes random inputs, by name, for a sequence of so many `tokens`.
   std::function<TensorMap(Index tokens, std::uint64_t seed)> seeded_inputs;
-  std::optional<DecoderSpec> decoder{};          ///< If it is one.
-  std::vector<std::string> notes{};              ///< What was assumed,
-  std::vector<std::string> warnings{};           ///< what was passed over,
-  std::vector<std::string> training_warnings{};  ///< and what only training would miss.
-  std::optional<ClipSummary> clips{};            ///< If it samples.
+  std::optional<DecoderSpec> decoder{};  ///< Absent unless the model is a decoder.
+  std::vector<std::string> notes{};      ///< For the user: what was assumed about the checkpoint.
+  std::vector<std::string> warnings{};   ///< For the user: what was passed over in the checkpoint.
+  /// For the user: settings, such as dropout, that matter only in training and are not followed.
+  std::vector<std::string> training_warnings{};
+  std::optional<ClipSummary> clips{};  ///< Absent unless the model samples clips.
 };
 
 /// A summary, and the way to build the model on one kind of communicator.
 template <Communicator Comm>
 struct Blueprint : ModelSummary {
+  /// Builds this rank's part of the model. Each rank of the mesh calls it.
   std::function<AnyModel<Comm>(const Mesh<Comm>&, const ModelOptions&)> build{};
 };
 
-/// A kind of model, as an entry in a list of them.
+/// A kind of model, as an entry in the list that `read_model` takes.
 template <Communicator Comm>
 struct Family {
   std::string name;  ///< The model_type or _class_name of its configs.
+  /// Reads the source's config and asks the source for the weights, usually through `describe`.
   std::function<Blueprint<Comm>(const WeightSource&)> read;
-  /// Optional: whether a checkpoint is of this family, if more than that name can tell.
+  /// Optional: whether a checkpoint is of this family, whatever its config says. It is asked before
+  /// any family's `name` is compared.
   std::function<bool(const Checkpoint&)> recognises{};
-  std::vector<std::string> hints{};  ///< Those of `CheckpointOptions::hints` that it follows.
+  /// The keys of `CheckpointOptions::hints` that the family follows. `read_model` refuses others.
+  std::vector<std::string> hints{};
 };
 
-/// A family of decoders, which needs no communicator.
+/// A family of decoders, as an entry in the list that `read_decoder` takes. It needs no
+/// communicator.
 struct DecoderFamily {
   std::string name;   ///< The model_type of its configs.
-  std::string title;  ///< For people.
+  std::string title;  ///< Its name for people, such as "Qwen3".
+  /// Describes the model of a config.json, and refuses the settings that it does not follow.
   std::function<DecoderSpec(const Config&)> spec;
+  /// Optional: whether a checkpoint is of this family, whatever its config says. It is asked before
+  /// any family's `name` is compared.
   std::function<bool(const Checkpoint&)> recognises{};
 
+  /// The `spec` of the checkpoint's config, fitted to its tensors. Throws a FileError if there is
+  /// no config.
   DecoderSpec read(const Checkpoint& checkpoint) const {
     if (checkpoint.config().empty())
       checkpoint.fail("a ", title, " needs its config.json beside it");
@@ -145,8 +160,9 @@ Family<Comm> family_of(const DecoderFamily& family) {
   return {family.name, read, family.recognises};
 }
 
-/// The one of `families` that the checkpoint belongs to, or null. Tensors that a family recognises
-/// count before the config, which may be that of another file in the folder.
+/// The entry of `families` that the checkpoint belongs to, or null. `Entry` is a `Family` or a
+/// `DecoderFamily`. Tensors that a family recognises count before the config, which may be that of
+/// another file in the folder.
 template <class Entry>
 const Entry* find_family(const Checkpoint& checkpoint, const std::vector<Entry>& families) {
   for (const Entry& family : families) {
@@ -177,8 +193,9 @@ const Entry& family_or_refusal(const Checkpoint& checkpoint, const std::vector<E
 
 }  // namespace detail
 
-/// The model that `source` holds, as the first of `families` that knows it reads it. Throws a
-/// FileError that lists the families if none does, or that names what is wrong with the files.
+/// Reads the model that `source` holds, with the one of `families` that `find_family` picks. Throws
+/// a FileError that lists the families if there is none, or that names what is wrong with the
+/// files. Does not communicate.
 template <Communicator Comm>
 Blueprint<Comm> read_model(const WeightSource& source, const std::vector<Family<Comm>>& families) {
   const Family<Comm>& family = detail::family_or_refusal(source.checkpoint(), families);
@@ -189,7 +206,9 @@ Blueprint<Comm> read_model(const WeightSource& source, const std::vector<Family<
   return family.read(source.afresh());
 }
 
-/// The decoder that `checkpoint` holds, as the first of `families` that knows it reads it.
+/// The spec to build a `Decoder` of `checkpoint` from, by the one of `families` that `find_family`
+/// picks. Throws a FileError that lists the families if there is none, or that names a refused
+/// setting.
 inline DecoderSpec read_decoder(const Checkpoint& checkpoint,
                                 const std::vector<DecoderFamily>& families) {
   return detail::family_or_refusal(checkpoint, families).read(checkpoint);

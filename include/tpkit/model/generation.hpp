@@ -10,10 +10,11 @@ namespace tpkit {
 
 /// The words that end a reply.
 struct EndIds {
-  std::vector<Index> ids{};
-  Index padding = 0;  ///< Fills a row that has ended while others go on.
+  std::vector<Index> ids{};  ///< Any one of these ends a row. Usually `eos_token_id`.
+  Index padding = 0;         ///< The word that fills a row that has ended while others go on.
 
-  /// From the generation_config.json beside the weights, and else from the model's config.
+  /// Reads `eos_token_id` and `pad_token_id` from the generation_config.json beside the weights, or
+  /// else from the model's config. With no padding id, the first end id pads.
   static EndIds read(const Checkpoint& checkpoint) {
     const Path path = checkpoint.files().empty()
                           ? Path()
@@ -26,19 +27,21 @@ struct EndIds {
     return end;
   }
 
+  /// Whether the word `id` ends a reply.
   bool contains(Index id) const { return std::ranges::count(ids, id) > 0; }
 };
 
+/// How `generate` chooses words and when it stops. All but the callbacks are the same on all ranks.
 struct GenerateOptions {
-  Index count = 0;  ///< The most tokens for each row.
-  Sampling sampling{};
-  EndIds end{};  ///< With none, each row gets `count` tokens.
-  /// Gets each step's ids, i64 [batch, 1] on the host.
+  Index count = 0;      ///< The most new tokens for each row.
+  Sampling sampling{};  ///< By default, the most likely word is taken.
+  EndIds end{};         ///< The words that end a row. With none, each row gets `count` tokens.
+  /// If set, it gets each step's new ids, i64 [batch, 1] on the host.
   std::function<void(const Tensor& ids)> on_step{};
   /// If set, it gets the logits of all the prompt's tokens, which are otherwise not made. It must
   /// be set on all ranks or none.
   std::function<void(const Tensor& logits)> on_prompt_logits{};
-  Progress progress{};
+  Progress progress{};  ///< Counts the steps, out of `count`.
 };
 
 /// Continues each row of `prompt`. Returns the new ids, i64 [batch, steps] on the host, with each

@@ -16,7 +16,8 @@ template <class... Parts>
   detail::fail(parts...);
 }
 
-/// The values of an input that holds integers of that shape, each within `valid`.
+/// The values of a host `input`. Throws an InvalidArgument that has its `name`, unless it holds
+/// integers of that `shape`, each within `valid`.
 inline std::vector<Index> checked_indices(const Tensor& input, const Shape& shape, Range valid,
                                           std::string_view name) {
   detail::require_shape(input, shape, name);
@@ -29,8 +30,9 @@ inline std::vector<Index> checked_indices(const Tensor& input, const Shape& shap
   return values;
 }
 
-/// The shape of an input that holds floats, and has the sizes in `pattern` where those are not -1.
-/// `meaning` names the dimensions, as in "[batch, tokens, width]".
+/// The shape of `input`. Throws an InvalidArgument that has its `name`, unless it holds floats and
+/// has the sizes in `pattern` where those are not -1. `meaning` names the dimensions for that
+/// message, as in "[batch, tokens, width]".
 inline Shape checked_floats(const Tensor& input, Shape pattern, std::string_view name,
                             std::string_view meaning) {
   detail::require_dims(input, pattern.dims(), name, meaning);

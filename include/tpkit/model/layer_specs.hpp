@@ -12,12 +12,17 @@
 
 namespace tpkit {
 
+/// A kind of norm. The name and the width of each such layer are given to `weights`.
 struct NormSpec {
-  NormKind kind = NormKind::rms;
+  NormKind kind = NormKind::rms;  ///< An RMS norm, or a layer norm, which also subtracts the mean.
+  /// Added to the mean square, under the root. Usually `rms_norm_eps` or `layer_norm_epsilon` in
+  /// config.json.
   float epsilon = 1e-6F;
-  bool bias = false;
-  float gain_offset = 0;  ///< The gain is this plus the stored weight.
+  bool bias = false;      ///< Whether the layer has a ".bias" as well as its ".weight".
+  float gain_offset = 0;  ///< The gain is this plus the stored weight: 1 in Gemma, and otherwise 0.
 
+  /// Asks `source` for `layer`.weight and any `layer`.bias, both [width]. `cut` tells plans what tp
+  /// divides them by.
   NormWeights weights(const WeightSource& source, const std::string& layer, Index width,
                       WeightCut cut = WeightCut::none) const {
     return {source.tensor(layer + ".weight", {width}, cut),
@@ -31,26 +36,47 @@ struct NormSpec {
 
 /// The order of the rows of a linear that holds q, k and v.
 enum class QkvOrder : std::uint8_t {
-  stacked,      ///< All of q, then k, then v.
-  interleaved,  ///< q, k and v of one KV head, then of the next.
+  stacked,      ///< All of q, then all of k, then all of v, as in GPT-2 and Phi-3.
+  interleaved,  ///< For each KV head in turn: the q heads that read it, then its k, then its v.
 };
 
+/// The names, sizes and options of a self-attention layer. Names are those within a block, without
+/// the final ".weight". Where a field is "usually" some key, that is a key of transformers'
+/// config.json.
 struct AttentionSpec {
-  Index heads = 0;
+  Index heads = 0;  ///< The number of query heads. Usually `num_attention_heads`.
+  /// The number of key and value heads, which must divide `heads`. It must be set, to `heads` if
+  /// they are not grouped. Usually `num_key_value_heads`.
   Index kv_heads = 0;
+  /// The width of one head. Usually `head_dim`, or else `hidden_size` / `num_attention_heads`.
   Index head_dim = 0;
-  std::vector<std::string> qkv{};  ///< The three linears, or one that holds all three.
-  std::string out{};
+  /// The names of the three linears that give q, k and v, from "self_attn.q_proj" on; or of one
+  /// that holds all three in some `order`, such as Phi-3's "self_attn.qkv_proj".
+  std::vector<std::string> qkv{};
+  std::string out{};  ///< The name of the linear that joins the heads, such as "self_attn.o_proj".
+  /// Whether the `qkv` linears have biases. If not, a file that has one is refused. Usually
+  /// `attention_bias`.
   bool qkv_bias = false;
-  bool out_bias = false;
-  std::vector<std::string> head_norms{};  ///< None, or the RMS norms of q and of k.
+  bool out_bias = false;  ///< Whether the `out` linear has a bias. Usually `attention_bias` too.
+  /// The names of the norms of q and of k, such as "self_attn.q_norm" and "self_attn.k_norm", which
+  /// apply before the rope. Empty if there are none.
+  std::vector<std::string> head_norms{};
+  /// The epsilon and gain offset of the `head_norms`, which must be RMS norms with no bias.
   NormSpec head_norm{};
-  bool norms_span_heads = false;  ///< Or else they take each head alone.
-  std::optional<float> scale{};   ///< 1 / sqrt(head_dim) by default.
-  QkvOrder order = QkvOrder::stacked;
-  bool transposed = false;  ///< See `LinearUse`.
+  /// Whether each of the `head_norms` takes all of a token's heads as one row, with a gain for each
+  /// output of its linear, as in OLMo 2. If not, it takes each head alone, with one gain of
+  /// [head_dim] for all, as in Qwen3.
+  bool norms_span_heads = false;
+  /// Multiplies the products of q and k before the softmax. If absent, 1 / sqrt(`head_dim`).
+  std::optional<float> scale{};
+  QkvOrder order = QkvOrder::stacked;  ///< The order of the rows, if `qkv` names one linear.
+  /// Whether the file holds these linears as [inputs, outputs], as GPT-2's Conv1D layers are. They
+  /// can then be neither quantised nor trained.
+  bool transposed = false;
 
-  /// For tokens of `width` features. The result is not causal and has no window.
+  /// Asks `source` for the layer's tensors, for tokens of `width` features. The result is not
+  /// causal and has no window. Throws an InvalidArgument if the sizes or the counts of names cannot
+  /// be.
   AttentionWeights weights(const WeightSource& source, Index width) const {
     detail::require(heads >= 1 && kv_heads >= 1 && heads % kv_heads == 0 && head_dim >= 1,
                     "attention cannot have ", heads, " heads of ", head_dim, " over ", kv_heads,
@@ -85,7 +111,7 @@ struct AttentionSpec {
             .scale = scale};
   }
 
-  /// The outputs that are q, those that are k and those that are v, in a linear that holds all.
+  /// Three lists: the outputs that are q, k and v, in a linear that holds all three in `order`.
   std::vector<Ranges> fused_rows() const {
     // Stacked, they lie as those of a single, wide KV head would.
     const Index groups = order == QkvOrder::stacked ? 1 : kv_heads;
@@ -108,18 +134,30 @@ struct AttentionSpec {
   }
 };
 
+/// The names, sizes and options of an MLP: `down(activation(gate(x)) * up(x))`, or with no gate
+/// `down(activation(up(x)))`. Names are those within a block, without the final ".weight". Where a
+/// field is "usually" some key, that is a key of transformers' config.json.
 struct MlpSpec {
+  /// The width between `up` and `down`, also where one linear holds both the gate and `up`. Usually
+  /// `intermediate_size`.
   Index features = 0;
-  /// Empty in a plain MLP. If it is the same as `up`, that linear holds both.
+  /// The name of the linear whose result is activated, such as "mlp.gate_proj". Empty in a plain
+  /// MLP. If it equals `up`, that one linear holds both, as Phi-3's "mlp.gate_up_proj" does.
   std::string gate{};
-  std::string up{};
-  std::string down{};
+  std::string up{};    ///< The name of the linear that widens a token, such as "mlp.up_proj".
+  std::string down{};  ///< The name of the linear that narrows it again, such as "mlp.down_proj".
+  /// Whether all the linears have biases. If not, a file that has one is refused. Usually
+  /// `mlp_bias`.
   bool bias = false;
-  Activation activation = Activation::silu;
-  bool gate_first = true;   ///< In a linear that holds both.
-  bool transposed = false;  ///< See `LinearUse`.
+  Activation activation = Activation::silu;  ///< Usually `hidden_act`; see `read_activation`.
+  /// In a linear that holds both the gate and `up`: whether the gate is the first half of its
+  /// outputs, as in Phi-3.
+  bool gate_first = true;
+  /// Whether the file holds these linears as [inputs, outputs], as GPT-2's Conv1D layers are. They
+  /// can then be neither quantised nor trained.
+  bool transposed = false;
 
-  /// For tokens of `width` features.
+  /// Asks `source` for the layer's tensors, for tokens of `width` features.
   MlpWeights weights(const WeightSource& source, Index width) const {
     const auto inward = [&](const std::string& layer, Index outputs) {
       return source.linear(

@@ -84,7 +84,7 @@ class LoadBalance {
     slopes_ = upload(mesh_.device(), from_values(slopes, {2, experts_}));
   }
 
-  /// After `settle`.
+  /// The loss times its weight, once `settle` has run.
   float loss() const { return static_cast<float>(loss_); }
 
  private:

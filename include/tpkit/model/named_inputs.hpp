@@ -10,16 +10,17 @@ namespace tpkit {
 /// What files call one member of a model's struct of inputs.
 template <class Inputs>
 struct InputName {
-  const char* name;
-  Tensor Inputs::* member;
-  bool optional = false;
+  const char* name;         ///< The tensor's name in a file or a `TensorMap`.
+  Tensor Inputs::* member;  ///< The member that takes the tensor.
+  bool optional = false;    ///< Whether the tensor may be left out.
 };
 
-/// A struct of inputs returns these from its static `names()`.
+/// What the static `names()` of a struct of inputs returns: an entry for each tensor.
 template <class Inputs>
 using InputNames = std::vector<InputName<Inputs>>;
 
-/// Picks a model's inputs out of `tensors`. Throws if one that it needs is missing.
+/// Picks a model's inputs out of `tensors` by `Inputs::names()`, and ignores the rest. Throws an
+/// InvalidArgument if one that is not optional is missing.
 template <class Inputs>
 Inputs inputs_from(const TensorMap& tensors) {
   Inputs inputs;

@@ -19,7 +19,7 @@ namespace tpkit {
 /// Which weights stay in the checkpoint, and are fetched to the device for each use. Each choice
 /// includes the one before it. The answer is the same, but an offloaded model cannot be trained.
 enum class Offload : std::uint8_t {
-  none,
+  none,       ///< All weights stay on the device.
   used_once,  ///< Those that sampling needs once for a whole clip, such as the modulations'.
   blocks,     ///< Those of every block.
 };
@@ -60,16 +60,19 @@ class CheckpointPages {
 template <class Block>
 class BlockStore {
  public:
+  /// Makes the block that has that number in the model.
   using Build = std::function<Block(Index number)>;
 
-  /// Builds the blocks with these `numbers`, which are in the order of their use.
+  /// Builds the blocks with these `numbers` now, and keeps them. They are in the order of their
+  /// use.
   BlockStore(std::vector<Index> numbers, const Build& build) {
     state_->numbers = std::move(numbers);
     for (const Index number : state_->numbers) state_->resident.emplace(number, build(number));
   }
 
-  /// Offloads them. `build` copies a block from `checkpoint` to `device`, and does nothing else
-  /// there. It is kept, and may run on another thread, so it must hold copies of what it needs.
+  /// Offloads the blocks with these `numbers`, and builds none yet. `build` copies a block from
+  /// `checkpoint` to `device`, and does nothing else there. It is kept, and may run on another
+  /// thread, so it must hold copies of what it needs.
   template <Device D>
   BlockStore(std::vector<Index> numbers, Build build, const D& device,
              const Checkpoint& checkpoint) {
@@ -85,13 +88,16 @@ class BlockStore {
     };
   }
 
+  /// The numbers of this rank's blocks, in the order of their use.
   const std::vector<Index>& numbers() const { return state_->numbers; }
-  /// Those that stay on the device: all, or none.
+  /// The blocks that stay on the device, by number: all, or none if they are offloaded.
   const std::map<Index, Block>& resident() const { return state_->resident; }
+  /// The parameters of the `resident` blocks.
   Parameters parameters() const { return parameters_of(resident()); }
 
-  /// The block, to be used now. An offloaded one is on the device for as long as the result lives,
-  /// and the next one is fetched meanwhile. Does not communicate.
+  /// Block `number`, to be used now. An offloaded one is on the device for as long as the result
+  /// lives, and the next one is fetched meanwhile. Throws an InvalidArgument if the rank has no
+  /// such block. Does not communicate.
   std::shared_ptr<const Block> use(Index number) const {
     std::shared_ptr<const Block> block = get(number);
     const auto next = std::ranges::find(numbers(), number) + 1;
@@ -99,7 +105,7 @@ class BlockStore {
     return block;
   }
 
-  /// Like `use`, but fetches no other block.
+  /// Block `number`, as `use` gives it, but without fetching the next one.
   std::shared_ptr<const Block> get(Index number) const {
     detail::require(std::ranges::count(numbers(), number) > 0, "this rank has no block ", number);
     if (!state_->fetch) return {state_, &resident().at(number)};

@@ -10,17 +10,18 @@
 
 namespace tpkit {
 
-/// The bytes of some weights on a rank: those it holds whole, and so many for each thing that tp
-/// gives it and for each of its experts.
+/// The bytes of some weights on a rank, as a function of its share: a fixed part, and a part for
+/// each head, feature, word or expert that the rank holds.
 struct WeightBytes {
-  double whole = 0;
-  double per_head = 0;
-  double per_kv_head = 0;
-  double per_feature = 0;
-  double per_word = 0;
-  double per_modulation = 0;
-  double per_expert = 0;
+  double whole = 0;           ///< Of the weights that are not cut.
+  double per_head = 0;        ///< For each query head.
+  double per_kv_head = 0;     ///< For each KV head.
+  double per_feature = 0;     ///< For each feature of the MLP.
+  double per_word = 0;        ///< For each word of the vocabulary.
+  double per_modulation = 0;  ///< For each feature of a block's modulation.
+  double per_expert = 0;      ///< For each expert.
 
+  /// Adds the bytes of other weights, member by member.
   WeightBytes& operator+=(const WeightBytes& other) {
     whole += other.whole;
     per_head += other.per_head;
@@ -32,6 +33,7 @@ struct WeightBytes {
     return *this;
   }
 
+  /// Every member times `factor`.
   WeightBytes operator*(double factor) const {
     return {whole * factor,    per_head * factor,       per_kv_head * factor, per_feature * factor,
             per_word * factor, per_modulation * factor, per_expert * factor};
@@ -40,38 +42,44 @@ struct WeightBytes {
 
 /// The mixtures of experts that some blocks have in place of the MLP.
 struct ExpertsOutline {
-  Index count = 0;
-  Index chosen = 0;
-  Index features = 0;           ///< Of each expert.
-  std::vector<Index> blocks{};  ///< Those that have them, in ascending order.
+  Index count = 0;              ///< The experts in one block; 0 if the model has none.
+  Index chosen = 0;             ///< The experts that each token takes.
+  Index features = 0;           ///< The inner width of each expert.
+  std::vector<Index> blocks{};  ///< The numbers of the blocks with experts, in ascending order.
 };
 
-/// A model gives its sizes and `costs`. `outline_of` adds what follows from its weights.
+/// A model reduced to the numbers that decide what it costs, for plans. A model's `sizes()` fills
+/// in its sizes and `costs`, and `outline_of` adds `dtype`, the bytes and the alignments.
 struct ModelOutline {
-  DType dtype = DType::f32;  ///< Of the activations.
-  Index hidden = 0;
-  Index heads = 0;
-  Index kv_heads = 0;
-  Index head_dim = 0;
-  Index features = 0;       ///< Of the MLP.
-  Index rotated_pairs = 0;  ///< Of each head.
-  Index words = 0;          ///< Of the vocabulary, if there is one.
-  Index modulations = 0;    ///< Features of a block's modulation for one timestep, if tp cuts it.
-  Index outputs = 0;        ///< Features of each token's result.
+  DType dtype = DType::f32;  ///< The type of the activations.
+  Index hidden = 0;          ///< The width of a token between layers.
+  Index heads = 0;           ///< The query heads of one block.
+  Index kv_heads = 0;        ///< The key and value heads of one block.
+  Index head_dim = 0;        ///< The width of one head.
+  Index features = 0;        ///< The inner width of the MLP; 0 if all blocks have experts.
+  Index rotated_pairs = 0;   ///< The pairs of each head's channels that a rope turns.
+  Index words = 0;           ///< The size of the vocabulary; 0 if there is none.
+  Index modulations = 0;     ///< Features of a block's modulation for one timestep, if tp cuts it.
+  Index outputs = 0;         ///< The width of each token's result.
+  /// The weights' formats let tp cut the heads only at multiples of this many channels.
   Index head_alignment = 1;
+  /// The weights' formats let tp cut the MLP only at multiples of this many features.
   Index feature_alignment = 1;
-  bool causal = false;
-  bool tied = false;                  ///< Whether the first piece's weights also serve the last.
-  std::vector<WeightBytes> pieces{};  ///< The input layers, each block, and the output layers.
-  std::vector<double> costs{};        ///< Of the pieces, by which the model cuts its stages.
-  double on_every_stage = 0;          ///< Further bytes of weights.
-  bool gated = true;                  ///< Whether the MLP is.
-  bool cross_attention = false;       ///< Whether each block also attends to a context.
-  bool norms_span_heads = false;      ///< Whether the norms of q and k sum over tp.
-  std::vector<Index> windows{};       ///< Of each block's attention; 0 or absent for none.
-  Index input_blocks = 0;             ///< Blocks among the input layers, such as a text refiner's.
-  ExpertsOutline experts{};
+  bool causal = false;  ///< Whether a query sees no later keys.
+  bool tied = false;    ///< Whether the first piece's weights also serve the last.
+  /// The weights of the input layers, of each block, and of the output layers.
+  std::vector<WeightBytes> pieces{};
+  /// The work of each piece, by which stages are cut; see `piece_costs`.
+  std::vector<double> costs{};
+  double on_every_stage = 0;  ///< The bytes of further weights that the ranks of all stages hold.
+  bool gated = true;          ///< Whether the MLP has a gate.
+  bool cross_attention = false;   ///< Whether each block also attends to a context.
+  bool norms_span_heads = false;  ///< Whether the norms of q and k sum over tp.
+  std::vector<Index> windows{};   ///< Each block's attention window; 0 or absent for none.
+  Index input_blocks = 0;         ///< Blocks among the input layers, such as a text refiner's.
+  ExpertsOutline experts{};       ///< Empty if no block has experts.
 
+  /// The number of blocks, once `outline_of` has filled in `pieces`.
   Index blocks() const { return std::ssize(pieces) - 2; }
 };
 
@@ -109,8 +117,8 @@ inline WeightBytes divided(double bytes, WeightCut cut, const ModelOutline& mode
 
 }  // namespace detail
 
-/// The `statement` of the same model once its blocks' linears are `stored` in another type, with
-/// u8 for NVFP4.
+/// What `statement` would be if the blocks' linears were `stored` in another type, with u8 for
+/// NVFP4. It plans a conversion before it is made.
 inline Statement with_bulk_weights(Statement statement, DType stored) {
   for (StatedWeight& weight : statement.weights) {
     if (weight.role != WeightRole::bulk || !weight.stored) continue;
@@ -120,8 +128,8 @@ inline Statement with_bulk_weights(Statement statement, DType stored) {
   return statement;
 }
 
-/// The model's `sizes`, with the bytes and alignments of the weights that it has stated, for
-/// activations of `dtype`.
+/// Completes a model's `sizes` with the bytes and alignments of the weights in its `statement`, for
+/// activations of `dtype`, on a device that keeps weights as `weight_dtype` says.
 inline ModelOutline outline_of(ModelOutline sizes, const Statement& statement, DType dtype,
                                WeightDType weight_dtype) {
   sizes.dtype = dtype;

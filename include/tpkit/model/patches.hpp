@@ -24,7 +24,8 @@ inline Tensor permuted(Tensor x, std::vector<int> order) {
 
 }  // namespace detail
 
-/// A host `video` [batch, channels, frames, height, width] -> the patches at `positions`, as a host
+/// Cuts a host `video` [batch, channels, frames, height, width] into patches of the shape `patch`,
+/// which is [frames, rows, columns]. Returns those at `positions` of the row-major grid, as a host
 /// tensor [batch, tokens, channels * patch]. The channel is outermost, as in a convolution's
 /// weight.
 inline Tensor to_patches(const Tensor& video, const Shape& patch, const Ranges& positions) {
@@ -35,8 +36,9 @@ inline Tensor to_patches(const Tensor& video, const Shape& patch, const Ranges& 
   return detail::select_rows(all.flatten(4, 7).flatten(0, 2), positions).transpose(0, 1);
 }
 
-/// All `patches` [batch, tokens, patch * channels], with the channel innermost -> a new video
-/// [batch, channels, frames, height, width]. It passes gradients.
+/// Joins all `patches` [batch, tokens, patch * channels], with the channel innermost, into a new
+/// video [batch, channels, frames, height, width]. `patch` is the shape of one, and `grid` counts
+/// them along the same three axes. It passes gradients.
 template <Device D>
 Tensor from_patches(const D& device, const Tensor& patches, const Shape& grid, const Shape& patch) {
   const Index channels = patches.size(2) / patch.count();

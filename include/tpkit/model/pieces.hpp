@@ -8,7 +8,8 @@
 
 namespace tpkit {
 
-/// What each piece costs, in any measure.
+/// The cost of each piece of a model, in any one measure, for `Stages`: `input` for the input
+/// layers, `block` for each of the `blocks`, and `output` for the output layers.
 inline std::vector<double> piece_costs(double input, Index blocks, double block, double output) {
   std::vector<double> costs(detail::to_size(blocks + 2), block);
   costs.front() = input;

@@ -14,22 +14,34 @@ namespace tpkit {
 /// What a scaled rope does besides changing its frequencies.
 struct RopeScaling {
   float magnitude = 1;  ///< Multiplies the cosines and sines.
-  double growth = 0;    ///< Above zero, the waves slow down in a sequence that is longer than
-  Index length = 0;     ///< this, by transformers' "dynamic" rule.
+  /// The `factor` of transformers' "dynamic" rope, whose waves slow down once a sequence is longer
+  /// than `length`. With 0 the frequencies are fixed.
+  double growth = 0;
+  /// The longest sequence that a dynamic rope leaves unchanged. Usually `max_position_embeddings`.
+  Index length = 0;
 
   friend bool operator==(const RopeScaling&, const RopeScaling&) = default;
 };
 
 /// The rotary position embedding of a sequence of words.
 struct Rope {
-  std::vector<float> frequencies{};  ///< One for each pair of channels. None: nothing turns.
-  RopeScaling scaling{};
+  /// The angle for each position, in radians, of each pair of a head's channels; see
+  /// `rotary_frequencies`. With n of them, channel i pairs with channel i + n, and the channels
+  /// from 2 n on stay as they are: fewer than head_dim / 2 make a partial rope. If empty, nothing
+  /// turns.
+  std::vector<float> frequencies{};
+  RopeScaling scaling{};  ///< By default there is none.
 
-  /// From `settings`, the rope's own section of a `config` in transformers' format. `theta` serves
-  /// if the section has no rope_theta. Types and keys that tpkit does not follow are refused.
+  /// The rope that `settings` describes, which is the section `rope_scaling` or `rope_parameters`
+  /// of a `config` in transformers' format, and may be empty. `theta` serves if the section has no
+  /// `rope_theta`. `read_rope` finds both for the usual config.
+  ///
+  /// It follows the types default, linear, dynamic, yarn and llama3. Any other type, an unknown
+  /// key, and a `partial_rotary_factor` other than 1 are refused with a FileError.
   static Rope read(const Config& settings, const Config& config, Index head_dim, double theta);
 
-  /// For host `positions` [batch, tokens] of sequences whose positions all lie below `length`.
+  /// The cosines and sines, on `device`, for host `positions` [batch, tokens]. All positions of the
+  /// sequences lie below `length`, which only a dynamic rope uses.
   template <Device D>
   Rotation rotation(const D& device, Tensor positions, Index length) const {
     if (frequencies.empty()) return {};

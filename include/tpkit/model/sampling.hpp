@@ -19,9 +19,11 @@
 
 namespace tpkit {
 
-/// The filters apply in transformers' order: the temperature, then top-k, then top-p.
+/// How the next word is chosen from its logits. The filters apply in transformers' order: the
+/// temperature, then top-k, then top-p.
 struct Sampling {
-  double temperature = 0;  ///< Zero takes the most likely word, the lowest of equals.
+  /// Divides the logits. Zero takes the most likely word, and among equals the lowest id.
+  double temperature = 0;
   Index top_k = 0;         ///< Keeps so many most likely words, and their equals. Zero keeps all.
   double top_p = 1;        ///< Keeps the fewest most likely words whose probability reaches this.
   std::uint64_t seed = 0;  ///< With a token's row and position, it decides the draw.
@@ -284,7 +286,7 @@ class WordChooser {
   Sampling sampling_;
   float sharpness_;
   Gather gather_;
-  Tensor likeliest_;  ///< Like the next, absent until a draw begins.
+  Tensor likeliest_;  ///< Absent until a draw begins, as `keys_` is.
   Tensor keys_;
 };
 
@@ -308,10 +310,10 @@ inline Tensor checked_words(const Tensor& on_host, DType dtype) {
 
 }  // namespace detail
 
-/// i64 [rows, 1] on the host: a word for each row of f32 `logits` [rows, words], which are on
-/// `device`. `positions` are those that the new tokens will have. A logit of -infinity rules a word
-/// out. NaN or +infinity is an Error, whose advice depends on the `model_dtype`. Does not
-/// communicate.
+/// Chooses a word for each row of f32 `logits` [rows, words] on `device`, and returns them as i64
+/// [rows, 1] on the host. `positions` are those that the new tokens will have, one for each row. A
+/// logit of -infinity rules a word out. NaN or +infinity is an Error, whose advice depends on the
+/// `model_dtype`. Does not communicate.
 template <Device D>
 Tensor choose_words(const D& device, const Tensor& logits, const Sampling& sampling,
                     const std::vector<Index>& positions, DType model_dtype = DType::f32) {

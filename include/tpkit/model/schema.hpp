@@ -16,7 +16,8 @@ namespace tpkit {
 /// The name and shape of each tensor of a model, as an unquantised checkpoint holds them.
 using Schema = std::map<std::string, Shape, std::less<>>;
 
-/// f32 weights that keep activations near unit size, the same for one seed on every rank.
+/// Seeded f32 host tensors for all of `schema`, scaled to keep activations near unit size. One seed
+/// gives the same on every rank.
 inline TensorMap random_weights(const Schema& schema, std::uint64_t seed) {
   Random random(seed);
   TensorMap tensors;

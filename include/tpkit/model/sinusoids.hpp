@@ -8,8 +8,8 @@
 
 namespace tpkit {
 
-/// f32 [times, width]: the cosines and then the sines of each time at the frequencies
-/// 10000^(-j / (width / 2)). An odd width ends in a zero.
+/// The embedding of some `times`, f32 [times, width] on the host: the cosines and then the sines of
+/// each time at the frequencies 10000^(-j / (width / 2)). An odd width ends in a zero.
 inline Tensor sinusoids(std::span<const float> times, Index width) {
   Tensor out = host_zeros({std::ssize(times), width});
   const Rows<float> rows(out);

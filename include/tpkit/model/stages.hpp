@@ -18,52 +18,59 @@ namespace tpkit {
 
 /// How a model is built.
 struct ModelOptions {
-  DType dtype = DType::f32;  ///< Of the activations.
+  DType dtype = DType::f32;  ///< The type of the activations: f32, bf16 or f16.
   Progress progress{};       ///< Counts the blocks loaded.
-  int stages_per_rank = 1;   ///< Along pp. More than one interleaves them.
-  Offload offload = Offload::none;
-  ExpertOptions experts{};  ///< If it has any.
+  int stages_per_rank = 1;   ///< The stages on each rank along pp. More than one interleaves them.
+  Offload offload = Offload::none;  ///< Which weights stay in the checkpoint until they are used.
+  ExpertOptions experts{};          ///< How any experts are spread over the mesh.
 };
 
 /// How a model's `backward` works through a batch. Only `scale` and `balance_loss` change the
 /// gradients.
 struct BackwardOptions {
-  Index microbatches = 1;  ///< Parts of a replica's rows. They may be uneven, or empty.
+  /// How many parts a replica's rows are cut into. They may be uneven, or empty.
+  Index microbatches = 1;
+  /// The order of the microbatches' forwards and backwards.
   ScheduleKind schedule = ScheduleKind::one_f_one_b;
-  bool recompute = false;  ///< Keep only each block's input, and run the block again.
+  bool recompute = false;  ///< Whether to keep only each block's input, and run the block again.
   float scale = 1;         ///< Multiplies the gradients, as when several batches make one step.
-  Pass pass = Pass::last;
+  Pass pass = Pass::last;  ///< Whether more batches follow before the parameters are updated.
   /// The weight of the load-balancing loss of a decoder's experts. With several microbatches or a
   /// pipeline it costs a further forward pass, since it needs the whole batch's choices first.
   float balance_loss = 0;
 };
 
-/// What a stage is to do now.
+/// What a stage is to do now: any input layers, then some blocks, then any output layers.
 struct StageWork {
-  bool input = false;   ///< Whether to run the input layers,
-  Range blocks{};       ///< then these blocks,
-  bool output = false;  ///< and then the output layers.
-  Range rows{};         ///< Of the batch, when a loss is computed.
-  Tape tape{};          ///< The input layers put their inputs on it.
+  bool input = false;   ///< Whether to run the input layers.
+  Range blocks{};       ///< The numbers of the blocks to run.
+  bool output = false;  ///< Whether to run the output layers.
+  Range rows{};         ///< The rows of the batch to work on, when a loss is computed.
+  Tape tape{};  ///< The input layers put their inputs on it. It records only for a backward.
+  /// For `Stages::through_blocks`: whether to keep only the blocks' inputs.
   bool recompute = false;
-  Progress progress{};
+  Progress progress{};  ///< For `Stages::through_blocks`: counts the blocks run.
 };
 
-/// A layer that only the ranks of its stage have built. Throws on the others.
+/// The value of a `layer` that only the ranks of its stage have built. Throws an InvalidArgument on
+/// the other ranks.
 template <class Layer>
 const Layer& held(const std::optional<Layer>& layer) {
   if (!layer) throw InvalidArgument("this rank does not hold the stage that it was to run");
   return *layer;
 }
 
-/// A model's pieces, cut into stages for the mesh's pp axis. With no such axis there is one stage.
+/// A model's pieces (its input layers, each block, and its output layers), cut into stages for the
+/// mesh's pp axis. With no such axis there is one stage.
 template <Communicator Comm>
 class Stages {
  public:
-  /// From the tensors that the stage before returned, if there is one, to those for the next.
+  /// Does one stage's `work`. It gets the tensors that the stage before returned, or none in the
+  /// first stage, and returns those for the next.
   using Forward = std::function<Tensors(const StageWork& work, Tensors carried)>;
 
-  /// `costs` are those of `piece_costs`. Does not communicate.
+  /// Cuts the pieces so that the stages' `costs` are balanced; see `piece_costs`. Throws an
+  /// InvalidArgument if there are more stages than pieces. Does not communicate.
   Stages(const Mesh<Comm>& mesh, const std::vector<double>& costs, int stages_per_rank = 1,
          Offload offload = Offload::none)
       : mesh_(mesh), blocks_(std::ssize(costs) - 2), offload_(offload) {
@@ -71,12 +78,15 @@ class Stages {
     stages_ = detail::stages_of(costs, Index{stages_per_rank} * mesh.pp().size());
   }
 
+  /// Whether this rank must build the input layers.
   bool holds_input() const { return holds(0); }
+  /// Whether this rank must build the output layers.
   bool holds_output() const { return holds(blocks_ + 1); }
 
   /// This rank's blocks, each made by `build(number)` from the `checkpoint`. They are offloaded if
-  /// the model's choice includes `kind`, so see `BlockStore` for what `build` must keep to. A model
-  /// with blocks of several types takes the `wanted` ones for each.
+  /// the constructor's `offload` includes `kind`, so see `BlockStore` for what `build` must keep
+  /// to. A model with blocks of several types calls it for each type, with the numbers that are
+  /// `wanted`.
   template <class Build, class Block = std::invoke_result_t<Build, Index>>
   BlockStore<Block> own_blocks(const Checkpoint& checkpoint, const Progress& progress, Build build,
                                Offload kind = Offload::blocks,
@@ -115,7 +125,8 @@ class Stages {
     return result;
   }
 
-  /// `results[index]` of `forward`, which has that shape and type, on the ranks of every stage.
+  /// Gives the ranks of every stage `results[index]` of `forward`, which has that `shape` and
+  /// `dtype`. All ranks must call it.
   Tensor from_output(const Tensors& results, Index index, const Shape& shape, DType dtype) const {
     const Comm& pp = mesh_.pp();
     const Tensor x = holds_output() ? detail::checked_at(results, index, "result")
@@ -123,7 +134,8 @@ class Stages {
     return pp.size() == 1 ? x : broadcast(pp, x, pp.size() - 1);
   }
 
-  /// This rank's term of a `loss` that all the ranks of its replica have worked out whole.
+  /// This rank's term of a `loss` that all the ranks of its replica have worked out whole, so that
+  /// the replica's terms add up to it.
   Tensor term_of(const Tensor& loss) const {
     const Comm& replica = mesh_.replica();
     // Equal parts would not add up to the same bits again.
@@ -132,9 +144,10 @@ class Stages {
                mesh_.options().exact ? all_or_nothing : 1 / static_cast<float>(replica.size()));
   }
 
-  /// A step over this replica's rows of the batch, whose last stage returns this rank's term of the
-  /// loss alone. Returns the sum of all ranks' terms, and unless the schedule is forward only, adds
-  /// that sum's gradient to the parameters. All ranks must call it.
+  /// Runs this replica's rows of a batch of `batch` rows through the stages. In the last stage,
+  /// `run` returns one tensor: this rank's term of the loss. Returns the sum of all ranks' terms,
+  /// and unless the schedule is forward only, adds that sum's gradient to the parameters. All ranks
+  /// must call it.
   float loss(Index batch, const BackwardOptions& options, const Forward& run) const {
     detail::require(offload_ == Offload::none || options.schedule == ScheduleKind::forward_only,
                     "an offloaded model cannot be trained");

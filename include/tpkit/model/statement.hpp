@@ -13,15 +13,15 @@
 
 namespace tpkit {
 
-/// What tp divides a weight by; or `experts`, which go to their own ranks whole.
+/// What a weight is divided by among ranks, so that plans can count each rank's bytes.
 enum class WeightCut : std::uint8_t {
-  none,
-  heads,
-  kv_heads,
-  features,
-  words,
-  modulations,
-  experts
+  none,         ///< Each rank holds all of it.
+  heads,        ///< tp divides it by query heads.
+  kv_heads,     ///< tp divides it by KV heads.
+  features,     ///< tp divides it by the MLP's features.
+  words,        ///< tp divides it by the vocabulary.
+  modulations,  ///< tp divides it by the features of a block's modulation.
+  experts       ///< Each expert goes whole to its own rank.
 };
 
 /// One tensor that a model has asked for.
@@ -29,11 +29,11 @@ struct StatedWeight {
   /// In place of a piece: the ranks of every stage hold the weight.
   static constexpr Index every_piece = -1;
 
-  std::string name;
-  Shape shape;
-  WeightRole role = WeightRole::sensitive;
-  Index piece = 0;  ///< 0 for the input layers, then each block, then the output layers.
-  WeightCut cut = WeightCut::none;
+  std::string name;                         ///< Its whole name in an unquantised checkpoint.
+  Shape shape;                              ///< Of the whole tensor, unquantised.
+  WeightRole role = WeightRole::sensitive;  ///< How much rounding it can take.
+  Index piece = 0;  ///< 0 for the input layers, 1 + its number for a block, then the output layers.
+  WeightCut cut = WeightCut::none;  ///< What ranks divide it by.
   /// The type in the file, with u8 for NVFP4. Absent if the weight is always held in f32.
   std::optional<DType> stored{};
   bool in_f32 = false;  ///< Whether its inputs are f32, whatever the model's type.
@@ -42,19 +42,21 @@ struct StatedWeight {
 
 /// All that a model asked of a `WeightSource`, in order. A tied weight is listed twice.
 struct Statement {
-  std::vector<StatedWeight> weights{};
+  std::vector<StatedWeight> weights{};  ///< Each tensor, biases and gains included.
   Schema linears{};  ///< By the name of each linear layer, its [outputs, inputs].
   /// What the checkpoint's adapters add to each layer that they change.
   std::map<std::string, std::vector<LowRank>, std::less<>> updates{};
 
+  /// The shape of each of the `weights`, by name.
   Schema schema() const { return by_name(&StatedWeight::shape); }
 
-  /// For `ConvertOptions::roles`.
+  /// The role of each of the `weights` by name, for `ConvertOptions::roles`.
   std::map<std::string, WeightRole, std::less<>> roles() const {
     return by_name(&StatedWeight::role);
   }
 
-  /// For `Fp8Options::layers`: whether the layer of that name is a block's own linear.
+  /// A function that tells whether the layer of some name is a block's own linear, for
+  /// `Fp8Options::layers`.
   std::function<bool(std::string_view layer)> bulk_layers() const {
     return [all = roles()](std::string_view layer) {
       const auto found = all.find(std::string(layer) + ".weight");

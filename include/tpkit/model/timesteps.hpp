@@ -12,13 +12,15 @@
 
 namespace tpkit {
 
+/// The few distinct times of a diffusion model's pass, and which of them each token has.
 struct Timesteps {
   std::vector<float> values;  ///< Distinct, and the same on all ranks of a replica.
-  Tensor tags;                ///< i64 [batch, own tokens]: the index of each token's time.
+  Tensor tags;  ///< i64 [batch, own tokens] on the host: each token's index in `values`.
 };
 
-/// From finite times for each row, [batch], or for each token, [batch, tokens]. A batch of 1 serves
-/// all rows.
+/// Finds the distinct times in a host `timestep`, and tags this rank's `tokens` with them. The
+/// times are finite, and given for each row, [batch], or for each token, [batch, tokens]. A first
+/// dimension of 1 serves all rows.
 inline Timesteps distinct_timesteps(const Tensor& timestep, Index batch, const TokenShare& tokens) {
   const std::vector<float> given = to_values<float>(timestep);
   std::vector<float> values = given;

@@ -11,11 +11,14 @@ namespace tpkit {
 
 /// How a model uses a linear.
 struct LinearUse {
-  bool bias = false;
-  WeightCut outputs = WeightCut::none;  ///< What tp divides its outputs by,
-  WeightCut inputs = WeightCut::none;   ///< or else its inputs.
-  bool in_f32 = false;      ///< It multiplies in f32 whatever the model's type, and is sensitive.
-  bool transposed = false;  ///< The file holds it as [inputs, outputs]. It cannot be trained.
+  bool bias = false;  ///< Whether it has a bias. If not, a file that has one is refused.
+  /// What tp divides its outputs by, if it is column-parallel.
+  WeightCut outputs = WeightCut::none;
+  WeightCut inputs = WeightCut::none;  ///< What tp divides its inputs by, if it is row-parallel.
+  /// Whether it multiplies in f32 whatever the model's type. Its role is then sensitive.
+  bool in_f32 = false;
+  /// Whether the file holds it as [inputs, outputs]. It can then be neither quantised nor trained.
+  bool transposed = false;
 };
 
 /// Where a model gets its weights. The model asks for each by name and shape, and gets the whole of
@@ -23,36 +26,42 @@ struct LinearUse {
 /// from which checks, plans and conversions follow. A cheap handle, whose copies share that record.
 class WeightSource {
  public:
-  /// Gives the checkpoint's tensors. One that is missing or misshapen is a FileError.
+  /// A source of the checkpoint's tensors. Asking for one that is missing or misshapen throws a
+  /// FileError.
   explicit WeightSource(const Checkpoint& checkpoint) : WeightSource(checkpoint, true) {}
 
-  /// Gives zeros that take no memory. Their formats are those in the checkpoint's headers, or bf16
-  /// if it has only a config.
+  /// A source of zeros that take no memory, to learn a model's `statement` without its weights.
+  /// Their formats are those in the checkpoint's headers, or bf16 if it has only a config.
   static WeightSource shapes(const Checkpoint& checkpoint = Checkpoint(TensorMap{})) {
     return {checkpoint, false};
   }
 
+  /// The checkpoint that the source was made from.
   const Checkpoint& checkpoint() const { return state_->checkpoint; }
+  /// All that has been asked so far of this source, its copies and those derived from it.
   const Statement& statement() const { return state_->statement; }
 
   /// A source of the same weights, with a statement of its own that is still empty.
   WeightSource afresh() const { return {checkpoint(), state_->reads}; }
 
-  /// A source for names that start with `prefix`.
+  /// A source that puts `prefix` before the names that it is asked for, after any prefix of this
+  /// one.
   WeightSource under(const std::string& prefix) const {
     WeightSource part = *this;
     part.prefix_ += prefix;
     return part;
   }
 
-  /// A source for the weights of a piece of the model, as `Stages` counts them. At first it is 0.
+  /// A source whose weights belong to that `piece`: 0 for the input layers, as in a new source, and
+  /// blocks + 1 for the output layers; or `StatedWeight::every_piece`.
   WeightSource for_piece(Index piece) const {
     WeightSource part = *this;
     part.piece_ = piece;
     return part;
   }
 
-  /// A source for block `index`, whose names start like `blocks` + "3.". Its linears are bulk.
+  /// A source for block `index`, counted from 0. With `blocks` of "layers." and an index of 3, its
+  /// names start with "layers.3.". Its linears have the role `WeightRole::bulk`.
   WeightSource block(const std::string& blocks, Index index) const {
     WeightSource part = under(blocks + std::to_string(index) + '.').for_piece(index + 1);
     part.role_ = WeightRole::bulk;
@@ -66,10 +75,10 @@ class WeightSource {
     return part;
   }
 
-  /// The name in the checkpoint.
+  /// `name` with this source's prefix, as the checkpoint has it.
   std::string full_name(const std::string& name) const { return prefix_ + name; }
 
-  /// A gain, a bias or the like, which ranks hold in f32.
+  /// The tensor `name`, such as a gain or a bias, which ranks will hold in f32.
   Tensor tensor(const std::string& name, const Shape& shape, WeightCut cut = WeightCut::none,
                 WeightRole role = WeightRole::sensitive) const {
     return floats({full_name(name), shape, role, piece_, divided_by(cut)});
@@ -89,8 +98,8 @@ class WeightSource {
         {name + ".weight", shape, WeightRole::sensitive, piece_, WeightCut::words, stored(name)});
   }
 
-  /// The linear `layer` of [outputs, inputs], in whatever format the checkpoint has it, and with
-  /// its adapters.
+  /// The linear `layer`, whose `shape` is [outputs, inputs], in whatever format the checkpoint has
+  /// it, and with its adapters.
   Linear linear(const std::string& layer, const Shape& shape, const LinearUse& use = {}) const {
     Linear linear{.name = full_name(layer)};
     const DType type = stored(linear.name);
@@ -122,7 +131,8 @@ class WeightSource {
     return linear;
   }
 
-  /// For a model that adapters may know by other names. Call it before asking for weights.
+  /// Gives the other names by which adapters may know the model's linears. Call it before asking
+  /// for weights.
   void set_aliases(LayerAliases aliases) const { state_->matcher.aliases = std::move(aliases); }
 
   /// Throws a FileError if a layer of an adapter has gone to no linear, or if an unknown tensor
@@ -173,8 +183,8 @@ class WeightSource {
   bool of_experts_ = false;
 };
 
-/// Refuses a config's count of blocks if the file cannot back it, before anything of that size is
-/// made. With no tensors to go by, the limit is 1000.
+/// Throws a FileError if a config asks for more `blocks` than the checkpoint has tensors. Call it
+/// before making anything of that size. With no tensors to go by, the limit is 1000.
 inline void require_blocks(const Checkpoint& checkpoint, Index blocks) {
   constexpr Index most = 1000;
   const Index tensors = std::ssize(checkpoint.tensors());
