@@ -12,7 +12,7 @@
 
 namespace tpkit {
 
-/// The decoders that tpkit knows, for `read_decoder`.
+/// The families of decoders that tpkit knows, for `read_decoder`. Append your own to the result.
 inline std::vector<DecoderFamily> decoder_families() {
   const auto unlabelled_llama = [](const Checkpoint& checkpoint) {
     return !checkpoint.config().has("model_type") && LlamaConfig::describes(checkpoint);
@@ -26,7 +26,8 @@ inline std::vector<DecoderFamily> decoder_families() {
           DecoderFamily{"mixtral", "Mixtral", mixtral_spec}};
 }
 
-/// All the families that tpkit knows, for `read_model`.
+/// All the families that tpkit knows, for `read_model`: the `decoder_families`, MiniMax-H3 and Wan.
+/// Append your own to the result.
 template <Communicator Comm>
 std::vector<Family<Comm>> families() {
   std::vector<Family<Comm>> all;

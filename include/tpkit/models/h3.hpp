@@ -14,15 +14,17 @@
 
 namespace tpkit {
 
+/// How an `H3` is built.
 struct H3Options {
-  /// Of the blocks. Patch projections, time and the final layer stay f32.
+  /// The type of the blocks' activations. Patch projections, time and the final layer stay f32.
   DType dtype = DType::f32;
-  /// Of a fused qkv_proj, if the checkpoint does not tell: ComfyUI's files are stacked, and the
-  /// original release's interleaved.
+  /// The order of a fused qkv_proj's rows, if the checkpoint does not tell: ComfyUI's files are
+  /// stacked, and the original release's interleaved.
   QkvOrder qkv_order = QkvOrder::stacked;
   Progress progress{};      ///< Counts the blocks loaded.
-  int stages_per_rank = 1;  ///< Along pp. More than one interleaves them.
-  /// To sample, choose at least `used_once`: the modulations are two fifths of the weights.
+  int stages_per_rank = 1;  ///< The stages on each rank along pp. More than one interleaves them.
+  /// Which weights stay in the checkpoint until they are used. To sample, choose at least
+  /// `Offload::used_once`: the modulations are two fifths of the weights.
   Offload offload = Offload::none;
 };
 
@@ -37,20 +39,26 @@ class H3 {
   H3(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const H3Options& options = {})
       : H3(mesh, checkpoint, H3Config::read(checkpoint), options) {}
 
+  /// Builds the model from a given `config`, in place of the checkpoint's own. Does not
+  /// communicate.
   H3(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const H3Config& config,
      const H3Options& options)
       : H3(mesh, checkpoint, config.weights(WeightSource(checkpoint), options.qkv_order), config,
            options) {}
 
+  /// What the model was built from.
   const H3Config& config() const { return config_; }
-  /// This rank's, by their number in the model. Offloaded ones are only in the `block_store`.
+  /// This rank's blocks, by their number in the model. Offloaded ones are only in the
+  /// `block_store`.
   const std::map<Index, TransformerBlock<Comm>>& blocks() const { return blocks_.resident(); }
+  /// This rank's blocks, whether offloaded or not.
   const BlockStore<TransformerBlock<Comm>>& block_store() const { return blocks_; }
+  /// This rank's parts of the weights that can be trained. Offloaded layers have none.
   Parameters parameters() const {
     return parameters_of(input_, time_, modulations_, blocks_, final_);
   }
 
-  /// How this model divides `count` tokens.
+  /// This rank's share of a sequence of `count` tokens.
   TokenShare token_share(Index count) const { return mesh_.tokens(count); }
 
   /// The video and audio velocities, with diffusers' sign, whole and on the device. All ranks must
@@ -117,7 +125,8 @@ class H3 {
     return result;
   }
 
-  /// `denoiser` with H3's own schedule, for a request whose tensors are named as in `H3Request`.
+  /// Makes the model ready to `denoise` a `request` whose tensors are named as in `H3Request`, with
+  /// the `H3Schedule` of the `options`. All ranks must call it.
   Denoiser denoiser(const TensorMap& request, const ClipOptions& options,
                     const Progress& progress = {}) const {
     return denoiser(H3Request::from(request), options.size, H3Schedule::of(options), options.seed,
@@ -293,7 +302,9 @@ inline ClipSummary h3_clips(const H3Config& config, const Config& json) {
 
 }  // namespace detail
 
-/// It takes the hint "qkv-order", which is "stacked" or "interleaved".
+/// MiniMax-H3 as an entry for `read_model`. Its inputs are named as in `H3Inputs`, and its outputs
+/// are "sample" and "audio_sample". It takes the hint "qkv-order", which is "stacked" or
+/// "interleaved".
 template <Communicator Comm>
 Family<Comm> h3_family() {
   const auto read = [](const WeightSource& source) {

@@ -8,7 +8,7 @@
 
 namespace tpkit {
 
-/// The family `llama`.
+/// The family `llama`: `llama_like` with the config's rope and biases. A window is refused.
 inline DecoderSpec llama_spec(const Config& config) {
   if (config.has("sliding_window") && config.flag("use_sliding_window").value_or(true))
     config.refuse("sliding_window", "a Llama attends to all earlier tokens");
@@ -24,22 +24,23 @@ inline DecoderSpec llama_spec(const Config& config) {
 
 /// A Llama's sizes and options: the part of a `DecoderSpec` that varies within this family.
 struct LlamaConfig {
-  Index vocabulary = 0;
-  Index hidden = 0;
-  Index intermediate = 0;
-  Index layers = 0;
-  Index heads = 0;
-  Index kv_heads = 0;
-  Index head_dim = 0;
-  float norm_epsilon = 1e-6F;
-  std::vector<float> rope_frequencies{};
-  bool attention_bias = false;
-  bool mlp_bias = false;
-  std::string prefix = "model.";  ///< Of every tensor but the head.
-  std::string embedding = "model.embed_tokens";
-  bool tied = false;  ///< Whether the embedding is also the head.
-  RopeScaling rope_scaling{};
-  Activation activation = Activation::silu;
+  Index vocabulary = 0;        ///< The number of words: `vocab_size`.
+  Index hidden = 0;            ///< The width of a token between layers: `hidden_size`.
+  Index intermediate = 0;      ///< The inner width of the MLP: `intermediate_size`.
+  Index layers = 0;            ///< The number of blocks: `num_hidden_layers`.
+  Index heads = 0;             ///< The number of query heads: `num_attention_heads`.
+  Index kv_heads = 0;          ///< The number of key and value heads: `num_key_value_heads`.
+  Index head_dim = 0;          ///< The width of one head.
+  float norm_epsilon = 1e-6F;  ///< Of every RMS norm: `rms_norm_eps`.
+  std::vector<float> rope_frequencies{};  ///< Already scaled; see `Rope::frequencies`.
+  bool attention_bias = false;            ///< Whether the attention's four linears have biases.
+  bool mlp_bias = false;                  ///< Whether the MLP's three linears have biases.
+  std::string prefix = "model.";          ///< Starts the names of the blocks and of the final norm.
+  std::string embedding = "model.embed_tokens";  ///< The embedding's whole name, without ".weight".
+  bool tied = false;                             ///< Whether the embedding is also the head.
+  RopeScaling rope_scaling{};  ///< What a scaled rope does besides changing its frequencies.
+  Activation activation = Activation::silu;  ///< Of the MLP's gate: `hidden_act`.
+  /// The word whose embedding gets no gradient from the lookup.
   std::optional<Index> padding_id{};
 
   /// Whether the checkpoint's tensors are named like a Llama's.
@@ -49,16 +50,18 @@ struct LlamaConfig {
            checkpoint.config().text("model_type") == "llama";
   }
 
-  /// From config.json as any version of transformers writes it. Options that would change the maths
-  /// in a way that tpkit does not follow are refused by name.
+  /// Reads the checkpoint's config.json, as any version of transformers writes it, and fits the
+  /// names to its tensors. Options that would change the maths in a way that tpkit does not follow
+  /// are refused by name, with a FileError.
   static LlamaConfig read(const Checkpoint& checkpoint) {
     if (checkpoint.config().empty()) checkpoint.fail("a Llama needs its config.json beside it");
     return of(checked_spec(checkpoint.config()).fitted_to(checkpoint));
   }
 
-  /// From config.json, with no tensors to go by.
+  /// Reads a config.json with no tensors to go by, so the names are the usual ones.
   static LlamaConfig read(const Config& json) { return of(checked_spec(json)); }
 
+  /// The model as a `Decoder` takes it.
   DecoderSpec spec() const {
     DecoderSpec spec = llama_like({});
     spec.vocabulary = vocabulary;
@@ -80,12 +83,14 @@ struct LlamaConfig {
     return spec;
   }
 
+  /// The name and shape of each of the model's tensors, as for `random_weights`.
   Schema schema() const {
     const WeightSource source = WeightSource::shapes();
     spec().weights(source);
     return source.statement().schema();
   }
 
+  /// What the names of block `index` start with, such as "model.layers.3.".
   std::string block_name(Index index) const {
     return prefix + "layers." + std::to_string(index) + '.';
   }
@@ -118,8 +123,8 @@ struct LlamaConfig {
   }
 };
 
-/// A Llama with activations of `dtype`. The checkpoint's headers give each weight's format; without
-/// one, all are bf16.
+/// The outline, for a plan, of a Llama with activations of `dtype`. The checkpoint's headers give
+/// each weight's format; with a null `checkpoint`, all are bf16.
 inline ModelOutline outline_of(const LlamaConfig& config, const Checkpoint* checkpoint, DType dtype,
                                WeightDType weight_dtype) {
   const WeightSource source =

@@ -10,7 +10,9 @@
 
 namespace tpkit {
 
-/// The activation that `config` names under `key`; `usual` if it names none.
+/// The activation that `config` names under `key`, such as "hidden_act"; or the one named `usual`
+/// if the key is absent. It knows silu, swish, gelu, gelu_pytorch_tanh, gelu_new and relu, and
+/// refuses others with a FileError.
 inline Activation read_activation(const Config& config, const char* key, const char* usual) {
   const std::string name = config.text(key).value_or(usual);
   if (name == "silu" || name == "swish") return Activation::silu;
@@ -20,15 +22,22 @@ inline Activation read_activation(const Config& config, const char* key, const c
   config.refuse(key, "tpkit implements silu, gelu, gelu_pytorch_tanh and relu");
 }
 
-/// The rope of a config in either spelling: rope_theta with rope_scaling, or rope_parameters.
+/// The rope of a config in either of transformers' spellings: `rope_theta`, 10000 by default, with
+/// `rope_scaling`; or `rope_parameters`. `Rope::read` says which types are followed. Assign the
+/// result to `span.rope` of a `DecoderSpec`.
 inline Rope read_rope(const Config& config, Index head_dim) {
   const Config older = config.section("rope_scaling");
   return Rope::read(older.empty() ? config.section("rope_parameters") : older, config, head_dim,
                     config.positive("rope_theta").value_or(10000));
 }
 
-/// Gives a `window` to the blocks that the config's layer_types names or, if it has no such list,
-/// to those that `otherwise` chooses. They keep the rope of the other blocks.
+/// Gives a `window` to the blocks that the config's `layer_types` calls sliding_attention or, if it
+/// has no such list, to those that `otherwise` chooses by their number from 0. With no `window`,
+/// all blocks see all earlier keys.
+///
+/// It sets the spec's `local_span` and `is_local`. Call it after setting `span.rope`, which it
+/// copies for those blocks. Throws a FileError if `layer_types` does not fit the model or the
+/// window.
 inline void use_windows(DecoderSpec& spec, const Config& config, std::optional<Index> window,
                         const std::function<bool(Index)>& otherwise) {
   spec.local_span = {window.value_or(0), spec.span.rope};
@@ -92,8 +101,18 @@ inline std::vector<std::string> warnings_of_unknown_keys(const Config& config) {
 
 }  // namespace detail
 
-/// A decoder with Llama's names and maths, and no biases or windows. A family sets its own defaults
-/// with `Config::with_defaults`, and then changes what differs. The rope is left to it too.
+/// The start of a family that is related to Llama: a decoder with Llama's layer names, RMS norms
+/// before the attention and the gated MLP, and no biases, windows or rope. Set the rope with
+/// `read_rope`, and then change what else differs.
+///
+/// It reads `vocab_size`, `hidden_size`, `num_hidden_layers`, `num_attention_heads`,
+/// `num_key_value_heads`, `head_dim`, `intermediate_size`, `hidden_act`, `rms_norm_eps` (also for
+/// any norms of q and k), `tie_word_embeddings` and `pad_token_id`. Missing keys have the defaults
+/// of transformers' LlamaConfig; give a family's own with `Config::with_defaults`.
+///
+/// It refuses, with a FileError, attention that is not causal, interleaved ropes, capped logits,
+/// `per_layer_config` and `dual_chunk_attention_config`. Keys that none of tpkit's families knows
+/// are listed in the spec's `warnings`.
 inline DecoderSpec llama_like(const Config& config) {
   detail::refuse_other_decoders(config);
   DecoderSpec spec{.vocabulary = config.size("vocab_size").value_or(32000),

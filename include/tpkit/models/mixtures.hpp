@@ -68,8 +68,8 @@ inline DecoderSpec mixtral_spec(const Config& file) {
 
 namespace detail {
 
-/// The same model with any fused experts of these families apart, as their published files have
-/// them: each is then a linear, which can be quantised. The new tensors are views of the old.
+/// `checkpoint` with any fused experts of these families apart, as their published files have them:
+/// each is then a linear, which can be quantised. The new tensors are views of the old.
 inline Checkpoint with_experts_apart(const Checkpoint& checkpoint) {
   const std::string type = checkpoint.config().text("model_type").value_or("");
   const auto is_fused = [](const auto& named) { return named.first.ends_with(".gate_up_proj"); };

@@ -22,10 +22,11 @@ class Wan {
  public:
   /// The usual block, with a cross-attention between its halves.
   struct Block : TransformerBlock<Comm> {
-    std::optional<Norm<Comm>> cross_norm;
-    CrossAttention<Comm> cross;
-    Parameter table;  ///< Its own part of the modulation.
+    std::optional<Norm<Comm>> cross_norm;  ///< Of the cross-attention's input, if there is one.
+    CrossAttention<Comm> cross;            ///< From the video's tokens to the text.
+    Parameter table;  ///< [1, 6, hidden]: what the block adds to the modulation that all share.
 
+    /// This rank's parts of all the block's weights.
     Parameters parameters() const {
       return parameters_of(table, TransformerBlock<Comm>::parameters(), cross_norm, cross);
     }
@@ -36,13 +37,16 @@ class Wan {
       : Wan(mesh, checkpoint, WanConfig::read(checkpoint).weights(WeightSource(checkpoint)),
             options) {}
 
+  /// What was read from the checkpoint's config.
   const WanConfig& config() const { return config_; }
+  /// This rank's blocks, whether offloaded or not.
   const BlockStore<Block>& block_store() const { return blocks_; }
+  /// This rank's parts of the weights that can be trained. Offloaded blocks have none.
   Parameters parameters() const {
     return parameters_of(patches_, patch_bias_, time_, text_, blocks_, final_table_, out_);
   }
 
-  /// How this model divides `count` tokens.
+  /// This rank's share of a sequence of `count` tokens.
   TokenShare token_share(Index count) const { return mesh_.tokens(count); }
 
   /// The velocity, f32 [batch, out_channels, frames, height, width], whole and on the device. All
@@ -176,7 +180,8 @@ class Wan {
   std::optional<ReplicatedLinear<Comm>> out_;
 };
 
-/// Its output is "sample".
+/// Wan as an entry for `read_model`. Its inputs are named as in `WanInputs`, and its output is
+/// "sample".
 template <Communicator Comm>
 Family<Comm> wan_family() {
   const auto read = [](const WeightSource& source) {

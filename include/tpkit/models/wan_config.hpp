@@ -14,28 +14,42 @@ namespace tpkit {
 
 /// What a `Wan` is built from: whole weights on the host.
 struct WanWeights {
+  /// The weights of one block.
   struct Block {
-    BlockWeights plain;
-    std::optional<NormWeights> cross_norm;
-    AttentionWeights cross;
-    Tensor table;  ///< What the block adds to the modulation.
+    BlockWeights plain;  ///< The self-attention and the MLP, whose norms have no weights.
+    std::optional<NormWeights> cross_norm;  ///< Of the cross-attention's input, if there is one.
+    AttentionWeights cross;                 ///< From the video's tokens to the text.
+    Tensor table;  ///< [1, 6, hidden]: what the block adds to the modulation that all share.
   };
 
-  Tensor patches, patch_bias;
-  Linear time_in, time_out, modulation, text_in, text_out;
-  std::vector<Block> blocks{};
-  Tensor final_table{};
-  Linear out{};
+  Tensor patches;     ///< The convolution that embeds a patch: [hidden, in_channels, patch...].
+  Tensor patch_bias;  ///< The bias of that convolution, [hidden].
+  Linear time_in;     ///< The time embedder's first linear, which takes `sinusoids`.
+  Linear time_out;    ///< The time embedder's second linear.
+  Linear modulation;  ///< From a time's embedding to the six vectors that all blocks share.
+  Linear text_in;     ///< The text embedder's first linear.
+  Linear text_out;    ///< The text embedder's second linear.
+  std::vector<Block> blocks{};  ///< All the model's blocks, in order.
+  Tensor final_table{};  ///< [1, 2, hidden]: the last norm's shift and scale, less the time's part.
+  Linear out{};          ///< From a token to the values of its patch.
 };
 
 /// The sizes of diffusers' WanTransformer3DModel. The defaults are the 14B model's.
 struct WanConfig {
-  Shape patch{1, 2, 2};
-  Index heads = 40, head_dim = 128, ffn = 13824, layers = 40;
-  Index in_channels = 16, out_channels = 16, text_width = 4096, time_frequencies = 256;
-  bool cross_norm = true;
-  float epsilon = 1e-6F;
+  Shape patch{1, 2, 2};     ///< The frames, rows and columns of the latents that make one token.
+  Index heads = 40;         ///< The number of attention heads, which are not grouped.
+  Index head_dim = 128;     ///< The width of one head.
+  Index ffn = 13824;        ///< The inner width of the MLP.
+  Index layers = 40;        ///< The number of blocks.
+  Index in_channels = 16;   ///< Of the latents that go in.
+  Index out_channels = 16;  ///< Of the velocity that comes out.
+  Index text_width = 4096;  ///< The width of the text encoder's output.
+  Index time_frequencies = 256;  ///< The width of a time's `sinusoids`.
+  bool cross_norm = true;        ///< Whether a layer norm comes before each cross-attention.
+  float epsilon = 1e-6F;         ///< Of every norm.
 
+  /// Reads the checkpoint's config.json. Settings that tpkit does not follow, such as an image
+  /// encoder's, are refused by name with a FileError.
   static WanConfig read(const Checkpoint& checkpoint) {
     const Config json = checkpoint.config().with_defaults(R"({"out_channels": 16})");
     for (const std::string& key : json.keys_besides(
@@ -71,10 +85,12 @@ struct WanConfig {
     return config;
   }
 
+  /// The width of a token between layers.
   Index hidden() const { return heads * head_dim; }
+  /// The layer norm with no weights that precedes each modulation.
   NormWeights plain_norm() const { return {.epsilon = epsilon, .kind = NormKind::layer}; }
 
-  /// The one statement of Wan's weights.
+  /// Asks `source` for every weight of the model, and copies none.
   WanWeights weights(const WeightSource& source) const {
     if (!source.checkpoint().adapters().empty()) source.set_aliases(aliases());
     const Index width = hidden();
@@ -120,7 +136,7 @@ struct WanConfig {
     return all;
   }
 
-  /// Most adapters name the layers as the original release does.
+  /// Each linear's names in diffusers and in the original release, which most adapters follow.
   LayerAliases aliases() const {
     LayerAliases all;
     const auto add = [&](const std::string& layer, const std::string& original, Index outputs) {
@@ -146,6 +162,7 @@ struct WanConfig {
     return all;
   }
 
+  /// The model's sizes and the costs of its pieces, for cutting stages and for `outline_of`.
   ModelOutline sizes() const {
     return {.hidden = hidden(),
             .heads = heads,
@@ -161,19 +178,21 @@ struct WanConfig {
   }
 };
 
-/// Whole host tensors, the same on every rank, named as in diffusers.
+/// The inputs of one pass of Wan: whole host tensors, the same on every rank, named as in
+/// diffusers.
 struct WanInputs {
   Tensor hidden_states{};          ///< [batch, channels, frames, height, width]
   Tensor timestep{};               ///< [batch] or [batch, tokens]. A batch of 1 serves all rows.
   Tensor encoder_hidden_states{};  ///< [batch, text tokens, text_width]
 
+  /// The members by their names in a file, for `inputs_from`.
   static InputNames<WanInputs> names() {
     return {{"hidden_states", &WanInputs::hidden_states},
             {"timestep", &WanInputs::timestep},
             {"encoder_hidden_states", &WanInputs::encoder_hidden_states}};
   }
 
-  /// One row of patches, with 16 tokens of text.
+  /// Seeded inputs: a video that is one row of `tokens` patches, and 16 tokens of text.
   static WanInputs random(const WanConfig& config, Index tokens, std::uint64_t seed) {
     Random random(seed);
     const Shape& patch = config.patch;
@@ -181,7 +200,8 @@ struct WanInputs {
             from_values(std::vector{500.F}), random.normal({1, 16, config.text_width})};
   }
 
-  /// The patches along frames, height and width. Throws unless the inputs fit the model.
+  /// The counts of patches along frames, height and width. Throws an InvalidArgument unless the
+  /// inputs fit the model.
   Shape checked_grid(const WanConfig& config) const {
     const Shape video = checked_floats(hidden_states, {-1, config.in_channels, -1, -1, -1},
                                        "hidden_states", "[batch, channels, frames, height, width]");
@@ -202,6 +222,7 @@ struct WanInputs {
     }
     return grid;
   }
+  /// The number of patches in one video, after the checks of `checked_grid`.
   Index checked_tokens(const WanConfig& config) const { return checked_grid(config).count(); }
 
   /// Views of some rows of the batch.

@@ -14,30 +14,37 @@ namespace tpkit {
 /// The tokens of a clip: its text, keyframes, audio and video, in that order.
 class H3Clip {
  public:
+  /// Which ends of the clip are given as pictures.
   struct Keyframes {
-    bool first;
-    bool last;
+    bool first;  ///< Whether its first frame is given.
+    bool last;   ///< Whether its last frame is given.
   };
 
-  /// The width and height must be multiples of 32. Frames are rounded up to 17 n + 5.
+  /// Throws an InvalidArgument unless the width and height are multiples of 32. Frames are rounded
+  /// up to 17 n + 5.
   H3Clip(const ClipSize& size, Index text_tokens, Keyframes keyframes = {})
       : size_(checked(size)), given_(keyframes), text_tokens_(text_tokens) {
     detail::require(text_tokens >= 0, "a prompt cannot have ", text_tokens, " tokens");
   }
 
-  /// With the frames rounded up.
+  /// The size that was asked for, with the frames rounded up.
   const ClipSize& size() const { return size_; }
   /// The video latents' frames, height and width.
   Shape grid() const { return {size_.frames / 17 * 5 + 2, size_.height / 16, size_.width / 16}; }
-  /// Of each of the two channels: 40 for a second of 24 frames.
+  /// The audio latents in each of the two stereo channels: 40 for a second of 24 frames.
   Index audio_length() const { return (5 * size_.frames + 1) / 3; }
 
+  /// The prompt's tokens, which start the sequence.
   Range text() const { return {0, text_tokens_}; }
+  /// The tokens of the given frames: one latent frame's for each.
   Range keyframes() const {
     return after(text(), (Index{given_.first} + Index{given_.last}) * frame_rows());
   }
+  /// The sound's tokens: one stereo channel's, and then the other's.
   Range audio() const { return after(keyframes(), 2 * audio_length()); }
+  /// The video's tokens, frame by frame: one for each patch of 2 x 2 latents.
   Range video() const { return after(audio(), grid()[0] * frame_rows()); }
+  /// The length of the whole sequence.
   Index tokens() const { return video().stop; }
 
   /// f64 [tokens, 3]: each token's time, height and width, for its rotation.
@@ -66,8 +73,8 @@ class H3Clip {
     return from_values(all, {tokens(), 3});
   }
 
-  /// Host video latents [1, channels, frames, height, width], or audio latents [2, channels,
-  /// length] -> their tokens' rows, as new f32 [rows, width].
+  /// Turns host video latents [1, channels, frames, height, width], or audio latents [2, channels,
+  /// length], into a row for each of their tokens: a new f32 [rows, width].
   static Tensor to_rows(const Tensor& latents) {
     const Tensor rows = host_clone(in_row_order(latents), DType::f32);
     return latents.dims() == 3 ? rows.flatten(0, 1) : rows.flatten(3, 5).flatten(0, 2);
@@ -127,17 +134,19 @@ class H3Clip {
 
 /// The noise levels of a clip, before each step and after the last.
 struct H3Schedule {
-  /// Keyframes are this much picture, and the rest noise.
+  /// The share of a keyframe that is picture. The rest is noise.
   static constexpr float keyframe_time = 0.999F;
 
-  std::vector<float> video;
-  std::vector<float> audio;
+  std::vector<float> video;  ///< The video's levels, from 1 to 0.
+  std::vector<float> audio;  ///< The sound's levels, as many as the video's.
 
+  /// The `flow_sigmas` of the `options`, whose shifts are by default 12 for video and 3 for sound.
   static H3Schedule of(const ClipOptions& options) {
     return {flow_sigmas(options.steps, options.video_shift.value_or(12)),
             flow_sigmas(options.steps, options.audio_shift.value_or(3))};
   }
 
+  /// The number of steps, which is one less than that of the levels.
   Index steps() const { return std::ssize(video) - 1; }
 
   /// The model's timesteps at `step`: for the video and text, for the audio, and for keyframes.

@@ -17,45 +17,51 @@ namespace tpkit {
 
 /// MiniMax-H3's sizes and options. The defaults are the released 33B model's.
 struct H3Config {
-  Index hidden = 5376;
-  Index heads = 56;
-  Index head_dim = 128;
-  Index ffn = 14336;
-  Index layers = 50;
+  Index hidden = 5376;   ///< The width of a token between layers.
+  Index heads = 56;      ///< The number of attention heads, which are not grouped.
+  Index head_dim = 128;  ///< The width of one head.
+  Index ffn = 14336;     ///< The inner width of the gated MLP.
+  Index layers = 50;     ///< The number of main blocks.
+  /// The number of blocks that refine the text before it joins the rest.
   Index refiner_layers = 2;
-  Index video_width = 96;
-  Index audio_width = 32;
-  Index text_width = 5120;
-  Index time_frequencies = 256;
-  Index time_hidden = 5376;
+  Index video_width = 96;   ///< The values in a video row: the latents' channels times a patch.
+  Index audio_width = 32;   ///< The values in an audio row.
+  Index text_width = 5120;  ///< The width of the text encoder's output.
+  Index time_frequencies = 256;  ///< The width of a time's `sinusoids`.
+  Index time_hidden = 5376;      ///< The inner width of the time embedder.
+  /// The width of a time's embedding, from which modulations are projected.
   Index time_width = 2688;
-  Index time_table_rows = 0;  ///< Above zero, a curve table stands in for the time embedder.
+  /// The rows of the table that some files have in place of the time embedder; 0 if there is none.
+  Index time_table_rows = 0;
+  /// Each of time, height and width turns one pair of a head's channels at each of these.
   std::vector<float> rope_frequencies = rotary_frequencies(16, 10000);
-  float norm_epsilon = 1e-5F;
-  float qk_norm_epsilon = 1e-5F;
-  float final_norm_epsilon = 1e-5F;
-  H3Naming naming = H3Naming::diffusers;
-  std::string prefix{};  ///< Of every tensor, such as "model.diffusion_model.".
+  float norm_epsilon = 1e-5F;             ///< Of the two norms of each block.
+  float qk_norm_epsilon = 1e-5F;          ///< Of the norms of q and k.
+  float final_norm_epsilon = 1e-5F;       ///< Of the last norms of the refiner and of the model.
+  H3Naming naming = H3Naming::diffusers;  ///< Whose names the checkpoint's tensors have.
+  std::string prefix{};  ///< Starts the name of every tensor, as "model.diffusion_model." may.
 
   /// Whether the checkpoint's tensors are named like H3's.
   static bool describes(const Checkpoint& checkpoint);
 
-  /// From config.json where that speaks, and otherwise from the tensors' shapes.
+  /// Reads each setting from config.json if it is there, and otherwise from the tensors' shapes.
   static H3Config read(const Checkpoint& checkpoint);
 
-  /// From config.json alone, in diffusers' naming.
+  /// Reads a config.json with no tensors to go by, so the naming is diffusers'.
   static H3Config read(const Config& json);
 
-  /// The one statement of H3's weights. `order` is that of a fused qkv_proj, unless the checkpoint
-  /// tells: by its config, by what `convert` recorded, or by the hint "qkv-order".
+  /// Asks `source` for every weight of the model. `order` is that of a fused qkv_proj, unless the
+  /// checkpoint tells: by its config, by what `convert` recorded, or by the hint "qkv-order".
   detail::H3Weights weights(const WeightSource& source, QkvOrder order = QkvOrder::stacked) const;
 
+  /// The name and shape of each of the model's tensors, as for `random_weights`.
   Schema schema() const {
     const WeightSource source = WeightSource::shapes();
     weights(source);
     return source.statement().schema();
   }
 
+  /// The model's sizes and the costs of its pieces, for cutting stages and for `outline_of`.
   ModelOutline sizes() const {
     // Only the text, a small part of the tokens, goes through the refiner.
     return {.hidden = hidden,
@@ -129,8 +135,8 @@ inline detail::H3Weights H3Config::weights(const WeightSource& source, QkvOrder 
   return all;
 }
 
-/// MiniMax-H3 with activations of `dtype`. The checkpoint's headers give each weight's format;
-/// without one, all are bf16.
+/// The outline, for a plan, of MiniMax-H3 with activations of `dtype`. The checkpoint's headers
+/// give each weight's format; with a null `checkpoint`, all are bf16.
 inline ModelOutline outline_of(const H3Config& config, const Checkpoint* checkpoint, DType dtype,
                                WeightDType weight_dtype) {
   const WeightSource source =

@@ -10,28 +10,31 @@
 
 namespace tpkit {
 
+/// What an `H3FinalLayer` is built from: whole weights on the host.
 struct H3FinalWeights {
-  H3TimeWeights time{};
-  NormWeights norm{};
-  Linear modulation{};  ///< The shift, then the scale.
-  Linear video{};
-  Linear audio{};
+  H3TimeWeights time{};  ///< Turn timesteps into the input of `modulation`.
+  NormWeights norm{};    ///< Of each row, before it is modulated.
+  Linear modulation{};   ///< [2 * hidden, time width]: gives the norm's shift, then its scale.
+  Linear video{};        ///< The video's head, [video width, hidden].
+  Linear audio{};        ///< The sound's head, [audio width, hidden].
 };
 
 /// The rows of the packed sequence that an output is read from, in order, each with the index of
 /// its timestep.
 struct H3Rows {
+  /// From the rows' numbers, and as many indices into the timesteps.
   H3Rows(std::vector<Index> which, std::vector<Index> timestep_indices)
       : rows(std::move(which)), times(std::move(timestep_indices)) {}
 
-  /// A segment whose tag is the timestep's index.
+  /// All the rows of a `segment`, whose tag is the index of their timestep.
   H3Rows(Segment segment)
       : rows(indices_of(Ranges{{segment.start, segment.stop}})), times(rows.size(), segment.tag) {}
 
-  std::vector<Index> rows;
-  std::vector<Index> times;
+  std::vector<Index> rows;   ///< Positions in the whole sequence.
+  std::vector<Index> times;  ///< For each of the `rows`, an index into the timesteps.
 };
 
+/// The velocities that H3 predicts, on the device.
 struct H3Outputs {
   Tensor video;  ///< f32 [..., video rows, video width]
   Tensor audio;  ///< f32 [..., audio rows, audio width]
@@ -41,10 +44,11 @@ struct H3Outputs {
 template <Communicator Comm>
 class H3FinalLayer {
  public:
+  /// Copies the weights to this rank's device; tp does not cut them. Does not communicate.
   H3FinalLayer(const Mesh<Comm>& mesh, const H3FinalWeights& weights)
       : H3FinalLayer(mesh, weights, H3TimeEmbedding(mesh, weights.time)) {}
 
-  /// With a time embedding that other layers use too, in place of `weights.time`.
+  /// Shares a `time` embedding with other layers, and ignores `weights.time`.
   H3FinalLayer(const Mesh<Comm>& mesh, const H3FinalWeights& weights, H3TimeEmbedding<Comm> time)
       : mesh_(mesh),
         time_(std::move(time)),
@@ -53,9 +57,11 @@ class H3FinalLayer {
         video_(mesh, weights.video),
         audio_(mesh, weights.audio) {}
 
+  /// The weights that can be trained, the time embedding's included.
   Parameters parameters() const { return parameters_of(time_, norm_, modulation_, video_, audio_); }
 
-  /// From all the rows, [..., tokens, hidden].
+  /// The outputs for the `video` and `audio` rows of `x` [..., tokens, hidden], which holds every
+  /// token that they name. It communicates only to gather weights along an fsdp axis.
   H3Outputs forward(const Tensor& x, std::span<const float> timesteps, const H3Rows& video,
                     const H3Rows& audio) const {
     const Tensor table = modulation_.forward(time_.forward(timesteps, Tape::of(x)));
@@ -64,8 +70,9 @@ class H3FinalLayer {
     return {project(video_, x, table, video), project(audio_, x, table, audio)};
   }
 
-  /// From each rank's own rows, [..., own tokens, hidden]. Every rank gets both outputs whole; only
-  /// they travel, being far narrower than the rows. All ranks must call it.
+  /// The outputs for the `video` and `audio` rows of a sequence, of which `x` [..., own tokens,
+  /// hidden] holds this rank's `tokens`. Every rank gets both outputs whole; only they travel,
+  /// being far narrower than the rows. All ranks must call it.
   H3Outputs forward_sequence_parallel(const Tensor& x, const TokenShare& tokens,
                                       std::span<const float> timesteps, const H3Rows& video,
                                       const H3Rows& audio) const {

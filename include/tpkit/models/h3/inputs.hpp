@@ -10,20 +10,21 @@
 
 namespace tpkit {
 
-/// Whole host tensors, the same on every rank, named as in diffusers. Video, audio and text rows
-/// are packed into one sequence of S tokens.
+/// The inputs of one pass of H3: whole host tensors, the same on every rank, named as in diffusers.
+/// Video, audio and text rows are packed into one sequence of S tokens.
 struct H3Inputs {
   Tensor hidden_states{};          ///< [batch, video rows, video_width]
   Tensor audio_hidden_states{};    ///< [batch, audio rows, audio_width]
   Tensor encoder_hidden_states{};  ///< [batch, text rows, text_width]
   Tensor video_indices{};          ///< [video rows]: the token that each row becomes.
-  Tensor audio_indices{};          ///< [audio rows]
-  Tensor text_indices{};           ///< [text rows]
+  Tensor audio_indices{};          ///< [audio rows]: the token that each row becomes.
+  Tensor text_indices{};           ///< [text rows]: the token that each row becomes.
   Tensor timestep{};               ///< [distinct times], from 0 to 1.
-  Tensor timestep_indices{};       ///< [S]: each token's time.
+  Tensor timestep_indices{};       ///< [S]: each token's index into `timestep`.
   Tensor token_tags{};             ///< [S]: 0 for video, 1 for text, 2 for audio.
   Tensor position_ids{};           ///< [S, 3]: time, height and width.
 
+  /// The members by their names in a file, for `inputs_from`.
   static InputNames<H3Inputs> names() {
     return {{"hidden_states", &H3Inputs::hidden_states},
             {"audio_hidden_states", &H3Inputs::audio_hidden_states},
@@ -37,7 +38,7 @@ struct H3Inputs {
             {"position_ids", &H3Inputs::position_ids}};
   }
 
-  /// What is valid, but hardly what was meant.
+  /// A warning for each timestep outside 0 to 1, which is valid but hardly what was meant.
   std::vector<std::string> warnings() const {
     std::vector<std::string> all;
     for (const float time : to_values<float>(timestep)) {
@@ -47,7 +48,8 @@ struct H3Inputs {
     return all;
   }
 
-  /// S. Throws unless the inputs fit each other and the model.
+  /// The length of the packed sequence. Throws an InvalidArgument unless the inputs fit each other
+  /// and the model.
   Index checked_tokens(const H3Config& config) const;
 
   /// Views of some rows of the batch.
@@ -60,7 +62,8 @@ struct H3Inputs {
     return part;
   }
 
-  /// One clip of `tokens` tokens: an eighth text, an eighth audio and the rest video.
+  /// Seeded inputs for one clip of `tokens` tokens: an eighth text, an eighth audio and the rest
+  /// video.
   static H3Inputs random(const H3Config& config, Index tokens, std::uint64_t seed) {
     detail::require(tokens >= 1, "a clip needs at least one token, got ", tokens);
     Random random(seed);

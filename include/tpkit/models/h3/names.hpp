@@ -8,7 +8,8 @@
 
 namespace tpkit {
 
-/// diffusers' tensor names, or those of the original release and ComfyUI.
+/// Which names an H3 checkpoint's tensors have: diffusers', or those of the original release and
+/// ComfyUI.
 enum class H3Naming : std::uint8_t { diffusers, original };
 
 namespace detail {

@@ -11,17 +11,20 @@
 
 namespace tpkit {
 
-/// What H3 makes a clip from: whole host tensors, the same on every rank. Only the first is needed.
+/// What H3 makes a clip from: whole host tensors, the same on every rank. Only `prompt_embeds` is
+/// needed, and absent noise is seeded. The latents' sizes are those of `H3Clip::grid` and
+/// `H3Clip::audio_length`.
 struct H3Request {
-  Tensor prompt_embeds{};      ///< [1, text tokens, text_width]
-  Tensor text_token_tags{};    ///< [text tokens]: 1, or 0 for a token that describes an image.
-  Tensor latents{};            ///< [1, channels, frames, height, width]: the starting noise.
-  Tensor audio_latents{};      ///< [2, audio_width, length]: the starting noise.
-  Tensor first_frame{};        ///< [1, channels, 1, height, width]: an encoded keyframe,
-  Tensor first_frame_noise{};  ///< and the noise to mix into it.
-  Tensor last_frame{};
-  Tensor last_frame_noise{};
+  Tensor prompt_embeds{};    ///< [1, text tokens, text_width]: the text encoder's output.
+  Tensor text_token_tags{};  ///< [text tokens]: 1, or 0 for a token that describes an image.
+  Tensor latents{};          ///< [1, channels, frames, height, width]: the video's starting noise.
+  Tensor audio_latents{};    ///< [2, audio_width, length]: the sound's starting noise.
+  Tensor first_frame{};      ///< [1, channels, 1, height, width]: the encoded picture to start on.
+  Tensor first_frame_noise{};  ///< The noise to mix into `first_frame`, and of its shape.
+  Tensor last_frame{};         ///< [1, channels, 1, height, width]: the encoded picture to end on.
+  Tensor last_frame_noise{};   ///< The noise to mix into `last_frame`, and of its shape.
 
+  /// The members by their names in a file, for `inputs_from`.
   static InputNames<H3Request> names() {
     return {{"prompt_embeds", &H3Request::prompt_embeds},
             {"text_token_tags", &H3Request::text_token_tags, true},
@@ -33,7 +36,8 @@ struct H3Request {
             {"last_frame_noise", &H3Request::last_frame_noise, true}};
   }
 
-  /// Refuses a tensor of another name, since the clip would silently be made without it.
+  /// Picks the request out of `tensors` by name. A tensor of any other name is an InvalidArgument,
+  /// since the clip would silently be made without it.
   static H3Request from(const TensorMap& tensors) {
     std::vector<std::string> known;
     for (const auto& input : names()) known.emplace_back(input.name);
@@ -44,7 +48,8 @@ struct H3Request {
     return inputs_from<H3Request>(tensors);
   }
 
-  /// The layout of the clip. Throws unless the tensors fit the model and the `size`.
+  /// The layout of the clip. Throws an InvalidArgument unless the tensors are finite and fit the
+  /// model and the `size`.
   H3Clip checked_clip(const H3Config& config, const ClipSize& size) const;
 };
 

@@ -14,15 +14,17 @@ namespace tpkit {
 
 /// Either the two linears of H3's time embedder, or the table that stands in for them.
 struct H3TimeWeights {
-  Tensor table{};  ///< [grid, width]: the embedding at evenly spaced times from 0 to 1.
-  Linear first{};
-  Linear second{};
+  Tensor table{};   ///< [grid, width]: the embedding at evenly spaced times from 0 to 1.
+  Linear first{};   ///< From a time's `sinusoids` to the embedder's inner width.
+  Linear second{};  ///< From the inner width to the embedding. A SiLU follows each linear.
 };
 
 /// From timesteps to the vectors that H3's modulations are projected from. Always in f32.
 template <Communicator Comm>
 class H3TimeEmbedding {
  public:
+  /// Keeps a copy of any table on the host, or else of the linears on the device. Does not
+  /// communicate.
   H3TimeEmbedding(const Mesh<Comm>& mesh, const H3TimeWeights& weights) : device_(mesh.device()) {
     if (weights.table) {
       detail::require(weights.table.dims() == 2 && weights.table.size(0) >= 2,
@@ -34,12 +36,13 @@ class H3TimeEmbedding {
     }
   }
 
-  /// The table is not among them: it is never trained.
+  /// The two linears' weights, or none with a table, which is never trained.
   Parameters parameters() const {
     return embedder_ ? parameters_of(embedder_->first, embedder_->second) : Parameters{};
   }
 
-  /// f32 [timesteps, width] on the device, and on `tape`. All ranks must call it.
+  /// The embeddings of finite `timesteps`: f32 [timesteps, width] on the device, and on `tape`. All
+  /// ranks must call it.
   Tensor forward(std::span<const float> timesteps, const Tape& tape = {}) const {
     for (const float time : timesteps) detail::require(std::isfinite(time), "a timestep is ", time);
     if (!embedder_) return tape.constant(upload(device_, interpolated(timesteps)));
