@@ -195,8 +195,8 @@ inline AttentionLibrary cudnn_library() {
           }};
 }
 
-/// For `Options::attention`: only the forward, unmasked or causal, with no trial and no report.
-/// Prefer `cudnn_library`.
+/// For `Options::attention`: cuDNN's forward attention, unmasked or causal. It is not compared with
+/// tpkit's kernels, and declines in silence. Prefer `cudnn_library`.
 inline AttentionBackend cudnn_attention() {
   return [cudnn = detail::Cudnn{}](const AttentionProblem& problem, cudaStream_t stream,
                                    const Allocator& allocate) mutable {

@@ -20,20 +20,25 @@
 
 namespace tpkit::cuda {
 
+/// How a `cuda::Device` is made.
 struct Options {
-  int gpu = 0;
-  /// The caller's stream, which must outlive the device and its tensors. Otherwise it makes one.
+  int gpu = 0;  ///< The GPU's number among those that this process sees; see `gpu_count`.
+  /// The caller's stream, which must outlive the device and its tensors. If absent, the device
+  /// makes its own.
   std::optional<cudaStream_t> stream{};
   /// Whether to multiply in int8, FP8 (from compute capability 8.9) and FP4 (from 10.0) when both
   /// operands have that format. Otherwise they are decoded.
   bool narrow_products = true;
   /// About how much of a packed weight exists in decoded form at a time.
   Index decode_tile_bytes = Index{32} << 20;
-  /// Tried first, if given, for problems without a window. It is trusted as it is.
+  /// Optional: another forward attention, which is tried first for problems without a window. Its
+  /// results are not checked.
   AttentionBackend attention{};
-  /// Serves attention and its backward where it agrees with tpkit's kernels. See `cudnn_library`.
+  /// Optional: serves attention and its backward where it agrees with tpkit's kernels. See
+  /// `cudnn_library`.
   AttentionLibrary attention_library{};
-  /// Hears, once for each two types, that cuBLASLt had no algorithm for a product.
+  /// Is told when cuBLASLt has no algorithm for a product, once for each pair of types. By default
+  /// it prints a note to stderr.
   std::function<void(const std::string&)> report = detail::print_note;
 };
 
@@ -42,13 +47,19 @@ struct Options {
 /// one thread at a time. See `tpkit::Device`.
 class Device {
  public:
-  static constexpr Memory memory = Memory::device;
+  static constexpr Memory memory = Memory::device;  ///< Its tensors are in the GPU's memory.
+  /// Attention honours windows; see `WindowedDevice`.
   using Windowed = Device;
+  /// It has `matmul_each`; see `FusingDevice`.
   using Fusing = Device;
+  /// Products take 16-bit weights with f32 rows; see `WideningDevice`.
   using Widening = Device;
+  /// Uploads can overlap with work; see `PrefetchingDevice`.
   using Prefetching = Device;
+  /// It can keep to one order of arithmetic; see `ExactDevice`.
   using Exact = Device;
 
+  /// GPU 0, with the default options.
   Device() : Device(Options{}) {}
 
   /// Throws a DeviceError, saying why, if there is no such GPU or it is older than Ampere.
@@ -63,16 +74,19 @@ class Device {
     return handle;
   }
 
+  /// The GPU's number among those that this process sees.
   int gpu() const { return queue()->stream().gpu(); }
+  /// The stream that work is queued on. Queue your own there to keep it in order.
   cudaStream_t stream() const { return queue()->stream().get(); }
   /// Ten times the major version plus the minor: 90 on an H100.
   int compute_capability() const { return state_->capability; }
+  /// The use of the memory pool that this device and its copies share.
   MemoryStats memory_stats() const { return queue()->memory_stats(); }
-  /// Its times are those of queueing the work. Nsight Systems shows the GPU's, under the same
-  /// names.
+  /// The device's profile. Its times are those of queueing the work; Nsight Systems shows the GPU's
+  /// own times, under the same names.
   detail::Profile& profile() const { return state_->profile; }
 
-  /// For communicators, which order their own streams against it.
+  /// The stream and its pools, for communicators, which order their own streams against it.
   const std::shared_ptr<detail::Queue>& queue() const { return state_->queue; }
 
   /// Waits for all queued work. Throws if a kernel or a communicator on this device has failed.
@@ -81,11 +95,13 @@ class Device {
     queue()->synchronize();
   }
 
+  /// A new contiguous tensor on the GPU, from the pool and with undefined contents.
   Tensor empty(const Shape& shape, DType dtype = DType::f32) const {
     return queue()->empty(shape, dtype);
   }
 
-  /// `host` is free to change as soon as this returns.
+  /// A contiguous copy of `host` on the GPU, converted to `dtype`. `host` is free to change as soon
+  /// as this returns.
   Tensor upload(const Tensor& host, DType dtype) const {
     const Tensor staged = queue()->pinned(host.shape(), dtype);
     host_copy(staged, host);
@@ -94,11 +110,13 @@ class Device {
     return result;
   }
 
-  /// The copies go in a stream of their own. Waits for those of the last call but one.
+  /// Calls `uploads`, whose copies go in a stream of their own; see `PrefetchingDevice`. It waits
+  /// for the copies of the last call but one.
   std::function<void()> prefetch(const std::function<void()>& uploads) const {
     return queue()->prefetch(uploads);
   }
 
+  /// A contiguous copy of `tensor` in pinned host memory. Waits for all queued work.
   Tensor download(const Tensor& tensor) const {
     detail::require_on_gpu(tensor, "the tensor to download");
     Tensor packed = tensor;
@@ -112,14 +130,17 @@ class Device {
     return result;
   }
 
-  /// Operands of two types would be widened to f32 on every call.
+  /// The type to keep a dense weight in, which is that of the `activations`: operands of two types
+  /// would be widened to f32 on every call.
   static DType weight_dtype(DType /*stored*/, DType activations) { return activations; }
 
+  /// Queues copies, zero fills and reductions, as `cuda::transfer` does.
   void transfer(std::span<const Transfer> transfers, Reduction reduction) const {
     const Working working(*this, "transfer", detail::Activity::packing);
     cuda::transfer(transfers, reduction, stream());
   }
 
+  /// Queues `kernel(row, lanes)` for each of the `rows`; see `tpkit::Device`.
   template <class Kernel>
   void for_rows(Index rows, Index width, const Kernel& kernel) const {
     constexpr std::string_view name = detail::kernel_name<Kernel>();
@@ -127,18 +148,22 @@ class Device {
     cuda::for_rows(rows, width, kernel, stream());
   }
 
+  /// Queues out [M, N] = x [M, K] weight [N, K]^T + bias, summed in f32; see `tpkit::Device`.
   void matmul(const Tensor& out, const Matrix& x, const Matrix& weight,
               const Tensor& bias = {}) const {
     const WeightedOutput only{out, detail::as_any(weight), bias};
     multiply(detail::as_any(x), {&only, 1});
   }
 
+  /// Queues the product of `x` with the weight of each of the `outputs`. With `int8`, `x` is dense
+  /// and is rounded to 8 bits first. See `FusingDevice`.
   void matmul_each(const AnyMatrix& x, std::span<const WeightedOutput> outputs, bool int8) const {
     multiply(int8 ? round_to_int8(*this, std::get<Tensor>(x)) : x, outputs);
   }
 
-  /// See `NormFusingDevice`. A template, so that its kernels are compiled only for layers. The
-  /// exact handle declines, since only some meshes could use it.
+  /// Normalises `x` and quantises it for `layer` in one kernel, or declines; see
+  /// `NormFusingDevice`. The exact handle always declines, since only some meshes could use it. It
+  /// is a template so that its kernels are compiled only for layers.
   template <std::same_as<Linear> Layer>
   std::optional<AnyMatrix> quantize_normed(const Tensor& x, const NormWeights& norm,
                                            const Modulation& modulation, const Layer& layer) const {
@@ -147,6 +172,8 @@ class Device {
     return detail::quantize_normed(*this, x, norm, modulation, layer);
   }
 
+  /// Queues `problem` with the options' backend or library if one takes it, and else with tpkit's
+  /// kernels. The exact handle uses only tpkit's.
   void attention(const AttentionProblem& problem) const {
     const Working working(*this, "attention");
     detail::require_valid(problem);
@@ -157,6 +184,7 @@ class Device {
     state_->attention.run(*this, {problem, {}, {}, {}, {}, {}});
   }
 
+  /// Queues the backward of attention, which adds to the three gradients of `problem`.
   void attention_gradient(const AttentionGradientProblem& problem) const {
     const Working working(*this, "attention_gradient");
     detail::require_valid(problem);

@@ -28,16 +28,21 @@ class StagedCommunicator {
   };
 
  public:
+  /// Where the ranks compute.
   using Device = cuda::Device;
 
+  /// An exchange in flight. What it receives through pinned memory reaches the GPU only once `test`
+  /// or `wait` has seen it complete.
   class Request {
    public:
+    /// Whether the exchange is complete. It does not block.
     bool test() {
       const bool done = request_.test();
       if (done) deliver();
       return done;
     }
 
+    /// Blocks until the exchange is complete. Work queued afterwards sees what was received.
     void wait() {
       request_.wait();
       deliver();
@@ -62,15 +67,23 @@ class StagedCommunicator {
     HostRequest request_;
   };
 
+  /// Joins the ranks of `host`, each with its own `device`. Does not communicate.
   StagedCommunicator(Host host, Device device, Staging staging = Staging::pinned)
       : host_(std::move(host)), device_(std::move(device)), staging_(staging) {}
 
+  /// This rank's number in the host communicator.
   int rank() const { return host_.rank(); }
+  /// The number of ranks.
   int size() const { return host_.size(); }
+  /// This rank's GPU.
   const Device& device() const { return device_; }
+  /// The host communicator's options.
   CommOptions options() const { return detail::options_of(host_); }
+  /// The routes that redistributions have worked out, for tpkit's own use.
   detail::RouteCache& routes() const { return *routes_; }
 
+  /// Starts all the messages; see `Communicator`. It first waits for the device's queued work, if
+  /// the host transport would otherwise meet memory that is not ready.
   Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
     detail::require_messages(sends, rank(), size());
     detail::require_messages(receives, rank(), size());
@@ -103,10 +116,13 @@ class StagedCommunicator {
     return {device_, std::move(arrivals), host_.exchange(host_sends, host_receives)};
   }
 
+  /// Groups the ranks of one `color`, ordered by `key`, on their same devices. All ranks must call
+  /// it.
   StagedCommunicator split(int color, int key) const {
     return {host_.split(color, key), device_, staging_};
   }
 
+  /// Makes the other ranks' waits fail with `reason`.
   void abort(const std::string& reason) const { host_.abort(reason); }
 
  private:

@@ -5,7 +5,13 @@
 
 namespace tpkit {
 
-enum class Activation : std::uint8_t { silu, gelu, gelu_tanh, relu };
+/// The function that an MLP applies to each element; see `activate`.
+enum class Activation : std::uint8_t {
+  silu,       ///< x sigmoid(x), also called swish.
+  gelu,       ///< The exact GELU, with the error function.
+  gelu_tanh,  ///< GELU's approximation by tanh: transformers' gelu_pytorch_tanh and gelu_new.
+  relu,       ///< max(x, 0).
+};
 
 namespace detail {
 
@@ -92,7 +98,8 @@ struct ActivateBackward {
 
 }  // namespace detail
 
-/// activation(x), times `up` if that is given, which makes SwiGLU and its kin.
+/// activation(x), times `up` if that is given, which makes SwiGLU and its kin. `up` and the new
+/// result are shaped and typed like `x`.
 template <Device D>
 Tensor activate(const D& device, const Tensor& x, Activation activation, const Tensor& up = {}) {
   if (up) detail::require_shape(up, x.shape(), "a gated activation's second input");

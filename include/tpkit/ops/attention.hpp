@@ -9,10 +9,12 @@
 
 namespace tpkit {
 
+/// What `attention` hides and how it scales.
 struct AttentionOptions {
-  AttentionMask mask{};
-  std::optional<float> scale{};  ///< 1 / sqrt(head_dim) by default.
-  /// Which of a layer's heads q holds. Needed only if they start or end inside a group.
+  AttentionMask mask{};          ///< Which keys each query sees. By default, all.
+  std::optional<float> scale{};  ///< Multiplies the scores. If absent, 1 / sqrt(head_dim).
+  /// Which of a layer's heads q holds. Needed only if they start or end inside a group that shares
+  /// a KV head.
   std::optional<HeadShare> heads{};
 };
 
@@ -199,14 +201,15 @@ Tensor attention(const D& device, const Tensor& q, const Tensor& k, const Tensor
   return detail::attend(device, q, k, v, options, q.dtype()).out;
 }
 
-/// The same, in the form that `merge_attention` takes.
+/// `attention` over some of the keys, with the result in f32 and each query's log-sum-exp, so that
+/// `merge_attention` can add the other keys. Does not communicate.
 template <Device D>
 PartialAttention partial_attention(const D& device, const Tensor& q, const Tensor& k,
                                    const Tensor& v, const AttentionOptions& options = {}) {
   return detail::attend(device, q, k, v, options, DType::f32);
 }
 
-/// The attention of the same queries over the keys of both parts.
+/// Joins two results for the same queries over different keys into the result over all those keys.
 template <Device D>
 PartialAttention merge_attention(const D& device, const PartialAttention& a,
                                  const PartialAttention& b) {

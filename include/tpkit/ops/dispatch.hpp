@@ -17,6 +17,7 @@
 
 namespace tpkit {
 
+/// How the results of a `dispatch` come back. The same on all ranks.
 struct DispatchOptions {
   /// Whether `combine` gives the same bits for every placement and number of ranks. Each expert's
   /// result then comes back by itself; otherwise a rank sends one f32 sum for each token.
@@ -33,8 +34,8 @@ struct WayBack {
   Shape shape;  ///< Of the tokens.
   bool sums_at_home;
   RowTraffic traffic;       ///< Of the choices if `sums_at_home`, else of the tokens.
-  SortedChoices by_expert;  ///< Of the tokens on the rank that weighs the results,
-  Tensor weights;           ///< and their weights.
+  SortedChoices by_expert;  ///< Of the tokens on the rank that weighs the results.
+  Tensor weights;           ///< The weights of the choices in `by_expert`.
   SortedChoices by_rank;    ///< Of this rank's own tokens.
 };
 
@@ -112,9 +113,9 @@ struct Dispatched {
   /// [choices, width]: a token for each choice of one of the rank's experts. They are in the order
   /// of the experts, then of the ranks that they came from, then of the tokens there.
   Tensor rows;
-  Ranges rows_of_experts;    ///< For each expert; empty for those of other ranks.
+  Ranges rows_of_experts;    ///< Each expert's range of `rows`; empty for those of other ranks.
   std::vector<Index> loads;  ///< How many `rows` each rank has.
-  detail::WayBack<Comm> way_back;
+  detail::WayBack<Comm> way_back;  ///< For `combine` alone.
 };
 
 /// Sends each token of `x` [..., width] to the experts that it has `chosen`: their numbers are the
@@ -169,7 +170,7 @@ Dispatched<Comm> dispatch(const Comm& comm, const ExpertPlacement& placement, co
 
 /// Brings the experts' `results` back, which have a row for each of `dispatched.rows`. Returns for
 /// each token the weighted sum of its results, [..., their width], summed in f32 and rounded once
-/// to their type. With weights of one it is the gradient of `dispatch`, and the reverse.
+/// to their type. With weights of one, `combine` and `dispatch` are each other's gradient.
 ///
 /// All ranks must call it. It makes one exchange, and reads nothing from the device.
 template <Communicator Comm>

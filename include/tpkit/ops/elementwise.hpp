@@ -10,8 +10,10 @@ namespace tpkit {
 /// One vector per token, chosen from a table: how modulation reaches the rows of a segment.
 struct TaggedRows {
   Tensor table{};  ///< f32 [tags, width], with contiguous rows.
-  Tensor tags{};   ///< i64 [tokens] or [batch, tokens], each below `tags`; see `segment_tags`.
+  /// i64 [tokens] or [batch, tokens]: each token's row of `table`; see `segment_tags`.
+  Tensor tags{};
 
+  /// Whether there is a table.
   explicit operator bool() const { return static_cast<bool>(table); }
 };
 
@@ -164,13 +166,14 @@ struct GateBackward {
 
 }  // namespace detail
 
-/// `x` in another of f32, bf16 and f16; `x` itself if it has that type.
+/// `x` converted to `dtype`, each being f32, bf16 or f16. Returns `x` itself if it has that type.
 template <Device D>
 Tensor cast(const D& device, const Tensor& x, DType dtype) {
   return detail::affine(device, x, {}, {}, dtype);
 }
 
-/// x + update, or x + gate * update. Both are [..., tokens, width].
+/// A new tensor x + update, or x + gate * update with a vector of `gate` for each token. `x` and
+/// `update` are [..., tokens, width], of one type.
 template <Device D>
 Tensor add(const D& device, const Tensor& x, const Tensor& update, const TaggedRows& gate = {}) {
   detail::require_shape(update, x.shape(), "the second term of a sum");

@@ -30,9 +30,9 @@ struct TakeRows {
 
 }  // namespace detail
 
-/// [..., rows, width] -> [..., n, width]: the rows `indices` (i64 [n], on `device`). The rows of
-/// `x` are numbered from `first`, and an index that is not among them gives zeros. The row with
-/// the number `frozen` gets no gradient.
+/// Picks the rows `indices` (i64 [n], on `device`) of `x` [..., rows, width], as a new tensor [...,
+/// n, width]. The rows of `x` are numbered from `first`, and an index that is not among them gives
+/// zeros. The row with the number `frozen` gets no gradient.
 template <Device D>
 Tensor take_rows(const D& device, const Tensor& x, const Tensor& indices, Index first = 0,
                  std::optional<Index> frozen = {}) {

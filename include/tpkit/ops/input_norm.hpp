@@ -26,8 +26,8 @@ concept NormFusingDevice =
 
 /// The `normalize` that a layer is to apply to its input first.
 struct InputNorm {
-  NormWeights weights;
-  Modulation modulation{};
+  NormWeights weights;      ///< In f32 on the device.
+  Modulation modulation{};  ///< Optional; it follows the norm.
 };
 
 namespace detail {

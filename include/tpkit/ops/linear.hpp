@@ -88,8 +88,8 @@ Tensor dense_product(const D& device, const Tensor& x, const Tensor& weight, con
   return record(out, {x, weight, bias}, backward, fetches ? IfUnused::run : IfUnused::skip);
 }
 
-/// The same for a quantised `layer`. Its weight gets no gradient, and that of `x` passes through
-/// any rounding as if there were none.
+/// x weight^T + bias for a quantised `layer`. Its weight gets no gradient, and that of `x` passes
+/// through any rounding as if there were none.
 template <Device D, class Agree>
 Tensor quantized_product(const D& device, const Tensor& x, const Linear& layer, DType dtype,
                          Agree agree) {
@@ -186,17 +186,20 @@ auto agree_over(const Comm& comm) {
 
 }  // namespace detail
 
-/// [..., in_features] -> [..., out_features], for a `layer` of any format uploaded to `device`. The
-/// sum is in f32; the result has the type of `x` unless `dtype` asks for f32.
+/// Applies a `layer` of any format, uploaded to `device`, to x [..., in_features], and returns
+/// [..., out_features]. The sum is in f32; the result has the type of `x` unless `dtype` asks for
+/// f32. Does not communicate.
 template <Device D>
 Tensor linear(const D& device, const Tensor& x, const Linear& layer,
               std::optional<DType> dtype = {}) {
   return detail::apply_linear(device, x, layer, dtype.value_or(x.dtype()), std::identity{});
 }
 
-/// The same where the ranks of `comm` hold parts of one input. If the layer quantises it with no
-/// stored scale, they agree on one, so that it does not depend on their number; all must call it.
-/// If the layer is from `slice_inputs` and has `weight_scales`, they must hold the same tokens.
+/// Applies `layer` to this rank's `x`, where the ranks of `comm` hold parts of one input. If the
+/// layer quantises its input with no stored scale, the ranks agree on a scale, so that the result
+/// does not depend on their number. The results are not summed over ranks. If the layer is from
+/// `slice_inputs` and has `weight_scales`, the ranks must hold the same tokens. All ranks must call
+/// it.
 template <Communicator Comm>
 Tensor linear(const Comm& comm, const Tensor& x, const Linear& layer,
               std::optional<DType> dtype = {}) {

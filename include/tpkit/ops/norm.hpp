@@ -6,21 +6,27 @@
 
 namespace tpkit {
 
-enum class NormKind : std::uint8_t { rms, layer };
+/// How a norm brings a row to unit size.
+enum class NormKind : std::uint8_t {
+  rms,    ///< Divides a row by its root mean square.
+  layer,  ///< Subtracts the row's mean first.
+};
 
+/// A norm over the last dimension: its kind and its tensors. A layer is built from whole host
+/// tensors, and `normalize` takes f32 ones on the device.
 struct NormWeights {
-  Tensor weight{};  ///< [width], optional.
-  Tensor bias{};    ///< [width], optional.
-  float epsilon = 1e-5F;
-  NormKind kind = NormKind::rms;
+  Tensor weight{};                ///< The gain, [width]. Optional.
+  Tensor bias{};                  ///< Added after the gain, [width]. Optional.
+  float epsilon = 1e-5F;          ///< Added to the mean square, under the root.
+  NormKind kind = NormKind::rms;  ///< Whether the mean is subtracted first.
   std::string name{};  ///< Its tensors are called `name`.weight and `name`.bias. Training needs it.
   float gain_offset = 0;  ///< With a weight, the gain is `gain_offset` + weight.
 };
 
 /// x * (1 + scale) + shift, with vectors chosen per token. Either may be absent.
 struct Modulation {
-  TaggedRows shift{};
-  TaggedRows scale{};
+  TaggedRows shift{};  ///< Added last.
+  TaggedRows scale{};  ///< One plus this multiplies the normalised row.
 };
 
 namespace detail {

@@ -16,9 +16,11 @@ namespace tpkit {
 /// Which part of a model's tensor a rank computes with.
 struct ParameterShare {
   std::string name;  ///< As in the checkpoint. Parameters of one name are parts of one tensor.
-  Shape whole;
-  int dim = 0;
-  Ranges held{};  ///< Along `dim`, laid end to end. They may differ along tp, but no other axis.
+  Shape whole;       ///< The shape of the model's tensor.
+  int dim = 0;       ///< The dimension that is cut.
+  /// The rank's ranges along `dim`, which it lays end to end. They may differ between ranks along
+  /// tp, but along no other axis.
+  Ranges held{};
 };
 
 namespace detail {
@@ -56,8 +58,8 @@ class Parameter {
  public:
   Parameter() = default;
 
-  /// Uploads `part`, a host tensor, as `dtype`, or as `stored` until it is trained. Does not
-  /// communicate.
+  /// Uploads `part`, the host tensor that `share` describes, as `dtype`. If `stored` is given, the
+  /// part has that type until a trainer takes it. Does not communicate.
   template <Communicator Comm>
   Parameter(const Mesh<Comm>& mesh, const Tensor& part, ParameterShare share, DType dtype,
             std::optional<DType> stored = {}) {
@@ -76,7 +78,8 @@ class Parameter {
     };
   }
 
-  /// One that every rank uses whole, in f32. Absent if `whole` is.
+  /// Uploads a host tensor that every rank uses `whole`, in f32. The parameter is absent if `whole`
+  /// is. Does not communicate.
   template <Communicator Comm>
   Parameter(const Mesh<Comm>& mesh, const Tensor& whole, std::string name) {
     if (!whole) return;
@@ -84,8 +87,11 @@ class Parameter {
                       DType::f32);
   }
 
+  /// Whether the parameter is present. The members that describe an absent one throw.
   explicit operator bool() const { return state_ != nullptr; }
+  /// Which part of the model's tensor this is.
   const ParameterShare& share() const { return state().share; }
+  /// The tensor's name in the checkpoint.
   const std::string& name() const { return share().name; }
 
   /// The rank's part, on the device. If `activation` is on a tape then so is the result, and that
@@ -113,9 +119,11 @@ class Parameter {
   /// f32, shaped like the value: what this rank's backward passes have added up, with nothing from
   /// other ranks. Absent if there were none. A `Trainer` takes it away; see `Trainer::gradients`.
   const Tensor& gradient() const { return state().gradient; }
+  /// Drops the `gradient`, so that the next backward starts from zero.
   void clear_gradient() const { state().gradient = {}; }
 
-  /// For trainers.
+  /// The state that all copies of this handle share, for tpkit's trainer. It may change in any
+  /// release.
   detail::ParameterState& state() const {
     detail::require(state_ != nullptr, "the parameter is absent");
     return *state_;
@@ -127,6 +135,7 @@ class Parameter {
   std::shared_ptr<detail::ParameterState> state_;
 };
 
+/// The parameters of a layer or a model; see `parameters_of`.
 using Parameters = std::vector<Parameter>;
 
 namespace detail {
@@ -153,8 +162,8 @@ void collect(Parameters& all, const Holder& holder) {
 
 }  // namespace detail
 
-/// All the parameters, each once, of some parameters, layers, and optionals, vectors and maps of
-/// them.
+/// Lists the parameters that `holders` have, each once and without absent ones. A holder is a
+/// `Parameter`, anything with `parameters()`, or an optional, vector or map of holders.
 template <class... Holders>
 Parameters parameters_of(const Holders&... holders) {
   Parameters all;

@@ -18,14 +18,16 @@ enum class Pairing : std::uint8_t {
   neighbours,  ///< 2 i and 2 i + 1
 };
 
-/// Turns pair i of every head by a token's angle i. Channels after the last pair stay.
+/// A rotary embedding's tables, on the device. It turns pair i of every head by a token's angle i.
+/// Channels after the last pair stay as they are.
 struct Rotation {
   Tensor cos{};  ///< f32 [tokens, pairs] or [batch, tokens, pairs]. Absent: no rotation.
-  Tensor sin{};
-  Pairing pairing = Pairing::halves;
+  Tensor sin{};  ///< Shaped and typed like `cos`.
+  Pairing pairing = Pairing::halves;  ///< Which two channels each angle turns.
 };
 
-/// theta^(-j / count) for j below `count`.
+/// The usual frequencies of a rope that turns `count` pairs of channels: theta^(-j / count) for j
+/// below `count`.
 inline std::vector<float> rotary_frequencies(Index count, double theta) {
   std::vector<float> frequencies;
   for (Index j = 0; j < count; ++j) {
@@ -72,9 +74,11 @@ Rotation make_rotation(const D& device, const Tensor& positions,
   return rotation_by(device, Tensor::borrow(angles.data(), shape));
 }
 
+/// The RMS norm that `normalize_and_rotate` applies to each head of q or k. Its tensors are on the
+/// device.
 struct HeadNorm {
-  Tensor gain{};  ///< f32 [head_dim], or [heads, head_dim]. Absent: no norm.
-  float epsilon = 1e-5F;
+  Tensor gain{};          ///< f32 [head_dim], or [heads, head_dim]. Absent: no norm.
+  float epsilon = 1e-5F;  ///< Added to the mean square, under the root.
   /// For a norm across heads: f32 [..., tokens], each token's mean square over all ranks' heads.
   Tensor mean_square{};
   float gain_offset = 0;  ///< Added to each element of `gain`.
@@ -248,8 +252,8 @@ Tensor sum_squares(const D& device, const Tensor& x, Index divisor) {
 
 }  // namespace detail
 
-/// Normalises and rotates x [..., tokens, heads, head_dim], rounding once. With neither, returns
-/// `x`. The rotation gets no gradient.
+/// Normalises and then rotates x [..., tokens, heads, head_dim], rounding once. With neither a gain
+/// nor a rotation, returns `x` itself. The rotation gets no gradient.
 template <Device D>
 Tensor normalize_and_rotate(const D& device, const Tensor& x, const HeadNorm& norm,
                             const Rotation& rotation) {

@@ -13,7 +13,7 @@ template <class T>
 struct RowProducts {
   Rows<const T> x;
   Rows<const float> factors;  // Optional.
-  bool square;
+  bool square;                ///< Without `factors`: whether it sums x * x, and not x.
   float scale;
   float* out;
   Index width;

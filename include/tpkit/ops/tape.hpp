@@ -24,6 +24,7 @@ class Tape {
  public:
   Tape() = default;
 
+  /// Starts a recording, whose gradients will be on `device`.
   template <class D>
     requires(!std::same_as<D, Tape> && Device<D>)
   explicit Tape(const D& device)
@@ -42,12 +43,14 @@ class Tape {
     return tape;
   }
 
+  /// Whether the tape was made with a device; it stays so after `backward`.
   explicit operator bool() const { return recording_ != nullptr; }
 
-  /// The contiguous `x`, on this tape and with its gradient wanted. Integers get none.
+  /// Returns `x`, which must be contiguous, on this tape and with its `gradient` wanted. Integers
+  /// get none.
   Tensor watch(const Tensor& x) const { return enter(x, true); }
 
-  /// `x`, on this tape and with no gradient wanted.
+  /// Returns `x` on this tape, with no gradient wanted.
   Tensor constant(const Tensor& x) const { return enter(x, false); }
 
   /// Differentiates `loss`, which has one element, and frees what was recorded as it goes.
@@ -58,7 +61,8 @@ class Tape {
     backward({loss}, {recording_->upload(from_values(std::vector{1.F}, loss.shape()))}, pass);
   }
 
-  /// The same from the f32 `gradients` of some `outputs`. Absent ones count as zero.
+  /// Runs backward from the f32 `gradients` of some `outputs`, in place of a loss, and frees what
+  /// was recorded as it goes. Absent gradients count as zero.
   void backward(const Tensors& outputs, const Tensors& gradients, Pass pass = Pass::last) const {
     detail::require(outputs.size() == gradients.size(), gradients.size(),
                     " gradients were given for ", outputs.size(), " outputs");

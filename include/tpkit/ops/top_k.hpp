@@ -8,9 +8,10 @@
 
 namespace tpkit {
 
+/// The largest elements of each row, as `top_k` finds them. Both tensors are on the device.
 struct TopK {
   Tensor values;   ///< f32 [..., k], the largest first.
-  Tensor indices;  ///< i64 [..., k]
+  Tensor indices;  ///< i64 [..., k]: the column of each value.
 };
 
 namespace detail {

@@ -48,7 +48,7 @@ class Wire {
   Wire(const D& device, bool fp8, const Tensor& example)
       : device_(device), dtype_(example.dtype()), fp8_(fp8 && !recording_of(example)) {}
 
-  /// Of a row of `width` on the wire.
+  /// The elements that a row of `width` takes on the wire.
   Index width(Index width) const { return fp8_ ? width + wire_scale_bytes : width; }
 
   Tensor encode(const Tensor& x) const {

@@ -7,7 +7,7 @@
 
 namespace tpkit::cuda {
 
-/// Gives `bytes` of device memory for the current call.
+/// Gives a workspace of `bytes` in device memory, for the current call.
 using Allocator = std::function<Tensor(Index bytes)>;
 
 /// Queues an attention problem on a stream, or returns false to leave it to tpkit's kernels.

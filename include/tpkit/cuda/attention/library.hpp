@@ -19,33 +19,38 @@ inline void print_note(const std::string& message) { std::cerr << "note: " + mes
 /// every input is finite, and the band leaves each query a key. All but `log_sum_exp` and `bias`
 /// are [batch, tokens, heads, head_dim] in q's type, bf16 or f16, with rows aligned to 16 bytes.
 struct FusedAttention {
-  Tensor q;
-  Tensor k;  ///< Each of its heads serves an equal run of q's heads.
-  Tensor v;
-  Tensor out;          ///< An input of the backward, which needs only its products with `d_out`.
-  Tensor log_sum_exp;  ///< f32 [batch, queries, heads, 1]. An input of the backward.
+  Tensor q;  ///< The queries.
+  Tensor k;  ///< The keys. Each of its heads serves an equal run of q's heads.
+  Tensor v;  ///< The values, shaped like `k`.
+  /// The forward's result, shaped like `q`. The backward reads it, but needs only its products with
+  /// `d_out`.
+  Tensor out;
+  /// f32 [batch, queries, heads, 1]. The forward writes it, and the backward reads it.
+  Tensor log_sum_exp;
   /// Optional, in q's type: [batch, queries or 1, 1, keys], added to the scaled scores.
   Tensor bias{};
-  float scale = 1;
-  std::optional<Index> ahead{};   ///< Query i sees no key after i + ahead,
-  std::optional<Index> behind{};  ///< and none before i - behind. Neither is negative.
+  float scale = 1;               ///< Multiplies the products of q and k.
+  std::optional<Index> ahead{};  ///< If given, query i sees no key after i + ahead. Never negative.
+  /// If given, query i sees no key before i - behind. Never negative.
+  std::optional<Index> behind{};
 
-  /// If present, the call is the backward. It overwrites the three gradients, with the same bits
-  /// on every run.
+  /// The gradient of `out`. If present, the call is the backward. It overwrites the three other
+  /// gradients, with the same bits on every run.
   Tensor d_out{};
-  Tensor d_q{};
-  Tensor d_k{};
-  Tensor d_v{};
+  Tensor d_q{};  ///< Takes the gradient of `q`.
+  Tensor d_k{};  ///< Takes the gradient of `k`.
+  Tensor d_v{};  ///< Takes the gradient of `v`.
 };
 
 /// Fused attention from another library, such as `cudnn_library()`. A device compares it with
 /// tpkit's kernels on a small case of each class of shapes, which waits for the stream, and
 /// then uses it for that class if the two agree.
 struct AttentionLibrary {
-  std::string name;
+  std::string name;  ///< What reports call the library, such as "cuDNN".
   /// Queues the work on the stream. To decline, it throws an exception that says why.
   std::function<void(const FusedAttention&, cudaStream_t, const Allocator&)> run;
-  /// Hears each reason for which tpkit's kernels ran instead, once for each device.
+  /// Is told each reason for which tpkit's kernels ran instead, once for each device. By default it
+  /// prints a note to stderr.
   std::function<void(const std::string&)> report = detail::print_note;
 };
 

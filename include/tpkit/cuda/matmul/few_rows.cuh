@@ -89,8 +89,8 @@ struct FewRows {
   Rows<const T> x;
   Reader weight;
   const float* bias;
-  Rows<T> out;           ///< Either this,
-  Rows<float> wide_out;  ///< or this.
+  Rows<T> out;           ///< Absent if the result is f32.
+  Rows<float> wide_out;  ///< In place of `out`, for an f32 result.
   int rows;
   Index outputs;
   Index depth;

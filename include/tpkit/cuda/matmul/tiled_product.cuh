@@ -11,8 +11,8 @@ namespace tpkit::cuda::detail {
 /// The [rows, outputs] result of a product, of which each block writes one tile.
 template <class T>
 struct ProductResult {
-  Rows<T> out;           ///< Either this,
-  Rows<float> wide_out;  ///< or this.
+  Rows<T> out;           ///< Absent if the result is f32.
+  Rows<float> wide_out;  ///< In place of `out`, for an f32 result.
   const float* factor;   ///< Optional.
   Index rows;
   Index outputs;

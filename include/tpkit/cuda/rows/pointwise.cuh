@@ -11,30 +11,33 @@
 
 namespace tpkit::cuda {
 
-/// Row r of a matrix takes the vector `table + tags[r] * width`.
+/// A vector for each row of a matrix, as pointers to device memory: row r takes the one at `table +
+/// tags[r] * width`.
 struct TaggedVectors {
-  const float* table = nullptr;
-  const Index* tags = nullptr;
+  const float* table = nullptr;  ///< [vectors, width]. Null if there are none.
+  const Index* tags = nullptr;   ///< [rows]: each row's index into `table`.
 };
 
+/// What `cuda::normalize` applies. Each pointer is to device memory, or null to leave that out.
 struct NormOptions {
-  const float* weight = nullptr;  ///< [width]
-  const float* bias = nullptr;    ///< [width]
-  TaggedVectors shift{};
-  TaggedVectors scale{};
-  float epsilon = 1e-5F;
-  NormKind kind = NormKind::rms;
-  float gain_offset = 0;  ///< Added to each element of `weight`.
+  const float* weight = nullptr;  ///< The gain, [width].
+  const float* bias = nullptr;    ///< Added after the gain, [width].
+  TaggedVectors shift{};          ///< Added last.
+  TaggedVectors scale{};          ///< One plus this multiplies the normalised row.
+  float epsilon = 1e-5F;          ///< Added to the mean square, under the root.
+  NormKind kind = NormKind::rms;  ///< Whether the mean is subtracted first.
+  float gain_offset = 0;          ///< Added to each element of `weight`.
 };
 
+/// What `cuda::normalize_and_rotate` applies to each head. Pointers are to device memory.
 struct HeadOptions {
-  const float* gain = nullptr;  ///< [head_dim]. Null: no norm.
-  float epsilon = 1e-5F;
-  const float* cos = nullptr;  ///< [tokens, pairs]
-  const float* sin = nullptr;
-  Index pairs = 0;
-  Pairing pairing = Pairing::halves;
-  float gain_offset = 0;  ///< Added to each element of `gain`.
+  const float* gain = nullptr;        ///< [head_dim]. Null: no norm.
+  float epsilon = 1e-5F;              ///< Added to the mean square, under the root.
+  const float* cos = nullptr;         ///< The cosines of the angles, [tokens, pairs].
+  const float* sin = nullptr;         ///< The sines of the angles, [tokens, pairs].
+  Index pairs = 0;                    ///< The pairs of channels to turn; 0 for no rotation.
+  Pairing pairing = Pairing::halves;  ///< Which two channels each angle turns.
+  float gain_offset = 0;              ///< Added to each element of `gain`.
 };
 
 namespace detail {
@@ -53,7 +56,8 @@ inline TagLookup lookup_of(TaggedVectors vectors, Index rows, Index width) {
 
 }  // namespace detail
 
-/// out = norm(x) * (1 + scale) + shift, both [rows, width].
+/// Queues out = norm(x) * (1 + scale) + shift. `out` and `x` are [rows, width] in device memory
+/// with no gaps, and T is float, BFloat16 or Float16.
 template <class T>
 void normalize(T* out, const T* x, Index rows, Index width, const NormOptions& options,
                cudaStream_t stream) {
@@ -67,7 +71,8 @@ void normalize(T* out, const T* x, Index rows, Index width, const NormOptions& o
       stream);
 }
 
-/// The RMS norm of each head, then its rotation. Both are [tokens, heads, head_dim].
+/// Queues the RMS norm of each head, and then its rotation. `out` and `x` are [tokens, heads,
+/// head_dim] in device memory with no gaps, and T is float, BFloat16 or Float16.
 template <class T>
 void normalize_and_rotate(T* out, const T* x, Index tokens, Index heads, Index head_dim,
                           const HeadOptions& options, cudaStream_t stream) {
@@ -83,8 +88,8 @@ void normalize_and_rotate(T* out, const T* x, Index tokens, Index heads, Index h
            stream);
 }
 
-/// out [rows, width] = silu(gate) * up, whose rows are `stride` elements apart: twice the width
-/// for the halves of one fused product.
+/// Queues out [rows, width] = silu(gate) * up, in device memory. The rows of `gate` and of `up` are
+/// `stride` elements apart: twice the width for the halves of one fused product.
 template <class T>
 void swiglu(T* out, const T* gate, const T* up, Index rows, Index width, Index stride,
             cudaStream_t stream) {
@@ -95,7 +100,7 @@ void swiglu(T* out, const T* gate, const T* up, Index rows, Index width, Index s
            stream);
 }
 
-/// out = x + gate * update, all [rows, width]. `out` may be `x`.
+/// Queues out = x + gate * update, all [rows, width] in device memory. `out` may be `x`.
 template <class T>
 void gated_residual(T* out, const T* x, const T* update, TaggedVectors gate, Index rows,
                     Index width, cudaStream_t stream) {
@@ -106,7 +111,7 @@ void gated_residual(T* out, const T* x, const T* update, TaggedVectors gate, Ind
            stream);
 }
 
-/// codes = x / *scale, both [rows, width].
+/// Queues codes = x / *scale, both [rows, width]. All three pointers are to device memory.
 template <class T>
 void quantize_fp8(E4M3* codes, const T* x, const float* scale, Index rows, Index width,
                   cudaStream_t stream) {
@@ -117,8 +122,9 @@ void quantize_fp8(E4M3* codes, const T* x, const float* scale, Index rows, Index
       stream);
 }
 
-/// x [rows, width] as `dialect` rounds and lays it out: 8 bytes of `codes` for each block of 16,
-/// and `scales` of `nvfp4_scale_shape`, whose padding is left as it is.
+/// Queues the quantising of x [rows, width], as `dialect` rounds and lays it out: 8 bytes of
+/// `codes` for each block of 16, and `scales` of `nvfp4_scale_shape`, whose padding is left as it
+/// is. All pointers are to device memory.
 template <class T>
 void quantize_nvfp4(std::uint8_t* codes, E4M3* scales, const T* x, const float* global_scale,
                     Index rows, Index width, Dialect dialect, cudaStream_t stream) {

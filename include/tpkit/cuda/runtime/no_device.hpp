@@ -5,10 +5,12 @@
 namespace tpkit::cuda {
 
 /// The device of a communicator that only carries host messages for ranks that compute on GPUs. It
-/// keeps the CPU device, out of what nvcc compiles. It defines no operation.
+/// keeps the CPU device out of what nvcc compiles, and defines no operation.
 struct NoDevice {
-  static constexpr Memory memory = Memory::host;
+  static constexpr Memory memory = Memory::host;  ///< Messages are in host memory.
 
+  ///@{
+  /// Declared only to satisfy `tpkit::Device`. A call does not link.
   Tensor empty(const Shape&, const auto&) const;
   Tensor upload(const Tensor&, const auto&) const;
   Tensor download(const auto&) const;
@@ -18,6 +20,7 @@ struct NoDevice {
   void matmul(const auto&...) const;
   void attention(const auto&) const;
   void attention_gradient(const auto&) const;
+  ///@}
 };
 
 static_assert(tpkit::Device<NoDevice>);

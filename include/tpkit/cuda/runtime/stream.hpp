@@ -6,7 +6,7 @@
 
 namespace tpkit::cuda {
 
-/// How many GPUs this process can use. Throws, saying why, if there is none.
+/// How many GPUs this process can use. Throws a DeviceError, saying why, if there is none.
 inline int gpu_count() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
