@@ -100,6 +100,22 @@ Tensor affine(const D& device, const Tensor& x, const Tensor& scale, const Tenso
   return record(out, {matrix, bias}, backward).reshape(x.shape());
 }
 
+/// Multiplies each row by its own factor, and by `scale`.
+template <class To, class From>
+struct ScaleEachRow {
+  Rows<const From> x;
+  const float* factors;
+  float scale;
+  Rows<To> out;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const float factor = factors[row] * scale;
+    const auto one = [&](Index i, To* to, const From* in) { to[i] = To(in[i] * factor); };
+    for_elements(lanes, width, one, out[row], x[row]);
+  }
+};
+
 struct Times {
   Rows<const float> x;
   Rows<float> out;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "tpkit/core/host.hpp"
+#include "tpkit/ops/elementwise.hpp"
 #include "tpkit/ops/math.hpp"
 #include "tpkit/ops/sums.hpp"
 
@@ -217,21 +218,6 @@ struct RotateBackward {
   }
 };
 
-template <class T>
-struct ScaleEachRow {
-  Rows<const T> x;
-  const float* factors;
-  float scale;
-  Rows<float> out;
-  Index width;
-
-  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const float factor = factors[row] * scale;
-    const auto one = [&](Index i, float* to, const T* in) { to[i] = in[i] * factor; };
-    for_elements(lanes, width, one, out[row], x[row]);
-  }
-};
-
 /// f32 [...]: the sum of squares of each row of x [..., width], over `divisor`.
 template <Device D>
 Tensor sum_squares(const D& device, const Tensor& x, Index divisor) {
@@ -241,8 +227,8 @@ Tensor sum_squares(const D& device, const Tensor& x, Index divisor) {
     const Tensor d_x = device.empty(matrix.shape(), DType::f32);
     dispatch(matrix.dtype(), [&]<class T>(T) {
       device.for_rows(d_x.size(0), d_x.size(1),
-                      ScaleEachRow<T>{Rows<const T>(matrix), d.data<float>(), 2 * scale,
-                                      Rows<float>(d_x), d_x.size(1)});
+                      ScaleEachRow<float, T>{Rows<const T>(matrix), d.data<float>(), 2 * scale,
+                                             Rows<float>(d_x), d_x.size(1)});
     });
     return Tensors{d_x};
   };

@@ -25,21 +25,6 @@ struct DivideByLargest {
   }
 };
 
-template <class T>
-struct MultiplyBack {
-  Rows<const float> x;
-  const float* divisors;
-  Rows<T> out;
-  Index width;
-
-  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const float* in = x[row];
-    const float divisor = divisors[row];
-    T* to = out[row];
-    lanes.for_each(width, [&](Index i) { to[i] = T(in[i] * divisor); });
-  }
-};
-
 /// The matrix `x`, in its own type, with each row rounded as if it were alone. `round(rows, amax)`
 /// rounds an f32 matrix with that largest magnitude.
 template <Device D, class Round>
@@ -54,9 +39,9 @@ Tensor round_each_row(const D& device, const Tensor& x, Round round) {
         DivideByLargest<T>{Rows<const T>(x), Rows<float>(unit), divisors.data<float>(), width});
     const Tensor one = scaled_difference(device, {}, {}, {}, 1);
     const Tensor rounded = round(unit, one);
-    device.for_rows(
-        x.size(0), width,
-        MultiplyBack<T>{Rows<const float>(rounded), divisors.data<float>(), Rows<T>(out), width});
+    device.for_rows(x.size(0), width,
+                    ScaleEachRow<T, float>{Rows<const float>(rounded), divisors.data<float>(),
+                                           /*scale*/ 1, Rows<T>(out), width});
   });
   return out;
 }
