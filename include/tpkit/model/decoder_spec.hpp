@@ -45,9 +45,12 @@ struct DecoderWeights {
 /// a relative of Llama, start from `llama_like`.
 ///
 /// The model looks up each word's embedding, multiplies it by `embedding_scale` and adds any
-/// learned position. Each block then computes `x +=
-/// after_attention(attention(before_attention(x)))` and `x += after_mlp(mlp(before_mlp(x)))`, with
-/// those of the four norms that have `names`. The final norm and the head give the logits.
+/// learned position. Each block then computes, with those of the four norms that have `names`:
+///
+///     x += after_attention(attention(before_attention(x)))
+///     x += after_mlp(mlp(before_mlp(x)))
+///
+/// The final norm and the head give the logits.
 ///
 /// Where a field is "usually" some key, that is a key of transformers' config.json.
 struct DecoderSpec {
