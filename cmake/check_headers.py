@@ -99,7 +99,9 @@ LIBRARIES = {
 
 def may_include(folder: str, other: str) -> bool:
     if folder in UMBRELLAS:
-        return other in FLOORS or other in ("cpu", "tpkit.hpp")
+        return other in FLOORS or other in ("cpu", "compiled", "tpkit.hpp")
+    if folder == "compiled":
+        return other not in ("cuda", "nccl")
     if folder in PLUG_INS:
         return other == folder or other in PLUG_INS[folder] or FLOORS.get(other, 9) <= 3
     return other == folder or FLOORS.get(other, 9) < FLOORS[folder]

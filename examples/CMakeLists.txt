@@ -9,7 +9,7 @@ add_library(tpkit_command OBJECT cli/run_on_cpu.cpp cli/doctor.cpp ${preparation
 set_target_properties(tpkit_command PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${preparation} PROPERTIES UNITY_GROUP preparation)
 set_source_files_properties(cli/run_on_cpu.cpp cli/doctor.cpp PROPERTIES UNITY_GROUP on_cpu)
-target_link_libraries(tpkit_command PUBLIC tpkit_instances PRIVATE CLI11::CLI11)
+target_link_libraries(tpkit_command PUBLIC tpkit::compiled tpkit_program PRIVATE CLI11::CLI11)
 
 add_executable(tpkit)
 target_link_libraries(tpkit PRIVATE tpkit_command)

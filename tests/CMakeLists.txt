@@ -41,7 +41,7 @@ set_source_files_properties(released/api_0_1_plug_ins.cpp PROPERTIES SKIP_PRECOM
   COMPILE_OPTIONS -O0)
 set_source_files_properties(released/api_0_1.cpp manual/manual.cpp PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON
-  COMPILE_OPTIONS "-O0;-includeinstances/models.hpp;-includeinstances/training.hpp")
+  COMPILE_OPTIONS "-O0;-includetpkit/compiled/models.hpp;-includetpkit/compiled/training.hpp")
 
 tpkit_example(ulysses)
 if(TARGET tpkit::mpi)

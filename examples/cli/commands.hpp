@@ -1,11 +1,13 @@
 #pragma once
 
-#include "instances/models.hpp"
+#include "tpkit/compiled/models.hpp"
+
 #include "job.hpp"
 
 namespace cli {
 
-using instances::CpuWorld;
+/// Threads and MPI alike.
+using CpuWorld = tpkit::AnyCommunicator<tpkit::cpu::Device>;
 
 /// A summary is the same for every communicator.
 inline tpkit::ModelSummary describe_model(const tpkit::WeightSource& source) {

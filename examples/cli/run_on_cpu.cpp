@@ -1,5 +1,6 @@
+#include "tpkit/compiled/training.hpp"
+
 #include "commands.hpp"
-#include "instances/training.hpp"
 #include "run.hpp"
 
 namespace cli {

@@ -14,3 +14,8 @@
 #include "tpkit/train/examples.hpp"
 #include "tpkit/train/log.hpp"
 #include "tpkit/train/trainer.hpp"
+
+#if defined(TPKIT_COMPILED) && !defined(__NVCC__)
+#include "tpkit/compiled/models.hpp"
+#include "tpkit/compiled/training.hpp"
+#endif

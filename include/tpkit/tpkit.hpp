@@ -23,4 +23,7 @@
 
 #ifndef __NVCC__  // It cannot compile the vector kernels.
 #include "tpkit/cpu/run.hpp"
+#ifdef TPKIT_COMPILED
+#include "tpkit/compiled/layers.hpp"
+#endif
 #endif

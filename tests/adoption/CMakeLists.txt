@@ -2,6 +2,7 @@
 
 if(TPKIT_INSTALL AND PROJECT_IS_TOP_LEVEL AND NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
   tpkit_script_test(package_test.py)
+  set_tests_properties(package PROPERTIES TIMEOUT 1200)  # It compiles the library several times.
 else()
   tpkit_skipped_test(package "this build makes no package")
 endif()
@@ -11,7 +12,7 @@ tpkit_example(own_communicator)
 tpkit_example(gpt2)
 tpkit_example(video_adapter)
 target_compile_options(video_adapter PRIVATE
-  -includeinstances/models.hpp -includeinstances/training.hpp)
+  -includetpkit/compiled/models.hpp -includetpkit/compiled/training.hpp)
 tpkit_script_test(examples_test.py)
 
 if(NOT TARGET tpkit::dlpack)

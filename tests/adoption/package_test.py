@@ -1,5 +1,6 @@
 """Builds a user's project outside the checkout. TPKIT_BUILD names tpkit's build folder."""
 
+import ctypes.util
 import json
 import os
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 SOURCE = HERE.parents[1]
+MODEL = SOURCE / "tests/fixtures/families/qwen3"
 BUILD = Path(os.environ["TPKIT_BUILD"])
 MPIRUN = os.environ.get("TPKIT_MPIRUN")
 GCC = shutil.which("g++-12") or "c++"
@@ -26,10 +28,10 @@ class Package(unittest.TestCase):
         cls.project = shutil.copytree(HERE / "project", cls.scratch / "project")
         packed = cls.scratch / "packed"
         cls.call("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", packed)
-        (archive,) = packed.glob("tpkit-0.1.0-*.tar.gz")
+        (archive,) = packed.glob("tpkit-0.2.0-*.tar.gz")
         cls.call("tar", "-xf", archive, "-C", cls.scratch)
         shutil.rmtree(packed)
-        (unpacked,) = cls.scratch.glob("tpkit-0.1.0-*")
+        (unpacked,) = cls.scratch.glob("tpkit-0.2.0-*")
         cls.prefix = unpacked.rename(cls.scratch / "moved")
         cls.installed = f"-DCMAKE_PREFIX_PATH={cls.prefix}"
 
@@ -51,14 +53,14 @@ class Package(unittest.TestCase):
 
     def check_nothing_is_brought_in(self):
         commands = json.loads((self.build / "compile_commands.json").read_text())
-        self.assertEqual(sorted(Path(c["file"]).stem for c in commands), ["main", "model"])
+        self.assertEqual(sorted(Path(c["file"]).stem for c in commands), ["main", "main"])
         self.assertNotRegex(commands[0]["command"], r" -[WO]")
         self.assertIn("Total Tests: 0", self.call("ctest", "--test-dir", self.build, "-N"))
 
-    def build_and_run(self, *launcher):
-        self.check_nothing_is_brought_in()
-        self.call("cmake", "--build", self.build, "--parallel", "2")
-        self.assertIn("3 ranks: shape [1, 7, 13]", self.call(*launcher, self.build / "user"))
+    def run_model(self, name, *launcher):
+        result = self.build / f"{name}.safetensors"
+        self.assertIn("3 ranks: [3, 12]", self.call(*launcher, self.build / name, MODEL, result))
+        return result.read_bytes()
 
     def test_the_archive_with_gcc(self):
         parts = ["-DPARTS=mpi"] if MPIRUN else []
@@ -67,13 +69,16 @@ class Package(unittest.TestCase):
         )
         if "tpkit_command_cuda" in (BUILD / "CMakeFiles/TargetDirectories.txt").read_text():
             self.assertIn("the user has tpkit::cuda", output)
-        self.build_and_run(*([MPIRUN, "-n", "3"] if MPIRUN else []))
+        self.check_nothing_is_brought_in()
+        self.call("cmake", "--build", self.build)
+        self.run_model("user", *([MPIRUN, "-n", "3"] if MPIRUN else []))
+        self.assertFalse((self.build / "libtpkit_compiled.a").exists())
 
     @unittest.skipUnless(CLANG and shutil.which("git"), "needs clang++-19 and git")
     def test_a_git_url_with_clang_and_without_mpi_or_cuda(self):
         # A new repository, so that what is not yet committed is tested too.
         origin = self.scratch / "origin"
-        for folder in ("cmake", "include"):
+        for folder in ("cmake", "compiled", "include"):
             shutil.copytree(SOURCE / folder, origin / folder)
         shutil.copy(SOURCE / "CMakeLists.txt", origin)
         git = ["git", "-C", origin, "-c", "user.name=test", "-c", "user.email=test@localhost"]
@@ -82,7 +87,34 @@ class Package(unittest.TestCase):
         self.call(*git, "commit", "--no-gpg-sign", "--message=All")
         output = self.configure(f"-DURL={origin.as_uri()}", f"-DCMAKE_CXX_COMPILER={CLANG}", *BARE)
         self.assertNotIn("the user has", output)
-        self.build_and_run()
+        self.check_nothing_is_brought_in()
+        self.call("cmake", "--build", self.build)
+        self.run_model("user")
+
+    def test_the_compiled_target_gives_the_bits_of_the_headers(self):
+        self.configure(self.installed, f"-DCMAKE_CXX_COMPILER={CLANG or GCC}", *BARE)
+        self.call("cmake", "--build", self.build, "--parallel", "2", "-t", "user", "quick_user")
+        self.assertEqual(self.run_model("quick_user"), self.run_model("user"))
+        symbols = self.call("nm", "-C", "-u", self.build / "CMakeFiles/quick_user.dir/main.cpp.o")
+        for name in ("tpkit::generate<", "::Decoder(", "Checkpoint::open", "decoder_families"):
+            self.assertIn(name, symbols)
+
+    def test_files_with_different_settings_keep_their_own_or_do_not_link(self):
+        def compiled(name, *flags):
+            source, include = self.project / "settings.cpp", self.prefix / "include"
+            self.call(GCC, "-std=c++20", "-I", include, *flags, "-c", source, "-o", name)
+            return name
+
+        blas = ["-DTPKIT_HAS_OPENBLAS"] if ctypes.util.find_library("openblas") else []
+        link = ["-fopenmp", *(["-lopenblas"] if blas else []), "-o", "mixed"]
+        first, second = compiled("first.o", "-DFIRST", "-fopenmp", *blas), compiled("second.o")
+        for objects in ((first, second), (second, first)):
+            self.call(GCC, *objects, *link)
+            self.assertEqual(
+                self.call("./mixed"), f"threads 2, library {len(blas)}\nthreads 1, library 0\n"
+            )
+        passing = compiled("passing.o", "-DFIRST", "-DPASS_THE_DEVICE", "-fopenmp")
+        self.assertIn("with_openmp_only", self.call(GCC, passing, second, *link, fails=True))
 
     def test_a_subdirectory_brings_and_installs_nothing(self):
         self.configure(f"-DFOLDER={SOURCE}", *BARE)
@@ -93,7 +125,7 @@ class Package(unittest.TestCase):
     def test_the_package_needs_only_what_is_asked_for(self):
         self.assertNotIn("the user has", self.configure(self.installed, *BARE))
         self.assertIn("There is no tpkit::mpi", self.configure("-DPARTS=mpi", fails=True))
-        self.assertIn("version: 0.1.0", self.configure("-DPARTS=", "-DWANTED=1.0", fails=True))
+        self.assertIn("version: 0.2.0", self.configure("-DPARTS=", "-DWANTED=1.0", fails=True))
 
     def test_the_package_names_no_folder_of_its_making(self):
         files = list(self.prefix.rglob("*.cmake"))

@@ -7,8 +7,9 @@ namespace {
 
 std::vector<cpu::Device> every_product_kernel() {
   std::vector<cpu::Device> devices;
-  for (const cpu::Isa isa : {cpu::Isa::portable, cpu::Isa::avx2, cpu::Isa::avx512}) {
-    if (isa > cpu::best_isa()) {
+  for (const cpu::Isa isa :
+       {cpu::Isa::portable, cpu::Isa::avx2, cpu::Isa::avx512, cpu::Isa::neon}) {
+    if (std::ranges::count(cpu::usable_isas(), isa) == 0) {
       MESSAGE("skipped the ", isa, " kernels, which this processor cannot run");
       continue;
     }
@@ -326,6 +327,25 @@ TEST_SUITE("product") {
     CHECK(result({.isa = cpu::Isa::portable, .library = nullptr}) == 3);
     CHECK_FAILS(InvalidArgument, "needs Options::library",
                 result({.products = cpu::Products::library, .library = nullptr}));
+  }
+
+#ifdef TPKIT_HAS_OPENBLAS
+  TEST_CASE("a product leaves OpenBLAS with the program's number of threads") {
+    const int before = openblas_get_num_threads();
+    openblas_set_num_threads(3);
+    const int chosen = openblas_get_num_threads();
+    const Tensor out = host_tensor({300, 200});
+    cpu::Device({.threads = 2, .products = cpu::Products::library})
+        .matmul(out, filled({300, 400}, 1), filled({200, 400}, 2));
+    CHECK(same_bytes(out, filled({300, 200}, 800)));
+    CHECK(openblas_get_num_threads() == chosen);
+    openblas_set_num_threads(before);
+  }
+#endif
+
+  TEST_CASE("an instruction set of another kind of processor is refused") {
+    const cpu::Isa foreign = cpu::best_isa() == cpu::Isa::neon ? cpu::Isa::avx2 : cpu::Isa::neon;
+    CHECK_FAILS(InvalidArgument, "this processor cannot run the", cpu::Device({.isa = foreign}));
   }
 
   TEST_CASE("sizes that do not fit are refused") {

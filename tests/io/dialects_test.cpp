@@ -1,7 +1,7 @@
+#include "tpkit/compiled/models.hpp"
 #include "tpkit/layers/linear.hpp"
 #include "tpkit/models/convert.hpp"
 
-#include "instances/models.hpp"
 #include "support/float64.hpp"
 
 namespace tests {

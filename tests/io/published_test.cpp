@@ -1,6 +1,6 @@
+#include "tpkit/compiled/models.hpp"
 #include "tpkit/models/convert.hpp"
 
-#include "instances/models.hpp"
 #include "published.hpp"
 #include "support/meshes.hpp"
 #include "support/training.hpp"

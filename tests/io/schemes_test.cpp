@@ -1,7 +1,7 @@
+#include "tpkit/compiled/models.hpp"
 #include "tpkit/model/weight_source.hpp"
 #include "tpkit/models/convert.hpp"
 
-#include "instances/models.hpp"
 #include "published.hpp"
 
 namespace tests::published {

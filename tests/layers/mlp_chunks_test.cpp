@@ -1,6 +1,7 @@
 #include <cmath>
 
-#include "instances/layers.hpp"
+#include "tpkit/compiled/layers.hpp"
+
 #include "support/support.hpp"
 
 namespace tests {

@@ -1,6 +1,7 @@
 #include <thread>
 
-#include "instances/models.hpp"
+#include "tpkit/compiled/models.hpp"
+
 #include "support/support.hpp"
 
 namespace tests {

@@ -66,7 +66,8 @@ TEST_SUITE("ops") {
       const auto draw = [&](Index tokens, Index count) {
         return host_clone(random.normal({batch, tokens, count, head_dim}), dtype);
       };
-      const auto isa = static_cast<cpu::Isa>(trial / 2 % (static_cast<int>(cpu::best_isa()) + 1));
+      const std::vector<cpu::Isa> isas = cpu::usable_isas();
+      const cpu::Isa isa = detail::at(isas, trial / 2 % std::ssize(isas));
       const cpu::Device device({.threads = 2, .isa = isa});
       INFO("trial ", trial);
       check_gradients(

@@ -8,9 +8,8 @@ namespace tests {
 
 inline std::vector<cpu::Device> every_isa() {
   std::vector<cpu::Device> devices;
-  for (int isa = 0; isa <= static_cast<int>(cpu::best_isa()); ++isa) {
-    devices.emplace_back(cpu::Options{.threads = 1 + isa, .isa = static_cast<cpu::Isa>(isa)});
-  }
+  for (const cpu::Isa isa : cpu::usable_isas())
+    devices.emplace_back(cpu::Options{.threads = 1 + static_cast<int>(devices.size()), .isa = isa});
   return devices;
 }
 

@@ -1,7 +1,7 @@
+#include "tpkit/compiled/models.hpp"
 #include "tpkit/models/convert.hpp"
 #include "tpkit/planning/cost_model.hpp"
 
-#include "instances/models.hpp"
 #include "support/counting_world.hpp"
 
 namespace tests {

@@ -1,6 +1,6 @@
+#include "tpkit/compiled/models.hpp"
 #include "tpkit/planning/cost_model.hpp"
 
-#include "instances/models.hpp"
 #include "support/counting_world.hpp"
 
 namespace tests {

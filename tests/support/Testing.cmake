@@ -12,10 +12,10 @@ target_compile_options(tpkit_doctest PRIVATE -O0)
 # `main`, and the headers that nearly every test reads, precompiled.
 add_library(tpkit_test_main OBJECT support/main.cpp)
 target_link_libraries(tpkit_test_main PUBLIC
-  tpkit_instances tpkit::eigen $<TARGET_NAME_IF_EXISTS:tpkit::dlpack> tpkit_doctest)
+  tpkit::compiled tpkit_program tpkit::eigen $<TARGET_NAME_IF_EXISTS:tpkit::dlpack> tpkit_doctest)
 target_compile_options(tpkit_test_main PUBLIC -Og)
 target_precompile_headers(tpkit_test_main PRIVATE
-  <doctest/doctest.h> <nlohmann/json.hpp> <instances/layers.hpp>)
+  <doctest/doctest.h> <nlohmann/json.hpp> <tpkit/compiled/layers.hpp>)
 
 add_custom_target(tpkit_tests)
 
@@ -91,6 +91,6 @@ endfunction()
 # The examples are too small to gain from optimisation.
 function(tpkit_example name)
   add_executable(${name} ${PROJECT_SOURCE_DIR}/examples/${name}.cpp)
-  target_link_libraries(${name} PRIVATE tpkit_instances)
-  target_compile_options(${name} PRIVATE -O0 -includeinstances/layers.hpp)
+  target_link_libraries(${name} PRIVATE tpkit::compiled tpkit_program)
+  target_compile_options(${name} PRIVATE -O0 -includetpkit/compiled/layers.hpp)
 endfunction()

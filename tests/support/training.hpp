@@ -1,7 +1,8 @@
 #pragma once
 
-#include "instances/models.hpp"
-#include "instances/training.hpp"
+#include "tpkit/compiled/models.hpp"
+#include "tpkit/compiled/training.hpp"
+
 #include "support/support.hpp"
 
 namespace tests {

@@ -5,6 +5,8 @@
 #include <memory>
 #include <thread>
 
+#include "tpkit/cpu/settings.hpp"
+
 namespace tpkit::cpu::detail {
 
 /// Starts `work` on a thread. The result waits for it and throws what it threw; so that `work`

@@ -13,6 +13,7 @@
 #endif
 
 #include "tpkit/core/base.hpp"
+#include "tpkit/cpu/settings.hpp"
 
 namespace tpkit::cpu {
 namespace detail {

@@ -16,31 +16,40 @@ namespace tpkit::cpu {
 /// The host's cores as a device. Calls return when their work is done. See `tpkit::Device`.
 class Device : public detail::KernelCalls<> {
  public:
-  static constexpr Memory memory = Memory::host;
-  using Windowed = Device;
-  using Fusing = Device;
-  using Prefetching = Device;
-  using Exact = Device;
+  static constexpr Memory memory = Memory::host;  ///< Its tensors are ordinary memory.
+  using Windowed = Device;                        ///< See `WindowedDevice`.
+  using Fusing = Device;                          ///< See `FusingDevice`.
+  using Prefetching = Device;                     ///< See `PrefetchingDevice`.
+  using Exact = Device;                           ///< See `ExactDevice`.
 
+  /// A device with all the cores that the process may use, and a pool of its own.
   Device() : Device(Options{}) {}
 
+  /// A device with a pool of its own. Throws `InvalidArgument` if this machine cannot follow
+  /// `options`.
   explicit Device(const Options& options) : KernelCalls(options) {}
 
+  /// The options in force. Without OpenMP, `threads` is 1 whatever was asked for.
   const Options& options() const { return options_; }
+  /// What the pool holds now, and the most that it has held.
   MemoryStats memory_stats() const { return workers_.pool->stats(); }
+  /// Where this device records how it spends its time, once a profile has been started.
   detail::Profile& profile() const { return *profile_; }
 
-  /// tpkit's own kernels always keep to one order, so this only turns a library's products off.
+  /// A handle on the same pool that keeps to one order of arithmetic. tpkit's own kernels always
+  /// do, so this only turns a library's products off.
   Device exact() const {
     Device same = *this;
     same.options_.products = Products::built_in;
     return same;
   }
 
+  /// A new, contiguous tensor from the pool, whose elements are not set.
   Tensor empty(const Shape& shape, DType dtype = DType::f32) const {
     return workers_.allocate(shape, dtype);
   }
 
+  /// A contiguous copy of `host` in the pool, converted to `dtype`.
   Tensor upload(const Tensor& host, DType dtype) const {
     Tensor result = empty(host.shape(), dtype);
     if (host.dims() == 0 || host.empty()) {
@@ -52,25 +61,30 @@ class Device : public detail::KernelCalls<> {
     return result;
   }
 
+  /// A contiguous copy of `tensor`.
   Tensor download(const Tensor& tensor) const { return upload(tensor, tensor.dtype()); }
 
-  /// Weights are fetched only where memory is short, so from then on the pool keeps less.
+  /// Calls `uploads` on another thread, and returns a function that waits for it. Weights are
+  /// fetched only where memory is short, so from then on the pool keeps fewer freed blocks.
   std::function<void()> prefetch(const std::invocable auto& uploads) const {
     workers_.pool->stay_within_peak();
     return detail::in_background(uploads);
   }
 
-  /// Products widen 16-bit weights as they go, which is exact and halves their memory.
+  /// The type in which to keep a weight. Under f32 activations a 16-bit weight stays as it is
+  /// stored, since products widen it exactly as they go.
   static DType weight_dtype(DType stored, DType activations) {
     return activations == DType::f32 && is_compute_type(stored) ? stored : activations;
   }
 
+  /// Carries out each `Transfer` in turn.
   void transfer(std::span<const Transfer> transfers, Reduction reduction) const {
     if (transfers.empty()) return;
     const Span span(profile_.get(), detail::Activity::packing, "transfer");
     for (const Transfer& transfer : transfers) detail::Mover(transfer, reduction).run(workers_);
   }
 
+  /// Calls `kernel(row, lanes)` for each row, on as many threads as `rows` times `width` is worth.
   template <class Kernel>
   void for_rows(Index rows, Index width, const Kernel& kernel) const {
     constexpr std::string_view name = detail::kernel_name<Kernel>();

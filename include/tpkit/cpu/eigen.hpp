@@ -5,6 +5,7 @@
 #include <Eigen/Core>
 
 #include "tpkit/core/tensor.hpp"
+#include "tpkit/cpu/settings.hpp"
 
 // Between tensors and Eigen's matrices. Nothing is copied, and nothing is kept alive. No other
 // header includes this one, since Eigen is slow to compile.
@@ -17,7 +18,7 @@ template <class T, class Plain = Eigen::Matrix<std::remove_const_t<T>, Eigen::Dy
 using EigenMap = Eigen::Map<std::conditional_t<std::is_const_v<T>, const Plain, Plain>,
                             Eigen::Unaligned, Eigen::Stride<Eigen::Dynamic, Eigen::Dynamic>>;
 
-/// A view [rows, columns] of a matrix, array, map or block in either storage order. If that is
+/// A view [rows, columns] of a matrix, array, map or block in either storage order. If `dense` is
 /// const, the view must not be written to.
 template <class Dense>
   requires((int{Dense::Flags} & Eigen::DirectAccessBit) != 0)
@@ -45,8 +46,8 @@ EigenMap<T> as_eigen(const Tensor& tensor) {
   return {matrix.data<T>(), matrix.size(0), matrix.size(1), {matrix.stride(0), matrix.stride(1)}};
 }
 
-/// For `Options::library`. Under OpenMP define EIGEN_DONT_PARALLELIZE: ranks already fill the
-/// cores.
+/// Eigen's product, as a `LibraryProduct` for `Options::library`. Under OpenMP define
+/// EIGEN_DONT_PARALLELIZE: ranks already fill the cores.
 template <class Float = float>  // A template, so that only its users pay to compile the product.
 void eigen_product(const Tensor& out, const Tensor& x, const Tensor& weight) {
   using RowMajor = Eigen::Matrix<Float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;

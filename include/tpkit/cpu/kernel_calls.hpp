@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <span>
 
@@ -13,6 +14,7 @@ namespace tpkit::cpu::detail {
 template <class Later = void>
 class KernelCalls {
  public:
+  /// See `tpkit::Device`.
   void matmul(const Tensor& out, const Matrix& x, const Matrix& weight,
               const Tensor& bias = {}) const {
     const WeightedOutput only{out, as_any(weight), bias};
@@ -81,8 +83,8 @@ class KernelCalls {
   using Span = Profile::Span;
 
   explicit KernelCalls(const Options& options) : options_(options) {
-    require(options.isa <= best_isa(), "this processor cannot run the ", options.isa,
-            " kernels; its best is ", best_isa());
+    require(std::ranges::count(usable_isas(), options.isa) > 0, "this processor cannot run the ",
+            options.isa, " kernels; its best is ", best_isa());
     require(options.threads >= 1, "a rank needs at least one thread, got ", options.threads);
     require(options.library || options.products != Products::library,
             "Products::library needs Options::library, which is null without OpenBLAS");
@@ -107,8 +109,9 @@ class KernelCalls {
 
   bool is_for_library(const Product& product) const {
     if (!options_.library || product.is_thin()) return false;
+    const bool four_lanes = options_.isa == Isa::portable || options_.isa == Isa::neon;
     return options_.products == Products::library ||
-           (options_.products == Products::automatic && options_.isa == Isa::portable);
+           (options_.products == Products::automatic && four_lanes);
   }
 
   /// `group` counts the KV heads of all batch items.

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "tpkit/core/range.hpp"
+#include "tpkit/cpu/settings.hpp"
 #include "tpkit/cpu/simd/attributes.hpp"
 
 namespace tpkit::cpu::detail {

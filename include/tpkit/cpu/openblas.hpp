@@ -13,16 +13,13 @@ namespace tpkit::cpu::detail {
 
 #ifdef TPKIT_HAS_OPENBLAS
 
-/// A `LibraryProduct`.
+/// A `LibraryProduct`. OpenBLAS's number of threads belongs to the whole process, so it is left
+/// alone.
 inline void openblas_product(const Tensor& out, const Tensor& x, const Tensor& weight) {
   const auto narrow = [](Index size) {
     require(size <= std::numeric_limits<blasint>::max(), "OpenBLAS cannot take a size of ", size);
     return static_cast<blasint>(size);
   };
-  // The ranks' own threads already fill the cores. OpenBLAS has only this process-wide setting.
-  if (openblas_get_parallel() == OPENBLAS_THREAD && openblas_get_num_threads() != 1) {
-    openblas_set_num_threads(1);
-  }
   const auto in_rows = [](const Tensor& matrix) {
     return matrix.stride(1) == 1 && matrix.stride(0) >= matrix.size(1);
   };

@@ -7,6 +7,7 @@
 #include <limits>
 #include <vector>
 
+#include "tpkit/cpu/settings.hpp"
 #include "tpkit/quant/matrix.hpp"
 
 namespace tpkit::cpu::detail {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tpkit/core/base.hpp"
+#include "tpkit/cpu/settings.hpp"
 #include "tpkit/cpu/simd/attributes.hpp"
 
 namespace tpkit::cpu::detail {

@@ -8,6 +8,7 @@
 
 namespace tpkit::cpu {
 
+/// A rank that is a thread of this process, and computes on the CPU.
 using Communicator = ThreadCommunicator<Device>;
 
 namespace detail {
@@ -28,7 +29,8 @@ inline void run_threads(int ranks, const std::function<void(const Communicator&)
   tpkit::run_threads(detail::devices_for(ranks), body, options);
 }
 
-/// The same for `main`: it prints the first cause and returns the exit status. See `tpkit::run`.
+/// `run_threads` for use in `main`: it prints the first failure instead of throwing it, and returns
+/// the exit status. See `tpkit::run`.
 inline int run(int ranks, const std::function<void(const Communicator&)>& body,
                const CommOptions& options = {}) {
   return tpkit::run(detail::devices_for(ranks), body, options);

@@ -102,35 +102,7 @@ class Checkpoint {
  public:
   /// `path` is a safetensors file, an index of shards, or a folder that holds either.
   explicit Checkpoint(const Path& path, const CheckpointOptions& options = {}) : options_(options) {
-    const Path weights = detail::is_folder(path) ? detail::find_weights(path) : path;
-    name_ = weights.native();
-    if (name_.ends_with(".index.json")) {
-      read_shards(weights);
-    } else {
-      detail::WholeSafetensors file = detail::read_whole_safetensors(weights);
-      opaque_ = std::move(file.opaque);
-      tensors_ = std::move(file.tensors);
-      metadata_ = std::move(file.metadata);
-      files_.push_back(weights);
-    }
-
-    if (const auto version = metadata_.find(detail::version_key); version == metadata_.end()) {
-      config_ = read_beside(weights, "config.json");
-      quantization_.file = read_beside(weights, "hf_quant_config.json");
-    } else if (version->second == detail::format_version) {
-      // A converted file carries its own config; one that lies beside it may be another model's.
-      config_ = json_metadata(detail::config_key);
-    } else {
-      fail("format version ", version->second, " is newer than this release of tpkit reads");
-    }
-    quantization_.header = json_metadata("quantization_config");
-    quantization_.comfy = json_metadata("_quantization_metadata");
-    quantization_.layers = quantization_.comfy.section("layers");
-    quantization_.shapes = json_metadata(detail::shapes_key);
-    for (const AdapterFile& file : options.adapters) {
-      const Adapter& adapter = adapters_.emplace_back(read_adapter(file));
-      files_.insert(files_.end(), adapter.files.begin(), adapter.files.end());
-    }
+    open(path);
   }
 
   /// Tensors that are already in host memory.
@@ -219,6 +191,10 @@ class Checkpoint {
   const detail::OpaqueTensors& opaque() const { return opaque_; }
 
  private:
+  /// A template, so that tpkit::compiled can hold it.
+  template <class Later = void>
+  void open(const Path& path);
+
   void read_shards(const Path& index) {
     const Config map = Config::read(index, detail::index_limits).section("weight_map");
     if (map.empty()) fail("it has no weight_map");
@@ -266,5 +242,38 @@ class Checkpoint {
   std::vector<Adapter> adapters_;
   std::vector<Path> files_;
 };
+
+template <class Later>
+void Checkpoint::open(const Path& path) {
+  const Path weights = detail::is_folder(path) ? detail::find_weights(path) : path;
+  name_ = weights.native();
+  if (name_.ends_with(".index.json")) {
+    read_shards(weights);
+  } else {
+    detail::WholeSafetensors file = detail::read_whole_safetensors(weights);
+    opaque_ = std::move(file.opaque);
+    tensors_ = std::move(file.tensors);
+    metadata_ = std::move(file.metadata);
+    files_.push_back(weights);
+  }
+
+  if (const auto version = metadata_.find(detail::version_key); version == metadata_.end()) {
+    config_ = read_beside(weights, "config.json");
+    quantization_.file = read_beside(weights, "hf_quant_config.json");
+  } else if (version->second == detail::format_version) {
+    // A converted file carries its own config; one that lies beside it may be another model's.
+    config_ = json_metadata(detail::config_key);
+  } else {
+    fail("format version ", version->second, " is newer than this release of tpkit reads");
+  }
+  quantization_.header = json_metadata("quantization_config");
+  quantization_.comfy = json_metadata("_quantization_metadata");
+  quantization_.layers = quantization_.comfy.section("layers");
+  quantization_.shapes = json_metadata(detail::shapes_key);
+  for (const AdapterFile& file : options_.adapters) {
+    const Adapter& adapter = adapters_.emplace_back(read_adapter(file));
+    files_.insert(files_.end(), adapter.files.begin(), adapter.files.end());
+  }
+}
 
 }  // namespace tpkit

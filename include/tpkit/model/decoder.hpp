@@ -28,10 +28,7 @@ class Decoder {
   /// Copies this rank's part of the weights to its device. `spec` must have the checkpoint's names,
   /// as one from `read_decoder` has. Does not communicate, unless an `ExpertGroup` has to.
   Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const DecoderSpec& spec,
-          const ModelOptions& options = {})
-      : Decoder(mesh, checkpoint,
-                std::make_shared<const DecoderWeights>(spec.weights(WeightSource(checkpoint))),
-                spec, options) {}
+          const ModelOptions& options = {});
 
   /// What the model was built from.
   const DecoderSpec& spec() const { return spec_; }
@@ -56,9 +53,7 @@ class Decoder {
 
   /// The logits, f32 [batch, tokens, vocabulary] on the device. As in transformers' forward,
   /// positions default to 0, 1, 2... whatever the mask.
-  Tensor forward(const DecoderInputs& inputs, const Progress& progress = {}) const {
-    return all_logits(resolved(inputs), nullptr, progress);
-  }
+  Tensor forward(const DecoderInputs& inputs, const Progress& progress = {}) const;
 
   /// The mean cross entropy of each position's logits against the label of the next position.
   /// `labels` are host integers [batch, tokens], not shifted. Negative ones are passed over, and
@@ -70,29 +65,7 @@ class Decoder {
   /// Returns the mean loss, as `loss` does, plus any `balance_loss` that the options ask for. Adds
   /// the gradient of that sum to each of the `parameters`.
   float backward(const DecoderInputs& inputs, const Tensor& labels,
-                 const BackwardOptions& options = {}) const {
-    const Shape shape = inputs.checked_shape(spec_, labels);
-    const detail::ResolvedInputs batch = resolved(inputs);
-    std::vector<Index> next = to_values<Index>(labels);
-    std::shift_left(next.begin(), next.end(), 1);
-    for (Index row = 1; row <= shape[0]; ++row) detail::at(next, row * shape[1] - 1) = -1;
-    const Index counted = std::ranges::count_if(next, [](Index label) { return label >= 0; });
-    const Tensor targets = Tensor::borrow(next.data(), shape);
-    const TokenShare tokens = token_share(shape[1]);
-
-    return with_balance(shape[0], options, [&](const StageWork& work, Tensors x, Balance* balance) {
-      x = run(work, std::move(x), {batch.slice(work.rows), batch.length}, nullptr, balance);
-      if (!work.output) return x;
-      const Tensor losses =
-          held(head_).losses(own_logits(x[0], tokens), targets.slice(0, work.rows), tokens);
-      // All of a tp group have these losses, and each counts those of its own tokens.
-      const Tensor own = losses.slice(1, detail::at(tokens.tp, mesh_.tp().rank()));
-      const float weight = 1 / static_cast<float>(std::max<Index>(counted, 1));
-      if (!mesh_.options().exact) return Tensors{sum(device(), own, weight)};
-      const Tensor all = all_tokens(mesh_, own.unflatten(1, {own.size(1), 1}), tokens);
-      return Tensors{stages_.term_of(sum(device(), all, weight))};
-    });
-  }
+                 const BackwardOptions& options = {}) const;
 
   /// An empty cache, for `step`, `next` and `forward`. Each of them reads tokens that follow those
   /// in the cache, and adds them to it. Their inputs cover only the new tokens. As in transformers'
@@ -107,48 +80,17 @@ class Decoder {
 
   /// Reads the new tokens into `cache`, and returns the logits of the last one: f32 [batch,
   /// vocabulary] on the device.
-  Tensor step(const DecoderInputs& inputs, DecoderCache& cache) const {
-    Tensors logits = last_logits(inputs, cache);
-    if (head_) logits[0] = head_->all_logits(logits[0], token_share(1)).select(1, 0);
-    return stages_.from_output(logits, 0, {inputs.input_ids.size(0), spec_.vocabulary}, DType::f32);
-  }
+  Tensor step(const DecoderInputs& inputs, DecoderCache& cache) const;
 
   /// Reads the new tokens into `cache`, and returns the words that follow: i64 [batch, 1] on the
   /// host, as `choose_words` would pick them from the logits of `step`. Here the logits stay where
   /// they are made, and only candidates cross ranks.
   Tensor next(const DecoderInputs& inputs, DecoderCache& cache,
-              const Sampling& sampling = {}) const {
-    detail::require_valid(sampling);
-    const Tensors logits = last_logits(inputs, cache);
-    const std::vector<Index> positions = cache.next_positions();
-    Tensor words;
-    if (head_ && logits[0].size(1) == 1) {
-      words = detail::WordChooser<typename Comm::Device>(mesh_.tp(), logits[0].select(1, 0),
-                                                         head_->shares(), sampling)
-                  .choose(positions);
-    } else {
-      words = upload(device(), from_values(std::vector<Index>(positions.size(), -1)));
-    }
-    if (mesh_.tp().size() < mesh_.replica().size() || mesh_.pp().size() > 1) {
-      // Only one tp group has the last token.
-      words = stages_.from_output({all_reduce(mesh_.replica(), words, Reduction::max)}, 0,
-                                  words.shape(), DType::i64);
-    }
-    return detail::checked_words(device().download(words), dtype_);
-  }
+              const Sampling& sampling = {}) const;
 
   /// Reads the new tokens into `cache`, and returns the logits of all of them: f32 [batch, tokens,
   /// vocabulary] on the device.
-  Tensor forward(const DecoderInputs& inputs, DecoderCache& cache) const {
-    Tensor logits;
-    in_chunks(inputs, cache, [&](const detail::ResolvedInputs& chunk, Range place) {
-      const Tensor part = all_logits(chunk, &cache, {});
-      if (!logits)
-        logits = device().empty(part.shape().with(1, inputs.input_ids.size(1)), part.dtype());
-      copy(device(), logits.slice(1, place), part);
-    });
-    return logits;
-  }
+  Tensor forward(const DecoderInputs& inputs, DecoderCache& cache) const;
 
  private:
   using Balance = detail::LoadBalance<Comm>;
@@ -362,5 +304,87 @@ class Decoder {
   std::optional<Norm<Comm>> norm_;
   std::optional<VocabParallelHead<Comm>> head_;
 };
+
+// These are defined outside the class so that a program which links tpkit::compiled does not
+// instantiate them, nor the layers behind them.
+
+template <Communicator Comm>
+Decoder<Comm>::Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint,
+                       const DecoderSpec& spec, const ModelOptions& options)
+    : Decoder(mesh, checkpoint,
+              std::make_shared<const DecoderWeights>(spec.weights(WeightSource(checkpoint))), spec,
+              options) {}
+
+template <Communicator Comm>
+float Decoder<Comm>::backward(const DecoderInputs& inputs, const Tensor& labels,
+                              const BackwardOptions& options) const {
+  const Shape shape = inputs.checked_shape(spec_, labels);
+  const detail::ResolvedInputs batch = resolved(inputs);
+  std::vector<Index> next = to_values<Index>(labels);
+  std::shift_left(next.begin(), next.end(), 1);
+  for (Index row = 1; row <= shape[0]; ++row) detail::at(next, row * shape[1] - 1) = -1;
+  const Index counted = std::ranges::count_if(next, [](Index label) { return label >= 0; });
+  const Tensor targets = Tensor::borrow(next.data(), shape);
+  const TokenShare tokens = token_share(shape[1]);
+
+  return with_balance(shape[0], options, [&](const StageWork& work, Tensors x, Balance* balance) {
+    x = run(work, std::move(x), {batch.slice(work.rows), batch.length}, nullptr, balance);
+    if (!work.output) return x;
+    const Tensor losses =
+        held(head_).losses(own_logits(x[0], tokens), targets.slice(0, work.rows), tokens);
+    // All of a tp group have these losses, and each counts those of its own tokens.
+    const Tensor own = losses.slice(1, detail::at(tokens.tp, mesh_.tp().rank()));
+    const float weight = 1 / static_cast<float>(std::max<Index>(counted, 1));
+    if (!mesh_.options().exact) return Tensors{sum(device(), own, weight)};
+    const Tensor all = all_tokens(mesh_, own.unflatten(1, {own.size(1), 1}), tokens);
+    return Tensors{stages_.term_of(sum(device(), all, weight))};
+  });
+}
+
+template <Communicator Comm>
+Tensor Decoder<Comm>::step(const DecoderInputs& inputs, DecoderCache& cache) const {
+  Tensors logits = last_logits(inputs, cache);
+  if (head_) logits[0] = head_->all_logits(logits[0], token_share(1)).select(1, 0);
+  return stages_.from_output(logits, 0, {inputs.input_ids.size(0), spec_.vocabulary}, DType::f32);
+}
+
+template <Communicator Comm>
+Tensor Decoder<Comm>::next(const DecoderInputs& inputs, DecoderCache& cache,
+                           const Sampling& sampling) const {
+  detail::require_valid(sampling);
+  const Tensors logits = last_logits(inputs, cache);
+  const std::vector<Index> positions = cache.next_positions();
+  Tensor words;
+  if (head_ && logits[0].size(1) == 1) {
+    words = detail::WordChooser<typename Comm::Device>(mesh_.tp(), logits[0].select(1, 0),
+                                                       head_->shares(), sampling)
+                .choose(positions);
+  } else {
+    words = upload(device(), from_values(std::vector<Index>(positions.size(), -1)));
+  }
+  if (mesh_.tp().size() < mesh_.replica().size() || mesh_.pp().size() > 1) {
+    // Only one tp group has the last token.
+    words = stages_.from_output({all_reduce(mesh_.replica(), words, Reduction::max)}, 0,
+                                words.shape(), DType::i64);
+  }
+  return detail::checked_words(device().download(words), dtype_);
+}
+
+template <Communicator Comm>
+Tensor Decoder<Comm>::forward(const DecoderInputs& inputs, const Progress& progress) const {
+  return all_logits(resolved(inputs), nullptr, progress);
+}
+
+template <Communicator Comm>
+Tensor Decoder<Comm>::forward(const DecoderInputs& inputs, DecoderCache& cache) const {
+  Tensor logits;
+  in_chunks(inputs, cache, [&](const detail::ResolvedInputs& chunk, Range place) {
+    const Tensor part = all_logits(chunk, &cache, {});
+    if (!logits)
+      logits = device().empty(part.shape().with(1, inputs.input_ids.size(1)), part.dtype());
+    copy(device(), logits.slice(1, place), part);
+  });
+  return logits;
+}
 
 }  // namespace tpkit

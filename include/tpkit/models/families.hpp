@@ -13,7 +13,8 @@
 namespace tpkit {
 
 /// The families of decoders that tpkit knows, for `read_decoder`. Append your own to the result.
-inline std::vector<DecoderFamily> decoder_families() {
+template <class Later = void>  // So that tpkit::compiled can hold it.
+std::vector<DecoderFamily> decoder_families() {
   const auto unlabelled_llama = [](const Checkpoint& checkpoint) {
     return !checkpoint.config().has("model_type") && LlamaConfig::describes(checkpoint);
   };

@@ -112,7 +112,7 @@ inline std::vector<std::string> warnings_of_unknown_keys(const Config& config) {
 ///
 /// It refuses, with a FileError, attention that is not causal, interleaved ropes, capped logits,
 /// `per_layer_config` and `dual_chunk_attention_config`. Keys that none of tpkit's families knows
-/// are listed in the spec's `warnings`.
+/// are listed in the spec's `warnings`, which a family that follows those keys may clear.
 inline DecoderSpec llama_like(const Config& config) {
   detail::refuse_other_decoders(config);
   DecoderSpec spec{.vocabulary = config.size("vocab_size").value_or(32000),

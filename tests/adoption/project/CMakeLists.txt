@@ -21,8 +21,11 @@ foreach(part mpi cuda nccl)
   endif()
 endforeach()
 
-add_executable(user main.cpp model.cpp)
+add_executable(user main.cpp)
 target_link_libraries(user PRIVATE tpkit::tpkit)
 if(mpi IN_LIST PARTS)
   target_link_libraries(user PRIVATE tpkit::mpi)
 endif()
+
+add_executable(quick_user EXCLUDE_FROM_ALL main.cpp)
+target_link_libraries(quick_user PRIVATE tpkit::compiled)

@@ -9,6 +9,7 @@ TPKIT_BEGIN_TARGET("avx2,fma,f16c")
 namespace tpkit::cpu::detail::avx2 {
 
 inline constexpr Index lanes = 8;
+inline constexpr Index registers = 16;
 /// How many tokens a weight serves between being read and leaving the registers.
 inline constexpr Index streamed_tokens = 3;
 

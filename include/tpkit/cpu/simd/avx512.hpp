@@ -9,6 +9,7 @@ TPKIT_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
 namespace tpkit::cpu::detail::avx512 {
 
 inline constexpr Index lanes = 16;
+inline constexpr Index registers = 32;
 inline constexpr Index streamed_tokens = 4;
 
 using Floats = float __attribute__((vector_size(64)));

@@ -7,7 +7,8 @@
 /// Each chain ends with a load and a store, which favours long chunks; the caches favour short
 /// ones.
 inline constexpr Index longest_chain = 2048 / lanes;
-static_assert(tile_rows <= lanes);
+/// A tile's tokens, padded to whole vectors.
+inline constexpr Index tile_width = (tile_rows + lanes - 1) / lanes * lanes;
 
 /// Where regrouped rows go. They are in groups, and each link of a chain has a word of each row of
 /// a group, padded to `width`.
@@ -67,16 +68,17 @@ void regroup(const Operand& matrix, Range rows, Range steps, const Chains& out) 
   }
 }
 
-/// A tile of tokens is [chunk][chain][link][token, padded to a vector].
+/// A tile of tokens is [chunk][chain][link][token, padded to `tile_width`].
 template <class Kind>
 void prepare_chains(const Operand& x, Range rows, const Operand& /*weight*/,
                     const PreparedInputs& out) {
   const Index steps = ceil_div(x.columns, Kind::step);
   for (Index first = 0; first < steps; first += out.chunk) {
     const Range chunk{first, std::min(first + out.chunk, steps)};
-    float* data = reinterpret_cast<float*>(out.data) + first * Kind::parts * lanes * lanes;
-    regroup<Kind>(x, rows, chunk,
-                  {data, tile_rows, lanes, out.stride / 4, chunk.size() * Kind::parts * lanes});
+    float* data = reinterpret_cast<float*>(out.data) + first * Kind::parts * lanes * tile_width;
+    regroup<Kind>(
+        x, rows, chunk,
+        {data, tile_rows, tile_width, out.stride / 4, chunk.size() * Kind::parts * tile_width});
   }
 }
 
@@ -87,15 +89,15 @@ template <class Kind>
 [[gnu::noinline]] void add_chains(float* sums, Index width, const float* inputs,
                                   const float* weights, Index links,
                                   std::span<const std::byte> wanted) {
-  const Index share = round_up(ceil_div(links * lanes, width / panel), 16);
+  const Index share = round_up(ceil_div(links * tile_width, width / panel), 16);
   const Index part = round_up(ceil_div(std::ssize(wanted), lanes * width / panel), 64);
   const std::byte* ahead = wanted.data();
-  for (Index chain = 0; chain < lanes; ++chain, inputs += links * lanes, weights += panel) {
+  for (Index chain = 0; chain < lanes; ++chain, inputs += links * tile_width, weights += panel) {
     for (Index n = 0; n < width; n += panel, weights += links * panel, ahead += part) {
-      prefetch(inputs + links * lanes + n / panel * share, 4 * share);
+      prefetch(inputs + links * tile_width + n / panel * share, 4 * share);
       prefetch(ahead, part);
-      multiply_tile<tile_rows, 2, Kind::add>({sums + n, keep_all.data(), width}, inputs, 1, lanes,
-                                             weights, links);
+      multiply_tile<tile_rows, 2, Kind::add>({sums + n, keep_all.data(), width}, inputs, 1,
+                                             tile_width, weights, links);
     }
   }
 }
@@ -126,7 +128,7 @@ void multiply_in_panels(const ProductTask& task) {
     // The gap between chains keeps them out of one set of the cache.
     regroup<Kind>(task.weight, task.outputs, chunk,
                   {weights, panel, panel, links * panel, links * width + panel});
-    const std::byte* inputs = task.inputs.data + 4 * first * Kind::parts * lanes * lanes;
+    const std::byte* inputs = task.inputs.data + 4 * first * Kind::parts * lanes * tile_width;
     for (Index token = 0; token < task.tokens.size();
          token += tile_rows, inputs += task.inputs.stride) {
       float* sums = task.sums + token * width;

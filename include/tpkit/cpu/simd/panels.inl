@@ -3,7 +3,7 @@
 
 inline constexpr Index panel = 2 * lanes;
 /// With two vectors to a row, a tile's sums fill three quarters of the registers.
-inline constexpr Index tile_rows = lanes * 3 / 4;
+inline constexpr Index tile_rows = registers * 3 / 8;
 inline constexpr Index short_tile = tile_rows / 3;
 
 /// Where a tile's sums go: onto what is there times `kept`, which has a float for each column, or

@@ -7,6 +7,7 @@
 namespace tpkit::cpu::detail::portable {
 
 inline constexpr Index lanes = 4;
+inline constexpr Index registers = 8;  // Few, which keeps the kernels small.
 inline constexpr Index streamed_tokens = 1;
 
 using Floats = float __attribute__((vector_size(16)));

@@ -1,3 +1,3 @@
-#include "instances/kernels.hpp"
+#include "tpkit/compiled/kernels.hpp"
 
 template const tpkit::cpu::detail::Kernels& tpkit::cpu::detail::kernels_for<>(Isa);

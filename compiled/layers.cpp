@@ -1,0 +1,3 @@
+#include "tpkit/compiled/layers.hpp"
+
+TPKIT_LAYER_INSTANCES()

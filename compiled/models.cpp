@@ -1,0 +1,3 @@
+#include "tpkit/compiled/models.hpp"
+
+TPKIT_MODEL_INSTANCES()

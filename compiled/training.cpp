@@ -1,0 +1,3 @@
+#include "tpkit/compiled/training.hpp"
+
+template class tpkit::Trainer<tpkit::AnyCommunicator<tpkit::cpu::Device>>;

@@ -1,3 +1,0 @@
-#include "instances/layers.hpp"
-
-TPKIT_LAYER_INSTANCES()

@@ -1,3 +1,0 @@
-#include "instances/models.hpp"
-
-TPKIT_MODEL_INSTANCES()

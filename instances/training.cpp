@@ -1,3 +1,0 @@
-#include "instances/training.hpp"
-
-template class tpkit::Trainer<instances::CpuWorld>;
