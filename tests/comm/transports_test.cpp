@@ -92,13 +92,15 @@ TEST_SUITE("ranks") {
       using nccl::detail::Lifeline;
       Lifeline lifeline(world);
       if (world.rank() == 0) {
-        const nccl::detail::Tally posted{{1, 5}, {2, 5}, {3, 5}};
+        const detail::Tally posted{{1, {3, 2}}, {2, {3, 2}}, {3, {3, 2}}};
         barrier(world);
         CHECK(lifeline.roll_call(posted, posted) == std::set{2, 3});
         CHECK_FAILS(PeerError, "rank 3 returned while rank 0", lifeline.require_alive(posted));
       } else {
+        // Rank 1 has matched all, rank 2 lacks a send and rank 3 a receive.
+        const detail::Posted posted{world.rank() == 2 ? 1 : 2, world.rank() == 3 ? 2 : 3};
         lifeline.tell(world.rank() == 2 ? Lifeline::State::waiting : Lifeline::State::returned,
-                      {{0, world.rank() == 1 ? 5 : 4}});
+                      {{0, posted}});
         barrier(world);
       }
     });

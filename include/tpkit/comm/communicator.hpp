@@ -181,9 +181,5 @@ inline TimeoutError timeout_error(int rank, Seconds timeout, const std::set<int>
   throw timeout_error(rank, timeout, silent, operation);
 }
 
-[[noreturn]] inline void fail_returned(int gone, int waiting) {
-  fail<PeerError>("rank ", gone, " returned while rank ", waiting, " was still waiting for it");
-}
-
 }  // namespace detail
 }  // namespace tpkit

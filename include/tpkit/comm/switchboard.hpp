@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "tpkit/comm/communicator.hpp"
+#include "tpkit/comm/departure.hpp"
 
 namespace tpkit::detail {
 
@@ -127,11 +128,6 @@ class Switchboard {
   /// one key all have the same end.
   using Unmatched = std::multimap<std::pair<Index, int>, std::shared_ptr<Link>>;
 
-  struct Failure {
-    int rank;
-    std::string reason;
-  };
-
   /// Wakes one rank. A single bell for all would wake every rank at each message.
   struct Bell {
     std::atomic<std::uint64_t> rings = 0;
@@ -204,7 +200,7 @@ class Switchboard {
   }
 
   void throw_if_failed() const {
-    if (failure_) fail<PeerError>("rank ", failure_->rank, " failed: ", failure_->reason);
+    if (failure_) throw failure_->error();
   }
 
   void ring(int rank) {

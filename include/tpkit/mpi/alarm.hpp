@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 #include <thread>
-#include <vector>
 
+#include "tpkit/comm/departure.hpp"
 #include "tpkit/mpi/handles.hpp"
 
 namespace tpkit::mpi::detail {
@@ -14,13 +14,7 @@ namespace tpkit::mpi::detail {
 /// all communicators split from the same `world`, whose ranks are those meant here.
 class Alarm {
  public:
-  struct Failure {
-    int rank;
-    std::string reason;
-  };
-
-  Alarm(MPI_Comm world, Seconds timeout)
-      : handle_(Handle::duplicate(world, timeout)), posted_(to_size(handle_.size())) {}
+  Alarm(MPI_Comm world, Seconds timeout) : handle_(Handle::duplicate(world, timeout)) {}
 
   const Handle& handle() const { return handle_; }
 
@@ -28,7 +22,7 @@ class Alarm {
   bool owns_process = false;
 
   void count(int peer, bool incoming) {
-    ++(incoming ? at(posted_, peer).receives : at(posted_, peer).sends);
+    ++(incoming ? posted_[peer].receives : posted_[peer].sends);
   }
 
   /// Tells the other ranks, unless a failure is already known.
@@ -46,7 +40,7 @@ class Alarm {
   void leave() {
     throw_if_raised();
     for (int peer = 0; peer < handle_.size(); ++peer)
-      tell(peer, returned, &at(posted_, peer), sizeof(Posted));
+      tell(peer, returned, &posted_[peer], sizeof(Posted));
     while (true) {
       listen();
       throw_if_raised();
@@ -77,25 +71,16 @@ class Alarm {
     return failure_;
   }
 
-  /// News can overtake a rank's last messages. So its return is a fault only by the count: if this
-  /// rank has posted a message that the other never matched.
+  /// Throws if, by the news taken in so far, a rank has failed or has returned too soon.
   void throw_if_raised() const {
-    if (failure_) fail<PeerError>("rank ", failure_->rank, " failed: ", failure_->reason);
-    for (const auto& [peer, theirs] : returned_) {
-      const Posted& mine = at(posted_, peer);
-      if (mine.sends > theirs.receives || mine.receives > theirs.sends)
-        fail_returned(peer, handle_.rank());
-    }
+    if (failure_) throw failure_->error();
+    for (const auto& [peer, theirs] : returned_)
+      require_matched(handle_.rank(), posted_, peer, theirs);
   }
 
  private:
   static constexpr int failed = 0;
   static constexpr int returned = 1;
-
-  struct Posted {
-    Index sends = 0;
-    Index receives = 0;
-  };
 
   void tell(int peer, int tag, const void* news, std::size_t bytes) const {
     MPI_Request request = MPI_REQUEST_NULL;
@@ -106,8 +91,8 @@ class Alarm {
   }
 
   Handle handle_;
-  std::vector<Posted> posted_;      // By this rank, with each peer.
-  std::map<int, Posted> returned_;  // By each peer that has returned, with this rank.
+  Tally posted_;
+  std::map<int, Posted> returned_;  // What each peer that has returned had posted with this rank.
   std::optional<Failure> failure_;
 };
 

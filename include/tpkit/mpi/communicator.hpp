@@ -66,7 +66,7 @@ inline std::optional<std::string> own_failure(
     alarm.leave();
     return {};
   } catch (const PeerError& error) {
-    const std::optional<Alarm::Failure>& first = alarm.listen();
+    const std::optional<Failure>& first = alarm.listen();
     if (!first) return error.what();
     return first->rank == world.rank() ? std::optional(first->reason) : std::nullopt;
   } catch (...) {

@@ -45,7 +45,7 @@ inline bool completes(MPI_Request& request, Alarm& alarm) {
 /// Some rank is busy or stuck, and only MPI can stop it.
 [[noreturn]] inline void abort_job(Alarm& alarm, const std::optional<std::string>& cause) {
   const int rank = alarm.handle().rank();
-  const Alarm::Failure first = alarm.listen().value_or(Alarm::Failure{rank, "MPI failed"});
+  const Failure first = alarm.listen().value_or(Failure{rank, "MPI failed"});
   if (first.rank != rank) std::this_thread::sleep_for(turn(rank + 1));
   print_error(
       on_rank(first.rank, first.rank == rank ? cause.value_or(first.reason) : first.reason));

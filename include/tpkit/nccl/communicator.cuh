@@ -184,24 +184,25 @@ class Communicator {
     detail::require_messages(receives, rank(), size());
     Request request(group_);
     std::vector<Tensor>& buffers = request.flight_->buffers;
-    std::vector<int> peers;
+    std::vector<int> to;
+    std::vector<int> from;
     for (const auto& [peer, data] : sends) {
       buffers.push_back(data.memory() == Memory::host ? upload(device(), data) : data);
-      peers.push_back(peer);
+      to.push_back(peer);
     }
     for (const auto& [peer, data] : receives) {
       buffers.push_back(data.memory() == Memory::host ? device().empty(data.shape(), data.dtype())
                                                       : data);
       if (data.memory() == Memory::host)
         request.flight_->to_host.emplace_back(data, buffers.back());
-      peers.push_back(peer);
+      from.push_back(peer);
     }
-    if (peers.empty()) {
+    if (buffers.empty()) {
       group_->session->require_not_failed();
       request.flight_.reset();
       return request;
     }
-    request.flight_->done = post(peers, [&](ncclComm_t comm, cudaStream_t stream) {
+    request.flight_->done = post(to, from, [&](ncclComm_t comm, cudaStream_t stream) {
       const Tensor* buffer = buffers.data();
       for (const Message& send : sends) {
         const std::size_t bytes = detail::to_size(buffer->bytes());
@@ -247,7 +248,7 @@ class Communicator {
     Tensor out = device().empty(move.to.local_shape(rank()), in.dtype());
     std::vector<int> peers = detail::all_ranks(size());
     std::erase(peers, rank());
-    post(peers, [&](ncclComm_t comm, cudaStream_t stream) {
+    post(peers, peers, [&](ncclComm_t comm, cudaStream_t stream) {
       detail::check(collective->post(out, in, comm, stream), "an NCCL collective");
     }).precede(device().queue()->stream());
     group_->session->name(group_->channel, group_->channel.tracked, call);
@@ -349,12 +350,13 @@ class Communicator {
     return closed;
   }
 
-  /// Queues `calls(comm, stream)` on the side stream, after the device's work so far.
+  /// Queues `calls(comm, stream)` on the side stream, after the device's work so far. They send to
+  /// the ranks `to` and receive from the ranks `from`.
   template <class Calls>
-  detail::Event post(const std::vector<int>& peers, Calls calls) const {
+  detail::Event post(const std::vector<int>& to, const std::vector<int>& from, Calls calls) const {
     Group& group = *group_;
     detail::Event(device().queue()->stream()).precede(group.stream);
-    detail::Tally awaited = group.session->count(group.channel, peers);
+    detail::Tally awaited = group.session->count(group.channel, to, from);
     const auto as_group = [&] {
       detail::grouped([&] { calls(group.channel.handle, group.stream.get()); });
     };

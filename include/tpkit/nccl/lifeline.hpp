@@ -10,13 +10,11 @@
 #include <vector>
 
 #include "tpkit/comm/agreement.hpp"
+#include "tpkit/comm/departure.hpp"
 
 namespace tpkit::nccl::detail {
 
 using namespace tpkit::detail;
-
-/// By peer: how many messages a rank has posted to or from it.
-using Tally = std::map<int, Index>;
 
 /// A second way to reach the ranks. NCCL itself does not tell them that one has failed or returned,
 /// nor whom an exchange is waiting for.
@@ -41,7 +39,7 @@ class Lifeline {
         ranks_(host.size()) {
     for (int peer = 0; peer < ranks_; ++peer) {
       if (peer == rank_) continue;
-      const Message message{peer, host_tensor({2}, DType::i64)};
+      const Message message{peer, host_tensor({3}, DType::i64)};
       expected_.emplace(peer, Expected{message.data, post_({}, {&message, 1})});
     }
   }
@@ -56,15 +54,14 @@ class Lifeline {
     collect();
     for (const auto& [peer, note] : notes_) {
       if (note.state == State::waiting) tell(State::waiting, posted);
-      if (note.state == State::returned && note.posted < count(posted, peer))
-        fail_returned(peer, rank_);
+      if (note.state == State::returned) require_matched(rank_, posted, peer, note.posted);
     }
   }
 
   /// A rank that is unwinding from a failure without having matched all of `posted`, if any is.
   std::optional<int> failing_peer(const Tally& posted) const {
     for (const auto& [peer, note] : notes_) {
-      if (note.state == State::failed && note.posted < count(posted, peer)) return peer;
+      if (note.state == State::failed && !has_matched(posted, peer, note.posted)) return peer;
     }
     return std::nullopt;
   }
@@ -88,7 +85,8 @@ class Lifeline {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     std::set<int> absent;
     for (const auto& [peer, messages] : awaited) {
-      if (!notes_.contains(peer) || notes_.at(peer).posted < messages) absent.insert(peer);
+      if (!notes_.contains(peer) || !has_matched(awaited, peer, notes_.at(peer).posted))
+        absent.insert(peer);
     }
     std::set<int> silent;
     for (const auto& [peer, expected] : expected_) {
@@ -104,7 +102,8 @@ class Lifeline {
     if (std::exchange(told_, true)) return;
     std::vector<Message> notes;
     for (int peer = 0; peer < ranks_; ++peer) {
-      const std::vector<Index> note{static_cast<Index>(state), count(posted, peer)};
+      const Posted counts = posted_with(posted, peer);
+      const std::vector<Index> note{static_cast<Index>(state), counts.sends, counts.receives};
       if (peer != rank_) notes.push_back({peer, from_values(note)});
     }
     post_(notes, {})();
@@ -116,7 +115,7 @@ class Lifeline {
 
   struct Note {
     State state;
-    Index posted;
+    Posted posted;
   };
 
   struct Expected {
@@ -124,15 +123,11 @@ class Lifeline {
     Test arrived;
   };
 
-  static Index count(const Tally& tally, int peer) {
-    return tally.contains(peer) ? tally.at(peer) : 0;
-  }
-
   void collect() {
     for (const auto& [peer, expected] : expected_) {
       if (notes_.contains(peer) || !expected.arrived()) continue;
       const std::vector<Index> note = to_values<Index>(expected.buffer);
-      notes_[peer] = {static_cast<State>(note[0]), note[1]};
+      notes_[peer] = {static_cast<State>(note[0]), {note[1], note[2]}};
     }
   }
 

@@ -54,7 +54,7 @@ struct Channel {
   struct Operation {
     Event done;
     Clock::time_point posted;
-    Tally awaited;               ///< What each peer must have posted for it to finish.
+    Tally awaited;               ///< What the peers must match for it to finish.
     std::optional<Call> call{};  ///< Known once it has been waited for.
   };
 
@@ -142,13 +142,17 @@ class Session final : public cuda::detail::Monitor {
     });
   }
 
-  /// Counts a message to or from each of `peers`, and returns what those must have posted by then.
-  Tally count(const Channel& channel, const std::vector<int>& peers) {
+  /// Counts a send to each rank of `to` and a receive from each of `from`. Returns what this rank
+  /// has then posted with those peers, which they must match for the exchange to finish.
+  Tally count(const Channel& channel, const std::vector<int>& to, const std::vector<int>& from) {
     Tally awaited;
-    for (const int peer : peers) {
+    const auto add = [&](int peer, Index Posted::* direction) {
       const int in_job = at(channel.members, peer);
-      awaited[in_job] = ++posted_[in_job];
-    }
+      ++(posted_[in_job].*direction);
+      awaited[in_job] = posted_[in_job];
+    };
+    for (const int peer : to) add(peer, &Posted::sends);
+    for (const int peer : from) add(peer, &Posted::receives);
     return awaited;
   }
 
@@ -191,8 +195,7 @@ class Session final : public cuda::detail::Monitor {
   void abort(int rank, const std::string& reason) {
     const std::lock_guard lock(mutex_);
     if (lifeline_) lifeline_->abort(reason);
-    abort_together(
-        end(std::make_exception_ptr(PeerError(concat("rank ", rank, " failed: ", reason)))));
+    abort_together(end(std::make_exception_ptr(Failure{rank, reason}.error())));
     reported_ = true;
   }
 
