@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "tpkit/comm/agreement.hpp"
+#include "tpkit/comm/announced.hpp"
 
 // Tensors from one rank to another. Only those two take part. The shape and type travel ahead of
 // the elements, so the receiver need not know them.
@@ -10,86 +11,69 @@
 namespace tpkit {
 namespace detail {
 
-/// Describes `x`, and says whether its elements travel aside.
-inline Call describe_send(const Tensor& x, bool aside) {
-  Call call("send", x.shape(), x.dtype());
-  call.values[0] = aside ? 1 : 0;
-  return call;
-}
-
-/// `call` as a header, then any elements of `x`.
+/// The messages that take `x` to `peer`. The header's mark says whether the elements travel aside.
 template <Communicator Comm>
-std::vector<Message> messages_of(const Comm& comm, const Call& call, const Tensor& x, int peer) {
+Outgoing outgoing_to(const Comm& comm, const Tensor& x, int peer, bool aside) {
   require_on(comm.device(), x, "the tensor to send");
   require(!needs_gradient(x),
           "send carries no gradient; use a collective or a pipeline, or a detached tensor");
   require_peer(peer, comm.rank(), comm.size());
-  const CallBuffer header(1);
-  header.set(0, call);
-  std::vector<Message> messages{header.message(peer, 0)};
-  if (!x.empty()) messages.push_back({peer, contiguous(comm.device(), x)});
-  return messages;
+  Outgoing outgoing{peer};
+  outgoing.add("send", x.empty() ? x : contiguous(comm.device(), x), aside);
+  return outgoing;
 }
 
 }  // namespace detail
 
-/// Starts sending `x`, with any strides, and returns the request. `x` must stay unchanged until
-/// that has been waited for. Ranks that send to each other start with this, then `receive`.
+/// Starts sending `x` to the rank `peer`, and returns the request. `x` is on the communicator's
+/// device, may have any strides, and must stay unchanged until the request has been waited for.
+/// Ranks that send to each other call `start_send` first, and then `receive`.
 template <Communicator Comm>
 [[nodiscard]] auto start_send(const Comm& comm, const Tensor& x, int peer) {
-  const detail::Call call = detail::describe_send(x, /*aside=*/true);
-  return detail::exchange_aside(comm, detail::messages_of(comm, call, x, peer), {});
+  const detail::Outgoing outgoing = detail::outgoing_to(comm, x, peer, /*aside=*/true);
+  std::vector<Message> messages = outgoing.headers;
+  messages.insert(messages.end(), outgoing.elements.begin(), outgoing.elements.end());
+  return detail::exchange_aside(comm, messages, {});
 }
 
-/// Sends `x`, and may block until `peer` receives it.
+/// Sends `x` to the rank `peer`, and may block until that rank calls `receive`. `x` is on the
+/// communicator's device and may have any strides. Throws if `x` needs a gradient.
 template <Communicator Comm>
 void send(const Comm& comm, const Tensor& x, int peer) {
-  const detail::Call call = detail::describe_send(x, /*aside=*/false);
-  const std::vector<Message> messages = detail::messages_of(comm, call, x, peer);
-  auto header = detail::exchange_aside(comm, std::span(messages).first(1), {});
-  auto elements = detail::exchange_in(call, comm, std::span(messages).subspan(1), {});
+  const detail::Call call("send", x.shape(), x.dtype());
+  const detail::Outgoing outgoing = detail::outgoing_to(comm, x, peer, /*aside=*/false);
+  auto header = detail::exchange_aside(comm, outgoing.headers, {});
+  auto elements = detail::exchange_in(call, comm, outgoing.elements, {});
   detail::wait_for(comm.device(), header, call);
   detail::wait_for(comm.device(), elements, call);
 }
 
-/// The next tensor that `peer` sends to this rank: new and contiguous.
+/// Waits for the next tensor that the rank `peer` sends with `send` or `start_send`, whatever its
+/// shape and type. The result is new, contiguous and on the communicator's device.
 template <Communicator Comm>
 Tensor receive(const Comm& comm, int peer) {
   detail::require_peer(peer, comm.rank(), comm.size());
   const detail::Call call("receive");
-  const auto take = [&](const Message& message, bool aside) {
-    auto request = detail::exchange_in(call, comm, {}, {&message, 1}, aside);
-    detail::wait_for(comm.device(), request, call);
-  };
-  const detail::CallBuffer header(1);
-  take(header.message(peer, 0), true);
-  const detail::Call sent = header.get(0);
-  if (sent.name() != "send") detail::fail_mismatch(comm.rank(), call, peer, sent);
-  Tensor x = comm.device().empty(sent.shape(), sent.dtype());
-  if (!x.empty()) take({peer, x}, sent.values[0] != 0);
-  return x;
+  detail::Incoming incoming(peer, 1);
+  detail::exchange_and_wait(call, comm, {}, incoming.headers, /*aside=*/true);
+  incoming.allocate(comm, call, "send");
+  detail::exchange_and_wait(call, comm, {}, incoming.elements, /*aside=*/incoming.marks[0]);
+  return incoming.tensors[0];
 }
 
-/// Sends `x` to the rank `to`, and returns what the rank `from` sends to this one. Both must make
-/// this call too. Unlike `start_send` it needs no way around an ordered transport such as NCCL.
+/// Sends `x` to the rank `to`, and returns what the rank `from` sends to this one. Both those ranks
+/// must call `send_and_receive` too. Unlike `start_send`, it does not need `exchange_aside` on a
+/// transport that runs exchanges in order, such as NCCL.
 template <Communicator Comm>
 Tensor send_and_receive(const Comm& comm, const Tensor& x, int to, int from) {
-  const std::vector<Message> sends =
-      detail::messages_of(comm, detail::describe_send(x, /*aside=*/false), x, to);
+  const detail::Outgoing outgoing = detail::outgoing_to(comm, x, to, /*aside=*/false);
   detail::require_peer(from, comm.rank(), comm.size());
   const detail::Call call("send_and_receive");
-  const auto swap = [&](std::span<const Message> outgoing, const Message& incoming) {
-    auto request =
-        detail::exchange_in(call, comm, outgoing, {&incoming, incoming.data.empty() ? 0U : 1U});
-    detail::wait_for(comm.device(), request, call);
-  };
-  const detail::CallBuffer header(1);
-  swap(std::span(sends).first(1), header.message(from, 0));
-  const detail::Call sent = header.get(0);
-  if (sent.name() != "send") detail::fail_mismatch(comm.rank(), call, from, sent);
-  Tensor got = comm.device().empty(sent.shape(), sent.dtype());
-  swap(std::span(sends).subspan(1), {from, got});
-  return got;
+  detail::Incoming incoming(from, 1);
+  detail::exchange_and_wait(call, comm, outgoing.headers, incoming.headers);
+  incoming.allocate(comm, call, "send");
+  detail::exchange_and_wait(call, comm, outgoing.elements, incoming.elements);
+  return incoming.tensors[0];
 }
 
 }  // namespace tpkit
