@@ -3,6 +3,7 @@
 #include <concepts>
 #include <functional>
 #include <span>
+#include <variant>
 #include <vector>
 
 #include "tpkit/core/backward.hpp"
@@ -85,7 +86,14 @@ struct Rows {
   TPKIT_HOST_DEVICE T* operator[](Index row) const { return data + row * stride; }
 };
 
+struct Fp8View;
+struct Nvfp4View;
+
 namespace detail {
+
+/// `Matrix`, whose formats are defined two floors up, in quant/. A reference to it needs only their
+/// names.
+using MatmulOperand = std::variant<Tensor, Fp8View, Nvfp4View>;
 
 struct RowKernelArchetype {
   template <class Lanes>
@@ -106,12 +114,14 @@ struct RowKernelArchetype {
 ///
 /// `matmul(out, x, weight, bias)` is out [M, N] = x [M, K] weight [N, K]^T + bias, summed in f32
 /// and rounded once. `out` is f32 or of x's type, with contiguous rows; `bias` is f32 [N] or
-/// absent. An operand has contiguous rows or, unless it is NVFP4, contiguous columns.
+/// absent. `x` and `weight` are each a `Matrix`, with contiguous rows or, unless it is NVFP4,
+/// contiguous columns.
 template <class D>
 concept Device =
     std::copyable<D> &&
     requires(const D device, const Tensor& tensor, DType dtype, std::span<const Transfer> transfers,
-             const AttentionProblem& problem, const AttentionGradientProblem& gradient) {
+             const detail::MatmulOperand& matrix, const AttentionProblem& problem,
+             const AttentionGradientProblem& gradient) {
       { D::memory } -> std::convertible_to<Memory>;
       { device.empty(Shape{}, dtype) } -> std::same_as<Tensor>;
       { device.upload(tensor, dtype) } -> std::same_as<Tensor>;  // A contiguous, converted copy.
@@ -119,7 +129,7 @@ concept Device =
       { device.weight_dtype(/*stored*/ dtype, /*activations*/ dtype) } -> std::same_as<DType>;
       device.transfer(transfers, Reduction::sum);
       device.for_rows(Index{}, Index{}, detail::RowKernelArchetype{});
-      device.matmul(tensor, tensor, tensor, tensor);
+      device.matmul(tensor, matrix, matrix, tensor);
       device.attention(problem);
       device.attention_gradient(gradient);
     };
