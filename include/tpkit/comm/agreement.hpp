@@ -10,7 +10,8 @@
 
 namespace tpkit::detail {
 
-/// Up to so many ranks, each tells all the others in one round. More ranks pass the news on.
+/// Up to this many ranks, each tells all the others its call in one round. More ranks pass the news
+/// on.
 inline constexpr int most_direct_ranks = 8;
 
 /// How many messages a rank sends in `require_agreement`, if the ranks agree.
@@ -55,8 +56,8 @@ std::vector<Call> calls_by_doubling(const Comm& comm, const Call& call) {
   return calls;
 }
 
-/// Whether all ranks agree, which all of them learn. After each round a rank knows that of twice as
-/// many ranks before it.
+/// Whether all ranks' calls agree, which all ranks learn. Each round doubles the number of ranks
+/// before this one whose agreement it knows of.
 template <Communicator Comm>
 bool agree_by_doubling(const Comm& comm, Call call) {
   Index& all_agree = call.values[0] = 1;

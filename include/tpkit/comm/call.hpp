@@ -92,14 +92,15 @@ void wait_for(R& request, const Call& call) {
   }
 }
 
-/// The same, noted in the profile of `device`.
+/// Waits for `request` as part of `call`, and notes the wait in the profile of `device`.
 template <Device D, Request R>
 void wait_for(const D& device, R& request, const Call& call) {
   const Profile::Span span(profile_of(device), Activity::waiting, call.name());
   wait_for(request, call);
 }
 
-/// `window.meet()` as part of `call`, likewise named and noted.
+/// `window.meet()` as part of `call`, which a timeout names. The profile of `device` notes the
+/// wait.
 template <Device D>
 void meet_in(const Call& call, const D& device, SharedWindow& window) try {
   const Profile::Span span(profile_of(device), Activity::waiting, call.name());
@@ -108,8 +109,8 @@ void meet_in(const Call& call, const D& device, SharedWindow& window) try {
   fail_in(call, error);
 }
 
-/// `exchange`, or else `exchange_aside`, as part of `call`, which is named if a deadline passes
-/// while the transport connects.
+/// Posts an `exchange`, or an `exchange_aside` if `aside`, as part of `call`, which is named if a
+/// deadline passes while the transport connects.
 template <Communicator Comm>
 auto exchange_in(const Call& call, const Comm& comm, std::span<const Message> sends,
                  std::span<const Message> receives, bool aside = false) {

@@ -43,7 +43,9 @@ Ranges even_shares(const Comm& comm, Index total) {
 
 }  // namespace detail
 
-/// Joins the ranks' shares of dimension `dim`; every rank gets the whole.
+/// Joins the ranks' shares of dimension `dim`, and returns the whole on every rank as a new tensor.
+/// On rank r, `x` is the range `shares[r]` of that dimension, which may be empty. All ranks must
+/// call it.
 template <Communicator Comm>
 Tensor all_gather_along_dim(const Comm& comm, const Tensor& x, int dim, const Ranges& shares) {
   const Shape whole = x.shape().with(dim, detail::extent_of(shares));
@@ -51,14 +53,17 @@ Tensor all_gather_along_dim(const Comm& comm, const Tensor& x, int dim, const Ra
                       detail::along("all_gather", x, dim));
 }
 
-/// The same for whatever lengths the ranks have, which they first tell each other.
+/// Joins the ranks' `x` along `dim` in rank order, and returns the whole on every rank as a new
+/// tensor. Their lengths along `dim` may differ, and are first exchanged in small messages. All
+/// ranks must call it.
 template <Communicator Comm>
 Tensor all_gather_along_dim(const Comm& comm, const Tensor& x, int dim) {
   const std::string name = detail::along("all_gather", x, dim);
   return all_gather_along_dim(comm, x, dim, detail::exchange_lengths(comm, x, dim, name));
 }
 
-/// Reduces the ranks' whole tensors; each rank gets its share of dimension `dim` of the result.
+/// Reduces the ranks' `x`, which all have the whole shape. Rank r gets the range `shares[r]` of
+/// dimension `dim` of the result, as a new tensor. All ranks must call it.
 template <Communicator Comm>
 Tensor reduce_scatter_along_dim(const Comm& comm, const Tensor& x, int dim, const Ranges& shares,
                                 Reduction reduction = Reduction::sum) {
@@ -66,15 +71,18 @@ Tensor reduce_scatter_along_dim(const Comm& comm, const Tensor& x, int dim, cons
                       detail::along("reduce_scatter", x, dim));
 }
 
-/// The same with the shares of `balanced_ranges`, empty ones allowed.
+/// Reduces the ranks' `x`, which all have the whole shape. Each rank gets its share of dimension
+/// `dim` of the result, as `balanced_ranges` cuts it with empty shares allowed. All ranks must call
+/// it.
 template <Communicator Comm>
 Tensor reduce_scatter_along_dim(const Comm& comm, const Tensor& x, int dim,
                                 Reduction reduction = Reduction::sum) {
   return reduce_scatter_along_dim(comm, x, dim, detail::even_shares(comm, x.size(dim)), reduction);
 }
 
-/// Trades one split for another: `x` is this rank's share of `gather_dim` and all of `scatter_dim`,
-/// and the result is all of `gather_dim` and its share of `scatter_dim`.
+/// Trades one split for another. On rank r, `x` is the range `gather_shares[r]` of `gather_dim` and
+/// all of `scatter_dim`. The new tensor that it gets is all of `gather_dim` and the range
+/// `scatter_shares[r]` of `scatter_dim`. All ranks must call it.
 template <Communicator Comm>
 Tensor all_to_all(const Comm& comm, const Tensor& x, int gather_dim, const Ranges& gather_shares,
                   int scatter_dim, const Ranges& scatter_shares) {
@@ -85,7 +93,9 @@ Tensor all_to_all(const Comm& comm, const Tensor& x, int gather_dim, const Range
                       Reduction::sum, detail::along("all_to_all", x, gather_dim));
 }
 
-/// The same from whatever lengths the ranks have to the shares of `balanced_ranges`.
+/// Joins the ranks' `x` along `gather_dim` in rank order, and gives each rank its share of
+/// `scatter_dim`, as `balanced_ranges` cuts it with empty shares allowed. The lengths along
+/// `gather_dim` may differ, and are first exchanged in small messages. All ranks must call it.
 template <Communicator Comm>
 Tensor all_to_all(const Comm& comm, const Tensor& x, int gather_dim, int scatter_dim) {
   const std::string name = detail::along("all_to_all", x, gather_dim);
@@ -95,7 +105,8 @@ Tensor all_to_all(const Comm& comm, const Tensor& x, int gather_dim, int scatter
                     detail::even_shares(comm, whole[scatter_dim]));
 }
 
-/// Every rank gets the reduction of all ranks' `x`, the same to the bit.
+/// Returns the reduction of all ranks' `x` as a new tensor, the same to the bit on every rank. Only
+/// a sum has a gradient. All ranks must call it, with one shape and type.
 template <Communicator Comm>
 Tensor all_reduce(const Comm& comm, const Tensor& x, Reduction reduction = Reduction::sum) {
   const std::string_view name = reduction == Reduction::sum ? "all_reduce" : "all_reduce (max)";
@@ -109,7 +120,8 @@ Tensor all_reduce(const Comm& comm, const Tensor& x, Reduction reduction = Reduc
                 IfUnused::run);
 }
 
-/// Every rank gets the root's `x`. The others' `x` only gives the shape and type.
+/// Returns a copy of the `x` of rank `root` on every rank. The other ranks' `x` only gives the
+/// shape and type. All ranks must call it.
 template <Communicator Comm>
 Tensor broadcast(const Comm& comm, const Tensor& x, int root) {
   detail::require(0 <= root && root < comm.size(), "the root of a broadcast over ", comm.size(),

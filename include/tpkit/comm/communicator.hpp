@@ -16,13 +16,14 @@ namespace tpkit {
 
 /// The bytes of a contiguous tensor, on their way to or from the rank `peer`.
 struct Message {
-  int peer;
-  Tensor data;
+  int peer;     ///< The other end, counted in the communicator that exchanges the message.
+  Tensor data;  ///< The bytes to send, or the place for those received.
 };
 
-/// An exchange in flight. `test` says whether it is complete, without blocking; `wait` returns once
-/// work queued on the device afterwards will see it complete. Both throw a CommError on failure.
-/// If it is dropped unfinished its messages still take place, and keep their tensors alive.
+/// An exchange in flight. `test()` says whether the exchange is complete, without blocking.
+/// `wait()` returns once work queued on the device afterwards will see it complete. Both throw a
+/// CommError on failure. If a request is dropped unfinished, its messages still take place, and
+/// keep their tensors alive.
 template <class R>
 concept Request = std::movable<R> && requires(R request) {
   { request.test() } -> std::same_as<bool>;
@@ -32,10 +33,13 @@ concept Request = std::movable<R> && requires(R request) {
 /// A group of ranks that can exchange bytes: all that tpkit asks of a transport. A communicator is
 /// a cheap handle, used by one thread at a time.
 ///
-/// - `exchange(sends, receives)` starts them all and does not block. There are no tags: between two
-///   ranks, messages match in the order they were posted. Both ends give the same size. A message
-///   is never empty or to oneself. It may be in host memory whatever the device; those are small.
-/// - `split(color, key)`, called by all ranks, groups those of one color, ordered by key.
+/// - `rank()` is this rank's number, from 0 to `size()` - 1, and `device()` is where it computes.
+/// - `exchange(sends, receives)` starts all the messages and returns a `Request`, without blocking.
+///   There are no tags: between two ranks, messages match in the order they were posted. Both ends
+///   give the same size. A message is never empty or to oneself. Small messages may be in host
+///   memory whatever the device.
+/// - `split(color, key)`, called by all ranks, returns a communicator of the ranks that gave this
+///   rank's `color`, ordered by `key`.
 /// - `abort(reason)` makes the other ranks' waits fail, on every communicator split from this one.
 template <class C>
 concept Communicator =
@@ -49,9 +53,10 @@ concept Communicator =
       comm.abort(reason);
     } && Device<typename C::Device>;
 
-/// Optional, for a transport whose exchanges wait for those posted before them. `exchange_aside` is
-/// a second way between the same ranks, perhaps slower, on which none waits for another. Its
-/// messages match only each other.
+/// Optional, for a transport whose exchanges wait for those posted before them.
+/// `exchange_aside(sends, receives)` is a second way between the same ranks, perhaps slower, on
+/// which no exchange waits for another. Messages that are sent aside match only those that are
+/// received aside.
 template <class C>
 concept BypassingCommunicator =
     Communicator<C> && requires(const C comm, std::span<const Message> messages) {
@@ -66,28 +71,32 @@ class SharedWindow {
  public:
   virtual ~SharedWindow() = default;
 
-  /// The same for all boxes, and at least 1024. They are aligned to 64 bytes.
+  /// The size of every box: at least 1024 bytes. Boxes are aligned to 64 bytes.
   virtual Index box_bytes() const = 0;
+  /// Where to write what the rank `peer` is to read after the next meeting.
   virtual std::byte* outbox(int peer) = 0;
+  /// What the rank `peer` wrote for this rank before the last meeting that took place.
   virtual std::byte* inbox(int peer) = 0;
 
-  /// True once all ranks have called it. Or false, on all that do call it, if one is long in coming
-  /// or a message has been posted at one end only. Every rank must then hear from all the others,
-  /// by messages, before it tries again.
+  /// Waits for all ranks to call it, and returns true. Returns false instead, on all ranks that do
+  /// call it, if a rank is long in coming or a message has been posted at one end only. After
+  /// false, every rank must hear from all the others, by messages, before it tries again.
   virtual bool try_meet() = 0;
 
-  /// Returns once all ranks have called it, after a meeting that took place. It fails as a
-  /// request's `wait` does.
+  /// Returns once all ranks have called it. It may only follow a meeting that took place. It throws
+  /// a CommError if a rank fails or the deadline passes.
   virtual void meet() = 0;
 };
 
-/// Optional, for a transport whose ranks may share memory. `window()` is null on all ranks or on
-/// none. Agreement checks, and collectives that are waited for at once, then go through it.
+/// Optional, for a transport whose ranks may share memory. `window()` returns their `SharedWindow`,
+/// and is null on all ranks or on none. Agreement checks, and collectives that are waited for at
+/// once, go through the window if there is one.
 template <class C>
 concept SharingCommunicator = Communicator<C> && requires(const C comm) {
   { comm.window() } -> std::same_as<SharedWindow*>;
 };
 
+/// A length of time in seconds, which may be a fraction: `Seconds(0.5)`.
 using Seconds = std::chrono::duration<double>;
 
 namespace detail {
@@ -112,7 +121,8 @@ inline Clock::time_point deadline_after(Seconds timeout) {
 
 }  // namespace detail
 
-/// What the built-in communicators take, and return from `options()`.
+/// A communicator's deadline and checks. The built-in communicators return them from `options()`,
+/// and one with no such member gets the defaults.
 struct CommOptions {
   /// The longest any one wait may take. Ten minutes, unless TPKIT_TIMEOUT gives seconds.
   Seconds timeout = detail::default_timeout();
@@ -168,7 +178,8 @@ inline void require_messages(std::span<const Message> messages, int rank, int ra
   }
 }
 
-/// `silent` is empty if it is not known who they are, and `operation` if the caller will add it.
+/// The error for a wait of `rank` that took too long. `silent` holds the ranks that it waited for,
+/// or is empty if they are not known. `operation` is empty if the caller will add it.
 inline TimeoutError timeout_error(int rank, Seconds timeout, const std::set<int>& silent,
                                   std::string_view operation = {}) {
   const char* whom = silent.empty() ? "the other ranks" : silent.size() == 1 ? "rank " : "ranks ";

@@ -11,18 +11,18 @@
 
 namespace tpkit {
 
-/// One tensor of a redistribution: this rank's part under `from`, with any strides.
+/// One tensor of a redistribution, and how the ranks hold it before and after.
 struct Move {
-  Tensor local;
-  Layout from;
-  Layout to;
+  Tensor local;  ///< This rank's part under `from`, on the communicator's device, with any strides.
+  Layout from;   ///< Which elements each rank holds now.
+  Layout to;     ///< Which elements each rank is to get. The whole shape is that of `from`.
 };
 
 /// Whether an exchange first checks that all ranks called it alike, if the communicator's options
 /// say so. The check waits for every rank.
 enum class Agreement : std::uint8_t {
-  checked,
-  assumed,  ///< For one whose arguments follow from those of an earlier one that was checked.
+  checked,  ///< The ranks compare their calls first.
+  assumed,  ///< No check: the arguments follow from those of an earlier exchange that was checked.
 };
 
 namespace detail {
@@ -48,7 +48,8 @@ void require_input(const Comm& comm, const Move& move, const Shape& share, std::
           comm.rank(), ", whose share of ", move.from.shape(), " is ", share);
 }
 
-/// Also checks `move.local`. A transport may offer `routes()`, a `RouteCache`.
+/// This rank's route for `move`, after checking `move.local`. It comes from the transport's
+/// `routes()`, a `RouteCache`, if there is one.
 template <Communicator Comm>
 std::shared_ptr<const Route> route_of(const Comm& comm, const Move& move, std::string_view name) {
   std::shared_ptr<const Route> route;
@@ -121,8 +122,8 @@ MoveRecorder move_recorder(const Comm& comm, std::span<const Move> moves, Reduct
 template <Communicator Comm>
 class Pending {
  public:
-  /// Starts moving all of `moves` in one exchange. See `redistribute`. `name` is for error
-  /// messages.
+  /// Starts all of `moves` in one exchange; each gives what `redistribute` would. `name` is what
+  /// errors call the operation. All ranks must call it, with the same layouts.
   [[nodiscard]] Pending(const Comm& comm, std::span<const Move> moves,
                         Reduction reduction = Reduction::sum,
                         std::string_view name = "redistribute",
@@ -131,15 +132,18 @@ class Pending {
                 detail::describe_moves(name, moves, reduction),
                 detail::move_recorder(comm, moves, reduction, name)) {}
 
-  /// For a step of the library's own `call`. It puts nothing on a tape.
+  /// Starts `move` as one step of a larger `call`, and puts nothing on a tape. Only the library's
+  /// own collectives need it.
   Pending(const Comm& comm, const detail::Call& call, const Move& move, Reduction reduction,
           Agreement agreement)
       : Pending(comm, prepare(comm, {&move, 1}, call.name()), reduction, agreement, call, {}) {}
 
-  /// Whether `wait` would return without waiting for another rank. Also drives the transport.
+  /// Whether `wait` would return without waiting for another rank. It does not block, and lets the
+  /// transport make progress.
   bool test() { return request_.test(); }
 
-  /// This rank's part of each tensor under its `to` layout: new and contiguous. Call it once.
+  /// Waits for the exchange, and returns this rank's part of each move's tensor under its `to`
+  /// layout: new and contiguous. Call it once.
   std::vector<Tensor> wait() {
     detail::wait_for(device_, request_, call_);
     sends_.clear();
@@ -188,7 +192,8 @@ class Pending {
 
 namespace detail {
 
-/// A meeting in a window is an agreement check, so ranks that do without those do without windows.
+/// Whether collectives go through a window. A meeting there is an agreement check, so ranks that
+/// turn the checks off use no window.
 template <Communicator Comm>
 bool uses_window(const Comm& comm) {
   return Comm::Device::memory == Memory::host && window_of(comm) != nullptr &&

@@ -9,8 +9,8 @@
 
 namespace tpkit {
 
-/// What a rank has loaded or been told, as text by name: {"the seed", "7"}. `facts_of` gives those
-/// of a checkpoint or of tensors.
+/// What a rank has loaded or been told, as text by name: {"the seed", "7"}. `require_same` compares
+/// facts between ranks, and `facts_of` gives the facts of a checkpoint or of tensors.
 using Facts = std::map<std::string, std::string, std::less<>>;
 
 namespace detail {
@@ -49,8 +49,8 @@ Facts facts_from(const Comm& comm, int root, Index bytes, const std::string& own
 
 }  // namespace detail
 
-/// Throws a MismatchError on every rank unless all have the same `facts`. It names the first fact
-/// that differs, and both values. All ranks must call it; it sends only small messages.
+/// Throws a MismatchError on every rank unless all have the same `facts`. The error names the first
+/// fact that differs, and both values. All ranks must call it; it sends only small messages.
 template <Communicator Comm>
 void require_same(const Comm& comm, const Facts& facts) {
   const std::string lines = detail::lines_of(facts);

@@ -52,7 +52,8 @@ class Switchboard {
     return links;
   }
 
-  /// Like `wait`, it takes the links that are done out of `links`.
+  /// Copies what it can without waiting, takes the links that are done out of `links`, and says
+  /// whether none is left.
   bool test(int rank, Links& links) {
     std::unique_lock lock(mutex_);
     return advance(lock, rank, links);
@@ -78,9 +79,9 @@ class Switchboard {
     }
   }
 
-  /// For an exchange that its rank no longer waits for. A link keeps memory alive that has an
-  /// owner, and stays in place. One with borrowed memory ends the job, so that no thread touches
-  /// that.
+  /// Gives up an exchange that `rank` no longer waits for. A link whose memory has an owner keeps
+  /// that alive, and stays in place. A link to borrowed memory ends the job, so that no thread
+  /// touches the memory.
   void abandon(int rank, const Links& links) {
     std::unique_lock lock(mutex_);
     for (const auto& link : links) {

@@ -32,13 +32,19 @@ class ThreadCommunicator {
   };
 
  public:
+  /// The type of device that the rank computes on.
   using Device = D;
 
+  /// An exchange in flight between threads. Dropping it unfinished ends the job if one of its
+  /// messages is in borrowed memory. See `tpkit::Request`.
   class Request {
    public:
+    /// Tracks the messages that `exchange` has posted. Only `exchange` needs it.
     Request(std::shared_ptr<Rank> self, detail::Switchboard::Links links)
         : self_(std::move(self)), links_(std::move(links)) {}
+    /// Takes over the other request's exchange.
     Request(Request&&) noexcept = default;
+    /// Trades exchanges with `other`, which abandons this one's when it is destroyed.
     Request& operator=(Request&& other) noexcept {
       std::swap(self_, other.self_);
       std::swap(links_, other.links_);
@@ -48,7 +54,11 @@ class ThreadCommunicator {
       if (!links_.empty()) self_->board->abandon(self_->in_job, links_);
     }
 
+    /// Copies the messages that both ends have posted, and says whether the exchange is complete.
+    /// Throws a CommError on failure.
     bool test() { return self_->board->test(self_->in_job, links_); }
+    /// Blocks until the exchange is complete. Throws a CommError if a rank fails, a peer returns
+    /// too soon or the deadline passes.
     void wait() { self_->board->wait(self_->in_job, links_, self_->options.timeout); }
 
    private:
@@ -56,24 +66,34 @@ class ThreadCommunicator {
     detail::Switchboard::Links links_;
   };
 
+  /// Rank `rank` of a job of `ranks` threads that meet at `board`. Only `run_threads` needs it.
   ThreadCommunicator(std::shared_ptr<detail::Switchboard> board, int rank, int ranks, D device,
                      const CommOptions& options)
       : self_(std::make_shared<Rank>(Rank{std::move(board), rank, std::move(device), options})),
         members_(detail::all_ranks(ranks)),
         rank_(rank) {}
 
+  /// This rank's number, from 0 to `size()` - 1.
   int rank() const { return rank_; }
+  /// The number of ranks in the communicator.
   int size() const { return static_cast<int>(members_.size()); }
+  /// The device that this rank computes on.
   const D& device() const { return self_->device; }
+  /// The deadline and checks that the job was started with.
   const CommOptions& options() const { return self_->options; }
+  /// The routes of earlier redistributions, which `redistribute` reuses.
   detail::RouteCache& routes() const { return self_->routes; }
 
+  /// Posts all the messages, without blocking. The bytes are copied when either end tests or waits.
+  /// `tpkit::Communicator` gives the rules.
   Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
     detail::require_messages(sends, rank_, size());
     detail::require_messages(receives, rank_, size());
     return {self_, self_->board->post(context_, self_->in_job, members_, sends, receives)};
   }
 
+  /// A communicator of the ranks that give this rank's `color`, ordered by `key`. All ranks must
+  /// call it.
   ThreadCommunicator split(int color, int key) const {
     const detail::Split split(*this, members_, color, key, self_->last_context);
     ThreadCommunicator group = *this;
@@ -84,6 +104,7 @@ class ThreadCommunicator {
     return group;
   }
 
+  /// Makes the waits of all the job's ranks throw a PeerError that quotes `reason`.
   void abort(const std::string& reason) const { self_->board->abort(self_->in_job, reason); }
 
  private:
@@ -93,8 +114,9 @@ class ThreadCommunicator {
   int rank_;
 };
 
-/// Runs `body(world)` on one thread per device and returns when all are done. If one throws, the
-/// others' waits fail at once, and the first cause is rethrown here.
+/// Runs `body(world)` on one thread for each of `devices`, and returns when all are done. Rank 0 is
+/// the calling thread. If one rank throws, the others' waits fail at once, and the first cause is
+/// rethrown here.
 template <Device D>
 void run_threads(
     const std::vector<D>& devices,
@@ -133,8 +155,9 @@ void run_threads(
   }
 }
 
-/// `run_threads` for `main`: returns the exit status. If a rank throws, the first cause is printed
-/// once and the status is 1. If another rank then fails to stop, this ends the process.
+/// Runs `body(world)` on one thread for each of `devices`, as `run_threads` does, and returns the
+/// exit status for `main`. If a rank throws, the first cause is printed once and the status is 1.
+/// If another rank then fails to stop within 2 seconds, `run` ends the process.
 template <Device D>
 int run(const std::vector<D>& devices,
         const std::type_identity_t<std::function<void(const ThreadCommunicator<D>&)>>& body,

@@ -15,8 +15,8 @@ namespace tpkit {
 
 /// What happens to an operation's backward when nothing was computed from its results.
 enum class IfUnused : std::uint8_t {
-  skip,
-  run,  ///< On zeros. For a backward that communicates, which all ranks must then run alike.
+  skip,  ///< The backward does not run.
+  run,   ///< It runs on zeros. A backward that communicates needs this, to run on all ranks alike.
 };
 
 /// Whether `x` is on a tape that is recording, and depends on something watched or on a parameter.
@@ -24,10 +24,11 @@ inline bool needs_gradient(const Tensor& x) {
   return detail::recording_of(x) && x.link().node->differentiable;
 }
 
-/// Makes the contiguous `outputs` the results of an operation on `inputs`, and returns them. If an
-/// input is on a tape, so are they, and that tape's `backward` will call `backward(d_outputs)`.
-/// This returns one gradient for each input; an absent one counts as zero. All gradients are f32,
-/// shaped like their tensors, and never to be changed in place.
+/// Records an operation that computed the contiguous `outputs` from `inputs`, and returns the
+/// outputs. If an input is on a tape, the returned outputs are too, and that tape's backward pass
+/// will call `backward(d_outputs)`. `backward` returns one gradient for each input; an absent one
+/// counts as zero. All gradients are f32, shaped like their tensors, and never to be changed in
+/// place.
 inline Tensors record(Tensors outputs, const Tensors& inputs,
                       std::function<Tensors(const Tensors&)> backward,
                       IfUnused if_unused = IfUnused::skip) {
@@ -62,7 +63,9 @@ inline Tensors record(Tensors outputs, const Tensors& inputs,
   return outputs;
 }
 
-/// The same for one output: `backward(d_output)` returns the inputs' gradients.
+/// Records an operation that computed one contiguous `output` from `inputs`, and returns the
+/// output, on the inputs' tape if they have one. `backward(d_output)` returns an f32 gradient for
+/// each input.
 template <std::invocable<const Tensor&> Backward>
 Tensor record(Tensor output, std::initializer_list<Tensor> inputs, Backward backward,
               IfUnused if_unused = IfUnused::skip) {

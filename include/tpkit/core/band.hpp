@@ -54,7 +54,7 @@ class Band {
   Index newest_;  // and at most this.
 };
 
-/// Throws unless the two go together as `AttentionMask` says.
+/// Throws if `window` is negative, or is set without `causal`.
 inline void require_window(Index window, bool causal) {
   require(window >= 0, "an attention window cannot be negative, got ", window);
   require(window == 0 || causal, "a window of ", window, " keys needs causal attention");

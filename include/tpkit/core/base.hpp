@@ -13,7 +13,7 @@
 
 namespace tpkit {
 
-/// Every size, stride and offset.
+/// The signed 64-bit integer of every size, stride and offset.
 using Index = std::int64_t;
 
 namespace detail {

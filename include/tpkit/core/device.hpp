@@ -10,14 +10,16 @@
 
 namespace tpkit {
 
+/// How the values that several tensors or ranks hold for one element are combined.
 enum class Reduction : std::uint8_t { sum, max };
 
-/// `to` becomes the reduction of `from`, all of one shape and type with any strides: zeros from no
-/// source, a copy of one. Several are reduced in order, in f32 (f64 and 64-bit integers for those
-/// kinds), and rounded once. `to` may be the first source itself.
+/// One step of a device's `transfer`: `to` becomes the reduction of the tensors in `from`. All have
+/// one shape and type, and any strides. No source gives zeros, and one gives a copy. Several are
+/// reduced in order and rounded once, working in f32, or in f64 or 64-bit integers for such
+/// elements.
 struct Transfer {
-  Tensor to;
-  std::vector<Tensor> from;
+  Tensor to;                 ///< The destination. It may be the first source itself.
+  std::vector<Tensor> from;  ///< The sources, in the order in which they are reduced.
 };
 
 /// Which keys a query sees. Query i is at position `query_offset + i` of its sequence and key j at
@@ -29,25 +31,28 @@ struct AttentionMask {
   /// i32 [batch, positions], optional, for packed sequences. Hides keys whose id is not the
   /// query's.
   Tensor sequence_ids{};
-  Index query_offset = 0;
-  Index key_offset = 0;
+  Index query_offset = 0;  ///< The position of the call's first query in its sequence.
+  Index key_offset = 0;    ///< The position of the call's first key in its sequence.
   /// Unless 0, a query sees only this many keys: the one at its own position, and those just
   /// before. Needs `causal`.
   Index window = 0;
 };
 
-/// One attention call, with nothing left to default. The last dimension of each tensor has stride
-/// 1. A query that sees no key gives zeros and a log-sum-exp of -infinity.
+/// The arguments of a device's `attention`, which writes `out` and `log_sum_exp`. The last
+/// dimension of each tensor has stride 1. A query that sees no key gives zeros and a log-sum-exp of
+/// -infinity.
 struct AttentionProblem {
   Tensor out;          ///< [batch, queries, heads, head_dim], in q's type or in f32.
   Tensor log_sum_exp;  ///< f32 [batch, queries, heads], contiguous.
   Tensor q;            ///< [batch, queries, heads, head_dim]
   Tensor k;            ///< [batch, keys, KV heads, head_dim]
-  Tensor v;            ///< As k.
-  AttentionMask mask;
-  float scale;
-  /// Head h reads KV head (first_in_group + h) / heads_per_kv: a share may start inside a group.
+  Tensor v;            ///< [batch, keys, KV heads, head_dim]
+  AttentionMask mask;  ///< Which keys each query sees.
+  float scale;         ///< Multiplies q k^T before the softmax.
+  /// The query heads in a group, which read one KV head. Query head h reads KV head
+  /// (first_in_group + h) / heads_per_kv.
   Index heads_per_kv;
+  /// How far into its group q's first head is, since a rank's share may start inside a group.
   Index first_in_group;
 };
 
@@ -56,24 +61,26 @@ struct AttentionProblem {
 /// it adds s k to `d_q`, s^T q to `d_k` and p^T d_out to `d_v`, in an order that is the same on
 /// every run. The last dimension of each tensor has stride 1.
 struct AttentionGradientProblem {
-  /// Its `log_sum_exp` is an input, and covers all the keys. Its `out` is absent.
+  /// The forward call. Here its `log_sum_exp` is an input, taken over all the keys that the queries
+  /// see, and its `out` is absent.
   AttentionProblem forward;
-  Tensor d_out;  ///< Shaped and typed like q.
-  Tensor delta;  ///< f32, like `log_sum_exp`: the sum of d_out * out over each head.
-  Tensor d_q;    ///< f32, shaped like q.
-  Tensor d_k;    ///< f32, shaped like k.
-  Tensor d_v;    ///< As d_k.
+  Tensor d_out;  ///< The gradient of the output, shaped and typed like q.
+  Tensor delta;  ///< f32 [batch, queries, heads]: the sum of d_out * out over each head.
+  Tensor d_q;    ///< f32, shaped like q. The queries' gradient is added to it.
+  Tensor d_k;    ///< f32, shaped like k. The keys' gradient is added to it.
+  Tensor d_v;    ///< f32, shaped like v. The values' gradient is added to it.
 };
 
-/// A matrix as kernels see it: `rows[i][j]`.
+/// A matrix as kernels see it: `rows[i][j]`. It does not keep the memory alive.
 template <class T>
 struct Rows {
-  T* data = nullptr;
-  Index stride = 0;
+  T* data = nullptr;  ///< The first element; null if the matrix is absent.
+  Index stride = 0;   ///< Elements from the start of one row to the start of the next.
 
   Rows() = default;
 
-  /// `matrix` has two dimensions and unit stride in the last, or is absent.
+  /// Views `matrix`, which has two dimensions and stride 1 in the last, or is absent. Throws unless
+  /// its elements are of type `T`.
   explicit Rows(const Tensor& matrix) {
     if (!matrix) return;
     detail::require(matrix.dims() == 2 && (matrix.stride(1) == 1 || matrix.size(1) <= 1),
@@ -83,6 +90,7 @@ struct Rows {
     stride = matrix.stride(0);
   }
 
+  /// The first element of `row`, which is not checked.
   TPKIT_HOST_DEVICE T* operator[](Index row) const { return data + row * stride; }
 };
 
@@ -103,7 +111,17 @@ struct RowKernelArchetype {
 }  // namespace detail
 
 /// Where tensors live and work runs. A device is a cheap handle: its copies share one pool and one
-/// queue, and work runs in the order of the calls. Only `download` waits for it.
+/// queue, and work runs in the order of the calls. Only `download` waits for the work.
+///
+/// - `memory` is the `Memory` that the device's tensors are in.
+/// - `empty(shape, dtype)` returns a new, contiguous tensor, not initialised.
+/// - `upload(host, dtype)` returns a contiguous copy of a host tensor, converted to `dtype`.
+/// - `download(tensor)` returns a contiguous copy on the host.
+/// - `weight_dtype(stored, activations)` is the type in which to hold a weight that a checkpoint
+///   has as `stored`, for products with activations of the type `activations`.
+/// - `transfer(transfers, reduction)` carries out each `Transfer`.
+/// - `attention` solves an `AttentionProblem`, and `attention_gradient` an
+///   `AttentionGradientProblem`.
 ///
 /// `for_rows(rows, width, kernel)` calls `kernel(row, lanes)` for each row; `width` says how much
 /// work a row is. The kernel reaches a row's columns through `lanes`, which is a vector loop on the
@@ -124,8 +142,8 @@ concept Device =
              const AttentionGradientProblem& gradient) {
       { D::memory } -> std::convertible_to<Memory>;
       { device.empty(Shape{}, dtype) } -> std::same_as<Tensor>;
-      { device.upload(tensor, dtype) } -> std::same_as<Tensor>;  // A contiguous, converted copy.
-      { device.download(tensor) } -> std::same_as<Tensor>;       // A contiguous host copy.
+      { device.upload(tensor, dtype) } -> std::same_as<Tensor>;
+      { device.download(tensor) } -> std::same_as<Tensor>;
       { device.weight_dtype(/*stored*/ dtype, /*activations*/ dtype) } -> std::same_as<DType>;
       device.transfer(transfers, Reduction::sum);
       device.for_rows(Index{}, Index{}, detail::RowKernelArchetype{});
@@ -149,10 +167,11 @@ concept WindowedDevice = Device<D> && std::same_as<typename D::Windowed, D>;
 template <class D>
 concept WideningDevice = Device<D> && std::same_as<typename D::Widening, D>;
 
-/// Optional: a device that can copy weights in while it computes. `prefetch(uploads)` calls
-/// `uploads`, perhaps on another thread, and that uses the device only to `upload`. It returns a
-/// function that waits for them: those tensors may be used once that has been called, and it may be
-/// dropped uncalled. It says so with `using Prefetching = MyDevice;`.
+/// Optional: a device that can copy weights in while it computes. It says so with
+/// `using Prefetching = MyDevice;`. `prefetch(uploads)` calls the function `uploads`, perhaps on
+/// another thread; `uploads` uses the device only to `upload`. `prefetch` returns a function that
+/// waits for the copies. The uploaded tensors may be used once that function has been called, and
+/// it may be dropped uncalled.
 ///
 /// On other devices an offloaded block is fetched when it is needed.
 template <class D>
@@ -195,7 +214,8 @@ void require_on(const D& /*device*/, const Tensor& tensor, std::string_view name
 
 }  // namespace detail
 
-/// Copies between two tensors on `device` that have one shape and type.
+/// Copies the elements of `from` into `to`. Both are on `device`, with one shape and type and any
+/// strides.
 template <Device D>
 void copy(const D& device, const Tensor& to, const Tensor& from) {
   detail::require_shape(from, to.shape(), "the source of a copy");
@@ -204,7 +224,7 @@ void copy(const D& device, const Tensor& to, const Tensor& from) {
   device.transfer({&transfer, 1}, Reduction::sum);
 }
 
-/// A new, contiguous tensor on `device`.
+/// A new, contiguous tensor of zeros on `device`.
 template <Device D>
 Tensor zeros(const D& device, const Shape& shape, DType dtype = DType::f32) {
   const Transfer transfer{device.empty(shape, dtype), {}};
@@ -212,7 +232,8 @@ Tensor zeros(const D& device, const Shape& shape, DType dtype = DType::f32) {
   return transfer.to;
 }
 
-/// `tensor` itself if it is contiguous, else a copy that is.
+/// `tensor` itself if it is contiguous, or else a contiguous copy on `device`. Gradients pass
+/// through the copy.
 template <Device D>
 Tensor contiguous(const D& device, const Tensor& tensor) {
   if (tensor.is_contiguous()) return tensor;
@@ -221,13 +242,15 @@ Tensor contiguous(const D& device, const Tensor& tensor) {
   return record(result, {tensor}, [](const Tensor& d) { return Tensors{d}; });
 }
 
-/// Uploads a host tensor in its own type. An absent tensor stays absent.
+/// A contiguous copy of a host tensor on `device`, in the tensor's own type. An absent tensor stays
+/// absent.
 template <Device D>
 Tensor upload(const D& device, const Tensor& tensor) {
   return tensor ? device.upload(tensor, tensor.dtype()) : tensor;
 }
 
-/// Uploads a host tensor converted to `dtype`. An absent tensor stays absent.
+/// A contiguous copy of a host tensor on `device`, converted to `dtype`. An absent tensor stays
+/// absent.
 template <Device D>
 Tensor upload(const D& device, const Tensor& tensor, DType dtype) {
   return tensor ? device.upload(tensor, dtype) : tensor;

@@ -12,7 +12,8 @@
 
 namespace tpkit {
 
-/// A tensor's element type.
+/// A tensor's element type. `e4m3` and `e5m2` are the two kinds of FP8, and a `boolean` takes a
+/// byte.
 enum class DType : std::uint8_t {
   f32,
   bf16,
@@ -61,6 +62,7 @@ inline constexpr auto dtype_sizes = sizes_of(std::type_identity<ElementTypes>{})
 
 }  // namespace detail
 
+/// The `DType` of the C++ element type `T`. It does not compile for a type that has none.
 template <class T>
 inline constexpr DType dtype_of = detail::find_dtype<std::remove_cv_t<T>>();
 
@@ -69,11 +71,13 @@ constexpr Index size_of(DType dtype) {
   return detail::dtype_sizes[static_cast<std::size_t>(dtype)];
 }
 
+/// Whether `dtype` is a signed or unsigned integer, or boolean.
 constexpr bool is_integer(DType dtype) { return dtype >= DType::i8; }
 
 /// Whether layers can hold activations in this type: f32, bf16 or f16.
 constexpr bool is_compute_type(DType dtype) { return dtype <= DType::f16; }
 
+/// Prints the type's short name, such as "bf16" or "bool".
 inline std::ostream& operator<<(std::ostream& out, DType dtype) {
   return out << detail::dtype_names[static_cast<std::size_t>(dtype)];
 }

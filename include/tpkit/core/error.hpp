@@ -42,7 +42,8 @@ struct MismatchError : CommError {
 struct TimeoutError : CommError {
   using CommError::CommError;
 
-  /// `wait` says who waited for whom, and `operation`, unless it is empty, in what.
+  /// The message is `wait`, which says who waited for whom, then " in " and `operation` unless
+  /// `operation` is empty.
   TimeoutError(const std::string& wait, std::string_view operation)
       : CommError(operation.empty() ? wait : std::string(wait).append(" in ").append(operation)),
         operation_length_(operation.size()) {}
@@ -57,14 +58,16 @@ struct TimeoutError : CommError {
   std::size_t operation_length_ = 0;
 };
 
-/// Another rank failed first; the message repeats its cause.
+/// Another rank failed first, and the message repeats its cause; or another rank returned while
+/// this one was waiting for it.
 struct PeerError : CommError {
   using CommError::CommError;
 };
 
 namespace detail {
 
-/// Each `<<` is slow to compile. This way there is one for each type, not for each use.
+/// Streams one part. Each `<<` is slow to compile, and this way there is one for each type, not one
+/// for each use.
 template <class Part>
 void print(std::ostream& out, const Part& part) {
   out << part;

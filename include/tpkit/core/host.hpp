@@ -163,7 +163,7 @@ inline Tensor host_clone(const Tensor& tensor, DType dtype) {
 
 namespace detail {
 
-/// `tensor` itself if the host can read it as one run of bytes, else a copy that it can.
+/// `tensor` itself if the host can read it as one run of bytes, or else a contiguous copy.
 inline Tensor host_contiguous(const Tensor& tensor) {
   const bool in_place = tensor.is_contiguous() && tensor.memory() == Memory::host;
   return in_place ? tensor : host_clone(tensor, tensor.dtype());
@@ -171,7 +171,8 @@ inline Tensor host_contiguous(const Tensor& tensor) {
 
 }  // namespace detail
 
-/// A new host tensor holding `values` in row-major order.
+/// A new host tensor holding a copy of `values` in row-major order. Throws unless `shape` has that
+/// many elements.
 template <class T>
 Tensor from_values(const std::vector<T>& values, const Shape& shape) {
   detail::require(std::ssize(values) == shape.count(), "shape ", shape, " needs ", shape.count(),
@@ -179,7 +180,7 @@ Tensor from_values(const std::vector<T>& values, const Shape& shape) {
   return host_clone(Tensor::borrow(values.data(), shape), dtype_of<T>);
 }
 
-/// The same with one dimension.
+/// A new host tensor of one dimension, holding a copy of `values`.
 template <class T>
 Tensor from_values(const std::vector<T>& values) {
   return from_values(values, {std::ssize(values)});

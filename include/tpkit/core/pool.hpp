@@ -14,10 +14,10 @@ namespace tpkit {
 
 /// What a device's pool has handed out and holds, in bytes.
 struct MemoryStats {
-  Index in_use = 0;
-  Index peak_in_use = 0;
-  Index cached = 0;
-  Index system_allocations = 0;  ///< How often it had to ask the system.
+  Index in_use = 0;       ///< Held by live tensors, each rounded up to the size of its block.
+  Index peak_in_use = 0;  ///< The most that `in_use` has ever been.
+  Index cached = 0;       ///< Freed by tensors, and kept for reuse.
+  Index system_allocations = 0;  ///< A count: how often the pool had to ask the system for memory.
 };
 
 namespace detail {

@@ -6,7 +6,8 @@
 
 namespace tpkit {
 
-/// Called with how many of how many steps are done.
+/// A callback for long work, which is told that `done` of `total` steps are finished. It may be
+/// empty.
 using Progress = std::function<void(Index done, Index total)>;
 
 namespace detail {

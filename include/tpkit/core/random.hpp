@@ -8,21 +8,24 @@
 
 namespace tpkit {
 
-/// Seeded numbers that are the same on every rank, whatever its standard library.
+/// A seeded generator of random numbers. One seed gives the same numbers on every rank, whatever
+/// its standard library.
 class Random {
  public:
+  /// Starts the sequence of `seed`, which may be any number.
   explicit Random(std::uint64_t seed) : state_(seed) {}
 
-  /// Uniform in `range`, which must not be empty.
+  /// Draws an integer uniformly from `range`. Throws if the range is empty.
   Index integer(Range range) {
     detail::require(!range.empty(), "cannot draw from the empty range ", range);
     return range.start + static_cast<Index>(next() % static_cast<std::uint64_t>(range.size()));
   }
 
-  /// Uniform in (0, 1].
+  /// Draws a number uniformly from (0, 1].
   double uniform() { return static_cast<double>((next() >> 11) + 1) * 0x1p-53; }
 
-  /// A new f32 host tensor of normal values.
+  /// A new f32 host tensor drawn from the normal distribution with this standard deviation and
+  /// mean.
   Tensor normal(const Shape& shape, double deviation = 1, double mean = 0) {
     Tensor tensor = host_tensor(shape);
     for (float& value : std::span(tensor.data<float>(), detail::to_size(shape.count()))) {
@@ -33,7 +36,7 @@ class Random {
     return tensor;
   }
 
-  /// A new i64 host tensor of integers in `range`.
+  /// A new i64 host tensor drawn uniformly from `range`.
   Tensor integers(const Shape& shape, Range range) {
     Tensor tensor = host_tensor(shape, DType::i64);
     for (Index& value : std::span(tensor.data<Index>(), detail::to_size(shape.count())))

@@ -34,7 +34,7 @@ struct GradientSlot {
   bool wanted() const { return link.node && link.node->differentiable; }
   Tensor view() const { return view_of(link.node->gradient); }
 
-  /// The same part of another contiguous tensor with the node's count.
+  /// This slot's part of `all`, a contiguous tensor with as many elements as the node.
   Tensor view_of(const Tensor& all) const {
     return {all.address() + link.offset * size_of(all.dtype()),
             all.dtype(),

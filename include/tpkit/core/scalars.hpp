@@ -83,12 +83,13 @@ struct SmallFloat {
 
 }  // namespace detail
 
-/// The upper half of a float.
+/// bfloat16: the upper 16 bits of a float. It only stores; arithmetic happens in float.
 struct BFloat16 {
-  std::uint16_t bits;
+  std::uint16_t bits;  ///< The sign, 8 bits of exponent and 7 of mantissa.
 
   BFloat16() = default;
 
+  /// Rounds `value` to nearest, ties to even.
   TPKIT_HOST_DEVICE explicit BFloat16(float value) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
     bits = detail::gpu::to_bf16(value);
@@ -99,10 +100,12 @@ struct BFloat16 {
 #endif
   }
 
+  /// The value as a float, which is exact.
   TPKIT_HOST_DEVICE operator float() const {
     return detail::bit_cast<float>(static_cast<std::uint32_t>(bits) << 16);
   }
 
+  /// The value whose stored form is `bits`.
   TPKIT_HOST_DEVICE static BFloat16 from_bits(std::uint16_t bits) {
     return detail::bit_cast<BFloat16>(bits);
   }
@@ -111,10 +114,11 @@ struct BFloat16 {
 /// IEEE half precision. Overflows to infinity.
 using Float16 = detail::SmallFloat<std::uint16_t, 5, 10, 0x7bff, 0x7c00, 0x7fff>;
 
-/// FP8 up to 448, with no infinity. Saturates, as CUDA's conversions do.
+/// FP8 with 4 bits of exponent and 3 of mantissa: up to 448, with no infinity. Saturates, as CUDA's
+/// conversions do.
 using E4M3 = detail::SmallFloat<std::uint8_t, 4, 3, 0x7e, 0x7e, 0x7f>;
 
-/// FP8 up to 57344. Saturates, as CUDA's conversions do.
+/// FP8 with 5 bits of exponent and 2 of mantissa: up to 57344. Saturates, as CUDA's conversions do.
 using E5M2 = detail::SmallFloat<std::uint8_t, 5, 2, 0x7b, 0x7b, 0x7f>;
 
 /// FP4 in the low four bits: 0, 0.5, 1, 1.5, 2, 3, 4, 6 and their negatives. Saturates, and turns

@@ -10,20 +10,28 @@
 
 namespace tpkit {
 
+/// The most dimensions that a shape or a tensor can have.
 inline constexpr int max_dims = 8;
 
-/// One number per dimension, outermost first. A negative `dim` counts from the end.
+/// The size of each dimension of a tensor, outermost first. Wherever a member takes a `dim`, a
+/// negative one counts from the end. A default-constructed shape has no dimensions and one element.
 class Shape {
  public:
   constexpr Shape() = default;
+  /// Takes the sizes outermost first. Throws if there are more than `max_dims`.
   constexpr Shape(std::initializer_list<Index> sizes) {
     for (const Index size : sizes) push_back(size);
   }
 
+  /// The number of dimensions.
   constexpr int dims() const { return dims_; }
+  /// Points to the outermost size, for iteration.
   constexpr const Index* begin() const { return sizes_.data(); }
+  /// Points past the innermost size.
   constexpr const Index* end() const { return begin() + dims_; }
+  /// The size of dimension `dim`. Throws if there is no such dimension.
   constexpr Index operator[](int dim) const { return detail::at(sizes_, resolve(dim)); }
+  /// The size of dimension `dim`, to be changed. Throws if there is no such dimension.
   constexpr Index& operator[](int dim) { return detail::at(sizes_, resolve(dim)); }
 
   /// `dim` as a non-negative number. Throws if there is no such dimension.
@@ -43,12 +51,13 @@ class Shape {
     return product;
   }
 
+  /// Adds an innermost dimension of `size`. Throws if there are `max_dims` already.
   constexpr void push_back(Index size) {
     detail::require(dims_ < max_dims, "a tensor has at most ", max_dims, " dimensions");
     detail::at(sizes_, dims_++) = size;
   }
 
-  /// A copy with one size changed.
+  /// A copy in which dimension `dim` has `size`.
   constexpr Shape with(int dim, Index size) const {
     Shape changed = *this;
     changed[dim] = size;
@@ -78,7 +87,7 @@ class Shape {
 /// Steps between neighbours in each dimension, in elements.
 using Strides = Shape;
 
-/// Those of a contiguous tensor of `shape`.
+/// The strides of a contiguous tensor of `shape`. Throws if they overflow 64 bits.
 constexpr Strides row_major_strides(const Shape& shape) {
   Strides strides = shape;
   Index step = 1;

@@ -8,7 +8,8 @@
 
 namespace tpkit {
 
-/// A row-major view of all of `elements`. If they are const, it must not be written to.
+/// A row-major tensor of `shape` that views all of `elements`, which must outlive it. If the
+/// elements are const, the tensor must not be written to.
 template <class T, std::size_t extent>
 Tensor borrow(std::span<T, extent> elements, const Shape& shape) {
   detail::require(std::ssize(elements) == shape.count(), "shape ", shape, " needs ", shape.count(),
@@ -16,13 +17,15 @@ Tensor borrow(std::span<T, extent> elements, const Shape& shape) {
   return Tensor::borrow(elements.data(), shape);
 }
 
-/// The same with one dimension.
+/// A tensor of one dimension that views all of `elements`, which must outlive it. If the elements
+/// are const, the tensor must not be written to.
 template <class T, std::size_t extent>
 Tensor borrow(std::span<T, extent> elements) {
   return borrow(elements, {std::ssize(elements)});
 }
 
-/// The elements of a contiguous host tensor of `T`s.
+/// Views the elements of `tensor`, without keeping them alive. Throws unless the tensor is
+/// contiguous, on the host and of type `T`.
 template <class T>
 std::span<T> as_span(const Tensor& tensor) {
   detail::require(tensor.memory() == Memory::host,

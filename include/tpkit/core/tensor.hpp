@@ -15,6 +15,7 @@
 
 namespace tpkit {
 
+/// Where a tensor's elements are: in memory that the CPU can read, or in a GPU's.
 enum class Memory : std::uint8_t { host, device };
 
 namespace detail {
@@ -35,6 +36,8 @@ class Tensor {
  public:
   Tensor() = default;
 
+  /// Views the memory at `data`, with `strides` counted in elements. The tensor and its views keep
+  /// `owner` alive. With no owner, the memory must outlive every use of the tensor.
   Tensor(void* data, DType dtype, const Shape& shape, const Strides& strides,
          Memory memory = Memory::host, std::shared_ptr<const void> owner = {})
       : data_(static_cast<std::byte*>(data)),
@@ -57,23 +60,36 @@ class Tensor {
             memory};
   }
 
+  /// Whether the tensor is present. One with no elements can still be present.
   explicit operator bool() const { return present_; }
+  /// The type of the elements.
   DType dtype() const { return dtype_; }
+  /// Whether the elements are in the host's memory or a GPU's.
   Memory memory() const { return memory_; }
+  /// The size of each dimension, outermost first.
   const Shape& shape() const { return shape_; }
+  /// The step between neighbours in each dimension, in elements.
   const Strides& strides() const { return strides_; }
+  /// The number of dimensions; zero for a scalar.
   int dims() const { return shape_.dims(); }
+  /// The size of dimension `dim`. A negative `dim` counts from the end, in all members.
   Index size(int dim) const { return shape_[dim]; }
+  /// The step between neighbours in dimension `dim`, in elements.
   Index stride(int dim) const { return strides_[dim]; }
+  /// The number of elements; zero if the tensor is absent.
   Index count() const { return present_ ? shape_.count() : 0; }
+  /// The bytes that the elements take, not counting any gaps between them.
   Index bytes() const { return count() * size_of(dtype_); }
+  /// Whether the tensor has no elements, or is absent.
   bool empty() const { return count() == 0; }
+  /// What keeps the memory alive; null if the memory is borrowed.
   const std::shared_ptr<const void>& owner() const { return owner_; }
 
   /// The first element's address.
   std::byte* address() const { return data_; }
 
-  /// The first element. Throws unless the elements are `T`s, aligned as such.
+  /// A pointer to the first element. Throws unless the elements are of type `T`, and aligned as
+  /// such.
   template <class T>
   T* data() const {
     detail::require(dtype_of<T> == dtype_, "expected elements of ", dtype_of<T>, ", got ", dtype_);
@@ -88,7 +104,8 @@ class Tensor {
     return step && (*step == 1 || count() <= 1);
   }
 
-  /// The indices `range` of dimension `dim`.
+  /// A view of the indices `range` of dimension `dim`. Throws if the range is outside the
+  /// dimension.
   Tensor slice(int dim, Range range) const {
     detail::require(range.within({0, size(dim)}), "range ", range, " is outside dimension ", dim,
                     " of shape ", shape_);
@@ -99,18 +116,19 @@ class Tensor {
     return part;
   }
 
-  /// One index of dimension `dim`, which the result no longer has.
+  /// A view of one `index` of dimension `dim`. The view no longer has that dimension.
   Tensor select(int dim, Index index) const {
     return slice(dim, {index, index + 1})
         .with_layout(shape_.spliced(dim, 1, {}), strides_.spliced(dim, 1, {}));
   }
 
+  /// A view with the dimensions `a` and `b` swapped.
   Tensor transpose(int a, int b) const {
     return with_layout(shape_.with(a, size(b)).with(b, size(a)),
                        strides_.with(a, stride(b)).with(b, stride(a)));
   }
 
-  /// Splits dimension `dim` into `sizes`.
+  /// A view with dimension `dim` split into dimensions of `sizes`, whose product must be its size.
   Tensor unflatten(int dim, const Shape& sizes) const {
     detail::require(sizes.count() == size(dim), "cannot split dimension ", dim, " of shape ",
                     shape_, " into ", sizes);
@@ -119,7 +137,7 @@ class Tensor {
     return with_layout(shape_.spliced(dim, 1, sizes), strides_.spliced(dim, 1, inner));
   }
 
-  /// Adds a leading dimension of size one.
+  /// A view with a leading dimension of size one added.
   Tensor with_batch() const { return dims() == 0 ? reshape({1}) : unflatten(0, {1, size(0)}); }
 
   /// Whether `flatten(first, last)` can be done without a copy.
@@ -127,7 +145,8 @@ class Tensor {
     return merged_stride(shape_.resolve(first), shape_.resolve(last) + 1).has_value();
   }
 
-  /// Merges the dimensions `first` to `last`, both included.
+  /// A view with the dimensions `first` to `last`, both included, merged into one. Throws if that
+  /// would need a copy.
   Tensor flatten(int first, int last) const {
     const int start = shape_.resolve(first);
     const int stop = shape_.resolve(last) + 1;
@@ -142,7 +161,8 @@ class Tensor {
                        strides_.spliced(start, stop - start, {*step}));
   }
 
-  /// The elements of a contiguous tensor in another shape.
+  /// A view of the elements in another `shape`. Throws unless the tensor is contiguous and has as
+  /// many elements.
   Tensor reshape(const Shape& shape) const {
     detail::require(shape.count() == count(), "cannot reshape ", shape_, " to ", shape);
     detail::require(is_contiguous(), "reshaping ", shape_, " with strides ", strides_,
@@ -150,7 +170,8 @@ class Tensor {
     return with_layout(shape, row_major_strides(shape));
   }
 
-  /// The same bits read as another type of the same size.
+  /// A view that reads the elements' bits as `dtype`, which must have the same size. It is on no
+  /// tape.
   Tensor reinterpret(DType dtype) const {
     detail::require(size_of(dtype) == size_of(dtype_), "cannot reinterpret ", dtype_, " as ",
                     dtype);
@@ -159,11 +180,12 @@ class Tensor {
     return other;
   }
 
-  /// The same elements, on no tape.
+  /// A view of the elements that is on no tape, so that no gradient flows through it.
   Tensor detached() const { return linked({}); }
 
-  /// For tapes.
+  /// The tensor's place on a tape. Only the library's tapes need it.
   const detail::Link& link() const { return link_; }
+  /// A view of the elements with another place on a tape. Only the library's tapes need it.
   Tensor linked(detail::Link link) const {
     Tensor other = *this;
     other.link_ = std::move(link);
@@ -202,6 +224,7 @@ class Tensor {
   bool present_ = false;
 };
 
+/// A list of tensors, such as an operation's inputs or their gradients.
 using Tensors = std::vector<Tensor>;
 
 /// Tensors by name: a checkpoint's content, or a model's inputs or outputs.

@@ -15,7 +15,8 @@ namespace detail {
 
 using namespace tpkit::detail;
 
-/// Numbers, since the header of an older DLPack has no names for FP8 and bool.
+/// DLPack's code for `dtype`. Some are bare numbers, since an older DLPack has no names for FP8 and
+/// bool.
 constexpr std::uint8_t code_of(DType dtype) {
   if (dtype == DType::bf16) return kDLBfloat;
   if (dtype == DType::boolean) return 6;
@@ -71,11 +72,12 @@ struct Shared {
 
 }  // namespace detail
 
-/// A view of the producer's memory, which must outlive every use of it.
+/// A tensor that views the memory of `source`, which must outlive every use of the tensor. Throws
+/// for a type or a device that tpkit lacks, and for negative strides.
 inline Tensor borrow(const DLTensor& source) { return detail::view(source, {}); }
 
-/// The same, taking over `source`: its deleter is called when the last view of it is gone, or at
-/// once if this throws.
+/// A tensor that views the memory of `source` and takes `source` over. The deleter of `source` is
+/// called when the last view is gone, or at once if `adopt` throws.
 inline Tensor adopt(DLManagedTensor* source) {
   detail::require(source != nullptr, "cannot adopt a null DLManagedTensor");
   const std::shared_ptr<DLManagedTensor> owner(source, [](DLManagedTensor* managed) {
@@ -84,8 +86,9 @@ inline Tensor adopt(DLManagedTensor* source) {
   return detail::view(source->dl_tensor, owner);
 }
 
-/// Keeps the tensor's owner alive until the consumer calls the result's deleter. `gpu` is the CUDA
-/// device that a tensor in device memory is on.
+/// Describes `tensor` to another library, without copying it. The tensor's owner is kept alive
+/// until the consumer calls the result's deleter, which it must. `gpu` is the CUDA device that a
+/// tensor in device memory is on.
 [[nodiscard]] inline DLManagedTensor* share(const Tensor& tensor, int gpu = 0) {
   detail::require(static_cast<bool>(tensor), "cannot share an absent tensor");
   auto* shared = new detail::Shared{tensor.detached()};

@@ -15,6 +15,7 @@
 
 namespace tpkit::mpi {
 
+/// Ranks that are MPI processes and compute on the CPU. Get one from `run` or `adopt`.
 using Communicator = Transport<cpu::Device>;
 
 /// Whether mpirun, mpiexec or srun started this process.
@@ -23,8 +24,8 @@ inline bool launched() {
                              [](const char* name) { return std::getenv(name) != nullptr; });
 }
 
-/// A CPU device whose threads fit the cores that this rank does not share with others of `comm`.
-/// All of its ranks must call it.
+/// A CPU device with as many threads as this rank's fair part of the cores that it may use, given
+/// the other ranks of `comm` on its host. All ranks of `comm` must call it.
 inline cpu::Device cpu_device(MPI_Comm comm, Seconds timeout = detail::default_timeout()) {
   const detail::Handle host(detail::Handle::on_host(comm, timeout));
   const std::vector<int> mine = cpu::detail::allowed_cores();
@@ -40,7 +41,9 @@ inline cpu::Device cpu_device(MPI_Comm comm, Seconds timeout = detail::default_t
   return cpu::Device({.threads = cpu::threads_per_rank(sharers, host.size())});
 }
 
-/// Adopts the ranks of `comm` on the CPU. See `Transport`.
+/// A communicator on the CPU for the ranks of `comm`, in a program that starts and ends MPI itself.
+/// `comm` stays the caller's, and tpkit's messages never meet the caller's own. All ranks of `comm`
+/// must call it.
 inline Communicator adopt(MPI_Comm comm, const Options& options = {}) {
   return {comm, cpu_device(comm, options.timeout), options};
 }
@@ -78,7 +81,7 @@ inline std::optional<std::string> own_failure(
 
 /// Starts MPI, runs `body(world)` on the CPU and ends MPI; returns the exit status for `main`. If
 /// any rank throws, or returns while another waits for it, all stop, the cause is printed once and
-/// the status is 1. If a rank fails to stop, or MPI blocks past the deadline, this ends the
+/// the status is 1. If a rank fails to stop, or MPI blocks past the deadline, `run` ends the
 /// process.
 inline int run(int& argc, char**& argv, const std::function<void(const Communicator&)>& body,
                const std::optional<Options>& options = {}) try {

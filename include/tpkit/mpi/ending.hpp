@@ -42,7 +42,8 @@ inline bool completes(MPI_Request& request, Alarm& alarm) {
   }
 }
 
-/// Some rank is busy or stuck, and only MPI can stop it.
+/// Prints the first cause and ends the job by force. For when some rank is busy or stuck, and only
+/// MPI can stop it.
 [[noreturn]] inline void abort_job(Alarm& alarm, const std::optional<std::string>& cause) {
   const int rank = alarm.handle().rank();
   const Failure first = alarm.listen().value_or(Failure{rank, "MPI failed"});

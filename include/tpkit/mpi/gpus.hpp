@@ -19,7 +19,8 @@ inline bool is_cuda_aware() {
 #endif
 }
 
-/// This rank's number on its host, which is usually the GPU to take. All ranks must call it.
+/// This rank's number among the ranks of `comm` on its host, which is usually the GPU to take. All
+/// ranks of `comm` must call it.
 inline int local_rank(MPI_Comm comm, Seconds timeout = detail::default_timeout()) {
   return detail::Handle(detail::Handle::on_host(comm, timeout)).rank();
 }

@@ -26,7 +26,7 @@ struct Group {
   std::vector<int> members;
 };
 
-/// Between two looks at what a rank waits for. Ranks may outnumber cores.
+/// Gives up the core between two looks at what a rank waits for, since ranks may outnumber cores.
 inline void rest(bool waited_long) {
   std::this_thread::yield();
   if (waited_long) std::this_thread::sleep_for(std::chrono::microseconds(100));

@@ -56,7 +56,8 @@ class Segment {
     return data_ != nullptr;
   }
 
-  /// Once all have mapped it. The memory then has no name, and goes with the last process.
+  /// Closes and removes the file, once all ranks have mapped it. The memory then has no name, and
+  /// goes with the last process.
   void close_file() {
     if (file_ >= 0) close(std::exchange(file_, -1));
     if (!created_.empty()) unlink(std::exchange(created_, {}).c_str());

@@ -25,7 +25,7 @@ inline Index default_shared_bytes() {
   return bytes;
 }
 
-/// The same on the ranks of one host.
+/// A hash of the host's name, which is the same on the ranks of one host.
 inline Index host_number() {
   std::array<char, MPI_MAX_PROCESSOR_NAME> name{};
   int length = 0;
@@ -37,13 +37,19 @@ inline Index host_number() {
 
 }  // namespace detail
 
+/// The deadline, checks and sizes of an MPI communicator.
 struct Options {
-  Seconds timeout = detail::default_timeout();  ///< As in `CommOptions`.
-  bool check_agreement = true;                  ///< Likewise.
-  /// Longer messages go in fragments, since MPI counts in `int`. Must be the same on all ranks.
+  /// The longest any one wait may take. Ten minutes, unless TPKIT_TIMEOUT gives seconds.
+  Seconds timeout = detail::default_timeout();
+  /// Whether ranks compare what they called before a collective moves any data. Must be the same on
+  /// all ranks. Without the checks, no payload goes through shared memory.
+  bool check_agreement = true;
+  /// The bytes in a fragment, from 1 to 2^31 - 1. Longer messages are cut into fragments, since MPI
+  /// counts in `int`. Must be the same on all ranks.
   Index max_piece_bytes = Index{1} << 30;
   /// The most shared memory that a rank takes for each communicator whose ranks are all on one
-  /// host: 1 MiB, unless TPKIT_SHARED_BYTES says. Zero turns it off. The ranks' least counts.
+  /// host: 1 MiB, unless TPKIT_SHARED_BYTES gives bytes. Zero turns shared memory off. If ranks
+  /// give different values, the smallest is used.
   Index shared_bytes = detail::default_shared_bytes();
 };
 
@@ -54,11 +60,13 @@ struct Options {
 template <Device D>
 class Transport {
  public:
+  /// The type of device that the rank computes on.
   using Device = D;
+  /// An exchange in flight, with `test()` and `wait()`. See `tpkit::Request`.
   using Request = detail::Request;
 
-  /// Adopts the ranks of `comm`, which stays the caller's: tpkit works on duplicates. All of its
-  /// ranks must call this.
+  /// Adopts the ranks of `comm`, which stays the caller's: tpkit works on duplicates. MPI must be
+  /// running, and all ranks of `comm` must call it.
   Transport(MPI_Comm comm, D device, const Options& options = {})
       : group_(std::make_shared<const detail::Group>(
             detail::Handle::duplicate(comm, options.timeout), std::vector<int>{})),
@@ -83,13 +91,22 @@ class Transport {
     open_window();
   }
 
+  /// This rank's number, from 0 to `size()` - 1.
   int rank() const { return group_->handle.rank(); }
+  /// The number of ranks in the communicator.
   int size() const { return group_->handle.size(); }
+  /// The device that this rank computes on.
   const D& device() const { return device_; }
+  /// The deadline and checks that the communicator was made with.
   CommOptions options() const { return {options_.timeout, options_.check_agreement}; }
+  /// The routes of earlier redistributions, which `redistribute` reuses.
   detail::RouteCache& routes() const { return *routes_; }
+  /// The ranks' shared memory. Null unless there are several ranks, all on one host, and all got
+  /// the memory.
   SharedWindow* window() const { return window_.get(); }
 
+  /// Starts all the messages, without blocking. Those in a GPU's memory need an MPI that
+  /// `is_cuda_aware()`. `tpkit::Communicator` gives the rules.
   Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
     detail::require_running();
     detail::require_messages(sends, rank(), size());
@@ -101,6 +118,8 @@ class Transport {
     return {group_, alarm_, *pump_, options_.timeout, options_.max_piece_bytes, sends, receives};
   }
 
+  /// A communicator of the ranks that give this rank's `color`, ordered by `key`. All ranks must
+  /// call it.
   Transport split(int color, int key) const {
     // MPI_Comm_split has no deadline, so the ranks first meet in an exchange that has one.
     const detail::Split split(*this, group_->members, color, key);
@@ -117,9 +136,10 @@ class Transport {
     return group;
   }
 
+  /// Makes the waits of all the job's ranks throw a PeerError that quotes `reason`.
   void abort(const std::string& reason) const { alarm_->raise(reason); }
 
-  /// For `run`.
+  /// What carries the news that a rank has failed or returned. Only `run` needs it.
   detail::Alarm& alarm() const { return *alarm_; }
 
  private:

@@ -18,13 +18,17 @@
 
 namespace tpkit::nccl {
 
+/// The deadline, checks and choice of collectives of an NCCL communicator.
 struct Options {
-  /// The longest that an exchange may take, from when it is queued.
+  /// The longest that an exchange may take, from when it is queued. Ten minutes, unless
+  /// TPKIT_TIMEOUT gives seconds.
   Seconds timeout = detail::default_timeout();
-  /// As in `CommOptions`, but off: here it makes the host wait for the GPU in every collective.
+  /// Whether ranks compare what they called before a collective moves any data. Off by default,
+  /// since it makes the host wait for the GPU in every collective. Must be the same on all ranks.
   bool check_agreement = false;
-  /// Whether to leave all-gathers, reduce-scatters and all-reduces of even shares to NCCL's own.
-  /// Their sums are rounded at each hop, so results then differ slightly from other transports'.
+  /// Whether all-gathers, reduce-scatters and all-reduces of even shares use NCCL's own
+  /// collectives. NCCL rounds its sums at each hop, so results then differ slightly from other
+  /// transports'.
   bool native_collectives = false;
 };
 
@@ -45,16 +49,22 @@ class Communicator {
   using Bypass = AnyCommunicator<cuda::Device>;
 
  public:
+  /// The type of device that the rank computes on.
   using Device = cuda::Device;
 
+  /// An exchange in flight on the GPU's second stream. See `tpkit::Request`.
   class Request {
    public:
+    /// Takes over the other request's exchange.
     Request(Request&&) noexcept = default;
+    /// Takes over the exchange of `other`. This request's own is dropped, but still takes place.
     Request& operator=(Request other) noexcept {
       std::swap(flight_, other.flight_);
       return *this;
     }
 
+    /// Whether the exchange is complete. It does not wait for other ranks, and throws a CommError
+    /// on failure.
     bool test() {
       if (!flight_) return true;
       const std::optional<detail::Event>& end = flight_->done;
@@ -65,7 +75,8 @@ class Communicator {
       return done;
     }
 
-    /// Orders the device's stream after the exchange. The host waits only for host messages.
+    /// Makes later work on the device's stream wait for the exchange. The host itself waits only
+    /// for messages that arrive in host memory, and for an `exchange_aside`.
     void wait() {
       if (!flight_) return;
       const Group& group = *flight_->group;
@@ -77,7 +88,8 @@ class Communicator {
       flight_.reset();
     }
 
-    /// The same, as part of `call`, which is named if the deadline passes afterwards.
+    /// Waits as `wait` does, and names `call` if the deadline passes, even after this has returned.
+    /// Only the library's collectives need it.
     void wait_in(const detail::Call& call) {
       if (!flight_) return;
       if (!flight_->aside)
@@ -131,9 +143,10 @@ class Communicator {
     std::unique_ptr<Flight> flight_;
   };
 
-  /// Starts from any communicator that carries host messages, such as MPI or threads. All its ranks
-  /// must call this. `host` is kept, to tell the ranks when one of them fails or returns, and to
-  /// ask who is missing when a deadline passes. It also carries `exchange_aside`.
+  /// Starts NCCL among the ranks of `host`, which is any communicator that carries host messages,
+  /// such as MPI or threads. All ranks of `host` must call it. `host` is kept, to tell the ranks
+  /// when one of them fails or returns, to ask who is missing when a deadline passes, and to carry
+  /// `exchange_aside`.
   template <tpkit::Communicator Host>
   Communicator(const Host& host, const Device& device, const Options& options = {})
       : Communicator(device, options, detail::Lifeline(host)) {
@@ -142,8 +155,9 @@ class Communicator {
     join(detail::shared_id(host), host.rank(), host.size());
   }
 
-  /// Starts with no other library. `rendezvous` is a path that all ranks see and that does not
-  /// exist yet; it is gone again afterwards. All ranks must call this.
+  /// Starts NCCL with no other library, meeting through a file. `rendezvous` is a path that all
+  /// ranks see and that does not exist yet; the file is gone again afterwards. All ranks must call
+  /// it.
   Communicator(const Placement& place, const std::filesystem::path& rendezvous,
                const Device& device, const Options& options = {})
       : Communicator(device, options, std::nullopt) {
@@ -151,9 +165,10 @@ class Communicator {
     join(meeting.id(), place.rank, place.ranks);
   }
 
-  /// Uses the caller's communicator, which must be on `device`'s GPU and outlive this one. It stays
-  /// the caller's to destroy, except that after a CommError or `abort` it has been aborted.
-  /// Deadlines cover calls into NCCL only if it was made non-blocking.
+  /// Wraps the caller's NCCL communicator `handle`, which must be on the GPU of `device` and
+  /// outlive the result. The handle stays the caller's to destroy, except that after a CommError or
+  /// `abort` it has been aborted. Deadlines cover calls into NCCL only if the handle was made
+  /// non-blocking.
   static Communicator adopt(ncclComm_t handle, const Device& device, const Options& options = {}) {
     int gpu = -1;
     detail::check(ncclCommCuDevice(handle, &gpu), "ncclCommCuDevice");
@@ -172,13 +187,19 @@ class Communicator {
     return comm;
   }
 
+  /// This rank's number, from 0 to `size()` - 1.
   int rank() const { return group_->channel.rank; }
+  /// The number of ranks in the communicator.
   int size() const { return static_cast<int>(group_->channel.members.size()); }
+  /// The GPU that this rank computes on.
   const Device& device() const { return group_->device; }
+  /// The deadline and checks that the communicator was made with.
   CommOptions options() const { return {group_->options.timeout, group_->options.check_agreement}; }
+  /// The routes of earlier redistributions, which `redistribute` reuses.
   tpkit::detail::RouteCache& routes() const { return *routes_; }
 
-  /// The request keeps the messages' tensors alive.
+  /// Queues all the messages as one NCCL group, after the device's work so far. The request keeps
+  /// their tensors alive. `tpkit::Communicator` gives the rules.
   Request exchange(std::span<const Message> sends, std::span<const Message> receives) const {
     detail::require_messages(sends, rank(), size());
     detail::require_messages(receives, rank(), size());
@@ -219,8 +240,9 @@ class Communicator {
     return request;
   }
 
-  /// Through the host communicator and pinned memory, since an NCCL send holds up every later
-  /// receive. With no host communicator it is `exchange`. See `BypassingCommunicator`.
+  /// Starts the messages through the host communicator and pinned memory, since an NCCL send holds
+  /// up every later receive. With no host communicator it calls `exchange`. See
+  /// `BypassingCommunicator`.
   Request exchange_aside(std::span<const Message> sends, std::span<const Message> receives) const {
     const std::optional<Bypass>& bypass = group_->bypass;
     if (!bypass) return exchange(sends, receives);
@@ -234,8 +256,8 @@ class Communicator {
     return request;
   }
 
-  /// The result of `move` by one of NCCL's own collectives, or absent if none fits or they are off.
-  /// `redistribute` asks this first. All ranks must call it.
+  /// The result of `move` by one of NCCL's own collectives, or an absent tensor if none fits or
+  /// `Options::native_collectives` is off. `redistribute` tries it first. All ranks must call it.
   Tensor native(const Move& move, Reduction reduction) const {
     if (!group_->options.native_collectives) return {};
     const auto collective = detail::NativeCollective::of(move, reduction, size());
@@ -255,8 +277,9 @@ class Communicator {
     return out;
   }
 
-  /// All ranks must call it. `color` is not negative. NCCL's communicator outlives the result, and
-  /// serves the next split that has the same members.
+  /// A communicator of the ranks that give this rank's `color`, which cannot be negative, ordered
+  /// by `key`. All ranks must call it. NCCL's own communicator outlives the result, and serves the
+  /// next split that has the same members.
   Communicator split(int color, int key) const {
     detail::require(color >= 0, "a color cannot be negative, got ", color);
     const detail::Split split(*this, group_->channel.members, color, key);
@@ -282,8 +305,9 @@ class Communicator {
     return part;
   }
 
-  /// Other ranks hear `reason` if they started from a host communicator. If not, they fail when
-  /// NCCL notices the broken connection, or at their deadline.
+  /// Aborts all of this rank's NCCL communicators. Other ranks hear `reason` if they started from a
+  /// host communicator. If not, they fail when NCCL notices the broken connection, or at their
+  /// deadline.
   void abort(const std::string& reason) const {
     group_->session->abort(group_->channel.in_job(), reason);
   }

@@ -75,9 +75,9 @@ class Lifeline {
     fail<PeerError>("rank ", peer, " failed while rank ", rank_, " was still waiting for it");
   }
 
-  /// Asks the ranks how far they are. Returns those of `awaited` that have not posted their side of
-  /// it, or do not answer within a second. If all of those answer, they are waiting themselves, and
-  /// it returns the ranks that do not.
+  /// Asks the ranks how far they are. Returns the peers in `awaited` that have not matched its
+  /// messages, or do not answer within a second. If all of those answer, they are waiting
+  /// themselves, and it returns the ranks that do not answer, if there are any.
   std::set<int> roll_call(const Tally& awaited, const Tally& posted) {
     tell(State::waiting, posted);
     const Clock::time_point deadline = deadline_after(Seconds(1));

@@ -18,11 +18,12 @@ namespace tpkit::nccl {
 
 /// A process's place in a job.
 struct Placement {
-  int rank;
-  int ranks;
-  int local_rank;  ///< Among the job's processes on this host: usually the GPU to take.
+  int rank;        ///< This process's number in the job, from 0.
+  int ranks;       ///< The number of processes in the job.
+  int local_rank;  ///< Its number among the job's processes on this host: usually the GPU to take.
 
-  /// From RANK, WORLD_SIZE and LOCAL_RANK, as torchrun and most other launchers set them.
+  /// Reads the variables RANK, WORLD_SIZE and LOCAL_RANK, which torchrun and most other launchers
+  /// set. Throws if one is missing or is not a whole number.
   static Placement from_environment() {
     const Placement placement{variable("RANK"), variable("WORLD_SIZE"), variable("LOCAL_RANK")};
     detail::require(placement.rank < placement.ranks, "RANK is ", placement.rank,

@@ -39,7 +39,9 @@ inline void run_threads(int ranks, const std::function<void(const Communicator&)
   detail::on_gpus(tpkit::run_threads<cuda::NoDevice>, ranks, body, options);
 }
 
-/// The same for `main`: it prints the first cause and returns the exit status. See `tpkit::run`.
+/// Runs `body(world)` on `ranks` threads, rank r on GPU r, and returns the exit status for `main`.
+/// If a rank throws, all stop, the first cause is printed once and the status is 1. See
+/// `tpkit::run`.
 inline int run(int ranks, const std::function<void(const Communicator&)>& body,
                const Options& options = {}) {
   return detail::on_gpus(tpkit::run<cuda::NoDevice>, ranks, body, options);

@@ -121,7 +121,7 @@ class Session final : public cuda::detail::Monitor {
     return closed;
   }
 
-  /// The first of those that `closed` has a bit for.
+  /// Opens again the first channel of `members` that `closed` has a bit for.
   Channel& reopen(const std::vector<int>& members, std::uint64_t closed) {
     const std::lock_guard lock(mutex_);
     Channel& channel = *at(channels_of(members), std::countr_zero(closed));
@@ -180,7 +180,8 @@ class Session final : public cuda::detail::Monitor {
     });
   }
 
-  /// `require_healthy`, but for the deadlines.
+  /// Throws if a rank has failed or has returned too soon. Unlike `require_healthy`, it ignores the
+  /// deadlines.
   void require_peers_alive() {
     guarded([&] {
       if (lifeline_) require_peers_alive(*lifeline_);

@@ -32,7 +32,8 @@ class RowTraffic {
   Index total_ = 0;
 };
 
-/// What follows from all ranks' counts of their tokens' choices.
+/// The rows that move between ranks for a layer of experts, worked out from all ranks' counts of
+/// their tokens' choices.
 struct ExpertTraffic {
   /// Row r of `counts` is rank r's: the choices of each expert, and then the tokens for each rank.
   ExpertTraffic(const ExpertPlacement& placement, const std::vector<std::vector<Index>>& counts,

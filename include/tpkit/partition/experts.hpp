@@ -13,9 +13,9 @@ namespace tpkit {
 
 /// Which rank holds each expert. A rank may hold any number of them, or none.
 struct ExpertPlacement {
-  std::vector<int> ranks{};  ///< By the expert's number.
+  std::vector<int> ranks{};  ///< Element e is the rank that holds expert e.
 
-  /// Consecutive experts for each rank, in proportion to its weight.
+  /// Gives each rank consecutive experts, in proportion to its entry in `weights`.
   static ExpertPlacement weighted(Index experts, std::span<const double> weights) {
     ExpertPlacement placement;
     int rank = 0;
@@ -24,15 +24,16 @@ struct ExpertPlacement {
     return placement;
   }
 
-  /// Consecutive experts for each of `count` ranks, as evenly as can be.
+  /// Gives each of `count` ranks consecutive experts, as evenly as can be.
   static ExpertPlacement balanced(Index experts, int count) {
     detail::require(count >= 1, "cannot place experts on ", count, " ranks");
     return weighted(experts, std::vector(detail::to_size(count), 1.0));
   }
 
+  /// The number of experts on all ranks together.
   Index experts() const { return std::ssize(ranks); }
 
-  /// In ascending order.
+  /// The numbers of the experts that `rank` holds, in ascending order.
   Ranges experts_of(int rank) const {
     Ranges own;
     for (Index expert = 0; expert < experts(); ++expert) {
@@ -42,15 +43,16 @@ struct ExpertPlacement {
   }
 };
 
-/// How a model's experts are spread over a mesh. The same on all ranks.
+/// How a model's experts are spread over a mesh. All ranks must use the same options.
 struct ExpertOptions {
-  /// Any of the axes tp, sp, ring and dp; tp if none is named. The ranks that differ only along
-  /// them form a group, which holds each expert once.
+  /// The mesh axes to spread the experts over: any of tp, sp, ring and dp, or tp if none is named.
+  /// The ranks that differ only along these axes form a group, which holds each expert once.
   std::vector<std::string> over{};
-  /// Counts the ranks of a group, in the mesh's order. By default it follows the plan's shares.
+  /// Which rank of a group holds each expert, with the group's ranks counted in the mesh's order.
+  /// By default each gets consecutive experts, in proportion to its share in the plan.
   std::optional<ExpertPlacement> placement{};
-  /// Called in each layer's forward with the tokens on each rank of the group. A token counts once
-  /// for each of its experts there.
+  /// If set, each layer's forward calls it with the number of tokens that each rank of the group
+  /// works on. A token counts once for each of its experts on that rank.
   std::function<void(const std::vector<Index>& loads)> on_loads{};
 };
 
@@ -76,7 +78,8 @@ inline AxisNames expert_axes(const ExpertOptions& options) {
 
 }  // namespace detail
 
-/// Where `options` put a layer's `experts`. Throws if they do not fit the layer or the plan.
+/// Which rank of a group holds each of a layer's `experts` under `options`. Throws if the options
+/// do not fit the layer or the plan.
 inline ExpertPlacement place_experts(const Plan& plan, Index experts,
                                      const ExpertOptions& options = {}) {
   const detail::AxisNames axes = detail::expert_axes(options);

@@ -7,11 +7,12 @@
 
 namespace tpkit {
 
-/// Whole query heads, and through them the KV heads they read. Where a cut falls inside a group of
-/// query heads, the ranks on both sides hold that group's KV head.
+/// A rank's share of attention: a range of whole query heads, and the KV heads that they read.
+/// Where a cut falls inside a group of query heads, the ranks on both sides hold that group's KV
+/// head.
 struct HeadShare {
-  Range query;
-  Index heads_per_kv = 1;
+  Range query;             ///< The query heads, numbered in the whole layer.
+  Index heads_per_kv = 1;  ///< The query heads in a group, which read one KV head.
 
   /// The KV heads that `query` reads.
   constexpr Range kv() const {
@@ -19,7 +20,8 @@ struct HeadShare {
     return {query.empty() ? stop : query.start / heads_per_kv, stop};
   }
 
-  /// The part of `kv()` that counts as this share's in a sum over all KV heads.
+  /// The KV heads whose group starts in this share. Each KV head has one such owner, so a sum over
+  /// all shares counts it once.
   constexpr Range owned_kv() const {
     return {detail::ceil_div(query.start, heads_per_kv),
             detail::ceil_div(query.stop, heads_per_kv)};
@@ -28,7 +30,8 @@ struct HeadShare {
   /// How far into its group the first query head is.
   constexpr Index first_in_group() const { return query.start % heads_per_kv; }
 
-  /// Number `index` of `count` portions, which are cut between KV heads. It may be empty.
+  /// Cuts the share between KV heads into `count` portions, and returns portion number `index`,
+  /// which may be empty.
   HeadShare portion(Index index, Index count) const {
     const Range groups = detail::checked_at(balanced_ranges(kv().size(), count, EmptyShares::allow),
                                             index, "portion");
@@ -44,14 +47,15 @@ struct HeadShare {
   friend constexpr bool operator==(HeadShare, HeadShare) = default;
 };
 
-/// Every head of a layer. `kv_heads` must divide `heads`.
+/// The share that has every head of a layer. Throws unless `kv_heads` divides `heads`.
 constexpr HeadShare all_heads(Index heads, Index kv_heads) {
   detail::require(heads >= 1 && kv_heads >= 1 && heads % kv_heads == 0, heads,
                   " query heads cannot be grouped over ", kv_heads, " KV heads");
   return {{0, heads}, heads / kv_heads};
 }
 
-/// Cuts `share` in proportion to `weights`, in units of `unit` query heads. Some may be empty.
+/// Cuts `share` into one share for each of `weights`, in proportion, and in units of `unit` query
+/// heads. Some shares may be empty.
 inline std::vector<HeadShare> split_heads(HeadShare share, std::span<const double> weights,
                                           Index unit = 1) {
   std::vector<HeadShare> shares;

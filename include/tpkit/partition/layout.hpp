@@ -63,10 +63,11 @@ inline const Shares* shares_of(const Layout& layout, int dim);
 /// may be empty, may overlap, and need not cover the tensor. Copying a layout copies no shares.
 class Layout {
  public:
-  /// Every rank holds all of it.
+  /// The layout in which every rank holds the whole of a tensor of `shape`.
   explicit Layout(const Shape& shape) : shape_(shape) {}
 
-  /// Rank r holds the ranges `shares[r]` of dimension `dim`.
+  /// Returns the layout with dimension `dim` split, so that rank r holds the ranges `shares[r]`.
+  /// Throws if the dimension is split already, or a range is outside it.
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the released signature.
   Layout split(int dim, std::vector<Ranges> shares) && {
     detail::Shares lists(shares.size());
@@ -74,24 +75,27 @@ class Layout {
     return std::move(*this).with(dim, std::move(lists));
   }
 
-  /// Rank r holds the range `shares[r]` of dimension `dim`.
+  /// Returns the layout with dimension `dim` split, so that rank r holds the one range `shares[r]`.
+  /// Throws if the dimension is split already, or a range is outside it.
   Layout split(int dim, const Ranges& shares) && {
     detail::Shares lists(shares.size());
     for (const Range& range : shares) lists.add({&range, 1});
     return std::move(*this).with(dim, std::move(lists));
   }
 
+  /// The shape of the whole tensor.
   const Shape& shape() const { return shape_; }
+  /// Whether `split` has given the ranks their shares of dimension `dim`.
   bool is_split(int dim) const { return detail::at(splits_, shape_.resolve(dim)) != nullptr; }
 
-  /// What `rank` holds of dimension `dim`.
+  /// The ranges of dimension `dim` that `rank` holds: one range of everything if it is not split.
   Ranges share(int rank, int dim) const {
     if (!is_split(dim)) return {{0, shape_[dim]}};
     const std::span<const Range> held = detail::at(splits_, shape_.resolve(dim))->of(rank);
     return {held.begin(), held.end()};
   }
 
-  /// The shape of what `rank` holds.
+  /// The shape of the local tensor that `rank` holds.
   Shape local_shape(int rank) const {
     Shape local = shape_;
     for (int dim = 0; dim < shape_.dims(); ++dim) {

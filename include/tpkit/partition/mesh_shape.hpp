@@ -14,9 +14,10 @@
 
 namespace tpkit {
 
+/// One named direction of a mesh of ranks.
 struct Axis {
-  std::string name;
-  int size = 1;
+  std::string name;  ///< Such as "tp" or "dp". `MeshShape` says what the names mean.
+  int size = 1;      ///< The number of ranks along the axis; at least 1.
 
   friend bool operator==(const Axis&, const Axis&) = default;
 };
@@ -29,12 +30,15 @@ struct Axis {
 /// others by name and last pp, so that the axis with the most traffic gets the fastest links.
 class MeshShape {
  public:
+  /// The most ranks that a mesh can have.
   static constexpr int max_ranks = 1 << 20;
 
-  /// One rank.
+  /// A mesh of one rank, with no axes.
   MeshShape() = default;
+  /// A mesh written as `{{"tp", 2}, {"sp", 3}}`. Throws if a size is below 1 or a name is repeated.
   MeshShape(std::initializer_list<Axis> axes) : MeshShape(std::vector<Axis>(axes)) {}
 
+  /// A mesh of `axes`, in any order. Throws if a size is below 1 or a name is repeated.
   explicit MeshShape(std::vector<Axis> axes) : axes_(std::move(axes)) {
     for (const Axis& axis : axes_) {
       const std::string name = detail::printable(axis.name);
@@ -53,7 +57,7 @@ class MeshShape {
       std::iter_swap(next, std::min_element(next, axes_.end(), before));
   }
 
-  /// Reads text such as "tp=2,sp=3".
+  /// Reads a mesh from text such as "tp=2,sp=3". Throws if the text is not of that form.
   static MeshShape parse(std::string_view text) {
     detail::require(text.size() <= 1000, "a mesh is written in at most 1000 characters, got ",
                     text.size());
@@ -74,8 +78,8 @@ class MeshShape {
     return MeshShape(std::move(axes));
   }
 
-  /// A mesh for any rank count: tensor parallel as far as every rank gets a head, since that also
-  /// divides the weights, and a ring beyond.
+  /// A mesh for any number of `ranks`. Its tp axis, which also divides the weights, is the largest
+  /// divisor of `ranks` that leaves every rank one of the `heads`. The rest is a ring.
   static MeshShape automatic(int ranks, Index heads) {
     detail::require(ranks >= 1 && heads >= 1, "cannot make a mesh of ", ranks, " ranks for ", heads,
                     " heads");
@@ -85,17 +89,19 @@ class MeshShape {
     return {{"tp", tp}, {"ring", ranks / tp}};
   }
 
+  /// The number of ranks: the product of the axes' sizes.
   int ranks() const { return ranks_; }
 
-  /// The fastest-varying axis first.
+  /// The axes that were given, with the one that varies fastest between ranks first.
   const std::vector<Axis>& axes() const { return axes_; }
 
+  /// The number of ranks along the axis `name`; 1 if the mesh does not list it.
   int size(std::string_view name) const {
     const auto axis = std::ranges::find(axes_, name, &Axis::name);
     return axis == axes_.end() ? 1 : axis->size;
   }
 
-  /// How far apart in rank two neighbours along the axis are.
+  /// How far apart in rank two neighbours along the axis `name` are.
   int stride(std::string_view name) const {
     int stride = 1;
     for (auto axis = axes_.begin(); axis != axes_.end() && axis->name != name; ++axis) {
@@ -104,6 +110,7 @@ class MeshShape {
     return stride;
   }
 
+  /// The place of `rank` along the axis `name`, from 0. Throws if the mesh has no such rank.
   int coordinate(int rank, std::string_view name) const {
     detail::require(0 <= rank && rank < ranks_, "the mesh ", *this, " has no rank ", rank);
     return rank / stride(name) % size(name);

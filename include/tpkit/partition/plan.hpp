@@ -18,21 +18,22 @@ enum class TokenOrder : std::uint8_t { consecutive, zigzag };
 /// One rank's view of how a sequence is divided: first round the ring, then each ring block over
 /// sp, then each sp block over tp.
 struct TokenShare {
-  Index total = 0;
-  TokenOrder order = TokenOrder::consecutive;
-  std::vector<Ranges> ring;  ///< The positions of each ring member.
-  Ranges sp;                 ///< The rows of this rank's ring block that each sp member holds.
-  Ranges tp;                 ///< The rows of this rank's sp block that each tp member holds.
-  Ranges gathered;           ///< The positions of its sp block: its rows inside a layer.
-  Ranges own;                ///< The positions of its rows between layers.
+  Index total = 0;                             ///< The length of the whole sequence.
+  TokenOrder order = TokenOrder::consecutive;  ///< How the ring's blocks were dealt out.
+  std::vector<Ranges> ring;                    ///< The positions in each ring member's block.
+  Ranges sp;        ///< The rows of this rank's ring block that each sp member holds.
+  Ranges tp;        ///< The rows of this rank's sp block that each tp member holds.
+  Ranges gathered;  ///< The positions in this rank's sp block: its rows inside a layer.
+  Ranges own;       ///< The positions of the rows that this rank holds between layers.
 };
 
 /// Which rank gets which heads, features and tokens. Plain data: it needs no running ranks, and is
 /// the same on all of them.
 class Plan {
  public:
-  /// `shares` holds one weight per rank, such as its speed; none means all equal. The ranks at one
-  /// coordinate of an axis must cut alike, so that coordinate weighs the sum of their shares.
+  /// A plan for `mesh`. `shares` holds one weight per rank, such as its speed; none means all
+  /// equal. The ranks at one coordinate of an axis must cut alike, so that coordinate weighs the
+  /// sum of their shares.
   Plan(MeshShape mesh = {}, std::vector<double> shares = {})
       : mesh_(std::move(mesh)), shares_(std::move(shares)) {
     if (shares_.empty()) shares_.assign(detail::to_size(mesh_.ranks()), 1.0);
@@ -44,10 +45,12 @@ class Plan {
     ring_ = weights("ring");
   }
 
+  /// How the ranks are arranged along axes.
   const MeshShape& mesh() const { return mesh_; }
+  /// One weight for each rank of the mesh; all ones if none were given.
   const std::vector<double>& shares() const { return shares_; }
 
-  /// The weight of each coordinate along an axis.
+  /// The weight of each coordinate along `axis`: the sum of the shares of the ranks there.
   std::vector<double> weights(std::string_view axis) const {
     std::vector<double> sums(detail::to_size(mesh_.size(axis)));
     for (int rank = 0; rank < mesh_.ranks(); ++rank) {
@@ -56,14 +59,16 @@ class Plan {
     return sums;
   }
 
-  /// Each tp member's part of a layer's `width` features. Cuts fall on multiples of `alignment`,
-  /// and of 32, which GPU matrix units want, if that leaves no member without a part.
+  /// Each tp member's range of a layer's `width` features. Cuts fall on multiples of `alignment`.
+  /// They also fall on multiples of 32, which GPU matrix units want, if there are at least as many
+  /// such units as members.
   Ranges features(Index width, Index alignment = 1) const {
     return weighted_ranges(width, tp_, unit(width, alignment));
   }
 
-  /// Each tp member's heads. Their `head_dim` features are cut on multiples of `alignment` and, if
-  /// that is above one, on multiples of 32 where there are heads enough.
+  /// Each tp member's share of the heads `all`, each of which has `head_dim` features. Counted in
+  /// features, cuts fall on multiples of `alignment`. If `alignment` is above one they also fall on
+  /// multiples of 32, where there are heads enough.
   std::vector<HeadShare> tp_heads(HeadShare all, Index head_dim, Index alignment = 1) const {
     detail::require(head_dim >= 1, "head_dim must be positive, got ", head_dim);
     const Index features = alignment == 1
@@ -87,7 +92,8 @@ class Plan {
     return share;
   }
 
-  /// The `own` of `tokens` for each rank of a replica, in time proportional to their number.
+  /// For each rank of a replica, the positions that it holds between layers:
+  /// `tokens(rank, total, order).own`. It takes time in proportion to the number of ranks.
   std::vector<Ranges> token_owners(Index total, TokenOrder order = TokenOrder::consecutive) const {
     std::vector<Ranges> owners;
     for (const Ranges& block : ring_blocks(total, order)) {
@@ -99,7 +105,8 @@ class Plan {
     return owners;
   }
 
-  /// The rows of a batch of `total` that the replica of `rank` takes.
+  /// The rows of a batch of `total` rows that the replica of `rank` takes. A replica is the ranks
+  /// that differ only along tp, sp, ring and pp.
   Range rows(int rank, Index total) const {
     mesh_.coordinate(rank, "pp");  // Checks the rank.
     const int replica = mesh_.size("tp") * mesh_.size("sp") * mesh_.size("ring");

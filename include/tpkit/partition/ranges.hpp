@@ -14,6 +14,7 @@
 
 namespace tpkit {
 
+/// Whether a cut into more parts than there are units throws, or leaves the last parts empty.
 enum class EmptyShares : std::uint8_t { refuse, allow };
 
 namespace detail {
@@ -38,8 +39,9 @@ inline Ranges ranges_of_units(std::span<const Index> counts, Index unit, Index t
 
 }  // namespace detail
 
-/// `parts` ranges of whole units, as even as can be, the longer ones first. If `unit` does not
-/// divide `total`, the short unit ends the last range that is not empty.
+/// Cuts [0, total) into `parts` consecutive ranges of whole units, as even as can be, the longer
+/// ones first. If `unit` does not divide `total`, the short unit ends the last range that is not
+/// empty.
 inline Ranges aligned_balanced_ranges(Index total, Index parts, Index unit,
                                       EmptyShares empty = EmptyShares::refuse) {
   detail::require_partition(total, parts, unit);
@@ -52,13 +54,15 @@ inline Ranges aligned_balanced_ranges(Index total, Index parts, Index unit,
   return detail::ranges_of_units(counts, unit, total);
 }
 
-/// `parts` ranges whose lengths differ by at most one, the longer ones first.
+/// Cuts [0, total) into `parts` consecutive ranges whose lengths differ by at most one, the longer
+/// ones first.
 inline Ranges balanced_ranges(Index total, Index parts, EmptyShares empty = EmptyShares::refuse) {
   return aligned_balanced_ranges(total, parts, 1, empty);
 }
 
-/// One range of whole units per weight, each within a unit of its proportional share. Ranges may be
-/// empty. Equal weights give the balanced ranges.
+/// Cuts [0, total) into one range of whole units for each of `weights`, each within a unit of its
+/// proportional share. Ranges may be empty. Equal weights give the ranges of
+/// `aligned_balanced_ranges`.
 inline Ranges weighted_ranges(Index total, std::span<const double> weights, Index unit = 1) {
   detail::require_partition(total, std::ssize(weights), unit);
   for (const double weight : weights) {
@@ -86,8 +90,8 @@ inline Ranges weighted_ranges(Index total, std::span<const double> weights, Inde
   return detail::ranges_of_units(counts, unit, total);
 }
 
-/// Cuts items of the given `costs` into `parts` ranges, none empty, so that the dearest is as cheap
-/// as can be.
+/// Cuts items of the given `costs` into `parts` consecutive ranges, none empty, so that the largest
+/// total cost of a range is as small as can be.
 inline Ranges cost_balanced_ranges(std::span<const double> costs, Index parts) {
   const Index count = std::ssize(costs);
   detail::require(1 <= parts && parts <= count, "cannot cut ", count, " items into ", parts,
@@ -124,7 +128,7 @@ inline Ranges cost_balanced_ranges(std::span<const double> costs, Index parts) {
   return ranges;
 }
 
-/// The size of each.
+/// The number of indices in each of `ranges`.
 inline std::vector<Index> range_lengths(std::span<const Range> ranges) {
   std::vector<Index> lengths;
   lengths.reserve(ranges.size());
@@ -132,7 +136,7 @@ inline std::vector<Index> range_lengths(std::span<const Range> ranges) {
   return lengths;
 }
 
-/// The sum of their sizes.
+/// The number of indices in all of `ranges` together.
 constexpr Index total_length(std::span<const Range> ranges) {
   Index total = 0;
   for (const Range range : ranges) total += range.size();

@@ -9,27 +9,31 @@
 
 namespace tpkit {
 
-/// An element passes if |got - want| <= absolute + relative * |want| + of_largest * max |want|.
+/// How far a result may be from what is expected. An element passes if |got - want| <= absolute +
+/// relative * |want| + of_largest * max |want|.
 struct Tolerance {
-  double relative = 0;
-  double absolute = 0;
-  double of_largest = 0;
+  double relative = 0;    ///< The difference allowed as a fraction of the expected element.
+  double absolute = 0;    ///< The difference allowed whatever the element's size.
+  double of_largest = 0;  ///< The difference allowed as a fraction of the largest expected element.
 
-  /// What a sharded run in `dtype` should keep to, against one rank.
+  /// The tolerance that a sharded run in `dtype` should keep to, against a run on one rank.
   static constexpr Tolerance for_type(DType dtype) {
     return size_of(dtype) == 2 ? Tolerance{2e-2, 2e-2} : Tolerance{.of_largest = 1e-4};
   }
 };
 
+/// What `compare` found. It prints as one line.
 struct Comparison {
-  Shape shape{};
-  Shape expected_shape{};
-  bool finite = true;
-  Index outliers = 0;
-  double absolute = 0;  ///< The largest difference.
-  double relative = 0;  ///< That, over the largest expected magnitude.
+  Shape shape{};           ///< The shape of the result that was checked.
+  Shape expected_shape{};  ///< If it differs from `shape`, no elements were compared.
+  bool finite = true;      ///< Whether neither tensor holds an infinity or a NaN.
+  Index outliers = 0;      ///< The number of elements outside the tolerance.
+  double absolute = 0;     ///< The largest difference between two elements.
+  double relative = 0;     ///< The largest difference over the largest expected magnitude.
 
+  /// Whether the shapes are equal, and all elements are finite and within the tolerance.
   bool passed() const { return shape == expected_shape && finite && outliers == 0; }
+  /// True if the comparison `passed()`.
   explicit operator bool() const { return passed(); }
 
   friend std::ostream& operator<<(std::ostream& out, const Comparison& result) {

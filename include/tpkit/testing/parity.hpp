@@ -27,14 +27,16 @@ concept ModelDescription = requires(const Description description, const Mesh<Co
   } -> std::convertible_to<TensorMap>;
 };
 
+/// How strict `check_parity` is, and where it reports.
 struct ParityOptions {
+  /// How far each output may be from the one-rank answer. The default suits f32.
   Tolerance tolerance = Tolerance::for_type(DType::f32);
   std::ostream* log = &std::cout;  ///< Where rank 0 prints a line per output; null for silence.
 };
 
-/// Runs the model on one rank and under `plan`, on every rank, and compares shape, finiteness and
-/// closeness. If any rank's outputs fail, all ranks throw a ParityError. Otherwise it returns this
-/// rank's comparisons. All ranks must call it.
+/// Runs the model twice, on each rank alone and sharded under `plan`, and compares the outputs'
+/// shapes, finiteness and closeness. If any rank's outputs fail, all ranks throw a ParityError.
+/// Otherwise it returns this rank's comparison for each output's name. All ranks must call it.
 template <Communicator Comm, ModelDescription<Comm> Description>
 std::map<std::string, Comparison> check_parity(const Comm& world, const Plan& plan,
                                                const Description& description,
