@@ -1,15 +1,18 @@
-"""Runs the examples that show a user's own layers, communicator and model."""
+"""Runs the examples that the guides are built on, and those of a user's own layers."""
 
+import shutil
 import tempfile
 import unittest
 from pathlib import Path
 
-from programs import FIXTURES, read_tensors, start, write_ids
+from programs import FIXTURES, ROOT, ProgramTest, read_tensors, start, write_ids
 
 GPT2 = FIXTURES / "gpt2"
+LLAMA = FIXTURES / "llama_tied"
+STARCODER2 = ROOT / "tests/manual/starcoder2"
 
 
-class Examples(unittest.TestCase):
+class Examples(ProgramTest):
     def output_of(self, program, *arguments):
         result = start(*arguments, program=program)
         self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
@@ -20,6 +23,58 @@ class Examples(unittest.TestCase):
 
     def test_a_communicator_of_ones_own(self):
         self.assertEqual(self.output_of("own_communicator"), "the communicator conforms\n")
+
+    def test_a_device_of_ones_own(self):
+        self.assertIn("conforms; against the CPU: shape [5, 7]", self.output_of("own_device"))
+
+    def test_starcoder2_gives_the_logits_of_transformers(self):
+        for mesh in ["tp=1", "tp=5", "sp=5", "ring=5"]:
+            with self.subTest(mesh):
+                result = self.succeeds(STARCODER2, mesh, program="starcoder2")
+                self.assertIn("shape [2, 13, 31], largest difference", result.stdout)
+                self.assertNotIn("unread", result.stderr)
+
+    def test_starcoder2_notices_a_model_that_differs(self):
+        model = shutil.copytree(STARCODER2, self.folder / "model")
+        config = model / "config.json"
+        config.write_text(config.read_text().replace('"sliding_window": 5', '"sliding_window": 6'))
+        self.fails("the logits are not transformers'", model, "tp=5", program="starcoder2")
+
+    def test_the_generation_loop_gives_the_ids_of_transformers_and_then_others(self):
+        for model in (LLAMA, FIXTURES / "families/mistral"):
+            with self.subTest(model.name):
+                prompt = read_tensors(model / "case.safetensors")["input_ids"][1][:11]
+                expected = read_tensors(model / "expected.safetensors")
+                lines = self.output_of("generation_loop", model, "tp=5", 12, *prompt).splitlines()
+                first, second = ([int(word) for word in line.split()] for line in lines)
+                self.assertEqual(first, list(expected["greedy"][1][:12]))
+
+                (_, _, words), logits = expected["logits"]
+                last = logits[10 * words : 11 * words]
+                self.assertEqual(second[0], last.index(sorted(last)[-2]))
+                afresh = self.output_of("generation_loop", model, "tp=1", 11, *prompt, second[0])
+                self.assertEqual(afresh.splitlines()[0].split(), lines[1].split()[1:])
+
+    def test_the_clip_is_that_of_diffusers(self):
+        model, clips = FIXTURES / "h3_diffusers", FIXTURES / "h3_clips"
+        files = clips / "text.safetensors", self.output
+        log = self.output_of("sample_clip", model, "sp=3", *files, 64, 96, 5, 3)
+        self.assertEqual(log, "step 1 of 3\nstep 2 of 3\nstep 3 of 3\n")
+        expected = read_tensors(clips / "expected.safetensors")
+        want = {name: expected[f"text.{name}"] for name in ("latents", "audio_latents")}
+        self.assert_close(read_tensors(self.output), want)
+
+    def test_an_adapter_of_a_decoder_learns_and_loads(self):
+        def losses(steps):
+            arguments = LLAMA / "case.safetensors", steps, self.folder / str(steps)
+            log = self.output_of("text_adapter", LLAMA, "dp=2,tp=2", *arguments)
+            return [float(word) for word in log.split()[1::2]]
+
+        first, second, third, _ = losses(3)
+        (untrained,) = read_tensors(LLAMA / "expected.safetensors")["loss"][1]
+        self.assertAlmostEqual(first, untrained, delta=1e-4 * untrained)
+        self.assertTrue(first > second > third)
+        self.assertAlmostEqual(losses(2)[-1], third, delta=1e-4 * third)
 
     def test_adapters_of_video_models_learn(self):
         h3, wan = FIXTURES / "adapters/h3", FIXTURES / "families/wan"
