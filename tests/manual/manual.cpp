@@ -45,33 +45,19 @@ void routed(const World& world, const tpkit::Tensor& x, const tpkit::Tensor& sco
   const tpkit::Tensor y = combine(work, run_experts(work.rows, work.rows_of_experts));
 }
 
-void clips(const Mesh& mesh, const tpkit::TensorMap& request, const bool& cancelled) {
-  const tpkit::H3 model(mesh, tpkit::Checkpoint("path/to/h3"),
-                        {.offload = tpkit::Offload::used_once});
-  const tpkit::ClipOptions options{.size = {1344, 768, 124}, .steps = 20, .seed = 1};
-  const tpkit::Denoiser denoiser = model.denoiser(request, options);
-  const std::optional<tpkit::TensorMap> clip =
-      denoise(mesh.world(), denoiser, [&](tpkit::Index, tpkit::Index) { return !cancelled; });
-
+void clips(const Mesh& mesh, const tpkit::Denoiser& denoiser) {
   tpkit::Tensors latents = denoiser.noise;
   for (tpkit::Index step = 0; step < denoiser.steps(); ++step)
     latents = euler_step(mesh.device(), denoiser, latents, step);
   const tpkit::TensorMap result = denoiser.gather(latents);
 }
 
-void generating(const Mesh& mesh, const tpkit::Sampling& sampling,
-                bool (*wants_more)(const tpkit::Tensor&)) {
-  const tpkit::Checkpoint checkpoint("path/to/model");
-  const tpkit::Decoder model(mesh, checkpoint, read_decoder(checkpoint, tpkit::decoder_families()));
-  const tpkit::Tensor prompt = tpkit::from_values<tpkit::Index>({504, 3575, 282}, {1, 3});
+void generating(const tpkit::Decoder<World>& model, const tpkit::Checkpoint& checkpoint,
+                const tpkit::Tensor& prompt) {
   const tpkit::Tensor reply = generate(model, {.input_ids = prompt},
                                        {.count = 200,
                                         .sampling = {.temperature = 0.7, .top_p = 0.9, .seed = 1},
                                         .end = tpkit::EndIds::read(checkpoint)});
-
-  tpkit::DecoderCache cache = model.cache();
-  tpkit::Tensor ids = model.next({.input_ids = prompt}, cache, sampling);
-  while (wants_more(ids)) ids = model.next({.input_ids = ids}, cache, sampling);
 }
 
 void profile(const World& world, const Llama& model, const tpkit::LlamaInputs& inputs) {
@@ -84,16 +70,6 @@ void same_facts(const World& world, const tpkit::Checkpoint& checkpoint, int see
   tpkit::Facts facts = tpkit::facts_of(checkpoint);
   facts["the seed"] = std::to_string(seed);
   tpkit::require_same(world, facts);
-}
-
-void adapters(const Mesh& mesh) {
-  const tpkit::Checkpoint adapted("path/to/llama", {.adapters = {{"path/to/peft_folder", 0.8F}}});
-
-  const tpkit::Checkpoint base("path/to/h3");
-  const auto blueprint = read_model(tpkit::WeightSource(base), tpkit::families<World>());
-  const tpkit::Checkpoint to_train = base.with(new_adapter(blueprint.statement, {.rank = 16}));
-  const tpkit::H3 h3(mesh, to_train);
-  tpkit::Trainer trainer(mesh, h3.parameters(), to_train);
 }
 
 void training(const World& world) {
