@@ -47,8 +47,7 @@ void time_arithmetic(benchmark::State& state, const World& world) {
   const int threads = world.device().options().threads;
   const Loop loop = widest_loop();
   const auto on_one_thread = [&](Index /*index*/, int /*thread*/) {
-    float seed = 0.5F;
-    benchmark::DoNotOptimize(seed);
+    const volatile float seed = 0.5F;  // So that the compiler cannot work the sums out.
     benchmark::DoNotOptimize(loop.run(seed));
   };
   measure(

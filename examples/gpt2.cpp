@@ -6,10 +6,7 @@
 #include <iostream>
 #include <string>
 
-#include <tpkit/cpu/run.hpp>
-#include <tpkit/model/family.hpp>
-#include <tpkit/model/generation.hpp>
-#include <tpkit/models/llama_like.hpp>
+#include <tpkit/all.hpp>
 
 namespace {
 

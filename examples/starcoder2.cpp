@@ -14,7 +14,7 @@ tpkit::DecoderSpec starcoder2(const tpkit::Config& file) {
       "intermediate_size": 12288, "num_hidden_layers": 30, "num_attention_heads": 24,
       "num_key_value_heads": 2, "hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": true,
       "max_position_embeddings": 4096})");
-  tpkit::DecoderSpec spec = tpkit::llama_like(config);
+  tpkit::DecoderSpec spec = tpkit::llama_like(config, {"norm_epsilon", "use_bias"});
   spec.span.rope = tpkit::read_rope(config, spec.attention.head_dim);
   spec.span.window = config.size("sliding_window").value_or(0);
 

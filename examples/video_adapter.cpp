@@ -8,9 +8,7 @@
 #include <iostream>
 #include <string>
 
-#include <tpkit/cpu/run.hpp>
-#include <tpkit/models/families.hpp>
-#include <tpkit/train/trainer.hpp>
+#include <tpkit/all.hpp>
 
 namespace {
 

@@ -7,12 +7,10 @@ else()
   tpkit_skipped_test(package "this build makes no package")
 endif()
 
-tpkit_example(nvfp4_mlp)
-tpkit_example(own_communicator)
-tpkit_example(gpt2)
-tpkit_example(video_adapter)
-target_compile_options(video_adapter PRIVATE
-  -includetpkit/compiled/models.hpp -includetpkit/compiled/training.hpp)
+foreach(example nvfp4_mlp own_communicator own_device generation_loop gpt2 starcoder2 sample_clip
+                text_adapter video_adapter)
+  tpkit_example(${example})
+endforeach()
 tpkit_script_test(examples_test.py)
 
 if(NOT TARGET tpkit::dlpack)

@@ -239,7 +239,7 @@ class CommandTest(ProgramTest):
             ROOT / "tests/cuda/checks/manual.cuh",
         ]
         compiled = "".join("".join(path.read_text().split()) for path in sources)
-        for page in ROOT.glob("docs/*.md"):
+        for page in ROOT.glob("docs/**/*.md"):
             for code in re.findall(r"```cpp\n(.*?)```", page.read_text(), re.DOTALL):
                 self.assertTrue("".join(code.split()) in compiled, f"{page.name}:\n{code}")
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <limits>
 
 #include "tpkit/core/tensor.hpp"
@@ -26,10 +27,16 @@ inline void openblas_product(const Tensor& out, const Tensor& x, const Tensor& w
   const auto stride = [&](const Tensor& matrix) {
     return narrow(matrix.stride(in_rows(matrix) ? 0 : 1));
   };
-  cblas_sgemm(CblasRowMajor, in_rows(x) ? CblasNoTrans : CblasTrans,
-              in_rows(weight) ? CblasTrans : CblasNoTrans, narrow(out.size(0)), narrow(out.size(1)),
-              narrow(x.size(1)), 1, x.data<float>(), stride(x), weight.data<float>(),
-              stride(weight), 0, out.data<float>(), stride(out));
+  // Some of its kernels add a whole row in one chain, which loses accuracy on long rows.
+  constexpr Index chunk = 768;
+  for (Index first = 0; first < x.size(1); first += chunk) {
+    cblas_sgemm(CblasRowMajor, in_rows(x) ? CblasNoTrans : CblasTrans,
+                in_rows(weight) ? CblasTrans : CblasNoTrans, narrow(out.size(0)),
+                narrow(out.size(1)), narrow(std::min(chunk, x.size(1) - first)), 1,
+                x.data<float>() + first * x.stride(1), stride(x),
+                weight.data<float>() + first * weight.stride(1), stride(weight), first == 0 ? 0 : 1,
+                out.data<float>(), stride(out));
+  }
 }
 
 #else

@@ -88,8 +88,8 @@ Tensor effective_weight(const D& device, const Linear& linear) {
     device.for_rows(rows, width, ScaleColumns{Rows<float>(weight), scales.data<float>(), width});
   for (const LowRank& adapter : linear.adapters) {
     const Tensor update = device.empty(weight.shape(), DType::f32);
-    device.matmul(update, upload(device, spread(adapter, rows).up, DType::f32),
-                  upload(device, adapter.down.transpose(0, 1), DType::f32), Tensor{});
+    device.matmul(update, Matrix(upload(device, spread(adapter, rows).up, DType::f32)),
+                  Matrix(upload(device, adapter.down.transpose(0, 1), DType::f32)), Tensor{});
     device.for_rows(
         rows, width,
         AddUpdate{Rows<float>(weight), Rows<const float>(update), adapter.scale, width});

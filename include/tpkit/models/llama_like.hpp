@@ -74,7 +74,8 @@ inline void refuse_other_decoders(const Config& config) {
 
 /// transformers passes over keys that it does not know, and files are full of them. But code that
 /// comes with a model may use them, so the user is told.
-inline std::vector<std::string> warnings_of_unknown_keys(const Config& config) {
+inline std::vector<std::string> warnings_of_unknown_keys(
+    const Config& config, const std::vector<std::string>& own_keys = {}) {
   std::vector<std::string> keys = config.keys_besides(
       {// Followed, by some family:
        "model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
@@ -93,7 +94,9 @@ inline std::vector<std::string> warnings_of_unknown_keys(const Config& config) {
        "pretraining_tp", "transformers_version", "transformers.js_config", "use_cache",
        "unsloth_fixed", "unsloth_version", "output_router_logits", "router_aux_loss_coef",
        "router_jitter_noise"});
-  std::erase_if(keys, [](const std::string& key) { return key.starts_with('_'); });
+  std::erase_if(keys, [&](const std::string& key) {
+    return key.starts_with('_') || std::ranges::count(own_keys, key) > 0;
+  });
   if (keys.empty()) return {};
   return {"passing over the unknown config " + std::string(keys.size() == 1 ? "key " : "keys ") +
           join(keys)};
@@ -112,8 +115,8 @@ inline std::vector<std::string> warnings_of_unknown_keys(const Config& config) {
 ///
 /// It refuses, with a FileError, attention that is not causal, interleaved ropes, capped logits,
 /// `per_layer_config` and `dual_chunk_attention_config`. Keys that none of tpkit's families knows
-/// are listed in the spec's `warnings`, which a family that follows those keys may clear.
-inline DecoderSpec llama_like(const Config& config) {
+/// are listed in the spec's `warnings`, except the `own_keys` that the new family accounts for.
+inline DecoderSpec llama_like(const Config& config, const std::vector<std::string>& own_keys = {}) {
   detail::refuse_other_decoders(config);
   DecoderSpec spec{.vocabulary = config.size("vocab_size").value_or(32000),
                    .hidden = config.size("hidden_size").value_or(4096),
@@ -148,7 +151,7 @@ inline DecoderSpec llama_like(const Config& config) {
   // As in PyTorch, a negative id counts from the end.
   if (const std::optional<Index> id = config.size("pad_token_id", -Config::max_size))
     spec.padding_id = *id < 0 ? *id + spec.vocabulary : *id;
-  spec.warnings = detail::warnings_of_unknown_keys(config);
+  spec.warnings = detail::warnings_of_unknown_keys(config, own_keys);
   return spec;
 }
 

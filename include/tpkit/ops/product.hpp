@@ -28,7 +28,7 @@ void matmul_in_tiles(const D& device, const Tensor& out, const Matrix& x, const 
   const Index tile = round_up(tile_elements / (weight.codes.size(1) + 1) + 1, 128);
   for (Index first = 0; first < out.size(1); first += tile) {
     const Range rows{first, std::min(first + tile, out.size(1))};
-    device.matmul(out.slice(1, rows), x, dequantize_rows(device, weight, rows, dtype),
+    device.matmul(out.slice(1, rows), x, Matrix(dequantize_rows(device, weight, rows, dtype)),
                   bias ? bias.slice(0, rows) : bias);
   }
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <list>
 #include <map>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "tpkit/comm/agreement.hpp"
+#include "tpkit/comm/announced.hpp"
 #include "tpkit/ops/tape.hpp"
 #include "tpkit/pipeline/actions.hpp"
 
@@ -132,56 +134,32 @@ class ScheduleRunner {
     const int peer = schedule_.rank_of(action.next_stage());
     Call call = call_for(action);
     call.values[0] = std::ssize(bundle.tensors);
-    const CallBuffer headers(1 + call.values[0]);
-    headers.set(0, call);
-    std::vector<Message> announcements{headers.message(peer, 0)};
-    std::vector<Message> payloads;
-    for (const Tensor& x : bundle.tensors) {
-      const Index slot = std::ssize(announcements);
-      Call header("", x.shape(), x.dtype());
-      header.values = {x ? 1 : 0, bundle.want_gradient[to_size(slot - 1)] ? 1 : 0, 0};
-      headers.set(slot, header);
-      announcements.push_back(headers.message(peer, slot));
-      if (!x.empty()) payloads.push_back({peer, x});
-    }
+    const CallBuffer first(1);
+    first.set(0, call);
+    Outgoing outgoing{peer};
+    for (std::size_t i = 0; i < bundle.tensors.size(); ++i)
+      outgoing.add("", bundle.tensors[i], /*mark*/ bundle.want_gradient[i]);
     // The receiver takes these in three exchanges, and NCCL matches whole exchanges best.
-    const Messages all(announcements);
     const auto post = [&](Messages part, bool aside) {
       if (!part.empty()) sending_.push_back({exchange_in(call, comm_, part, {}, aside), call});
     };
-    post(all.first(1), /*aside*/ true);
-    post(all.subspan(1), /*aside*/ true);
-    post(payloads, /*aside*/ false);
+    post(std::array{first.message(peer, 0)}, /*aside*/ true);
+    post(outgoing.headers, /*aside*/ true);
+    post(outgoing.elements, /*aside*/ false);
   }
 
   void receive(const Action& action) {
     const int peer = schedule_.rank_of(action.previous_stage());
     const Call call = call_for(action);
-    std::vector<Message> messages;
-    const auto collect = [&](bool aside) {
-      if (messages.empty()) return;
-      auto request = exchange_in(call, comm_, {}, std::exchange(messages, {}), aside);
-      wait_for(comm_.device(), request, call);
-    };
     const CallBuffer first(1);
-    messages.push_back(first.message(peer, 0));
-    collect(/*aside*/ true);
+    exchange_and_wait(call, comm_, {}, std::array{first.message(peer, 0)}, /*aside*/ true);
     if (!first.get(0).agrees_with(call)) fail_mismatch(comm_.rank(), call, peer, first.get(0));
 
-    const Index count = first.get(0).values[0];
-    const CallBuffer headers(count);
-    for (Index i = 0; i < count; ++i) messages.push_back(headers.message(peer, i));
-    collect(/*aside*/ true);
-    Bundle& bundle = mail_[addressee(action)];
-    for (Index i = 0; i < count; ++i) {
-      const Call header = headers.get(i);
-      const Tensor x =
-          header.values[0] != 0 ? comm_.device().empty(header.shape(), header.dtype()) : Tensor{};
-      bundle.tensors.push_back(x);
-      bundle.want_gradient.push_back(header.values[1] != 0);
-      if (!x.empty()) messages.push_back({peer, x});
-    }
-    collect(/*aside*/ false);
+    Incoming incoming(peer, first.get(0).values[0]);
+    exchange_and_wait(call, comm_, {}, incoming.headers, /*aside*/ true);
+    incoming.allocate(comm_, call, "");
+    exchange_and_wait(call, comm_, {}, incoming.elements);
+    mail_[addressee(action)] = {std::move(incoming.tensors), std::move(incoming.marks)};
   }
 
   const Comm& comm_;
