@@ -2,8 +2,7 @@
 #include <iostream>
 #include <vector>
 
-#include "tpkit/io/companions.hpp"
-#include "tpkit/train/snapshot.hpp"
+#include "tpkit/train/export.hpp"
 
 #include "outputs.hpp"
 #include "terminal.hpp"
@@ -13,36 +12,30 @@ namespace {
 
 using namespace tpkit;
 
-/// Whether two paths name one file, which need not exist yet.
-bool same_place(const Path& a, const Path& b) {
-  const auto place = [](const Path& path) {
-    return weakly_canonical(absolute(detail::link_target(path)));
-  };
-  return !a.empty() && !b.empty() && place(a) == place(b);
+/// Empty if `folder` is.
+Path snapshot_in(const Path& folder) {
+  return folder.empty() ? Path() : folder / Snapshot::file_name;
 }
 
-/// The files that --save writes.
-std::vector<Path> saved_files(const Path& folder, bool of_adapter, const std::vector<Path>& inputs,
-                              const std::vector<Path>& companions) {
+/// The files that --save writes. Throws if it could not write them without harm.
+std::vector<Path> saved_files(const Path& folder, const Checkpoint& checkpoint,
+                              const std::vector<Path>& inputs) {
   if (folder.empty()) return {};
-  std::vector<Path> files{folder / Snapshot::file_name,
-                          folder / (of_adapter ? detail::peft_weights_file : "model.safetensors"),
-                          folder / (of_adapter ? detail::peft_config_file : "config.json")};
+  std::vector<Path> files;
   try {
-    refuse_to_overwrite(folder, inputs);
-    for (const Path& file : files) refuse_to_overwrite(file, inputs);
+    for (const Path& path : {folder, snapshot_in(folder)}) refuse_to_overwrite(path, inputs);
+    files = exported_files(folder, checkpoint, inputs);
   } catch (const FileError& error) {
     throw FileError(text(error.what(), "; choose another folder for --save, or to go on in this ",
-                         "one name the original ", of_adapter ? "MODEL and --lora" : "MODEL",
+                         "one name the original ",
+                         checkpoint.adapters().empty() ? "MODEL" : "MODEL and --lora",
                          " and --resume it"));
   }
-  refuse_to_hide_shards(files[1]);
-  for (const Path& companion : companions) {
-    if (detail::is_folder(companion)) continue;
-    const detail::MappedFile readable(companion);
-    if (Path copy = folder / companion.filename(); !same_place(copy, companion))
-      files.push_back(std::move(copy));
+  refuse_to_hide_shards(files[0]);
+  for (const Path& companion : companion_files(checkpoint)) {
+    if (std::error_code unknown; !is_directory(companion, unknown)) require_readable(companion);
   }
+  files.insert(files.begin(), snapshot_in(folder));
   return files;
 }
 
@@ -55,17 +48,25 @@ void refuse_to_hide_shards(const Path& output) {
                        escaped(index.filename()), " lists; choose another folder"));
 }
 
+bool replaces_another_run(const TrainOptions& options, std::ostream& warnings) {
+  const Path file = snapshot_in(options.save);
+  std::error_code missing;
+  if (!exists(file, missing) || equivalent(file, snapshot_in(options.resume), missing))
+    return false;
+  warnings << text("warning: ", escaped(file),
+                   " will be replaced; to go on from it, stop now and pass --resume\n");
+  return true;
+}
+
 std::shared_ptr<FolderLock> prepare_outputs(const RunOptions& options, const Checkpoint& checkpoint,
                                             std::ostream& warnings) {
   const TrainOptions train = options.train.value_or(TrainOptions{});
-  const Path resumed = train.resume.empty() ? Path() : Path(train.resume) / Snapshot::file_name;
   const std::vector<Path> companions = companion_files(checkpoint);
   std::vector<Path> inputs = checkpoint.files();
   inputs.insert(inputs.end(), {options.model, options.input, train.validation});
-  const std::vector<Path> saved =
-      saved_files(train.save, !checkpoint.adapters().empty(), inputs, companions);
+  const std::vector<Path> saved = saved_files(train.save, checkpoint, inputs);
   inputs.insert(inputs.end(), companions.begin(), companions.end());
-  inputs.push_back(resumed);  // Only --save may replace it.
+  inputs.push_back(snapshot_in(train.resume));  // Only --save may replace it.
 
   const std::vector<std::pair<const char*, Path>> named{
       {"--trace", options.trace}, {"--output", options.output}, {"--log", train.log}};

@@ -14,6 +14,9 @@ namespace cli {
 /// A folder's model.safetensors is read in place of its shards, so writing one would hide them.
 void refuse_to_hide_shards(const tpkit::Path& output);
 
+/// Whether --save will replace a snapshot that is not the one resumed. If so, it warns.
+bool replaces_another_run(const TrainOptions& options, std::ostream& warnings);
+
 /// Throws unless every file of a run can be written and is no input. Makes the folder of --save,
 /// and returns the lock that keeps other jobs out of it.
 std::shared_ptr<tpkit::FolderLock> prepare_outputs(const RunOptions& options,

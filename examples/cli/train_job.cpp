@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "outputs.hpp"
 #include "terminal.hpp"
 #include "train_job.hpp"
 
@@ -104,19 +105,6 @@ DataPosition start_in_data(const TrainJob& job, const SnapshotHeader& saved,
                 "rows and miss others\n";
   }
   return *saved.position;
-}
-
-bool replaces_another_run(const TrainOptions& options, std::ostream& warnings) {
-  const Path file = Path(options.save) / Snapshot::file_name;
-  std::error_code missing;
-  if (options.save.empty() || !exists(file, missing) ||
-      (!options.resume.empty() &&
-       equivalent(file, Path(options.resume) / Snapshot::file_name, missing))) {
-    return false;
-  }
-  warnings << text("warning: ", escaped(file),
-                   " will be replaced; to go on from it, stop now and pass --resume\n");
-  return true;
 }
 
 Metadata notes_to_save(const TrainJob& job, SettingFlags flags) {

@@ -89,6 +89,22 @@ TEST_SUITE("models") {
     });
   }
 
+  TEST_CASE("exported_files lists what an export writes, and spares other inputs") {
+    cpu::run_threads(1, [](const World& world) {
+      const TemporaryFolder folder;
+      std::filesystem::copy(fixture("llama_biased"), folder / "model");
+      Config().write(folder / "model/tokenizer.json");
+      LlamaRun run(Mesh(world, MeshShape()), folder / "model", "training_");
+      const std::vector<Path> listed = exported_files(folder / "out", run.checkpoint);
+      run.trainer.export_weights(folder / "out", run.checkpoint);
+      const std::vector<Path> written(std::filesystem::directory_iterator(folder / "out"), {});
+      CHECK(listed.size() == 3);
+      CHECK(std::ranges::is_permutation(listed, written));
+      CHECK_FAILS(FileError, "would overwrite an input",
+                  exported_files(folder / "out", run.checkpoint, {folder / "out/config.json"}));
+    });
+  }
+
   TEST_CASE("a snapshot that does not fit is refused, and changes nothing") {
     cpu::run_threads(1, [](const World& world) {
       const Mesh mesh(world, MeshShape());

@@ -169,6 +169,15 @@ class AtomicFile {
 
 }  // namespace detail
 
+/// Whether writing to `a` and to `b` would reach one file, which need not exist yet. False if
+/// either path is empty.
+inline bool same_place(const Path& a, const Path& b) {
+  const auto place = [](const Path& path) {
+    return weakly_canonical(absolute(detail::link_target(path)));
+  };
+  return !a.empty() && !b.empty() && place(a) == place(b);
+}
+
 /// Throws a FileError if `output` is one of `inputs`, under any name.
 inline void refuse_to_overwrite(const Path& output, const std::vector<Path>& inputs) {
   for (const Path& input : inputs) {
@@ -184,6 +193,9 @@ inline void create_folder(const Path& folder) {
   std::filesystem::create_directories(folder, error);
   if (error) detail::fail_in(folder.native(), "cannot create the folder: ", error.message());
 }
+
+/// Throws a FileError now if the file at `path` could not be read later.
+inline void require_readable(const Path& path) { const detail::MappedFile trial(path); }
 
 /// Throws a FileError now if a file could not be written at `path` later.
 inline void require_writable(const Path& path) { const detail::AtomicFile trial(path); }

@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "tpkit/io/companions.hpp"
 #include "tpkit/io/facts.hpp"
 #include "tpkit/train/shard_files.hpp"
 
@@ -50,10 +49,11 @@ inline void require_same_kind(const Snapshot& snapshot, const std::vector<std::s
                : "it trained the model itself, and this run trains an adapter");
 }
 
-/// Rank 0 writes the PEFT folder of the trained adapter. All ranks must call it.
+/// Rank 0 writes the trained adapter, as PEFT would, to the first two of its `exported_files`. All
+/// ranks must call it.
 template <Communicator Comm>
-void export_adapter(Shards<Comm>& shards, const Path& folder, const Checkpoint& original,
-                    DType dtype) {
+void export_adapter(Shards<Comm>& shards, const std::vector<Path>& files,
+                    const Checkpoint& original, DType dtype) {
   const Adapter& adapter = original.adapters().back();
   TensorMap frozen;
   std::vector<AdapterLayer> layers;
@@ -68,14 +68,10 @@ void export_adapter(Shards<Comm>& shards, const Path& folder, const Checkpoint& 
   }
   Metadata metadata{{"format", "pt"}};
   if (adapter.interleaved_qkv) metadata[interleaved_key] = "true";
-  for (const char* name : {peft_weights_file, peft_config_file})
-    refuse_to_overwrite(folder / name, original.files());
-  write_shards<SafetensorsWriter>(shards, folder / peft_weights_file, weights_alone, dtype, frozen,
-                                  metadata);
+  write_shards<SafetensorsWriter>(shards, files[0], weights_alone, dtype, frozen, metadata);
   if (shards.mesh().world().rank() != 0) return;
   const Path base = original.files().empty() ? Path() : absolute(original.files()[0]).parent_path();
-  peft_config(layers, base).write(folder / peft_config_file);
-  for (const Path& file : companion_files(original)) copy_companion(file, folder / file.filename());
+  peft_config(layers, base).write(files[1]);
 }
 
 }  // namespace tpkit::detail

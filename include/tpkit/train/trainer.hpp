@@ -216,10 +216,15 @@ class Trainer {
   void export_weights(const Path& folder, const Checkpoint& original, DType dtype = DType::f32) {
     detail::require(is_compute_type(dtype), "weights are exported in f32, bf16 or f16, not ",
                     dtype);
+    const std::vector<Path> files = exported_files(folder, original);
     if (original.adapters().empty()) {
-      detail::export_model(shards_, folder, original, dtype);
+      detail::export_model(shards_, files, original, dtype);
     } else {
-      detail::export_adapter(shards_, folder, original, dtype);
+      detail::export_adapter(shards_, files, original, dtype);
+    }
+    if (mesh_.world().rank() == 0) {
+      for (const Path& file : companion_files(original))
+        copy_companion(file, folder / file.filename());
     }
     barrier(mesh_.world());
   }
