@@ -23,29 +23,20 @@ Statement statement_of(const Checkpoint& checkpoint) {
   }
 }
 
-/// A config without the keys that say how the weights are stored.
-detail::Json model_part(const Config& config) {
-  detail::Json json = config.json();
-  for (const char* key : {"quantization_config", "compression_config", "attn_implementation"})
-    json.erase(key);
-  detail::set_stored_dtype(json, "");
-  return json;
-}
-
 /// Writes `config`, unless that would destroy an input or another model's. Returns whether the file
 /// now says what `config` does.
 bool put_config(const Path& path, const Config& config, const Checkpoint& original) try {
-  if (detail::is_present(path)) {
+  if (is_taken(path)) {
     const Config old = Config::read(path);
     if (old.json() == config.json()) return true;
-    if (model_part(old) != model_part(config)) return false;
+    if (!same_model(old, config)) return false;
     refuse_to_overwrite(path, original.files());
   }
   config.write(path);
   std::cout << "wrote " << escaped(path) << '\n';
   return true;
 } catch (const FileError&) {
-  if (!detail::is_present(path)) throw;
+  if (!is_taken(path)) throw;
   return false;
 }
 
@@ -101,7 +92,8 @@ void convert(const ConvertCommand& command) {
   const Stopwatch watch;
   CheckpointOptions reading = command.reading;
   // However the layers rounded their inputs, plain weights do not.
-  if (!detail::is_quantized(command.converting.to)) reading.activations = ActivationPrecision::full;
+  if (command.converting.to == WeightFormat::f32 || command.converting.to == WeightFormat::bf16)
+    reading.activations = ActivationPrecision::full;
   const Checkpoint checkpoint(command.input, reading);
   refuse_to_hide_shards(command.output);
   ProgressLine progress("convert", true);

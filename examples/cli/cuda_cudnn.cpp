@@ -13,9 +13,4 @@ CudnnVersions cudnn_versions() {
   return {cudnnGetVersion(), CUDNN_VERSION, CUDNN_FRONTEND_VERSION};
 }
 
-void validate_cudnn_graph(const cuda::FusedAttention& fused, int capability) {
-  cuda::detail::check(cuda::detail::CudnnGraph::of(fused, capability)->validate(),
-                      "validating cuDNN's graph");
-}
-
 }  // namespace cli

@@ -18,7 +18,4 @@ struct CudnnVersions {
 
 CudnnVersions cudnn_versions();
 
-/// Throws unless cudnn-frontend accepts the graph for that compute capability. Needs no GPU.
-void validate_cudnn_graph(const tpkit::cuda::FusedAttention& fused, int capability);
-
 }  // namespace cli

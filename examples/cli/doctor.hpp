@@ -1,10 +1,12 @@
 #pragma once
 
-#include <bit>
+#include <array>
+#include <cstring>
 #include <iostream>
 #include <string>
 #include <vector>
 
+#include "tpkit/comm/require_same.hpp"
 #include "tpkit/testing/compare.hpp"
 
 #include "doctor_cases.hpp"
@@ -32,29 +34,51 @@ class Doctor {
     for (std::size_t i = 0; i < kernels.all().size(); ++i)
       attempt({kernels.all()[i], [&] { return portable_results(i, sizes_, world_.size()); }});
     for (const Trial& trial : collective_trials(world_, sizes_)) attempt(trial);
-    if (failed_.empty()) print_link();
-    tpkit::detail::require<tpkit::Error>(failed_.empty(), failed_.size(), " of ", attempts_,
-                                         " checks failed: ", tpkit::detail::join(failed_));
+    if (!failed_.empty()) {
+      throw tpkit::Error(
+          text(failed_.size(), " of ", attempts_, " checks failed: ", comma_list(failed_)));
+    }
+    print_link();
     say(text("all ", attempts_, " checks passed\n"));
   }
 
  private:
-  using Call = tpkit::detail::Call;
+  /// What one rank found in one check.
+  struct Verdict {
+    double difference = 0;
+    bool failed = false;
+  };
 
   void say(const std::string& words) const {
     if (world_.rank() == 0) std::cout << words << std::flush;
   }
 
-  /// As host messages, which need no kernel to work.
-  void print_ranks(const std::string& device) const {
-    constexpr tpkit::Index longest = 200;
-    for (int rank = 0; rank < world_.size(); ++rank) {
-      const tpkit::Tensor line = tpkit::from_values(std::vector<std::uint8_t>(longest + 1));
-      char* letters = reinterpret_cast<char*>(line.address());
-      text(host_name(), ", ", device).copy(letters, longest);
-      tpkit::detail::share_bytes(world_, line, rank, Call("doctor"));
-      say(text("rank ", rank, ": ", escaped(letters), '\n'));
+  /// Each rank's `own`. They travel as host messages, which need no kernel to work.
+  template <class Note>
+  std::vector<Note> from_all_ranks(const Note& own) const {
+    const tpkit::Tensor bytes =
+        tpkit::host_tensor({world_.size(), tpkit::Index{sizeof own}}, tpkit::DType::u8);
+    const tpkit::Tensor mine = bytes.select(0, world_.rank());
+    std::memcpy(mine.address(), &own, sizeof own);
+    std::vector<tpkit::Message> sends;
+    std::vector<tpkit::Message> receives;
+    for (int peer = 0; peer < world_.size(); ++peer) {
+      if (peer == world_.rank()) continue;
+      sends.push_back({peer, mine});
+      receives.push_back({peer, bytes.select(0, peer)});
     }
+    world_.exchange(sends, receives).wait();
+    std::vector<Note> all(static_cast<std::size_t>(world_.size()));
+    std::memcpy(static_cast<void*>(all.data()), bytes.address(), all.size() * sizeof own);
+    return all;
+  }
+
+  void print_ranks(const std::string& device) const {
+    std::array<char, 201> own{};
+    text(host_name(), ", ", device).copy(own.data(), own.size() - 1);
+    int rank = 0;
+    for (const auto& line : from_all_ranks(own))
+      say(text("rank ", rank++, ": ", escaped(line.data()), '\n'));
   }
 
   /// The largest difference, relative to the largest element. Throws if it is too large.
@@ -65,7 +89,8 @@ class Doctor {
     for (std::size_t i = 0; i < want.size(); ++i) {
       const tpkit::Comparison result = compare(world_.device().download(got.at(i)), want[i],
                                                {.of_largest = trial.given.tolerance});
-      tpkit::detail::require<tpkit::Error>(result.passed(), "result ", i, " has ", result);
+      if (!result.passed())
+        throw tpkit::Error(text(std::setprecision(6), "result ", i, " has ", result));
       largest = std::max(largest, result.relative);
     }
     return largest;
@@ -76,20 +101,22 @@ class Doctor {
     const std::string& name = trial.given.name;
     say(text("check ", name, ": "));
     ++attempts_;
-    Call verdict(name);
+    Verdict verdict;
     std::string fault;
     try {
-      verdict.values[0] = std::bit_cast<tpkit::Index>(difference(trial));
+      verdict.difference = difference(trial);
     } catch (const tpkit::CommError&) {
       throw;
     } catch (const std::exception& error) {
       fault = error.what();
-      verdict.values[1] = 1;
+      verdict.failed = true;
       std::cerr << text("rank ", world_.rank(), ", ", name, ": ", fault, '\n');
     }
-    std::vector<Call> verdicts;
+    std::vector<Verdict> verdicts;
     try {
-      verdicts = gather_calls(world_, verdict);
+      // A rank that is still inside a collective must not take a verdict for its data.
+      tpkit::require_same(world_, {{"the check", name}});
+      verdicts = from_all_ranks(verdict);
     } catch (const std::exception&) {
       if (fault.empty()) throw;
       throw tpkit::Error(text(name, " failed: ", fault));  // It has broken the device.
@@ -97,12 +124,12 @@ class Doctor {
     double largest = 0;
     std::vector<int> failing;
     for (int rank = 0; rank < world_.size(); ++rank) {
-      const auto& values = tpkit::detail::at(verdicts, rank).values;
-      largest = std::max(largest, std::bit_cast<double>(values[0]));
-      if (values[1] != 0) failing.push_back(rank);
+      const Verdict& theirs = verdicts[static_cast<std::size_t>(rank)];
+      largest = std::max(largest, theirs.difference);
+      if (theirs.failed) failing.push_back(rank);
     }
     if (failing.empty()) return say(text("passed, difference ", largest, '\n'));
-    say(text("FAILED on rank ", tpkit::detail::join(failing), '\n'));
+    say(text("FAILED on rank ", comma_list(failing), '\n'));
     failed_.push_back(name);
   }
 

@@ -179,7 +179,7 @@ std::vector<Trial> collective_trials(const Comm& world, const CaseSizes& sizes) 
   const auto of_rank = [shape](int owner) {
     return Random(static_cast<std::uint64_t>(owner)).normal(shape);
   };
-  std::vector<double> sums(detail::to_size(shape.count()));
+  std::vector<double> sums(static_cast<std::size_t>(shape.count()));
   for (int peer = 0; peer < ranks; ++peer)
     std::ranges::transform(sums, to_values<double>(of_rank(peer)), sums.begin(), std::plus{});
   const Tensor sum = from_values(sums, shape);
@@ -187,7 +187,8 @@ std::vector<Trial> collective_trials(const Comm& world, const CaseSizes& sizes) 
   const Tensor mine = of_rank(rank);
   const Ranges rows = balanced_ranges(sizes.tokens, ranks, EmptyShares::allow);
   const Ranges columns = balanced_ranges(sizes.width, ranks, EmptyShares::allow);
-  const Tensor own_rows = common.slice(0, detail::at(rows, rank));
+  const auto own = static_cast<std::size_t>(rank);
+  const Tensor own_rows = common.slice(0, rows[own]);
 
   std::vector<Trial> trials;
   const auto add = [&](const char* name, double tolerance, const Tensor& input, const Tensor& want,
@@ -199,10 +200,10 @@ std::vector<Trial> collective_trials(const Comm& world, const CaseSizes& sizes) 
   };
   add("all_gather", 0, own_rows, common,
       [&world, rows](const Tensor& x) { return all_gather_along_dim(world, x, 0, rows); });
-  add("reduce_scatter", 1e-5, mine, sum.slice(0, detail::at(rows, rank)),
+  add("reduce_scatter", 1e-5, mine, sum.slice(0, rows[own]),
       [&world, rows](const Tensor& x) { return reduce_scatter_along_dim(world, x, 0, rows); });
   add("all_reduce", 1e-5, mine, sum, [&world](const Tensor& x) { return all_reduce(world, x); });
-  add("all_to_all", 0, own_rows, common.slice(1, detail::at(columns, rank)),
+  add("all_to_all", 0, own_rows, common.slice(1, columns[own]),
       [&world, rows, columns](const Tensor& x) {
         return all_to_all(world, x, 0, rows, 1, columns);
       });

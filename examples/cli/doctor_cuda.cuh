@@ -9,9 +9,14 @@
 
 namespace cli {
 
+inline void require_success(cudaError_t status, const char* call) {
+  if (status != cudaSuccess)
+    throw tpkit::cuda::DeviceError(text(call, " failed: ", cudaGetErrorString(status)));
+}
+
 inline std::string gpu_description(int gpu) {
   cudaDeviceProp found{};
-  tpkit::cuda::detail::check(cudaGetDeviceProperties(&found, gpu), "cudaGetDeviceProperties");
+  require_success(cudaGetDeviceProperties(&found, gpu), "cudaGetDeviceProperties");
   return text("GPU ", gpu, ", ", static_cast<const char*>(found.name), ", sm_", found.major,
               found.minor, ", ", found.multiProcessorCount, " multiprocessors, ",
               found.totalGlobalMem >> 20, " MiB");
@@ -19,13 +24,13 @@ inline std::string gpu_description(int gpu) {
 
 /// NVIDIA's libraries, and this process's GPUs with those that each can reach directly.
 inline void print_gpus() {
-  using tpkit::cuda::detail::check;
   int driver = 0;
   int runtime = 0;
   int nccl = 0;
-  check(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
-  check(cudaRuntimeGetVersion(&runtime), "cudaRuntimeGetVersion");
-  tpkit::nccl::detail::check(ncclGetVersion(&nccl), "ncclGetVersion");
+  require_success(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
+  require_success(cudaRuntimeGetVersion(&runtime), "cudaRuntimeGetVersion");
+  if (const ncclResult_t status = ncclGetVersion(&nccl); status != ncclSuccess)
+    throw tpkit::CommError(text("ncclGetVersion failed: ", ncclGetErrorString(status)));
   const auto cuda = [](int code) { return text(code / 1000, '.', code / 10 % 100); };
   const auto library = [](auto code) {
     return text(code / 10000, '.', code / 100 % 100, '.', code % 100);
@@ -46,11 +51,11 @@ inline void print_gpus() {
     for (int other = 0; other < tpkit::cuda::gpu_count(); ++other) {
       int reachable = 0;
       if (other != gpu)
-        check(cudaDeviceCanAccessPeer(&reachable, gpu, other), "cudaDeviceCanAccessPeer");
+        require_success(cudaDeviceCanAccessPeer(&reachable, gpu, other), "cudaDeviceCanAccessPeer");
       if (reachable != 0) peers.push_back(other);
     }
     std::cout << text(gpu_description(gpu), ", peer access to ",
-                      peers.empty() ? "none" : tpkit::detail::join(peers), '\n')
+                      peers.empty() ? "none" : comma_list(peers), '\n')
               << std::flush;
   }
 }

@@ -2,7 +2,7 @@
 #include <iostream>
 
 #include "tpkit/io/facts.hpp"
-#include "tpkit/train/prefetcher.hpp"
+#include "tpkit/train/name_filter.hpp"
 
 #include "commands.hpp"
 #include "outputs.hpp"
@@ -44,14 +44,13 @@ void print_model(const Job& job) {
 /// One rank would leave the same tensors unread, so --check could not notice it by comparing.
 void report_unread_tensors(const Job& job, std::ostream& warnings) {
   std::vector<std::string> unread = unused_tensors(job.checkpoint, job.model.statement.schema());
-  const auto others = std::ranges::partition(
-      unread, [](const std::string& name) { return !tpkit::detail::block_of(name).empty(); });
+  const NameFilter in_numbered_block = names_matching({"[0-9]*", "*.[0-9]*"});
+  const auto others = std::ranges::partition(unread, in_numbered_block);
   std::sort(unread.begin(), others.begin());
   std::ranges::sort(others);
   const auto listed = [&](std::size_t most) {
     most = std::min(most, unread.size());
-    return text("the model does not use ",
-                escaped(tpkit::detail::join(std::span(unread).first(most))),
+    return text("the model does not use ", escaped(comma_list(std::span(unread).first(most))),
                 unread.size() > most ? text(" and ", unread.size() - most, " more tensors") : "",
                 "; is the config the right one?");
   };
@@ -155,10 +154,9 @@ Facts facts_to_agree_on(const Job& job) {
       facts["the input's " + name] = value;
   }
   if (!options.trace.empty()) facts["--trace"] = "it";
-  if (!options.experts.over.empty())
-    facts["--experts-over"] = tpkit::detail::join(options.experts.over);
+  if (!options.experts.over.empty()) facts["--experts-over"] = comma_list(options.experts.over);
   if (const auto& placement = options.experts.placement)
-    facts["--expert-ranks"] = tpkit::detail::join(placement->ranks);
+    facts["--expert-ranks"] = comma_list(placement->ranks);
   if (options.dtype) facts["--dtype"] = text(*options.dtype);
   if (options.tokens) facts["--tokens"] = text(*options.tokens);
   if (options.generate.count) {
@@ -167,7 +165,7 @@ Facts facts_to_agree_on(const Job& job) {
     facts["the temperature, top-k, top-p and seed"] =
         text(std::setprecision(15), sampling.temperature, ", ", sampling.top_k, ", ",
              sampling.top_p, ", ", sampling.seed);
-    facts["the end ids"] = tpkit::detail::join(job.end.ids);
+    facts["the end ids"] = comma_list(job.end.ids);
   }
   if (const auto& clip = options.clip) {
     facts["--width, --height and --frames"] =

@@ -2,6 +2,8 @@
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
+#include <new>
+#include <typeinfo>
 
 #include "tpkit/cpu/run.hpp"
 
@@ -78,6 +80,13 @@ int start(int argc, char** argv) {
   return execute(cli::parse_arguments(argc, argv), nullptr);
 }
 
+/// Prints the line that tells why the command failed, and returns the exit status.
+int failure(const std::string& cause) {
+  std::cout.flush();
+  std::cerr << "error: " + cli::escaped(cause) + '\n';
+  return 1;
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
@@ -87,7 +96,8 @@ int main(int argc, char** argv) try {
   if (status == 0 && cli::stop_status() != 0) return cli::stop_status();
   if (status == 0 && !std::cout.flush()) throw tpkit::FileError("cannot write the standard output");
   return status;
+} catch (const std::exception& error) {
+  return failure(typeid(error) == typeid(std::bad_alloc) ? "out of memory" : error.what());
 } catch (...) {
-  tpkit::detail::print_error(tpkit::detail::cause_of(std::current_exception()));
-  return 1;
+  return failure("an exception that is not a std::exception");
 }

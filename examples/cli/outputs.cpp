@@ -41,6 +41,11 @@ std::vector<Path> saved_files(const Path& folder, const Checkpoint& checkpoint,
 
 }  // namespace
 
+bool is_taken(const Path& path) {
+  std::error_code unknown;
+  return exists(symlink_status(path, unknown));
+}
+
 void refuse_to_hide_shards(const Path& output) {
   const Path index = output.native() + ".index.json";
   if (!std::filesystem::exists(index)) return;
@@ -98,7 +103,7 @@ void add_companions(const Checkpoint& original, const Path& folder) {
   for (const Path& companion : companion_files(original)) {
     const Path copy = folder / companion.filename();
     if (same_place(copy, companion)) continue;
-    if (detail::is_present(copy)) {
+    if (is_taken(copy)) {
       std::cout << "left " << escaped(copy) << " as it was\n";
     } else {
       copy_companion(companion, copy);

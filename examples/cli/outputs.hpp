@@ -11,6 +11,9 @@
 
 namespace cli {
 
+/// Whether anything is at `path`, be it only a broken link.
+bool is_taken(const tpkit::Path& path);
+
 /// A folder's model.safetensors is read in place of its shards, so writing one would hide them.
 void refuse_to_hide_shards(const tpkit::Path& output);
 

@@ -12,8 +12,7 @@
 
 #include <unistd.h>
 
-#include "tpkit/core/base.hpp"
-#include "tpkit/core/error.hpp"
+#include "tpkit/io/files.hpp"
 
 namespace cli {
 
@@ -25,8 +24,17 @@ std::string text(const Parts&... parts) {
   return out.str();
 }
 
+/// Such as "a, b, c".
+template <class Items>
+std::string comma_list(const Items& items) {
+  std::string list;
+  const char* separator = "";
+  for (const auto& item : items) list += text(std::exchange(separator, ", "), item);
+  return list;
+}
+
 /// Names from files must not reach the terminal as control codes.
-inline std::string escaped(const std::string& name) { return tpkit::detail::printable(name); }
+inline std::string escaped(const std::string& name) { return tpkit::printable(name); }
 
 /// Such as "4.2 s", "3 min 5 s" or "2 h 10 min".
 inline std::string duration_text(double seconds) {

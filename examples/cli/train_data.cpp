@@ -13,10 +13,10 @@ DataFile read_data_file(const std::string& path, const CheckExamples& check,
   const Examples examples = Examples::from(tensors);
   check(examples);
 
-  Safetensors used;
+  TensorMap used;
   for (const char* name :
        {"input_ids", "attention_mask", "position_ids", "sequence_ids", "labels"}) {
-    used.tensors.insert(tensors.extract(name));
+    used.insert(tensors.extract(name));
   }
   for (const auto& [name, tensor] : tensors) {
     warnings << text("warning: ignoring the unknown input ", escaped(name), " in ", escaped(path),
@@ -24,8 +24,7 @@ DataFile read_data_file(const std::string& path, const CheckExamples& check,
   }
   if (examples.counted_labels() == 0)
     warnings << text("warning: no label counts in ", escaped(path), ", so its loss is always 0\n");
-  const Index checksum = detail::checksum_of(from_values(detail::checksums_of(used)));
-  return {examples, text(examples.rows(), " rows with checksum ", std::hex, checksum)};
+  return {examples, text(examples.rows(), " rows with checksum ", std::hex, checksum(used))};
 } catch (const InvalidArgument& error) {
   throw FileError(text(escaped(path), ": ", error.what()));
 }

@@ -21,7 +21,7 @@ std::string note_of(const SnapshotHeader& header, const std::string& name) {
 
 /// The settings that a header has its own place for. Those that are not set are empty.
 SettingFlags trainer_flags(const SnapshotHeader& header) {
-  const auto exactly = [](double value) { return detail::to_text(value); };
+  const auto exactly = [](double value) { return text(std::setprecision(17), value); };
   const RateSchedule& rates = header.rates;
   const bool narrow = note_of(header, dtype_note) == "bf16";
   return {{"--lr", exactly(header.adamw.learning_rate)},
@@ -83,7 +83,7 @@ TrainerOptions trainer_options(const TrainSettings& settings, const SnapshotHead
                          .frozen = names_matching(settings.freeze)};
   if (settings.precision == Precision::fp8)
     options.fp8 = {.recipe = saved.fp8.value_or(Fp8Recipe{})};
-  detail::require_valid(options);
+  options.check();
   return options;
 }
 
@@ -120,7 +120,7 @@ Facts facts_of_training(const TrainJob& job) {
   if (job.options.steps) facts["--steps"] = text(*job.options.steps);
   if (job.validation) facts["--validation"] = job.validation->checksum;
   if (!job.options.save.empty()) facts["--save"] = "it";
-  if (!job.options.forget.empty()) facts["--forget"] = detail::join(job.options.forget);
+  if (!job.options.forget.empty()) facts["--forget"] = comma_list(job.options.forget);
   return facts;
 }
 

@@ -41,7 +41,7 @@ TrainReport::TrainReport(const TrainJob& job, int pipeline_ranks, Index steps)
   if (pipeline_ranks > 1) describe_pipeline(job.settings, pipeline_ranks);
   describe_optimiser(job.trainer, steps);
   if (!job.settings.freeze.empty())
-    std::cout << text("frozen: ", escaped(detail::join(job.settings.freeze)), '\n');
+    std::cout << text("frozen: ", escaped(comma_list(job.settings.freeze)), '\n');
   const Index rows = job.input.examples.rows();
   std::cout << text(std::min(job.batch, rows), " of ", rows, " rows in a step",
                     job.settings.shuffle ? text(", shuffled by seed ", *job.settings.shuffle) : "",

@@ -23,6 +23,8 @@ from programs import (
     write_ids,
 )
 
+CPP_SUFFIXES = (".cpp", ".hpp", ".cu", ".cuh")
+
 
 def write_header(path, start, middle, end):
     """A safetensors file with `middle` repeated to make a header of 99 MB."""
@@ -247,6 +249,12 @@ class CommandTest(ProgramTest):
         self.assertEqual(self.succeeds(program="ulysses").stdout, "[17, 10, 128] -> [3, 56, 128]\n")
         shown = (ROOT / "README.md").read_text().split("```cpp\n")[1].split("```")[0]
         self.assertIn(shown, (ROOT / "examples/ulysses.cpp").read_text())
+
+    def test_the_examples_use_only_public_names(self):
+        sources = [path for path in (ROOT / "examples").rglob("*") if path.suffix in CPP_SUFFIXES]
+        self.assertIn(ROOT / "examples/cli/main.cpp", sources)
+        private = [path.name for path in sources if re.search(r"\bdetail\b", path.read_text())]
+        self.assertEqual(private, [])
 
     @needs_mpi
     def test_processes_give_what_threads_give_to_the_bit(self):

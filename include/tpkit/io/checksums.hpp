@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <iterator>
 #include <string>
 #include <string_view>
@@ -14,7 +15,8 @@
 // The checksum is `Fingerprint`. Each of its rounds can be undone, so a change within one 8-byte
 // word, such as a flipped bit, always changes the result.
 
-namespace tpkit::detail {
+namespace tpkit {
+namespace detail {
 
 inline constexpr const char* checksums_name = "tpkit.checksums";
 
@@ -95,4 +97,13 @@ class ChecksumWriter {
   std::map<std::string, Index> of_tensors_;
 };
 
-}  // namespace tpkit::detail
+}  // namespace detail
+
+/// A checksum of the names, types, shapes and elements of host `tensors`, such as a data set. It is
+/// the same in every release, so a snapshot's notes may keep it. Reads the tensors whole.
+inline std::uint64_t checksum(const TensorMap& tensors) {
+  const Tensor each = from_values(detail::checksums_of({tensors, {}}));
+  return static_cast<std::uint64_t>(detail::checksum_of(each));
+}
+
+}  // namespace tpkit

@@ -6,7 +6,8 @@
 
 // The config and the header's notes of a converted file.
 
-namespace tpkit::detail {
+namespace tpkit {
+namespace detail {
 
 /// Tells transformers and diffusers the type in which to load the weights.
 inline void set_stored_dtype(Json& config, const char* dtype) {
@@ -108,4 +109,18 @@ class ConvertedConfig {
   bool smoothed_ = false;  // Whether a layer has a pre_quant_scale.
 };
 
-}  // namespace tpkit::detail
+}  // namespace detail
+
+/// Whether two configs differ at most in how the weights are stored, as those of a model and of its
+/// conversion do.
+inline bool same_model(const Config& a, const Config& b) {
+  const auto model_part = [](detail::Json json) {
+    for (const char* key : {"quantization_config", "compression_config", "attn_implementation"})
+      json.erase(key);
+    detail::set_stored_dtype(json, "");
+    return json;
+  };
+  return model_part(a.json()) == model_part(b.json());
+}
+
+}  // namespace tpkit

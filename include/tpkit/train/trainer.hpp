@@ -231,7 +231,7 @@ class Trainer {
 
  private:
   static TrainerOptions checked(const TrainerOptions& options, const Parameters& parameters) {
-    detail::require_valid(options);
+    options.check();
     for (const Parameter& parameter : parameters) {
       detail::require(!parameter.state().on_gradient && !parameter.state().frozen, parameter.name(),
                       " already has a trainer");

@@ -18,17 +18,16 @@ struct TrainerOptions {
   RateSchedule rates{};                 ///< Scales `adamw.learning_rate` from step to step.
   bool decay_vectors = true;  ///< Off, weight decay spares one-dimensional tensors: norms, biases.
   NameFilter frozen{};        ///< The parameters that keep their values; none by default.
+
+  /// Throws an InvalidArgument if `adamw`, `rates` or `max_gradient_norm` is out of range. A
+  /// `Trainer` calls it; call it earlier to find out before a model is loaded.
+  void check() const {
+    detail::require_valid(adamw);
+    detail::require_valid(rates);
+    const double limit = max_gradient_norm.value_or(1);
+    detail::require(limit > 0 && limit < 1e38,
+                    "the largest gradient norm must be positive and finite, got ", limit);
+  }
 };
 
-namespace detail {
-
-inline void require_valid(const TrainerOptions& options) {
-  require_valid(options.adamw);
-  require_valid(options.rates);
-  const double limit = options.max_gradient_norm.value_or(1);
-  require(limit > 0 && limit < 1e38, "the largest gradient norm must be positive and finite, got ",
-          limit);
-}
-
-}  // namespace detail
 }  // namespace tpkit
