@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "tpkit/io/safetensors.hpp"
@@ -24,6 +25,19 @@ namespace detail {
 
 /// How PEFT starts the names of an adapter's tensors, and so those of the adapter in training.
 inline constexpr std::string_view peft_prefix = "base_model.model.";
+
+/// How the names of an adapter's tensors end, and which member of its layer each tensor is.
+inline constexpr std::array<std::pair<std::string_view, Tensor AdapterLayer::*>, 10>
+    adapter_endings{{{".lora_A.weight", &AdapterLayer::down},
+                     {".lora_B.weight", &AdapterLayer::up},
+                     {".lora_A.default.weight", &AdapterLayer::down},
+                     {".lora_B.default.weight", &AdapterLayer::up},
+                     {".lora_down.weight", &AdapterLayer::down},
+                     {".lora_up.weight", &AdapterLayer::up},
+                     {".lora.down.weight", &AdapterLayer::down},
+                     {".lora.up.weight", &AdapterLayer::up},
+                     {".base_layer.weight", &AdapterLayer::base},
+                     {".alpha", nullptr}}};
 
 /// What the names that different writers give a layer have in common.
 inline std::string layer_key(std::string_view name) {

@@ -147,7 +147,7 @@ class Checkpoint {
   /// `tensors` leaves out, is a FileError.
   Tensor find(std::string_view name) const {
     if (const auto other = opaque_.find(name); other != opaque_.end())
-      fail("tensor ", name, " is ", other->second.dtype, ", which tpkit does not compute with");
+      fail(other->second.refusal(name));
     const auto found = tensors_.find(name);
     return found == tensors_.end() ? Tensor{} : found->second;
   }

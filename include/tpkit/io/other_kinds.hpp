@@ -1,12 +1,11 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <optional>
 #include <string>
 #include <string_view>
 
-#include "tpkit/io/safetensors.hpp"
+#include "tpkit/io/adapter.hpp"
 
 // Safetensors files that are often mistaken for a model that tpkit runs.
 
@@ -14,9 +13,12 @@ namespace tpkit::detail {
 
 inline bool looks_like_adapter(const TensorMap& tensors) {
   const auto of_adapter = [](const auto& named) {
-    return std::ranges::any_of(
-        std::array{".lora_A.", ".lora_B.", ".lora_down.", ".lora_up.", ".lora.down.", ".lora.up."},
-        [&](const char* part) { return named.first.find(part) != std::string::npos; });
+    return std::ranges::any_of(adapter_endings, [&](const auto& known) {
+      const auto& [ending, member] = known;
+      // PEFT may put an adapter's own name before the last word.
+      return (member == &AdapterLayer::down || member == &AdapterLayer::up) &&
+             named.first.find(ending.substr(0, ending.rfind('.') + 1)) != std::string::npos;
+    });
   };
   return 2 * std::ranges::count_if(tensors, of_adapter) > std::ssize(tensors);
 }

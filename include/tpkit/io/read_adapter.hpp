@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cmath>
 #include <filesystem>
 #include <optional>
@@ -36,8 +35,7 @@ class AdapterReader {
   Adapter read(float scale) && {
     const std::optional<Config> config = read_config();
     if (config) require_plain_lora(*config);
-    for (const auto& [name, tensor] : file_.opaque)
-      fail("tensor ", name, " is ", tensor.dtype, ", which tpkit does not compute with");
+    for (const auto& [name, tensor] : file_.opaque) fail(tensor.refusal(name));
     for (const auto& [name, tensor] : file_.tensors) place(name, tensor);
     if (adapter_.layers.empty()) fail("it holds no tensors");
     for (auto& [key, layer] : adapter_.layers) {
@@ -88,18 +86,7 @@ class AdapterReader {
   }
 
   void place(const std::string& name, const Tensor& tensor) {
-    constexpr std::array<std::pair<std::string_view, Tensor AdapterLayer::*>, 10> endings{
-        {{".lora_A.weight", &AdapterLayer::down},
-         {".lora_B.weight", &AdapterLayer::up},
-         {".lora_A.default.weight", &AdapterLayer::down},
-         {".lora_B.default.weight", &AdapterLayer::up},
-         {".lora_down.weight", &AdapterLayer::down},
-         {".lora_up.weight", &AdapterLayer::up},
-         {".lora.down.weight", &AdapterLayer::down},
-         {".lora.up.weight", &AdapterLayer::up},
-         {".base_layer.weight", &AdapterLayer::base},
-         {".alpha", nullptr}}};
-    for (const auto& [ending, member] : endings) {
+    for (const auto& [ending, member] : adapter_endings) {
       if (!name.ends_with(ending)) continue;
       const std::string stem = name.substr(0, name.size() - ending.size());
       AdapterLayer& layer =

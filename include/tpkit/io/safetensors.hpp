@@ -46,6 +46,11 @@ struct OpaqueTensor {
   std::string dtype;
   Shape shape;
   Tensor bytes;
+
+  /// What to tell whoever needs the values of this tensor, which is called `name`.
+  std::string refusal(std::string_view name) const {
+    return concat("tensor ", name, " is ", dtype, ", which tpkit does not compute with");
+  }
 };
 
 using OpaqueTensors = std::map<std::string, OpaqueTensor, std::less<>>;
