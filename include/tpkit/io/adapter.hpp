@@ -12,13 +12,14 @@
 
 namespace tpkit {
 
-/// What an adapter adds to one layer: scale * up (down x).
+/// What an adapter adds to one linear layer's output: scale * up (down x). Its tensors are on the
+/// host.
 struct AdapterLayer {
-  std::string name{};  ///< As its file has it.
+  std::string name{};  ///< The layer's name, as the adapter's file spells it.
   Tensor down{};       ///< [rank, inputs], also known as A.
   Tensor up{};         ///< [outputs, rank], also known as B.
-  float scale = 1;
-  Tensor base{};  ///< Optional: the weight that it adds to. PEFT saves that of a head.
+  float scale = 1;     ///< Multiplies the update: usually alpha / rank.
+  Tensor base{};       ///< Optional: the model's weight, as PEFT saves it with an adapted head.
 };
 
 namespace detail {
@@ -55,13 +56,15 @@ inline std::string layer_key(std::string_view name) {
 
 /// A low-rank adapter (LoRA) on the host. See `read_adapter` and `new_adapter`.
 struct Adapter {
-  std::string title{};                                        ///< For error messages.
-  std::map<std::string, AdapterLayer, std::less<>> layers{};  ///< Reached through `find`.
-  /// Whether the rows of a fused q, k and v go head by head, and not all of q first.
+  std::string title{};  ///< Names the adapter in error messages.
+  /// The adapted layers, under keys that leave out each writer's prefix. Look one up with `find`.
+  std::map<std::string, AdapterLayer, std::less<>> layers{};
+  /// Whether the rows of a fused q, k and v go head by head. Otherwise all of q comes first.
   bool interleaved_qkv = false;
-  std::vector<Path> files{};  ///< Those that it was read from.
+  std::vector<Path> files{};  ///< The files that the adapter was read from, if any.
 
-  /// The layer of that name, whatever the prefix and with dots or underscores; null if none.
+  /// What the adapter adds to the model's `layer`, or null. Writers' prefixes are ignored, and dots
+  /// match underscores.
   const AdapterLayer* find(std::string_view layer) const {
     const auto found = layers.find(detail::layer_key(layer));
     return found == layers.end() ? nullptr : &found->second;

@@ -15,17 +15,23 @@
 
 namespace tpkit {
 
-/// Whether a quantised layer also quantises its input (W4A4, W8A8) or not (weight-only). `int8` is
-/// `full`, but that NVFP4 layers round their input to 8 bits, which the CPU multiplies faster.
-enum class ActivationPrecision : std::uint8_t { as_stored, full, quantized, int8 };
+/// Whether a quantised layer also quantises its input.
+enum class ActivationPrecision : std::uint8_t {
+  as_stored,  ///< Each layer does as its files say.
+  full,       ///< No layer quantises its input (weight-only).
+  quantized,  ///< Every quantised layer quantises its input too (W4A4, W8A8).
+  int8,       ///< As `full`, but NVFP4 layers round inputs to 8 bits, which is faster on the CPU.
+};
 
-/// What the files leave unsaid.
+/// How to open a `Checkpoint`: what its files leave unsaid, and what to add to them.
 struct CheckpointOptions {
-  std::optional<Dialect> dialect{};  ///< For layers whose dialect the files do not tell.
+  std::optional<Dialect> dialect{};  ///< Assumed for layers whose dialect the files do not tell.
+  /// Overrides what the files say about quantising each layer's input.
   ActivationPrecision activations = ActivationPrecision::as_stored;
-  /// For the model's family, by name, such as "qkv-order". `read_model` refuses unknown ones.
+  /// Settings for the model's family, by name, such as "qkv-order". `read_model` refuses those that
+  /// the family does not know.
   Metadata hints{};
-  std::vector<AdapterFile> adapters{};  ///< To open with it; see `Checkpoint::adapters`.
+  std::vector<AdapterFile> adapters{};  ///< To read too; see `Checkpoint::adapters`.
 };
 
 namespace detail {
@@ -87,25 +93,27 @@ inline Path find_weights(const Path& folder) {
 
 /// What a checkpoint says about quantisation outside its config.json, parsed once.
 struct QuantizationNotes {
-  Config file;    ///< hf_quant_config.json
-  Config header;  ///< The safetensors header's settings for all layers,
-  Config comfy;   ///< ComfyUI's there,
-  Config layers;  ///< which give the format of each,
-  Config shapes;  ///< and the true shapes of padded ones.
+  Config file;    ///< hf_quant_config.json.
+  Config header;  ///< The safetensors header's settings for all layers.
+  Config comfy;   ///< ComfyUI's entry in the safetensors header.
+  Config layers;  ///< The part of `comfy` that gives each layer's format.
+  Config shapes;  ///< The true shapes of padded layers, as `convert` records them.
 };
 
 }  // namespace detail
 
-/// A model's tensors and settings. Opening one maps its files and reads their headers; a layer that
-/// is built from it then copies only its own slice. Tensors outlive the checkpoint.
+/// A model's tensors and settings. Opening a checkpoint maps its files and reads their headers; a
+/// layer that is built from it then copies only its own slice. Its tensors are read-only host
+/// views, which may outlive it. No member communicates.
 class Checkpoint {
  public:
-  /// `path` is a safetensors file, an index of shards, or a folder that holds either.
+  /// Opens `path`: a safetensors file, an index of shards, or a folder that holds either. Also
+  /// reads the config.json beside the weights. Throws a FileError.
   explicit Checkpoint(const Path& path, const CheckpointOptions& options = {}) : options_(options) {
     open(path);
   }
 
-  /// Tensors that are already in host memory.
+  /// A checkpoint of `tensors` that are already in host memory. Their elements are not copied.
   explicit Checkpoint(TensorMap tensors, Config config = {}, const CheckpointOptions& options = {})
       : name_("the checkpoint"),
         options_(options),
@@ -114,37 +122,44 @@ class Checkpoint {
     for (const AdapterFile& file : options.adapters) adapters_.push_back(read_adapter(file));
   }
 
-  /// The same model with one more adapter.
+  /// A copy of this checkpoint with `adapter` as the last of its `adapters`.
   [[nodiscard]] Checkpoint with(Adapter adapter) const {
     Checkpoint adapted = *this;
     adapted.adapters_.push_back(std::move(adapter));
     return adapted;
   }
 
-  /// The same files and settings with other `tensors`.
+  /// A copy of this checkpoint that holds `tensors` in place of its own.
   [[nodiscard]] Checkpoint with_tensors(TensorMap tensors) const {
     Checkpoint changed = *this;
     changed.tensors_ = std::move(tensors);
     return changed;
   }
 
+  /// Every tensor of a type that `DType` has, by name, from all shards.
   const TensorMap& tensors() const { return tensors_; }
+  /// The text entries of the safetensors headers. Of shards that differ, the first read counts.
   const Metadata& metadata() const { return metadata_; }
+  /// The config.json beside the weights, or the one inside a converted file. Empty if there is
+  /// none.
   const Config& config() const { return config_; }
+  /// The options that the checkpoint was opened with.
   const CheckpointOptions& options() const { return options_; }
 
-  /// A `WeightSource` adds these to the linears that it gives, and a `Trainer` trains the last.
+  /// The model's adapters, in order. A `WeightSource` adds them all to the linears that it gives,
+  /// and a `Trainer` trains the last.
   const std::vector<Adapter>& adapters() const { return adapters_; }
 
-  /// Every file that was read.
+  /// Every file that was read: the weights or their index first, then shards, configs and adapters.
   const std::vector<Path>& files() const { return files_; }
 
+  /// Whether there is a tensor called `name`, even one of a type that `DType` lacks.
   bool contains(std::string_view name) const {
     return tensors_.contains(name) || opaque_.contains(name);
   }
 
-  /// An absent tensor if there is none of that name. One of a type that `DType` lacks, which
-  /// `tensors` leaves out, is a FileError.
+  /// The tensor called `name`, or an absent one if there is none. Throws a FileError if it has a
+  /// type that `DType` lacks.
   Tensor find(std::string_view name) const {
     if (const auto other = opaque_.find(name); other != opaque_.end())
       fail(other->second.refusal(name));
@@ -152,13 +167,14 @@ class Checkpoint {
     return found == tensors_.end() ? Tensor{} : found->second;
   }
 
-  /// Throws a FileError if it is missing.
+  /// The tensor called `name`. Throws a FileError if it is missing, or of a type that `DType`
+  /// lacks.
   Tensor tensor(std::string_view name) const {
     if (!contains(name)) fail("tensor ", name, " is missing");
     return find(name);
   }
 
-  /// Whether another tensor holds a scale for this one, under any of the names in use.
+  /// Whether another tensor holds a scale for the tensor `name`, under any writer's name for it.
   bool is_scaled(std::string_view name) const {
     const std::string whole(name);
     return contains(whole + "_scale") || contains(whole + "_scale_inv") ||
@@ -166,7 +182,8 @@ class Checkpoint {
             contains(whole.substr(0, whole.rfind('.')) + ".scale_weight"));
   }
 
-  /// Throws a FileError unless it is there, in an unquantised float type and of that shape.
+  /// The tensor called `name`. Throws a FileError unless it is there, has that `shape`, and holds
+  /// floats that no other tensor scales.
   Tensor floats(std::string_view name, const Shape& shape) const {
     Tensor found = tensor(name);
     if (found.shape() != shape)
@@ -178,7 +195,8 @@ class Checkpoint {
     return found;
   }
 
-  /// Throws a FileError that names the checkpoint, and says so if it is another kind of file.
+  /// Throws a FileError with the checkpoint's name and then the `parts`, streamed in turn. If the
+  /// file is an adapter, or is quantised by a method that tpkit does not read, the message says so.
   template <class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
     const std::string kind = detail::other_kind(tensors_, config_);
@@ -186,8 +204,9 @@ class Checkpoint {
     detail::fail_in(name_, parts...);
   }
 
-  /// For `read_linear` and `convert`.
+  /// What the files say about quantisation outside config.json. For tpkit's own readers.
   const detail::QuantizationNotes& quantization() const { return quantization_; }
+  /// The tensors of types that `DType` lacks, which `convert` copies. For tpkit's own readers.
   const detail::OpaqueTensors& opaque() const { return opaque_; }
 
  private:

@@ -12,7 +12,8 @@
 
 namespace tpkit {
 
-/// The companions that lie beside the weights of `checkpoint`.
+/// The files beside the weights of `checkpoint` that other tools need with any weights made from
+/// it: the tokenizer's, the chat templates and generation_config.json. One may be a folder.
 inline std::vector<Path> companion_files(const Checkpoint& checkpoint) {
   if (checkpoint.files().empty()) return {};
   const Path& weights = checkpoint.files().front();
@@ -33,8 +34,8 @@ inline std::vector<Path> companion_files(const Checkpoint& checkpoint) {
   return found;
 }
 
-/// Copies a file, or the files of a folder, following links. Each appears whole or not at all.
-/// Throws a FileError.
+/// Copies one of the `companion_files` to the path `to`, following links. Of a folder it copies the
+/// files. Each file appears whole or not at all. Throws a FileError.
 inline void copy_companion(const Path& from, const Path& to) {
   std::error_code error;
   if (std::filesystem::equivalent(from, to, error)) return;

@@ -17,25 +17,27 @@ namespace tpkit {
 /// one of the wrong kind is a FileError that names the file and the key.
 class Config {
  public:
+  /// The largest size that a config may give, so that products of sizes stay within 64 bits.
   static constexpr Index max_size = Index{1} << 24;
 
-  /// No settings.
+  /// An empty config, in which no key has a value.
   Config() : Config(detail::Json::object(), "the config") {}
 
-  /// `file` is for error messages.
+  /// Parses `text`, which must be a JSON object. `file` names it in errors. Throws a FileError.
   static Config parse(std::string_view text, const std::string& file) {
     return {detail::parse_json_object(text, file, detail::config_limits), file};
   }
 
+  /// Reads a JSON file that holds an object, of at most 16 MB. Throws a FileError.
   static Config read(const Path& path) { return read(path, detail::config_limits); }
 
-  /// For indices of shards, which may be larger.
+  /// Reads a JSON file under other `limits`. For tpkit's own reading of an index of shards.
   static Config read(const Path& path, const detail::JsonLimits& limits) {
     const detail::MappedFile file(path);
     return {detail::parse_json_object(file.bytes, path.native(), limits, &file), path.native()};
   }
 
-  /// The file appears whole or not at all.
+  /// Writes the settings as indented JSON. The file appears whole or not at all.
   void write(const Path& path) const {
     const std::string text = detail::to_text(*value_, 2) + '\n';
     detail::AtomicFile file(path);
@@ -43,12 +45,16 @@ class Config {
     file.commit();
   }
 
+  /// What error messages call this config: usually its path.
   const std::string& file() const { return file_; }
+  /// Whether there is no key at all.
   bool empty() const { return value_->empty(); }
+  /// Whether `key` is there and is not null.
   bool has(std::string_view key) const { return find(key) != nullptr; }
+  /// The whole object, as an `nlohmann::json`.
   const detail::Json& json() const { return *value_; }
 
-  /// A whole number from `least` to `max_size`, also if written as 4096.0.
+  /// The whole number under `key`, which must be from `least` to `max_size`. 4096.0 counts as one.
   std::optional<Index> size(std::string_view key, Index least = 1) const {
     const std::optional<double> value = number(key);
     if (!value) return {};
@@ -58,7 +64,7 @@ class Config {
     return static_cast<Index>(*value);
   }
 
-  /// The product of a list of such sizes, which is one too.
+  /// The product of the list of whole numbers under `key`. It must be from 1 to `max_size`.
   std::optional<Index> product(std::string_view key) const {
     const detail::Json* list = find(key);
     if (list == nullptr) return {};
@@ -72,27 +78,32 @@ class Config {
     return static_cast<Index>(product);
   }
 
-  /// A list of whole numbers from `least` to `max_size`. One number counts as a list of one.
+  /// The list under `key`, of whole numbers from `least` to `max_size`. A single number counts as a
+  /// list of one, and no value as an empty list.
   std::vector<Index> sizes(std::string_view key, Index least = 1) const {
     return each(key, [&](const Config& item) { return item.size(key, least); });
   }
 
-  /// A list of texts. One text counts as a list of one.
+  /// The list of strings under `key`. A single string counts as a list of one, and no value as an
+  /// empty list.
   std::vector<std::string> texts(std::string_view key) const {
     return each(key, [&](const Config& item) { return item.text(key); });
   }
 
+  /// The number under `key`, of any sign and size.
   std::optional<double> number(std::string_view key) const {
     return get<double>(key, &detail::Json::is_number, "a number");
   }
+  /// The true or false under `key`.
   std::optional<bool> flag(std::string_view key) const {
     return get<bool>(key, &detail::Json::is_boolean, "true or false");
   }
+  /// The string under `key`.
   std::optional<std::string> text(std::string_view key) const {
     return get<std::string>(key, &detail::Json::is_string, "text");
   }
 
-  /// A number that is finite in f32 and, unless `zero_allowed`, above zero.
+  /// The number under `key`, which must be finite in f32 and above zero, or zero if `zero_allowed`.
   std::optional<double> positive(std::string_view key, bool zero_allowed = false) const {
     const std::optional<double> value = number(key);
     if (value && !((*value > 0 || (zero_allowed && *value == 0)) && *value < 3e38)) {
@@ -112,12 +123,13 @@ class Config {
     return inner;
   }
 
-  /// These settings, and those of `defaults` whose keys are missing here. A null stays null.
+  /// A copy of these settings, plus those of `defaults` whose keys are missing. A null stays null.
   Config with_defaults(const Config& defaults) const {
     detail::Json merged = defaults.json();
     merged.update(*value_);
     return {std::move(merged), file_};
   }
+  /// A copy of these settings, plus those of the JSON object `json` whose keys are missing.
   Config with_defaults(std::string_view json) const {
     return with_defaults(parse(json, "the defaults"));
   }
@@ -132,7 +144,7 @@ class Config {
     return keys;
   }
 
-  /// Throws a FileError that quotes the key and its value.
+  /// Throws a FileError that names the file, quotes `key` and its value, and ends in `reason`.
   [[noreturn]] void refuse(std::string_view key, std::string_view reason) const {
     const detail::Json* value = find(key);
     detail::fail_in(file_, key, " is ", value ? detail::to_text(*value).substr(0, 80) : "missing",

@@ -14,29 +14,34 @@ namespace tpkit {
 
 /// What `convert` did with one layer.
 struct ConvertedLayer {
-  std::string name;
-  Shape shape;
-  std::optional<double> error;  ///< If it was quantised: the weight's relative RMS error.
-  std::string kept_because;     ///< If it was left alone although the target is a quantised format.
-  /// It quantised its input in a way that the new format or dialect cannot say.
+  std::string name;             ///< The layer's, without ".weight".
+  Shape shape;                  ///< Of its weight: [outputs, inputs], without padding.
+  std::optional<double> error;  ///< If the layer was quantised: its weight's relative RMS error.
+  std::string kept_because;     ///< Why the layer was spared quantising; empty if it was not.
+  /// Whether the layer used to quantise its input, in a way that the new format or dialect cannot
+  /// express, and no longer does.
   bool became_weight_only = false;
 };
 
+/// What `convert` is to write, and whom it tells as it goes.
 struct ConvertOptions {
-  WeightFormat to = WeightFormat::nvfp4;
-  Dialect dialect = Dialect::comfy;
-  /// Layers to leave unquantised: those whose name contains one of these, besides sensitive ones.
+  WeightFormat to = WeightFormat::nvfp4;  ///< The format of the new file's linears.
+  Dialect dialect = Dialect::comfy;       ///< Whose names and layouts quantised layers get.
+  /// Layers whose name contains one of these strings are not quantised, as sensitive ones are not.
+  /// A string that matches no layer is an error.
   std::vector<std::string> keep{};
   /// The true shapes of weights, by tensor name, for files that pad them without saying so.
   std::map<std::string, Shape, std::less<>> shapes{};
+  /// Called after each linear is written.
   std::function<void(const ConvertedLayer&)> on_layer{};
-  Progress progress{};  ///< In tensors and layers.
-  /// By tensor name, as `Statement::roles` gives them. Other tensors' roles are guessed by name.
+  Progress progress{};  ///< Counts the linears and other tensors that have been written.
+  /// The role of each tensor, by name, as `Statement::roles` gives them. The role of a tensor that
+  /// is not listed is guessed from its name.
   std::map<std::string, WeightRole, std::less<>> roles{};
-  /// What to merge into each layer, as `Statement::updates` gives it. A checkpoint with adapters
-  /// needs it.
+  /// The adapters' updates to merge into each layer, as `Statement::updates` gives them. Required
+  /// if the checkpoint has adapters.
   std::map<std::string, std::vector<LowRank>, std::less<>> updates{};
-  /// Is told what the new file leaves out.
+  /// Called with a sentence for each setting of the original that the new file leaves out.
   std::function<void(const std::string&)> on_warning{};
 };
 

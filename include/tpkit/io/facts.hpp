@@ -45,7 +45,8 @@ inline std::string summary_of(const Adapter& adapter) {
 
 }  // namespace detail
 
-/// The type, shape and a checksum of each host tensor, such as a model's inputs. Reads them whole.
+/// For `require_same`: the type, shape and a checksum of each host tensor, such as a model's
+/// inputs. Reads the tensors whole.
 inline Facts facts_of(const TensorMap& tensors) {
   Facts facts;
   for (const auto& [name, tensor] : tensors)
@@ -53,9 +54,9 @@ inline Facts facts_of(const TensorMap& tensors) {
   return facts;
 }
 
-/// The checkpoint's settings and adapters, and its tensors' types, shapes and checksums. Where and
-/// how it is stored plays no part. Only 3 KiB of each tensor are read: enough to tell a fine-tuned
-/// model from its base, but not to find a damaged byte.
+/// For `require_same`: the checkpoint's settings and adapters, and its tensors' types, shapes and
+/// checksums. Its path and sharding play no part. Only 3 KiB of each tensor are read: enough to
+/// tell a fine-tuned model from its base, but not to find a damaged byte.
 inline Facts facts_of(const Checkpoint& checkpoint) {
   Facts facts;
   for (const auto& [name, tensor] : checkpoint.tensors())

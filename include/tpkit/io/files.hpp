@@ -21,6 +21,7 @@
 
 namespace tpkit {
 
+/// The name of a file or folder. Strings convert to it.
 using Path = std::filesystem::path;
 
 namespace detail {
@@ -181,7 +182,7 @@ inline bool same_place(const Path& a, const Path& b) {
   return !a.empty() && !b.empty() && place(a) == place(b);
 }
 
-/// Throws a FileError if `output` is one of `inputs`, under any name.
+/// Throws a FileError if `output` is the same existing file as one of `inputs`, under any name.
 inline void refuse_to_overwrite(const Path& output, const std::vector<Path>& inputs) {
   for (const Path& input : inputs) {
     if (std::error_code missing; std::filesystem::equivalent(output, input, missing)) {

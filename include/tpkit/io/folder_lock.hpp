@@ -14,7 +14,7 @@ namespace tpkit {
 /// kill, so a lock is never stale.
 class FolderLock {
  public:
-  /// Creates `folder` if need be. Throws a FileError if another lock on it is held.
+  /// Locks `folder`, and creates it if need be. Throws a FileError if another job holds its lock.
   explicit FolderLock(const Path& folder) : path_(folder / ".tpkit.lock") {
     create_folder(folder);
     // The last holder may remove the file between our opening and locking it.
@@ -34,7 +34,8 @@ class FolderLock {
   FolderLock& operator=(const FolderLock&) = delete;
   ~FolderLock() { unlink(path_.c_str()); }
 
-  /// False if the file system has no locks, so that nothing keeps another job out.
+  /// Whether the folder is locked. False on a file system without locks, where nothing keeps
+  /// another job out.
   bool held() const { return held_; }
 
  private:

@@ -21,7 +21,7 @@ enum class InputScheme : std::uint8_t {
 
 /// What a marker or a config says of one quantised layer, beyond what its tensors show.
 struct LayerScheme {
-  bool stated = false;           ///< Whether any of them speaks of the layer.
+  bool stated = false;           ///< Whether a marker or a config speaks of the layer.
   std::optional<DType> codes{};  ///< e4m3, i8, or u8 for NVFP4.
   /// The rows and columns that share a scale, unless those are whole rows or the whole weight.
   std::optional<Shape> block{};
@@ -32,7 +32,7 @@ struct LayerScheme {
   std::string unfollowed{};
 };
 
-/// Any other key could change what the weights mean.
+/// Refuses a key that is not `known`, since it could change what the weights mean.
 inline void require_known_keys(const Config& config,
                                std::initializer_list<std::string_view> known) {
   for (const std::string& key : config.keys_besides(known))

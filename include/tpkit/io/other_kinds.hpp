@@ -49,7 +49,7 @@ inline std::string other_quantizer(const TensorMap& tensors, const Config& confi
   return has(".qweight") ? "AWQ or GPTQ" : "";
 }
 
-/// What such a file is and what to do about it. Empty for any other file.
+/// For an adapter or an unread quantisation: what the file is and what to do about it. Else empty.
 inline std::string other_kind(const TensorMap& tensors, const Config& config) {
   if (looks_like_adapter(tensors)) {
     return "it is a LoRA adapter, not a model; name its base model, and add the adapter with "

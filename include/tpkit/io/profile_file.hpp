@@ -43,16 +43,16 @@ Profile& required_profile(const Comm& world) {
 
 }  // namespace detail
 
-/// Starts noting when each rank computes, packs and waits, up to a million events each. All ranks
-/// must call it, each with a device of its own.
+/// Starts noting when each rank computes, packs and waits, up to a million events each, for
+/// `write_profile`. All ranks must call it, each with a device of its own.
 template <Communicator Comm>
 void start_profile(const Comm& world) {
   barrier(world);  // Gives the ranks' clocks a common zero.
   detail::required_profile(world).start();
 }
 
-/// Stops, and has rank 0 write all ranks' events to `path` in Chrome's trace format, which Perfetto
-/// opens. All ranks must call it.
+/// Ends what `start_profile` began, and has rank 0 write all ranks' events to `path` in Chrome's
+/// trace format, which Perfetto opens. All ranks must call it.
 template <Communicator Comm>
 void write_profile(const Comm& world, const Path& path) {
   std::string lines = detail::trace_lines(world.rank(), detail::required_profile(world).stop());

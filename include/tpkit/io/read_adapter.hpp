@@ -10,10 +10,10 @@
 
 namespace tpkit {
 
-/// Where an adapter is stored: a PEFT folder or a safetensors file.
+/// A stored adapter, and how strongly to apply it.
 struct AdapterFile {
-  Path path;
-  float scale = 1;  ///< Multiplies all that it adds.
+  Path path;        ///< A PEFT folder, or a safetensors file.
+  float scale = 1;  ///< Multiplies each layer's update, on top of the adapter's own scale.
 };
 
 namespace detail {

@@ -352,8 +352,9 @@ class LinearReader {
 }  // namespace detail
 
 /// The linear whose tensors are named `layer`.weight and so on, in the format in which it is
-/// stored. It views the checkpoint's memory. `shape`, [out_features, in_features], is checked, and
-/// crops a padded weight. Throws a FileError that names the layer and the fault.
+/// stored. The result views the checkpoint's memory, and has no adapters. If `shape` is given, as
+/// [out_features, in_features], the weight must have it, or is cropped to it if padded. Throws a
+/// FileError that names the layer and the fault.
 inline Linear read_linear(const Checkpoint& checkpoint, const std::string& layer,
                           const std::optional<Shape>& shape = {}) {
   Linear linear = detail::LinearReader(checkpoint, layer).read(shape);

@@ -16,12 +16,14 @@ namespace tpkit {
 
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 
+/// Strings by name, as the header of a safetensors file holds them.
 using Metadata = std::map<std::string, std::string, std::less<>>;
 
+/// The content of one safetensors file.
 struct Safetensors {
-  /// Read-only views of the mapped file, which they keep open. They may be unaligned.
+  /// By name: read-only views of the mapped file, which they keep open. They may be unaligned.
   TensorMap tensors;
-  Metadata metadata;
+  Metadata metadata;  ///< The header's `__metadata__`.
 };
 
 namespace detail {
@@ -41,7 +43,7 @@ inline constexpr std::array<std::pair<std::string_view, Index>, 7> opaque_dtypes
      {"F8_E5M2FNUZ", 8},
      {"C64", 64}}};
 
-/// A tensor of such a type. It can be copied, but not computed with.
+/// A tensor of one of the `opaque_dtypes`. It can be copied, but not computed with.
 struct OpaqueTensor {
   std::string dtype;
   Shape shape;
@@ -190,17 +192,19 @@ inline WholeSafetensors read_whole_safetensors(const Path& path) {
 }  // namespace detail
 
 /// Maps a safetensors file and checks its header. No tensor is read until it is used. Tensors of
-/// types that `DType` lacks, such as F8_E8M0, are left out.
+/// types that `DType` lacks, such as F8_E8M0, are left out. Throws a FileError.
 inline Safetensors read_safetensors(const Path& path) {
   detail::WholeSafetensors file = detail::read_whole_safetensors(path);
   return {std::move(file.tensors), std::move(file.metadata)};
 }
 
+/// What a `SafetensorsWriter` must know of a tensor before any is written.
 struct TensorSpec {
-  DType dtype;
-  Shape shape;
+  DType dtype;  ///< The type in the file, which the written tensor must have.
+  Shape shape;  ///< The shape in the file, which the written tensor must have.
 };
 
+/// Every tensor that a file will hold, by name.
 using TensorSpecs = std::map<std::string, TensorSpec, std::less<>>;
 
 namespace detail {
@@ -217,10 +221,11 @@ inline TensorSpecs specs_of(const TensorMap& tensors) {
 /// that is never reached, whatever was at the path stays as it was.
 class SafetensorsWriter {
  public:
+  /// Starts a file that will hold just the tensors of `specs`. Throws a FileError.
   SafetensorsWriter(const Path& path, const TensorSpecs& specs, const Metadata& metadata = {})
       : SafetensorsWriter(path, specs, metadata, {}) {}
 
-  /// For `convert`: it also copies the `opaque` tensors.
+  /// Starts a file that also holds copies of the `opaque` tensors. For tpkit's own `convert`.
   SafetensorsWriter(const Path& path, const TensorSpecs& specs, const Metadata& metadata,
                     const detail::OpaqueTensors& opaque)
       : file_(path) {
@@ -257,7 +262,8 @@ class SafetensorsWriter {
     for (const auto& [name, tensor] : opaque) write(name, tensor.bytes);
   }
 
-  /// `tensor` is on the host, with any strides, and matches its spec.
+  /// Writes the tensor called `name`, once. It is on the host, has any strides, and matches its
+  /// spec.
   void write(const std::string& name, const Tensor& tensor) {
     const auto found = unwritten_.find(name);
     detail::require(found != unwritten_.end(), "tensor ", name,
@@ -271,6 +277,7 @@ class SafetensorsWriter {
     unwritten_.erase(found);
   }
 
+  /// Puts the file in place. Throws an InvalidArgument if a tensor was never written.
   void commit() {
     if (!unwritten_.empty())
       detail::fail("tensor ", unwritten_.begin()->first, " was never written");

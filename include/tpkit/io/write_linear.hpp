@@ -68,7 +68,7 @@ class LinearEncoder {
     return specs;
   }
 
-  /// Those tensors, from a host linear in the announced format.
+  /// The tensors that `announce` promised, from a host linear in the announced format.
   TensorMap tensors(const std::string& layer, const Linear& linear) const {
     const std::string at = layer + '.';
     const std::optional<WeightFormat> format = format_of(linear);

@@ -10,7 +10,14 @@
 
 namespace tpkit {
 
-enum class WeightFormat : std::uint8_t { f32, bf16, fp8, nvfp4, int8 };
+/// How `convert` stores the weights of linears.
+enum class WeightFormat : std::uint8_t {
+  f32,    ///< Plain floats. Quantised layers are decoded.
+  bf16,   ///< Plain floats in 16 bits. Quantised layers are decoded.
+  fp8,    ///< E4M3 codes. A newly quantised weight gets one scale.
+  nvfp4,  ///< E2M1 codes, with an E4M3 scale for each 16 inputs and one global scale.
+  int8,   ///< 8-bit integers. A newly quantised weight gets a scale for each row.
+};
 
 namespace detail {
 

@@ -13,14 +13,16 @@
 
 namespace tpkit {
 
-/// Tensors on the device, any of which may be absent.
+/// Some rows of a batch, which pass through a pipeline together. Its tensors are on the device, and
+/// any may be absent.
 struct Microbatch {
-  Tensors inputs{};   ///< Read on the first stage's rank; the others may leave them out.
-  Tensors targets{};  ///< Read on the last stage's rank.
-  float share = 1;    ///< Of the batch: what a mean loss is weighted by.
+  Tensors inputs{};   ///< The model's. Only the first stage's rank needs them.
+  Tensors targets{};  ///< For the loss. Only the last stage's rank needs them.
+  float share = 1;    ///< Its fraction of the batch's rows, by which a mean loss is weighted.
 };
 
-/// Cuts a batch along its first dimension into `count` views, as even as can be.
+/// Cuts a batch's tensors along their first dimension into `count` microbatches of views, as even
+/// as can be. With fewer rows than that, some are empty.
 inline std::vector<Microbatch> split_batch(const Tensors& inputs, const Tensors& targets,
                                            Index count) {
   std::optional<Index> rows;
@@ -43,24 +45,28 @@ inline std::vector<Microbatch> split_batch(const Tensors& inputs, const Tensors&
   return microbatches;
 }
 
+/// How `Pipeline::step` runs its microbatches.
 struct PipelineOptions {
-  ScheduleKind schedule = ScheduleKind::one_f_one_b;
-  /// One microbatch's loss, as one element. Every schedule but `forward_only` needs it.
+  ScheduleKind schedule = ScheduleKind::one_f_one_b;  ///< The order of forwards and backwards.
+  /// Returns one microbatch's loss, as one element, from the model's outputs and the microbatch's
+  /// targets. Every schedule but `forward_only` needs it.
   std::function<Tensor(const Tensors& outputs, const Tensors& targets)> loss{};
   /// Whether each microbatch's gradients are weighted by its share, as suits a mean loss.
   bool scale_gradients = true;
-  bool keep_outputs = false;  ///< `forward_only` always does.
+  /// Whether the result holds the model's outputs. With `forward_only` it always does.
+  bool keep_outputs = false;
+  /// `Pass::more_follow` if another step will add to the gradients before the weights are updated.
   Pass pass = Pass::last;
 };
 
-/// What a step leaves on the last stage's rank, for each microbatch. On the others it is empty.
+/// What `Pipeline::step` returns on the last stage's rank. On other ranks it is empty.
 struct PipelineResult {
-  Tensors losses;                ///< On the device, and not weighted.
-  std::vector<Tensors> outputs;  ///< If they are kept.
+  Tensors losses;                ///< Each microbatch's, on the device, not weighted by its share.
+  std::vector<Tensors> outputs;  ///< Each microbatch's, if the options keep them.
 };
 
-/// A split model on the ranks along a mesh's pp axis. Stage s is on the rank at s modulo their
-/// number, which must divide the number of stages.
+/// A split model on the ranks along a mesh's pp axis. With n such ranks, stage s is on rank s
+/// modulo n, and n must divide the number of stages.
 template <Communicator Comm>
 class Pipeline {
  public:
@@ -79,13 +85,15 @@ class Pipeline {
     parameters_ = parameters_of(own);
   }
 
+  /// How many stages there are on all ranks together.
   int stages() const { return static_cast<int>(plan_.stages.size()); }
 
-  /// This rank's. A `Trainer` sums the gradients of those that share a name across stages.
+  /// The parameters of this rank's stages. A `Trainer` sums the gradients of those that share a
+  /// name across stages.
   const Parameters& parameters() const { return parameters_; }
 
   /// Runs the microbatches forward and, unless the schedule is `forward_only`, backward, adding to
-  /// the parameters' gradients. All ranks must call it, with as many microbatches.
+  /// the parameters' gradients. All ranks must call it, with the same number of microbatches.
   PipelineResult step(const std::vector<Microbatch>& microbatches,
                       const PipelineOptions& options) const {
     const bool trains = options.schedule != ScheduleKind::forward_only;

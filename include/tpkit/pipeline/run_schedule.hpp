@@ -15,10 +15,10 @@
 
 namespace tpkit {
 
-/// One stage's forward for one microbatch: from what the stage before it returned, which may
-/// include absent tensors, to what the next one gets. `inputs` are on `tape`; the first stage has
-/// none, and puts its own there. If the schedule has backwards, the last stage returns the loss
-/// alone.
+/// Runs one stage forward for one microbatch, and returns the tensors for the next stage. `inputs`
+/// are what the stage before returned, already on `tape`, and any may be absent. The first stage
+/// gets none, and puts its own on `tape`. If the schedule has backwards, the last stage returns
+/// only the loss.
 using StageForward =
     std::function<Tensors(int stage, Index microbatch, const Tensors& inputs, const Tape& tape)>;
 
@@ -174,9 +174,9 @@ class ScheduleRunner {
 
 }  // namespace detail
 
-/// Runs one step of `schedule` over stages that `forward` lists by hand. A schedule that is not
-/// from `make_schedule` should first pass as a `Timeline`. Backwards add to the parameters'
-/// gradients. All ranks of `comm` must call it, with the same schedule.
+/// Runs one step of `schedule`, in which `forward` computes each stage. Backwards add to the
+/// parameters' gradients. If the schedule is not from `make_schedule`, first make a `Timeline` of
+/// it, which finds deadlocks. All ranks of `comm` must call it, with the same schedule.
 template <Communicator Comm>
 void run_schedule(const Comm& comm, const Schedule& schedule, const StageForward& forward,
                   Pass pass = Pass::last) {

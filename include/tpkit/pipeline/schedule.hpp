@@ -10,15 +10,16 @@
 
 namespace tpkit {
 
+/// The orders of forwards and backwards that `make_schedule` knows.
 enum class ScheduleKind : std::uint8_t {
-  forward_only,
-  gpipe,        ///< All forwards, then all backwards.
-  one_f_one_b,  ///< Backwards as early as can be. Interleaved, if a rank has several stages.
+  forward_only,  ///< No backward, as for inference or validation.
+  gpipe,         ///< All forwards, then all backwards.
+  one_f_one_b,   ///< Backwards as early as can be. Interleaved, if a rank has several stages.
 };
 
-/// Adds the sends and receives to a schedule that has only forwards and backwards. All ranks get
-/// them in one order, that of the times when they can start, so that each meets its partner even on
-/// a transport that, like NCCL, takes a rank's messages strictly in turn.
+/// Adds the sends and receives to a `bare` schedule, which has only forwards and backwards. On all
+/// ranks the messages are ordered by the time when they can start, so that each meets its partner
+/// even on a transport that, like NCCL, takes a rank's messages strictly in turn.
 inline Schedule with_transfers(const Schedule& bare) {
   struct Shipment {
     Index time;
@@ -64,7 +65,8 @@ inline Schedule with_transfers(const Schedule& bare) {
   return full;
 }
 
-/// A schedule of `stages`, which `ranks` must divide, for any number of `microbatches`.
+/// A schedule of that `kind`, with its sends and receives, for any number of `microbatches`. Throws
+/// an InvalidArgument unless `ranks` divides `stages`.
 inline Schedule make_schedule(ScheduleKind kind, int ranks, int stages, Index microbatches) {
   detail::require(ranks >= 1 && stages >= 1 && stages % ranks == 0 && microbatches >= 1,
                   "cannot schedule ", stages, " stages and ", microbatches, " microbatches on ",
@@ -102,7 +104,7 @@ inline Schedule make_schedule(ScheduleKind kind, int ranks, int stages, Index mi
   return with_transfers(bare);
 }
 
-/// Prints its `Timeline`.
+/// Prints the `Timeline` of `schedule`: a line of forwards and backwards for each rank.
 inline std::ostream& operator<<(std::ostream& out, const Schedule& schedule) {
   return out << Timeline(schedule);
 }

@@ -11,24 +11,29 @@ namespace tpkit {
 
 /// Where one stage ends and the next begins.
 struct Cut {
+  /// A cut that makes the unit of that name the first of a stage.
   static Cut before(std::string unit) { return {std::move(unit), false}; }
+  /// A cut that makes the unit of that name the last of a stage.
   static Cut after(std::string unit) { return {std::move(unit), true}; }
 
-  std::string unit;
-  bool at_end;
+  std::string unit;  ///< The name of the unit beside the cut.
+  bool at_end;       ///< Whether the cut follows the unit's last call, or precedes its first.
 };
 
 /// A traced model in stages. Plain data, which every rank computes alike.
 struct PipelinePlan {
+  /// Consecutive calls that one rank runs. Values are numbered as in the `Trace`.
   struct Stage {
-    Range calls;
-    /// The values that it is passed: all that exist by then and that it or a later stage needs.
+    Range calls;  ///< Its places in `Trace::calls`.
+    /// The values that the stage is passed: all that exist by then and that it or a later stage
+    /// needs.
     std::vector<int> inputs;
+    /// The next stage's `inputs` or, for the last stage, the model's outputs.
     std::vector<int> outputs;
   };
 
-  Trace trace;
-  std::vector<Stage> stages;
+  Trace trace;                ///< The whole model's calls.
+  std::vector<Stage> stages;  ///< In the order of the forward pass.
 
   /// A line for each stage: its first and last unit, its cost and how many values it is passed.
   friend std::ostream& operator<<(std::ostream& out, const PipelinePlan& plan) {
@@ -80,7 +85,8 @@ inline PipelinePlan split_calls(const Trace& trace, const Ranges& parts) {
 
 }  // namespace detail
 
-/// Cuts at the beginnings or ends of named units, given in any order.
+/// Splits a traced model into stages at the `cuts`, which may be in any order. Throws an
+/// InvalidArgument if a cut names no traced unit, or leaves a stage empty.
 inline PipelinePlan split(const Trace& trace, const std::vector<Cut>& cuts) {
   const auto refuse = [&](const Cut& cut, const std::string& why) {
     detail::fail("cannot cut ", cut.at_end ? "after " : "before ", detail::printable(cut.unit),
@@ -106,7 +112,8 @@ inline PipelinePlan split(const Trace& trace, const std::vector<Cut>& cuts) {
   return detail::split_calls(trace, parts);
 }
 
-/// Cuts into so many stages that the dearest, by its units' costs, is as cheap as can be.
+/// Splits a traced model into so many `stages` that the most costly one, by its units' costs, is as
+/// cheap as can be.
 inline PipelinePlan split_by_cost(const Trace& trace, int stages) {
   if (stages < 1 || stages > std::ssize(trace.calls)) {
     detail::fail("cannot cut ", trace.calls.size(), " calls into ", stages,
@@ -117,7 +124,8 @@ inline PipelinePlan split_by_cost(const Trace& trace, int stages) {
   return detail::split_calls(trace, cost_balanced_ranges(costs, stages));
 }
 
-/// Stages listed by hand: each unit, kept whole, takes the outputs of the one before.
+/// A plan in which each unit of `stages` is one whole stage, and takes the outputs of the one
+/// before. `example` is a microbatch's inputs, as for `trace`.
 inline PipelinePlan split_by_hand(const std::vector<Unit>& stages, const Tensors& example) {
   std::vector<std::string> names;
   for (const Unit& stage : stages) names.push_back(stage.name());

@@ -22,19 +22,22 @@ enum class Transfers : std::uint8_t { listed, implied };
 }  // namespace detail
 
 /// A schedule played through with no ranks running. A forward takes one unit of time, a backward
-/// two and a message none. Messages follow the strictest transport's rules: a rank's go in turn,
-/// and none goes before both ends have reached it.
+/// two and a message none. Messages follow the strictest transport's rules: those of one rank go in
+/// turn, and none goes before both its sender and its receiver have reached it.
 class Timeline {
  public:
+  /// A forward or a backward, and when it runs.
   struct Span {
-    Action action;
-    Range time;
+    Action action;  ///< Always of the kind `compute`.
+    Range time;     ///< In units of one forward, from the start of the step.
   };
 
-  /// Throws InvalidArgument if the schedule would deadlock, or misses or repeats an action.
+  /// Plays `schedule` through. Throws an InvalidArgument if it would deadlock, or misses or repeats
+  /// an action.
   explicit Timeline(const Schedule& schedule) : Timeline(schedule, detail::Transfers::listed) {}
 
-  /// For `with_transfers`.
+  /// Plays through a schedule whose sends and receives may be implied. For tpkit's own
+  /// `with_transfers`.
   Timeline(const Schedule& schedule, detail::Transfers transfers)
       : schedule_(schedule),
         implied_(transfers == detail::Transfers::implied),
@@ -55,11 +58,12 @@ class Timeline {
     detail::require(stuck.empty(), "the schedule deadlocks: ", detail::join(stuck, "; "));
   }
 
-  /// A rank's forwards and backwards, in order.
+  /// The forwards and backwards of `rank`, in order.
   const std::vector<Span>& spans(int rank) const {
     return detail::checked_at(lanes_, rank, "rank").spans;
   }
 
+  /// When the last rank finishes, in units of one forward.
   Index duration() const { return std::ranges::max(lanes_, {}, &Lane::time).time; }
 
   /// The share of all ranks' time in which they compute nothing.

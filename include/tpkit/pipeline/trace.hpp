@@ -10,22 +10,24 @@
 
 namespace tpkit {
 
-/// Which unit consumes which value in a model's forward. Values are numbered, and -1 is absent.
+/// Which unit consumes which value in a model's forward. Values are numbered from 0, and -1 stands
+/// for an absent one.
 struct Trace {
-  /// Of a leaf or an atomic unit.
+  /// One call of a leaf or of an atomic unit.
   struct Call {
-    Unit unit;
-    std::vector<int> inputs;
-    std::vector<int> outputs;
+    Unit unit;                 ///< The unit that is called.
+    std::vector<int> inputs;   ///< The values that the call takes.
+    std::vector<int> outputs;  ///< The values that the call makes.
   };
 
-  std::vector<int> inputs{};
-  std::vector<Call> calls{};
-  std::vector<int> outputs{};
-  int values = 0;
-  /// The units that were called, each with its calls, from the first to the last.
+  std::vector<int> inputs{};   ///< The values that the model takes.
+  std::vector<Call> calls{};   ///< In the order in which they run.
+  std::vector<int> outputs{};  ///< The values that the model returns.
+  int values = 0;              ///< How many values there are.
+  /// The name of each unit that was called, composites too, with its places in `calls` from its
+  /// first call to its last.
   std::vector<std::pair<std::string, Range>> spans{};
-  /// The units that an atomic one hides, each with that one's name.
+  /// For the name of each unit inside an atomic one, the atomic unit's name.
   std::map<std::string, std::string, std::less<>> hidden{};
 };
 
@@ -56,9 +58,9 @@ inline std::vector<int> value_ids(const Values& values, std::string_view unit) {
 
 }  // namespace detail
 
-/// A dry run of `model` on an `example` microbatch, of which only the presence of each input
-/// matters. It builds nothing, computes nothing and does not communicate. Composite units are
-/// traced into, unless their names are among `atomic`.
+/// Records the calls of `model` in a dry run on an `example` microbatch, of which only the presence
+/// of each input matters. It builds nothing, computes nothing and does not communicate. It follows
+/// the calls inside composite units, except those whose names are among `atomic`.
 inline Trace trace(const Unit& model, const Tensors& example,
                    const std::vector<std::string>& atomic = {}) {
   Trace result;

@@ -15,6 +15,7 @@ namespace tpkit {
 
 class Unit;
 class Value;
+/// The inputs or the outputs of a `Unit`.
 using Values = std::vector<Value>;
 
 namespace detail {
@@ -47,21 +48,26 @@ auto on_lists(std::function<Result(Arguments...)> function) {
 class Value {
  public:
   Value() = default;
+  /// A value that holds `tensor`, and is absent if that is.
   Value(Tensor tensor) : tensor_(std::move(tensor)) {}
 
-  /// A stand-in; `id` is negative for an absent one.
+  /// A dry run's stand-in with the number `id`, which is negative for an absent value. For tpkit's
+  /// own `trace`.
   Value(const detail::Tracer& tracer, int id) : tracer_(&tracer), id_(id) {}
 
+  /// Whether the value is present. A composite unit may test this in a dry run too.
   explicit operator bool() const { return tensor_ || id_ >= 0; }
 
+  /// The tensor that the value holds. Throws an InvalidArgument in a dry run, which has none.
   const Tensor& tensor() const {
     detail::require(tracer_ == nullptr,
                     "a composite unit looked at a tensor while it was traced; name it as atomic");
     return tensor_;
   }
 
-  /// For tracing.
+  /// The dry run that the value belongs to, or null. For tpkit's own `trace`.
   const detail::Tracer* tracer() const { return tracer_; }
+  /// A stand-in's number in the `Trace`. -1 if it is absent, or if the value is no stand-in.
   int id() const { return id_; }
 
  private:
@@ -70,9 +76,10 @@ class Value {
   int id_ = -1;
 };
 
-/// What a leaf unit is once it is built.
+/// A leaf `Unit` once it is built: its computation and its parameters.
 struct Module {
-  /// `function` takes tensors, one by one or as `Tensors`, and returns a `Tensor` or `Tensors`.
+  /// A module that computes `function` with the parameters `used`. `function` takes tensors, one by
+  /// one or as `Tensors`, and returns a `Tensor` or `Tensors`.
   template <class Function>
     requires requires(Function function) { std::function(function); }
   Module(Function function, Parameters used = {})
@@ -85,30 +92,34 @@ struct Module {
       layer.forward(x);
       layer.parameters();
     }
+  /// A module that holds a copy of a `layer` with one input, such as a `Norm` or a
+  /// `ReplicatedLinear`.
   Module(const Layer& layer)
       : Module([layer](const Tensor& x) { return layer.forward(x); }, layer.parameters()) {}
 
-  std::function<Tensors(const Tensors&)> forward;
-  Parameters parameters;
+  std::function<Tensors(const Tensors&)> forward;  ///< From the unit's inputs to its outputs.
+  Parameters parameters;  ///< Those that `forward` uses, for a `Trainer` to update.
 };
 
+/// What a dry run cannot learn about a `Unit` without running it.
 struct UnitOptions {
-  double cost = 1;  ///< Of a leaf, in any measure: what an automatic split balances.
-  int outputs = 1;  ///< Of a leaf, or of a composite that is named as atomic.
+  double cost = 1;  ///< A leaf's work, in any measure. `split_by_cost` balances it.
+  int outputs = 1;  ///< How many values a leaf returns, or a composite that is named as atomic.
 };
 
 /// A named part of a model. Calling it runs it or, on a dry run's values, records the call. A cheap
 /// handle, for one rank.
 class Unit {
  public:
-  /// A unit that computes. `build` returns its `Module`, and runs only on ranks that come to run
-  /// it.
+  /// A unit that computes. `build` returns its `Module`. It is called once, and only on the ranks
+  /// that run the unit or ask for its parameters.
   static Unit leaf(std::string name, std::function<Module()> build,
                    const UnitOptions& options = {}) {
     return Unit({std::move(name), options, std::move(build), {}, {}, {}});
   }
 
-  /// A leaf with nothing to build; `function` is as for a `Module`.
+  /// A leaf with no parameters. `function` takes tensors, one by one or as `Tensors`, and returns a
+  /// `Tensor` or `Tensors`.
   template <class Function>
   static Unit function(std::string name, Function function, const UnitOptions& options = {}) {
     return leaf(
@@ -116,8 +127,8 @@ class Unit {
   }
 
   /// A unit that only calls its `children`. `forward` takes values, one by one or as `Values`, and
-  /// returns a `Value` or `Values`. It may test whether they are absent; to look inside them it
-  /// must be named as atomic.
+  /// returns a `Value` or `Values`. It may test whether they are absent. To look at their tensors,
+  /// the unit must be named as atomic in `trace`.
   template <class Forward>
   static Unit composite(std::string name, std::vector<Unit> children, Forward forward,
                         const UnitOptions& options = {}) {
@@ -129,29 +140,35 @@ class Unit {
                  detail::on_lists<Value>(std::function(std::move(forward)))});
   }
 
+  /// What a `Cut` or an error calls the unit.
   const std::string& name() const { return state_->name; }
+  /// The cost and the count of outputs that the unit was made with.
   const UnitOptions& options() const { return state_->options; }
+  /// The units that a composite may call. A leaf has none.
   const std::vector<Unit>& children() const { return state_->children; }
+  /// Whether the unit computes by itself. Otherwise it is a composite.
   bool is_leaf() const { return !state_->forward; }
 
-  /// A leaf's own; a composite's is that of its children.
+  /// A leaf's cost from its options, or the sum of the costs of a composite's children.
   double cost() const {
     double total = is_leaf() ? options().cost : 0;
     for (const Unit& child : children()) total += child.cost();
     return total;
   }
 
-  /// Builds it, with its children, unless that has been done.
+  /// The parameters of the unit and its children. Builds any of them that is not yet built.
   Parameters parameters() const {
     return is_leaf() ? built().parameters : parameters_of(children());
   }
 
+  /// Runs the unit on `inputs` or, if they belong to a dry run, records the call. Returns all its
+  /// outputs.
   Values call(const Values& inputs) const {
     const auto traced = std::ranges::find_if(inputs, &Value::tracer);
     return traced != inputs.end() ? (*traced->tracer())(*this, inputs) : run(inputs);
   }
 
-  /// For a unit with one output.
+  /// `call` for a unit with one output. Throws an InvalidArgument if it has another number.
   template <std::convertible_to<Value>... Inputs>
   Value operator()(const Inputs&... inputs) const {
     const Values outputs = call({Value(inputs)...});
@@ -160,7 +177,7 @@ class Unit {
     return outputs[0];
   }
 
-  /// Its own forward, whatever the values are.
+  /// Runs the unit's forward, and does not record the call even in a dry run. A model uses `call`.
   Values run(const Values& inputs) const {
     if (!is_leaf()) return state_->forward(inputs);
     Tensors tensors;

@@ -13,11 +13,12 @@ namespace tpkit {
 /// Which of the remembered largest magnitudes sets the next scale.
 enum class AmaxRule : std::uint8_t { max, most_recent };
 
-/// Inputs and weights are cast to E4M3, and gradients to E5M2.
+/// How FP8 training chooses its delayed scales. Inputs and weights are cast to E4M3, and gradients
+/// to E5M2.
 struct Fp8Recipe {
   Index history = 1024;  ///< How many steps' largest magnitudes are kept, the current one included.
-  AmaxRule rule = AmaxRule::max;
-  int margin = 0;  ///< Scales are smaller by 2 to this power than would just fit.
+  AmaxRule rule = AmaxRule::max;  ///< Which magnitude of the history sets the scale.
+  int margin = 0;  ///< Headroom: each scale is divided by 2 to this power. From 0 to 100.
 
   friend bool operator==(const Fp8Recipe&, const Fp8Recipe&) = default;
   friend std::ostream& operator<<(std::ostream& out, const Fp8Recipe& recipe) {
@@ -88,7 +89,8 @@ Fp8View cast_delayed(const D& device, const Tensor& x, const DelayedScale& state
 /// The histories and scales of some tensors that are cast to one FP8 format, on a device.
 class DelayedScales {
  public:
-  /// Histories start as zeros, and scales as ones. `format` is e4m3 or e5m2.
+  /// State for so many `tensors`, which are cast to `format`: e4m3 or e5m2. Histories start as
+  /// zeros, and scales as ones.
   template <Device D>
   DelayedScales(const D& device, Index tensors, DType format, const Fp8Recipe& recipe)
       : recipe_(checked(recipe)),
@@ -100,13 +102,15 @@ class DelayedScales {
     detail::require(format == DType::e4m3 || format == DType::e5m2, format, " is no FP8 format");
   }
 
-  /// f32 [tensors, history]. Column 0 is this step's largest magnitude; the oldest follows it.
+  /// Each tensor's largest magnitudes, f32 [tensors, history]. Column 0 is the current step's, and
+  /// the earlier steps' follow, the oldest first.
   const Tensor& history() const { return history_; }
-  /// f32 [tensors]: what each is multiplied by when it is cast.
+  /// What each tensor is multiplied by when it is cast, f32 [tensors].
   const Tensor& scales() const { return scales_; }
 
-  /// Ends a step: chooses the scales and moves the histories on. A tensor whose largest magnitude
-  /// was zero is left alone, and an infinite or NaN one keeps the scale.
+  /// Ends a step: chooses new scales and moves the histories on. A tensor whose largest magnitude
+  /// in this step was zero is left alone. If the chosen magnitude is infinite or NaN, the scale
+  /// stays.
   template <Device D>
   void update(const D& device) const {
     const Tensor next = device.empty(history_.shape(), DType::f32);
@@ -117,6 +121,7 @@ class DelayedScales {
     copy(device, history_, next);
   }
 
+  /// Views of the current magnitude and scale of tensor number `tensor`. For tpkit's own linears.
   detail::DelayedScale operator[](Index tensor) const {
     return {history_.select(0, tensor).select(0, 0), scales_.select(0, tensor),
             inverses_.select(0, tensor)};

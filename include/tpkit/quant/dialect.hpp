@@ -8,12 +8,20 @@
 
 namespace tpkit {
 
-/// The tools that write NVFP4. They differ in layout, and in how they round a block's scale.
-enum class Dialect : std::uint8_t { modelopt, modelopt_tiled, compressed_tensors, comfy };
+/// The tools that write quantised checkpoints. They differ in their tensors' names, in the layout
+/// of NVFP4, and in how they round a block's scale.
+enum class Dialect : std::uint8_t {
+  modelopt,            ///< NVIDIA's ModelOpt: low nibble first, and row-major block scales.
+  modelopt_tiled,      ///< ModelOpt with tiled block scales.
+  compressed_tensors,  ///< As `modelopt`, but under other names, and the global scale divides.
+  comfy,  ///< ComfyUI: high nibble first, tiled block scales, and a marker for each layer.
+};
 
+/// Each `Dialect` as the command and files spell it, in the order of the enumerators.
 inline constexpr std::array<std::string_view, 4> dialect_names{"modelopt", "modelopt-tiled",
                                                                "compressed-tensors", "comfy"};
 
+/// Prints the dialect as `dialect_names` spells it.
 inline std::ostream& operator<<(std::ostream& out, Dialect dialect) {
   return out << dialect_names[static_cast<std::size_t>(dialect)];
 }

@@ -39,9 +39,10 @@ struct HadamardPass {
 
 }  // namespace detail
 
-/// `x` in f32, with each `group` of its last dimension multiplied by the Kronecker power of
-/// [[1, 1, 1, -1], [1, 1, -1, 1], [1, -1, 1, 1], [-1, 1, 1, 1]] / 2 of that size. Doing it twice
-/// gives `x` again. `group` is a power of 4 that divides the dimension.
+/// Rotates `x` as ConvRot does, and returns a new f32 tensor of its shape. Each `group` of elements
+/// along the last dimension is multiplied by the Kronecker power of [[1, 1, 1, -1], [1, 1, -1, 1],
+/// [1, -1, 1, 1], [-1, 1, 1, 1]] / 2 of that size. Rotating twice gives `x` again. `group` is a
+/// power of 4 that divides the dimension. It passes gradients.
 template <Device D>
 Tensor hadamard(const D& device, const Tensor& x, Index group) {
   const Tensor rows = detail::as_matrix(device, x);

@@ -37,8 +37,8 @@ struct RoundToInt8 {
 
 }  // namespace detail
 
-/// `x` with each block of 16 along its last dimension rounded to whole multiples of 1/127 of the
-/// block's largest magnitude, in x's type.
+/// A copy of `x`, in its type, in which each block of 16 along the last dimension is rounded to
+/// whole multiples of 1/127 of the block's largest magnitude.
 template <Device D>
 Tensor round_to_int8(const D& device, const Tensor& x) {
   const Tensor rows = detail::as_matrix(device, x);

@@ -13,37 +13,42 @@
 
 namespace tpkit {
 
-/// y = rotate(x * pre_quant_scale) weight^T + bias + adapters(x). It describes tensors and copies
-/// none of them.
+/// A linear layer's weights and settings: y = rotate(x * pre_quant_scale) weight^T + bias +
+/// adapters(x). It refers to its tensors and copies none of them. Most code uses `Linear`.
 template <class Weight>
 struct BasicLinear {
   Weight weight{};           ///< [out_features, in_features]
   Tensor bias{};             ///< [out_features], optional.
-  Tensor pre_quant_scale{};  ///< [in_features], optional.
-  /// The global scale for quantising x. Absent: taken from x's largest magnitude on any rank, or
-  /// with `weight_scales` from that of each token and block of columns.
+  Tensor pre_quant_scale{};  ///< [in_features], optional. Multiplies x, as AWQ and SmoothQuant ask.
+  /// The global scale for quantising x. If it is absent, the scale comes from x's largest magnitude
+  /// on any rank or, with `weight_scales`, from that of each token and block of columns.
   GlobalScale input_scale{};
-  /// With a quantised weight: leave x as it is, instead of quantising it to the weight's format.
+  /// With a quantised weight: whether x stays as it is. If false, x is quantised to the weight's
+  /// format.
   bool full_precision_matrix_mult = true;
   std::string name{};  ///< Its tensors are called `name`.weight and `name`.bias. Training needs it.
-  /// With an NVFP4 weight: round x to 8 bits, whatever the flag above says. See `round_to_int8`.
+  /// With an NVFP4 weight: whether x is rounded to 8 bits by `round_to_int8`, whatever
+  /// `full_precision_matrix_mult` says.
   bool int8_inputs = false;
-  /// If present, `weight` is a tensor of i8 or e4m3 codes, which these multiply.
+  /// Scales by row or by block. If they are present, `weight` is a tensor of i8 or e4m3 codes.
   BlockScales weight_scales{};
-  Index input_rotation = 0;  ///< Unless 0, x goes through `hadamard` in groups of this size.
-  std::vector<LowRank> adapters{};
-  /// Where x would be quantised by its largest magnitude on any rank: round each token by its own
-  /// instead, back into x's type. The layers of an exact mesh set it.
+  Index input_rotation = 0;         ///< Unless 0, x goes through `hadamard` in groups of this size.
+  std::vector<LowRank> adapters{};  ///< Low-rank updates, each added to the output.
+  /// For a layer that would quantise x by its largest magnitude on any rank: whether to round each
+  /// token by its own magnitude instead, back into x's type. The layers of an exact mesh set it.
   bool scale_each_token = false;
 
+  /// The width of y: the weight's rows.
   Index out_features() const { return detail::shape_of(weight)[0]; }
+  /// The width of x: the weight's columns.
   Index in_features() const { return detail::shape_of(weight)[1]; }
 
-  /// The inputs can be cut at multiples of this.
+  /// `slice_inputs` can cut at multiples of this number: 16 for NVFP4, and whole rotated groups.
   Index input_alignment() const {
     return std::lcm(detail::column_alignment(weight), std::max<Index>(input_rotation, 1));
   }
 
+  /// This layer as a `Linear`, which shares its tensors.
   template <std::same_as<Matrix> Any>
   operator BasicLinear<Any>() const {
     return {weight,
@@ -60,18 +65,19 @@ struct BasicLinear {
   }
 };
 
-/// A linear in any format. Layers take this.
+/// A linear whose weight has any format. Layers are built from it.
 using Linear = BasicLinear<Matrix>;
+/// A linear whose weight is known to be NVFP4. It converts to a `Linear`.
 using Nvfp4Linear = BasicLinear<Nvfp4View>;
 
-/// Some inputs of a linear. The bias is apart because it is added once, after the sum over slices.
+/// What `slice_inputs` returns: a linear over some inputs of a larger one.
 template <class Weight>
 struct InputSlice {
-  BasicLinear<Weight> linear;
-  Tensor bias;
+  BasicLinear<Weight> linear;  ///< Gives this slice's term of the output. It has no bias.
+  Tensor bias;  ///< The larger linear's, to add once after the sum over slices. May be absent.
 };
 
-/// A linear's weight together with its scales.
+/// The weight of `linear` as one matrix: a `ScaledView` if it has `weight_scales`. Copies nothing.
 inline AnyMatrix weight_of(const Linear& linear) {
   if (!linear.weight_scales) return detail::as_any(linear.weight);
   const auto* codes = std::get_if<Tensor>(&linear.weight);
@@ -91,8 +97,8 @@ enum class InputRounding : std::uint8_t {
   none,
   int8_blocks,     ///< See `round_to_int8`.
   as_stored,       ///< The layer's `input_scale`.
-  by_token,        ///< Each token's largest magnitudes,
-  by_split_token,  ///< of which other ranks hold some columns.
+  by_token,        ///< Each token's largest magnitudes.
+  by_split_token,  ///< As `by_token`, but other ranks hold some of a token's columns.
   by_all_tokens,   ///< The largest magnitude on any rank.
 };
 
@@ -124,7 +130,8 @@ void require_valid(const BasicLinear<Weight>& linear) {
 
 }  // namespace detail
 
-/// The outputs in `ranges` of a host linear, in that order, with their bias. Never requantises.
+/// The linear that gives the outputs in `ranges` of the host `linear`, in that order, with their
+/// bias, scales and adapters. Never requantises.
 template <class Weight>
 BasicLinear<Weight> select_outputs(BasicLinear<Weight> linear, const Ranges& ranges) {
   detail::require_valid(linear);
@@ -136,7 +143,8 @@ BasicLinear<Weight> select_outputs(BasicLinear<Weight> linear, const Ranges& ran
   return linear;
 }
 
-/// The inputs in `range` of a host linear. Never requantises: see `input_alignment`.
+/// The part of the host `linear` that reads the inputs in `range`. Never requantises, so it throws
+/// an InvalidArgument unless the cuts fall on multiples of `input_alignment` or at the end.
 template <class Weight>
 InputSlice<Weight> slice_inputs(BasicLinear<Weight> linear, Range range) {
   detail::require_valid(linear);
@@ -152,18 +160,19 @@ InputSlice<Weight> slice_inputs(BasicLinear<Weight> linear, Range range) {
   return {std::move(linear), std::move(bias)};
 }
 
-/// `select_outputs` for NVFP4.
+/// The outputs in `ranges` of a host NVFP4 linear, as `select_outputs` gives them.
 inline Nvfp4Linear select_nvfp4_outputs(const Nvfp4Linear& linear, const Ranges& ranges) {
   return select_outputs(linear, ranges);
 }
 
-/// `slice_inputs` for NVFP4.
+/// The inputs from `start` up to `stop` of a host NVFP4 linear, as `slice_inputs` gives them.
 inline InputSlice<Nvfp4View> slice_nvfp4_inputs(const Nvfp4Linear& linear, Index start,
                                                 Index stop) {
   return slice_inputs(linear, {start, stop});
 }
 
-/// A copy of a host linear on `device`, for use with activations of type `activations`.
+/// A copy of the host `linear` on `device`, for use with activations of type `activations`.
+/// Quantised weights stay packed.
 template <Device D>
 Linear upload(const D& device, const Linear& linear, DType activations) {
   detail::require_valid(linear);
@@ -194,26 +203,32 @@ Linear upload(const D& device, const Linear& linear, DType activations) {
 /// Nothing is selected until a rank asks for its own outputs.
 class LinearPart {
  public:
-  /// Absent: it tests false.
+  /// An absent part, which tests false.
   LinearPart() = default;
+  /// The `outputs` of the host linear `whole`, in that order.
   LinearPart(Linear whole, Ranges outputs)
       : whole_(std::move(whole)), outputs_(std::move(outputs)), present_(true) {}
+  /// All the outputs of the host linear `whole`.
   LinearPart(const Linear& whole) : LinearPart(whole, {{0, whole.out_features()}}) {}
 
+  /// Whether the part is present.
   explicit operator bool() const { return present_; }
+  /// How many outputs this part has.
   Index out_features() const { return total_length(outputs_); }
+  /// The width of the input, which all parts of a linear share.
   Index in_features() const { return whole_.in_features(); }
 
+  /// The linear that this is a part of.
   const Linear& whole() const { return whole_; }
 
-  /// Where the outputs `range` of this part are in the whole.
+  /// Which outputs of `whole` are this part's outputs in `range`.
   Ranges places(Range range) const {
     detail::require(range.within({0, out_features()}), "the outputs ", range, " are outside the ",
                     out_features(), " of a linear");
     return detail::subranges(outputs_, range);
   }
 
-  /// The outputs `range` of this part.
+  /// The linear that gives this part's outputs in `range`, as `select_outputs` makes it.
   Linear select(Range range) const { return select_outputs(whole_, places(range)); }
 
  private:
@@ -222,8 +237,8 @@ class LinearPart {
   bool present_ = false;
 };
 
-/// The parts of a linear whose outputs are `sizes[0]` of one, then `sizes[1]` of the next, and so
-/// on.
+/// Cuts the outputs of `fused` into consecutive parts of these `sizes`, which must add up to its
+/// `out_features`.
 inline std::vector<LinearPart> unfuse(const Linear& fused, const std::vector<Index>& sizes) {
   std::vector<LinearPart> parts;
   Index start = 0;

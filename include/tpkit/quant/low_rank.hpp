@@ -8,13 +8,14 @@
 
 namespace tpkit {
 
-/// What an adapter (LoRA) adds to some outputs of a linear: scale * up (down x). It copies nothing.
+/// What an adapter (LoRA) adds to some outputs of a linear: scale * up (down x). It refers to its
+/// tensors and copies none of them.
 struct LowRank {
-  Tensor down{};  ///< [rank, in_features], also known as A.
-  Tensor up{};    ///< [rows, rank], also known as B.
-  float scale = 1;
-  Ranges outputs{};  ///< Those of the linear that it adds to, in ascending order,
-  Ranges rows{};     ///< and the row of `up` for each of them.
+  Tensor down{};     ///< [rank, in_features], also known as A.
+  Tensor up{};       ///< [rows, rank], also known as B.
+  float scale = 1;   ///< Multiplies the update: usually alpha / rank.
+  Ranges outputs{};  ///< The linear's outputs that the update adds to, in ascending order.
+  Ranges rows{};     ///< For each of the `outputs`, its row of `up`.
   /// Its tensors are called `name`.lora_A.weight and `name`.lora_B.weight. Training needs it.
   std::string name{};
 };

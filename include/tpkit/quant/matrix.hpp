@@ -15,26 +15,29 @@ namespace tpkit {
 /// A [rows, columns] matrix whose elements are FP8 codes times one scale. It copies nothing.
 struct Fp8View {
   Tensor codes;       ///< e4m3 or e5m2 [rows, columns], with contiguous rows or columns.
-  GlobalScale scale;  ///< Must multiply.
+  GlobalScale scale;  ///< Multiplies every code. Its rule must be `ScaleRule::multiplies`.
 };
 
-/// What every device's `matmul` takes, for both its operands. It will never gain an alternative.
+/// A dense, FP8 or NVFP4 matrix: what every device's `matmul` takes, for both its operands. It will
+/// never gain an alternative, so a device may visit it.
 using Matrix = std::variant<Tensor, Fp8View, Nvfp4View>;
 
-/// A matrix in any format. It gains an alternative with each new format.
+/// A matrix in any format, as a `FusingDevice` takes it. It gains an alternative with each new
+/// format.
 using AnyMatrix = std::variant<Tensor, Fp8View, Nvfp4View, ScaledView>;
 
-/// The rest of `matmul`'s arguments, for an x that several products share.
+/// One of the products of a `FusingDevice`'s `matmul_each`: out = x weight^T + bias.
 struct WeightedOutput {
-  Tensor out;
-  AnyMatrix weight;
-  Tensor bias;
+  Tensor out;        ///< [M, N], to be written: f32 or of x's type, with contiguous rows.
+  AnyMatrix weight;  ///< [N, K], for an x of [M, K].
+  Tensor bias;       ///< f32 [N], or absent.
 };
 
-/// Optional: a device with products of its own for every format. `matmul_each` does `matmul` for
-/// each output. If `int8`, the weights are NVFP4 and it multiplies `round_to_int8(x)`, but may skip
-/// the rounding to x's type, and may give NaN for a negative block scale, which NVFP4 does not
-/// allow. Like a `WindowedDevice`, it says so by naming itself: `using Fusing = MyDevice;`.
+/// Optional: a device with products of its own for every format. `matmul_each(x, outputs, int8)`
+/// does a `matmul` of `x` for each `WeightedOutput`. If `int8` is true, the weights are NVFP4 and
+/// the device multiplies `round_to_int8(x)`. It may then skip the rounding to x's type, and may
+/// give NaN for a negative block scale, which NVFP4 does not allow. A device claims all this by
+/// naming itself: `using Fusing = MyDevice;`.
 ///
 /// Other devices get a `matmul` for each output, with a `ScaledView` dequantised tile by tile.
 template <class D>
@@ -79,7 +82,7 @@ inline void require_valid(const Fp8View& view) {
   require(view.scale.rule == ScaleRule::multiplies, "an FP8 matrix's scale must multiply");
 }
 
-/// Columns can be cut at multiples of this.
+/// The columns of `matrix` can be cut at multiples of the result.
 inline Index column_alignment(const Matrix& matrix) {
   return std::holds_alternative<Nvfp4View>(matrix) ? nvfp4_block : 1;
 }

@@ -9,45 +9,53 @@
 
 namespace tpkit {
 
+/// How many consecutive columns of an NVFP4 matrix share a block scale.
 inline constexpr Index nvfp4_block = 16;
 
-/// Which half of a byte holds the even column.
+/// Which half of a byte of NVFP4 codes holds the even column.
 enum class NibbleOrder : std::uint8_t { low_first, high_first };
 
-/// `tiled` is cuBLASLt's: zero-padded to multiples of 128 x 4, in 512-byte tiles of that shape.
-enum class ScaleLayout : std::uint8_t { row_major, tiled };
+/// How the block scales of an NVFP4 matrix lie in memory.
+enum class ScaleLayout : std::uint8_t {
+  row_major,  ///< A plain matrix [rows, blocks].
+  tiled,      ///< cuBLASLt's: zero-padded to multiples of 128 x 4, in 512-byte tiles of that shape.
+};
 
+/// Whether decoding multiplies by a `GlobalScale` or divides by it.
 enum class ScaleRule : std::uint8_t { multiplies, divides };
 
 /// The scale of a whole tensor. It is a tensor itself, so that a GPU can compute one and use it
 /// without the host waiting.
 struct GlobalScale {
-  Tensor value{};  ///< One f32, beside the codes. Absent if there is no such scale.
-  ScaleRule rule = ScaleRule::multiplies;
+  Tensor value{};  ///< One f32, in the same memory as the codes. Absent if there is no scale.
+  ScaleRule rule = ScaleRule::multiplies;  ///< How decoding applies `value`.
 
-  /// A scale in host memory.
+  /// A scale of that `value`, in host memory.
   static GlobalScale of(float value, ScaleRule rule = ScaleRule::multiplies) {
     return {from_values(std::vector{value}, {}), rule};
   }
 
+  /// Whether there is a scale.
   explicit operator bool() const { return static_cast<bool>(value); }
 };
 
-/// A [rows, columns] matrix over memory that it does not copy. An element is its code times its
-/// block's step, and the step is the block's scale with the global scale applied, in that order.
+/// An NVFP4 matrix [rows, columns], over memory that it does not copy. To decode an element, apply
+/// the global scale to its block's scale, and then multiply its E2M1 code by the result.
 struct Nvfp4View {
   Tensor codes;   ///< u8 [rows, 8 * blocks], with contiguous rows.
   Tensor scales;  ///< e4m3, of `nvfp4_scale_shape`; with contiguous rows, and contiguous if tiled.
-  GlobalScale global_scale;
-  Index columns = 0;  ///< The last block may be only partly used.
-  NibbleOrder nibble_order = NibbleOrder::low_first;
-  ScaleLayout scale_layout = ScaleLayout::row_major;
+  GlobalScale global_scale;  ///< Required.
+  Index columns = 0;         ///< Without padding, so the last block may be only partly used.
+  NibbleOrder nibble_order = NibbleOrder::low_first;  ///< Of `codes`.
+  ScaleLayout scale_layout = ScaleLayout::row_major;  ///< Of `scales`.
 
+  /// The matrix's rows: for a weight, its outputs.
   Index rows() const { return codes.size(0); }
+  /// How many blocks of 16 columns a row has, a partly used one included.
   Index blocks() const { return detail::ceil_div(columns, nvfp4_block); }
 };
 
-/// The shape of the scales of `rows` rows of `blocks` blocks.
+/// The shape of the tensor of block scales, in `layout`, for so many `rows` of `blocks` blocks.
 constexpr Shape nvfp4_scale_shape(Index rows, Index blocks, ScaleLayout layout) {
   if (layout == ScaleLayout::row_major) return {rows, blocks};
   return {detail::round_up(rows, 128), detail::round_up(blocks, 4)};
@@ -138,7 +146,8 @@ inline Tensor gather_scales(const Tensor& from, ScaleLayout from_layout,
 
 }  // namespace detail
 
-/// Fills `tiled` from row-major host `scales` [rows, blocks], and its padding with zeros.
+/// Writes the row-major host `scales` [rows, blocks] into `tiled`, and zeros into its padding.
+/// `tiled` is a contiguous host tensor of the tiled `nvfp4_scale_shape`.
 inline void tile_scales(const Tensor& tiled, const Tensor& scales) {
   detail::require_dims(scales, 2, "the scales", "[rows, blocks]");
   const Tensor dense = scales.stride(1) == 1 ? scales : host_clone(scales, scales.dtype());
@@ -146,7 +155,7 @@ inline void tile_scales(const Tensor& tiled, const Tensor& scales) {
                       Ranges{{0, scales.size(0)}}, {0, scales.size(1)});
 }
 
-/// The same into a new host tensor.
+/// The row-major host `scales` [rows, blocks] as a new host tensor in `ScaleLayout::tiled`.
 inline Tensor tile_scales(const Tensor& scales) {
   Tensor tiled = host_tensor(nvfp4_scale_shape(scales.size(0), scales.size(-1), ScaleLayout::tiled),
                              scales.dtype());
@@ -154,7 +163,7 @@ inline Tensor tile_scales(const Tensor& scales) {
   return tiled;
 }
 
-/// The row-major [rows, blocks] scales in contiguous, tiled host memory, as a new tensor.
+/// The contiguous host scales `tiled` as a new, row-major host tensor [rows, blocks].
 inline Tensor untile_scales(const Tensor& tiled, Index rows, Index blocks) {
   detail::require_shape(tiled, nvfp4_scale_shape(rows, blocks, ScaleLayout::tiled),
                         "the tiled scales");

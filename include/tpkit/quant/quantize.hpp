@@ -214,7 +214,8 @@ GlobalScale scale_for_range(const D& device, const Tensor& amax, float range, Sc
 
 }  // namespace detail
 
-/// The largest magnitude in `x`, as an f32 scalar. NaN is passed over, and an empty `x` gives zero.
+/// The largest magnitude in `x`, as an f32 scalar on `device`. NaN is passed over, and an empty `x`
+/// gives zero.
 template <Device D>
 Tensor amax(const D& device, const Tensor& x) {
   const auto of_rows = [&](const Tensor& matrix) {
@@ -229,7 +230,8 @@ Tensor amax(const D& device, const Tensor& x) {
   return of_rows(of_rows(detail::as_matrix(device, x)).with_batch()).reshape({});
 }
 
-/// The global scale that `dialect` gives a tensor of type `source` with that `amax`.
+/// The NVFP4 global scale that `dialect` gives a tensor of type `source`, whose largest magnitude
+/// is the f32 scalar `amax`. Both are on `device`.
 template <Device D>
 GlobalScale nvfp4_global_scale(const D& device, const Tensor& amax, Dialect dialect,
                                DType source = DType::f32) {
@@ -239,13 +241,16 @@ GlobalScale nvfp4_global_scale(const D& device, const Tensor& amax, Dialect dial
                                  in_source_type ? source : DType::f32);
 }
 
-/// The scale that maps `amax` to the largest E4M3.
+/// The scale for `quantize_fp8` that maps the f32 scalar `amax` to the largest E4M3, 448. Both are
+/// on `device`.
 template <Device D>
 GlobalScale fp8_scale(const D& device, const Tensor& amax) {
   return detail::scale_for_range(device, amax, E4M3::largest(), ScaleRule::multiplies, DType::f32);
 }
 
-/// The rows of `x` in NVFP4, as `dialect` rounds and lays them out. Large values saturate.
+/// The rows of `x` as a new NVFP4 matrix on `device`, rounded and laid out as `dialect` does it.
+/// `scale` must have that dialect's rule, as one from `nvfp4_global_scale` has. Large values
+/// saturate.
 template <Device D>
 Nvfp4View quantize_nvfp4(const D& device, const Tensor& x, const GlobalScale& scale,
                          Dialect dialect) {
@@ -258,7 +263,8 @@ Nvfp4View quantize_nvfp4(const D& device, const Tensor& x, const GlobalScale& sc
   return view;
 }
 
-/// The rows of `x` as E4M3 codes of x / scale. Large values saturate.
+/// The rows of `x` as a new matrix on `device`, of the E4M3 codes of x / scale. Large values
+/// saturate.
 template <Device D>
 Fp8View quantize_fp8(const D& device, const Tensor& x, const GlobalScale& scale) {
   Fp8View view{detail::rescale<E4M3>(device, x, scale, ScaleRule::divides), scale};
@@ -266,7 +272,8 @@ Fp8View quantize_fp8(const D& device, const Tensor& x, const GlobalScale& scale)
   return view;
 }
 
-/// [rows, columns] in `dtype`, computed in f32 and rounded once.
+/// The values of an NVFP4 matrix on `device`, as a new tensor [rows, columns] of `dtype`. They are
+/// computed in f32 and rounded once.
 template <Device D>
 Tensor dequantize(const D& device, const Nvfp4View& view, DType dtype = DType::f32) {
   detail::require_valid(view);
@@ -285,7 +292,8 @@ Tensor dequantize(const D& device, const Nvfp4View& view, DType dtype = DType::f
   return out;
 }
 
-/// The same for FP8.
+/// The values of an FP8 matrix on `device`, as a new tensor [rows, columns] of `dtype`. They are
+/// computed in f32 and rounded once.
 template <Device D>
 Tensor dequantize(const D& device, const Fp8View& view, DType dtype = DType::f32) {
   detail::require_valid(view);

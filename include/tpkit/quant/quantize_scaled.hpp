@@ -106,8 +106,8 @@ ScaledView quantize_whole(const D& device, const Tensor& x, DType dtype, const G
   return quantize_with(device, x, dtype, as_one_block(scale, x.shape()));
 }
 
-/// The same with a scale for each row and each block of columns that `like` has. `agree` turns the
-/// scales that this rank's columns need into those to use.
+/// `quantize_with` a scale for each row and each block of columns that `like` has. `agree` turns
+/// the scales that this rank's columns need into those to use.
 template <Device D, class Agree>
 ScaledView quantize_like(const D& device, const Tensor& x, DType dtype, const BlockScales& like,
                          Agree agree) {
@@ -140,8 +140,8 @@ Tensor dequantize_rows(const D& device, const ScaledView& view, Range rows, DTyp
 
 }  // namespace detail
 
-/// The rows of `x` as `codes` of i8 or e4m3, each with the scale that takes its largest magnitude
-/// to the largest code.
+/// The rows of `x` as a new matrix on `device`, with `codes` of i8 or e4m3. Each row has its own
+/// scale, which takes its largest magnitude to the largest code.
 template <Device D>
 ScaledView quantize_rows(const D& device, const Tensor& x, DType codes) {
   const Index width = x.size(-1);
@@ -150,13 +150,15 @@ ScaledView quantize_rows(const D& device, const Tensor& x, DType codes) {
                                std::identity{});
 }
 
-/// [rows, columns] in `dtype`, computed in f32 and rounded once. The scales must be f32.
+/// The values of a block-scaled matrix on `device`, as a new tensor [rows, columns] of `dtype`.
+/// They are computed in f32 and rounded once. The scales must be f32.
 template <Device D>
 Tensor dequantize(const D& device, const ScaledView& view, DType dtype = DType::f32) {
   return detail::dequantize_rows(device, view, {0, view.codes.size(0)}, dtype);
 }
 
-/// The same for any format. A dense matrix is returned as it is.
+/// The values of an `AnyMatrix` on `device`, as a tensor [rows, columns] of `dtype`. A dense matrix
+/// is returned as it is, in its own type.
 template <Device D, std::same_as<AnyMatrix> Any>
 Tensor dequantize(const D& device, const Any& matrix, DType dtype = DType::f32) {
   const auto convert = [&]<class Held>(const Held& held) {

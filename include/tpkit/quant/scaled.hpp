@@ -12,24 +12,26 @@
 
 namespace tpkit {
 
-/// The scales of a matrix of codes. Blocks at its edges may be short. Without `values` it is
-/// absent, and tests false.
+/// The scales of a matrix of 8-bit codes: one for each block of `rows` x `columns`. Blocks at the
+/// matrix's edges may be short.
 struct BlockScales {
-  Tensor values{};  ///< Floats [blocks of rows, blocks of columns]; contiguous f32 on a device.
-  Index rows = 1;   ///< In a block.
-  Index columns = 1;
-  /// Set if the codes are only some columns of the matrix, from this one on. `values` still covers
-  /// all its columns, so a cut may fall inside a block.
+  Tensor values{};    ///< Floats [blocks of rows, blocks of columns]; contiguous f32 on a device.
+  Index rows = 1;     ///< The height of a block.
+  Index columns = 1;  ///< The width of a block.
+  /// Set if the codes are a slice of a wider matrix: the column at which the slice starts. `values`
+  /// still covers the whole width, so a cut may fall inside a block.
   std::optional<Index> first_column{};
 
+  /// Whether there are any scales: false if `values` is absent.
   explicit operator bool() const { return static_cast<bool>(values); }
 };
 
 /// A [rows, columns] matrix whose elements are codes times their block's scale. It copies nothing.
 struct ScaledView {
-  Tensor codes;  ///< i8 or e4m3 [rows, columns], with contiguous rows.
-  BlockScales scales;
-  /// For a product's input: the type that it had, which a device may decode both operands to.
+  Tensor codes;        ///< i8 or e4m3 [rows, columns], with contiguous rows.
+  BlockScales scales;  ///< Required.
+  /// If the matrix is a product's input: its type before it was quantised. A device may decode both
+  /// operands to that type.
   DType source = DType::f32;
 };
 

@@ -4,7 +4,7 @@
 
 namespace tpkit {
 
-/// How much rounding a model's tensor can take.
+/// How much rounding a model's tensor can take, which decides what `convert` does with it.
 enum class WeightRole : std::uint8_t {
   bulk,       ///< A linear of a block. It may be quantised, or trained in FP8.
   sensitive,  ///< Quantising harms it much and saves little: embeddings, norms, modulation, heads.

@@ -8,13 +8,13 @@
 
 namespace tpkit {
 
-/// The optimiser's settings. The defaults, and the arithmetic, are PyTorch's.
+/// The settings of the AdamW optimiser. The defaults, and the arithmetic, are PyTorch's.
 struct AdamW {
-  double learning_rate = 1e-3;
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double epsilon = 1e-8;
-  double weight_decay = 0.01;
+  double learning_rate = 1e-3;  ///< The full rate, which a `RateSchedule` scales.
+  double beta1 = 0.9;           ///< How much of the gradients' running mean a step keeps; below 1.
+  double beta2 = 0.999;         ///< How much of their running mean square a step keeps; below 1.
+  double epsilon = 1e-8;        ///< Added to the root of the mean square, which divides the update.
+  double weight_decay = 0.01;   ///< A step shrinks each weight by this times the learning rate.
 };
 
 namespace detail {

@@ -12,14 +12,15 @@ namespace tpkit {
 /// Rows of tokens to train or validate a language model on: host tensors of integers,
 /// [rows, tokens], the same on every rank.
 struct Examples {
-  Tensor input_ids{};
+  Tensor input_ids{};       ///< Each token's number in the vocabulary.
   Tensor attention_mask{};  ///< Optional: zero marks padding.
-  Tensor position_ids{};    ///< Optional; [1, tokens] serves all rows.
-  Tensor sequence_ids{};    ///< Optional, for packed rows.
-  Tensor labels{};          ///< Position i is held to label i + 1, unless that is negative.
+  Tensor position_ids{};    ///< Optional: each token's position. [1, tokens] serves all rows.
+  Tensor sequence_ids{};    ///< Optional, for packed rows: a token sees only those with its id.
+  Tensor labels{};          ///< Position i is to predict label i + 1, unless that is negative.
 
-  /// The tensors that have the members' names. Without `labels`, the labels are the `input_ids`,
-  /// with -100 where the mask is zero. Checks the shapes, and leaves the values to the model.
+  /// Picks out the `tensors` that have the members' names. Without `labels`, the labels are the
+  /// `input_ids`, with -100 where the mask is zero. Throws an InvalidArgument if the shapes differ,
+  /// and leaves checking the values to the model.
   static Examples from(const TensorMap& tensors) {
     detail::require(tensors.contains("input_ids"), "the input input_ids is missing");
     const Tensor& ids = tensors.at("input_ids");
@@ -38,10 +39,12 @@ struct Examples {
     return examples;
   }
 
+  /// How many examples there are.
   Index rows() const { return input_ids.size(0); }
+  /// The length of every row, with its padding.
   Index tokens() const { return input_ids.size(1); }
 
-  /// The `chosen` rows, in that order.
+  /// The `chosen` rows, in that order, as `RowOrder::next` gives them for a batch.
   Examples select(const Ranges& chosen) const {
     const auto of = [&](const Tensor& x) {
       return x && x.size(0) == rows() ? detail::select_rows(x, chosen) : x;
@@ -49,7 +52,7 @@ struct Examples {
     return {of(input_ids), of(attention_mask), of(position_ids), of(sequence_ids), of(labels)};
   }
 
-  /// How many labels the loss is a mean over.
+  /// How many labels the loss is a mean over: those that are not negative, after each row's first.
   Index counted_labels() const {
     return std::ranges::count_if(to_values<Index>(labels.slice(1, {1, tokens()})),
                                  [](Index label) { return label >= 0; });
@@ -68,8 +71,9 @@ struct Examples {
   }
 };
 
-/// The mean loss over all labels that count, whatever the size of a `batch`; zero if none counts.
-/// `loss` returns the mean over the labels of one batch, as a model's `loss` does.
+/// The mean loss over all the counted labels of `examples`, or zero if none counts. It calls `loss`
+/// on `batch` rows at a time, and the result does not depend on that size. `loss` returns the mean
+/// over the labels of its rows, as a model's `loss` does.
 inline double mean_loss(const Examples& examples, Index batch,
                         const std::function<float(const Examples&)>& loss) {
   detail::require(batch >= 1, "a batch needs at least one row, got ", batch);

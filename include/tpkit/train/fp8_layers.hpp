@@ -10,13 +10,16 @@
 
 namespace tpkit {
 
+/// Which linears a `Trainer` runs in FP8, and how it scales them.
 struct Fp8Options {
-  Fp8Recipe recipe{};
-  /// The linears that multiply in FP8. By default those of numbered blocks, but not a modulation's.
+  Fp8Recipe recipe{};  ///< How each step chooses the next scales.
+  /// Chooses, by name, the linears that multiply in FP8. By default they are those of numbered
+  /// blocks, except modulations ("adaln").
   NameFilter layers = [](std::string_view name) {
     return !detail::block_of(name).empty() && name.find("adaln") == std::string_view::npos;
   };
-  /// Off, each rank scales by what it saw itself, and the ranks drift apart.
+  /// Whether each step takes the largest magnitudes over all ranks. If false, each rank scales by
+  /// what it saw itself, and the ranks drift apart.
   bool reduce_amax = true;
 };
 

@@ -10,19 +10,20 @@ namespace tpkit {
 
 /// One line of a `TrainingLog`.
 struct LogEntry {
-  Index step = 0;  ///< Counted from one.
-  double loss = 0;
-  double learning_rate = 0;
-  double gradient_norm = 0;
-  double tokens_per_second = 0;
-  std::optional<double> validation_loss{};
+  Index step = 0;                           ///< The step's number, counted from one.
+  double loss = 0;                          ///< On the step's batch, before the update.
+  double learning_rate = 0;                 ///< The rate that the step used.
+  double gradient_norm = 0;                 ///< Over all trained parameters, before any clipping.
+  double tokens_per_second = 0;             ///< The batch's tokens over the step's time.
+  std::optional<double> validation_loss{};  ///< Left out of the line if it is absent.
 };
 
 /// A file with one JSON object for each step, which can be read while it grows. One rank writes it.
 class TrainingLog {
  public:
-  /// Goes on after `steps` steps. Lines of later steps are dropped, because a run that resumes an
-  /// earlier snapshot takes those steps again. Throws a FileError.
+  /// Opens or creates the log of a run that has taken `steps` steps. Lines of later steps are
+  /// dropped, because a run that resumes an earlier snapshot takes those steps again. Throws a
+  /// FileError.
   explicit TrainingLog(const Path& path, Index steps = 0)
       : path_(path), file_(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
     if (file_.get() < 0) detail::fail_with_errno(path, "create it");
@@ -30,7 +31,7 @@ class TrainingLog {
     if (ftruncate(file_.get(), size_) != 0) detail::fail_with_errno(path, "write it");
   }
 
-  /// A number that is not finite is written as null.
+  /// Appends a line for `entry`. A number that is not finite is written as null.
   void write(const LogEntry& entry) {
     std::string line = detail::concat("{\"step\": ", entry.step);
     const auto add = [&](const char* key, double value) {

@@ -14,8 +14,8 @@ namespace tpkit {
 /// Chooses among tensors or layers by name. It must answer alike on all ranks.
 using NameFilter = std::function<bool(std::string_view name)>;
 
-/// Chooses the names that match one of `patterns` from end to end. As in a shell, `*` stands for
-/// any text, `?` for one character and `[0-3]` for one of those.
+/// A filter that chooses the names which match one of `patterns` from end to end. As in a shell,
+/// `*` stands for any text, `?` for one character and `[0-3]` for one character of that range.
 inline NameFilter names_matching(std::vector<std::string> patterns) {
   return [patterns = std::move(patterns)](std::string_view name) {
     return std::ranges::any_of(patterns, [whole = std::string(name)](const std::string& pattern) {

@@ -11,18 +11,24 @@
 
 namespace tpkit {
 
-enum class RateDecay : std::uint8_t { constant, linear, cosine };
+/// What the learning rate does after its warm-up.
+enum class RateDecay : std::uint8_t {
+  constant,  ///< It stays at the full rate.
+  linear,    ///< It falls along a straight line.
+  cosine,    ///< It falls along half a cosine wave.
+};
 
-/// In the order of RateDecay.
+/// Each `RateDecay` as the command and snapshots spell it, in the order of the enumerators.
 inline constexpr std::array<std::string_view, 3> rate_decay_names{"constant", "linear", "cosine"};
 
-/// How the learning rate rises and falls, as in transformers' schedules of these names. The rate
-/// depends only on the number of the step, so a resumed run follows the same curve.
+/// How the learning rate rises and falls, as in transformers' constant, linear and cosine schedules
+/// with a warm-up. The rate depends only on the number of the step, so a resumed run follows the
+/// same curve.
 struct RateSchedule {
-  Index warmup = 0;  ///< Steps over which the rate rises from zero.
-  RateDecay decay = RateDecay::constant;
+  Index warmup = 0;                       ///< Steps over which the rate rises from zero.
+  RateDecay decay = RateDecay::constant;  ///< The curve after the warm-up.
   Index total_steps = 0;      ///< The length of the run, with the warm-up. The decay ends there.
-  double final_fraction = 0;  ///< Of the full rate: where the decay ends, and then stays.
+  double final_fraction = 0;  ///< The fraction of the full rate at which the decay ends and stays.
 
   /// The fraction of the full rate for the step that follows `done` steps.
   double factor(Index done) const {

@@ -24,17 +24,19 @@ struct DataPosition {
 /// on the seed and the epoch: not on the batch size, the mesh or the machine. Does not communicate.
 class RowOrder {
  public:
-  /// With a `shuffle` seed each epoch has a new order. Without one, rows come in turn.
+  /// The order of a data set of so many `rows`, from `start` on. With a `shuffle` seed each epoch
+  /// has a new order; without one, rows come in turn.
   explicit RowOrder(Index rows, std::optional<std::uint64_t> shuffle = {}, DataPosition start = {})
       : rows_(rows), shuffle_(shuffle), position_(start) {
     detail::require(start.epoch >= 0 && Range{0, rows}.contains(start.row), "cannot start at row ",
                     start.row, " of epoch ", start.epoch, " in data of ", rows, " rows");
   }
 
-  /// What a snapshot keeps, and a resumed run starts from.
+  /// Where the next batch starts. Give it to `Trainer::save`, and start a resumed run from it.
   DataPosition position() const { return position_; }
 
-  /// The next `batch` rows, or at the end of an epoch those that are left.
+  /// Takes the next `batch` rows, or at the end of an epoch those that are left, and returns their
+  /// numbers.
   Ranges next(Index batch) {
     detail::require(batch >= 1, "a batch needs at least one row, got ", batch);
     if (shuffle_ && shuffled_.empty()) shuffled_ = permutation(*shuffle_);

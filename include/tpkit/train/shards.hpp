@@ -40,9 +40,9 @@ struct Shard {
   /// Whether several pipeline ranks use it. Its layouts are then over the world, else over a stage.
   bool spans_stages;
   int home;                    ///< The pp coordinate of its owners.
-  AxisNames axes;              ///< Over which they are cut,
-  int dim;                     ///< along which dimension,
-  std::vector<Ranges> owners;  ///< and how.
+  AxisNames axes;              ///< The axes over which the owners are cut.
+  int dim;                     ///< The dimension along which they are cut.
+  std::vector<Ranges> owners;  ///< The indices along `dim` of each position along `axes`.
   Layout owned;
   std::vector<Part> parts{};  ///< None if this rank has nothing to do with it.
   bool frozen = false;
@@ -71,7 +71,7 @@ class Shards {
   const Mesh<Comm>& mesh() const { return mesh_; }
   std::deque<Shard>::iterator begin() { return shards_.begin(); }
   std::deque<Shard>::iterator end() { return shards_.end(); }
-  /// Those that are not frozen.
+  /// The shards that are not frozen.
   const std::vector<Shard*>& trained() const { return trained_; }
 
   /// This rank's part of the host tensor `whole`, in f32 on the device.
@@ -87,7 +87,8 @@ class Shards {
     return upload(mesh_.device(), part, DType::f32);
   }
 
-  /// The reverse: a host tensor on rank 0, and an empty one on the others. All must call it.
+  /// Joins the ranks' `own` parts: a host tensor on rank 0, and an empty one on the others. All
+  /// ranks must call it.
   Tensor whole(const Shard& shard, const Tensor& own) const {
     Ranges rows(to_size(mesh_.world().size()));
     rows[0] = {0, shard.whole[0]};

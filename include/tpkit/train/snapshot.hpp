@@ -10,15 +10,15 @@
 
 namespace tpkit {
 
-/// A snapshot, mapped for reading. Its tensors are named weight.NAME, first_moment.NAME and
-/// second_moment.NAME for each trained parameter, and
-/// fp8.LAYER.{input,weight,gradient}.{history,scale}.
+/// What `Trainer::save` wrote, mapped for reading. Any mesh can resume it.
 class Snapshot {
  public:
+  /// The name of a snapshot's one file in its folder.
   static constexpr const char* file_name = "snapshot.safetensors";
 
-  /// Reads the file through once. Throws a FileError unless `folder` holds an undamaged snapshot
-  /// that this release reads. One of format version 1 has no checksums to tell damage by.
+  /// Opens the snapshot in `folder`, and reads it through once. Throws a FileError unless it is
+  /// undamaged and this release reads its format. Format version 1 has no checksums to tell damage
+  /// by.
   explicit Snapshot(const Path& folder)
       : path_(folder / file_name), file_(read_safetensors(path_)) {
     const auto found = file_.metadata.find(detail::snapshot_key);
@@ -36,11 +36,16 @@ class Snapshot {
     header_ = detail::snapshot_header(json, file_.metadata);
   }
 
+  /// The snapshot's file: `file_name` in its folder.
   const Path& path() const { return path_; }
+  /// The step count and settings of the run that wrote the snapshot.
   const SnapshotHeader& header() const { return header_; }
+  /// Read-only views of whole f32 tensors. They are named weight.NAME, first_moment.NAME and
+  /// second_moment.NAME for each trained parameter, and
+  /// fp8.LAYER.{input,weight,gradient}.{history,scale}.
   const TensorMap& tensors() const { return file_.tensors; }
 
-  /// Throws a FileError unless it is there, in f32 and of that shape.
+  /// The tensor called `name`. Throws a FileError unless it is there, in f32 and of that `shape`.
   const Tensor& tensor(const std::string& name, const Shape& shape) const {
     const auto found = file_.tensors.find(name);
     if (found == file_.tensors.end())
@@ -53,7 +58,6 @@ class Snapshot {
     return x;
   }
 
-  /// For `require_same`: tells `snapshot` from any other, wherever its file lies.
   friend Facts facts_of(const Snapshot& snapshot);
 
  private:
@@ -68,6 +72,8 @@ class Snapshot {
   detail::Fingerprint content_;
 };
 
+/// For `require_same`: a step count and checksum that tell `snapshot` from any other, wherever its
+/// file lies.
 inline Facts facts_of(const Snapshot& snapshot) {
   return {{"the snapshot", detail::concat("step ", snapshot.header_.steps, " with checksum ",
                                           std::hex, snapshot.content_.value)}};

@@ -18,16 +18,16 @@ namespace tpkit {
 
 /// What a snapshot says about the run that wrote it.
 struct SnapshotHeader {
-  Index steps = 0;
-  AdamW adamw{};
-  std::optional<double> max_gradient_norm{};
-  std::optional<Fp8Recipe> fp8{};
-  Metadata notes{};  ///< The writer's own.
-  RateSchedule rates{};
-  bool decay_vectors = true;
-  std::optional<DataPosition> position{};  ///< If the writer gave one.
+  Index steps = 0;  ///< How many steps the run had taken.
+  AdamW adamw{};    ///< The optimiser's settings, with the full learning rate.
+  std::optional<double> max_gradient_norm{};  ///< The limit of clipping, if the run clipped.
+  std::optional<Fp8Recipe> fp8{};             ///< The recipe, if the run trained in FP8.
+  Metadata notes{};                           ///< The `notes` that were given to `Trainer::save`.
+  RateSchedule rates{};                       ///< The warm-up and decay of the learning rate.
+  bool decay_vectors = true;  ///< Whether weight decay applied to norms and biases too.
+  std::optional<DataPosition> position{};  ///< In the data, if `Trainer::save` was given one.
   /// By name, the type, shape and a checksum of each frozen tensor. The snapshot does not hold
-  /// them.
+  /// their values, so a run that resumes it must bring the same tensors.
   Facts frozen{};
 };
 
@@ -67,7 +67,7 @@ inline Metadata metadata_of(const SnapshotHeader& header) {
   return all;
 }
 
-/// The reverse. `json` is what `metadata` holds under `snapshot_key`. Throws a FileError.
+/// Undoes `metadata_of`. `json` is what `metadata` holds under `snapshot_key`. Throws a FileError.
 inline SnapshotHeader snapshot_header(const Config& json, Metadata metadata) {
   const auto number = [&](const Config& section, const char* name) {
     const std::optional<double> value = section.number(name);

@@ -20,8 +20,8 @@ namespace tpkit {
 
 /// What one step of a `Trainer` used.
 struct StepResult {
-  double learning_rate = 0;
-  float gradient_norm = 0;  ///< Before any clipping.
+  double learning_rate = 0;  ///< The schedule's rate for the step, or the one that it was given.
+  float gradient_norm = 0;   ///< Over all trained parameters, before any clipping.
 };
 
 /// Trains parameters with AdamW on any mesh. Run any number of backward passes, then `step`.
@@ -34,9 +34,9 @@ struct StepResult {
 template <Communicator Comm>
 class Trainer {
  public:
-  /// `parameters` are this rank's. They need names, and their masters start as the tensors of those
-  /// names in `weights`. A parameter can have one trainer at a time. If `weights` has adapters, the
-  /// last is trained and all else is frozen.
+  /// Takes charge of this rank's `parameters`. They need names, and their f32 masters start as the
+  /// tensors of those names in `weights`. A parameter can have one trainer at a time. If `weights`
+  /// has adapters, the last is trained and all else is frozen. The mesh may not be exact.
   Trainer(const Mesh<Comm>& mesh, const Parameters& parameters, const Checkpoint& weights,
           const TrainerOptions& options = {})
       : mesh_(mesh),
@@ -74,7 +74,7 @@ class Trainer {
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;
 
-  /// Waits for what is under way. A failure to do so shows in the communicator's next use.
+  /// Waits for any exchange that is under way. If that fails, the communicator's next use throws.
   ~Trainer() {
     if (std::uncaught_exceptions() > 0) return;
     try {
@@ -85,19 +85,21 @@ class Trainer {
     }
   }
 
-  /// The tensors that are trained, on all stages, in order.
+  /// The names of the tensors that are trained, on all stages, in alphabetical order.
   const std::vector<std::string>& names() const { return names_; }
 
-  /// The tensors that are frozen, on all stages, in order.
+  /// The names of the tensors that are frozen, on all stages, in alphabetical order.
   const std::vector<std::string>& frozen_names() const { return frozen_names_; }
 
+  /// How many steps have been taken, with those of a resumed snapshot.
   Index steps() const { return steps_; }
 
-  /// Updates the weights by the gradients so far, which it then clears. A parameter without one
-  /// counts as having zeros. A `learning_rate` replaces that of the schedule.
+  /// Updates the weights by the gradients since the last step, and then clears those. A parameter
+  /// without a gradient counts as having zeros. A `learning_rate` replaces that of the schedule.
   ///
-  /// Waits for the gradients' norm. If that is not finite, all ranks throw a NotFiniteError. The
-  /// gradients are then cleared and nothing else has changed, so training can go on.
+  /// The host waits for the gradients' norm. If that is not finite, all ranks throw a
+  /// NotFiniteError. The gradients are then cleared and nothing else has changed, so training can
+  /// go on.
   StepResult step(std::optional<double> learning_rate = {}) {
     AdamW adamw = options_.adamw;
     adamw.learning_rate =
@@ -122,25 +124,26 @@ class Trainer {
     return {adamw.learning_rate, norm};
   }
 
-  /// Forgets the gradients so far.
+  /// Forgets the gradients since the last step.
   void clear_gradients() {
     reducer_.finish();
     for (detail::Shard& shard : shards_) shard.gradient = {};
   }
 
-  /// On rank 0, the whole f32 gradients so far, before any clipping, on the host. Elsewhere none.
+  /// On rank 0, the gradients since the last step, before any clipping: whole f32 host tensors by
+  /// name. Other ranks get an empty map.
   TensorMap gradients() {
     reducer_.finish();
     return gather([&](const detail::Shard& shard) { return own_gradient(shard); });
   }
 
-  /// The norm of all gradients so far, before any clipping.
+  /// The L2 norm over all gradients since the last step, before any clipping. All ranks get it.
   float gradient_norm() {
     reducer_.finish();
     return root_of(squared_norm());
   }
 
-  /// On rank 0, the whole f32 masters, on the host. Elsewhere none.
+  /// On rank 0, the trained weights: whole f32 host tensors by name. Other ranks get an empty map.
   TensorMap weights() {
     return gather([](const detail::Shard& shard) { return shard.master; });
   }
@@ -153,9 +156,10 @@ class Trainer {
     return state;
   }
 
-  /// Rank 0 writes a `Snapshot` into `folder`, one tensor at a time. It replaces an earlier one
-  /// only once it is whole, and never with weights that are not finite. Gradients are not part of
-  /// it, so call this after `step`. `notes` and `position` come back in the snapshot's header.
+  /// Has rank 0 write a `Snapshot` into `folder`, one tensor at a time. The new file replaces an
+  /// earlier one only once it is whole. Weights that are not finite are a NotFiniteError, and are
+  /// not saved. A snapshot holds no gradients, so call this after `step`. `notes` and `position`
+  /// come back in the snapshot's header.
   void save(const Path& folder, const Metadata& notes = {},
             std::optional<DataPosition> position = {}) {
     TensorMap extra;
@@ -179,8 +183,9 @@ class Trainer {
   }
 
   /// Takes the weights, moments, step count and FP8 state from `snapshot`, which any mesh may have
-  /// written, and clears the gradients. The options stay. If the snapshot does not fit, or ranks
-  /// pass different ones, nothing changes.
+  /// written, and clears the gradients. The trainer keeps its own options. Throws, and changes
+  /// nothing, if the snapshot does not fit (a FileError) or ranks pass different ones (a
+  /// MismatchError).
   void resume(const Snapshot& snapshot) {
     require_same(mesh_.world(), facts_of(snapshot));
     const std::optional<Fp8Recipe>& recipe = snapshot.header().fp8;
@@ -210,9 +215,10 @@ class Trainer {
     shards_.publish(options_.bucket_bytes);
   }
 
-  /// Rank 0 writes a folder that transformers and tpkit load: `original`, with its config and its
-  /// `companion_files`, but with the trained weights, in `dtype`. Frozen ones are copied unchanged.
-  /// If `original` has adapters, it is a PEFT folder of the trained one alone.
+  /// Has rank 0 write a model that transformers and tpkit load into `folder`: `original`, with its
+  /// config and its `companion_files`, but with the trained weights, in `dtype`. Frozen tensors are
+  /// copied unchanged. If `original` has adapters, the result is a PEFT folder of the trained
+  /// adapter alone. See `exported_files`.
   void export_weights(const Path& folder, const Checkpoint& original, DType dtype = DType::f32) {
     detail::require(is_compute_type(dtype), "weights are exported in f32, bf16 or f16, not ",
                     dtype);

@@ -9,15 +9,18 @@
 
 namespace tpkit {
 
+/// How a `Trainer` updates the weights. The same on all ranks.
 struct TrainerOptions {
-  AdamW adamw{};
+  AdamW adamw{};         ///< The optimiser's settings.
   NameFilter decayed{};  ///< The parameters that weight decay applies to; all by default.
-  std::optional<double> max_gradient_norm{};  ///< Clips by the norm over all parameters.
-  std::optional<Fp8Options> fp8{};
-  Index bucket_bytes = Index{8} << 20;  ///< About how much gradient travels at a time.
+  /// If set, gradients are scaled down so that their norm over all parameters is at most this.
+  std::optional<double> max_gradient_norm{};
+  std::optional<Fp8Options> fp8{};      ///< If set, the linears that it chooses multiply in FP8.
+  Index bucket_bytes = Index{8} << 20;  ///< About how many bytes of gradients travel at a time.
   RateSchedule rates{};                 ///< Scales `adamw.learning_rate` from step to step.
-  bool decay_vectors = true;  ///< Off, weight decay spares one-dimensional tensors: norms, biases.
-  NameFilter frozen{};        ///< The parameters that keep their values; none by default.
+  /// Whether weight decay also applies to one-dimensional tensors: norms and biases.
+  bool decay_vectors = true;
+  NameFilter frozen{};  ///< The parameters that keep their values; none by default.
 
   /// Throws an InvalidArgument if `adamw`, `rates` or `max_gradient_norm` is out of range. A
   /// `Trainer` calls it; call it earlier to find out before a model is loaded.
