@@ -35,11 +35,12 @@ tpkit_test(cpu.plain tpkit_plain_tests)
 
 # Programs against released versions, which see only the headers that they include themselves, and
 # the code that the manual shows.
-tpkit_test_folder(released MPI SOURCES released/api_0_1.cpp released/api_0_1_plug_ins.cpp
+set(api_0_2 released/api_0_2.cpp released/api_0_2_files.cpp released/api_0_2_layers.cpp)
+tpkit_test_folder(released MPI SOURCES released/api_0_1.cpp released/api_0_1_plug_ins.cpp ${api_0_2}
                                        manual/manual.cpp)
 set_source_files_properties(released/api_0_1_plug_ins.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_OPTIONS -O0)
-set_source_files_properties(released/api_0_1.cpp manual/manual.cpp PROPERTIES
+set_source_files_properties(released/api_0_1.cpp ${api_0_2} manual/manual.cpp PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON
   COMPILE_OPTIONS "-O0;-includetpkit/compiled/models.hpp;-includetpkit/compiled/training.hpp")
 

@@ -250,6 +250,17 @@ class CommandTest(ProgramTest):
         shown = (ROOT / "README.md").read_text().split("```cpp\n")[1].split("```")[0]
         self.assertIn(shown, (ROOT / "examples/ulysses.cpp").read_text())
 
+    def test_runs_that_release_0_2_saved_are_resumed_without_their_flags(self):
+        flags = ("--input", FIXTURES / "snapshot_v1/case.safetensors", "--output", self.output)
+        for model, run in (("snapshot_v1", "adapter_0_2"), ("experts_snapshot_0_2",) * 2):
+            with self.subTest(run):
+                result = self.succeeds(
+                    "train", FIXTURES / model, "--resume", FIXTURES / run, "--steps", 3, *flags
+                )
+                self.assertNotIn("warning", result.stderr)
+                want = read_tensors(FIXTURES / run / "expected.safetensors")["losses"]
+                self.assert_close({"losses": read_tensors(self.output)["losses"]}, {"losses": want})
+
     def test_the_examples_use_only_public_names(self):
         sources = [path for path in (ROOT / "examples").rglob("*") if path.suffix in CPP_SUFFIXES]
         self.assertIn(ROOT / "examples/cli/main.cpp", sources)
