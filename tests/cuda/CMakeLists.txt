@@ -53,6 +53,9 @@ tpkit_machine_code_test(scales streaming "LargestMagnitude|Rescale" 2 LDG${wide}
 tpkit_machine_code_test(few_rows streaming FewRows 9 LDG${wide})
 
 if(TARGET tpkit::cudnn)
+  # One translation unit with the command's, so that cudnn-frontend is compiled once.
+  target_sources(tpkit_command_cudnn PRIVATE cudnn_validation.cpp)
+  set_target_properties(tpkit_command_cudnn PROPERTIES UNITY_BUILD ON)
   add_executable(tpkit_cudnn_graphs cudnn_graphs.cpp)
   target_link_libraries(tpkit_cudnn_graphs PRIVATE
     tpkit_command_cudnn tpkit::cuda tpkit_doctest tpkit_warnings)

@@ -2,7 +2,7 @@
 
 #include <doctest/doctest.h>
 
-#include "cli/cuda_cudnn.hpp"
+#include "cudnn_validation.hpp"
 
 namespace {
 
@@ -38,7 +38,7 @@ void validate_every_mask(FusedAttention fused, int capability) {
         fused.bias = each;
         fused.ahead = ahead;
         fused.behind = behind;
-        CHECK_NOTHROW(cli::validate_cudnn_graph(fused, capability));
+        CHECK_NOTHROW(validate_cudnn_graph(fused, capability));
       }
     }
   }
@@ -59,7 +59,7 @@ TEST_CASE("cudnn-frontend accepts each graph") {
 
 TEST_CASE("cudnn-frontend refuses what cuDNN cannot run") {
   const auto refuses = [](const FusedAttention& fused, const char* words) {
-    CHECK_THROWS_WITH(cli::validate_cudnn_graph(fused, 80), doctest::Contains(words));
+    CHECK_THROWS_WITH(validate_cudnn_graph(fused, 80), doctest::Contains(words));
   };
   refuses(fused_of(DType::bf16, 100, false), "multiple of 8");
   refuses(fused_of(DType::bf16, 256, true), "128");

@@ -26,7 +26,7 @@ void accepted_or_refused(auto action) {
   try {
     action();
   } catch (const Refusal& error) {
-    expect(detail::printable(error.what()) == error.what(), "a message holds control codes");
+    expect(printable(error.what()) == error.what(), "a message holds control codes");
   }
 }
 
@@ -100,7 +100,7 @@ inline void mesh(std::string_view input, const Path& /*scratch*/) {
       expect(shape.coordinate(shape.ranks() - 1, axis.name) == axis.size - 1,
              "the last rank is not last along every axis");
     }
-    if (detail::printable(input) == input)
+    if (printable(input) == input)
       expect(MeshShape::parse(detail::concat(shape)) == shape, "a mesh does not print as it reads");
   });
 }

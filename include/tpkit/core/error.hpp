@@ -64,6 +64,29 @@ struct PeerError : CommError {
   using CommError::CommError;
 };
 
+/// Text from a file, made safe to print on a terminal: a control character becomes its code, as in
+/// `\x0a`.
+inline std::string printable(std::string_view text) {
+  constexpr std::string_view digits = "0123456789abcdef";
+  const auto code_at = [&](std::size_t i) {
+    return i < text.size() ? static_cast<unsigned char>(text[i]) : 0U;
+  };
+  // Terminals also obey U+0080 to U+009F, which take two bytes.
+  const auto wide_control_at = [&](std::size_t i) {
+    return code_at(i) == 0xc2 && code_at(i + 1) >= 0x80 && code_at(i + 1) < 0xa0;
+  };
+  std::string safe;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const unsigned code = code_at(i);
+    if (code < 0x20 || code == 0x7f || wide_control_at(i) || (i > 0 && wide_control_at(i - 1))) {
+      safe += {'\\', 'x', digits[code / 16U], digits[code % 16U]};
+    } else {
+      safe += text[i];
+    }
+  }
+  return safe;
+}
+
 namespace detail {
 
 /// Streams one part. Each `<<` is slow to compile, and this way there is one for each type, not one
@@ -110,28 +133,6 @@ const auto& checked_at(const Items& items, Index index, std::string_view what) {
   require(0 <= index && index < std::ssize(items), "there is no ", what, ' ', index, " among ",
           items.size());
   return at(items, index);
-}
-
-/// Text from a file, made safe for a terminal: control characters become \xNN.
-inline std::string printable(std::string_view text) {
-  constexpr std::string_view digits = "0123456789abcdef";
-  const auto code_at = [&](std::size_t i) {
-    return i < text.size() ? static_cast<unsigned char>(text[i]) : 0U;
-  };
-  // Terminals also obey U+0080 to U+009F, which take two bytes.
-  const auto wide_control_at = [&](std::size_t i) {
-    return code_at(i) == 0xc2 && code_at(i + 1) >= 0x80 && code_at(i + 1) < 0xa0;
-  };
-  std::string safe;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const unsigned code = code_at(i);
-    if (code < 0x20 || code == 0x7f || wide_control_at(i) || (i > 0 && wide_control_at(i - 1))) {
-      safe += {'\\', 'x', digits[code / 16U], digits[code % 16U]};
-    } else {
-      safe += text[i];
-    }
-  }
-  return safe;
 }
 
 /// One line that tells people what went wrong.

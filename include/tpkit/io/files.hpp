@@ -170,9 +170,6 @@ class AtomicFile {
 
 }  // namespace detail
 
-/// Makes text from a file safe for a terminal: control characters become `\xNN`.
-using detail::printable;
-
 /// Whether writing to `a` and to `b` would reach one file, which need not exist yet. False if
 /// either path is empty.
 inline bool same_place(const Path& a, const Path& b) {

@@ -69,7 +69,7 @@ inline Adapter new_adapter(const Statement& statement, const NewAdapterOptions& 
   }
   detail::require(!statement.linears.empty(), "the model has no linear layer to adapt");
   if (!unmet.empty()) {
-    detail::fail("no linear layer's name ends in ", detail::printable(*unmet.begin()),
+    detail::fail("no linear layer's name ends in ", printable(*unmet.begin()),
                  "; the model has layers such as ", statement.linears.rbegin()->first);
   }
   return adapter;

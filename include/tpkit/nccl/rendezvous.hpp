@@ -39,7 +39,7 @@ struct Placement {
     int value = -1;
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
     detail::require(error == std::errc{} && end == text.data() + text.size() && value >= 0, name,
-                    " must be a whole number, got \"", detail::printable(text), '"');
+                    " must be a whole number, got \"", printable(text), '"');
     return value;
   }
 };

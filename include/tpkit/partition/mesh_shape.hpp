@@ -41,7 +41,7 @@ class MeshShape {
   /// A mesh of `axes`, in any order. Throws if a size is below 1 or a name is repeated.
   explicit MeshShape(std::vector<Axis> axes) : axes_(std::move(axes)) {
     for (const Axis& axis : axes_) {
-      const std::string name = detail::printable(axis.name);
+      const std::string name = printable(axis.name);
       detail::require(axis.size >= 1, "mesh axis ", name, " needs a size of at least 1, got ",
                       axis.size);
       detail::require(std::ranges::count(axes_, axis.name, &Axis::name) == 1, "mesh axis ", name,
@@ -71,7 +71,7 @@ class MeshShape {
       const auto [end, error] = std::from_chars(size.data(), size.data() + size.size(), axis.size);
       detail::require(
           !axis.name.empty() && error == std::errc{} && end == size.data() + size.size(),
-          "cannot read \"", detail::printable(item), "\" in the mesh \"", detail::printable(text),
+          "cannot read \"", printable(item), "\" in the mesh \"", printable(text),
           "\"; write it like tp=2,sp=3");
       axes.push_back(std::move(axis));
     }
@@ -121,7 +121,7 @@ class MeshShape {
     if (shape.axes_.empty()) return out << "tp=1";
     const char* separator = "";
     for (const Axis& axis : shape.axes_) {
-      out << separator << detail::printable(axis.name) << '=' << axis.size;
+      out << separator << printable(axis.name) << '=' << axis.size;
       separator = ",";
     }
     return out;

@@ -43,8 +43,8 @@ struct PipelinePlan {
       double cost = 0;
       for (Index call = stage.calls.start; call < stage.calls.stop; ++call)
         cost += unit(call).cost();
-      out << "stage " << i << ": " << detail::printable(unit(stage.calls.start).name()) << " to "
-          << detail::printable(unit(stage.calls.stop - 1).name()) << ", cost " << cost << ", "
+      out << "stage " << i << ": " << printable(unit(stage.calls.start).name()) << " to "
+          << printable(unit(stage.calls.stop - 1).name()) << ", cost " << cost << ", "
           << stage.inputs.size() << " in\n";
     }
     return out;
@@ -89,8 +89,8 @@ inline PipelinePlan split_calls(const Trace& trace, const Ranges& parts) {
 /// InvalidArgument if a cut names no traced unit, or leaves a stage empty.
 inline PipelinePlan split(const Trace& trace, const std::vector<Cut>& cuts) {
   const auto refuse = [&](const Cut& cut, const std::string& why) {
-    detail::fail("cannot cut ", cut.at_end ? "after " : "before ", detail::printable(cut.unit),
-                 ": ", detail::printable(why), "; the units are ", detail::unit_names(trace));
+    detail::fail("cannot cut ", cut.at_end ? "after " : "before ", printable(cut.unit), ": ",
+                 printable(why), "; the units are ", detail::unit_names(trace));
   };
   std::vector<Index> edges{0, std::ssize(trace.calls)};
   for (const Cut& cut : cuts) {

@@ -89,7 +89,7 @@ inline Trace trace(const Unit& model, const Tensors& example,
   result.outputs = detail::value_ids(model.call(inputs), model.name());
   for (const std::string& name : atomic) {
     if (places.contains(name) || result.hidden.contains(name)) continue;
-    detail::fail("there is no unit ", detail::printable(name), " to keep atomic; the units are ",
+    detail::fail("there is no unit ", printable(name), " to keep atomic; the units are ",
                  detail::unit_names(result));
   }
   return result;

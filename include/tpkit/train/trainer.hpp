@@ -300,7 +300,7 @@ class Trainer {
     if (fp8_) fp8_->discard_step();
     detail::fail<NotFiniteError>(
         "step ", steps_ + 1, " was not taken: the norm of its gradients is not finite; that of ",
-        detail::printable(detail::at(names_, worst - squares.begin())), " is ",
+        printable(detail::at(names_, worst - squares.begin())), " is ",
         std::abs(std::sqrt(*worst)));
   }
 

@@ -43,7 +43,7 @@ struct H3Request {
     for (const auto& input : names()) known.emplace_back(input.name);
     for (const auto& [name, tensor] : tensors) {
       detail::require(std::ranges::count(known, name) > 0, "a request cannot hold ",
-                      detail::printable(name), "; it takes ", detail::join(known));
+                      printable(name), "; it takes ", detail::join(known));
     }
     return inputs_from<H3Request>(tensors);
   }
