@@ -74,9 +74,6 @@ class Product {
     Target target;
   };
 
-  /// So many tokens share the work of decoding a weight.
-  static constexpr Index token_block = 512;
-
   const Operand& first() const { return parts_.front().weight; }
   bool in_rows() const { return !x_.transposed && !first().transposed; }
 
@@ -93,10 +90,13 @@ class Product {
     return workers_.l2_bytes < megabyte ? megabyte : workers_.l2_bytes / 2;
   }
 
+  /// So many tokens share the work of decoding a weight, which is more for one that no cache holds.
+  Index token_block() const { return first().rows * x_.columns > workers_.l2_bytes ? 1024 : 512; }
+
   template <class Work>
   void for_token_blocks(Index tile, const Work& work) const {
     if (x_.rows == 0) return;
-    const Index block = round_up(ceil_div(x_.rows, ceil_div(x_.rows, token_block)), tile);
+    const Index block = round_up(ceil_div(x_.rows, ceil_div(x_.rows, token_block())), tile);
     for (Index start = 0; start < x_.rows; start += block)
       work(Range{start, std::min(start + block, x_.rows)});
   }
@@ -138,7 +138,7 @@ class Product {
 
   void by_loops(const ProductLoops& loops, Range tokens, Index chunks, Index chunk) const {
     const Index tiles = ceil_div(tokens.size(), loops.tile_tokens);
-    const Index stride = round_up(chunks * chunk * loops.input_bytes, 64);
+    const Index stride = round_up(chunks * (chunk * loops.input_bytes + loops.input_gap), 64);
     const Tensor prepared = workers_.allocate({tiles, stride}, DType::u8);
     workers_.split(tiles, loops.tile_tokens * x_.columns, [&](Range own) {
       loops.prepare(x_, intersect(own.scaled(loops.tile_tokens).shifted(tokens.start), tokens),

@@ -21,8 +21,8 @@ inline constexpr ProductKernel panel_kernel{
     Kind::step,
     longest_chain / Kind::parts,
     {1, tile_outputs, input_bytes<Kind>, 0, prepare_rows<Kind>, streamed},
-    {tile_rows, panel, tile_width* input_bytes<Kind>, input_bytes<Kind>, prepare_chains<Kind>,
-     multiply_in_panels<Kind>}};
+    {tile_rows, panel, tile_rows* input_bytes<Kind>, input_bytes<Kind>, prepare_chains<Kind>,
+     multiply_in_panels<Kind>, 4 * lanes* lanes}};
 
 /// Its chains are too short for panels. A chunk of a tile's inputs fits the L1 cache.
 template <class Kind>

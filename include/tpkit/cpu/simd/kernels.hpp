@@ -80,6 +80,7 @@ struct ProductLoops {
   /// Writes `rows` of `x`, which start a tile, as `multiply` wants them for `weight`.
   void (*prepare)(const Operand& x, Range rows, const Operand& weight, const PreparedInputs& out);
   void (*multiply)(const ProductTask& task);
+  Index input_gap = 0;  // More bytes for each chunk of a tile of tokens.
 };
 
 /// One way to multiply, which goes along the rows in steps. Its two arrangements give the same

@@ -21,14 +21,24 @@ alignas(64) inline constexpr auto keep_all = [] {
   return ones;
 }();
 
+/// Memory that a tile asks for while it works, `pace` bytes further at each step. Asked for all at
+/// once, it would fill the core's queue of misses and stall the arithmetic.
+struct Lookahead {
+  const std::byte* next;
+  Index pace;
+};
+
 /// c[i][j] gets the sum over k of a[i * row_step + k * depth_step] * b[k][j], for `rows` values of
 /// i and `vectors` * lanes of j. b has `panel` floats to a row.
-template <Index rows, Index vectors, Floats (*add_product)(Floats, Floats, Floats) = multiply_add>
+template <Index rows, Index vectors, Floats (*add_product)(Floats, Floats, Floats) = multiply_add,
+          class... Ahead>
 [[gnu::always_inline]] inline void multiply_tile(const TileSums& c, const float* a, Index row_step,
-                                                 Index depth_step, const float* b, Index depth) {
+                                                 Index depth_step, const float* b, Index depth,
+                                                 Ahead... ahead) {
   Floats sums[std::size_t{rows}][std::size_t{vectors}] = {};
 #pragma GCC unroll 4
   for (const float* end = b + depth * panel; b != end; a += depth_step, b += panel) {
+    (prefetch(std::exchange(ahead.next, ahead.next + ahead.pace), 1), ...);
     const Floats columns[2] = {load_floats(b), load_floats(b + (vectors - 1) * lanes)};
 #pragma GCC unroll 12
     for (Index i = 0; i < rows; ++i) {
