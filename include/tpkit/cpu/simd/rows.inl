@@ -10,11 +10,12 @@ class RowReader {
   /// Columns and blocks count from column `first`. All that it reads must share that column's
   /// scale, unless it is NVFP4.
   RowReader(const Operand& matrix, Index row, Index first = 0)
-      : matrix_(matrix),
-        data_(matrix.row(row) + bytes_for(format, first)),
-        first_block_(first / block_columns) {
+      : data_(matrix.row(row) + bytes_for(format, first)), first_block_(first / block_columns) {
     if constexpr (format == Format::nvfp4) {
       scales_ = matrix.scales + matrix.scale_index.row_start(row);
+      four_scales_ = matrix.scale_index.in_row(4);
+      steps_ = matrix.steps.data();
+      order_ = matrix.nibble_order;
     } else if constexpr (format >= Format::e4m3) {
       scale_ = *matrix.scale_at(row, first);
     }
@@ -30,8 +31,7 @@ class RowReader {
     if constexpr (format == Format::e4m3) return load_e4m3(from, scale_);
     if constexpr (format == Format::e5m2) return load_e5m2(from) * scale_;
     if constexpr (format == Format::i8) return load_i8(from) * scale_;
-    if constexpr (format == Format::nvfp4)
-      return load_e2m1(start, part, matrix_.nibble_order, step(block));
+    if constexpr (format == Format::nvfp4) return load_e2m1(start, part, order_, step(block));
   }
 
   float scalar(Index k) const {
@@ -43,20 +43,24 @@ class RowReader {
     if constexpr (format == Format::i8) return load<std::int8_t>(data_ + k) * scale_;
     if constexpr (format == Format::nvfp4) {
       const auto* codes = reinterpret_cast<const std::uint8_t*>(data_);
-      return E2M1::from_bits(nvfp4_code(codes, k, matrix_.nibble_order)) * step(k / block_columns);
+      return E2M1::from_bits(nvfp4_code(codes, k, order_)) * step(k / block_columns);
     }
   }
 
  private:
   float step(Index block) const {
-    return matrix_.steps[scales_[matrix_.scale_index.in_row(first_block_ + block)]];
+    block += first_block_;
+    return steps_[scales_[(block >> 2) * four_scales_ + (block & 3)]];
   }
 
-  const Operand& matrix_;
   const std::byte* data_;
   Index first_block_;
-  const std::uint8_t* scales_ = nullptr;
   float scale_ = 1;
+  // NVFP4's. They are copies, since through the operand a loop would read them again at each step.
+  const std::uint8_t* scales_ = nullptr;
+  Index four_scales_ = 0;  // Bytes from one four to the next.
+  const float* steps_ = nullptr;
+  NibbleOrder order_{};
 };
 
 /// A `RowReader` of E4M3 whose scale changes along the row, after a power of two of columns.
