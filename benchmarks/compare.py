@@ -1,6 +1,6 @@
 """Runs tpkit and its peers in turn, and prints tables of ratios. `./dev bench` calls this.
 
-Usage: compare.py [speed] [overlap] [training] [jobs] [exact] [experts]
+Usage: compare.py [speed] [overlap] [training] [jobs] [exact] [experts] [compiling]
                   [--rounds N] [--chart FILE.svg]
 
 Without a part named it runs `speed`. `overlap` needs root, for a network namespace of its own.
@@ -164,6 +164,7 @@ def draw(ratios: Ratios, path: Path) -> None:
 
 
 def main() -> None:
+    import compiling
     import exact
     import jobs
     import llamas
@@ -175,6 +176,7 @@ def main() -> None:
         "training": llamas.training,
         "jobs": lambda: jobs.compare(arguments.rounds),
         "exact": lambda: exact.compare(arguments.rounds),
+        "compiling": compiling.compare,
     }
     parts["decoding"] = parts["jobs"]
     parser = argparse.ArgumentParser(usage=__doc__)

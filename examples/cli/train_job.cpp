@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include <nlohmann/json.hpp>
+
 #include "outputs.hpp"
 #include "terminal.hpp"
 #include "train_job.hpp"
@@ -21,7 +23,7 @@ std::string note_of(const SnapshotHeader& header, const std::string& name) {
 
 /// The settings that a header has its own place for. Those that are not set are empty.
 SettingFlags trainer_flags(const SnapshotHeader& header) {
-  const auto exactly = [](double value) { return text(std::setprecision(17), value); };
+  const auto exactly = [](double value) { return nlohmann::json(value).dump(); };
   const RateSchedule& rates = header.rates;
   const bool narrow = note_of(header, dtype_note) == "bf16";
   return {{"--lr", exactly(header.adamw.learning_rate)},

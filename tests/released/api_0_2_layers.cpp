@@ -133,6 +133,12 @@ TEST_SUITE("released") {
     });
   }
 
+  TEST_CASE("0.2: instruction sets, and portions of heads") {
+    CHECK(cpu::usable_isas().back() == cpu::best_isa());
+    CHECK(cpu::usable_isas().front() != cpu::Isa::neon);
+    CHECK(all_heads(9, 3).portion(1, 3).query == Range{3, 6});
+  }
+
   TEST_CASE("0.2: operations") {
     const cpu::Device device;
     const TopK best = top_k(device, softmax(device, from_values(Floats{0, 0, std::log(2.F)})), 2);

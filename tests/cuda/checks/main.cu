@@ -8,6 +8,7 @@
 #include <iostream>
 
 #include "../../released/api_0_1_gpu.cuh"
+#include "../../released/api_0_2_gpu.cuh"
 #include "checks/attention.cuh"
 #include "checks/attention_gradient.cuh"
 #include "checks/attention_library.cuh"
@@ -31,6 +32,7 @@
 namespace tpkit::checks {
 
 TPKIT_CHECK(device, keeps_the_api_of_release_0_1) { released_0_1_gpu::use_everything(device); }
+TPKIT_CHECK(device, keeps_the_api_of_release_0_2) { released_0_2_gpu::use_everything(device); }
 
 }  // namespace tpkit::checks
 
