@@ -153,6 +153,7 @@ TEST_SUITE("released") {
     CHECK((gemma3_spec(none).norm.gain_offset == 1 && gemma3_spec(none).is_local(0)));
     CHECK((mixtral_spec(none).has_experts(0) && qwen3_moe_spec(none).experts.chosen == 8));
     const Config config = none.with_defaults(R"({"rope_theta": 100, "ids": [1, 2], "a": "b"})");
+    CHECK(config.numbers("ids") == std::vector{1.0, 2.0});
     CHECK((config.sizes("ids") == Indices{1, 2} && config.texts("a").at(0) == "b" &&
            config.keys_besides({"ids", "rope_theta"}) == std::vector<std::string>{"a"}));
     DecoderSpec relative = llama_like(config);

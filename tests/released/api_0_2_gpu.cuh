@@ -13,6 +13,7 @@
 #include "tpkit/cuda/runtime/error.hpp"
 #include "tpkit/cuda/runtime/no_device.hpp"
 #include "tpkit/cuda/runtime/stream.hpp"
+#include "tpkit/ops/input_norm.hpp"
 
 #include "api_0_1_gpu.cuh"
 
@@ -33,9 +34,10 @@ inline void use_everything(const cuda::Device& given) {
     throw cuda::DeviceError("no kernel for a window of " +
                             std::to_string(fused.behind.value_or(0)));
   };
-  const cuda::Device device({.gpu = given.gpu(),
-                             .attention_library = {.run = declines, .report = unheard},
-                             .report = unheard});
+  const cuda::Device device(
+      {.gpu = given.gpu(),
+       .attention_library = {.name = "mine", .run = declines, .report = unheard},
+       .report = unheard});
 
   Tensor x;
   device.prefetch([&] { x = filled(device, {2, 16}, 3); })();

@@ -84,6 +84,12 @@ class Config {
     return each(key, [&](const Config& item) { return item.size(key, least); });
   }
 
+  /// The list of numbers under `key`. A single number counts as a list of one, and no value as an
+  /// empty list.
+  std::vector<double> numbers(std::string_view key) const {
+    return each(key, [&](const Config& item) { return item.number(key); });
+  }
+
   /// The list of strings under `key`. A single string counts as a list of one, and no value as an
   /// empty list.
   std::vector<std::string> texts(std::string_view key) const {

@@ -158,7 +158,9 @@ inline Rope Rope::read(const Config& settings, const Config& config, Index head_
                   detail::concat("heads have ", head_dim, " features, and the limit is ", most));
   for (const Config& place : {config, settings}) {
     if (place.number("partial_rotary_factor").value_or(1) != 1)
-      place.refuse("partial_rotary_factor", "tpkit rotates whole heads");
+      place.refuse(
+          "partial_rotary_factor",
+          "tpkit's own families rotate whole heads; a family of yours can set Rope::frequencies");
   }
 
   theta = settings.positive("rope_theta").value_or(theta);
