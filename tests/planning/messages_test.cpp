@@ -10,6 +10,10 @@ constexpr const char* narrow_decoder =
     R"({"model_type": "mistral", "vocab_size": 11, "hidden_size": 24,
     "intermediate_size": 10, "num_hidden_layers": 2, "num_attention_heads": 12,
     "num_key_value_heads": 6, "sliding_window": 4})";
+constexpr const char* decoder_of_many_heads =
+    R"({"model_type": "mistral", "vocab_size": 11, "hidden_size": 50, "intermediate_size": 10,
+    "num_hidden_layers": 2, "num_attention_heads": 25, "num_key_value_heads": 25,
+    "sliding_window": 4})";
 constexpr const char* narrow_wan = R"({"_class_name": "WanTransformer3DModel", "ffn_dim": 10,
     "num_attention_heads": 3, "attention_head_dim": 6, "num_layers": 2, "text_dim": 4,
     "freq_dim": 4})";
@@ -56,6 +60,9 @@ TEST_SUITE("models") {
       for (const char* mesh : {"tp=2", "ring=2", "sp=2,ring=2"})
         check_messages(decoder, MeshShape::parse(mesh), 1030, exact);
     }
+    const Checkpoint many_heads = with_random_weights(decoder_of_many_heads);
+    for (const char* mesh : {"ring=2", "sp=2,ring=2"})  // Their portions differ in size.
+      check_messages(many_heads, MeshShape::parse(mesh), 1030);
     check_messages(wan, MeshShape{{"tp", 9}}, 1900);      // Its norms' sums are relayed.
     check_messages(decoder, MeshShape{{"tp", 2}}, 8200);  // Its MLP goes in chunks.
   }

@@ -11,10 +11,11 @@
 
 namespace tpkit {
 
-/// How layers communicate. The same on all ranks.
+/// How layers communicate. All ranks must give the same options.
 struct MeshOptions {
-  /// If each rank has at least so many rows, exchanges go in portions that overlap with the work.
-  /// Zero turns that off.
+  /// If each rank has at least so many rows, exchanges go in portions that overlap with the work. A
+  /// projection is cut by heads only into products of at least so many features. Zero turns both
+  /// off.
   Index overlap_rows = 256;
   /// Whether the exchanges of sp and the gathers of tp carry FP8, in passes that are not on a tape.
   /// It changes the answer.
@@ -28,33 +29,43 @@ struct MeshOptions {
 template <Communicator Comm>
 class Mesh {
  public:
-  /// All ranks of `world` must call it, with the same plan.
+  /// Splits `world` along the axes of `plan`. All its ranks must call it, with the same plan and
+  /// options.
   Mesh(const Comm& world, const Plan& plan, const MeshOptions& options = {})
       : state_(std::make_shared<const State>(world, plan, options)) {}
 
-  /// Equal shares.
+  /// Splits `world` along the axes of `shape`, with equal shares for all ranks. All of them must
+  /// call it.
   Mesh(const Comm& world, const MeshShape& shape, const MeshOptions& options = {})
       : Mesh(world, Plan(shape), options) {}
 
+  /// The mesh's shape and each rank's share.
   const Plan& plan() const { return state_->plan; }
+  /// The options that the mesh was made with.
   const MeshOptions& options() const { return state_->options; }
+  /// All the ranks of the mesh.
   const Comm& world() const { return state_->world; }
   /// The world's device; on an exact mesh, its `exact()`.
   const typename Comm::Device& device() const { return state_->device; }
 
-  /// The ranks that differ from this one only along the axis; just this one if there is none such.
+  /// The ranks that differ from this one only along the axis `name`; just this rank if the mesh has
+  /// no such axis.
   const Comm& axis(std::string_view name) const {
     const std::vector<Axis>& axes = plan().mesh().axes();
     const auto found = std::ranges::find(axes, name, &Axis::name);
     return found == axes.end() ? state_->self : detail::at(state_->axes, found - axes.begin());
   }
 
+  /// This rank's tensor-parallel group, which shares out heads, features and words.
   const Comm& tp() const { return axis("tp"); }
+  /// This rank's sequence-parallel group, which trades tokens for heads in attention.
   const Comm& sp() const { return axis("sp"); }
+  /// This rank's ring, round which keys and values pass.
   const Comm& ring() const { return axis("ring"); }
+  /// This rank's pipeline: one rank of each stage.
   const Comm& pp() const { return axis("pp"); }
 
-  /// This rank by itself.
+  /// A communicator of this rank by itself.
   const Comm& alone() const { return state_->self; }
 
   /// The ranks that run the same pipeline stages: all of them, if there is no pp axis.

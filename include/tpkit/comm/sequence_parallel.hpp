@@ -9,12 +9,13 @@
 
 namespace tpkit {
 
+/// The sizes of attention over a whole sequence, and how they are shared out.
 struct SequenceShape {
-  Index tokens = 0;
-  Index heads = 0;
-  Index head_dim = 0;
+  Index tokens = 0;               ///< On all ranks together.
+  Index heads = 0;                ///< Query heads, on all ranks together.
+  Index head_dim = 0;             ///< The width of one head.
   Index kv_heads = 0;             ///< Zero means as many as `heads`.
-  std::vector<double> weights{};  ///< One per rank; none means all equal.
+  std::vector<double> weights{};  ///< Each rank's share of the work; none means all equal.
 };
 
 /// Ulysses sequence parallelism: a rank holds some tokens with all heads, except during attention,
@@ -25,6 +26,7 @@ struct SequenceShape {
 template <Communicator Comm>
 class SequenceParallelContext {
  public:
+  /// Deals out the tokens and the heads of `shape` by its weights. Does not communicate.
   SequenceParallelContext(const Comm& comm, const SequenceShape& shape)
       : SequenceParallelContext(
             comm, weighted_ranges(shape.tokens, weights_of(comm, shape)),
@@ -32,7 +34,8 @@ class SequenceParallelContext {
                         weights_of(comm, shape)),
             shape.head_dim) {}
 
-  /// From consecutive shares, one per rank. `heads` may be any run of a larger layer's heads.
+  /// Takes each rank's `tokens` and `heads`, which are consecutive. The heads together may be any
+  /// run of a larger layer's.
   SequenceParallelContext(Comm comm, Ranges tokens, std::vector<HeadShare> heads, Index head_dim)
       : comm_(std::move(comm)),
         tokens_(std::move(tokens)),
@@ -56,11 +59,15 @@ class SequenceParallelContext {
   /// Another name for `portion`.
   SequenceParallelContext piece(Index index, Index count) const { return portion(index, count); }
 
+  /// The tokens that this rank holds outside attention.
   Range local_token_range() const { return detail::at(tokens_, comm_.rank()); }
+  /// The query heads that this rank holds during attention.
   Range local_head_range() const { return local_heads().query; }
+  /// The size of `local_head_range()`, which may be zero.
   Index local_head_count() const { return local_head_range().size(); }
 
-  /// With grouped queries, pass this to `attention` as its `heads` option.
+  /// This rank's query heads and their KV heads. With grouped queries, pass the result to
+  /// `attention` as its `heads` option.
   HeadShare local_heads() const { return detail::at(heads_, comm_.rank()); }
 
   /// [local tokens, heads, head_dim] -> [tokens, local heads, head_dim], all three in one exchange.
@@ -73,13 +80,14 @@ class SequenceParallelContext {
   /// [tokens, local heads, head_dim] -> [local tokens, heads, head_dim]
   Tensor heads_to_seq(const Tensor& x) const { return start_heads_to_seq(x).wait()[0]; }
 
-  /// The two above, left in flight.
+  /// Starts `seq_to_heads` and leaves it in flight. The result's `wait` returns q, k and v.
   [[nodiscard]] Pending<Comm> start_seq_to_heads(const Tensor& q, const Tensor& k, const Tensor& v,
                                                  Agreement agreement = Agreement::checked) const {
     const std::array moves{to_heads(q, false), to_heads(k, true), to_heads(v, true)};
     return {comm_, moves, Reduction::sum, "seq_to_heads", agreement};
   }
 
+  /// Starts `heads_to_seq` and leaves it in flight. The result's `wait` returns one tensor.
   [[nodiscard]] Pending<Comm> start_heads_to_seq(const Tensor& x,
                                                  Agreement agreement = Agreement::checked) const {
     Move move = to_heads(x, false);

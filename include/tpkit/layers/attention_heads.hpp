@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <optional>
 #include <string>
@@ -13,23 +14,26 @@
 
 namespace tpkit {
 
+/// A whole attention layer on the host, in any weight formats.
 struct AttentionWeights {
-  LinearPart q{};
-  LinearPart k{};  ///< Fewer outputs than q make it grouped-query attention.
-  LinearPart v{};
-  Linear out{};
-  Index head_dim = 0;
-  bool causal = false;
-  /// Optional RMS norms, with no bias. A weight of [head_dim] normalises each head alone; one with
-  /// a gain per output, all together.
+  LinearPart q{};       ///< [heads * head_dim, width]
+  LinearPart k{};       ///< [KV heads * head_dim, width]. The KV heads must divide the heads.
+  LinearPart v{};       ///< Shaped like `k`.
+  Linear out{};         ///< [width, heads * head_dim]
+  Index head_dim = 0;   ///< The width of one head.
+  bool causal = false;  ///< Whether a query sees only its own key and earlier ones.
+  /// An optional RMS norm of the queries, with no bias. A weight of [head_dim] normalises each head
+  /// alone; one with a gain per output, all heads together.
   NormWeights q_norm{};
-  NormWeights k_norm{};
-  std::optional<float> scale{};  ///< 1 / sqrt(head_dim) by default.
-  Index window =
-      0;  ///< Unless 0, a query sees only so many keys, its own included. Needs `causal`.
+  NormWeights k_norm{};  ///< An optional norm of the keys, of the kinds that `q_norm` may be.
+  std::optional<float> scale{};  ///< Multiplies the scores; 1 / sqrt(head_dim) by default.
+  /// Unless 0, a query sees only so many keys, its own included. Needs `causal`.
+  Index window = 0;
 };
 
 namespace detail {
+
+using Qkv = std::array<Tensor, 3>;
 
 /// The heads that this rank projects, and the way from the projections' outputs to attention's
 /// inputs.
@@ -46,8 +50,9 @@ class AttentionHeads {
         k_norm_(make_norm(weights.k_norm, weights.k, share_.kv(), &HeadShare::owned_kv)) {}
 
   HeadShare share() const { return share_; }
+  Index head_dim() const { return head_dim_; }
   Range query_features() const { return share_.query.scaled(head_dim_); }
-  /// Those of every tp member.
+  /// The `query_features` of every tp member.
   Ranges all_query_features() const {
     Ranges features;
     for (const HeadShare share : shares_) features.push_back(share.query.scaled(head_dim_));
@@ -65,6 +70,15 @@ class AttentionHeads {
     return prepare(x, k_norm_, rotation);
   }
   Tensor values(const Tensor& x) const { return split_heads(x); }
+
+  /// Whether a norm needs all the heads of a token at once.
+  bool norms_span_heads() const { return q_norm_.across > 0 || k_norm_.across > 0; }
+
+  /// The norms of q and k, on the tape of `x`, unless they span heads. All ranks along fsdp must
+  /// call it.
+  std::array<HeadNorm, 2> norms_by_head(const Tensor& x) const {
+    return {norm_of(x, q_norm_), norm_of(x, k_norm_)};
+  }
 
  private:
   struct QkNorm {
@@ -130,8 +144,12 @@ class AttentionHeads {
     return x.unflatten(-1, {x.size(-1) / head_dim_, head_dim_});
   }
 
+  static HeadNorm norm_of(const Tensor& x, const QkNorm& qk) {
+    return {qk.gain.value(x), qk.epsilon, {}, qk.gain_offset};
+  }
+
   Tensor prepare(const Tensor& x, const QkNorm& qk, const Rotation& rotation) const {
-    HeadNorm norm{qk.gain.value(x), qk.epsilon, {}, qk.gain_offset};
+    HeadNorm norm = norm_of(x, qk);
     if (qk.across > 0) {
       norm.gain = split_heads(norm.gain);
       norm.mean_square = mean_square(x, qk);

@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "tpkit/layers/attention_heads.hpp"
 #include "tpkit/layers/kv_cache.hpp"
-#include "tpkit/layers/overlap.hpp"
 #include "tpkit/ops/ring_attention.hpp"
 
 // A step of attention over a KV cache, whose keys a ring's members share.
@@ -62,7 +62,8 @@ Tensor attend_with_own_cache(const D& device, const Qkv& qkv, AttentionOptions o
   return attention(device, q, cache.keys(), cache.values(), options);
 }
 
-/// The same where `qkv` holds this ring member's tokens of the step. All members must call it.
+/// Attends to the cache and to the step's own keys, where `qkv` holds this ring member's tokens of
+/// the step. All members must call it.
 template <Communicator Comm>
 Tensor attend_with_cache(const Mesh<Comm>& mesh, const Qkv& qkv, const TokenShare& tokens,
                          AttentionOptions options, KvCache& cache) {

@@ -14,7 +14,9 @@ namespace tpkit {
 template <Communicator Comm>
 class CrossAttention {
  public:
-  /// `weights.k` and `weights.v` read the context. It cannot be causal or have a window.
+  /// Uploads this rank's heads of the whole `weights`, whose `k` and `v` read the context. Throws
+  /// InvalidArgument if they are causal or have a window. `dtype` is the activations' type. Does
+  /// not communicate.
   CrossAttention(const Mesh<Comm>& mesh, const AttentionWeights& weights, DType dtype = DType::f32)
       : device_(mesh.device()),
         scale_(weights.scale),
@@ -28,11 +30,12 @@ class CrossAttention {
 
   /// The heads that this rank attends with.
   HeadShare heads() const { return heads_.share(); }
+  /// This rank's parts of the projections and of the q/k norms' gains.
   Parameters parameters() const { return parameters_of(q_, kv_, heads_, out_); }
 
-  /// [batch, own tokens, width] -> the same. `context` is [batch, context tokens, context width],
-  /// in the type of `x`. The optional `key_mask`, u8 [batch, context tokens], hides the tokens at
-  /// which it holds 0. All ranks must call it.
+  /// [batch, own tokens, width] -> [batch, own tokens, width]. `context` is [batch, context tokens,
+  /// context width], in the type of `x`. The optional `key_mask`, u8 [batch, context tokens], hides
+  /// the tokens at which it holds 0. All ranks must call it.
   ///
   /// The gradient of `context` is this rank's term of a sum over the ranks. That suits a context
   /// which every rank computes itself, as with a `ReplicatedLinear`: a trainer adds the terms up.

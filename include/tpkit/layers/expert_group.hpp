@@ -15,9 +15,13 @@ class ExpertGroup {
   explicit ExpertGroup(const Mesh<Comm>& mesh, const ExpertOptions& options = {})
       : mesh_(mesh), options_(options), axes_(detail::expert_axes(options)), comm_(find_comm()) {}
 
+  /// The mesh that the group's ranks belong to.
   const Mesh<Comm>& mesh() const { return mesh_; }
+  /// The options that the group was made with.
   const ExpertOptions& options() const { return options_; }
+  /// The names of the axes that the experts are dealt over.
   const std::vector<std::string>& axes() const { return axes_; }
+  /// The ranks that differ from this one only along `axes()`.
   const Comm& comm() const { return comm_; }
 
  private:

@@ -16,8 +16,8 @@ namespace tpkit {
 struct FusedExperts {
   Tensor gate_up{};  ///< [experts, 2 * features, width], with the gate's outputs first.
   Tensor down{};     ///< [experts, width, features]
-  Activation activation = Activation::silu;
-  std::string name{};  ///< They are called `name`.gate_up_proj and `name`.down_proj.
+  Activation activation = Activation::silu;  ///< Applied to the gate's outputs.
+  std::string name{};  ///< The tensors are `name`.gate_up_proj and `name`.down_proj.
 };
 
 namespace detail {
@@ -71,7 +71,7 @@ class ExpertShare {
   Index width() const { return width_; }
   Parameters parameters() const { return parameters_of(fused_gate_up_, fused_down_, linears_); }
 
-  /// [rows, width] -> the same: each row through its expert. All ranks must call it.
+  /// [rows, width] -> [rows, width]: each row through its expert. All ranks must call it.
   Tensor forward(Tensor x, const Ranges& rows_of_experts) const {
     std::vector<Index> working = own_;
     // Under fsdp, ranks with other tokens fetch each weight together.

@@ -10,16 +10,17 @@
 
 namespace tpkit {
 
+/// A whole mixture of experts, on the host.
 struct ExpertsWeights {
   Linear router{};                    ///< [experts, width]
-  std::vector<MlpWeights> experts{};  ///< All of one shape, in any formats;
-  FusedExperts fused{};               ///< or else these.
-  Index chosen = 1;                   ///< By each token.
-  bool renormalize = true;            ///< Whether the weights of its chosen experts add up to one.
+  std::vector<MlpWeights> experts{};  ///< All of one shape, in any formats. Empty if fused.
+  FusedExperts fused{};               ///< In place of `experts`.
+  Index chosen = 1;                   ///< How many experts each token takes.
+  bool renormalize = true;            ///< Whether the weights of a token's experts add up to one.
 };
 
-/// Is shown a router's f32 `logits` [batch, own tokens, experts], on the tape if there is one, and
-/// the i64 `choices` [batch, own tokens, chosen]. Both are on the device.
+/// A function that is shown a router's f32 `logits` [batch, own tokens, experts], on the tape if
+/// there is one, and the i64 `choices` [batch, own tokens, chosen]. Both are on the device.
 using RouterObserver = std::function<void(const Tensor& logits, const Tensor& choices)>;
 
 /// A mixture of experts, for a block's feed-forward slot. Each token takes the experts to which the
@@ -46,8 +47,11 @@ class Experts {
     for (const Parameter& parameter : router_.parameters()) parameter.state().of_linear = false;
   }
 
+  /// Which rank of the group holds each expert.
   const ExpertPlacement& placement() const { return placement_; }
+  /// The numbers of the experts that this rank holds.
   Ranges own_experts() const { return placement_.experts_of(group_.comm().rank()); }
+  /// The router's parameters and every expert's. Those of other ranks' experts are empty.
   Parameters parameters() const { return parameters_of(router_, share_); }
 
   /// [batch, own tokens, width] -> [batch, own tokens, width]. All ranks must call it. The host

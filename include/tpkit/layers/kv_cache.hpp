@@ -12,17 +12,22 @@ namespace tpkit {
 /// member communicates.
 class KvCache {
  public:
+  /// An empty cache with a rewind of 0.
   KvCache() = default;
 
-  /// Keeps enough keys to be cut back to `rewind` tokens before the start of the last step.
+  /// An empty cache that, even with a window, keeps enough keys to be cut back to `rewind` tokens
+  /// before the start of the last step.
   explicit KvCache(Index rewind) : rewind_(rewind) {
     detail::require(rewind >= 0, "a KV cache's rewind cannot be negative, got ", rewind);
   }
 
-  KvCache(KvCache&&) = default;  // Copies would append into one buffer.
+  ///@{
+  /// A cache can be moved but not copied, since copies would append into one buffer.
+  KvCache(KvCache&&) = default;
   KvCache& operator=(KvCache&&) = default;
+  ///@}
 
-  /// Tokens seen so far by all ranks together: the position of the next.
+  /// How many tokens all ranks together have seen, which is the position of the next token.
   Index length() const { return length_; }
 
   /// The least length but 0 that `truncate` accepts, or 0 if no key was dropped. It is the same on
@@ -32,8 +37,9 @@ class KvCache {
   /// The positions of the tokens that this rank holds.
   const Ranges& positions() const { return positions_; }
 
-  /// Views of [batch, held tokens, own KV heads, head_dim], once something has been appended.
+  /// A view of the keys, [batch, held tokens, own KV heads, head_dim]. Needs an `append` first.
   Tensor keys() const { return storage_.select(0, 0).slice(1, held_rows()); }
+  /// A view of the values, shaped like `keys()`. Needs an `append` first.
   Tensor values() const { return storage_.select(0, 1).slice(1, held_rows()); }
 
   /// Records a step of `count` more tokens, of which `k` and `v` are those at the rising

@@ -17,18 +17,32 @@
 
 namespace tpkit {
 
+template <Communicator Comm>
+class Attention;
+
+namespace detail {
+
+template <Communicator Comm>
+class OutputSink;
+
+}  // namespace detail
+
 /// A linear that every rank holds whole and applies to its own rows.
 template <Communicator Comm>
 class ReplicatedLinear {
  public:
+  /// Uploads `whole`, which is on the host. `dtype` is the activations' type. Does not communicate.
   ReplicatedLinear(const Mesh<Comm>& mesh, const Linear& whole, DType dtype = DType::f32)
       : device_(mesh.device()),
         shape_(detail::shape_of(whole.weight)),
         layer_(detail::LinearShare<Comm>::outputs(mesh, whole, {0, shape_[0]}, dtype)),
         dtype_(dtype) {}
 
+  /// The width of an input row.
   Index in_features() const { return shape_[1]; }
+  /// The width of an output row.
   Index out_features() const { return shape_[0]; }
+  /// The weight unless it is quantised, the bias and any adapters.
   Parameters parameters() const { return layer_.parameters(); }
 
   /// [..., in_features] -> [..., out_features], after converting `x` to the layer's type.
@@ -45,11 +59,14 @@ class ReplicatedLinear {
 template <Communicator Comm>
 class ColumnParallelLinear {
  public:
+  /// One of the linears, and this rank's share of it.
   struct Part {
-    LinearPart whole;
-    Range outputs;  ///< This rank's.
+    LinearPart whole;  ///< On the host, in any format.
+    Range outputs;     ///< Those of `whole` that this rank computes.
   };
 
+  /// Uploads this rank's outputs of each of `parts`. `dtype` is the activations' type. Does not
+  /// communicate.
   ColumnParallelLinear(const Mesh<Comm>& mesh, const std::vector<Part>& parts,
                        DType dtype = DType::f32)
       : mesh_(mesh) {
@@ -60,7 +77,7 @@ class ColumnParallelLinear {
     }
   }
 
-  /// One linear, cut by the plan's `features`.
+  /// One linear, whose outputs are cut by the plan's `features`.
   ColumnParallelLinear(const Mesh<Comm>& mesh, const Linear& whole, DType dtype = DType::f32)
       : ColumnParallelLinear(
             mesh,
@@ -79,18 +96,21 @@ class ColumnParallelLinear {
     return layer;
   }
 
-  /// This rank's share of a part, on the device. All ranks along fsdp must call it.
+  /// This rank's share of part number `index`, on the device. All ranks along fsdp must call it.
   Linear part(Index index) const { return detail::checked_at(parts_, index, "part").value(); }
+  /// This rank's share of each part's weight unless it is quantised, bias and adapters.
   Parameters parameters() const { return parameters_of(parts_); }
 
-  /// [batch, own tokens, in_features] -> per part, [batch, gathered tokens, own outputs].
+  /// [batch, own tokens, in_features] -> per part, [batch, gathered tokens, own outputs]. All ranks
+  /// must call it.
   Tensors forward(const Tensor& x, const TokenShare& tokens) const {
-    const bool may_cut = std::ranges::all_of(parts_, &detail::LinearShare<Comm>::treats_rows_alone);
+    const bool may_cut =
+        std::ranges::all_of(parts_, [&](const auto& part) { return part.may_cut(x); });
     return detail::gather_and_apply(mesh_, x, tokens, may_cut, ready_for(x));
   }
 
-  /// The same for `x` after `norm`. With no gather between them, a `NormFusingDevice` normalises
-  /// and quantises in one pass.
+  /// Returns `forward(x, tokens)` of `x` after `norm`. Without tp, a `NormFusingDevice` normalises
+  /// and quantises in one pass. All ranks must call it.
   Tensors forward(const Tensor& x, const TokenShare& tokens, const InputNorm& norm) const {
     if constexpr (NormFusingDevice<typename Comm::Device>) {
       if (mesh_.tp().size() == 1 && !detail::recording_of(x) &&
@@ -103,10 +123,17 @@ class ColumnParallelLinear {
     return forward(normalize(mesh_.device(), x, norm.weights, norm.modulation), tokens);
   }
 
-  /// The same for rows that every tp member already has.
+  /// [..., in_features] -> per part, [..., own outputs], for rows that every tp member already has.
+  /// All ranks must call it.
   Tensors forward_gathered(const Tensor& x) const { return ready_for(x)(x); }
 
  private:
+  friend class Attention<Comm>;
+
+  bool may_slice(const Tensor& x) const {
+    return std::ranges::all_of(parts_, [&](const auto& part) { return part.may_slice(x); });
+  }
+
   std::vector<Linear> values(const Tensor& x) const {
     std::vector<Linear> layers;
     layers.reserve(parts_.size());
@@ -139,7 +166,8 @@ class ColumnParallelLinear {
 template <Communicator Comm>
 class RowParallelLinear {
  public:
-  /// `inputs` has those of each tp member.
+  /// Uploads this rank's share of `whole`, which is on the host. `inputs` has the input features of
+  /// each tp member. `dtype` is the activations' type. Does not communicate.
   RowParallelLinear(const Mesh<Comm>& mesh, const Linear& whole, const Ranges& inputs,
                     DType dtype = DType::f32)
       : mesh_(mesh),
@@ -149,7 +177,8 @@ class RowParallelLinear {
                           : detail::LinearShare<Comm>::inputs(mesh, whole, own(inputs), dtype)),
         bias_(mesh, is_exact() ? Tensor{} : whole.bias, detail::member_name(whole.name, "bias")) {}
 
-  /// `inputs` are this rank's, which is not enough for an exact mesh with tp.
+  /// From this rank's `inputs` alone. Throws InvalidArgument on an exact mesh with tp, which needs
+  /// every member's.
   RowParallelLinear(const Mesh<Comm>& mesh, const Linear& whole, Range inputs,
                     DType dtype = DType::f32)
       : RowParallelLinear(mesh, whole, Ranges(detail::to_size(mesh.tp().size()), inputs), dtype) {
@@ -157,26 +186,61 @@ class RowParallelLinear {
                     "on an exact mesh a RowParallelLinear needs the inputs of every tp member");
   }
 
-  /// Cut by the plan's `features`, where the weight's format allows.
+  /// Cuts the inputs by the plan's `features`, at places that the weight's format allows.
   RowParallelLinear(const Mesh<Comm>& mesh, const Linear& whole, DType dtype = DType::f32)
       : RowParallelLinear(mesh, whole,
                           mesh.plan().features(whole.in_features(), whole.input_alignment()),
                           dtype) {}
 
+  /// The input features that this rank passes to `forward`.
   Range inputs() const { return own(inputs_); }
+  /// This rank's share of the weight unless it is quantised, of any adapters, and the bias.
   Parameters parameters() const { return parameters_of(layer_, bias_); }
 
-  /// [batch, gathered tokens, own inputs] -> [batch, own tokens, out_features]
+  /// [batch, gathered tokens, own inputs] -> [batch, own tokens, out_features]. All ranks must call
+  /// it.
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {
     if (is_exact()) return by_outputs(x, tokens);
+    detail::require_gathered_rows(x, tokens);
+    if (cuts(x, tokens) > 0)
+      return in_portions(x, tokens, Agreement::checked,
+                         [&](Range rows) { return x.slice(-2, rows); });
     const bool one_term = mesh_.tp().size() == 1 && !bias_ && !layer_.has_adapters();
-    const Tensor total =
-        detail::apply_and_sum(mesh_, x, tokens, layer_.treats_rows_alone(),
-                              layer_.ready_for(x, one_term ? x.dtype() : DType::f32));
-    return detail::affine(mesh_.device(), total, {}, bias_.value(x), x.dtype());
+    return with_bias(
+        detail::sum_over_tp(mesh_, layer_.forward(x, one_term ? x.dtype() : DType::f32), tokens),
+        x.dtype());
   }
 
  private:
+  friend class Attention<Comm>;
+  friend class detail::OutputSink<Comm>;
+
+  /// How many portions each member's rows of the sum go in; zero if the sum goes whole.
+  Index cuts(const Tensor& x, const TokenShare& tokens) const {
+    return !is_exact() && layer_.may_cut(x) ? detail::cuts_of_sum(mesh_, x, tokens) : 0;
+  }
+
+  /// `forward` with `cuts`, of an input that `input_of(rows)` makes as it is needed. That input has
+  /// the batch, type and tape of `like`.
+  Tensor in_portions(const Tensor& like, const TokenShare& tokens, Agreement agreement,
+                     const std::function<Tensor(Range)>& input_of) const {
+    const Linear layer = layer_.value(like);
+    const auto term_of = [&](Range rows) {
+      return layer_.apply(layer, input_of(rows), DType::f32);
+    };
+    return with_bias(detail::sum_in_portions(mesh_, tokens, cuts(like, tokens), agreement, term_of),
+                     like.dtype());
+  }
+
+  /// Whether it may be applied to `x` in slices of its inputs, cut at multiples of `unit`.
+  bool may_slice(const Tensor& x, Index unit) const {
+    return layer_.may_slice(x) && unit % layer_.input_alignment() == 0;
+  }
+
+  Tensor with_bias(const Tensor& sum, DType dtype) const {
+    return detail::affine(mesh_.device(), sum, {}, bias_.value(sum), dtype);
+  }
+
   bool is_exact() const { return mesh_.options().exact; }
 
   Range own(const Ranges& shares) const {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <vector>
 
 #include "tpkit/ops/linear.hpp"
@@ -8,7 +7,7 @@
 
 namespace tpkit::detail {
 
-/// Of two layers on the host.
+/// Whether two layers on the host store the same scale for their inputs.
 inline bool same_input_scale(const Linear& a, const Linear& b) {
   return a.input_scale.rule == b.input_scale.rule &&
          to_values<float>(a.input_scale.value) == to_values<float>(b.input_scale.value);
@@ -41,14 +40,15 @@ class LinearShare {
     return {mesh, whole, select_outputs(whole, {}), 0, {}, dtype, {}, true};
   }
 
-  /// With a weight that another layer holds too.
+  /// A linear whose weight another layer holds too.
   LinearShare(const Mesh<Comm>& mesh, Parameter weight) : mesh_(mesh), weight_(std::move(weight)) {
     weight_.state().of_linear = true;
   }
 
   Parameters parameters() const { return parameters_of(weight_, bias_, adapters_); }
 
-  /// On the device, and on the tape of `x`. All ranks along fsdp must call it.
+  /// The share as a linear on the device, and on the tape of `x`. All ranks along fsdp must call
+  /// it.
   Linear value(const Tensor& x = {}) const {
     Linear layer = fixed_;
     if (weight_) layer.weight = weight_.value(x);
@@ -67,7 +67,25 @@ class LinearShare {
     return rounding != InputRounding::by_all_tokens && rounding != InputRounding::by_split_token;
   }
 
-  /// For a layer with the `same_input_scale`, so that their input is quantised once.
+  /// Whether it may be applied to `x` in several products. Not on a tape if each product's backward
+  /// would gather the weight again, or move its FP8 scales on.
+  bool may_cut(const Tensor& x) const {
+    return treats_rows_alone() &&
+           !(recording_of(x) && (mesh_.axis("fsdp").size() > 1 || trains_in_fp8()));
+  }
+
+  /// Whether its `value` may be applied to `x` in slices of the weight, with no work on `x` that
+  /// each would repeat.
+  bool may_slice(const Tensor& x) const {
+    return may_cut(x) && input_rounding(fixed_) == InputRounding::none &&
+           fixed_.input_rotation == 0 && !fixed_.pre_quant_scale && !has_adapters() &&
+           !trains_in_fp8();
+  }
+
+  Index input_alignment() const { return fixed_.input_alignment(); }
+
+  /// Takes the tensor of `other`, which has the `same_input_scale`, so that their input is
+  /// quantised once.
   void share_input_scale(const LinearShare& other) {
     fixed_.input_scale = other.fixed_.input_scale;
   }
@@ -87,12 +105,6 @@ class LinearShare {
     const bool by_token = input_rounding(layer) == InputRounding::by_split_token;
     return apply_linear(mesh_.device(), rows, layer, dtype,
                         agree_over(by_token ? mesh_.tp() : mesh_.replica()), fp8_scales());
-  }
-
-  /// A function from rows of `x` to their outputs in `dtype`. All ranks must call both.
-  std::function<Tensor(const Tensor&)> ready_for(const Tensor& x, DType dtype) const {
-    return
-        [this, layer = value(x), dtype](const Tensor& rows) { return apply(layer, rows, dtype); };
   }
 
   Tensor forward(const Tensor& x, DType dtype) const { return apply(value(x), x, dtype); }

@@ -8,11 +8,12 @@
 
 namespace tpkit {
 
+/// A whole MLP on the host, in any weight formats.
 struct MlpWeights {
-  LinearPart gate{};  ///< Absent in a plain MLP.
-  LinearPart up{};
-  Linear down{};
-  Activation activation = Activation::silu;
+  LinearPart gate{};                         ///< [features, width]. Absent in a plain MLP.
+  LinearPart up{};                           ///< [features, width]
+  Linear down{};                             ///< [width, features]
+  Activation activation = Activation::silu;  ///< Of the gate's outputs, or else of `up`'s.
 };
 
 namespace detail {
@@ -30,6 +31,8 @@ inline Index mlp_chunks(Index gathered, Index members) {
 template <Communicator Comm>
 class Mlp {
  public:
+  /// Uploads this rank's features of the whole `weights`. `dtype` is the activations' type. Does
+  /// not communicate.
   Mlp(const Mesh<Comm>& mesh, const MlpWeights& weights, DType dtype = DType::f32)
       : mesh_(mesh),
         activation_(weights.activation),
@@ -39,6 +42,7 @@ class Mlp {
 
   /// This rank's part of the inner width.
   Range features() const { return down_.inputs(); }
+  /// This rank's parts of the projections.
   Parameters parameters() const { return parameters_of(up_, down_); }
 
   /// [batch, own tokens, width] -> [batch, own tokens, width]. A long sequence goes in chunks, so
@@ -76,7 +80,8 @@ class Mlp {
  private:
   using Parts = std::vector<typename ColumnParallelLinear<Comm>::Part>;
 
-  /// Not if fsdp would gather the weights for each chunk, or if all tokens decide one scale.
+  /// Whether tokens may go in chunks: not if fsdp would gather the weights for each chunk, or if
+  /// all tokens decide one scale.
   static bool may_chunk(const Mesh<Comm>& mesh, const MlpWeights& weights) {
     for (const Linear* layer : {&weights.gate.whole(), &weights.up.whole(), &weights.down}) {
       const bool together = detail::input_rounding(*layer) == detail::InputRounding::by_all_tokens;

@@ -9,6 +9,7 @@ namespace tpkit {
 template <Communicator Comm>
 class Norm {
  public:
+  /// Uploads any weight and bias of `whole`, as f32. Does not communicate.
   Norm(const Mesh<Comm>& mesh, const NormWeights& whole)
       : device_(mesh.device()),
         weight_(mesh, whole.weight, detail::member_name(whole.name, "weight")),
@@ -17,14 +18,17 @@ class Norm {
         kind_(whole.kind),
         gain_offset_(whole.gain_offset) {}
 
+  /// The weight and the bias, where the norm has them.
   Parameters parameters() const { return parameters_of(weight_, bias_); }
 
-  /// [..., tokens, width] -> the same shape and type. Communicates only along fsdp.
+  /// Normalises each row of `x` [..., tokens, width], keeping its shape and type, and applies any
+  /// `modulation`. Communicates only along fsdp.
   Tensor forward(const Tensor& x, const Modulation& modulation = {}) const {
     return normalize(device_, x, weights(x), modulation);
   }
 
-  /// On the device, and on the tape of `x`. All ranks along fsdp must call it.
+  /// The norm as `normalize` takes it: on the device, and on the tape of `x`. All ranks along fsdp
+  /// must call it.
   NormWeights weights(const Tensor& x) const {
     return {weight_.value(x), bias_.value(x), epsilon_, kind_, {}, gain_offset_};
   }

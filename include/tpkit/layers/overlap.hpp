@@ -1,29 +1,26 @@
 #pragma once
 
-#include <array>
+#include <algorithm>
 #include <deque>
 #include <functional>
-#include <optional>
+#include <utility>
 #include <vector>
 
-#include "tpkit/comm/sequence_parallel.hpp"
 #include "tpkit/layers/tokens.hpp"
+#include "tpkit/layers/transit.hpp"
 #include "tpkit/ops/wire.hpp"
 
-// The exchanges of tp and sp together with the work next to them. Given enough rows, they go in
-// portions, so that some travel while others are worked on. Only a series' first portion checks
-// that the ranks agree: a later check would queue behind the payload, and stall the work.
+// The exchanges of tp together with the linears next to them. Given enough rows, they go in
+// portions, so that some travel while others are multiplied.
 
 namespace tpkit::detail {
 
-inline constexpr Index most_head_portions = 8;
-
-/// How many times over a rank has the rows that make a portion worth while; zero on a tape, whose
-/// backward would only be slower for them. The same on all ranks of a replica.
+/// How many times over a rank has the rows that make a portion worth while. The same on all ranks
+/// of a replica.
 template <Communicator Comm>
 Index portions_of_rows(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
   const Index least = mesh.options().overlap_rows;
-  if (least == 0 || recording_of(x)) return 0;
+  if (least == 0) return 0;
   return x.shape().spliced(-2, 2, {tokens.total}).count() / mesh.replica().size() / least;
 }
 
@@ -33,20 +30,28 @@ Index portions_of_rows(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare
 template <Communicator Comm>
 inline constexpr bool runs_in_waves = Comm::Device::memory == Memory::device;
 
-/// The most groups that attention cuts a rank's heads into. `share` is its tp member's.
-template <Communicator Comm>
-Index portions_of_heads(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens,
-                        HeadShare share) {
-  const Index rows = portions_of_rows(mesh, x, tokens);
-  if (rows == 0) return 1;
-  if (!runs_in_waves<Comm>) return most_head_portions;
-  // A tile is 128 queries of a head, so by default this leaves each group 512 tiles.
-  return std::clamp<Index>(rows * mesh.tp().size() * share.query.size() / 256, 2,
-                           most_head_portions);
-}
+/// How many portions a tp member's rows travel in; zero if the exchange is not cut at all.
+struct RowCuts {
+  Index gather;
+  Index sum;
 
-inline Agreement agreement_of_portion(bool first) {
-  return first ? Agreement::checked : Agreement::assumed;
+  /// `rows` is `portions_of_rows`.
+  static RowCuts of(Index rows, bool in_waves) {
+    if (rows == 0) return {0, 0};
+    if (in_waves) return {1, rows >= 32 ? 2 : 1};
+    return {rows >= 4 ? 2 : 1, std::min<Index>(rows, 4)};
+  }
+};
+
+/// Cuts each of `shares` into `cuts`. A portion has one range of every share.
+inline std::vector<Ranges> row_portions(const Ranges& shares, Index cuts) {
+  std::vector<Ranges> portions(to_size(cuts));
+  for (const Range share : shares) {
+    const Ranges parts = balanced_ranges(share.size(), cuts, EmptyShares::allow);
+    for (Index cut = 0; cut < cuts; ++cut)
+      at(portions, cut).push_back(at(parts, cut).shifted(share.start));
+  }
+  return portions;
 }
 
 /// The layout of `whole` in which rank r holds the rows of rank r + `turn`.
@@ -64,126 +69,96 @@ Tensors gather_and_apply(const Mesh<Comm>& mesh, const Tensor& x, const TokenSha
   require_own_rows(x, tokens);
   const Wire wire(mesh.device(), mesh.options().fp8_wire && tp.size() > 1, x);
   const Tensor mine = wire.encode(x);
-  if (tp.size() == 1 || !may_cut || portions_of_rows(mesh, x, tokens) == 0) {
+  const Index cuts = RowCuts::of(portions_of_rows(mesh, x, tokens), runs_in_waves<Comm>).gather;
+  if (tp.size() == 1 || !may_cut || cuts == 0)
     return apply(wire.decode(gather_over_tp(mesh, mine, tokens)));
-  }
 
   const Shape whole = mine.shape().with(-2, total_length(tokens.gathered));
-  std::deque<Pending<Comm>> arriving;
-  for (int turn = 1; turn < tp.size(); ++turn) {
-    const std::array move{Move{mine, rows_of_later_rank(whole, tokens.tp, 0),
-                               rows_of_later_rank(whole, tokens.tp, turn)}};
-    arriving.emplace_back(tp, move, Reduction::sum, "all_gather in portions",
-                          agreement_of_portion(turn == 1));
+  const Range own = at(tokens.tp, tp.rank());
+  const std::vector<Ranges> portions = row_portions(tokens.tp, cuts);
+  std::deque<Transit<Comm>> arriving;
+  const auto start = [&](int turn, Index cut) {
+    const Ranges& portion = at(portions, cut);
+    const Move move{mine.slice(-2, at(portion, tp.rank()).shifted(-own.start)),
+                    rows_of_later_rank(whole, portion, 0),
+                    rows_of_later_rank(whole, portion, turn)};
+    arriving.emplace_back(tp, std::vector{move}, "all_gather in portions", turn == 1 && cut == 0,
+                          turn + 1 == tp.size() && cut + 1 == cuts);
+  };
+  for (int turn = 1; turn < tp.size(); ++turn) start(turn, 0);
+  std::vector<Tensors> results(to_size(1 + (tp.size() - 1) * cuts));
+  results[0] = apply(wire.decode(mine));
+  for (Index cut = 0; cut < cuts; ++cut) {
+    for (int turn = 1; turn < tp.size(); ++turn) {
+      const Tensor rows = arriving.front().wait()[0];
+      arriving.pop_front();
+      // A member is asked for one portion at a time: of several, MPI may finish none until late.
+      if (cut + 1 < cuts) start(turn, cut + 1);
+      at(results, 1 + (turn - 1) * cuts + cut) = apply(wire.decode(rows));
+    }
   }
-  std::vector<Tensors> results(to_size(tp.size()));
-  for (int turn = 0; turn < tp.size(); ++turn) {
-    at(results, (tp.rank() + turn) % tp.size()) =
-        apply(wire.decode(turn == 0 ? mine : at(arriving, turn - 1).wait()[0]));
-  }
+  std::rotate(results.begin(), results.end() - tp.rank() * cuts, results.end());
+
   Tensors joined;
   for (std::size_t part = 0; part < results[0].size(); ++part) {
-    Tensors portions;
-    for (Tensors& result : results) portions.push_back(std::exchange(result[part], {}));
-    joined.push_back(concatenate(mesh.device(), portions, -2));
+    Tensors rows;
+    for (Tensors& result : results) rows.push_back(std::exchange(result[part], {}));
+    joined.push_back(concatenate(mesh.device(), rows, -2));
   }
   return joined;
 }
 
-/// This rank's rows of the sum over tp of `apply(x)`, which treats rows one by one. In portions, it
-/// leaves this rank's own rows for last. Either way the terms are added in the order of the ranks.
+/// How many portions each member's rows go in, in a sum over tp; zero if the sum is not cut.
 template <Communicator Comm>
-Tensor apply_and_sum(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens,
-                     bool may_cut, const std::function<Tensor(const Tensor&)>& apply) {
-  const Comm& tp = mesh.tp();
-  require_gathered_rows(x, tokens);
-  const Index rows_to_cut = portions_of_rows(mesh, x, tokens);
-  const Index cuts =
-      rows_to_cut >= (runs_in_waves<Comm> ? 32 : 2) ? 2 : std::min<Index>(rows_to_cut, 1);
-  if (tp.size() == 1 || !may_cut || cuts == 0) return sum_over_tp(mesh, apply(x), tokens);
+Index cuts_of_sum(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
+  if (mesh.tp().size() == 1) return 0;
+  return RowCuts::of(portions_of_rows(mesh, x, tokens), runs_in_waves<Comm>).sum;
+}
 
-  std::vector<Ranges> portions(to_size(cuts));  // Each has some rows of every member.
-  for (const Range share : tokens.tp) {
-    const Ranges parts = balanced_ranges(share.size(), cuts, EmptyShares::allow);
-    for (Index cut = 0; cut < cuts; ++cut)
-      at(portions, cut).push_back(at(parts, cut).shifted(share.start));
-  }
-  std::deque<Pending<Comm>> arriving;
+/// This rank's rows of a sum over tp, where `term_of(rows)` is its term for some of the gathered
+/// rows. It leaves its own rows for last, and adds the terms in the order of the ranks.
+template <Communicator Comm>
+Tensor sum_in_portions(const Mesh<Comm>& mesh, const TokenShare& tokens, Index cuts,
+                       Agreement agreement, const std::function<Tensor(Range)>& term_of) {
+  const Comm& tp = mesh.tp();
+  const std::vector<Ranges> portions = row_portions(tokens.tp, cuts);
+  std::deque<Transit<Comm>> arriving;
   for (int turn = 1; turn < tp.size(); ++turn) {
     for (const Ranges& portion : portions) {
-      const Tensor term = apply(x.slice(-2, at(portion, (tp.rank() + turn) % tp.size())));
-      const Shape whole = term.shape().with(-2, x.size(-2));
-      const std::array move{Move{term, rows_of_later_rank(whole, portion, turn),
-                                 rows_of_later_rank(whole, portion, 0)}};
-      arriving.emplace_back(tp, move, Reduction::sum, "reduce_scatter in portions",
-                            agreement_of_portion(arriving.empty()));
+      const Tensor term = term_of(at(portion, (tp.rank() + turn) % tp.size()));
+      const Shape whole = term.shape().with(-2, total_length(tokens.gathered));
+      const Move move{term, rows_of_later_rank(whole, portion, turn),
+                      rows_of_later_rank(whole, portion, 0)};
+      arriving.emplace_back(tp, std::vector{move}, "reduce_scatter in portions",
+                            arriving.empty() && agreement == Agreement::checked,
+                            std::ssize(arriving) + 1 == (tp.size() - 1) * cuts);
     }
   }
 
   const Range own = at(tokens.tp, tp.rank());
-  const Tensor own_term = apply(x.slice(-2, own));
-  Tensor total =
-      tp.rank() == 0 ? own_term : mesh.device().empty(own_term.shape(), own_term.dtype());
+  Tensors terms{term_of(own)};
+  Ranges rows_of_terms{{0, own.size()}};
+  const Tensor total = tp.rank() == 0 ? terms[0].detached()
+                                      : mesh.device().empty(terms[0].shape(), terms[0].dtype());
+  const auto rows_of = [&](Index cut) {
+    return at(at(portions, cut), tp.rank()).shifted(-own.start);
+  };
   std::vector<Transfer> sums;
-  for (const Ranges& portion : portions) {
-    const Range rows = at(portion, tp.rank()).shifted(-own.start);
-    sums.push_back({total.slice(-2, rows), Tensors(to_size(tp.size()), own_term.slice(-2, rows))});
+  for (Index cut = 0; cut < cuts; ++cut) {
+    sums.push_back({total.slice(-2, rows_of(cut)),
+                    Tensors(to_size(tp.size()), terms[0].slice(-2, rows_of(cut)))});
   }
   for (Index i = 0; i < std::ssize(arriving); ++i) {
     const Index sender = (tp.rank() + tp.size() - 1 - i / cuts) % tp.size();
-    at(at(sums, i % cuts).from, sender) = at(arriving, i).wait()[0];
+    at(at(sums, i % cuts).from, sender) = terms.emplace_back(at(arriving, i).wait()[0]);
+    rows_of_terms.push_back(rows_of(i % cuts));
   }
   mesh.device().transfer(sums, Reduction::sum);
-  return total;
-}
-
-using Qkv = std::array<Tensor, 3>;
-
-/// Ulysses: trades this rank's tokens for its share of `heads`, applies `attend(qkv, heads)` and
-/// trades back, a portion of the heads at a time.
-template <Communicator Comm>
-Tensor attend_over_sp(const Mesh<Comm>& mesh, Qkv qkv, const TokenShare& tokens,
-                      const std::vector<HeadShare>& heads, Index most_portions,
-                      const std::function<Tensor(const Qkv&, HeadShare)>& attend) {
-  const Wire wire(mesh.device(), mesh.options().fp8_wire, qkv[0]);
-  const SequenceParallelContext all(mesh.sp(), tokens.sp, heads, wire.width(qkv[0].size(-1)));
-  Index count = 1;
-  for (const HeadShare share : heads)
-    count = std::max(count, std::min(share.kv().size(), most_portions));
-
-  for (Tensor& x : qkv) x = wire.encode(x);
-  // One portion is asked for at a time: of many in flight, MPI may finish none until late.
-  SequenceParallelContext<Comm> next = all.portion(0, count);
-  std::optional<Pending<Comm>> arriving = next.start_seq_to_heads(qkv[0], qkv[1], qkv[2]);
-  std::deque<Pending<Comm>> returning;
-  for (Index i = 0; arriving; ++i) {
-    const Tensors got = arriving->wait();
-    arriving.reset();
-    const SequenceParallelContext<Comm> portion = next;
-    if (i + 1 < count) {
-      next = all.portion(i + 1, count);
-      arriving = next.start_seq_to_heads(qkv[0], qkv[1], qkv[2], Agreement::assumed);
-    } else {
-      qkv = {};
-    }
-    const Tensor out = attend({wire.decode(got[0]), wire.decode(got[1]), wire.decode(got[2])},
-                              portion.local_heads());
-    returning.push_back(
-        portion.start_heads_to_seq(wire.encode(out), agreement_of_portion(count == 1)));
-  }
-  if (count == 1) return wire.decode(returning[0].wait()[0]);
-
-  // A portion comes back with its heads of each member in turn.
-  Tensors in_order(to_size(count) * heads.size());
-  for (Index i = 0; i < count; ++i) {
-    const Tensor back = at(returning, i).wait()[0];
-    Range place;
-    for (Index member = 0; member < std::ssize(heads); ++member) {
-      place = Range{0, at(heads, member).portion(i, count).query.size()}.shifted(place.stop);
-      at(in_order, member * count + i) = back.slice(-2, place);
-    }
-  }
-  return wire.decode(concatenate(mesh.device(), in_order, -2));
+  return record(Tensors{total}, terms, [rows_of_terms](const Tensors& d) {
+    Tensors gradients;
+    for (const Range rows : rows_of_terms) gradients.push_back(d[0].slice(-2, rows));
+    return gradients;
+  })[0];
 }
 
 }  // namespace tpkit::detail

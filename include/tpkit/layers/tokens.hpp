@@ -12,7 +12,8 @@
 
 namespace tpkit {
 
-/// [..., tokens, width] -> [..., own tokens, width]. Does not communicate, and may return a view.
+/// Takes this rank's tokens of a sequence: [..., tokens, width] -> [..., own tokens, width]. Does
+/// not communicate, and may return a view.
 template <Communicator Comm>
 Tensor own_tokens(const Mesh<Comm>& mesh, const Tensor& whole, const TokenShare& tokens) {
   detail::require(whole.dims() >= 2 && whole.size(-2) == tokens.total, "expected [..., ",
@@ -54,7 +55,8 @@ Tensor sum_over_tp(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& to
 
 }  // namespace detail
 
-/// [..., own tokens, width] -> [..., tokens, width], new, on every rank. All ranks must call it.
+/// Gives every rank the whole sequence, as a new tensor: [..., own tokens, width] -> [..., tokens,
+/// width]. All ranks must call it.
 template <Communicator Comm>
 Tensor all_tokens(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
   const Shape whole = x.shape().with(-2, tokens.total);

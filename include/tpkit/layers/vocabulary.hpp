@@ -34,9 +34,10 @@ Tensor upload_ids(const Mesh<Comm>& mesh, const Tensor& ids, const TokenShare& t
 
 }  // namespace detail
 
+/// What an embedding does beyond looking rows up.
 struct EmbeddingOptions {
   float scale = 1;                    ///< Multiplies the rows that are looked up.
-  std::optional<Index> padding_id{};  ///< Its row gets no gradient from the lookup.
+  std::optional<Index> padding_id{};  ///< A word whose row gets no gradient from the lookup.
 };
 
 /// An embedding table with its words cut over tp.
@@ -58,15 +59,18 @@ class VocabParallelEmbedding {
                     from_values(std::vector(detail::to_size(table.size(1)), options.scale)));
   }
 
+  /// The words whose rows this rank holds.
   Range words() const { return detail::at(shares_, mesh_.tp().rank()); }
+  /// The number of words on all ranks together.
   Index vocabulary() const { return shares_.back().stop; }
 
-  /// This rank's rows.
+  /// This rank's rows of the table, [own words, width].
   const Parameter& table() const { return table_; }
+  /// Only `table()`.
   Parameters parameters() const { return {table_}; }
 
-  /// All `ids`, integers [batch, tokens] on the host -> [batch, own tokens, width], which is on
-  /// `tape`. All ranks must call it.
+  /// Looks up this rank's tokens of `ids`, which are all the integers [batch, tokens], on the host.
+  /// The result is [batch, own tokens, width], and on `tape`. All ranks must call it.
   Tensor forward(const Tensor& ids, const TokenShare& tokens, const Tape& tape = {}) const {
     const Tensor mine =
         tape.constant(detail::upload_ids(mesh_, ids, tokens, {0, vocabulary()}, "input_ids"));
@@ -91,27 +95,33 @@ class VocabParallelEmbedding {
 template <Communicator Comm>
 class VocabParallelHead {
  public:
+  /// Uploads this rank's words of `whole` [words, width], which is on the host. `dtype` is the
+  /// activations' type. Does not communicate.
   VocabParallelHead(const Mesh<Comm>& mesh, const Linear& whole, DType dtype = DType::f32)
       : mesh_(mesh),
         shares_(detail::vocabulary_shares(mesh, whole.out_features())),
         layer_(detail::LinearShare<Comm>::outputs(mesh, whole, words(), dtype)) {}
 
-  /// Tied to an embedding on the same mesh, whose memory it shares.
+  /// A head that is tied to an embedding on the same mesh, and shares its table's memory.
   VocabParallelHead(const Mesh<Comm>& mesh, const VocabParallelEmbedding<Comm>& embedding)
       : mesh_(mesh),
         shares_(detail::vocabulary_shares(mesh, embedding.vocabulary())),
         layer_(mesh, embedding.table()) {}
 
+  /// The words whose logits this rank computes.
   Range words() const { return detail::at(shares_, mesh_.tp().rank()); }
-  const Ranges& shares() const { return shares_; }  ///< Each tp member's `words`.
+  /// Each tp member's `words`.
+  const Ranges& shares() const { return shares_; }
+  /// This rank's rows of the weight unless it is quantised, of the bias and of any adapters.
   Parameters parameters() const { return layer_.parameters(); }
 
-  /// [batch, own tokens, width] -> f32 [batch, gathered tokens, own words]
+  /// Returns this rank's logits: [batch, own tokens, width] -> f32 [batch, gathered tokens, own
+  /// words].
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {
     return layer_.forward(detail::gather_over_tp(mesh_, x, tokens), DType::f32);
   }
 
-  /// What `forward` returned -> f32 [batch, tokens, words] on every rank.
+  /// Gathers the `logits` that `forward` returned into f32 [batch, tokens, words], on every rank.
   Tensor all_logits(const Tensor& logits, const TokenShare& tokens) const {
     const std::vector<Ranges> owners = detail::token_owners(mesh_, tokens);
     std::vector<Ranges> rows;
@@ -130,9 +140,9 @@ class VocabParallelHead {
                         Reduction::sum, "all_logits");
   }
 
-  /// What `forward` returned, and all `labels` [batch, tokens] on the host -> the cross entropy,
-  /// f32 [batch, gathered tokens]; zero where the label is negative. The logits stay where they
-  /// are, but on an exact mesh each token's come together.
+  /// Returns each token's cross entropy, f32 [batch, gathered tokens], from the `logits` that
+  /// `forward` returned and all `labels` [batch, tokens], on the host. A negative label gives zero.
+  /// The logits stay where they are, but on an exact mesh each token's come together.
   Tensor losses(const Tensor& logits, const Tensor& labels, const TokenShare& tokens) const {
     const Range valid{std::numeric_limits<Index>::min(), shares_.back().stop};
     const Tensor ids = detail::upload_ids(mesh_, labels, tokens, valid, "labels");

@@ -1,7 +1,11 @@
 #pragma once
 
 #include <array>
+#include <deque>
+#include <functional>
+#include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "tpkit/comm/collectives.hpp"
@@ -141,104 +145,177 @@ Shift<Comm> shift_keys(const Comm& comm, const Call& call, int distance, Tensors
   return {comm, call, distance, std::move(kv), std::move(arriving)};
 }
 
-/// Calls `visit(turn, portion, k, v, positions)` with each rank's keys and values in turn, this
-/// rank's first. `portions` holds a k and a v for each of some runs of heads. A portion of the next
-/// block travels while those before it are used.
-template <Communicator Comm, class Visit>
-void pass_round(const Comm& comm, std::vector<Tensors> portions, const std::vector<Ranges>& keys,
-                Visit visit) {
-  const int ranks = comm.size();
-  const auto held_at = [&](int turn) { return at(keys, (comm.rank() + ranks - turn) % ranks); };
-  const Layout layout = layout_of_tokens(portions[0][0], keys);
-  const std::array moves{Move{portions[0][0], layout, layout},
-                         Move{portions[0][1], layout, layout}};
-  const Call call = describe_moves("ring_attention", moves, Reduction::sum);
-  for (const Move& move : moves)
-    require_input(comm, move, layout.local_shape(comm.rank()), call.name());
-  check_agreement(comm, call);
+/// This rank's keys and values, setting out round the ring. Rank r holds those at `keys[r]`.
+template <Communicator Comm>
+class KeyRound {
+ public:
+  /// Starts the first pass, after checking that the ranks agree if `checks`.
+  KeyRound(const Comm& comm, Tensors kv, const std::vector<Ranges>& keys, bool checks)
+      : comm_(comm), call_("ring_attention"), kv_(std::move(kv)), keys_(keys) {
+    const Layout layout = layout_of_tokens(kv_[0], keys);
+    const std::array moves{Move{kv_[0], layout, layout}, Move{kv_[1], layout, layout}};
+    call_ = describe_moves("ring_attention", moves, Reduction::sum);
+    for (const Move& move : moves)
+      require_input(comm, move, layout.local_shape(comm.rank()), call_.name());
+    if (checks) check_agreement(comm, call_);
+    pass_on(0);
+  }
 
-  std::vector<std::optional<Shift<Comm>>> next(portions.size());
-  for (int turn = 0; turn < ranks; ++turn) {
-    for (std::size_t portion = 0; portion < portions.size(); ++portion) {
-      Tensors& kv = portions[portion];
-      if (auto arriving = std::exchange(next[portion], {})) kv = arriving->wait();
-      if (turn + 1 < ranks) next[portion].emplace(shift_keys(comm, call, 1, kv, held_at(turn + 1)));
-      visit(turn, portion, kv[0], kv[1], held_at(turn));
+  /// Calls `visit(turn, k, v, positions)` with each rank's block in turn, this rank's first. The
+  /// next block travels while one is used. Call it once.
+  template <class Visit>
+  void for_each_block(Visit visit) {
+    for (int turn = 0; turn < comm_.size(); ++turn) {
+      if (turn > 0) {
+        kv_ = std::exchange(next_, {})->wait();
+        pass_on(turn);
+      }
+      visit(turn, kv_[0], kv_[1], held_at(turn));
     }
+    kv_ = {};
   }
-}
 
-template <Communicator Comm>
-PartialAttention attend_round(const Comm& comm, const Tensors& qkv, const Ranges& queries,
-                              const std::vector<Ranges>& keys, const AttentionOptions& options,
-                              Index most_portions) {
-  const auto& device = comm.device();
-  const Index count = std::max<Index>(std::min(qkv[1].size(-2), most_portions), 1);
-  std::vector<AttentionAccumulator<typename Comm::Device>> sums;
-  std::vector<Tensors> portions;
-  if (count == 1) {
-    sums.emplace_back(device, qkv[0], queries, options);
-    portions.push_back({qkv[1], qkv[2]});
+ private:
+  const Ranges& held_at(int turn) const {
+    return at(keys_, (comm_.rank() + comm_.size() - turn) % comm_.size());
   }
-  for (Index i = 0; count > 1 && i < count; ++i) {
-    const HeadShare all =
-        options.heads ? *options.heads : all_heads(qkv[0].size(-2), qkv[1].size(-2));
-    const HeadShare heads = all.portion(i, count);
-    const Range kv = heads.kv().shifted(-all.kv().start);
-    sums.emplace_back(device, qkv[0].slice(-2, heads.query.shifted(-all.query.start)), queries,
-                      AttentionOptions{options.mask, options.scale, heads});
-    portions.push_back({qkv[1].slice(-2, kv), qkv[2].slice(-2, kv)});
-  }
-  pass_round(comm, portions, keys, [&](int /*turn*/, std::size_t portion, const auto&... block) {
-    sums[portion].add(block...);
-  });
-  std::vector<PartialAttention> results;
-  for (const auto& sum : sums) results.push_back(sum.result());
-  return joined(device, results, -2);
-}
 
-/// The keys go round again, and each block's gradients go home while the next is worked on.
+  void pass_on(int turn) {
+    if (turn + 1 < comm_.size()) next_.emplace(shift_keys(comm_, call_, 1, kv_, held_at(turn + 1)));
+  }
+
+  Comm comm_;
+  Call call_;
+  Tensors kv_;
+  std::vector<Ranges> keys_;
+  std::optional<Shift<Comm>> next_;
+};
+
+/// Ring attention for one portion of the heads, in three steps between which a rank may do other
+/// work. The backward of each step undoes it: `finish` sends the keys round again, `attend` sends
+/// each block's gradients home, and the constructor waits for the last of them.
 template <Communicator Comm>
-Tensors ring_gradients(const Comm& comm, const Tensors& qkv, const QueryGradients& outputs,
-                       const Ranges& queries, const std::vector<Ranges>& keys,
-                       const AttentionOptions& options) {
-  const auto& device = comm.device();
-  Tensors total{zeros(device, qkv[0].shape()), {}, {}};
-  std::optional<Shift<Comm>> homeward;
-  const auto collect = [&] {
-    if (!homeward) return;
-    const Tensors d = homeward->wait();
-    const std::array sums{Transfer{total[1], {total[1], d[0]}},
-                          Transfer{total[2], {total[2], d[1]}}};
-    device.transfer(sums, Reduction::sum);
-  };
-  const auto differentiate = [&](int turn, std::size_t /*portion*/, const Tensor& k,
-                                 const Tensor& v, const Ranges& held) {
-    const Tensor d_k = zeros(device, k.shape());
-    const Tensor d_v = zeros(device, v.shape());
-    for_each_range(queries, [&](Range positions, Range own) {
-      for_each_visible(
-          device, positions, held, options, [&](Range rows, const AttentionOptions& block) {
+class RingPortion {
+ public:
+  /// Starts sending k and v. Of a series of portions, only the one that `opens` it checks that the
+  /// ranks agree, and in the backward the one that `closes` it.
+  RingPortion(const Comm& comm, const Tensors& kv, const std::vector<Ranges>& keys, bool opens,
+              bool closes)
+      : round_(comm, {kv[0].detached(), kv[1].detached()}, keys, opens),
+        state_(std::make_shared<State>(State{comm, kv, keys, closes})) {
+    record(
+        Tensors{}, kv, [state = state_](const Tensors&) { return state->collect(); },
+        IfUnused::run);
+  }
+
+  /// `q` is at the positions `queries`.
+  void attend(const Tensor& q, const Ranges& queries, const AttentionOptions& options) {
+    const auto& device = state_->comm.device();
+    AttentionAccumulator sum(device, q.detached(), queries, options);
+    round_.for_each_block([&](int /*turn*/, const auto&... block) { sum.add(block...); });
+    const PartialAttention result = sum.result();
+
+    const Tensors inputs{q, state_->kv[0], state_->kv[1]};
+    if (!recording_of(inputs)) state_->kv = {};
+    const auto backward = [=, state = state_,
+                           to_keys =
+                               std::ranges::any_of(state_->kv, needs_gradient)](const Tensors& d) {
+      // Rounded as `attention` rounds its output, so that a ring gives the gradients of one rank.
+      const PartialAttention rounded{cast(device, result.out, q.dtype()), result.log_sum_exp};
+      Tensors gradients = state->differentiate(q, QueryGradients::of(device, rounded, d, q.dtype()),
+                                               queries, options);
+      if (!to_keys) state->collect();  // The constructor then has no backward.
+      return gradients;
+    };
+    result_ = record({result.out, result.log_sum_exp}, inputs, backward, IfUnused::run);
+  }
+
+  PartialAttention finish() {
+    const auto send_keys = [state = state_](const Tensors&) {
+      state->again.emplace(state->comm, state->kv, state->keys, state->checks);
+      return Tensors(2);
+    };
+    record(Tensors{}, result_, send_keys, IfUnused::run);
+    return {result_[0], result_[1]};
+  }
+
+ private:
+  /// What the steps of the backward share.
+  struct State {
+    Comm comm;
+    Tensors kv;
+    std::vector<Ranges> keys;
+    bool checks;
+    std::optional<KeyRound<Comm>> again{};
+    std::optional<Shift<Comm>> homeward{};
+
+    /// The gradients of k and v that are on their way home, if any are.
+    Tensors collect() { return homeward ? std::exchange(homeward, {})->wait() : Tensors(2); }
+
+    /// The gradients of q, k and v, but for what is left to `collect`.
+    Tensors differentiate(const Tensor& q, const QueryGradients& outputs, const Ranges& queries,
+                          const AttentionOptions& options) {
+      const auto& device = comm.device();
+      Tensors total{zeros(device, q.shape()), {}, {}};
+      again->for_each_block([&](int turn, const Tensor& k, const Tensor& v, const Ranges& held) {
+        const Tensor d_k = zeros(device, k.shape());
+        const Tensor d_v = zeros(device, v.shape());
+        for_each_range(queries, [&](Range positions, Range own) {
+          const auto add_block = [&](Range rows, const AttentionOptions& block) {
             outputs.add_to({total[0].slice(-3, own), d_k.slice(-3, rows), d_v.slice(-3, rows)},
                            device,
-                           attention_problem(device, qkv[0].slice(-3, own), k.slice(-3, rows),
+                           attention_problem(device, q.slice(-3, own), k.slice(-3, rows),
                                              v.slice(-3, rows), block),
                            own);
-          });
-    });
-    if (turn == 0) return void(total = {total[0], d_k, d_v});
-    collect();
-    const Call call("the gradient of ring_attention", d_k.shape(), d_k.dtype());
-    homeward.emplace(shift_keys(comm, call, -turn, {d_k, d_v}, at(keys, comm.rank())));
+          };
+          for_each_visible(device, positions, held, options, add_block);
+        });
+        if (turn == 0) return void(total = {total[0], d_k, d_v});
+        if (const Tensors d = collect(); d[0]) {
+          const std::array sums{Transfer{total[1], {total[1], d[0]}},
+                                Transfer{total[2], {total[2], d[1]}}};
+          device.transfer(sums, Reduction::sum);
+        }
+        const Call call("the gradient of ring_attention", d_k.shape(), d_k.dtype());
+        homeward.emplace(shift_keys(comm, call, -turn, {d_k, d_v}, at(keys, comm.rank())));
+      });
+      return total;
+    }
   };
-  pass_round(comm, {Tensors{qkv[1], qkv[2]}}, keys, differentiate);
-  collect();
-  return total;
+
+  KeyRound<Comm> round_;
+  std::shared_ptr<State> state_;
+  Tensors result_;
+};
+
+/// Where each portion of a ring's heads comes from, and where its result goes.
+struct RingWork {
+  std::function<Tensors(Index)> keys_and_values;
+  std::function<std::pair<Tensor, AttentionOptions>(Index)> queries;
+  std::function<void(Index, const PartialAttention&)> use;
+};
+
+/// Ring attention in `count` portions. One sets out before the one ahead of it is attended to.
+template <Communicator Comm>
+void attend_round(const Comm& comm, const Ranges& queries, const std::vector<Ranges>& keys,
+                  Index count, const RingWork& work) {
+  std::deque<RingPortion<Comm>> portions;
+  for (Index i = 0; i < count + 2; ++i) {
+    if (i < count)
+      portions.emplace_back(comm, work.keys_and_values(i), keys, i == 0, i + 1 == count);
+    if (i >= 2) {
+      work.use(i - 2, portions.front().finish());
+      portions.pop_front();
+    }
+    if (i < 1 || i > count) continue;
+    const auto [q, options] = work.queries(i - 1);
+    portions.front().attend(q, queries, options);
+  }
 }
 
 }  // namespace detail
 
-/// This rank's queries over every rank's keys. Rank r holds the queries at the positions
+/// Attends from this rank's queries to every rank's keys. Rank r holds the queries at the positions
 /// `queries[r]` and the keys at `keys[r]`, any of which may be empty. Keys and values travel round
 /// the ring, the next block while this one is used, in up to `portions` runs of KV heads. All ranks
 /// must call it.
@@ -250,18 +327,26 @@ PartialAttention ring_attention(const Comm& comm, const Tensor& q, const Tensor&
   detail::require(std::ssize(queries) == ranks && std::ssize(keys) == ranks, queries.size(),
                   " query shares and ", keys.size(), " key shares were given for ", ranks,
                   " ranks");
-  const Ranges& own = detail::at(queries, comm.rank());
-  const PartialAttention result = detail::attend_round(
-      comm, {q.detached(), k.detached(), v.detached()}, own, keys, options, portions);
-  const auto backward = [=](const Tensors& d) {
-    // Rounded as `attention` rounds its output, so that a ring gives the gradients of one rank.
-    const PartialAttention rounded{cast(comm.device(), result.out, q.dtype()), result.log_sum_exp};
-    return detail::ring_gradients(comm, {q, k, v},
-                                  detail::QueryGradients::of(comm.device(), rounded, d, q.dtype()),
-                                  own, keys, options);
+  const Index count = std::max<Index>(std::min(k.size(-2), portions), 1);
+  const auto all = [&] {
+    return options.heads ? *options.heads : all_heads(q.size(-2), k.size(-2));
   };
-  const Tensors both = record({result.out, result.log_sum_exp}, {q, k, v}, backward, IfUnused::run);
-  return {both[0], both[1]};
+  const auto keys_and_values = [&](Index index) {
+    if (count == 1) return Tensors{k, v};
+    const Range heads = all().portion(index, count).kv().shifted(-all().kv().start);
+    return Tensors{k.slice(-2, heads), v.slice(-2, heads)};
+  };
+  const auto queries_of = [&](Index index) {
+    if (count == 1) return std::pair(q, options);
+    const HeadShare heads = all().portion(index, count);
+    return std::pair(q.slice(-2, heads.query.shifted(-all().query.start)),
+                     AttentionOptions{options.mask, options.scale, heads});
+  };
+  std::vector<PartialAttention> results;
+  detail::attend_round(comm, detail::at(queries, comm.rank()), keys, count,
+                       {keys_and_values, queries_of,
+                        [&](Index, const PartialAttention& result) { results.push_back(result); }});
+  return detail::joined(comm.device(), results, -2);
 }
 
 namespace detail {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "tpkit/layers/head_portions.hpp"
 #include "tpkit/layers/mlp.hpp"
 #include "tpkit/model/outline.hpp"
 
@@ -33,10 +34,11 @@ class BlockMessages {
         modulations_(plan.features(model.modulations)),
         ring_(weighted_ranges(pass.tokens, plan.weights("ring"))),
         full_blocks_(portions_in(ring_, 1)),
-        cuts_(std::min<Index>(
-            pass.tokens / (mesh_.ranks() / mesh_.size("pp")) / MeshOptions{}.overlap_rows, 2)) {}
+        cuts_(RowCuts::of(
+            pass.tokens / (mesh_.ranks() / mesh_.size("pp")) / MeshOptions{}.overlap_rows, false)) {
+  }
 
-  /// Without `has_mlp`, in the rest of a block that has experts.
+  /// The messages of `rank` in one block; without `has_mlp`, in all but the experts of a mixture.
   Index sent_by(int rank, bool has_mlp) const {
     const int t = mesh_.coordinate(rank, "tp");
     const int s = mesh_.coordinate(rank, "sp");
@@ -58,20 +60,21 @@ class BlockMessages {
     return portions_in(shares, cuts) - std::min(at(shares, own).size(), cuts);
   }
 
-  /// By an all-gather over tp to which this rank gives so many `elements`.
-  Index to_gather(Index elements) const {
-    return agreement_messages(mesh_.size("tp")) + (elements > 0 ? mesh_.size("tp") - 1 : 0);
+  /// The messages of an all-gather over tp, in `cuts`, to which this rank gives so many `elements`.
+  Index to_gather(Index elements, Index cuts = 1) const {
+    return agreement_messages(mesh_.size("tp")) + std::min(elements, cuts) * (mesh_.size("tp") - 1);
   }
 
-  /// Around a pair of linears, between which this rank has `inner` features or heads.
+  /// The messages around a pair of linears, between which this rank has `inner` features or heads.
   Index around_pair(int t, const Ranges& own, Range inner) const {
-    const Index first = to_gather(at(own, t).size()) + agreement_messages(mesh_.size("tp"));
-    if (!pass_.exact) return first + portions_of_others(own, t, std::max<Index>(cuts_, 1));
+    const Index first = to_gather(at(own, t).size(), std::max<Index>(cuts_.gather, 1)) +
+                        agreement_messages(mesh_.size("tp"));
+    if (!pass_.exact) return first + portions_of_others(own, t, std::max<Index>(cuts_.sum, 1));
     return first + to_gather(total_length(own) * inner.size()) +
            (at(outputs_, t).empty() ? 0 : portions_of_others(own, t, 1));
   }
 
-  /// By the norms of q and k, over so many tokens each.
+  /// The messages of the norms of q and k, over so many tokens each.
   Index by_norms(int t, Index queries, Index keys) const {
     if (!model_.norms_span_heads) return 0;
     if (!pass_.exact) {
@@ -86,6 +89,9 @@ class BlockMessages {
     const Index gathered = total_length(own);
     const Index attention = around_pair(t, own, at(heads_, t).query);
     Index messages = attention + by_norms(t, gathered, gathered);
+    // A sum that leaves while its rank attends is not checked.
+    if (cuts_.sum > 0 && !pass_.exact && sp_.size() == 1 && ring_.size() == 1)
+      messages -= agreement_messages(mesh_.size("tp"));
     if (model_.cross_attention) messages += attention + by_norms(t, gathered, pass_.context);
     if (pass_.modulates && model_.modulations > 0)
       messages += to_gather(at(modulations_, t).size());
@@ -99,20 +105,17 @@ class BlockMessages {
     return messages;
   }
 
-  /// Over sp and round the ring. `heads` are those of each sp member.
+  /// The messages over sp and round the ring. `heads` are those of each sp member.
   Index to_attend(int s, int r, const Ranges& gathered, const std::vector<HeadShare>& heads) const {
     if (heads.size() == 1) return round_ring(r, heads[0]);
     Ranges kv;
-    Index portions = 1;
-    for (const HeadShare share : heads) {
-      kv.push_back(share.kv());
-      portions = std::max(portions, std::min(share.kv().size(), most_portions()));
-    }
+    for (const HeadShare share : heads) kv.push_back(share.kv());
+    const std::vector<HeadPortion> runs = head_portions(heads, most_portions(), true);
+    const Index portions = std::ssize(runs);
     Index messages = Index{agreement_messages(mesh_.size("sp"))} * (portions == 1 ? 2 : 1) +
                      (at(gathered, s).empty() ? 0 : 3 * portions_of_others(kv, s, portions)) +
                      std::min(at(kv, s).size(), portions) * portions_of_others(gathered, s, 1);
-    for (Index portion = 0; portion < portions; ++portion)
-      messages += round_ring(r, at(heads, s).portion(portion, portions));
+    for (const HeadPortion& run : runs) messages += round_ring(r, at(run, s));
     return messages;
   }
 
@@ -124,7 +127,7 @@ class BlockMessages {
     return agreement_messages(ring) + 2 * portions * blocks;
   }
 
-  Index most_portions() const { return cuts_ > 0 ? most_head_portions : 1; }
+  Index most_portions() const { return cuts_.sum > 0 ? most_head_portions : 1; }
 
   const ModelOutline& model_;
   MeshShape mesh_;
@@ -137,7 +140,7 @@ class BlockMessages {
   Ranges modulations_;
   Ranges ring_;
   Index full_blocks_;  // Of the ring: those that are not empty.
-  Index cuts_;         // Of each sum over tp; zero if exchanges do not go in portions.
+  RowCuts cuts_;
 };
 
 }  // namespace tpkit::detail

@@ -27,6 +27,7 @@ struct BlockShare {
   double outputs;              // this rank has so many,
   double all_q, all_features;  // and reads all the inputs.
   double head_dim;
+  bool overlaps;  // Whether it has the rows for portions.
   bool has_mlp = true;
 
   /// The rest of a block that has experts in its MLP's place.
@@ -39,7 +40,7 @@ struct BlockShare {
 
   double rows() const { return own * hidden * element; }
 
-  /// `seen` is the share of the keys that a query attends to.
+  /// The block's operations. `seen` is the share of the keys that a query attends to.
   double arithmetic(double seen) const {
     const double cross = context == 0 ? 0
                                       : 4 * gathered * projected_q * (hidden + context) +
@@ -49,8 +50,8 @@ struct BlockShare {
            4 * seen * ringed * total * q + cross;
   }
 
-  /// By an all-reduce over tp of one f32 for each of `count` tokens; if exact, by a gather of one
-  /// for each head.
+  /// The bytes of an all-reduce over tp of one f32 for each of `count` tokens; if exact, of a
+  /// gather of one for each head.
   double sent_by_norm(double count) const {
     if (exact) return spanning_norms ? (tp - 1) * 4 * count * projected_q / head_dim : 0;
     if (!spanning_norms) return 0;
@@ -68,7 +69,8 @@ struct BlockShare {
     return gathered * (projected_q - q + 2 * (group_kv - kv)) * element;
   }
 
-  /// By the two exchanges over tp around a pair of linears with `inner` features between them.
+  /// The bytes of the exchanges over tp around a pair of linears with `inner` features between
+  /// them.
   double sent_by_pair(double inner) const {
     const double gather = (tp - 1) * rows();
     if (!exact) return gather + (gathered - own) * hidden * 4;
@@ -90,7 +92,8 @@ struct BlockShare {
 
   double sent() const { return sent_over_tp() + sent_over_sp() + sent_over_ring(); }
 
-  /// Beside its input, by a linear that narrows from `own_inner` of `inner` features.
+  /// The bytes that a linear holds beside its input, as it narrows from `own_inner` of `inner`
+  /// features.
   double held_by_narrowing(double own_inner, double inner) const {
     if (!exact) return gathered * hidden * 4 + (tp > 1 ? tp * own * hidden * 4 : rows());
     if (tp == 1) return rows();
@@ -102,14 +105,16 @@ struct BlockShare {
   /// Keys on their way round, and the f32 results that are being merged.
   double held_by_ring() const {
     if (exact) return (total * 2 * kv + 2 * ringed * q) * element / (sp > 1 ? portions : 1);
-    const double inner_portions = sp > 1 ? 1 : portions;  // Under sp it gets one portion at a time.
-    const double keys = (ring > 2 || inner_portions > 1 ? 2 : 1) * ringed * 2 * kv * element;
-    const double result = ringed * q * 4;
-    return std::max(keys + result * (1 + 2 / inner_portions), 2 * result) * inner_portions /
-           portions;
+    const double keys = ringed * 2 * kv * element;
+    const double merging = 3 * ringed * q * 4;
+    // Under sp the ring is given one portion at a time.
+    if (sp > 1 || portions == 1) return ((ring > 2 ? 2 : 1) * keys + merging) / portions;
+    // Two portions are leaving and arriving, beside the results of those before them.
+    return (4 * keys + merging + (portions - 2) * ringed * q * element) / portions;
   }
 
-  /// The most bytes that are alive at any step, the block's input included.
+  /// The most bytes that are alive at any step, the block's input included. It takes q, k and v as
+  /// projected whole, which a GPU always does; a portion at a time needs less.
   double peak() const {
     const double projected = gathered * (projected_q + 2 * projected_kv) * element;
     const double rotated = gathered * (projected_q + projected_kv) * element;
@@ -125,8 +130,11 @@ struct BlockShare {
     const double mixing =
         sp > 1 ? std::max(trading, attending / portions + std::max(returning, in_ring))
                : attending + (ring > 1 ? in_ring : attended);
-    const double attention =
-        std::max({projected + rotated, mixing, mixed + held_by_narrowing(projected_q, all_q)});
+    // With tp alone, it attends as it narrows.
+    const bool by_queries = overlaps && !exact && tp > 1 && sp == 1 && ring == 1;
+    const double narrowing =
+        (by_queries ? projected : mixed) + held_by_narrowing(projected_q, all_q);
+    const double attention = std::max({projected + rotated, mixing, narrowing});
     if (!has_mlp) return 2 * rows() + attention;
     const double inner = gathered * features * element;
     const double chunk =

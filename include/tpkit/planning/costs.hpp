@@ -10,54 +10,57 @@
 
 namespace tpkit {
 
-/// The work, and the ranks that do it.
+/// One forward pass over one sequence, and the speeds and sizes of the ranks that run it.
 struct Workload {
-  Index tokens = 4096;
-  Index timesteps = 2;                                      ///< Distinct ones, for modulation.
-  double flops = 1e12;                                      ///< Of each rank, per second.
-  double link = 1e10;                                       ///< Bytes a rank sends per second.
-  double latency = 1e-5;                                    ///< Seconds for each exchange.
+  Index tokens = 4096;    ///< The length of the sequence.
+  Index timesteps = 2;    ///< How many distinct ones are modulated.
+  double flops = 1e12;    ///< A rank's operations per second.
+  double link = 1e10;     ///< Bytes a rank sends per second.
+  double latency = 1e-5;  ///< Seconds for each exchange.
   double memory = std::numeric_limits<double>::infinity();  ///< Bytes that each rank has.
   Index context = 512;  ///< The tokens that cross-attention reads.
-  /// Above zero, the pass is one of so many steps of a clip, which keeps its modulation and not the
-  /// weights that are used once.
+  /// Above zero, the pass is one of so many steps of a clip. A clip keeps the modulation of all its
+  /// steps, and not the weights that are used once.
   Index steps = 0;
-  bool keyframes = false;  ///< Whether the clip has any.
-  bool offload = false;    ///< Whether the blocks are offloaded,
-  double fetch = 1e10;     ///< and the bytes of them that a rank fetches per second.
-  bool exact = false;      ///< See `MeshOptions::exact`.
+  bool keyframes = false;  ///< Whether the clip has keyframes.
+  bool offload = false;    ///< Whether the blocks are offloaded.
+  double fetch = 1e10;     ///< Bytes of offloaded blocks that a rank fetches per second.
+  bool exact = false;      ///< Whether the mesh is exact; see `MeshOptions::exact`.
   /// Above zero, each host has so many consecutive ranks, and `link` holds only inside a host.
   int ranks_per_host = 0;
-  double network = 1e9;  ///< Bytes a rank sends per second to other hosts.
-  ExpertOptions experts{};
+  double network = 1e9;     ///< Bytes a rank sends per second to other hosts.
+  ExpertOptions experts{};  ///< Where the experts of a mixture go.
 };
 
+/// What one rank holds and sends in a pass.
 struct RankCost {
-  Index tokens = 0;   ///< Between layers.
-  HeadShare heads{};  ///< That it attends with.
-  Range features{};   ///< Of the MLP.
-  Range blocks{};
-  Index weight_bytes = 0;
-  Index activation_bytes = 0;  ///< At their peak, without the device's scratch.
-  Index sent_per_block = 0;  ///< Bytes of tensors, without the ranks' small messages of agreement.
-  Index modulation_bytes = 0;     ///< For all the steps of a clip.
+  Index tokens = 0;               ///< How many it holds between layers.
+  HeadShare heads{};              ///< The heads that it attends with.
+  Range features{};               ///< Its part of the MLP's inner width.
+  Range blocks{};                 ///< The blocks of its pipeline stage.
+  Index weight_bytes = 0;         ///< Its weights as the device holds them.
+  Index activation_bytes = 0;     ///< Its activations at their peak, without the device's scratch.
+  Index sent_per_block = 0;       ///< Bytes of tensors, without the small messages of agreement.
+  Index modulation_bytes = 0;     ///< Its blocks' modulation for all the steps of a clip.
   Index sent_to_other_hosts = 0;  ///< The part of `sent_per_block` that leaves the rank's host.
-  Index messages_per_block = 0;   ///< Sent, with those of agreement.
-  Index experts = 0;              ///< Of each block that has them.
+  Index messages_per_block = 0;   ///< The messages that it sends, with those of agreement.
+  Index experts = 0;              ///< How many it holds of each block that has experts.
 };
 
+/// What a pass costs on one mesh, by its busiest ranks.
 struct MeshCost {
-  MeshShape mesh;
-  double seconds = 0;
+  MeshShape mesh;            ///< The axes and their sizes.
+  double seconds = 0;        ///< The time of a pass, as `estimate` works it out.
   double imbalance = 1;      ///< The busiest rank's arithmetic over the mean.
-  Index memory = 0;          ///< The most weights, modulation and activations on any rank.
-  Index sent_per_block = 0;  ///< The most by any rank.
-  bool fits = true;
+  Index memory = 0;          ///< The most bytes of weights, modulation and activations on any rank.
+  Index sent_per_block = 0;  ///< The most bytes that any rank sends in a block.
+  bool fits = true;          ///< Whether `memory` is within the workload's.
 };
 
+/// What `estimate` returns.
 struct PlanCost {
-  MeshCost total;
-  std::vector<RankCost> ranks{};
+  MeshCost total;                 ///< For the mesh as a whole.
+  std::vector<RankCost> ranks{};  ///< For each rank, in order.
 };
 
 }  // namespace tpkit

@@ -118,7 +118,7 @@ class Estimator {
     return result;
   }
 
-  /// On average over `blocks`, which are not empty.
+  /// The messages of `rank`, on average over `blocks`, which are not empty.
   Index messages_per_block(const BlockMessages& messages, int rank, Range blocks) const {
     const Index mixtures = mixtures_among(blocks);
     const Index dense = messages.sent_by(rank, true);
@@ -225,6 +225,16 @@ class Estimator {
     }
   }
 
+  /// How many portions as long as their longest the `heads` would make.
+  static double portions_by_longest(HeadShare heads, Index most) {
+    const Index kv = std::max<Index>(heads.kv().size(), 1);
+    if (kv <= most || most == 1) return real(std::min(kv, most));
+    Index longest = 1;
+    for (const HeadShare run : runs_of_heads(heads, most, true))
+      longest = std::max(longest, run.kv().size());
+    return real(kv) / real(longest);
+  }
+
   /// The lengths of `Plan::tokens`, for all ranks at once.
   void cut_tokens(const Plan& plan) {
     const std::vector<double> tp = plan.weights("tp");
@@ -246,42 +256,42 @@ class Estimator {
         for (Index t = 0; t < std::ssize(tp); ++t) {
           const Column& column = at(columns_, t);
           const HeadShare heads = column.sp_heads[s];
-          members_.push_back(
-              {t,
-               heads,
-               {.tp = real(std::ssize(tp)),
-                .sp = real(std::ssize(sp)),
-                .ring = real(std::ssize(ring)),
-                .total = real(work_.tokens),
-                .ringed = real(ring[r].size()),
-                .gathered = real(gathered[s].size()),
-                .own = real(at(own, t).size()),
-                .next_ringed = real(ring[(r + 1) % ring.size()].size()),
-                .projected_q = features(column.heads.query.size()),
-                .projected_kv = features(column.heads.kv().size()),
-                .q = features(heads.query.size()),
-                .kv = features(heads.kv().size()),
-                .group_kv = features(column.group_kv_heads),
-                .portions = real(std::clamp<Index>(heads.kv().size(), 1, most_portions)),
-                .hidden = real(model_.hidden),
-                .features = real(column.features.size()),
-                .modulations = timesteps_of_pass() * column.modulations,
-                .element = real(size_of(model_.dtype)),
-                .mlp_inputs = model_.gated ? 2.0 : 1.0,
-                .context = model_.cross_attention ? real(work_.context) : 0,
-                .spanning_norms = model_.norms_span_heads,
-                .mlp_chunks = real(mlp_chunks(gathered[s].size(), std::ssize(tp))),
-                .exact = work_.exact,
-                .outputs = column.outputs,
-                .all_q = features(model_.heads),
-                .all_features = real(model_.features),
-                .head_dim = real(model_.head_dim)}});
+          members_.push_back({t,
+                              heads,
+                              {.tp = real(std::ssize(tp)),
+                               .sp = real(std::ssize(sp)),
+                               .ring = real(std::ssize(ring)),
+                               .total = real(work_.tokens),
+                               .ringed = real(ring[r].size()),
+                               .gathered = real(gathered[s].size()),
+                               .own = real(at(own, t).size()),
+                               .next_ringed = real(ring[(r + 1) % ring.size()].size()),
+                               .projected_q = features(column.heads.query.size()),
+                               .projected_kv = features(column.heads.kv().size()),
+                               .q = features(heads.query.size()),
+                               .kv = features(heads.kv().size()),
+                               .group_kv = features(column.group_kv_heads),
+                               .portions = portions_by_longest(heads, most_portions),
+                               .hidden = real(model_.hidden),
+                               .features = real(column.features.size()),
+                               .modulations = timesteps_of_pass() * column.modulations,
+                               .element = real(size_of(model_.dtype)),
+                               .mlp_inputs = model_.gated ? 2.0 : 1.0,
+                               .context = model_.cross_attention ? real(work_.context) : 0,
+                               .spanning_norms = model_.norms_span_heads,
+                               .mlp_chunks = real(mlp_chunks(gathered[s].size(), std::ssize(tp))),
+                               .exact = work_.exact,
+                               .outputs = column.outputs,
+                               .all_q = features(model_.heads),
+                               .all_features = real(model_.features),
+                               .head_dim = real(model_.head_dim),
+                               .overlaps = overlaps}});
         }
       }
     }
   }
 
-  /// Of all pairs of a query and a key, on average over `blocks`.
+  /// The share of all pairs of a query and a key that is not masked, on average over `blocks`.
   double share_of_keys_seen(Range blocks) const {
     if (!model_.causal) return 1;
     double hidden = 0;  // A window leaves out a smaller triangle.
@@ -297,11 +307,11 @@ class Estimator {
 
   bool is_clip() const { return work_.steps > 0; }
 
-  /// Those whose modulation a pass works out.
+  /// The timesteps whose modulation a pass works out.
   double timesteps_of_pass() const { return is_clip() ? 0 : real(work_.timesteps); }
 
-  /// The bytes for one block. A step needs each of the three tags at one time, and keyframes add
-  /// one tag at a further time.
+  /// The bytes of one block's modulation for a clip. A step needs each of the three tags at one
+  /// time, and keyframes add one tag at a further time.
   double modulation_of_clip() const {
     return real(work_.steps) * real(model_.modulations) * 4 * (work_.keyframes ? 4.0 / 3 : 1);
   }

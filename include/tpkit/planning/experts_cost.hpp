@@ -26,7 +26,7 @@ inline double chance_of_visit(const ExpertsOutline& layer, Index own) {
   return 1 - none;
 }
 
-/// For each rank of a stage, given the `tokens` that each has.
+/// The cost to each rank of a stage, given the `tokens` that each has.
 inline std::vector<ExpertsCost> experts_costs(const ModelOutline& model, const Plan& plan,
                                               const ExpertOptions& options,
                                               const std::vector<double>& tokens, bool exact) {

@@ -160,7 +160,7 @@ TPKIT_CHECK(nccl, a_gpu_gets_only_portions_that_fill_it) {
     };
     // A rank attends with 7 heads, so 32,768 tokens are 1792 tiles.
     expect(
-        portions(256) == 1 && portions(4096) == 2 && portions(32768) == 3 && portions(1 << 20) == 8,
+        portions(256) == 1 && portions(4096) == 2 && portions(32768) == 3 && portions(1 << 20) == 9,
         "32,768 tokens went in ", portions(32768), " portions");
   });
 }
