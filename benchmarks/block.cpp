@@ -1,6 +1,7 @@
 #include <numeric>
 
 #include "tpkit/layers/block.hpp"
+#include "tpkit/ops/tape.hpp"
 
 #include "cases.hpp"
 
@@ -13,6 +14,7 @@ struct BlockCase {
   Index tokens = 1024;
   Index narrowing = 1;  ///< Divides the widths and the number of heads.
   MeshOptions options{};
+  bool trains = false;  ///< Whether a pass goes backward too.
 
   Index width() const { return hidden / narrowing; }
   DType dtype() const { return format == "bf16" ? DType::bf16 : DType::f32; }
@@ -53,6 +55,15 @@ struct BlockInputs {
     return block.forward(x, tokens, inputs, modulation);
   }
 
+  /// Goes forward on a tape and back, and returns the gradient of the input.
+  Tensor there_and_back(const cpu::Device& device, const TransformerBlock<World>& block) const {
+    for (const Parameter& parameter : block.parameters()) parameter.clear_gradient();
+    const Tape tape(device);
+    const Tensor watched = tape.watch(contiguous(device, x));
+    tape.backward({block.forward(watched, tokens, inputs, modulation)}, {x});
+    return tape.gradient(watched);
+  }
+
   TokenShare tokens;
   Tensor x;
   AttentionInputs inputs;
@@ -70,6 +81,9 @@ double seconds_waited(const std::vector<detail::Profile::Event>& events) {
 void time_block(benchmark::State& state, const World& world, const BlockCase& sizes) {
   const MeshShape shape{{sizes.axis, world.size()}};
   const BlockWeights weights = block_weights(sizes);
+  const auto run = [&](const BlockInputs& pass, const TransformerBlock<World>& block) {
+    return sizes.trains ? pass.there_and_back(world.device(), block) : pass.through(block);
+  };
   {
     // Few tokens, which go in portions if the timed ones will.
     MeshOptions options = sizes.options;
@@ -77,23 +91,24 @@ void time_block(benchmark::State& state, const World& world, const BlockCase& si
     const Mesh eager(world, shape, options);
     const Mesh alone(eager.alone(), Plan());
     const BlockInputs few(eager, 33, sizes);
-    const Tensor got = all_tokens(eager, few.through({eager, weights, sizes.dtype()}), few.tokens);
-    expect(compare(got, BlockInputs(alone, 33, sizes).through({alone, weights, sizes.dtype()}),
+    const Tensor got = all_tokens(eager, run(few, {eager, weights, sizes.dtype()}), few.tokens);
+    expect(compare(got, run({alone, 33, sizes}, {alone, weights, sizes.dtype()}),
                    Tolerance::for_type(sizes.dtype())));
   }
   const Mesh mesh(world, shape, sizes.options);
   const TransformerBlock block(mesh, weights, sizes.dtype());
   const BlockInputs pass(mesh, sizes.tokens, sizes);
-  pass.through(block);
+  run(pass, block);
   const Index per_token =
       (2 * sizes.width() * (4 * inner + 3 * ffn) + 4 * sizes.tokens * inner) / sizes.narrowing;
   std::vector<double> waits;  // Negated, so that the maximum over ranks is the shortest.
   const auto work = [&] {
     world.device().profile().start();
-    pass.through(block);
+    run(pass, block);
     waits.push_back(-seconds_waited(world.device().profile().stop()));
   };
-  measure(state, world, work, static_cast<double>(sizes.tokens * per_token));
+  measure(state, world, work,
+          static_cast<double>(sizes.tokens * per_token * (sizes.trains ? 3 : 1)));
   // The slowest rank waits least, and for the link rather than for the others.
   waits = to_values<double>(all_reduce(world, from_values(waits), Reduction::max));
   state.counters["waiting_ms"] =
@@ -116,6 +131,9 @@ void add_block_cases(const World& world) {
     // four times the tokens.
     add("long/overlapped/" + axis, {axis, "f32", 8192, 4});
     add("long/blocking/" + axis, {axis, "f32", 8192, 4, {.overlap_rows = 0}});
+    // With overlap_rows narrowed too, the projections are cut as at the full width.
+    add("training/overlapped/" + axis, {axis, "f32", 4096, 4, {.overlap_rows = 64}, true});
+    add("training/blocking/" + axis, {axis, "f32", 4096, 4, {.overlap_rows = 0}, true});
   }
   for (const std::string format : {"bf16", "nvfp4"})
     add("h3_block/tp/" + format + "/1024", {"tp", format});

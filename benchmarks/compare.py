@@ -129,15 +129,20 @@ def overlap(rounds: int) -> None:
     print_heading(
         "Case", "Shared memory", "Link", "On the link", "Of that, waiting", "Waiting hidden"
     )
-    for (tokens, narrowing), axis in itertools.product(
-        ((8192, 4), (1024, 1)), ("tp", "sp", "ring")
+    # The two cases, with the tokens and what divides the widths.
+    kinds = (
+        ("long/blocking/{}", "long/overlapped/{}", 8192, 4),
+        ("blocking/{}/f32/1024", "h3_block/{}/f32/1024", 1024, 1),
+        ("training/blocking/{}", "training/overlapped/{}", 4096, 4),
+    )
+    for (blocking, overlapped, tokens, narrowing), axis in itertools.product(
+        kinds, ("tp", "sp", "ring")
     ):
-        cases = (
-            (f"long/blocking/{axis}", f"long/overlapped/{axis}")
-            if narrowing > 1
-            else (f"blocking/{axis}/f32/1024", f"h3_block/{axis}/f32/1024")
-        )
+        cases = blocking.format(axis), overlapped.format(axis)
         floats_per_token = {"tp": 4 * 5376, "sp": 2 * 7168, "ring": 2 * 7168}[axis] / narrowing
+        if cases[0].startswith("training"):
+            # Gradients go the way back, and a ring sends its keys again.
+            floats_per_token *= 3 if axis == "ring" else 2
         fast = list(best_of(rounds, [Run(case, 2) for case in cases]).values())
         # The link takes half as long as the work, and so a third of the whole.
         rate = 32 * tokens * floats_per_token / (min(fast) / 2)
