@@ -31,6 +31,7 @@ include(cmake/Compiled.cmake)
 if(TPKIT_BUILD_EXAMPLES OR TPKIT_BUILD_TESTS)
   foreach(target ${tpkit_targets})
     target_link_libraries(${target} PRIVATE tpkit_warnings)
+    set_target_properties(${target} PROPERTIES EXPORT_COMPILE_COMMANDS ON)  # For clang-tidy.
   endforeach()
   add_subdirectory(examples)
 endif()

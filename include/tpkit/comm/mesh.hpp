@@ -31,8 +31,7 @@ class Mesh {
  public:
   /// Splits `world` along the axes of `plan`. All its ranks must call it, with the same plan and
   /// options.
-  Mesh(const Comm& world, const Plan& plan, const MeshOptions& options = {})
-      : state_(std::make_shared<const State>(world, plan, options)) {}
+  Mesh(const Comm& world, const Plan& plan, const MeshOptions& options = {});
 
   /// Splits `world` along the axes of `shape`, with equal shares for all ranks. All of them must
   /// call it.
@@ -148,5 +147,10 @@ class Mesh {
 
   std::shared_ptr<const State> state_;
 };
+
+// Defined outside the class so that a program which links tpkit::compiled does not instantiate it.
+template <Communicator Comm>
+Mesh<Comm>::Mesh(const Comm& world, const Plan& plan, const MeshOptions& options)
+    : state_(std::make_shared<const State>(world, plan, options)) {}
 
 }  // namespace tpkit

@@ -37,11 +37,13 @@
   EXTERN template void run_threads(const std::vector<cpu::Device>&,                      \
                                    const std::function<void(const cpu::Communicator&)>&, \
                                    const CommOptions&);                                  \
+  EXTERN template class Mesh<cpu::Communicator>;                                         \
   TPKIT_DECODER_INSTANCES(EXTERN, cpu::Communicator)                                     \
   }
 
 #define TPKIT_MPI_INSTANCES(EXTERN)                  \
   namespace tpkit {                                  \
+  EXTERN template class Mesh<mpi::Communicator>;     \
   TPKIT_DECODER_INSTANCES(EXTERN, mpi::Communicator) \
   }
 // NOLINTEND(bugprone-macro-parentheses)
