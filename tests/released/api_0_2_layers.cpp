@@ -199,7 +199,8 @@ TEST_SUITE("released") {
                         .indices = from_values(Indices{world.rank(), 2}, {1, 2})};
       const Dispatched<Comm> work =
           dispatch(world, placement, ones({1, 4}), chosen, DispatchOptions{.exact = true});
-      CHECK((work.loads == Indices{2, 2} && work.rows_of_experts.at(2).size() == 2 * world.rank()));
+      CHECK((work.loads == Indices{2, 2} &&
+             work.rows_of_experts.at(2).size() == Index{2} * world.rank()));
       CHECK(first(combine(work, work.rows)) == 3);
 
       const Mesh mesh(world, MeshShape{{"tp", 2}});

@@ -52,7 +52,8 @@ class KernelCalls {
                                   team == 1 ? 1 : ceil_div(Index{4} * team, groups));
     const Index block = round_up(ceil_div(q.size(1), wanted), kernels().panel);
     const Index blocks = ceil_div(q.size(1), block);
-    const Tensor scratch = scratch_for(problem, block, std::min<Index>(team, groups * blocks));
+    const Tensor scratch =
+        scratch_for(problem, block, std::min<Index>(team, groups * blocks), /*backward*/ false);
     Workers::run(groups * blocks, team, [&](Index index, int thread) {
       const Index first = (blocks - 1 - index % blocks) * block;  // Late causal queries cost most.
       const AttentionTask task = task_of(problem, index / blocks, {first, first + block});
@@ -67,8 +68,8 @@ class KernelCalls {
     if (q.empty()) return;
     const int team = workers_.threads_for(q.count() * ceil_div(problem.k.size(1), 16));
     const Index block = round_up(ceil_div(most_columns / 4, problem.heads_per_kv), kernels().panel);
-    const Tensor scratch =
-        scratch_for(problem, block, std::min<Index>(team, q.size(0) * problem.k.size(2)));
+    const Tensor scratch = scratch_for(
+        problem, block, std::min<Index>(team, q.size(0) * problem.k.size(2)), /*backward*/ true);
     // One thread takes all that is added to a KV head, so the order of the sums is fixed.
     Workers::run(q.size(0) * problem.k.size(2), team, [&](Index group, int thread) {
       for (Index first = 0; first < q.size(1); first += block) {
@@ -124,10 +125,12 @@ class KernelCalls {
   }
 
   /// A row for each thread, for tasks of up to so many `queries`.
-  Tensor scratch_for(const AttentionProblem& problem, Index queries, Index team) const {
+  Tensor scratch_for(const AttentionProblem& problem, Index queries, Index team,
+                     bool backward) const {
     const Tensor& q = problem.q;
     const Index columns = std::min(queries, q.size(1)) * std::min(problem.heads_per_kv, q.size(2));
-    return workers_.allocate({team, round_up(kernels().attention_scratch(columns, q.size(3)), 16)});
+    return workers_.allocate(
+        {team, round_up(kernels().attention_scratch(columns, q.size(3), backward), 16)});
   }
 
   DotInstructions dots_;

@@ -7,7 +7,7 @@
 #include "tpkit/layers/attention_heads.hpp"
 #include "tpkit/layers/cached_attention.hpp"
 #include "tpkit/layers/exact_ring.hpp"
-#include "tpkit/layers/head_portions.hpp"
+#include "tpkit/layers/overlapped_attention.hpp"
 
 namespace tpkit {
 

@@ -181,14 +181,15 @@ class KeyRound {
   }
 
   void pass_on(int turn) {
-    if (turn + 1 < comm_.size()) next_.emplace(shift_keys(comm_, call_, 1, kv_, held_at(turn + 1)));
+    if (turn + 1 < comm_.size())
+      next_ = std::make_unique<Shift<Comm>>(shift_keys(comm_, call_, 1, kv_, held_at(turn + 1)));
   }
 
   Comm comm_;
   Call call_;
   Tensors kv_;
   std::vector<Ranges> keys_;
-  std::optional<Shift<Comm>> next_;
+  std::unique_ptr<Shift<Comm>> next_;
 };
 
 /// Ring attention for one portion of the heads, in three steps between which a rank may do other
@@ -232,7 +233,8 @@ class RingPortion {
 
   PartialAttention finish() {
     const auto send_keys = [state = state_](const Tensors&) {
-      state->again.emplace(state->comm, state->kv, state->keys, state->checks);
+      state->again =
+          std::make_unique<KeyRound<Comm>>(state->comm, state->kv, state->keys, state->checks);
       return Tensors(2);
     };
     record(Tensors{}, result_, send_keys, IfUnused::run);
@@ -246,8 +248,8 @@ class RingPortion {
     Tensors kv;
     std::vector<Ranges> keys;
     bool checks;
-    std::optional<KeyRound<Comm>> again{};
-    std::optional<Shift<Comm>> homeward{};
+    std::unique_ptr<KeyRound<Comm>> again{};
+    std::unique_ptr<Shift<Comm>> homeward{};
 
     /// The gradients of k and v that are on their way home, if any are.
     Tensors collect() { return homeward ? std::exchange(homeward, {})->wait() : Tensors(2); }
@@ -277,7 +279,8 @@ class RingPortion {
           device.transfer(sums, Reduction::sum);
         }
         const Call call("the gradient of ring_attention", d_k.shape(), d_k.dtype());
-        homeward.emplace(shift_keys(comm, call, -turn, {d_k, d_v}, at(keys, comm.rank())));
+        homeward = std::make_unique<Shift<Comm>>(
+            shift_keys(comm, call, -turn, {d_k, d_v}, at(keys, comm.rank())));
       });
       return total;
     }

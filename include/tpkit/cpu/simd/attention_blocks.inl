@@ -17,10 +17,13 @@ struct PanelState {
 /// Floats between decoded keys. The extra line keeps a column of them out of one cache set.
 inline Index key_stride(Index head_dim) { return round_up(head_dim, panel) + 16; }
 
-/// The backward needs the most: five tables for each panel of columns, and four for the keys.
-inline Index attention_scratch(Index columns, Index head_dim) {
-  const Index per_panel = 5 * round_up(head_dim, panel) * panel + Index{sizeof(PanelState)} / 4;
-  return ceil_div(columns, panel) * (per_panel + 16) + 4 * key_block * key_stride(head_dim);
+/// The forward has two tables for each panel of columns and two for the keys; the backward five and
+/// four.
+inline Index attention_scratch(Index columns, Index head_dim, bool backward) {
+  const Index per_panel =
+      (backward ? 5 : 2) * round_up(head_dim, panel) * panel + Index{sizeof(PanelState)} / 4;
+  return ceil_div(columns, panel) * (per_panel + 16) +
+         (backward ? 4 : 2) * key_block * key_stride(head_dim);
 }
 
 /// Takes a task's columns, in panels, past its keys, in blocks.

@@ -107,8 +107,9 @@ struct Kernels {
   /// Adds the task's share to the gradients.
   void (*differentiate)(const AttentionTask& task, const AttentionGradientProblem& gradient,
                         float* scratch);
-  /// Floats of scratch that either needs for `columns` = queries x heads.
-  Index (*attention_scratch)(Index columns, Index head_dim);
+  /// Floats of scratch that `attend`, or `differentiate` if `backward`, needs for `columns` =
+  /// queries x heads.
+  Index (*attention_scratch)(Index columns, Index head_dim, bool backward);
 };
 
 }  // namespace tpkit::cpu::detail
