@@ -2,6 +2,6 @@ find_package(benchmark REQUIRED)
 
 add_executable(tpkit_bench main.cpp block.cpp collectives.cpp experts.cpp kernels.cpp limits.cpp
                            peers.cpp pipeline.cpp)
-target_link_libraries(tpkit_bench PRIVATE tpkit_program benchmark::benchmark)
+target_link_libraries(tpkit_bench PRIVATE tpkit::compiled tpkit_program benchmark::benchmark)
 # Compiles the library once, not once per file.
 set_target_properties(tpkit_bench PROPERTIES UNITY_BUILD ON)

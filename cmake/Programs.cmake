@@ -19,3 +19,9 @@ target_compile_options(tpkit_warnings INTERFACE
 add_library(tpkit_program INTERFACE)
 target_link_libraries(tpkit_program INTERFACE
   tpkit::tpkit $<TARGET_NAME_IF_EXISTS:tpkit::mpi> tpkit_warnings)
+
+# Here the sources of tpkit::compiled are our own, so they are linted like the rest.
+foreach(target ${tpkit_targets})
+  target_link_libraries(${target} PRIVATE tpkit_warnings)
+  set_target_properties(${target} PROPERTIES EXPORT_COMPILE_COMMANDS ON CXX_EXTENSIONS OFF)
+endforeach()

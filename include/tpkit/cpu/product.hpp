@@ -150,7 +150,8 @@ class Product {
         row_bytes == 0 ? 4096 : std::min<Index>(decoded_bytes_at_once() / row_bytes, 512);
     const OutputBlocks blocks = output_blocks(most, loops.tile_outputs);
     const Index decoded_bytes = round_up(blocks.widest() * row_bytes, 64);
-    const Index sums_bytes = round_up(4 * blocks.widest() * tiles * loops.tile_tokens, 64);
+    const Index open_tiles = chunks == 1 && loops.tile_tokens > 1 ? 1 : tiles;
+    const Index sums_bytes = round_up(4 * blocks.widest() * open_tiles * loops.tile_tokens, 64);
     const Tensor scratch = workers_.allocate({blocks.team, decoded_bytes + sums_bytes}, DType::u8);
     for_each_share(blocks, [&](const Part& part, Range outputs, int thread) {
       std::byte* own = scratch.address() + thread * scratch.stride(0);

@@ -67,7 +67,9 @@ struct ProductTask {
   Range outputs;
   Index next_output;  // Where the thread's next task is likely to start.
   Target target;
-  float* sums;         // Scratch for tokens x outputs, both rounded up to whole tiles.
+  /// Scratch for tokens x outputs, both rounded up to whole tiles. If a row is one chunk, loops
+  /// whose tiles have several tokens get it for only one tile.
+  float* sums;
   std::byte* decoded;  // Scratch for a chunk of those outputs' weights, and a step more.
 };
 

@@ -157,13 +157,13 @@ void multiply_in_panels(const ProductTask& task) {
         4 * (first / task.inputs.chunk) * lanes * input_chain_step(task.inputs.chunk * Kind::parts);
     for (Index token = 0; token < task.tokens.size();
          token += tile_rows, inputs += task.inputs.stride) {
-      float* sums = task.sums + token * width;
+      float* sums = task.sums + (chunk.size() == steps ? 0 : token * width);
       if (first == 0) std::fill_n(sums, tile_rows * width, 0.F);
       add_chains<Kind>(
           sums, width, reinterpret_cast<const float*>(inputs), weights, links,
           later_weights<Kind>(task, chunk, (task.tokens.size() - 1 - token) / tile_rows));
       if (chunk.stop == steps)
-        encode_sums(task, {token, std::min(token + tile_rows, task.tokens.size())}, width);
+        encode_sums(task, {token, std::min(token + tile_rows, task.tokens.size())}, sums, width);
     }
   }
 }

@@ -49,10 +49,9 @@ class RowTile {
 };
 
 /// Writes the finished sums of some of a task's tokens, whose rows are `width` apart.
-inline void encode_sums(const ProductTask& task, Range tokens, Index width) {
-  for (Index i = tokens.start; i < tokens.stop; ++i)
-    encode(task.target, task.tokens.start + i, task.outputs.start, task.outputs.size(),
-           task.sums + i * width);
+inline void encode_sums(const ProductTask& task, Range tokens, const float* sums, Index width) {
+  for (Index i = tokens.start; i < tokens.stop; ++i, sums += width)
+    encode(task.target, task.tokens.start + i, task.outputs.start, task.outputs.size(), sums);
 }
 
 template <class Kind>
@@ -215,7 +214,7 @@ void multiply_in_rows(const ProductTask& task) {
       if (first == 0) std::fill_n(task.sums + token * width, tile.size() * width, 0.F);
       (tile.size() == 1 ? add_decoded<Kind, 1> : add_decoded<Kind, tile_tokens>)(task, token, chunk,
                                                                                  stride);
-      if (chunk.stop == steps) encode_sums(task, tile, width);
+      if (chunk.stop == steps) encode_sums(task, tile, task.sums + token * width, width);
       token = tile.stop;
     }
   }
