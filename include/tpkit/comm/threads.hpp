@@ -139,7 +139,7 @@ void run_threads(
   {
     std::vector<std::jthread> threads;
     try {
-      for (int rank = 1; rank < ranks; ++rank) threads.emplace_back(run_rank, rank);
+      for (int rank = 1; rank < ranks; ++rank) threads.emplace_back([&, rank] { run_rank(rank); });
     } catch (const std::system_error& error) {
       board->abort(0, error.what());
       detail::fail<CommError>("cannot start ", ranks, " threads: ", error.what());

@@ -32,7 +32,9 @@ inline std::string on_rank(int rank, const std::string& cause) {
 class Watchdog {
  public:
   Watchdog(Seconds patience, const std::string& message)
-      : thread_(watch, deadline_after(patience), message) {}
+      : thread_([deadline = deadline_after(patience), message](const std::stop_token& stop) {
+          watch(stop, deadline, message);
+        }) {}
 
  private:
   static void watch(const std::stop_token& stop, Clock::time_point deadline,

@@ -213,11 +213,12 @@ class RouteCache {
       if (entry.rank == rank && entry.ranks == ranks && same_layout(entry.from, from) &&
           same_layout(entry.to, to))
         return entry.route;
+      entries_.erase(found);  // Another route with the same fingerprint.
     }
     auto route = std::make_shared<const Route>(from, to, rank, ranks);
     ++built_;
     make_room(*route, ranks);
-    entries_.insert_or_assign(key.value, Entry{from, to, rank, ranks, route});
+    entries_.emplace(key.value, Entry{from, to, rank, ranks, route});
     return route;
   }
 
