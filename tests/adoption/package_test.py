@@ -95,9 +95,10 @@ class Package(unittest.TestCase):
         self.configure(self.installed, f"-DCMAKE_CXX_COMPILER={CLANG or GCC}", *BARE)
         self.call("cmake", "--build", self.build, "--parallel", "2", "-t", "user", "quick_user")
         self.assertEqual(self.run_model("quick_user"), self.run_model("user"))
-        symbols = self.call("nm", "-C", "-u", self.build / "CMakeFiles/quick_user.dir/main.cpp.o")
-        for name in ("tpkit::generate<", "::Decoder(", "Checkpoint::open", "decoder_families"):
-            self.assertIn(name, symbols)
+        # Mangled, since nm cannot decode clang's names for templates with constraints.
+        symbols = self.call("nm", "-u", self.build / "CMakeFiles/quick_user.dir/main.cpp.o")
+        for name in ("8generateI", r"7DecoderI\w+C1", "10Checkpoint4open", "16decoder_families"):
+            self.assertRegex(symbols, f"_ZN5tpkit{name}")
 
     def test_files_with_different_settings_keep_their_own_or_do_not_link(self):
         def compiled(name, *flags):
