@@ -89,6 +89,8 @@ class Streamer {
 
  private:
   static constexpr Index head_start = 512;  // In bytes, for prefetching.
+  /// A step of NVFP4 is only 8 bytes. Four share a prefetch, and the finding of their scales.
+  static constexpr bool in_fours = std::is_same_v<Reader, RowReader<Format::nvfp4>>;
 
   static void encode_strided(const Target& target, Index row, Index first, Index count,
                              const float* sums) {
@@ -138,10 +140,19 @@ class Streamer {
       Kind::read(task_.weight, row_of(n, j), {whole, steps.stop}, ends[j]);
 
     RowTile<Kind, tokens> tile(task_.inputs, token);
-    for (Index at = steps.start; at < whole; ++at, ahead += pace_) {
+    for (Index at = steps.start; at < whole;) {
 #pragma GCC unroll 4
       for (Index j = 0; j < tile_outputs; ++j) __builtin_prefetch(ahead + j * apart);
-      tile.add_step(rows, at);
+      if (in_fours && at % 4 == 0 && at + 4 <= whole) {
+        const Index aligned = at & -4;  // So that the compiler knows it to be.
+#pragma GCC unroll 4
+        for (Index i = 0; i < 4; ++i) tile.add_step(rows, aligned + i);
+        at += 4;
+        ahead += 4 * pace_;
+      } else {
+        tile.add_step(rows, at++);
+        ahead += pace_;
+      }
     }
     if (Kind::has_ends && whole < steps.stop) {
       const DecodedRow<Kind> last[] = {
