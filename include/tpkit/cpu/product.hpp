@@ -83,11 +83,11 @@ class Product {
     return &kernel == &kernels_.floats && first().format >= Format::e4m3 ? 8 : 16;
   }
 
-  /// Half of the L2 cache. Beside a small one, as on Zen 3, the L3 cache is fast enough to feed the
+  /// Most of the L2 cache. Beside a small one, as on Zen 3, the L3 cache is fast enough to feed the
   /// arithmetic, and reading x less often gains more.
   Index decoded_bytes_at_once() const {
     constexpr Index megabyte = Index{1} << 20;
-    return workers_.l2_bytes < megabyte ? megabyte : workers_.l2_bytes / 2;
+    return workers_.l2_bytes < megabyte ? megabyte : workers_.l2_bytes * 5 / 8;
   }
 
   /// So many tokens share the work of decoding a weight, which is more for one that no cache holds.

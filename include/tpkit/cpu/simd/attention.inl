@@ -15,25 +15,24 @@ class Attender : AttentionBlocks {
       load_keys(block);
       for (Index p = 0; p < panels; ++p) {
         prefetch_keys(block.stop, p, panels);
-        columns_in(p) > lanes ? attend_panel<2>(p) : attend_panel<1>(p);
+        attend_panel(p);
       }
     }
     for (Index p = 0; p < panels; ++p) store_results(p);
   }
 
  private:
-  template <Index vectors>
   void attend_panel(Index p) {
     const Index count = keys_for(states[p]);
     if (count == 0) return;
-    multiply_tiles<vectors>(scores_, keys, count, stride, 1, of_panel(queries_, p), head_dim,
-                            nullptr);
+    const Index used = columns_in(p);
+    multiply_tiles(scores_, used, keys, count, stride, 1, of_panel(queries_, p), head_dim, nullptr);
     alignas(64) float fades[panel];
-    for (Index lane = 0; lane < vectors * lanes; lane += lanes) {
+    for (Index lane = 0; lane < used; lane += lanes) {
       mask(scores_ + lane, states[p], lane, count);
       store(fades + lane, update_softmax(states[p], lane, count));
     }
-    multiply_tiles<vectors>(of_panel(sums_, p), values, head_dim, 1, stride, scores_, count, fades);
+    multiply_tiles(of_panel(sums_, p), used, values, head_dim, 1, stride, scores_, count, fades);
   }
 
   /// Turns one vector's scores into weights. Returns what multiplies the sums of earlier blocks.

@@ -74,10 +74,10 @@ class Differentiator : AttentionBlocks {
     const PanelState& state = states[p];
     const Index count = keys_for(state);
     if (count == 0) return;
-    multiply_tiles<2>(weights_, keys, count, stride, 1, of_panel(queries_.columns_in_lanes, p),
-                      head_dim, nullptr);
-    multiply_tiles<2>(slopes_, values, count, stride, 1, of_panel(d_out_.columns_in_lanes, p),
-                      head_dim, nullptr);
+    multiply_tiles(weights_, panel, keys, count, stride, 1, of_panel(queries_.columns_in_lanes, p),
+                   head_dim, nullptr);
+    multiply_tiles(slopes_, panel, values, count, stride, 1, of_panel(d_out_.columns_in_lanes, p),
+                   head_dim, nullptr);
     for (Index lane = 0; lane < panel; lane += lanes) {
       mask(weights_ + lane, state, lane, count);
       const Floats log_sum_exp = load_floats(state.top + lane);
@@ -89,8 +89,8 @@ class Differentiator : AttentionBlocks {
         store(slopes_ + place, weight * (load_floats(slopes_ + place) - delta) * scale);
       }
     }
-    multiply_tiles<2>(of_panel(d_queries_, p), keys, head_dim, 1, stride, slopes_, count,
-                      keep_all.data());
+    multiply_tiles(of_panel(d_queries_, p), panel, keys, head_dim, 1, stride, slopes_, count,
+                   keep_all.data());
     sum_over_columns(d_keys_, slopes_, count, of_panel(queries_.channels_in_lanes, p));
     sum_over_columns(d_values_, weights_, count, of_panel(d_out_.channels_in_lanes, p));
   }
@@ -99,8 +99,8 @@ class Differentiator : AttentionBlocks {
     // The last tile may reach keys that this panel does not see.
     std::fill(factors + count * panel, factors + round_up(count, short_tile) * panel, 0.F);
     for (Index d = 0; d < head_dim; d += panel) {
-      multiply_tiles<2>(sums + d * key_block, factors, count, panel, 1, channels + d * panel, panel,
-                        keep_all.data());
+      multiply_tiles(sums + d * key_block, head_dim - d, factors, count, panel, 1,
+                     channels + d * panel, panel, keep_all.data());
     }
   }
 

@@ -1,10 +1,15 @@
 // Products whose results lie along the lanes, for attention and for many tokens. Included once per
 // instruction set; see kernels.hpp.
 
-inline constexpr Index panel = 2 * lanes;
-/// With two vectors to a row, a tile's sums fill three quarters of the registers.
-inline constexpr Index tile_rows = registers * 3 / 8;
-inline constexpr Index short_tile = tile_rows / 3;
+/// Vectors to a row of a tile. Three need the fewest loads for their arithmetic, which is what
+/// limits AVX-512; two read a panel more slowly, as smaller caches need.
+inline constexpr Index panel_vectors = lanes == 16 ? 3 : 2;
+inline constexpr Index panel = panel_vectors * lanes;
+
+/// A tile's sums fill up to three quarters of the registers.
+constexpr Index rows_for(Index vectors) { return registers * 3 / 4 / std::max<Index>(vectors, 2); }
+inline constexpr Index tile_rows = rows_for(panel_vectors);
+inline constexpr Index short_tile = registers / 8;
 
 /// Where a tile's sums go: onto what is there times `kept`, which has a float for each column, or
 /// else in its place.
@@ -39,16 +44,18 @@ template <Index rows, Index vectors, Floats (*add_product)(Floats, Floats, Float
 #pragma GCC unroll 4
   for (const float* end = b + depth * panel; b != end; a += depth_step, b += panel) {
     (prefetch(std::exchange(ahead.next, ahead.next + ahead.pace), 1), ...);
-    const Floats columns[2] = {load_floats(b), load_floats(b + (vectors - 1) * lanes)};
+    Floats columns[std::size_t{vectors}];
+#pragma GCC unroll 3
+    for (Index j = 0; j < vectors; ++j) columns[j] = load_floats(b + j * lanes);
 #pragma GCC unroll 12
     for (Index i = 0; i < rows; ++i) {
       const Floats factor = splat(a[i * row_step]);
-#pragma GCC unroll 2
+#pragma GCC unroll 3
       for (Index j = 0; j < vectors; ++j) sums[i][j] = add_product(factor, columns[j], sums[i][j]);
     }
   }
   if (c.kept) {
-#pragma GCC unroll 2
+#pragma GCC unroll 3
     for (Index j = 0; j < vectors; ++j) {
       const Floats kept = load_floats(c.kept + j * lanes);
 #pragma GCC unroll 12
@@ -60,23 +67,28 @@ template <Index rows, Index vectors, Floats (*add_product)(Floats, Floats, Float
   const TileSums to = c;
 #pragma GCC unroll 12
   for (Index i = 0; i < rows; ++i) {
-#pragma GCC unroll 2
+#pragma GCC unroll 3
     for (Index j = 0; j < vectors; ++j) store(to.data + i * to.row_step + j * lanes, sums[i][j]);
   }
 }
 
-/// `multiply_tile` for any number of rows, rounded up to a multiple of `short_tile`.
-template <Index vectors>
-[[gnu::noinline]] void multiply_tiles(float* c, const float* a, Index rows, Index row_step,
-                                      Index depth_step, const float* b, Index depth,
+/// `multiply_tile` for any number of rows, rounded up to a multiple of `short_tile`, and up to a
+/// panel of columns, rounded up to whole vectors.
+template <Index vectors = panel_vectors>
+[[gnu::noinline]] void multiply_tiles(float* c, Index columns, const float* a, Index rows,
+                                      Index row_step, Index depth_step, const float* b, Index depth,
                                       const float* kept) {
+  if constexpr (vectors > 1) {
+    if (columns <= (vectors - 1) * lanes)
+      return multiply_tiles<vectors - 1>(c, columns, a, rows, row_step, depth_step, b, depth, kept);
+  }
+  constexpr Index tall = rows_for(vectors);
   Index i = 0;
-  for (; i + tile_rows <= rows; i += tile_rows) {
+  for (; i + tall <= rows; i += tall) {
     if (row_step == 1) {  // As a constant it frees a register per row.
-      multiply_tile<tile_rows, vectors>({c + i * panel, kept}, a + i, 1, depth_step, b, depth);
+      multiply_tile<tall, vectors>({c + i * panel, kept}, a + i, 1, depth_step, b, depth);
     } else {
-      multiply_tile<tile_rows, vectors>({c + i * panel, kept}, a + i * row_step, row_step, 1, b,
-                                        depth);
+      multiply_tile<tall, vectors>({c + i * panel, kept}, a + i * row_step, row_step, 1, b, depth);
     }
   }
   for (; i < rows; i += short_tile) {
