@@ -67,9 +67,12 @@ TEST_SUITE("ops") {
 
   TEST_CASE("a query's attention has the same bits alone as among others") {
     Random random(7);
-    const Tensor q = random.normal({1, 330, 6, 40});
-    const Tensor k = random.normal({1, 330, 2, 40});
-    const Tensor v = random.normal({1, 330, 2, 40});
+    DType dtype = DType::f32;
+    SUBCASE("in f32") {}
+    SUBCASE("in bf16") { dtype = DType::bf16; }
+    const Tensor q = host_clone(random.normal({1, 330, 6, 40}), dtype);
+    const Tensor k = host_clone(random.normal({1, 330, 2, 40}), dtype);
+    const Tensor v = host_clone(random.normal({1, 330, 2, 40}), dtype);
     for (const cpu::Device& device : every_isa()) {
       for (const Index window : {0, 130}) {
         const Tensor whole =

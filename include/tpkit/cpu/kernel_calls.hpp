@@ -54,10 +54,13 @@ class KernelCalls {
     const Index blocks = ceil_div(q.size(1), block);
     const Tensor scratch =
         scratch_for(problem, block, std::min<Index>(team, groups * blocks), /*backward*/ false);
+    const bool in_pairs = dots_.bf16 && q.dtype() == DType::bf16 &&
+                          problem.k.dtype() == DType::bf16 && q.size(3) % 2 == 0;
+    const auto attend = in_pairs ? kernels().attend_with_dots : kernels().attend;
     Workers::run(groups * blocks, team, [&](Index index, int thread) {
       const Index first = (blocks - 1 - index % blocks) * block;  // Late causal queries cost most.
       const AttentionTask task = task_of(problem, index / blocks, {first, first + block});
-      if (!task.heads.empty()) kernels().attend(task, Rows<float>(scratch)[thread]);
+      if (!task.heads.empty()) attend(task, Rows<float>(scratch)[thread]);
     });
   }
 

@@ -3,8 +3,8 @@
 // clang-format off: each builds on those before it
 #include "tpkit/cpu/simd/vectors.inl"
 #include "tpkit/cpu/simd/rows.inl"
-#include "tpkit/cpu/simd/panels.inl"
 #include "tpkit/cpu/simd/arithmetic.inl"
+#include "tpkit/cpu/simd/panels.inl"
 #include "tpkit/cpu/simd/int8.inl"
 #include "tpkit/cpu/simd/row_products.inl"
 #include "tpkit/cpu/simd/panel_products.inl"
@@ -39,10 +39,11 @@ template <class Later, class Singles = InFloats, class Pairs = InPairs,
 constexpr Kernels all_kernels() {
   constexpr ProductKernel floats = panel_kernel<Singles, stream_floats<Singles>>;
   constexpr ProductKernel int8 = int8_kernel<Bytes>;
-  Kernels all{decode, encode, floats, floats,        int8,
-              int8,   panel,  attend, differentiate, attention_scratch};
+  Kernels all{decode,          encode,          floats,        floats,           int8, int8, panel,
+              attend<Singles>, attend<Singles>, differentiate, attention_scratch};
   if constexpr (has_dots) {
     all.bf16_dots = panel_kernel<Pairs, stream<Pairs>>;
+    all.attend_with_dots = attend<Pairs>;
     all.int8_dots = int8_kernel<DottedBytes>;
   }
   return all;

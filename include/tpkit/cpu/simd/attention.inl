@@ -1,15 +1,18 @@
 // Blocked attention with an online softmax. Included once per instruction set; see kernels.hpp.
 
+/// `Kind` multiplies queries by keys. Weights times values is always in f32, since rounding the
+/// weights to bf16 would cost accuracy.
+template <class Kind>
 class Attender : AttentionBlocks {
  public:
   Attender(const AttentionTask& given, float* scratch)
-      : AttentionBlocks(given, scratch), queries_(take_table()), sums_(take_table()) {}
+      : AttentionBlocks(given, scratch, in_pairs), queries_(take_table()), sums_(take_table()) {}
 
   void run() {
     prefetch_keys(next_block(0).start, 0, 1);
     for (Index p = 0; p < panels; ++p) {
       load_panel(problem.q, p, queries_);
-      scale_queries(queries_, p);
+      if (!in_pairs) scale(of_panel(queries_, p), head_dim, columns_in(p));
     }
     for (Range block = next_block(0); !block.empty(); block = next_block(block.stop)) {
       load_keys(block);
@@ -22,11 +25,15 @@ class Attender : AttentionBlocks {
   }
 
  private:
+  static constexpr bool in_pairs = std::is_same_v<Kind, InPairs>;
+
   void attend_panel(Index p) {
     const Index count = keys_for(states[p]);
     if (count == 0) return;
     const Index used = columns_in(p);
-    multiply_tiles(scores_, used, keys, count, stride, 1, of_panel(queries_, p), head_dim, nullptr);
+    multiply_tiles<Kind>(scores_, used, keys, count, stride, 1, of_panel(queries_, p),
+                         score_depth(), nullptr);
+    if (in_pairs) scale(scores_, count, used);
     alignas(64) float fades[panel];
     for (Index lane = 0; lane < used; lane += lanes) {
       mask(scores_ + lane, states[p], lane, count);
@@ -77,4 +84,7 @@ class Attender : AttentionBlocks {
   alignas(64) float scores_[key_block * panel];
 };
 
-inline void attend(const AttentionTask& task, float* scratch) { Attender(task, scratch).run(); }
+template <class Kind>
+void attend(const AttentionTask& task, float* scratch) {
+  Attender<Kind>(task, scratch).run();
+}

@@ -29,7 +29,8 @@ inline Index attention_scratch(Index columns, Index head_dim, bool backward) {
 /// Takes a task's columns, in panels, past its keys, in blocks.
 class AttentionBlocks {
  protected:
-  AttentionBlocks(const AttentionTask& task, float* scratch)
+  /// If `in_pairs`, queries and keys stay in bf16, two channels in the place of each float.
+  AttentionBlocks(const AttentionTask& task, float* scratch, bool in_pairs = false)
       : task(task),
         problem(task.problem),
         head_dim(problem.q.size(3)),
@@ -37,7 +38,8 @@ class AttentionBlocks {
         stride(key_stride(head_dim)),
         columns(task.queries.size() * task.heads.size()),
         panels(ceil_div(columns, panel)),
-        key_rows_(rows_of(problem.k)),
+        in_pairs_(in_pairs),
+        key_rows_(as_scored(rows_of(problem.k))),
         value_rows_(rows_of(problem.v)),
         origin_(first_unmasked() - problem.mask.key_offset),
         unused_(scratch) {
@@ -61,6 +63,8 @@ class AttentionBlocks {
   float* take_table() { return take(panels * padded_dim * panel); }
   float* of_panel(float* table, Index p) const { return table + p * padded_dim * panel; }
 
+  /// The floats in a loaded key or query.
+  Index score_depth() const { return key_rows_.columns; }
   Index columns_in(Index p) const { return std::min(panel, columns - p * panel); }
   Index query_of(Index column) const { return task.queries.start + column / task.heads.size(); }
   Index head_of(Index column) const { return task.heads.start + column % task.heads.size(); }
@@ -81,21 +85,23 @@ class AttentionBlocks {
     const Index used = round_up(columns_in(p), lanes);
     for (Index i = 0; i < used; ++i) {
       const std::byte* start = column_in(tensor, std::min(p * panel + i, columns - 1));
-      decode({start, tensor.dtype(), 1, head_dim, 0}, 0, 0, head_dim, keys + i * stride);
+      decode(as_scored({start, tensor.dtype(), 1, head_dim, 0}), 0, 0, score_depth(),
+             keys + i * stride);
     }
     for (Index half = 0; half < used; half += lanes) {
-      for (Index d = 0; d < head_dim; d += lanes) {
+      for (Index d = 0; d < score_depth(); d += lanes) {
         transpose(of_panel(table, p) + d * panel + half, panel, keys + half * stride + d, stride);
       }
     }
   }
 
-  /// Makes a panel of queries give scores in their final units.
-  void scale_queries(float* table, Index p) const {
-    float* queries = of_panel(table, p);
-    const float scale = problem.scale * log2_of_e;
-    for (Index i = 0, end = head_dim * panel; i < end; i += lanes)
-      store(queries + i, load_floats(queries + i) * scale);
+  /// Brings a panel of scores to their final units, or makes one of queries give such scores.
+  void scale(float* first, Index rows, Index used) const {
+    const float factor = problem.scale * log2_of_e;
+    for (Index lane = 0; lane < used; lane += lanes) {
+      for (Index i = lane; i < rows * panel; i += panel)
+        store(first + i, load_floats(first + i) * factor);
+    }
   }
 
   /// Turns a panel of `table` back into `keys`, a row for each column.
@@ -117,7 +123,7 @@ class AttentionBlocks {
   }
 
   void load_keys(Range block) {
-    decode_rows(key_rows_, block, {0, head_dim}, keys, stride);
+    decode_rows(key_rows_, block, {0, score_depth()}, keys, stride);
     decode_rows(value_rows_, block, {0, head_dim}, values, stride);
     block_ = block;
     block_sequences_ = {};
@@ -139,7 +145,7 @@ class AttentionBlocks {
   /// Asks for part `p` of `parts` of a block's length of keys from `first` on.
   [[gnu::always_inline]] void prefetch_keys(Index first, Index p, Index parts) const {
     const Range share = Range{p, p + 1}.scaled(ceil_div(key_block, parts)).shifted(first);
-    const Index bytes = bytes_for(key_rows_.format, head_dim);
+    const Index bytes = bytes_for(value_rows_.format, head_dim);
     for (Index j = share.start; j < std::min(share.stop, key_rows_.rows); ++j) {
       prefetch(key_rows_.row(j), bytes);
       prefetch(value_rows_.row(j), bytes);
@@ -195,6 +201,14 @@ class AttentionBlocks {
             tensor.stride(1)};
   }
 
+  Operand as_scored(Operand rows) const {
+    if (in_pairs_) {
+      rows.format = Format::f32;
+      rows.columns /= 2;
+    }
+    return rows;
+  }
+
   template <class T>
   T entry(const Tensor& table, Index position, T otherwise) const {
     if (!table) return otherwise;
@@ -228,6 +242,7 @@ class AttentionBlocks {
     }
   }
 
+  const bool in_pairs_;
   const Operand key_rows_;
   const Operand value_rows_;
   const Index origin_;  // Where `first_unmasked` is among the keys; it may lie before them.

@@ -57,7 +57,7 @@ class Differentiator : AttentionBlocks {
 
   void load_columns(Index p) {
     load_both_ways(problem.q, p, queries_);
-    scale_queries(queries_.columns_in_lanes, p);
+    scale(of_panel(queries_.columns_in_lanes, p), head_dim, columns_in(p));
     load_both_ways(gradient_.d_out, p, d_out_);
     PanelState& state = states[p];
     // A log-sum-exp of +infinity gives weights of zero.
@@ -82,11 +82,11 @@ class Differentiator : AttentionBlocks {
       mask(weights_ + lane, state, lane, count);
       const Floats log_sum_exp = load_floats(state.top + lane);
       const Floats delta = load_floats(state.total + lane);
-      const Floats scale = splat(problem.scale);
+      const Floats factor = splat(problem.scale);
       for (Index place = lane; place < count * panel; place += panel) {
         const Floats weight = exp2_negative(load_floats(weights_ + place) - log_sum_exp);
         store(weights_ + place, weight);
-        store(slopes_ + place, weight * (load_floats(slopes_ + place) - delta) * scale);
+        store(slopes_ + place, weight * (load_floats(slopes_ + place) - delta) * factor);
       }
     }
     multiply_tiles(of_panel(d_queries_, p), panel, keys, head_dim, 1, stride, slopes_, count,

@@ -106,6 +106,8 @@ struct Kernels {
   ProductKernel int8_dots;  // Likewise, and with the same result.
   Index panel;              // How many pairs of query and head attention works on at once.
   void (*attend)(const AttentionTask& task, float* scratch);
+  /// For queries and keys in bf16, with an even number of channels.
+  void (*attend_with_dots)(const AttentionTask& task, float* scratch);
   /// Adds the task's share to the gradients.
   void (*differentiate)(const AttentionTask& task, const AttentionGradientProblem& gradient,
                         float* scratch);

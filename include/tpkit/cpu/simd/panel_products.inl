@@ -119,7 +119,7 @@ template <class Kind>
     const auto* next_chain = reinterpret_cast<const std::byte*>(inputs + input_chain_step(links));
     for (Index n = 0; n < width; n += panel, weights += links * panel, ahead += part) {
       prefetch(ahead, part);
-      multiply_tile<tile_rows, panel_vectors, Kind::add>(
+      multiply_tile<Kind, tile_rows, panel_vectors>(
           {sums + n, keep_all.data(), width}, inputs, 1, tile_rows, weights, links,
           Lookahead{next_chain + n / panel * links * pace, pace});
     }

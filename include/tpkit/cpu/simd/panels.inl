@@ -35,8 +35,7 @@ struct Lookahead {
 
 /// c[i][j] gets the sum over k of a[i * row_step + k * depth_step] * b[k][j], for `rows` values of
 /// i and `vectors` * lanes of j. b has `panel` floats to a row.
-template <Index rows, Index vectors, Floats (*add_product)(Floats, Floats, Floats) = multiply_add,
-          class... Ahead>
+template <class Kind, Index rows, Index vectors, class... Ahead>
 [[gnu::always_inline]] inline void multiply_tile(const TileSums& c, const float* a, Index row_step,
                                                  Index depth_step, const float* b, Index depth,
                                                  Ahead... ahead) {
@@ -51,7 +50,7 @@ template <Index rows, Index vectors, Floats (*add_product)(Floats, Floats, Float
     for (Index i = 0; i < rows; ++i) {
       const Floats factor = splat(a[i * row_step]);
 #pragma GCC unroll 3
-      for (Index j = 0; j < vectors; ++j) sums[i][j] = add_product(factor, columns[j], sums[i][j]);
+      for (Index j = 0; j < vectors; ++j) sums[i][j] = Kind::add(factor, columns[j], sums[i][j]);
     }
   }
   if (c.kept) {
@@ -74,25 +73,27 @@ template <Index rows, Index vectors, Floats (*add_product)(Floats, Floats, Float
 
 /// `multiply_tile` for any number of rows, rounded up to a multiple of `short_tile`, and up to a
 /// panel of columns, rounded up to whole vectors.
-template <Index vectors = panel_vectors>
+template <class Kind = InFloats, Index vectors = panel_vectors>
 [[gnu::noinline]] void multiply_tiles(float* c, Index columns, const float* a, Index rows,
                                       Index row_step, Index depth_step, const float* b, Index depth,
                                       const float* kept) {
   if constexpr (vectors > 1) {
     if (columns <= (vectors - 1) * lanes)
-      return multiply_tiles<vectors - 1>(c, columns, a, rows, row_step, depth_step, b, depth, kept);
+      return multiply_tiles<Kind, vectors - 1>(c, columns, a, rows, row_step, depth_step, b, depth,
+                                               kept);
   }
   constexpr Index tall = rows_for(vectors);
   Index i = 0;
   for (; i + tall <= rows; i += tall) {
     if (row_step == 1) {  // As a constant it frees a register per row.
-      multiply_tile<tall, vectors>({c + i * panel, kept}, a + i, 1, depth_step, b, depth);
+      multiply_tile<Kind, tall, vectors>({c + i * panel, kept}, a + i, 1, depth_step, b, depth);
     } else {
-      multiply_tile<tall, vectors>({c + i * panel, kept}, a + i * row_step, row_step, 1, b, depth);
+      multiply_tile<Kind, tall, vectors>({c + i * panel, kept}, a + i * row_step, row_step, 1, b,
+                                         depth);
     }
   }
   for (; i < rows; i += short_tile) {
-    multiply_tile<short_tile, vectors>({c + i * panel, kept}, a + i * row_step, row_step,
-                                       depth_step, b, depth);
+    multiply_tile<Kind, short_tile, vectors>({c + i * panel, kept}, a + i * row_step, row_step,
+                                             depth_step, b, depth);
   }
 }
