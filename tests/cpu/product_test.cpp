@@ -10,7 +10,7 @@ std::vector<cpu::Device> every_product_kernel() {
   for (const cpu::Isa isa :
        {cpu::Isa::portable, cpu::Isa::avx2, cpu::Isa::avx512, cpu::Isa::neon}) {
     if (std::ranges::count(cpu::usable_isas(), isa) == 0) {
-      MESSAGE("skipped the ", isa, " kernels, which this processor cannot run");
+      MESSAGE(detail::concat("skipped the ", isa, " kernels, which this processor cannot run"));
       continue;
     }
     devices.emplace_back(cpu::Options{1, isa, cpu::Products::automatic});

@@ -53,16 +53,24 @@ class ByteReader {
   /// Moved into a float's fields, an E4M3 code reads as 2^-120 of its value. No scale of NVFP4 is
   /// negative, so every code from 127 up gives NaN.
   [[gnu::always_inline]] Floats scales(Index at) const {
+    constexpr Index head_start = 192;  // In bytes, for prefetching.
+    const std::uint8_t* first = scales_ + at * lanes / 4 * four_scales_;
+    __builtin_prefetch(first + head_start);
     const Ints block = to_lanes(lane_numbers(each_lane), each_lane);
     Ints words{};
+    Ints places = block;
+    if (lanes == sizeof(ByteTable) && four_scales_ == 4) {  // One load then gets them all.
+      words = repeat(load<ByteTable>(reinterpret_cast<const std::byte*>(first)));
+    } else {
 #pragma GCC unroll 4
-    for (int i = 0; i < lanes / 4; ++i) {
-      int word = 0;
-      std::memcpy(&word, scales_ + (at * lanes / 4 + i) * four_scales_, sizeof word);
-      words = block >> 2 == i ? Ints{} + word : words;
+      for (int i = 0; i < lanes / 4; ++i) {
+        int word = 0;
+        std::memcpy(&word, first + i * four_scales_, sizeof word);
+        words = block >> 2 == i ? Ints{} + word : words;
+      }
+      places = (block & 3) + (lane_numbers(each_lane) & 3) * 4;
     }
     const Ints beyond = block >= static_cast<int>(std::min(blocks_ - at * lanes, lanes));
-    const Ints places = (block & 3) + (lane_numbers(each_lane) & 3) * 4;
     const Ints codes = pick_bytes(words, places | ~0xff | beyond);
     return Floats(codes << 20 | (codes > 126)) * 0x1p120F;
   }

@@ -88,9 +88,11 @@ class Streamer {
   }
 
  private:
-  static constexpr Index head_start = 512;  // In bytes, for prefetching.
+  static constexpr Index head_start = 2048;  // In bytes, for prefetching.
   /// A step of NVFP4 is only 8 bytes. Four share a prefetch, and the finding of their scales.
   static constexpr bool in_fours = std::is_same_v<Reader, RowReader<Format::nvfp4>>;
+  /// Whether a step, even of 4-bit codes, is two lines of the cache.
+  static constexpr bool has_long_steps = Kind::step / 2 > 64;
 
   static void encode_strided(const Target& target, Index row, Index first, Index count,
                              const float* sums) {
@@ -142,7 +144,10 @@ class Streamer {
     RowTile<Kind, tokens> tile(task_.inputs, token);
     for (Index at = steps.start; at < whole;) {
 #pragma GCC unroll 4
-      for (Index j = 0; j < tile_outputs; ++j) __builtin_prefetch(ahead + j * apart);
+      for (Index j = 0; j < tile_outputs; ++j) {
+        __builtin_prefetch(ahead + j * apart);
+        if (has_long_steps) __builtin_prefetch(ahead + j * apart + 64);
+      }
       if (in_fours && at % 4 == 0 && at + 4 <= whole) {
         const Index aligned = at & -4;  // So that the compiler knows it to be.
 #pragma GCC unroll 4
