@@ -146,7 +146,8 @@ def overlap(rounds: int) -> None:
         fast = list(best_of(rounds, [Run(case, 2) for case in cases]).values())
         # The link takes half as long as the work, and so a third of the whole.
         rate = 32 * tokens * floats_per_token / (min(fast) / 2)
-        slow = [tpkit_seconds(case, slow_link(rate)) for case in cases]
+        turns = [[tpkit_seconds(case, slow_link(rate)) for case in cases] for _ in range(rounds)]
+        slow = [min(runs, key=lambda times: times["wall"]) for runs in zip(*turns, strict=True)]
         walls, waits = ([times[kind] for times in slow] for kind in ("wall", "waiting"))
         pairs = [" to ".join(map(duration, pair)) for pair in (fast, walls, waits)]
         link, hidden = f"{rate / 1e6:.0f} Mbit/s", f"{1 - waits[1] / waits[0]:.0%}"
