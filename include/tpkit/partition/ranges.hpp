@@ -74,19 +74,25 @@ inline Ranges weighted_ranges(Index total, std::span<const double> weights, Inde
 
   // Everyone gets their quota rounded down; what is left goes to the largest remainders.
   const Index units = detail::ceil_div(total, unit);
+  const auto quota = [&](Index part) {
+    return static_cast<long double>(units) * detail::at(weights, part) / sum;
+  };
   Index left = units;
   std::vector<Index> counts;
-  std::vector<std::pair<long double, std::size_t>> shortfalls;
-  for (const double weight : weights) {
-    const long double quota = static_cast<long double>(units) * weight / sum;
-    const Index count = quota < static_cast<long double>(left) ? static_cast<Index>(quota) : left;
-    if (weight > 0) shortfalls.emplace_back(static_cast<long double>(count) - quota, counts.size());
-    counts.push_back(count);
-    left -= count;
+  std::vector<Index> takers;
+  for (Index part = 0; part < std::ssize(weights); ++part) {
+    const bool fits = quota(part) < static_cast<long double>(left);
+    counts.push_back(fits ? static_cast<Index>(quota(part)) : left);
+    left -= counts.back();
+    if (detail::at(weights, part) > 0) takers.push_back(part);
   }
-  std::sort(shortfalls.begin(), shortfalls.end());
-  for (Index i = 0; i < left; ++i)
-    ++counts[detail::at(shortfalls, i % std::ssize(shortfalls)).second];
+  const auto remainder = [&](Index part) {
+    return quota(part) - static_cast<long double>(detail::at(counts, part));
+  };
+  std::sort(takers.begin(), takers.end(), [&](Index a, Index b) {
+    return remainder(a) != remainder(b) ? remainder(a) > remainder(b) : a < b;
+  });
+  for (Index i = 0; i < left; ++i) ++detail::at(counts, detail::at(takers, i % std::ssize(takers)));
   return detail::ranges_of_units(counts, unit, total);
 }
 
@@ -105,16 +111,19 @@ inline Ranges cost_balanced_ranges(std::span<const double> costs, Index parts) {
     double squares = 0;  // Among equals, the most even.
     Index start = 0;     // Of the last range.
   };
-  // best[p][n] cuts the first n items into p ranges.
-  std::vector best(detail::to_size(parts + 1), std::vector<Best>(costs.size() + 1));
-  best[0][0].dearest = 0;
+  std::vector<Best> table(detail::to_size((parts + 1) * (count + 1)));
+  // The best cut of the first n items into p ranges.
+  const auto best = [&](Index p, Index n) -> Best& {
+    return detail::at(table, p * (count + 1) + n);
+  };
+  best(0, 0).dearest = 0;
   for (Index p = 1; p <= parts; ++p) {
     for (Index stop = p; stop <= count; ++stop) {
-      Best& chosen = detail::at(detail::at(best, p), stop);
+      Best& chosen = best(p, stop);
       double cost = 0;
       for (Index start = stop - 1; start >= p - 1; --start) {
         cost += detail::at(costs, start);
-        const Best& before = detail::at(detail::at(best, p - 1), start);
+        const Best& before = best(p - 1, start);
         const Best option{std::max(before.dearest, cost), before.squares + cost * cost, start};
         if (std::pair(option.dearest, option.squares) < std::pair(chosen.dearest, chosen.squares))
           chosen = option;
@@ -123,7 +132,7 @@ inline Ranges cost_balanced_ranges(std::span<const double> costs, Index parts) {
   }
   Ranges ranges(detail::to_size(parts));
   for (Index p = parts, stop = count; p >= 1; stop = detail::at(ranges, --p).start) {
-    detail::at(ranges, p - 1) = {detail::at(detail::at(best, p), stop).start, stop};
+    detail::at(ranges, p - 1) = {best(p, stop).start, stop};
   }
   return ranges;
 }
