@@ -1,6 +1,6 @@
 """Measures the memory and time of `tpkit run --offload` on an H3 of the released width.
 
-Usage: offload.py FOLDER [--blocks 8] [--tokens 4096] [--only-offloaded]
+Usage: offload.py FOLDER [--blocks 8] [--tokens 4096] [--rounds 1] [--only-offloaded]
 
 The model is written to FOLDER if it is not there: 1.3 GB for each block, and 1.7 GB more. Memory is
 the process's peak resident set, which counts the pages of the mapped file too.
@@ -97,6 +97,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--blocks", type=int, default=8)
     parser.add_argument("--tokens", default="4096")
+    parser.add_argument("--rounds", type=int, default=1, help="how often the two take turns")
     parser.add_argument("--only-offloaded", action="store_true", help="for a model beyond the RAM")
     arguments = parser.parse_args()
     model = arguments.folder / f"h3_{arguments.blocks}_blocks.safetensors"
@@ -109,7 +110,8 @@ def main() -> None:
     block = 2 * sum(math.prod(shape) for shape in MODULATED_BLOCK.values())
     print(f"A block is {block / 1e9:.2f} GB, and the activations {activations / 1e9:.2f} GB.")
     print_heading("Weights", "Forward pass", "Peak memory", "Less activations, in blocks")
-    for name in ["offloaded"] if arguments.only_offloaded else ["offloaded", "resident"]:
+    names = ["offloaded"] if arguments.only_offloaded else ["offloaded", "resident"]
+    for name in names * arguments.rounds:
         seconds, peak = measure(*flags, *(["--offload"] if name == "offloaded" else []))
         print_row(
             name, f"{seconds} s", f"{peak / 1e9:.2f} GB", f"{(peak - activations) / block:.2f}"

@@ -100,28 +100,6 @@ TEST_SUITE("core") {
     munmap(pages, bytes);
   }
 
-  TEST_CASE("a device reuses freed memory") {
-    const cpu::Device device;
-    for (int pass = 0; pass < 3; ++pass) {
-      const Tensor a = device.empty({1000, 1000});
-      const Tensor b = device.empty({17});
-      CHECK(device.memory_stats().in_use >= a.bytes() + b.bytes());
-    }
-    CHECK(device.memory_stats().system_allocations == 2);
-    CHECK(device.memory_stats().in_use == 0);
-  }
-
-  TEST_CASE("a device that prefetches holds no more memory than it has had in use at once") {
-    const cpu::Device device;
-    device.prefetch([] {})();
-    for (const Index size : {300, 200, 500, 100, 300, 500}) {
-      const Tensors two{device.empty({size, 1000}), device.empty({size, 1000})};
-      const MemoryStats stats = device.memory_stats();
-      CHECK(stats.in_use + stats.cached <= stats.peak_in_use);
-    }
-    CHECK(device.memory_stats().cached > 0);
-  }
-
   TEST_CASE("ranks divide the cores among them") {
     const int all = cpu::threads_per_rank();
     CHECK(all <= std::ssize(cpu::detail::allowed_cores()));

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <new>
+#include <utility>
 #include <vector>
 
+#include "tpkit/core/arena.hpp"
 #include "tpkit/core/tensor.hpp"
 
 namespace tpkit {
@@ -24,10 +27,14 @@ namespace detail {
 
 /// Keeps freed blocks for reuse, so that a repeated pass asks the system for nothing. `System` has
 /// `allocate(bytes)` and `release(block)`. Blocks keep the pool alive and any thread may free them.
+///
+/// A freed block waits for a request of its size. Blocks of `arena_from` bytes or more share an
+/// `Arena` instead, which suits only a system whose memory costs nothing until it is used.
 template <class System>
 class Pool : public std::enable_shared_from_this<Pool<System>> {
  public:
-  explicit Pool(System system = {}) : system_(std::move(system)) {}
+  explicit Pool(System system = {}, Index arena_from = std::numeric_limits<Index>::max())
+      : system_(std::move(system)), arena_from_(arena_from) {}
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
   ~Pool() { release_cache(); }
@@ -46,14 +53,9 @@ class Pool : public std::enable_shared_from_this<Pool<System>> {
 
   MemoryStats stats() const {
     const std::lock_guard lock(mutex_);
-    return stats_;
-  }
-
-  /// From now on, what is cached and what is in use together stay within the peak of what is in
-  /// use. A repeated pass may then ask the system again.
-  void stay_within_peak() {
-    const std::lock_guard lock(mutex_);
-    within_peak_ = true;
+    MemoryStats all = stats_;
+    all.cached += arena_.freed();
+    return all;
   }
 
  private:
@@ -65,55 +67,65 @@ class Pool : public std::enable_shared_from_this<Pool<System>> {
 
   void* take(Index size) {
     const std::lock_guard lock(mutex_);
-    void* block = nullptr;
-    if (std::vector<void*>& blocks = cache_[size]; !blocks.empty()) {
-      block = blocks.back();
-      blocks.pop_back();
-      stats_.cached -= size;
-    } else {
-      block = from_system(size);
-    }
+    void* const block = size >= arena_from_ ? from_arena(size) : from_cache(size);
     stats_.in_use += size;
     stats_.peak_in_use = std::max(stats_.peak_in_use, stats_.in_use);
     return block;
   }
 
-  void* from_system(Index size) {
+  void* from_cache(Index size) {
+    std::vector<void*>& blocks = cache_[size];
+    if (blocks.empty()) return from_system(size, size).first;
+    void* const block = blocks.back();
+    blocks.pop_back();
+    stats_.cached -= size;
+    return block;
+  }
+
+  void* from_arena(Index size) {
+    if (void* const block = arena_.take(size)) return block;
+    // Doubling keeps the segments few, so that most holes can join.
+    const auto [start, bytes] = from_system(size, std::max(size, arena_.size()));
+    arena_.add(start, bytes);
+    return arena_.take(size);
+  }
+
+  /// `wanted` bytes and that number, or only those `needed` if memory is short.
+  std::pair<void*, Index> from_system(Index needed, Index wanted) {
     // Shapes that keep changing would otherwise leave a block of every size behind.
     constexpr Index always_kept = Index{64} << 20;
-    if (stats_.cached > always_kept + 2 * stats_.peak_in_use) release_cache();
-    if (within_peak_) release_cache(stats_.peak_in_use - stats_.in_use - size);
+    if (stats_.cached + arena_.freed() > always_kept + 2 * stats_.peak_in_use) release_cache();
     ++stats_.system_allocations;
     try {
-      return system_.allocate(size);
+      return {system_.allocate(wanted), wanted};
     } catch (const std::bad_alloc&) {
       release_cache();
-      return system_.allocate(size);
+      return {system_.allocate(needed), needed};
     }
   }
 
   void give_back(void* block, Index size) {
     const std::lock_guard lock(mutex_);
-    cache_[size].push_back(block);
     stats_.in_use -= size;
+    if (size >= arena_from_) return arena_.give_back(block, size);
+    cache_[size].push_back(block);
     stats_.cached += size;
   }
 
-  /// Small blocks go first, until at most `kept` bytes are left.
-  void release_cache(Index kept = 0) {
+  void release_cache() {
     for (auto& [size, blocks] : cache_) {
-      for (; !blocks.empty() && stats_.cached > kept; blocks.pop_back()) {
-        system_.release(blocks.back());
-        stats_.cached -= size;
-      }
+      for (; !blocks.empty(); blocks.pop_back()) system_.release(blocks.back());
     }
+    stats_.cached = 0;
+    while (void* const segment = arena_.remove_unused()) system_.release(segment);
   }
 
   System system_;
+  Index arena_from_;
   mutable std::mutex mutex_;
   std::map<Index, std::vector<void*>> cache_;
-  MemoryStats stats_;
-  bool within_peak_ = false;
+  Arena arena_;
+  MemoryStats stats_;  // Its `cached` leaves out the arena.
 };
 
 }  // namespace detail

@@ -64,10 +64,8 @@ class Device : public detail::KernelCalls<> {
   /// A contiguous copy of `tensor`.
   Tensor download(const Tensor& tensor) const { return upload(tensor, tensor.dtype()); }
 
-  /// Calls `uploads` on another thread, and returns a function that waits for it. Weights are
-  /// fetched only where memory is short, so from then on the pool keeps fewer freed blocks.
+  /// Calls `uploads` on another thread, and returns a function that waits for it.
   std::function<void()> prefetch(const std::invocable auto& uploads) const {
-    workers_.pool->stay_within_peak();
     return detail::in_background(uploads);
   }
 

@@ -24,13 +24,13 @@ using namespace tpkit::detail;
 
 struct HostMemory {
   static constexpr std::align_val_t alignment{64};
+  static constexpr std::size_t huge_page = std::size_t{2} << 20;
 
   static void* allocate(Index bytes) {
     void* block = ::operator new(to_size(bytes), alignment);
 #ifdef MADV_HUGEPAGE
     // Huge pages spare a product most of its TLB misses. Only those wholly inside the block are
-    // asked for, so they cost no memory.
-    constexpr std::size_t huge_page = std::size_t{2} << 20;
+    // asked for, so a block that is used in full costs no more memory.
     void* start = block;
     if (std::size_t space = to_size(bytes); std::align(huge_page, huge_page, start, space)) {
       madvise(start, space / huge_page * huge_page, MADV_HUGEPAGE);
@@ -46,7 +46,8 @@ struct HostMemory {
 struct Workers {
   int threads = 1;
   Index l2_bytes = l2_cache_bytes();
-  std::shared_ptr<Pool<HostMemory>> pool = std::make_shared<Pool<HostMemory>>();
+  std::shared_ptr<Pool<HostMemory>> pool =
+      std::make_shared<Pool<HostMemory>>(HostMemory{}, /*arena_from*/ HostMemory::huge_page);
 
   Tensor allocate(const Shape& shape, DType dtype = DType::f32) const {
     return pool->empty(shape, dtype, Memory::host);

@@ -90,21 +90,8 @@ void check_widening(const D& device) {
   }
 }
 
-/// A device like `device` but with a pool of its own, if it is on the host and can be made again
-/// from its `options()`. Otherwise `device` itself.
-template <Device D>
-D scratch_like(const D& device) {
-  if constexpr (D::memory == Memory::host && requires { D(device.options()); }) {
-    return D(device.options());
-  } else {
-    return device;
-  }
-}
-
 template <PrefetchingDevice D>
-void check_prefetching(const D& usual) {
-  // A CPU device that has once prefetched caches less memory for good.
-  const D device = scratch_like(usual);
+void check_prefetching(const D& device) {
   const Tensor given = from_values<float>({1, 2, 3});
   Tensor fetched;
   const std::function<void()> uploads = [&] { fetched = upload(device, given); };
