@@ -52,6 +52,18 @@ TEST_SUITE("ops") {
     }
   }
 
+  TEST_CASE("attention of one query a row matches float64 with more KV heads than threads") {
+    Random random(2);
+    const Tensor q = random.normal({7, 1, 15, 24});
+    const Tensor k = random.normal({7, 130, 5, 24});
+    const Tensor v = random.normal({7, 130, 5, 24});
+    const Tensor want = float64::attention(q, k, v, [](Index, Index, Index) { return true; });
+    for (const int threads : {1, 2, 3, 16}) {
+      CHECK(compare(attention(cpu::Device({.threads = threads}), q, k, v), want,
+                    rounded_once(DType::f32)));
+    }
+  }
+
   TEST_CASE("attention survives huge scores, ignores what masked keys hold, and keeps a NaN") {
     for (const cpu::Device& device : every_isa()) {
       const Tensor v = floats({1, 2, NAN}, {3, 1, 1});

@@ -57,10 +57,15 @@ class KernelCalls {
     const bool in_pairs = dots_.bf16 && q.dtype() == DType::bf16 &&
                           problem.k.dtype() == DType::bf16 && q.size(3) % 2 == 0;
     const auto attend = in_pairs ? kernels().attend_with_dots : kernels().attend;
-    Workers::run(groups * blocks, team, [&](Index index, int thread) {
-      const Index first = (blocks - 1 - index % blocks) * block;  // Late causal queries cost most.
-      const AttentionTask task = task_of(problem, index / blocks, {first, first + block});
-      if (!task.heads.empty()) attend(task, Rows<float>(scratch)[thread]);
+    // With few queries a thread takes neighbouring KV heads, whose keys lie side by side.
+    const Index tasks = groups * blocks;
+    const Index lots = blocks == 1 ? std::min(tasks, Index{4} * team) : tasks;
+    Workers::run(lots, team, [&](Index lot, int thread) {
+      for (Index index = tasks * lot / lots; index < tasks * (lot + 1) / lots; ++index) {
+        const Index first = (blocks - 1 - index % blocks) * block;  // Late causal ones cost most.
+        const AttentionTask task = task_of(problem, index / blocks, {first, first + block});
+        if (!task.heads.empty()) attend(task, Rows<float>(scratch)[thread]);
+      }
     });
   }
 
