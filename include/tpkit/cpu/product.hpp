@@ -80,7 +80,8 @@ class Product {
   /// Streaming decodes a weight again for every few tokens, which is cheap unless it is packed and
   /// becomes floats.
   Index most_streamed(const ProductKernel& kernel) const {
-    return &kernel == &kernels_.floats && first().format >= Format::e4m3 ? 8 : 16;
+    const bool costly = &kernel == &kernels_.floats && first().format >= Format::e4m3;
+    return most_streamed_tokens / (costly ? 2 : 1);
   }
 
   /// Most of the L2 cache. Beside a small one, as on Zen 3, the L3 cache is fast enough to feed the

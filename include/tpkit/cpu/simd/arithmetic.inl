@@ -3,7 +3,10 @@
 // Each goes along a row `step` columns at a time. A step is `parts` values of `Input` from x and as
 // many of `Weight`, and `add` adds the products of one of each to a vector of sums. A `Reader`
 // gives the `Weight`s of a stored row, for its first `whole_steps`. `read` writes any steps of a
-// row, with zeros past its end.
+// row, with zeros past its end. `join` adds the lanes of four sums to their totals.
+//
+// `reads_once` says that reading a `Weight` costs more than keeping sums in memory. It needs steps
+// of one part, and all of them whole.
 
 /// Both operands are widened to f32.
 struct InFloats {
@@ -12,6 +15,8 @@ struct InFloats {
   static constexpr Index step = block_columns;
   static constexpr Index parts = step / lanes;
   static constexpr bool has_ends = true;
+  static constexpr bool reads_once = false;
+  static constexpr auto& join = add_lanes;
 
   [[gnu::always_inline]] static Floats add(Weight weight, Input input, Floats sums) {
     return multiply_add(weight, input, sums);
@@ -35,6 +40,8 @@ struct InPairs {
   static constexpr Index step = 2 * lanes;
   static constexpr Index parts = 1;
   static constexpr bool has_ends = true;
+  static constexpr bool reads_once = false;
+  static constexpr auto& join = add_lanes;
 
   [[gnu::always_inline]] static Floats add(Weight weight, Input input, Floats sums) {
     return add_pair_products(sums, Ints(weight), Ints(input));

@@ -158,6 +158,8 @@ struct InBytes {
   static constexpr Index step = nvfp4_block * lanes;
   static constexpr Index parts = 1;
   static constexpr bool has_ends = false;
+  static constexpr bool reads_once = true;
+  static constexpr auto& join = add_lanes_as_tree;
 
   [[gnu::always_inline]] static Floats add(const Weight& weight, const Input& input, Floats sums) {
     const Ints exact = add_byte_products<dots>(input.correction, weight.codes, input.codes);

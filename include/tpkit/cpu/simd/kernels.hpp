@@ -23,7 +23,8 @@
 // A product's sum has one order, whatever the numbers of tokens, outputs and threads. A row is cut
 // into chunks of nearly equal length. With L lanes, a chunk has L chains: chain c adds the terms c,
 // c + L, c + 2 L... The chains then join the total one by one, chunk after chunk. So a vector can
-// hold the chains of one sum, which suits few tokens, or one chain of many sums.
+// hold the chains of one sum, which suits few tokens, or one chain of many sums. Products in 8
+// bits use only the former, so their chains join as a tree, which is faster.
 
 namespace tpkit::cpu::detail {
 
@@ -38,6 +39,9 @@ consteval ByteTable doubled_e2m1(int offset) {
 
 /// Whether a kernel has the processor multiply and add several narrow numbers in each lane.
 enum class Dots : std::uint8_t { unused, used };
+
+/// The most tokens that `ProductKernel::streaming` takes, unless their rows are empty.
+inline constexpr Index most_streamed_tokens = 16;
 
 /// Keys decoded at a time.
 inline constexpr Index key_block = 96;

@@ -39,7 +39,7 @@ class RowTile {
 
   [[gnu::always_inline]] void add_to(float* totals, Index stride) const {
 #pragma GCC unroll 4
-    for (Index i = 0; i < tokens; ++i) add_lanes(totals + i * stride, sums_[i]);
+    for (Index i = 0; i < tokens; ++i) Kind::join(totals + i * stride, sums_[i]);
   }
 
  private:
@@ -72,6 +72,7 @@ class Streamer {
         steps_(ceil_div(task.weight.columns, Kind::step)),
         quarter_(ceil_div(task.outputs.size(), tile_outputs)),
         step_bytes_(bytes_for(task.weight.format, Kind::step)),
+        apart_(quarter_ * task.weight.row_bytes),
         pace_(ceil_div(step_bytes_, ceil_div(task.tokens.size(), streamed_tokens))) {}
 
   void run() const {
@@ -93,6 +94,7 @@ class Streamer {
   static constexpr bool in_fours = std::is_same_v<Reader, RowReader<Format::nvfp4>>;
   /// Whether a step, even of 4-bit codes, is two lines of the cache.
   static constexpr bool has_long_steps = Kind::step / 2 > 64;
+  static constexpr Floats no_sums[tile_outputs] = {};
 
   static void encode_strided(const Target& target, Index row, Index first, Index count,
                              const float* sums) {
@@ -117,14 +119,56 @@ class Streamer {
                            {weight, row_of(n, 3)}};
     const Index chunk = task_.inputs.chunk;
     for (Index first = 0; first < steps_; first += chunk) {
+      const Range steps{first, std::min(first + chunk, steps_)};
+      const std::byte* ahead = weight.row(row_of(n, 0)) + first * step_bytes_ + head_start;
+      if (Kind::reads_once && task_.tokens.size() > streamed_tokens) {
+        add_in_one_pass(rows, n, steps, ahead);
+        continue;
+      }
       // Each pass over a chunk asks for its share of the next one.
-      const std::byte* ahead = weight.row(row_of(n, 0)) + first * step_bytes_ +
-                               (step_bytes_ - pace_) * chunk + head_start;
+      ahead += (step_bytes_ - pace_) * chunk;
       for (Index token = 0; token < task_.tokens.size(); token += streamed_tokens) {
-        add_chunk(rows, n, token, {first, std::min(first + chunk, steps_)}, ahead);
+        add_chunk(rows, n, token, steps, ahead);
         ahead += pace_ * chunk;
       }
     }
+  }
+
+  [[gnu::always_inline]] void ask_for(const std::byte* ahead, Index stream) const {
+    __builtin_prefetch(ahead + stream * apart_);
+    if (has_long_steps) __builtin_prefetch(ahead + stream * apart_ + 64);
+  }
+
+  float* totals_of(Index token, Index n) const {
+    return task_.sums + (token * quarter_ + n) * tile_outputs;
+  }
+
+  /// The registers hold a step's weights while all the tokens go by, and the sums are in memory.
+  [[gnu::always_inline]] void add_in_one_pass(const Reader (&rows)[tile_outputs], Index n,
+                                              Range steps, const std::byte* ahead) const {
+    constexpr Index held = registers / 8;
+    const Index tokens = task_.tokens.size();
+    Floats sums[most_streamed_tokens][tile_outputs];
+    for (Index at = steps.start; at < steps.stop; ++at, ahead += step_bytes_) {
+#pragma GCC unroll 4
+      for (Index first = 0; first < tile_outputs; first += held) {
+        typename Kind::Weight weights[held];
+#pragma GCC unroll 4
+        for (Index j = 0; j < held; ++j) {
+          ask_for(ahead, first + j);
+          weights[j] = rows[first + j].vector(at, 0);
+        }
+        const std::byte* inputs = task_.inputs.data + at * Index{sizeof(typename Kind::Input)};
+        for (Index i = 0; i < tokens; ++i, inputs += task_.inputs.stride) {
+          const auto& input = *reinterpret_cast<const typename Kind::Input*>(inputs);
+          const Floats* before = at == steps.start ? no_sums : sums[i];
+#pragma GCC unroll 4
+          for (Index j = 0; j < held; ++j)
+            sums[i][first + j] = Kind::add(weights[j], input, before[first + j]);
+        }
+      }
+    }
+    for (Index i = 0; i < tokens; ++i) Kind::join(totals_of(i, n), sums[i]);
   }
 
   template <Index tokens = streamed_tokens>
@@ -135,7 +179,6 @@ class Streamer {
         return add_chunk<tokens - 1>(rows, n, token, steps, ahead);
     }
     const Index whole = std::min(steps.stop, Kind::whole_steps(task_.weight));
-    const Index apart = quarter_ * task_.weight.row_bytes;
     // Made first, since a call amid the sums would have them kept in memory.
     typename Kind::Weight ends[tile_outputs][Kind::parts];
     for (Index j = 0; Kind::has_ends && whole < steps.stop && j < tile_outputs; ++j)
@@ -144,10 +187,7 @@ class Streamer {
     RowTile<Kind, tokens> tile(task_.inputs, token);
     for (Index at = steps.start; at < whole;) {
 #pragma GCC unroll 4
-      for (Index j = 0; j < tile_outputs; ++j) {
-        __builtin_prefetch(ahead + j * apart);
-        if (has_long_steps) __builtin_prefetch(ahead + j * apart + 64);
-      }
+      for (Index j = 0; j < tile_outputs; ++j) ask_for(ahead, j);
       if (in_fours && at % 4 == 0 && at + 4 <= whole) {
         const Index aligned = at & -4;  // So that the compiler knows it to be.
 #pragma GCC unroll 4
@@ -164,14 +204,15 @@ class Streamer {
           {ends[0], whole}, {ends[1], whole}, {ends[2], whole}, {ends[3], whole}};
       tile.add_step(last, whole);
     }
-    tile.add_to(task_.sums + (token * quarter_ + n) * tile_outputs, quarter_ * tile_outputs);
+    tile.add_to(totals_of(token, n), quarter_ * tile_outputs);
   }
 
   const ProductTask task_;
   const Index steps_;
   const Index quarter_;
   const Index step_bytes_;
-  const Index pace_;  // Bytes of each stream that a step asks for.
+  const Index apart_;  // Bytes from one stream to the next.
+  const Index pace_;   // Bytes of each stream that a step asks for.
 };
 
 template <class Kind, class Reader = typename Kind::Reader>

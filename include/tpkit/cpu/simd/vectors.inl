@@ -83,6 +83,28 @@ template <Index lane = 0>
   std::memcpy(totals, &sums, sizeof sums);
 }
 
+/// The sum of `count` groups of four lanes, from group number `first`.
+template <Index first = 0, Index count = lanes / 4>
+[[gnu::always_inline]] inline FourFloats sum_of_groups(Floats values) {
+  if constexpr (count == 1) {
+    return __builtin_shufflevector(values, values, 4 * first, 4 * first + 1, 4 * first + 2,
+                                   4 * first + 3);
+  } else {
+    return sum_of_groups<first, count / 2>(values) +
+           sum_of_groups<first + count / 2, count / 2>(values);
+  }
+}
+
+/// `add_lanes` in another order, which takes less than half the work: neighbours are added first.
+[[gnu::always_inline]] inline void add_lanes_as_tree(float* totals, const Floats (&four)[4]) {
+  const Floats front = evens(four[0], four[1]) + odds(four[0], four[1]);
+  const Floats back = evens(four[2], four[3]) + odds(four[2], four[3]);
+  FourFloats sums;
+  std::memcpy(&sums, totals, sizeof sums);
+  sums += sum_of_groups(evens(front, back) + odds(front, back));
+  std::memcpy(totals, &sums, sizeof sums);
+}
+
 /// Adding this, 1.5 * 2^23, leaves the nearest integer in a float's low bits.
 inline constexpr float rounder = 12582912.F;
 
