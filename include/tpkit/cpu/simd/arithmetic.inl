@@ -33,6 +33,34 @@ struct InFloats {
   }
 };
 
+/// `Kind` in floats, for a stream of NVFP4. The weights stay in the lanes that they are loaded
+/// into. x is shuffled to match, once for several of their rows, and the sums back, so the bits are
+/// the same.
+template <class Kind>
+struct AsLoaded : Kind {
+  [[gnu::always_inline]] static Floats add(Floats weight, Floats input, Floats sums) {
+    return Kind::add(weight, shuffled<e2m1_column>(input, each_lane), sums);
+  }
+
+  [[gnu::always_inline]] static void join(float* totals, const Floats (&four)[4]) {
+    Floats ordered[4];
+#pragma GCC unroll 4
+    for (Index j = 0; j < 4; ++j) ordered[j] = shuffled<e2m1_lane>(four[j], each_lane);
+    Kind::join(totals, ordered);
+  }
+
+  struct Reader : RowReader<Format::nvfp4> {
+    using RowReader::RowReader;
+    [[gnu::always_inline]] Floats vector(Index at, Index part) const { return as_loaded(at, part); }
+  };
+
+  static void read(const Operand& matrix, Index row, Range steps, Floats* out) {
+    Kind::read(matrix, row, steps, out);
+    for (Index i = 0; i < steps.size() * Kind::parts; ++i)
+      out[i] = shuffled<e2m1_column>(out[i], each_lane);
+  }
+};
+
 /// Both operands are bf16, and stay so: a lane holds two columns.
 struct InPairs {
   using Input = Floats;

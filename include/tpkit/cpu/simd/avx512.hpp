@@ -63,13 +63,14 @@ inline Ints repeat(const ByteTable& table) {
   return Ints(_mm512_maskz_broadcast_i32x4(every_lane, entries));
 }
 
+/// One load fills the lanes with the block's two halves in turn, and they stay so; see
+/// `e2m1_column`.
 inline Floats load_e2m1(const std::byte* block, Index /*part*/, NibbleOrder order, float step) {
   constexpr Floats table{0, .5F, 1, 1.5F, 2, 3, 4, 6, -0.F, -.5F, -1, -1.5F, -2, -3, -4, -6};
-  const Ints shifts = Ints{0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28} ^
+  const Ints shifts = Ints{0, 0, 4, 4, 8, 8, 12, 12, 16, 16, 20, 20, 24, 24, 28, 28} ^
                       (order == NibbleOrder::high_first ? 4 : 0);
-  const __m512i words = _mm512_mask_blend_epi32(0xff00, _mm512_set1_epi32(load<int>(block)),
-                                                _mm512_set1_epi32(load<int>(block + 4)));
-  return _mm512_maskz_permutexvar_ps(every_lane, __m512i(Ints(words) >> shifts), table * step);
+  const auto words = Ints(_mm512_set1_epi64(load<std::int64_t>(block)));
+  return _mm512_maskz_permutexvar_ps(every_lane, __m512i(words >> shifts), table * step);
 }
 
 // The dot instructions are in assembly, since their intrinsics would need all the code around them

@@ -8,13 +8,13 @@
 inline constexpr int code_offset = 12;
 
 /// Which of a step's blocks a lane holds: where `evens` and `odds` leave their codes.
-constexpr int block_in_lane(Index lane) {
-  return static_cast<int>(lane / 4 * 2 + lane % 2 + lane % 4 / 2 * lanes / 2);
+constexpr Index block_in_lane(Index lane) {
+  return lane / 4 * 2 + lane % 2 + lane % 4 / 2 * lanes / 2;
 }
 
-template <class Vector, Index... lane>
-Vector to_lanes(Vector blocks, std::integer_sequence<Index, lane...> /*lanes*/) {
-  return __builtin_shufflevector(blocks, blocks, block_in_lane(lane)...);
+template <class Vector>
+Vector to_lanes(Vector blocks) {
+  return shuffled<block_in_lane>(blocks, each_lane);
 }
 
 struct ByteWeight {
@@ -56,7 +56,7 @@ class ByteReader {
     constexpr Index head_start = 192;  // In bytes, for prefetching.
     const std::uint8_t* first = scales_ + at * lanes / 4 * four_scales_;
     __builtin_prefetch(first + head_start);
-    const Ints block = to_lanes(lane_numbers(each_lane), each_lane);
+    const Ints block = to_lanes(lane_numbers(each_lane));
     Ints words{};
     Ints places = block;
     if (lanes == sizeof(ByteTable) && four_scales_ == 4) {  // One load then gets them all.
@@ -144,10 +144,9 @@ inline ByteInput round_blocks(const float (&blocks)[lanes][nvfp4_block], const O
     total += code;
   }
   // A block of zeros keeps no tiny scale, since subnormal products are slow.
-  return {{to_lanes(codes[0], each_lane), to_lanes(codes[1], each_lane),
-           to_lanes(codes[2], each_lane), to_lanes(codes[3], each_lane)},
-          to_lanes(total * -code_offset, each_lane),
-          to_lanes(largest == 0 ? Floats{} : scales, each_lane)};
+  return {{to_lanes(codes[0]), to_lanes(codes[1]), to_lanes(codes[2]), to_lanes(codes[3])},
+          to_lanes(total * -code_offset),
+          to_lanes(largest == 0 ? Floats{} : scales)};
 }
 
 template <Dots dots>

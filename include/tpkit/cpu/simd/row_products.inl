@@ -91,7 +91,7 @@ class Streamer {
  private:
   static constexpr Index head_start = 2048;  // In bytes, for prefetching.
   /// A step of NVFP4 is only 8 bytes. Four share a prefetch, and the finding of their scales.
-  static constexpr bool in_fours = std::is_same_v<Reader, RowReader<Format::nvfp4>>;
+  static constexpr bool in_fours = std::is_base_of_v<RowReader<Format::nvfp4>, Reader>;
   /// Whether a step, even of 4-bit codes, is two lines of the cache.
   static constexpr bool has_long_steps = Kind::step / 2 > 64;
   static constexpr Floats no_sums[tile_outputs] = {};
@@ -230,7 +230,7 @@ void stream_floats(const ProductTask& task) {
     case Format::e4m3: return stream<Kind, RowReader<Format::e4m3>>(task);
     case Format::e5m2: return stream<Kind, RowReader<Format::e5m2>>(task);
     case Format::i8: return stream<Kind, RowReader<Format::i8>>(task);
-    case Format::nvfp4: return stream<Kind, RowReader<Format::nvfp4>>(task);
+    case Format::nvfp4: return stream<AsLoaded<Kind>>(task);
   }
 }
 

@@ -3,6 +3,12 @@
 /// A row is read in blocks of this many columns.
 inline constexpr Index block_columns = nvfp4_block;
 
+/// The column that `load_e2m1` puts in a lane, and the lane that it puts a column in.
+constexpr Index e2m1_column(Index lane) { return lanes == 16 ? lane / 2 + lane % 2 * 8 : lane; }
+constexpr Index e2m1_lane(Index column) {
+  return lanes == 16 ? column % 8 * 2 + column / 8 : column;
+}
+
 /// One row of an operand, as floats.
 template <Format format>
 class RowReader {
@@ -23,15 +29,20 @@ class RowReader {
 
   /// Vector number `part` of a whole block.
   [[gnu::always_inline]] Floats vector(Index block, Index part) const {
-    const std::byte* start = data_ + block * bytes_for(format, block_columns);
-    const std::byte* from = start + part * bytes_for(format, lanes);
+    const std::byte* from = start(block) + part * bytes_for(format, lanes);
     if constexpr (format == Format::f32) return load_floats(from);
     if constexpr (format == Format::bf16) return load_bf16(from);
     if constexpr (format == Format::f16) return load_f16(from);
     if constexpr (format == Format::e4m3) return load_e4m3(from, scale_);
     if constexpr (format == Format::e5m2) return load_e5m2(from) * scale_;
     if constexpr (format == Format::i8) return load_i8(from) * scale_;
-    if constexpr (format == Format::nvfp4) return load_e2m1(start, part, order_, step(block));
+    if constexpr (format == Format::nvfp4)
+      return shuffled<e2m1_lane>(as_loaded(block, part), each_lane);
+  }
+
+  /// A `vector` of NVFP4, in the lanes of `load_e2m1`.
+  [[gnu::always_inline]] Floats as_loaded(Index block, Index part) const {
+    return load_e2m1(start(block), part, order_, step(block));
   }
 
   float scalar(Index k) const {
@@ -48,6 +59,10 @@ class RowReader {
   }
 
  private:
+  const std::byte* start(Index block) const {
+    return data_ + block * bytes_for(format, block_columns);
+  }
+
   float step(Index block) const {
     block += first_block_;
     return steps_[scales_[(block >> 2) * four_scales_ + (block & 3)]];

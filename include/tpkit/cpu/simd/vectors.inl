@@ -17,6 +17,12 @@ Ints lane_numbers(std::integer_sequence<Index, lane...> /*lanes*/) {
   return Ints{lane...};
 }
 
+/// Each lane gets the value of lane `source(lane)`.
+template <Index (*source)(Index), class Vector, Index... lane>
+Vector shuffled(Vector values, std::integer_sequence<Index, lane...> /*lanes*/) {
+  return __builtin_shufflevector(values, values, source(lane)...);
+}
+
 template <Index first, Index... lane>
 Floats alternate(Floats a, Floats b, std::integer_sequence<Index, lane...> /*lanes*/) {
   return __builtin_shufflevector(a, b,
