@@ -15,12 +15,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-TPKIT = Path(__file__).resolve().parent.parent / "build/bin/tpkit"
+from programs import BIN, mpirun
 
 
 def run(model: str, ranks: int) -> tuple[list[int], str]:
     """Each rank's peak, and what the command printed."""
-    command = ["mpirun", "-n", str(ranks), str(TPKIT), "run", model, "--tokens", "1"]
+    command = [*mpirun(ranks, "--oversubscribe"), str(BIN / "tpkit"), "run", model, "--tokens", "1"]
     peaks = [0] * ranks
     with subprocess.Popen([*command, "--mesh", f"tp={ranks}"], stdout=subprocess.PIPE) as job:
         while job.poll() is None:
