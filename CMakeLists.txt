@@ -16,7 +16,7 @@ find_package(Threads REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 
 set(tpkit_include_dir ${PROJECT_SOURCE_DIR}/include)
-set(tpkit_source_dir ${PROJECT_SOURCE_DIR}/compiled)
+set(tpkit_source_dir ${PROJECT_SOURCE_DIR}/cmake/compiled)
 set(tpkit_imported "")
 include(cmake/Libraries.cmake)
 include(cmake/Cuda.cmake)

@@ -11,7 +11,7 @@ write_basic_package_version_file(package/tpkitConfigVersion.cmake
   COMPATIBILITY SameMajorVersion ARCH_INDEPENDENT)
 
 install(DIRECTORY include/tpkit TYPE INCLUDE)
-install(DIRECTORY compiled DESTINATION ${tpkit_package_dir})
+install(DIRECTORY cmake/compiled DESTINATION ${tpkit_package_dir})
 install(FILES cmake/Libraries.cmake cmake/Cuda.cmake cmake/Compiled.cmake
               ${PROJECT_BINARY_DIR}/package/tpkitConfig.cmake
               ${PROJECT_BINARY_DIR}/package/tpkitConfigVersion.cmake

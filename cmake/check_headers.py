@@ -29,49 +29,6 @@ FLOORS = {
     "models": 7,
     "planning": 7,
 }
-# Released paths of headers that have moved. Each only includes what took its place.
-FORWARDERS = {
-    "core/record.hpp",
-    "cuda/attention.cuh",
-    "cuda/attention_arguments.cuh",
-    "cuda/attention_backend.hpp",
-    "cuda/attention_gradient.cuh",
-    "cuda/attention_gradient_arguments.cuh",
-    "cuda/attention_gradient_plain.cuh",
-    "cuda/attention_gradient_tensor_core.cuh",
-    "cuda/attention_plain.cuh",
-    "cuda/attention_tensor_core.cuh",
-    "cuda/blas.hpp",
-    "cuda/error.hpp",
-    "cuda/for_rows.cuh",
-    "cuda/launch.cuh",
-    "cuda/matmul.cuh",
-    "cuda/no_device.hpp",
-    "cuda/packed.cuh",
-    "cuda/pointwise.cuh",
-    "cuda/ptx.cuh",
-    "cuda/queue.hpp",
-    "cuda/shared_tile.cuh",
-    "cuda/stream.hpp",
-    "cuda/tile_products.cuh",
-    "cuda/transfer.cuh",
-    "cuda/transfer_plan.hpp",
-    "io/convert.hpp",
-    "layers/h3_final_layer.hpp",
-    "layers/h3_time_embedding.hpp",
-    "models/block_share.hpp",
-    "models/cost_model.hpp",
-    "models/h3_config.hpp",
-    "models/h3_input_layers.hpp",
-    "models/h3_inputs.hpp",
-    "models/h3_names.hpp",
-    "models/h3_weights.hpp",
-    "models/llama_inputs.hpp",
-    "models/outline.hpp",
-    "models/pieces.hpp",
-    "models/schema.hpp",
-    "models/stages.hpp",
-}
 # What a plug-in may include besides floors 1 to 3. cuda/ launches the kernels of ops/, and
 # compares a library's results with its own by testing/.
 PLUG_INS: dict[str, set[str]] = {
@@ -124,9 +81,7 @@ def left_out_of_all(files: list[Path]) -> Iterator[str]:
 def misplaced_includes(header: Path) -> Iterator[str]:
     folder = header.relative_to(ROOT).parts[0]
     for name in includes_of(header):
-        if name.removeprefix("tpkit/") in FORWARDERS:
-            allowed = False
-        elif name.startswith("tpkit/"):
+        if name.startswith("tpkit/"):
             allowed = may_include(folder, name.split("/")[1])
         elif homes := [home for start, home in LIBRARIES.items() if name.startswith(start)]:
             allowed = folder in homes
@@ -134,14 +89,6 @@ def misplaced_includes(header: Path) -> Iterator[str]:
             allowed = FLOORS.get(folder, 9) > 3 or "." not in name
         if not allowed:
             yield f"{header}: may not include {name}"
-
-
-def broken_forwarders() -> Iterator[str]:
-    for path in sorted(ROOT / name for name in FORWARDERS):
-        targets = includes_of(path)
-        if len(targets) != len(path.read_text().splitlines()):
-            yield f"{path}: a forwarder may hold only includes"
-        yield from (f"{path}: {name} is gone" for name in targets if not (INCLUDE / name).exists())
 
 
 def compile_errors(command: list[str], header: Path) -> str:
@@ -156,11 +103,9 @@ def compile_errors(command: list[str], header: Path) -> str:
 
 
 def main() -> int:
-    forwarders = {ROOT / name for name in FORWARDERS}
-    files = sorted(path for path in ROOT.rglob("*") if path.is_file() and path not in forwarders)
+    files = sorted(path for path in ROOT.rglob("*") if path.is_file())
     faults = [fault for path in files for fault in misplaced_includes(path)]
     faults += left_out_of_all(files)
-    faults += broken_forwarders()
     # The GPU folders need CUDA's compiler, and their own build checks them.
     headers = [
         p

@@ -33,16 +33,10 @@ target_link_libraries(tpkit_plain_tests PRIVATE tpkit::eigen tpkit_warnings tpki
 target_compile_options(tpkit_plain_tests PRIVATE -O1)
 tpkit_test(cpu.plain tpkit_plain_tests)
 
-# Programs against released versions, which see only the headers that they include themselves, and
-# the code that the manual shows.
-set(api_0_2 released/api_0_2.cpp released/api_0_2_files.cpp released/api_0_2_layers.cpp)
-tpkit_test_folder(released MPI SOURCES released/api_0_1.cpp released/api_0_1_plug_ins.cpp ${api_0_2}
-                                       manual/manual.cpp)
-set_source_files_properties(released/api_0_1_plug_ins.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
-  COMPILE_OPTIONS -O0)
-set_source_files_properties(released/api_0_1.cpp ${api_0_2} manual/manual.cpp PROPERTIES
-  SKIP_PRECOMPILE_HEADERS ON
-  COMPILE_OPTIONS "-O0;-includetpkit/compiled/models.hpp;-includetpkit/compiled/training.hpp")
+# The code that the docs show.
+add_library(tpkit_manual OBJECT manual/manual.cpp)
+target_link_libraries(tpkit_manual PRIVATE tpkit::compiled tpkit_program)
+target_compile_options(tpkit_manual PRIVATE -O0)
 
 tpkit_example(ulysses)
 if(TARGET tpkit::mpi)

@@ -78,7 +78,7 @@ class Package(unittest.TestCase):
     def test_a_git_url_with_clang_and_without_mpi_or_cuda(self):
         # A new repository, so that what is not yet committed is tested too.
         origin = self.scratch / "origin"
-        for folder in ("cmake", "compiled", "include"):
+        for folder in ("cmake", "include"):
             shutil.copytree(SOURCE / folder, origin / folder)
         shutil.copy(SOURCE / "CMakeLists.txt", origin)
         git = ["git", "-C", origin, "-c", "user.name=test", "-c", "user.email=test@localhost"]

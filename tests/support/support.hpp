@@ -95,6 +95,8 @@ inline Tensor filled(const Shape& shape, float value, DType dtype = DType::f32) 
   return host_clone(floats(std::vector(detail::to_size(shape.count()), value), shape), dtype);
 }
 
+inline float first_value(const Tensor& tensor) { return to_values<float>(tensor).at(0); }
+
 /// Element i of the result is `function(i)`.
 inline Tensor tabulate(const Shape& shape, const std::function<double(Index)>& function,
                        DType dtype = DType::f32) {

@@ -7,8 +7,6 @@
 #include <chrono>
 #include <iostream>
 
-#include "../../released/api_0_1_gpu.cuh"
-#include "../../released/api_0_2_gpu.cuh"
 #include "checks/attention.cuh"
 #include "checks/attention_gradient.cuh"
 #include "checks/attention_library.cuh"
@@ -17,6 +15,7 @@
 #include "checks/manual.cuh"
 #include "checks/matmul.cuh"
 #include "checks/normed_input.cuh"
+#include "checks/own_code.cuh"
 #include "checks/pointwise.cuh"
 #include "checks/ranks.cuh"
 #include "checks/timings.cuh"
@@ -28,13 +27,6 @@
 #include "checks/simulated_products.cuh"
 #include "checks/simulated_ranks.cuh"
 #endif
-
-namespace tpkit::checks {
-
-TPKIT_CHECK(device, keeps_the_api_of_release_0_1) { released_0_1_gpu::use_everything(device); }
-TPKIT_CHECK(device, keeps_the_api_of_release_0_2) { released_0_2_gpu::use_everything(device); }
-
-}  // namespace tpkit::checks
 
 namespace {
 

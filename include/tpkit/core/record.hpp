@@ -1,1 +1,0 @@
-#include "tpkit/core/backward.hpp"

@@ -1,1 +1,0 @@
-#include "tpkit/cuda/attention/gradient_plain.cuh"

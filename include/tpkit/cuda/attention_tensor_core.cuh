@@ -1,1 +1,0 @@
-#include "tpkit/cuda/attention/tensor_core.cuh"

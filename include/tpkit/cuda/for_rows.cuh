@@ -1,1 +1,0 @@
-#include "tpkit/cuda/rows/for_rows.cuh"

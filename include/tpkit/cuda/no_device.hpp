@@ -1,1 +1,0 @@
-#include "tpkit/cuda/runtime/no_device.hpp"

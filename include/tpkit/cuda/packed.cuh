@@ -1,1 +1,0 @@
-#include "tpkit/cuda/matmul/packed.cuh"

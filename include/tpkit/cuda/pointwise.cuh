@@ -1,1 +1,0 @@
-#include "tpkit/cuda/rows/pointwise.cuh"

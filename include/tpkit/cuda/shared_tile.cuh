@@ -1,1 +1,0 @@
-#include "tpkit/cuda/tiles/shared_tile.cuh"

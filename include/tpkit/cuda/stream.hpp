@@ -1,1 +1,0 @@
-#include "tpkit/cuda/runtime/stream.hpp"

@@ -1,1 +1,0 @@
-#include "tpkit/cuda/tiles/tile_products.cuh"

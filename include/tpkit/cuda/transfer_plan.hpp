@@ -1,1 +1,0 @@
-#include "tpkit/cuda/rows/transfer_plan.hpp"

@@ -1,1 +1,0 @@
-#include "tpkit/models/convert.hpp"

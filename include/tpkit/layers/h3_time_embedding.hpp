@@ -1,1 +1,0 @@
-#include "tpkit/models/h3/time_embedding.hpp"

@@ -1,1 +1,0 @@
-#include "tpkit/planning/block_share.hpp"

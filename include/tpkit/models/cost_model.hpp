@@ -1,2 +1,0 @@
-#include "tpkit/models/families.hpp"
-#include "tpkit/planning/cost_model.hpp"

@@ -1,1 +1,0 @@
-#include "tpkit/model/pieces.hpp"

@@ -1,1 +1,0 @@
-#include "tpkit/model/layer_specs.hpp"
