@@ -1,8 +1,6 @@
 #include <thread>
 
-#include "tpkit/compiled/models.hpp"
-
-#include "support/support.hpp"
+#include "support/training.hpp"
 
 namespace tests {
 namespace {
@@ -111,12 +109,13 @@ TEST_SUITE("ranks") {
     }
   }
 
-  TEST_CASE("an offloaded model refuses to be trained") {
+  TEST_CASE("an offloaded model gives the resident model's loss, and refuses to be trained") {
     on_ranks(1, [](const World& world) {
-      const Llama model(Mesh(world, Plan()), Checkpoint(fixture("llama_tied")),
-                        {.offload = Offload::blocks});
+      const Mesh mesh(world, Plan());
+      const Checkpoint checkpoint(fixture("llama_tied"));
+      const Decoder<World> model = open_decoder(mesh, checkpoint, {.offload = Offload::blocks});
       const Tensor ids = from_values<Index>({1, 2, 3}, {1, 3});
-      CHECK(model.loss({ids}, ids) > 0);
+      CHECK(model.loss({ids}, ids) == open_decoder(mesh, checkpoint).loss({ids}, ids));
       CHECK_FAILS(InvalidArgument, "cannot be trained", model.backward({ids}, ids));
     });
   }

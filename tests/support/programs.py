@@ -82,6 +82,7 @@ class ProgramTest(unittest.TestCase):
         self.assertIn(message, errors[0])
 
     def assert_close(self, got, expected):
+        self.assertTrue(any(want for _, want in expected.values()), "nothing is expected")
         for key, (shape, want) in expected.items():
             self.assertEqual((got[key][0], got[key][1].typecode), (shape, want.typecode))
             allowed = 1e-4 * max(map(abs, want), default=0)
