@@ -6,12 +6,7 @@
 
 #include <benchmark/benchmark.h>
 
-#include "tpkit/comm/any_communicator.hpp"
-#include "tpkit/comm/collectives.hpp"
-#include "tpkit/core/random.hpp"
-#include "tpkit/cpu/device.hpp"
-#include "tpkit/quant/quantize.hpp"
-#include "tpkit/testing/compare.hpp"
+#include "tpkit/all.hpp"
 
 namespace bench {
 

@@ -11,6 +11,14 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
+find_program(TPKIT_CCACHE ccache DOC "Caches the objects; set it to OFF to go without")
+if(TPKIT_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  # These settings spare a run of the preprocessor, and allow precompiled headers.
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+      env CCACHE_DEPEND=1 CCACHE_SLOPPINESS=pch_defines,time_macros ${TPKIT_CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${TPKIT_CCACHE})
+endif()
+
 add_library(tpkit_warnings INTERFACE)
 target_compile_options(tpkit_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wconversion;$<$<BOOL:${TPKIT_WERROR}>:-Werror>>")
@@ -21,7 +29,6 @@ target_link_libraries(tpkit_program INTERFACE
   tpkit::tpkit $<TARGET_NAME_IF_EXISTS:tpkit::mpi> tpkit_warnings)
 
 # Here the sources of tpkit::compiled are our own, so they are linted like the rest.
-foreach(target ${tpkit_targets})
-  target_link_libraries(${target} PRIVATE tpkit_warnings)
-  set_target_properties(${target} PROPERTIES EXPORT_COMPILE_COMMANDS ON CXX_EXTENSIONS OFF)
-endforeach()
+target_link_libraries(tpkit_compiled PRIVATE tpkit_warnings)
+set_target_properties(tpkit_compiled PROPERTIES EXPORT_COMPILE_COMMANDS ON CXX_EXTENSIONS OFF
+                      CXX_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}")

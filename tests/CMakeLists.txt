@@ -4,7 +4,10 @@ find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
 
 include(support/Testing.cmake)
 
-# One program for each folder of the library.
+# manual.cpp holds the code that the docs show.
+tpkit_test_program(tpkit_tests manual/manual.cpp)
+
+# One folder of tests for each folder of the library.
 tpkit_test_folder(core)
 tpkit_test_folder(partition)
 tpkit_test_folder(cpu)
@@ -19,12 +22,13 @@ tpkit_test_folder(model MPI)
 tpkit_test_folder(models MPI REFERENCE)
 tpkit_test_folder(planning)
 
-tpkit_test(comm.large tpkit_test_comm --test-suite=large)
-tpkit_mpi_test(comm.large.mpi 2 $<TARGET_FILE:tpkit_test_comm> --test-suite=large)
+set(large $<TARGET_FILE:tpkit_tests> --test-suite=large)
+tpkit_test(comm.large ${large} --source-file=*/tests/comm/*)
+tpkit_mpi_test(comm.large.mpi 2 ${large} --source-file=*/tests/comm/*)
 if(CMAKE_CXX_FLAGS MATCHES -fsanitize)
   tpkit_skipped_test(train.large "1024 ranks are too many for a sanitizer")
 else()
-  tpkit_test(train.large tpkit_test_train --test-suite=large)
+  tpkit_test(train.large ${large} --source-file=*/tests/train/*)
 endif()
 
 # As a user without OpenBLAS or OpenMP builds it.
@@ -32,11 +36,6 @@ add_executable(tpkit_plain_tests cpu/product_test.cpp cpu/plain_main.cpp)
 target_link_libraries(tpkit_plain_tests PRIVATE tpkit::eigen tpkit_warnings tpkit_doctest)
 target_compile_options(tpkit_plain_tests PRIVATE -O1)
 tpkit_test(cpu.plain tpkit_plain_tests)
-
-# The code that the docs show.
-add_library(tpkit_manual OBJECT manual/manual.cpp)
-target_link_libraries(tpkit_manual PRIVATE tpkit::compiled tpkit_program)
-target_compile_options(tpkit_manual PRIVATE -O0)
 
 tpkit_example(ulysses)
 if(TARGET tpkit::mpi)

@@ -2,7 +2,8 @@
 
 if(TPKIT_INSTALL AND PROJECT_IS_TOP_LEVEL AND NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
   tpkit_script_test(package_test.py)
-  set_tests_properties(package PROPERTIES TIMEOUT 1200)  # It compiles the library several times.
+  # It compiles the library, which makes it the longest test, so it starts first.
+  set_tests_properties(package PROPERTIES TIMEOUT 1200 COST 1000)
 else()
   tpkit_skipped_test(package "this build makes no package")
 endif()

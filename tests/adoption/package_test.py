@@ -75,7 +75,7 @@ class Package(unittest.TestCase):
         self.assertFalse((self.build / "libtpkit_compiled.a").exists())
 
     @unittest.skipUnless(CLANG and shutil.which("git"), "needs clang++-19 and git")
-    def test_a_git_url_with_clang_and_without_mpi_or_cuda(self):
+    def test_a_git_url_and_the_compiled_archive_give_the_same_bits_with_clang(self):
         # A new repository, so that what is not yet committed is tested too.
         origin = self.scratch / "origin"
         for folder in ("cmake", "include"):
@@ -89,12 +89,12 @@ class Package(unittest.TestCase):
         self.assertNotIn("the user has", output)
         self.check_nothing_is_brought_in()
         self.call("cmake", "--build", self.build)
-        self.run_model("user")
+        header_only = self.run_model("user")
 
-    def test_the_compiled_target_gives_the_bits_of_the_headers(self):
-        self.configure(self.installed, f"-DCMAKE_CXX_COMPILER={CLANG or GCC}", *BARE)
-        self.call("cmake", "--build", self.build, "--parallel", "2", "-t", "user", "quick_user")
-        self.assertEqual(self.run_model("quick_user"), self.run_model("user"))
+        self.build = self.scratch / "compiled"
+        self.configure(self.installed, f"-DCMAKE_CXX_COMPILER={CLANG}", *BARE)
+        self.call("cmake", "--build", self.build, "--parallel", "2", "-t", "quick_user")
+        self.assertEqual(self.run_model("quick_user"), header_only)
         # Mangled, since nm cannot decode clang's names for templates with constraints.
         symbols = self.call("nm", "-u", self.build / "CMakeFiles/quick_user.dir/main.cpp.o")
         for name in ("8generateI", r"7DecoderI\w+C1", "10Checkpoint4open", "16decoder_families"):

@@ -23,7 +23,8 @@ foreach(kernels attention streaming)
     -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
     $<$<BOOL:${TPKIT_WERROR}>:-Xptxas=--warning-as-error>)
 endforeach()
-set_target_properties(tpkit_gpu_checks tpkit_attention_kernels tpkit_streaming_kernels PROPERTIES
+# The checks keep to the command's architectures. gpu-check.sh asks for all four.
+set_target_properties(tpkit_attention_kernels tpkit_streaming_kernels PROPERTIES
   CUDA_ARCHITECTURES "${TPKIT_CUDA_ARCHITECTURES}")
 
 find_program(TPKIT_CUOBJDUMP cuobjdump

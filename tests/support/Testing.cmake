@@ -9,15 +9,29 @@ target_compile_definitions(tpkit_doctest INTERFACE
   DOCTEST_CONFIG_SUPER_FAST_ASSERTS TPKIT_FIXTURES="${tpkit_tests_dir}/fixtures")
 target_compile_options(tpkit_doctest PRIVATE -O0)
 
-# `main`, and the headers that nearly every test reads, precompiled.
-add_library(tpkit_test_main OBJECT support/main.cpp)
-target_link_libraries(tpkit_test_main PUBLIC
+# The tests and the examples are compiled alike, so that they can share one precompiled header.
+add_library(tpkit_test_settings INTERFACE)
+target_link_libraries(tpkit_test_settings INTERFACE
   tpkit::compiled tpkit_program tpkit::eigen $<TARGET_NAME_IF_EXISTS:tpkit::dlpack> tpkit_doctest)
-target_compile_options(tpkit_test_main PUBLIC -Og)
-target_precompile_headers(tpkit_test_main PRIVATE
-  <doctest/doctest.h> <nlohmann/json.hpp> <tpkit/compiled/layers.hpp>)
+target_compile_options(tpkit_test_settings INTERFACE -Og)
 
-add_custom_target(tpkit_tests)
+add_library(tpkit_test_main OBJECT support/main.cpp)
+target_link_libraries(tpkit_test_main PRIVATE tpkit_test_settings)
+target_precompile_headers(tpkit_test_main PRIVATE <doctest/doctest.h> <tpkit/all.hpp>)
+
+function(tpkit_use_test_settings target)
+  target_link_libraries(${target} PRIVATE tpkit_test_settings)
+  target_precompile_headers(${target} REUSE_FROM tpkit_test_main)
+endfunction()
+
+# A program of doctest cases, with the arguments of add_executable. It is one translation unit, since
+# most of a test's compile time goes on library code that other tests instantiate too.
+function(tpkit_test_program target)
+  add_executable(${target} ${ARGN})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_link_libraries(${target} PRIVATE tpkit_test_main)
+  tpkit_use_test_settings(${target})
+endfunction()
 
 # Lets MPI run as root and with more ranks than cores, on this machine only.
 set(TPKIT_TEST_ENVIRONMENT TPKIT_TIMEOUT=120
@@ -50,20 +64,18 @@ function(tpkit_mpi_test name processes)
   endif()
 endfunction()
 
-# Builds tpkit_test_FOLDER from FOLDER/*_test.cpp, or else from SOURCES. With MPI, its suites `ranks`
-# and `mpi` also run under mpirun. With REFERENCE, so do its cases that need TPKIT_REFERENCE_DIR.
+# Adds FOLDER/*_test.cpp to tpkit_tests, and runs their cases as the test FOLDER. With MPI, the suites
+# `ranks` and `mpi` also run under mpirun. With REFERENCE, so do the cases that need
+# TPKIT_REFERENCE_DIR. The target tpkit_test_FOLDER builds these sources alone, which is quicker
+# while you edit them.
 function(tpkit_test_folder folder)
-  cmake_parse_arguments(with "MPI;REFERENCE" "" SOURCES ${ARGN})
-  if(NOT with_SOURCES)
-    file(GLOB with_SOURCES CONFIGURE_DEPENDS ${folder}/*_test.cpp)
-  endif()
-  set(target tpkit_test_${folder})
-  add_executable(${target} ${with_SOURCES})
-  target_link_libraries(${target} PRIVATE tpkit_test_main)
-  target_precompile_headers(${target} REUSE_FROM tpkit_test_main)
-  add_dependencies(tpkit_tests ${target})
+  cmake_parse_arguments(with "MPI;REFERENCE" "" "" ${ARGN})
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cpp)
+  target_sources(tpkit_tests PRIVATE ${sources})
+  tpkit_test_program(tpkit_test_${folder} EXCLUDE_FROM_ALL ${sources})
+  set_target_properties(tpkit_test_${folder} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
-  set(program $<TARGET_FILE:${target}>)
+  set(program $<TARGET_FILE:tpkit_tests> --source-file=*/tests/${folder}/*)
   set(cases "--test-case-exclude=the reference*")
   tpkit_test(${folder} ${program} --test-suite-exclude=large,mpi ${cases})
   if(with_MPI)
@@ -88,9 +100,7 @@ function(tpkit_script_test script)
              ${Python3_EXECUTABLE} -B ${script})
 endfunction()
 
-# The examples are too small to gain from optimisation.
 function(tpkit_example name)
   add_executable(${name} ${PROJECT_SOURCE_DIR}/examples/${name}.cpp)
-  target_link_libraries(${name} PRIVATE tpkit::compiled tpkit_program)
-  target_compile_options(${name} PRIVATE -O0 -includetpkit/compiled/layers.hpp)
+  tpkit_use_test_settings(${name})
 endfunction()

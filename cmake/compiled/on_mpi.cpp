@@ -1,3 +1,0 @@
-#include "tpkit/compiled/models.hpp"
-
-TPKIT_MPI_INSTANCES()
