@@ -1,14 +1,16 @@
 """Checks that includes respect the floors, all.hpp has all, and each header compiles alone.
 
-Usage: check_headers.py COMPILER [FLAG...]
+Usage: check_headers.py CLANG [FLAG...]
 """
 
 import os
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 INCLUDE = Path(__file__).resolve().parent.parent / "include"
@@ -38,6 +40,17 @@ PLUG_INS: dict[str, set[str]] = {
     "mpi": {"cpu"},
     "nccl": {"cuda"},
 }
+# Headers that many others include, the heaviest first. They are precompiled, to save time.
+TRUNKS = [
+    ROOT / "model/decoder.hpp",
+    ROOT / "model/layer_specs.hpp",
+    ROOT / "io/checkpoint.hpp",
+    ROOT / "layers/linear.hpp",
+    ROOT / "io/json.hpp",
+    ROOT / "ops/parameter.hpp",
+    ROOT / "comm/agreement.hpp",
+    ROOT / "core/tensor.hpp",
+]
 UMBRELLAS = ("tpkit.hpp", "all.hpp")
 # Each other library, by how its headers start, and the one folder that may include it.
 LIBRARIES = {
@@ -64,15 +77,21 @@ def may_include(folder: str, other: str) -> bool:
     return other == folder or FLOORS.get(other, 9) < FLOORS[folder]
 
 
+@cache
 def includes_of(header: Path) -> list[str]:
     return re.findall(r'^\s*#\s*include\s*[<"]([^>"]+)', header.read_text(), re.MULTILINE)
 
 
-def left_out_of_all(files: list[Path]) -> Iterator[str]:
-    reached = [ROOT / "all.hpp"]
+def reached_from(start: Path) -> list[Path]:
+    reached = [start]
     for header in reached:
         named = (INCLUDE / name for name in includes_of(header) if name.startswith("tpkit/"))
         reached += [path for path in named if path not in reached]
+    return reached
+
+
+def left_out_of_all(files: list[Path]) -> Iterator[str]:
+    reached = reached_from(ROOT / "all.hpp")
     for path in files:
         if path.relative_to(ROOT).parts[0] in FLOORS and path not in reached:
             yield f"{path}: all.hpp does not include it"
@@ -91,15 +110,31 @@ def misplaced_includes(header: Path) -> Iterator[str]:
             yield f"{header}: may not include {name}"
 
 
-def compile_errors(command: list[str], header: Path) -> str:
-    result = subprocess.run(
-        [*command, f"-I{INCLUDE}", "-fsyntax-only", "-xc++", "-"],
-        input=f'#include "{header}"\n',
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    return f"{header} does not compile alone:\n{result.stderr}" if result.returncode else ""
+def compile_errors(command: list[str], headers: list[Path]) -> list[str]:
+    """Compiles each header alone. A precompiled trunk stands in only where it is included."""
+
+    def compile_alone(header: Path, *flags: str) -> str:
+        source = Path(scratch, f"{headers.index(header)}.hpp")
+        source.write_text(f'#include "{header}"\n')
+        result = subprocess.run(
+            [*command, f"-I{INCLUDE}", *flags, source], capture_output=True, text=True, check=False
+        )
+        return f"{header} does not compile alone:\n{result.stderr}" if result.returncode else ""
+
+    def precompile(trunk: Path) -> str:
+        return compile_alone(trunk, "-fpch-instantiate-templates", "-o", precompiled[trunk])
+
+    def check(header: Path) -> str:
+        reached = reached_from(header)
+        trunk = next((trunk for trunk in TRUNKS if trunk in reached), None)
+        flags = ["-include-pch", precompiled[trunk]] if trunk else []
+        return compile_alone(header, "-fsyntax-only", *flags)
+
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
+        precompiled = {trunk: f"{scratch}/{number}.pch" for number, trunk in enumerate(TRUNKS)}
+        errors = list(filter(None, pool.map(precompile, TRUNKS)))
+        others = [header for header in headers if header not in TRUNKS]
+        return errors or list(filter(None, pool.map(check, others)))
 
 
 def main() -> int:
@@ -112,8 +147,7 @@ def main() -> int:
         for p in files
         if p.suffix == ".hpp" and not {"cuda", "nccl"} & set(p.relative_to(ROOT).parts)
     ]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        faults += filter(None, pool.map(lambda path: compile_errors(sys.argv[1:], path), headers))
+    faults += compile_errors(sys.argv[1:], headers)
     print(*faults, f"{len(headers)} headers checked, {len(faults)} faults", sep="\n")
     return 1 if faults else 0
 
