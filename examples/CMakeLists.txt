@@ -1,14 +1,12 @@
 find_package(CLI11 2 REQUIRED)
 
-# All but the GPU's part, which the tests replace with a simulated one.
-set(preparation cli/convert.cpp cli/job.cpp cli/options.cpp cli/outputs.cpp cli/plan.cpp)
-list(APPEND preparation cli/train_data.cpp cli/train_job.cpp cli/train_options.cpp
-                        cli/train_report.cpp cli/train_signals.cpp)
-add_library(tpkit_command OBJECT cli/run_on_cpu.cpp cli/doctor.cpp ${preparation} cli/main.cpp)
-# Together these take no longer than the models, which are compiled beside them.
-set_target_properties(tpkit_command PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-set_source_files_properties(${preparation} PROPERTIES UNITY_GROUP preparation)
-set_source_files_properties(cli/run_on_cpu.cpp cli/doctor.cpp PROPERTIES UNITY_GROUP on_cpu)
+# All but the GPU's part, which the tests replace with a simulated one. It is one translation unit,
+# so that the library code which these sources share is compiled once.
+file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/(cuda_cudnn|doctor)[.]cpp$")
+# doctor.cpp comes before the using-directives that would make its `Device` ambiguous.
+add_library(tpkit_command OBJECT cli/doctor.cpp ${sources})
+set_target_properties(tpkit_command PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(tpkit_command PUBLIC tpkit::compiled tpkit_program PRIVATE CLI11::CLI11)
 
 add_executable(tpkit)
@@ -17,7 +15,7 @@ target_link_libraries(tpkit PRIVATE tpkit_command)
 if(TARGET tpkit::nccl)
   add_library(tpkit_command_cuda OBJECT cli/cuda.cu)
   target_link_libraries(tpkit_command_cuda PUBLIC tpkit::nccl)
-  set_source_files_properties(cli/main.cpp PROPERTIES COMPILE_DEFINITIONS TPKIT_HAS_CUDA)
+  target_compile_definitions(tpkit_command PRIVATE TPKIT_HAS_CUDA)
   target_link_libraries(tpkit PRIVATE tpkit_command_cuda)
 endif()
 
