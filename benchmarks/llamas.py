@@ -28,7 +28,7 @@ def new_llama(folder: Path, width: int, rows: int, tokens: int) -> list[object]:
     windows = text.unfold(0, tokens, tokens)
     ids = windows[torch.randperm(len(windows))[:rows]]
     save_file({"input_ids": ids, "labels": ids.clone()}, folder / "case.safetensors")
-    return [BIN / "tpkit", "train", folder, "--input", folder / "case.safetensors"]
+    return [BIN / "tpkit", "train", folder, "--input", folder / "case.safetensors", "--lr", 1e-3]
 
 
 def training() -> None:

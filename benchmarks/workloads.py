@@ -86,7 +86,7 @@ def decoders(folder: Path, quantizer: Path) -> dict[str, tuple[Path, Path]]:
     wide = real_model()
     narrow, f16, q4_0 = folder / "nvfp4", folder / "f16.gguf", folder / "q4_0.gguf"
     if not narrow.exists():
-        output_of(BIN / "tpkit", "convert", wide, narrow, "--to", "nvfp4")
+        output_of(BIN / "tpkit", "convert", wide, narrow, "--to", "nvfp4", "--dialect", "comfy")
     if not q4_0.exists():
         write_gguf(LlamaForCausalLM.from_pretrained(wide, dtype=torch.float32), f16)
         output_of(quantizer, "--token-embedding-type", "f16", f16, q4_0, "Q4_0")

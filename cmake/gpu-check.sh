@@ -120,7 +120,7 @@ model() {
   out=$(mktemp -d -p "$work")
   local run=("$kit/tpkit" run "$folder" --input "$folder/case.safetensors" "$@") type=--dtype
   case ${1-} in
-    --steps) run[1]=train type=--precision ;;
+    --steps) run[1]=train type=--precision run+=(--lr 1e-3) ;;
     --width) run[1]=sample run[4]=$kit/h3_clips/both.safetensors ;;
   esac
   "${run[@]}" --output "$out/cpu.safetensors" >/dev/null || return

@@ -24,6 +24,7 @@ int main(int argc, char** argv) try {
     const tpkit::Mesh mesh(world, shape);
     const tpkit::Decoder model(mesh, adapted, spec);
     tpkit::Trainer trainer(mesh, model.parameters(), adapted, {.adamw = {.learning_rate = 1e-3}});
+    trainer.claim(folder, adapted);
     tpkit::RowOrder order(data.rows(), /*shuffle=*/1);
     while (trainer.steps() < steps) {
       const tpkit::Examples batch = data.select(order.next(8));

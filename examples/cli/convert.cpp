@@ -1,7 +1,6 @@
 #include <iostream>
 
 #include "commands.hpp"
-#include "outputs.hpp"
 #include "terminal.hpp"
 
 namespace cli {
@@ -23,67 +22,40 @@ Statement statement_of(const Checkpoint& checkpoint) {
   }
 }
 
-/// Writes `config`, unless that would destroy an input or another model's. Returns whether the file
-/// now says what `config` does.
-bool put_config(const Path& path, const Config& config, const Checkpoint& original) try {
-  if (is_taken(path)) {
-    const Config old = Config::read(path);
-    if (old.json() == config.json()) return true;
-    if (!same_model(old, config)) return false;
-    refuse_to_overwrite(path, original.files());
-  }
-  config.write(path);
-  std::cout << "wrote " << escaped(path) << '\n';
-  return true;
-} catch (const FileError&) {
-  if (!is_taken(path)) throw;
-  return false;
-}
-
-/// Other tools want a folder with the config and the tokenizer beside the weights. Returns whether
-/// it is one.
-bool complete_folder(const Path& output, const Config& config, const Checkpoint& original) {
-  const Path name = output.filename();
-  if (original.config().empty() ||
-      (name != "model.safetensors" && name != "diffusion_pytorch_model.safetensors"))
-    return false;
-  const Path path = output.parent_path() / "config.json";
-  const bool fits = put_config(path, config, original);
-  if (!fits) {
-    std::cout << "left " << escaped(path)
-              << " as it was; tpkit reads the config inside the new file\n";
-    std::cerr << "warning: " << escaped(path) << " does not describe the new file, which other "
-              << "tools may then misread; convert into an empty folder for them\n";
-  }
-  add_companions(original, output.parent_path());
-  return fits;
+/// OUT may name a folder, which then gets the file under its library's name for it.
+Path output_file(const Path& output, const Checkpoint& checkpoint) {
+  if (std::error_code unknown; output.has_filename() && !is_directory(output, unknown))
+    return output;
+  return output / (usual_dialect(checkpoint) == Dialect::comfy
+                       ? "diffusion_pytorch_model.safetensors"
+                       : "model.safetensors");
 }
 
 /// The tools besides tpkit that read the new file, or why none does.
-std::string other_readers(const ConvertOptions& options, bool quantized, const Config& config,
-                          bool in_folder) {
+std::string other_readers(Dialect dialect, bool quantized, const Config& config, bool in_folder) {
   const Config scheme = config.section("quantization_config");
   const std::string advice = config.has("model_type")
                                  ? "; for transformers, convert with --dialect compressed-tensors"
                                  : "";
-  if (quantized && options.dialect == Dialect::comfy)
+  if (quantized && dialect == Dialect::comfy)
     return "and by ComfyUI, if it has the model under these tensors' names" + advice;
   if (!scheme.empty() && !scheme.has("quant_method"))
     return quantized ? "alone, since ModelOpt's engines need scales for the inputs" + advice
                      : "alone, since other tools would not apply its pre_quant_scale";
-  if (options.dialect == Dialect::modelopt_tiled && quantized)
+  if (dialect == Dialect::modelopt_tiled && quantized)
     return "and by tools that take ModelOpt's single-file export" + advice;
   std::string tools = "the tools that read the unquantised model";
-  if (quantized && options.dialect == Dialect::modelopt) {
+  if (quantized && dialect == Dialect::modelopt) {
     tools = "engines that take ModelOpt's export";
   } else if (quantized) {
     tools = config.has("model_type") ? "transformers with compressed-tensors installed"
                                      : "tools that use compressed-tensors";
   }
   const bool needs_folder = !in_folder && (quantized || config.has("model_type"));
-  return text("and by ", tools,
-              needs_folder ? ", if it is written as model.safetensors into an empty folder" : "",
-              quantized && options.dialect == Dialect::modelopt ? advice : "");
+  return text(
+      "and by ", tools,
+      needs_folder ? ", if it is written as model.safetensors into a folder of its own" : "",
+      quantized && dialect == Dialect::modelopt ? advice : "");
 }
 
 }  // namespace
@@ -95,7 +67,8 @@ void convert(const ConvertCommand& command) {
   if (command.converting.to == WeightFormat::f32 || command.converting.to == WeightFormat::bf16)
     reading.activations = ActivationPrecision::full;
   const Checkpoint checkpoint(command.input, reading);
-  refuse_to_hide_shards(command.output);
+  const Path output = output_file(command.output, checkpoint);
+  const Dialect dialect = command.converting.dialect.value_or(usual_dialect(checkpoint));
   ProgressLine progress("convert", true);
   Index quantized = 0;
   ConvertOptions options = command.converting;
@@ -120,17 +93,18 @@ void convert(const ConvertCommand& command) {
     if (layer.became_weight_only)
       std::cerr << "warning: " << escaped(layer.name) << " no longer quantises its input\n";
   };
-  const Config config = tpkit::convert(cpu::Device(), checkpoint, command.output, options);
+  const Config config = tpkit::convert(cpu::Device(), checkpoint, output, options);
   progress.clear();
-  std::cout << text("wrote ", escaped(command.output), ": ",
-                    std::filesystem::file_size(command.output), " bytes, ", quantized,
-                    " quantised layers",
-                    quantized > 0 ? text(" in the dialect ", options.dialect) : "", ", ",
-                    watch.seconds(), " s\n");
+  std::cout << text("wrote ", escaped(output), ": ", std::filesystem::file_size(output), " bytes, ",
+                    quantized, " quantised layers",
+                    quantized > 0 ? text(" in the dialect ", dialect) : "", ", ", watch.seconds(),
+                    " s\n");
   if (!options.updates.empty())
     std::cout << "merged the adapters into " << options.updates.size() << " layers\n";
-  const bool in_folder = complete_folder(command.output, config, checkpoint);
-  std::cout << "it is read by tpkit " << other_readers(options, quantized > 0, config, in_folder)
+  const bool in_folder = output.filename() == "model.safetensors" ||
+                         output.filename() == "diffusion_pytorch_model.safetensors";
+  if (in_folder && !config.empty()) std::cout << "wrote the config, and any tokenizer, beside it\n";
+  std::cout << "it is read by tpkit " << other_readers(dialect, quantized > 0, config, in_folder)
             << '\n';
 }
 

@@ -10,7 +10,10 @@ inline CLI::App* add_convert(CLI::App& app, ConvertCommand& command) {
       *app.add_subcommand("convert", "Quantise or dequantise a checkpoint of any model");
   tpkit::ConvertOptions& options = command.converting;
   convert.add_option("IN", command.input, "A folder or .safetensors file")->required();
-  convert.add_option("OUT", command.output, "The .safetensors file to write")->required();
+  convert
+      .add_option("OUT", command.output,
+                  "The .safetensors file to write, or a folder for it and the model's other files")
+      ->required();
   add_choice<tpkit::WeightFormat>(convert, "--to", options.to,
                                   {{"nvfp4", tpkit::WeightFormat::nvfp4},
                                    {"fp8", tpkit::WeightFormat::fp8},
@@ -20,7 +23,9 @@ inline CLI::App* add_convert(CLI::App& app, ConvertCommand& command) {
                                   "The weights' new format")
       ->required();
   add_choice(convert, "--dialect", options.dialect, dialects(),
-             "Whose conventions to write; comfy by default");
+             "Whose conventions to write; by default compressed-tensors for a model of "
+             "transformers, and else comfy");
+  add_overwrite(convert, options.overwrite);
   convert
       .add_option("--keep", options.keep,
                   "Also leave unquantised the layers whose name contains one of these")

@@ -79,6 +79,12 @@ inline CLI::Option* add_bytes(CLI::App& app, const std::string& flag, std::optio
   return app.add_option_function<std::string>(flag, store, help)->type_name("SIZE");
 }
 
+inline void add_overwrite(CLI::App& app, bool& overwrite) {
+  app.add_flag(
+      "--overwrite", overwrite,
+      "Replace a model, adapter, snapshot or training log that lies where this call writes");
+}
+
 /// A flag whose value is missing, as after a shell variable that was not set, would take the next
 /// argument for it. Throws a CLI::ParseError if that is a flag, or was not meant as the value.
 inline void refuse_missing_values(const CLI::App& app, int argc, char** argv) {

@@ -17,7 +17,7 @@ class Generation {
       : model_(model),
         job_(job),
         prompt_(tpkit::inputs_from<tpkit::DecoderInputs>(job.inputs)),
-        options_{job.options.generate.count.value_or(0), job.options.generate.sampling(), job.end},
+        options_{job.options.generate.count.value_or(0), job.sampling, job.end},
         wants_logits_(first_rank_wants_logits()) {}
 
   /// Whether logits are wanted that generating does not give. With padding and no positions, a

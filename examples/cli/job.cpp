@@ -2,7 +2,6 @@
 #include <iostream>
 
 #include "tpkit/io/facts.hpp"
-#include "tpkit/train/name_filter.hpp"
 
 #include "commands.hpp"
 #include "outputs.hpp"
@@ -41,21 +40,21 @@ void print_model(const Job& job) {
   std::cout.flush();
 }
 
-/// One rank would leave the same tensors unread, so --check could not notice it by comparing.
+/// Reading the model has refused any that lie among its own.
 void report_unread_tensors(const Job& job, std::ostream& warnings) {
-  std::vector<std::string> unread = unused_tensors(job.checkpoint, job.model.statement.schema());
-  const NameFilter in_numbered_block = names_matching({"[0-9]*", "*.[0-9]*"});
-  const auto others = std::ranges::partition(unread, in_numbered_block);
-  std::sort(unread.begin(), others.begin());
-  std::ranges::sort(others);
-  const auto listed = [&](std::size_t most) {
-    most = std::min(most, unread.size());
-    return text("the model does not use ", escaped(comma_list(std::span(unread).first(most))),
-                unread.size() > most ? text(" and ", unread.size() - most, " more tensors") : "",
-                "; is the config the right one?");
-  };
-  if (job.options.check && others.size() < unread.size()) throw FileError("--check: " + listed(12));
-  if (!unread.empty()) warnings << "warning: " << listed(1) << '\n';
+  const std::vector<std::string> unread =
+      unused_tensors(job.checkpoint, job.model.statement.schema(), job.model.statement.passed_over);
+  if (unread.empty()) return;
+  warnings << text("warning: the model does not use ", escaped(unread[0]),
+                   unread.size() > 1 ? text(" and ", unread.size() - 1, " more tensors") : "",
+                   '\n');
+}
+
+/// A copy, which stays as it is whatever happens to the file.
+TensorMap read_input_file(const std::string& path) {
+  TensorMap tensors = read_safetensors(path).tensors;
+  for (auto& [name, tensor] : tensors) tensor = host_clone(tensor, tensor.dtype());
+  return tensors;
 }
 
 const DecoderSpec& decoder_for(const Job& job, const char* work) {
@@ -81,8 +80,7 @@ void read_inputs(Job& job, std::ostream& warnings) {
     job.inputs = job.model.seeded_inputs(job.tokens, seed);
     return;
   }
-  job.inputs = read_safetensors(options.input).tensors;
-  job.inputs.erase("labels");  // So that one file serves to run and to train.
+  job.inputs = read_input_file(options.input);
   check_inputs(job, warnings, [&] { return job.model.check_inputs(job.inputs); });
 }
 
@@ -91,7 +89,7 @@ void read_request(Job& job, const ClipOptions& clip, std::ostream& warnings) {
   // First the flags alone, whose faults are not the file's.
   clips.check_size(clip.size, 0, 0);
   for (const auto& shift : {clip.video_shift, clip.audio_shift}) flow_sigmas(1, shift.value_or(1));
-  job.inputs = read_safetensors(job.options.input).tensors;
+  job.inputs = read_input_file(job.options.input);
   check_inputs(job, warnings, [&] { return clips.check_request(job.inputs, clip); });
   if (job.options.output.empty() && !job.options.check && job.options.trace.empty())
     warnings << "warning: without --output the latents are not kept\n";
@@ -99,13 +97,13 @@ void read_request(Job& job, const ClipOptions& clip, std::ostream& warnings) {
 
 void prepare_generating(Job& job, std::ostream& warnings) {
   const GenerateFlags& flags = job.options.generate;
-  if (flags.top_p > 1)
-    throw InvalidArgument(text("--top-p: expected at most 1, got ", flags.sampling().top_p));
-  if (flags.seed && flags.sampling().temperature == 0)
-    warnings << "warning: --seed does nothing, since the choice is greedy; give a --temperature\n";
-  const Tensor mask = inputs_from<DecoderInputs>(job.inputs).attention_mask;
-  if (mask && std::ranges::count(to_values<Index>(mask.select(1, job.tokens - 1)), 0) > 0)
-    warnings << "warning: a row ends in padding, and is continued from there; pad on the left\n";
+  for (const auto& [flag, share] : {std::pair{"--top-p", flags.top_p}, {"--min-p", flags.min_p}}) {
+    if (share > 1)
+      throw InvalidArgument(text(flag, ": expected at most 1, got ", share.value_or(0)));
+  }
+  job.sampling = flags.sampling(job.checkpoint);
+  if (flags.seed && job.sampling.temperature == 0)
+    warnings << "warning: --seed does nothing, since the choice is greedy; pass --sample\n";
   if (!flags.stop) return;
   job.end = EndIds::read(job.checkpoint);
   if (job.end.ids.empty())
@@ -114,12 +112,10 @@ void prepare_generating(Job& job, std::ostream& warnings) {
 
 TrainJob read_training(Job& job, const TrainOptions& flags, std::ostream& warnings) {
   const DecoderSpec& spec = decoder_for(job, "tpkit train");
-  warn(warnings, job.model.training_warnings);
-  const auto check = [&](const Examples& all) {
-    DecoderInputs{all.input_ids, all.attention_mask, all.position_ids, all.sequence_ids}
-        .checked_shape(spec, all.labels);
-  };
-  TrainJob train = prepare_training(flags, job.options.input, check, warnings);
+  if (!spec.training_refusal.empty()) throw InvalidArgument(spec.training_refusal);
+  const auto check = [&](const Examples& all) { all.inputs().checked_shape(spec, all.labels); };
+  TrainJob train = prepare_training(flags, job.options.input, job.checkpoint, check, warnings);
+  train.trainer.overwrite = job.options.overwrite;
   if (train.settings.balance_loss > 0 && job.model.sizes.experts.blocks.empty()) {
     throw InvalidArgument(text("--balance-loss is for a mixture of experts, but this ",
                                job.model.title, " has none"));
@@ -160,11 +156,11 @@ Facts facts_to_agree_on(const Job& job) {
   if (options.dtype) facts["--dtype"] = text(*options.dtype);
   if (options.tokens) facts["--tokens"] = text(*options.tokens);
   if (options.generate.count) {
-    const Sampling sampling = options.generate.sampling();
+    const Sampling& sampling = job.sampling;
     facts["--generate"] = text(*options.generate.count);
-    facts["the temperature, top-k, top-p and seed"] =
-        text(std::setprecision(15), sampling.temperature, ", ", sampling.top_k, ", ",
-             sampling.top_p, ", ", sampling.seed);
+    facts["the temperature, top-k, top-p, seed, min-p and repetition penalty"] = text(
+        std::setprecision(15), sampling.temperature, ", ", sampling.top_k, ", ", sampling.top_p,
+        ", ", sampling.seed, ", ", sampling.min_p, ", ", sampling.repetition_penalty);
     facts["the end ids"] = comma_list(job.end.ids);
   }
   if (const auto& clip = options.clip) {
@@ -245,7 +241,7 @@ Job prepare(const RunOptions& options, std::optional<int> processes, bool talkat
   }
   if (processes) job.facts = facts_to_agree_on(job);
   if (talkative) {
-    job.lock = prepare_outputs(options, job.checkpoint, warnings);
+    job.lock = prepare_outputs(job, warnings);
     std::cerr << warnings.str();
     print_model(job);
   }

@@ -18,9 +18,10 @@ struct Job {
   tpkit::Checkpoint checkpoint;
   tpkit::ModelSummary model;
   tpkit::Plan plan{};
-  tpkit::TensorMap inputs{};  ///< Of `run` or `sample`,
-  tpkit::Index tokens = 0;    ///< with so many in a row.
-  tpkit::EndIds end{};        ///< For --stop.
+  tpkit::TensorMap inputs{};   ///< Of `run` or `sample`,
+  tpkit::Index tokens = 0;     ///< with so many in a row.
+  tpkit::Sampling sampling{};  ///< For --generate.
+  tpkit::EndIds end{};         ///< For --stop.
   std::optional<TrainJob> train{};
   tpkit::Facts facts{};  ///< What processes must agree on. Threads share one job, and have none.
   std::shared_ptr<tpkit::FolderLock> lock{};  ///< On the folder of --save.

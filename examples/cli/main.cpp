@@ -3,8 +3,12 @@
 #include <cstdlib>
 #include <iostream>
 #include <new>
+#include <string_view>
 #include <typeinfo>
 
+#include <unistd.h>
+
+#include "tpkit/comm/launcher.hpp"
 #include "tpkit/cpu/run.hpp"
 
 #include "commands.hpp"
@@ -39,6 +43,11 @@ int run_on_gpus([[maybe_unused]] const cli::RunOptions& options,
 int execute(const cli::Arguments& arguments, const cli::CpuWorld* world) {
   const bool first = world == nullptr || world->rank() == 0;
   const bool doctor = arguments.run && arguments.run->doctor;
+  if (world == nullptr && arguments.run && arguments.run->gpu.rendezvous.empty())
+    tpkit::require_single_process();
+  // A job that writes a file finishes it, also if nobody reads what it prints.
+  if (arguments.convert || (arguments.run && !arguments.run->output.empty()))
+    std::signal(SIGPIPE, SIG_IGN);
   if (doctor && first) cli::print_build();
   if (!arguments.run) {
     if (first && arguments.convert) cli::convert(*arguments.convert);
@@ -80,6 +89,14 @@ int start(int argc, char** argv) {
   return execute(cli::parse_arguments(argc, argv), nullptr);
 }
 
+/// Input files are mapped, and reading past the end of one that has shrunk raises SIGBUS.
+void on_bus_error(int /*signal*/) {
+  constexpr std::string_view line =
+      "error: an input file was cut short or became unreadable while this job was reading it\n";
+  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), line.size());
+  _exit(1);
+}
+
 /// Prints the line that tells why the command failed, and returns the exit status.
 int failure(const std::string& cause) {
   std::cout.flush();
@@ -92,6 +109,7 @@ int failure(const std::string& cause) {
 int main(int argc, char** argv) try {
   // A write past the limit on file size then fails as one to a full disk does, and is reported.
   std::signal(SIGXFSZ, SIG_IGN);
+  std::signal(SIGBUS, on_bus_error);
   const int status = start(argc, argv);
   if (status == 0 && cli::stop_status() != 0) return cli::stop_status();
   if (status == 0 && !std::cout.flush()) throw tpkit::FileError("cannot write the standard output");

@@ -76,6 +76,7 @@ void add_ranks(CLI::App& app, RunOptions& options, const std::string& axes) {
   add_count(app, "--ranks", options.ranks, 1, max_threads,
             "Ranks, as threads; under mpirun they are its processes");
   add_shares(app, options.shares);
+  add_overwrite(app, options.overwrite);
 }
 
 void add_generating(CLI::App& run, GenerateFlags& flags) {
@@ -83,13 +84,20 @@ void add_generating(CLI::App& run, GenerateFlags& flags) {
       run, "--generate", flags.count, 0, Config::max_size,
       "Decoders: generate so many tokens, greedily unless a flag below says otherwise");
   const std::array settings{
-      add_number(
-          run, "--temperature", flags.temperature,
-          "Sample, with the logits divided by this; 1 if only a filter is given, and 0 is greedy"),
+      add_number(run, "--temperature", flags.temperature,
+                 "Sample, with the logits divided by this; 0 is greedy"),
+      run.add_flag("--sample", flags.sample,
+                   "Sample, as the model's generation_config.json says; any filter below does too"),
       add_count<Index>(run, "--top-k", flags.top_k, 0, Config::max_size,
                        "Sample from so many most likely words; 0 for all"),
       add_number(run, "--top-p", flags.top_p,
                  "Sample from the most likely words that have this much probability"),
+      add_number(run, "--min-p", flags.min_p,
+                 "Sample from the tokens that are at least this share as likely as the likeliest"),
+      add_number(run, "--repetition-penalty", flags.repetition_penalty,
+                 "Against ids that a row holds already; 1 is none, and the default is the model's"),
+      run.add_flag("--no-generation-config", flags.no_generation_config,
+                   "Take only the end ids from the model's generation_config.json"),
       add_count<std::uint64_t>(run, "--seed", flags.seed, 0, UINT64_MAX,
                                "Of the draws, which are the same on every mesh; 0 by default"),
       run.add_flag("--stop", flags.stop, "End each row at one of the model's end ids"),

@@ -7,7 +7,7 @@
 #include "tpkit/comm/mesh.hpp"
 #include "tpkit/io/checkpoint.hpp"
 #include "tpkit/model/denoising.hpp"
-#include "tpkit/model/sampling.hpp"
+#include "tpkit/model/generation_config.hpp"
 #include "tpkit/models/convert.hpp"
 #include "tpkit/partition/experts.hpp"
 
@@ -33,14 +33,27 @@ struct GenerateFlags {
   std::optional<double> temperature;
   std::optional<tpkit::Index> top_k;
   std::optional<double> top_p;
+  std::optional<double> min_p;
+  std::optional<double> repetition_penalty;
   std::optional<std::uint64_t> seed;
+  bool sample = false;
+  bool no_generation_config = false;
   bool stop = false;
   bool no_logits = false;
 
-  /// A filter alone implies a temperature of 1.
-  tpkit::Sampling sampling() const {
-    return {temperature.value_or(top_k || top_p ? 1 : 0), top_k.value_or(0), top_p.value_or(1),
-            seed.value_or(0)};
+  /// The model's own settings, changed by the flags. The choice is greedy unless a flag asks to
+  /// sample.
+  tpkit::Sampling sampling(const tpkit::Checkpoint& checkpoint) const {
+    const bool draws = temperature ? *temperature > 0 : sample || top_k || top_p || min_p;
+    const tpkit::Sampling own = no_generation_config
+                                    ? tpkit::Sampling{.temperature = draws ? 1.0 : 0}
+                                    : read_sampling(checkpoint, draws);
+    return {temperature.value_or(own.temperature),
+            top_k.value_or(own.top_k),
+            top_p.value_or(own.top_p),
+            seed.value_or(0),
+            min_p.value_or(own.min_p),
+            repetition_penalty.value_or(own.repetition_penalty)};
   }
 };
 
@@ -62,6 +75,7 @@ struct RunOptions {
   tpkit::MeshOptions traffic;
   tpkit::ExpertOptions experts;
   bool check = false;
+  bool overwrite = false;
   bool offload = false;
   std::optional<tpkit::ClipOptions> clip;  ///< Of `sample`.
   std::optional<TrainOptions> train;

@@ -39,8 +39,8 @@ inline void add_reading(CLI::App& app, tpkit::CheckpointOptions& options) {
        {"original", qkv_order("interleaved")},
        {"stacked", qkv_order("stacked")},
        {"interleaved", qkv_order("interleaved")}},
-      "H3: the rows of qkv_proj, stacked as ComfyUI has them (the default, unless the config "
-      "is the original release's) or interleaved by head as in the original release");
+      "H3: the rows of qkv_proj, if the files do not tell: stacked as ComfyUI has them, or "
+      "interleaved by head as in the original release");
   const auto add_adapters = [&options](const std::vector<std::string>& texts) {
     for (const std::string& text : texts) options.adapters.push_back(parse_adapter(text));
   };

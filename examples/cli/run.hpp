@@ -35,7 +35,8 @@ class Runner {
     loads.print(world_, job_);
     const Comm alone = world_.split(world_.rank(), 0);
     if (world_.rank() != 0) return;
-    warn_if_not_finite(outputs);
+    job_.checkpoint.require_unchanged();
+    require_finite(outputs);
     tpkit::TensorMap written = outputs;
     if (job_.options.generate.no_logits) written.erase("logits");
     if (!job_.options.output.empty()) tpkit::write_safetensors(job_.options.output, written);
@@ -110,14 +111,15 @@ class Runner {
     });
   }
 
-  void warn_if_not_finite(const tpkit::TensorMap& outputs) const {
+  void require_finite(const tpkit::TensorMap& outputs) const {
     for (const auto& [name, tensor] : outputs) {
       if (tensor.dtype() != tpkit::DType::f32) continue;
       const std::span values(tensor.template data<float>(),
                              static_cast<std::size_t>(tensor.count()));
       if (std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) continue;
-      std::cerr << "warning: " << name << " is not all finite"
-                << (dtype_ == tpkit::DType::f16 ? "; f16 overflows easily, try bf16\n" : "\n");
+      throw tpkit::NotFiniteError(
+          text("the output ", name, " is not all finite, so nothing is written",
+               dtype_ == tpkit::DType::f16 ? "; f16 overflows easily, try bf16" : ""));
     }
   }
 
@@ -131,9 +133,10 @@ class Runner {
           tpkit::compare(got, expected.at(name), {.of_largest = allowed});
       std::cout << text("check ", name, ": ", result, '\n');
       if (!result)
-        throw tpkit::ParityError(text(name, " differs from one rank's by more than ", allowed,
-                                      " of its largest value; if layers quantise their input, "
-                                      "which magnifies rounding, compare with --activations full"));
+        throw tpkit::ParityError(
+            text(name, " differs from one rank's by more than ", allowed,
+                 " of its largest value; on a GPU, layers that quantise their input "
+                 "magnify rounding, so use --exact or --activations full"));
     }
     for (const auto& [name, got] : outputs) {
       if (!is_integer(got.dtype())) continue;

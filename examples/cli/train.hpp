@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <exception>
 #include <optional>
 #include <string>
 #include <vector>
@@ -34,8 +35,10 @@ class Training {
   }
 
   void run() {
-    // Whoever forgot --resume must be able to stop the job without losing the old snapshot.
-    if (saves() && !train_.replaces_another_run) catch_stop_signals();
+    if (saves()) {
+      trainer_.claim(train_.options.save, job_.checkpoint);
+      catch_stop_signals();
+    }
     print_shares(mesh_, model_, train_.input.examples.tokens(), train_.dtype);
     if (mesh_.world().rank() == 0) report_.emplace(train_, mesh_.pp().size(), trainer_.steps());
     if (!job_.options.trace.empty()) tpkit::start_profile(mesh_.world());
@@ -47,13 +50,17 @@ class Training {
     outputs_["losses"] = tpkit::from_values(losses_);
     if (report_ && !job_.options.output.empty())
       tpkit::write_safetensors(job_.options.output, outputs_);
-    if (at_end()) return;
-    if (report_) report_->stopped(trainer_.steps(), signal_);
+    if (report_ && !at_end()) report_->stopped(trainer_.steps(), signal_);
+    if (failure_) std::rethrow_exception(failure_);
+    if (at_end() || signal_ == failed) return;
     stopped_by(signal_);
   }
 
  private:
   using Index = tpkit::Index;
+
+  /// In place of a signal's number: a rank has a `failure_`.
+  static constexpr int failed = 1000;
 
   void require_each_pattern_to_freeze() const {
     for (const std::string& pattern : train_.settings.freeze) {
@@ -68,12 +75,13 @@ class Training {
   bool at_end() const { return trainer_.steps() == train_.last_step; }
   bool is_due(std::optional<Index> every) const { return every && trainer_.steps() % *every == 0; }
 
-  /// Whether a signal has reached any rank. Ranks hear of it at different times, or not at all, so
-  /// they ask each other.
+  /// Whether a signal or a failure has reached any rank. Ranks hear of it at different times, or
+  /// not at all, so they ask each other.
   bool should_stop() {
     if (saves() && signal_ == 0) {
       const tpkit::Tensor own = tpkit::upload(
-          mesh_.device(), tpkit::from_values(std::vector{static_cast<float>(caught_signal())}));
+          mesh_.device(),
+          tpkit::from_values(std::vector{static_cast<float>(failure_ ? failed : caught_signal())}));
       signal_ = tpkit::to_values<int>(
           mesh_.device().download(tpkit::all_reduce(mesh_.world(), own, tpkit::Reduction::max)))[0];
     }
@@ -85,11 +93,9 @@ class Training {
     const TrainSettings& settings = train_.settings;
     tpkit::BackwardOptions options{settings.microbatches_on(mesh_.pp().size()), schedule,
                                    settings.recompute};
-    if (schedule != tpkit::ScheduleKind::forward_only)
-      options.balance_loss = static_cast<float>(settings.balance_loss);
-    return model_.decoder().backward(
-        {batch.input_ids, batch.attention_mask, batch.position_ids, batch.sequence_ids},
-        batch.labels, options);
+    if (schedule != tpkit::ScheduleKind::forward_only && settings.balance_loss)
+      options.balance_loss = static_cast<float>(*settings.balance_loss);
+    return model_.decoder().backward(batch.inputs(), batch.labels, options);
   }
 
   [[noreturn]] static void diverged(const std::string& sign) {
@@ -124,15 +130,26 @@ class Training {
             return pass(some, tpkit::ScheduleKind::forward_only);
           });
     }
-    if (report_) report_->step(entry, batch.counted_labels());
+    report(entry, batch.counted_labels());
     if (is_due(train_.settings.save_every)) save();
+  }
+
+  /// What goes wrong here does the weights no harm, so a run that saves does that before it fails.
+  void report(const tpkit::LogEntry& entry, Index counted_labels) try {
+    if (report_) report_->step(entry, counted_labels);
+    if (const double loss = entry.validation_loss.value_or(0); report_ && !std::isfinite(loss))
+      throw tpkit::NotFiniteError(
+          text("the validation loss after step ", entry.step, " is ", loss));
+  } catch (const tpkit::Error&) {
+    if (!saves()) throw;
+    failure_ = std::current_exception();
   }
 
   void save() {
     if (!saves() || saved_step_ == trainer_.steps()) return;
-    catch_stop_signals();
+    const std::optional<double> loss = losses_.empty() ? train_.last_loss : losses_.back();
     // The snapshot goes first, since the rest can be made again from it.
-    trainer_.save(train_.options.save, train_.notes, order_.position());
+    trainer_.save(train_.options.save, train_.notes_after(loss), order_.position());
     trainer_.export_weights(train_.options.save, job_.checkpoint);
     saved_step_ = trainer_.steps();
     if (report_) report_->saved(trainer_.steps());
@@ -148,6 +165,7 @@ class Training {
   std::vector<float> losses_;
   tpkit::TensorMap outputs_;
   std::optional<Index> saved_step_;
+  std::exception_ptr failure_;
   int signal_ = 0;  // The one that all ranks have agreed to stop for.
 };
 

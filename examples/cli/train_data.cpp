@@ -18,10 +18,6 @@ DataFile read_data_file(const std::string& path, const CheckExamples& check,
        {"input_ids", "attention_mask", "position_ids", "sequence_ids", "labels"}) {
     used.insert(tensors.extract(name));
   }
-  for (const auto& [name, tensor] : tensors) {
-    warnings << text("warning: ignoring the unknown input ", escaped(name), " in ", escaped(path),
-                     '\n');
-  }
   if (examples.counted_labels() == 0)
     warnings << text("warning: no label counts in ", escaped(path), ", so its loss is always 0\n");
   return {examples, text(examples.rows(), " rows with checksum ", std::hex, checksum(used))};

@@ -4,7 +4,7 @@
 #include <ostream>
 #include <string>
 
-#include "tpkit/train/examples.hpp"
+#include "tpkit/model/examples.hpp"
 
 namespace cli {
 

@@ -2,7 +2,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "outputs.hpp"
 #include "terminal.hpp"
 #include "train_job.hpp"
 
@@ -16,6 +15,9 @@ using namespace tpkit;
 
 constexpr const char* dtype_note = "dtype";
 constexpr const char* input_note = "input";
+constexpr const char* loss_note = "loss";
+
+std::string exactly(double value) { return nlohmann::json(value).dump(); }
 
 std::string note_of(const SnapshotHeader& header, const std::string& name) {
   return header.notes.contains(name) ? header.notes.at(name) : "";
@@ -23,7 +25,6 @@ std::string note_of(const SnapshotHeader& header, const std::string& name) {
 
 /// The settings that a header has its own place for. Those that are not set are empty.
 SettingFlags trainer_flags(const SnapshotHeader& header) {
-  const auto exactly = [](double value) { return nlohmann::json(value).dump(); };
   const RateSchedule& rates = header.rates;
   const bool narrow = note_of(header, dtype_note) == "bf16";
   return {{"--lr", exactly(header.adamw.learning_rate)},
@@ -42,7 +43,10 @@ SettingFlags trainer_flags(const SnapshotHeader& header) {
 
 /// The flags that were given, and where they are silent the snapshot's.
 SettingFlags merged_flags(const TrainOptions& options, const SnapshotHeader& saved) {
+  if (options.resume.empty()) return options.settings;
   SettingFlags kept = trainer_flags(saved);
+  // Such a run began before the config could ask for that loss.
+  if (!saved.config) kept["--balance-loss"] = "0";
   for (const auto& [name, value] : saved.notes) {
     if (name.starts_with("--")) kept[name] = value;
   }
@@ -126,10 +130,22 @@ Facts facts_of_training(const TrainJob& job) {
   return facts;
 }
 
+bool starts_adapter(const TrainSettings& settings, const Checkpoint& checkpoint) {
+  return settings.lora_rank || settings.lora_alpha || !settings.lora_targets.empty() ||
+         (settings.lora_dropout && checkpoint.adapters().empty());
+}
+
 }  // namespace
 
+Metadata TrainJob::notes_after(std::optional<double> loss) const {
+  Metadata all = notes;
+  if (loss) all[loss_note] = exactly(*loss);
+  return all;
+}
+
 TrainJob prepare_training(const TrainOptions& options, const std::string& input,
-                          const CheckExamples& check, std::ostream& warnings) {
+                          const Checkpoint& checkpoint, const CheckExamples& check,
+                          std::ostream& warnings) {
   TrainJob job{.options = options, .input = read_data_file(input, check, warnings)};
   if (!options.validation.empty())
     job.validation = read_data_file(options.validation, check, warnings);
@@ -138,6 +154,14 @@ TrainJob prepare_training(const TrainOptions& options, const std::string& input,
 
   const SettingFlags flags = merged_flags(options, saved);
   job.settings = parse_settings(flags);
+  // AdamW's usual rate suits an adapter, which starts from nothing, but ruins pretrained weights.
+  if (!flags.contains("--lr") && checkpoint.adapters().empty() &&
+      !starts_adapter(job.settings, checkpoint))
+    job.settings.adamw.learning_rate = 2e-5;
+  job.first_step = saved.steps;
+  if (const auto loss = nlohmann::json::parse(note_of(saved, loss_note), nullptr, false);
+      loss.is_number())
+    job.last_loss = loss.get<double>();
   settle_length(job, saved.steps, warnings);
   job.dtype = job.settings.precision == Precision::f32 ? DType::f32 : DType::bf16;
   job.trainer = trainer_options(job.settings, saved);
@@ -145,7 +169,7 @@ TrainJob prepare_training(const TrainOptions& options, const std::string& input,
   job.start = start_in_data(job, saved, warnings);
   if (job.settings.validate_every && !job.validation)
     warnings << "warning: the snapshot's run was validated, but this call has no --validation\n";
-  job.replaces_another_run = replaces_another_run(options, warnings);
+
   job.notes = notes_to_save(job, flags);
   job.facts = facts_of_training(job);
   return job;
@@ -153,11 +177,15 @@ TrainJob prepare_training(const TrainOptions& options, const std::string& input,
 
 Checkpoint checkpoint_to_train(const Checkpoint& checkpoint, const Statement& statement,
                                const TrainSettings& settings) {
-  if (settings.lora_rank || settings.lora_alpha || !settings.lora_targets.empty()) {
+  if (starts_adapter(settings, checkpoint)) {
     return checkpoint.with(
-        new_adapter(statement, {settings.lora_rank.value_or(NewAdapterOptions{}.rank),
-                                settings.lora_alpha, settings.lora_targets}));
+        new_adapter(statement, {.rank = settings.lora_rank.value_or(NewAdapterOptions{}.rank),
+                                .alpha = settings.lora_alpha,
+                                .targets = settings.lora_targets,
+                                .dropout = static_cast<float>(settings.lora_dropout.value_or(0))}));
   }
+  if (settings.lora_dropout)
+    return checkpoint.with_dropout(static_cast<float>(*settings.lora_dropout));
   for (const StatedWeight& weight : statement.weights) {
     const bool quantized =
         weight.stored && size_of(*weight.stored) == 1 &&

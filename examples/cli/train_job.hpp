@@ -20,19 +20,24 @@ struct TrainJob {
   TrainSettings settings{};
   tpkit::DType dtype = tpkit::DType::f32;  ///< Of the model's activations.
   tpkit::TrainerOptions trainer{};
-  tpkit::Index last_step = 0;  ///< Of this call.
+  tpkit::Index first_step = 0;        ///< How many steps the snapshot has taken,
+  std::optional<double> last_loss{};  ///< and the loss of the last, by which its log is known.
+  tpkit::Index last_step = 0;         ///< Of this call.
   DataFile input{};
   std::optional<DataFile> validation{};
   tpkit::Index batch = 0;
   tpkit::DataPosition start{};
-  bool replaces_another_run = false;  ///< Whether its first save does.
-  tpkit::Metadata notes{};            ///< For the snapshots that this call saves.
-  tpkit::Facts facts{};               ///< What processes must agree on.
+  tpkit::Metadata notes{};  ///< For the snapshots that this call saves.
+  tpkit::Facts facts{};     ///< What processes must agree on.
+
+  /// The `notes`, with the `loss` of the step that is saved.
+  tpkit::Metadata notes_after(std::optional<double> loss) const;
 };
 
 /// Reads and checks all of that. `input` is the file of --input.
 TrainJob prepare_training(const TrainOptions& options, const std::string& input,
-                          const CheckExamples& check, std::ostream& warnings);
+                          const tpkit::Checkpoint& checkpoint, const CheckExamples& check,
+                          std::ostream& warnings);
 
 /// `checkpoint` with the new adapter that `settings` ask for, if they do. Throws if they ask for
 /// what cannot be trained.

@@ -14,9 +14,10 @@ constexpr Index most_steps = Index{1} << 30;
 constexpr const char* settings_group = "Settings, which a resumed run keeps unless given";
 
 void add_optimiser_settings(CLI::App& app, TrainSettings& settings) {
-  add_number(app, "--lr", settings.adamw.learning_rate, "The learning rate; 0.001 by default");
+  add_number(app, "--lr", settings.adamw.learning_rate,
+             "The learning rate; by default 2e-5, or 0.001 for an adapter");
   add_count<Index>(app, "--total-steps", settings.rates.total_steps, 1, Index{1} << 53,
-                   "The step at which the run and its decay end; by default this call's last");
+                   "The step at which the run and its decay end; by default the last of --steps");
   add_count<Index>(app, "--warmup", settings.rates.warmup, 0, most_steps,
                    "Steps over which the learning rate rises from 0");
   add_choice<RateDecay>(app, "--lr-decay", settings.rates.decay,
@@ -43,11 +44,14 @@ void add_optimiser_settings(CLI::App& app, TrainSettings& settings) {
 }
 
 void add_adapter_settings(CLI::App& app, TrainSettings& settings) {
-  add_count<Index>(app, "--lora-rank", settings.lora_rank, 1, 1 << 16,
-                   "Train a new adapter of this rank, and freeze the rest; 8 if only the next two "
-                   "flags are given");
+  add_count<Index>(
+      app, "--lora-rank", settings.lora_rank, 1, 1 << 16,
+      "Train a new adapter of this rank, and freeze the rest; 8 if only the next flags are given");
   add_number(app, "--lora-alpha", settings.lora_alpha,
              "The new adapter is scaled by this over its rank; by default its rank");
+  add_number(
+      app, "--lora-dropout", settings.lora_dropout,
+      "The probability of dropping each input of the trained adapter; by default its own, or 0");
   app.add_option(
          "--lora-targets", settings.lora_targets,
          "The layers of the new adapter, such as q_proj,v_proj; by default all in the blocks")
@@ -65,7 +69,8 @@ void add_settings(CLI::App& app, TrainSettings& settings) {
   add_optimiser_settings(app, settings);
   add_adapter_settings(app, settings);
   add_number(app, "--balance-loss", settings.balance_loss,
-             "Add the experts' load-balancing loss with this weight, such as 0.001; 0 by default");
+             "Add the experts' load-balancing loss with this weight, such as 0.001; by default as "
+             "the config says");
   add_choice<Precision>(
       app, "--precision", settings.precision,
       {{"f32", Precision::f32}, {"bf16", Precision::bf16}, {"fp8", Precision::fp8}},
@@ -119,7 +124,7 @@ void add_train_flags(CLI::App& train, TrainOptions& own) {
   CLI::Option* save = train
                           .add_option("--save", own.save,
                                       "Where to write a snapshot and the weights, also when "
-                                      "stopped by Ctrl-C, SIGTERM or SIGUSR1")
+                                      "stopped by a signal or by output that cannot be written")
                           ->type_name("DIR");
   CLI::Option* resume =
       train.add_option("--resume", own.resume, "Go on from the snapshot in this folder")

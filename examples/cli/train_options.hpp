@@ -28,12 +28,13 @@ struct TrainSettings {
   tpkit::AdamW adamw;
   bool decay_vectors = true;
   std::optional<double> clip;
-  double balance_loss = 0;
+  std::optional<double> balance_loss;
   tpkit::RateSchedule rates;
   Precision precision = Precision::f32;
   std::vector<std::string> freeze;
   std::optional<tpkit::Index> lora_rank;
   std::optional<double> lora_alpha;
+  std::optional<double> lora_dropout;
   std::vector<std::string> lora_targets;
   std::optional<tpkit::Index> batch;
   std::optional<tpkit::Index> shuffle;

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <csignal>
 #include <iostream>
+#include <map>
 
 #include "tpkit/pipeline/timeline.hpp"
 
@@ -37,7 +38,10 @@ void describe_optimiser(const TrainerOptions& trainer, Index steps) {
 
 TrainReport::TrainReport(const TrainJob& job, int pipeline_ranks, Index steps)
     : job_(job), first_step_(steps + 1) {
-  if (!job.options.log.empty()) log_.emplace(job.options.log, steps);
+  if (!job.options.log.empty())
+    log_.emplace(job.options.log, steps, job.last_loss, job.trainer.overwrite);
+  if (job.options.save.empty())
+    std::cout << "nothing that this run learns will be kept; pass --save DIR to keep it\n";
   if (pipeline_ranks > 1) describe_pipeline(job.settings, pipeline_ranks);
   describe_optimiser(job.trainer, steps);
   if (!job.settings.freeze.empty())
@@ -75,7 +79,12 @@ void TrainReport::saved(Index steps) const {
 }
 
 void TrainReport::stopped(Index steps, int signal) const {
-  const char* name = signal == SIGINT ? "Ctrl-C" : (signal == SIGTERM ? "SIGTERM" : "SIGUSR1");
+  const std::map<int, const char*> names{{SIGINT, "Ctrl-C"},
+                                         {SIGTERM, "SIGTERM"},
+                                         {SIGUSR1, "SIGUSR1"},
+                                         {SIGHUP, "SIGHUP"},
+                                         {SIGPIPE, "SIGPIPE"}};
+  const char* name = names.contains(signal) ? names.at(signal) : "an error";
   std::cout << text("stopped by ", name, " after step ", steps, " of ", job_.last_step,
                     "; go on with --resume ", escaped(job_.options.save), '\n')
             << std::flush;

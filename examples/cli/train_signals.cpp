@@ -16,9 +16,8 @@ std::atomic<int> caught = 0;
 std::atomic<int> obeyed = 0;
 
 void on_stop_signal(int signal) {
-  caught = signal;
-  // The signal may also have ended a reader of the output, such as tee. The save must still happen.
-  std::signal(SIGPIPE, SIG_IGN);
+  // A signal that also ends a reader of the output, such as tee, stays the cause.
+  if (signal != SIGPIPE || caught == 0) caught = signal;
   if (signal != SIGINT) return;
   std::signal(SIGINT, SIG_DFL);
   constexpr std::string_view note = "\nsaving after this step; Ctrl-C again stops at once\n";
@@ -35,12 +34,13 @@ void catch_stop_signals() {
     struct sigaction action{};
     action.sa_handler = on_stop_signal;
     action.sa_flags = SA_RESTART;
-    sigaction(SIGTERM, &action, nullptr);
-    sigaction(SIGUSR1, &action, nullptr);
-    // A script's background jobs start with Ctrl-C ignored, and must go on ignoring it.
-    struct sigaction before{};
-    sigaction(SIGINT, nullptr, &before);
-    if (before.sa_handler != SIG_IGN) sigaction(SIGINT, &action, nullptr);
+    for (const int signal : {SIGTERM, SIGUSR1, SIGPIPE, SIGINT, SIGHUP}) {
+      // nohup, and a script's background jobs, start with the last two ignored, and mean it.
+      struct sigaction before{};
+      sigaction(signal, nullptr, &before);
+      if (before.sa_handler != SIG_IGN || (signal != SIGINT && signal != SIGHUP))
+        sigaction(signal, &action, nullptr);
+    }
   });
 }
 

@@ -1,7 +1,8 @@
 #pragma once
 
-// Schedulers send SIGTERM or SIGUSR1 before they pre-empt a job, and people press Ctrl-C. A run
-// that saves takes each as a request to finish its step, save and exit.
+// Schedulers send SIGTERM or SIGUSR1 before they pre-empt a job, and people press Ctrl-C, close the
+// terminal (SIGHUP) or quit the program that reads the output (SIGPIPE). A run that saves takes
+// each as a request to finish its step, save and exit.
 
 namespace cli {
 

@@ -3,15 +3,16 @@
 // tpkit.hpp, with checkpoints, the ready-made models, pipelines and training. These need
 // nlohmann/json, and take as long again to compile.
 
+#include "tpkit/comm/launcher.hpp"
 #include "tpkit/io/facts.hpp"
 #include "tpkit/io/folder_lock.hpp"
 #include "tpkit/io/profile_file.hpp"
+#include "tpkit/model/examples.hpp"
 #include "tpkit/models/convert.hpp"
 #include "tpkit/models/families.hpp"
 #include "tpkit/pipeline/pipeline.hpp"
 #include "tpkit/planning/cost_model.hpp"
 #include "tpkit/tpkit.hpp"
-#include "tpkit/train/examples.hpp"
 #include "tpkit/train/log.hpp"
 #include "tpkit/train/trainer.hpp"
 

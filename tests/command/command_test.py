@@ -85,21 +85,10 @@ class CommandTest(ProgramTest):
                 "run", "--mesh", "tp=3,ring=2", "--dtype", dtype, "--tokens", 40, "--check"
             )
 
-    def test_only_unknown_inputs_are_warned_about(self):
-        inputs = write_ids(self.folder / "in", input_ids=[1, 2], labels=[1, 2], typo=[0])
-        result = self.succeeds("run", FIXTURES / "llama_tied", "--input", inputs)
-        self.assertEqual(result.stderr, "warning: ignoring the unknown input typo\n")
-
-    def test_weights_that_the_config_leaves_out_are_warned_about(self):
+    def test_weights_that_the_config_leaves_out_are_refused(self):
         self.assertEqual(self.succeeds("run", self.altered("llama_biased")).stderr, "")
         model = self.altered("llama_biased", num_hidden_layers=1)
-        self.assertIn("does not use model.layers.1.", self.succeeds("run", model).stderr)
-
-    def test_generating_after_padding_gets_a_warning(self):
-        for mask, warned in (([1, 1, 0], True), ([0, 1, 1], False)):
-            ids = write_ids(self.folder / "ids", input_ids=[1, 2, 3], attention_mask=mask)
-            result = self.succeeds("run", FIXTURES / "llama_tied", "--input", ids, "--generate", 1)
-            self.assertEqual("pad on the left" in result.stderr, warned)
+        self.fails("does not use model.layers.1.", "run", model)
 
     def test_the_version_is_printed(self):
         self.assertRegex(self.succeeds("--version").stdout, r"^tpkit \d+\.\d+\.\d+\n$")
@@ -124,9 +113,7 @@ class CommandTest(ProgramTest):
         self.fails("the argument after run is empty", "run", "", "--check")
         self.fails("the argument after --output is empty", "run", "--output", "")
         copy = shutil.copytree(llama, self.folder / "copy")
-        self.fails(
-            "would hide the sharded", "convert", copy, copy / "model.safetensors", "--to", "f32"
-        )
+        self.fails("overwrite an input", "convert", copy, copy / "model.safetensors", "--to", "f32")
 
     @unittest.skipIf(os.environ.get("TPKIT_SANITIZED"), "sanitizers cost time and memory")
     def test_what_is_past_a_limit_is_refused_at_little_cost(self):
@@ -214,6 +201,7 @@ class CommandTest(ProgramTest):
 
     def test_a_converted_model_runs_with_no_config_beside_it(self):
         for name, target in (("llama_biased", "nvfp4"), ("h3_diffusers", "fp8")):
+            self.output.unlink(missing_ok=True)
             out = self.succeeds("convert", FIXTURES / name, self.output, "--to", target).stdout
             self.assertIn("relative RMS error", out)
             self.assertIn("kept (sensitive)", out)

@@ -7,21 +7,15 @@ import unittest
 from pathlib import Path
 from typing import Any
 
-from programs import FIXTURES, ProgramTest, read_tensors, split_file
+from files import load, store
+from programs import FIXTURES, ProgramTest, read_tensors
 
 LLAMA = FIXTURES / "llama_biased"
 
 
-def with_tensors(path: Path, tensors: dict[str, tuple[str, list[int], bytes]]) -> Path:
+def with_tensors(path, tensors):
     """Adds tensors, given by type, shape and bytes, to a safetensors file or to a new one."""
-    header, data = split_file(path) if path.exists() else ({}, b"")
-    for name, (dtype, shape, content) in tensors.items():
-        offsets = [len(data), len(data) + len(content)]
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
-        data += content
-    text = json.dumps(header).encode()
-    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
-    return path
+    return store(path, (load(path) if path.exists() else {}) | tensors)
 
 
 def config_of(folder: Path) -> dict[str, Any]:
@@ -54,7 +48,7 @@ class ConvertTest(ProgramTest):
             ("int8", "compressed-tensors", "compressed-tensors", "by transformers"),
         ):
             result = self.succeeds(
-                "convert", LLAMA, self.weights, "--to", target, "--dialect", dialect
+                "convert", LLAMA, self.weights, "--to", target, "--dialect", dialect, "--overwrite"
             )
             self.assertIn(told, result.stdout.splitlines()[-1])
             scheme = config_of(self.folder)["quantization_config"]
@@ -65,16 +59,19 @@ class ConvertTest(ProgramTest):
     def test_plain_weights_get_their_own_type_in_the_config(self) -> None:
         self.succeeds("convert", LLAMA, self.output, "--to", "fp8", "--dialect", "modelopt")
         for target, name in (("f32", "float32"), ("bf16", "bfloat16")):
-            self.succeeds("convert", self.output, self.weights, "--to", target)
+            self.succeeds("convert", self.output, self.weights, "--to", target, "--overwrite")
             self.assertEqual(config_of(self.folder), config_of(LLAMA) | {"dtype": name})
 
     def test_a_config_that_is_an_input_or_another_model_s_is_left(self) -> None:
         config = Path(shutil.copy(LLAMA / "config.json", self.folder))
         shutil.copy(LLAMA / "model.safetensors", self.output)
-        for source, text in ((self.output, config.read_text()), (LLAMA, '{"model_type": "gpt2"}')):
+        for source, text, message in (
+            (self.output, config.read_text(), "would overwrite an input"),
+            (LLAMA, '{"model_type": "gpt2"}', "it is a model's config"),
+        ):
             config.write_text(text)
-            result = self.succeeds("convert", source, self.weights, "--to", "fp8")
-            self.assertIn("does not describe the new file", result.stderr)
+            self.fails(message, "convert", source, self.weights, "--to", "fp8")
+            self.assertFalse(self.weights.exists())
             self.assertEqual(config.read_text(), text)
 
     def test_a_scheme_for_the_cache_is_kept_or_said_to_be_dropped(self) -> None:
@@ -88,9 +85,9 @@ class ConvertTest(ProgramTest):
         with_tensors(source / "model.safetensors", dict.fromkeys(names, one))
         self.assertEqual(self.succeeds("run", source, "--check").stderr, "")
 
-        command = ("convert", source, self.weights, "--to", "fp8")
-        self.assertIn("KV cache is dropped", self.succeeds(*command).stderr)
-        self.assertEqual(self.succeeds(*command, "--dialect", "compressed-tensors").stderr, "")
+        command = ("convert", source, self.weights, "--to", "fp8", "--overwrite")
+        self.assertIn("KV cache is dropped", self.succeeds(*command, "--dialect", "comfy").stderr)
+        self.assertEqual(self.succeeds(*command).stderr, "")
         self.assertEqual(config_of(self.folder)["quantization_config"]["kv_cache_scheme"], cache)
 
     def test_a_merged_adapter_gives_what_the_adapter_gives(self) -> None:

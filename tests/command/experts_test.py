@@ -38,7 +38,7 @@ class Experts(ProgramTest):
 
     @needs_mpi
     def test_processes_train_with_experts_over_two_axes(self):
-        flags = ["--steps=3", "--mesh=dp=2,sp=2", "--experts-over=dp,sp"]
+        flags = ["--steps=3", "--lr=1e-3", "--mesh=dp=2,sp=2", "--experts-over=dp,sp"]
         self.assertIn("the busiest rank", self.matches("train", QWEN, *flags, processes=4))
 
     def test_the_balance_loss_is_added_if_asked_for(self):
@@ -47,14 +47,14 @@ class Experts(ProgramTest):
 
     def test_experts_train_in_fp8_near_f32(self):
         flags = ["--input", QWEN / "case.safetensors", "--output", self.output, "--steps=3"]
-        self.succeeds("train", QWEN, *flags, "--mesh=fsdp=2,tp=2", "--precision=fp8")
+        self.succeeds("train", QWEN, *flags, "--lr=1e-3", "--mesh=fsdp=2,tp=2", "--precision=fp8")
         want = read_tensors(QWEN / "expected.safetensors")["adamw_losses"][1]
         for got, loss in zip(read_tensors(self.output)["losses"][1], want):
             self.assertAlmostEqual(got, loss, delta=0.05 * loss)
 
     def test_fused_experts_are_quantised_under_the_published_names(self):
         packed = self.folder / "packed.safetensors"
-        shown = self.succeeds("convert", MIXTRAL, packed, "--to=nvfp4").stdout
+        shown = self.succeeds("convert", MIXTRAL, packed, "--to=nvfp4", "--dialect=comfy").stdout
         self.assertIn("layers.1.block_sparse_moe.experts.3.w2 [16, 11]: relative RMS error", shown)
         self.assertIn("layers.1.block_sparse_moe.gate [4, 16]: kept (sensitive)", shown)
         self.assertEqual(self.succeeds("run", packed, "--mesh=tp=5", "--check").stderr, "")

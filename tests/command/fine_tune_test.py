@@ -48,7 +48,7 @@ class FineTuneTest(ProgramTest):
         self.resume = ("--resume", self.run_folder)
 
     def command(self, *arguments, model=TINY, data=DATA / "case.safetensors"):
-        return ("train", model, "--input", data, "--log", self.log, *arguments)
+        return ("train", model, "--input", data, "--log", self.log, "--overwrite", *arguments)
 
     def train(self, *arguments, processes=None, **files):
         return self.succeeds(*self.command(*arguments, **files), processes=processes)
@@ -184,14 +184,6 @@ class FineTuneTest(ProgramTest):
             job.send_signal(signal.SIGINT)
             self.assertEqual(job.wait(), -signal.SIGINT)
 
-    def test_stopping_a_job_that_forgot_to_resume_keeps_the_snapshot(self):
-        self.train("--steps", 1, *self.save)
-        before = self.snapshot.read_bytes()
-        with self.running(*ENDLESS, *self.save) as job:
-            job.send_signal(signal.SIGINT)
-            self.assertEqual(job.wait(), -signal.SIGINT)
-        self.assertEqual(self.snapshot.read_bytes(), before)
-
     @needs_mpi
     def test_processes_agree_on_the_step_at_which_to_stop(self):
         # Each rank first notes its process id, so that the signal can go to just one.
@@ -270,7 +262,7 @@ class FineTuneTest(ProgramTest):
             link.symlink_to(os.path.relpath(self.folder / "far" / link.name, link.parent))
         for _ in ("their targets are new", "and then replaced"):
             self.train("--steps", 1, *self.save, "--output", links[0], "--trace", links[2])
-            self.succeeds("convert", TINY, links[3], "--to", "bf16")
+            self.succeeds("convert", TINY, links[3], "--to", "bf16", "--overwrite")
             self.assertTrue(all(link.is_symlink() and link.stat().st_size > 0 for link in links))
         (self.folder / "loop").symlink_to("loop")
         self.fails("form a loop", "run", "--output", self.folder / "loop")
@@ -283,6 +275,7 @@ class FineTuneTest(ProgramTest):
             flags = re.findall(r"^  (--[\w-]+) \S", self.succeeds(command, "--help").stdout, re.M)
             self.assertGreater(len(flags), 3)
             switches = {"--recompute", "--no-logits", "--stop", "--exact", "--fp8-wire"}
+            switches |= {"--overwrite", "--sample", "--no-generation-config"}
             for flag in set(flags) - switches:
                 self.fails(f"{flag} needs a value", command, flag, "--check", cwd=self.folder)
         self.fails("--output= has no value", "run", "--output=", "--check", cwd=self.folder)
@@ -309,7 +302,7 @@ class FineTuneTest(ProgramTest):
         def case(name, *arguments):
             model = Path(REFERENCE) / "field" / name
             files = {"model": model, "data": model / "case.safetensors"}
-            return self.command("--output", self.output, *arguments, **files)
+            return self.command("--output", self.output, "--lr", 1e-3, *arguments, **files)
 
         def matches(name, key="losses"):
             expected = read_tensors(Path(REFERENCE) / "field" / name / "expected.safetensors")

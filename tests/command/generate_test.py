@@ -63,7 +63,8 @@ class GenerateTest(ProgramTest):
                 self.assert_expected(got, folder, {"greedy": "padded_greedy"})
                 got = self.outputs(folder, "--mesh", "ring=2", case="packed_case")
                 self.assert_expected(got, folder, {"logits": "packed_logits"})
-                got = self.outputs(folder, "--steps", 3, "--mesh", "dp=2,tp=2", command="train")
+                flags = ("--steps", 3, "--lr", 1e-3, "--mesh", "dp=2,tp=2")
+                got = self.outputs(folder, *flags, command="train")
                 names = {name: name for name in got} | {"losses": "adamw_losses"}
                 self.assert_expected(got, folder, names)
 
@@ -81,7 +82,8 @@ class GenerateTest(ProgramTest):
                 for model in (folder, folder / "config.json"):
                     self.assertIn("The mesh", self.succeeds("plan", model, "--ranks", 5).stdout)
                 for target in ("nvfp4", "fp8"):
-                    self.succeeds("convert", folder, self.output, "--to", target)
+                    flags = ("--to", target, "--dialect", "comfy", "--overwrite")  # It pads.
+                    self.succeeds("convert", folder, self.output, *flags)
                     self.succeeds("run", self.output, "--ranks", 3, "--tokens", 9, "--check")
 
     def test_a_draw_depends_on_the_seed_and_not_on_the_mesh(self):
@@ -142,18 +144,17 @@ class GenerateTest(ProgramTest):
             errors = self.succeeds("run", QWEN3, "--generate", 1, *flags).stderr
             self.assertIn(f"{flags[0]} does nothing", errors)
 
-    def test_a_check_fails_if_weights_in_the_blocks_go_unread(self):
+    def test_another_family_s_weights_are_refused(self):
         model = self.altered(model_type="llama", sliding_window=None)
-        self.assertIn("does not use", self.succeeds("run", model).stderr)
         unread = "model.layers.0.self_attn.k_norm.weight, model.layers.0.self_attn.q_norm.weight"
-        self.fails(unread, "run", model, "--check")
+        self.fails(unread, "run", model)
 
-    def test_dropout_is_warned_of_only_in_training(self):
+    def test_attention_s_dropout_is_refused_only_in_training(self):
         model = self.altered(attention_dropout=0.1)
         self.outputs(model)
         self.assertEqual(self.result.stderr, "")
-        self.outputs(model, "--steps", 1, command="train")
-        self.assertIn("warning: attention_dropout is 0.1", self.result.stderr)
+        flags = ("--input", QWEN3 / "case.safetensors", "--steps", 1)
+        self.fails("attention_dropout is 0.1", "train", model, *flags)
 
     @needs_mpi
     def test_processes_sample_what_threads_do(self):

@@ -27,7 +27,7 @@ class Plan(unittest.TestCase):
 
     def test_the_shares_are_those_that_run_reports(self):
         for model, shares in itertools.product(
-            ["llama_tied", "h3_original"], [[], ["--shares", "5,1,2,1"]]
+            ["llama_tied", "h3_curve_table"], [[], ["--shares", "5,1,2,1"]]
         ):
             arguments = [FIXTURES / model, "--mesh", "tp=2,sp=2", "--tokens", 19, *shares]
             ran, planned = (

@@ -96,7 +96,7 @@ class Sample(ProgramTest):
             ("--frames is required", {}, SIZE[:2]),
             ("a shift must be positive, got 0", {}, [*SIZE, "--audio-shift=0"]),
             ("prompt_embeds is missing", {"prompt_embeds": None}, SIZE),
-            ("cannot hold first_frames", {"first_frames": frame}, SIZE),
+            ("first_frames is unknown", {"first_frames": frame}, SIZE),
             ("last_frame_noise needs a last_frame", {"last_frame_noise": frame}, SIZE),
             ("prompt_embeds holds nan", {"prompt_embeds": ([1, 7, 22], math.nan)}, SIZE),
             (

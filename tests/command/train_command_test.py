@@ -22,7 +22,7 @@ class TrainTest(ProgramTest):
         return list(read_tensors(self.output)["losses"][1])
 
     def matches_transformers(self, *arguments, **options):
-        self.losses("--steps", 4, *arguments, **options)
+        self.losses("--steps", 4, "--lr", 1e-3, *arguments, **options)
         expected = read_tensors(MODEL / "training_expected.safetensors")
         del expected["norm"], expected["clipped_losses"]
         got = read_tensors(self.output)
@@ -129,7 +129,7 @@ class TrainTest(ProgramTest):
         self.fails(
             "would overwrite an input", "train", copy, *TRAIN[2:], "--steps", 1, "--save", copy
         )
-        fails("would hide the sharded model", "--save", copy)
+        fails("which would be lost", "--save", copy)
         fails("cannot open it", "--resume", self.folder / "absent", "--save", self.folder / "new")
         self.assertFalse((self.folder / "new").exists())
         fails("the argument after --resume is empty", "--resume", "")
@@ -139,7 +139,6 @@ class TrainTest(ProgramTest):
         saving = (*TRAIN, "--steps", 1, "--save", saved, "--output", saved / "losses")
         self.assertEqual(self.succeeds(*saving).stderr, "")
         self.assertEqual(self.succeeds(*saving, "--resume", saved).stderr, "")
-        self.assertIn("will be replaced", self.succeeds(*saving).stderr)
         ids = write_ids(self.folder / "ids", input_ids=[1, 2], labels=[1, -100])
         result = self.succeeds("train", MODEL, "--input", ids, "--steps", 1)
         self.assertIn("no label counts", result.stderr)
@@ -147,9 +146,8 @@ class TrainTest(ProgramTest):
     def test_a_run_that_diverges_keeps_the_last_snapshot(self):
         self.succeeds(*TRAIN, "--steps", 1, "--save", self.folder)
         before = (self.folder / "snapshot.safetensors").read_bytes()
-        self.fails(
-            "nothing more is saved", *TRAIN, "--steps", 9, "--lr", 1e30, "--save", self.folder
-        )
+        again = ("--resume", self.folder, "--save", self.folder)
+        self.fails("nothing more is saved", *TRAIN, "--steps", 9, "--lr", 1e30, *again)
         self.assertEqual((self.folder / "snapshot.safetensors").read_bytes(), before)
 
     @needs_mpi

@@ -14,6 +14,8 @@ matches() {
   local folder=$1 tolerance=$2
   shift 2
   echo "$(basename "$folder") $*"
+  # The expected losses are for this rate.
+  [[ ${command-} != train || $* == *--lr* ]] || set -- "$@" --lr 1e-3
   rm -f "$work/out.safetensors"
   "${launcher[@]}" "$bin/tpkit_simulated" "${command-run}" "$folder" --device cuda \
     --input "$folder/${variant-}case.safetensors" --output "$work/out.safetensors" "$@" >/dev/null
@@ -133,11 +135,14 @@ case $2 in
     # The draws, and a training step with windows, against the CPU's.
     cp -r "$fixtures/families/gemma3" "$work"
     on_cpu=("$work/gemma3" --input "$work/gemma3/case.safetensors" --output "$work/gemma3/expected.safetensors")
-    drawing=(--generate 6 --temperature 2 --top-k 15 --top-p 0.8 --seed 3 --no-logits)
+    drawing=(--generate 6 --temperature 2 --top-k 15 --top-p 0.8 --min-p 0.2 --repetition-penalty 1.5 --seed 3 --no-logits)
     "$bin/tpkit" run "${on_cpu[@]}" "${drawing[@]}" >/dev/null
     matches "$work/gemma3" 0 --dtype f32 --mesh tp=3 "${drawing[@]}"
-    "$bin/tpkit" train "${on_cpu[@]}" --steps 2 >/dev/null
-    command=train matches "$work/gemma3" 1e-4 --steps 2 --mesh tp=2,ring=2
+    for adapter in "" --lora-dropout=0.3; do
+      training=(--steps 2 --lr 1e-3 ${adapter:+"$adapter"})
+      "$bin/tpkit" train "${on_cpu[@]}" "${training[@]}" >/dev/null
+      command=train matches "$work/gemma3" 1e-4 "${training[@]}" --mesh tp=2,ring=2
+    done
     ;;
   exact)
     # same_bits ARGUMENT...: --check demands equality with one rank.
@@ -218,7 +223,7 @@ case $2 in
     # FP8 on 33 tokens. Its losses follow transformers' in f32, FP8 tensor cores give what decoding
     # gives, and resuming changes no bit.
     fp8=(train "$fixtures/llama_biased" --input "$fixtures/llama_biased/training_case.safetensors"
-         --mesh "dp=2,tp=2" --precision fp8 --device cuda)
+         --mesh "dp=2,tp=2" --precision fp8 --device cuda --lr 1e-3)
     for capability in 80 90; do
       TPKIT_SIMULATED_SM=$capability "$bin/tpkit_simulated" "${fp8[@]}" --steps 4 --output "$work/$capability" >/dev/null
     done

@@ -88,7 +88,7 @@ inline void config(std::string_view input, const Path& /*scratch*/) {
     expect(Config::parse(detail::to_text(parsed.json()), "copy").json() == parsed.json(),
            "a config changed by being written and read");
     read_as_models(Checkpoint(tensors, parsed));
-    detail::peft_scale(parsed, "model.layers.0.mlp.up_proj", 4);
+    detail::LayerSetting(parsed, "lora_alpha", "alpha_pattern").of("model.layers.0.mlp.up_proj");
     detail::require_plain_lora(parsed);
   });
 }

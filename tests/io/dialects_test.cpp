@@ -23,7 +23,8 @@ Tensor weight_values(const Linear& linear) {
   return dequantize(cpu::Device(), std::get<Nvfp4View>(linear.weight));
 }
 
-Checkpoint converted(const Checkpoint& from, const Path& path, const ConvertOptions& options) {
+Checkpoint converted(const Checkpoint& from, const Path& path, ConvertOptions options) {
+  options.overwrite = true;
   convert(cpu::Device(), from, path, options);
   return Checkpoint(path);
 }

@@ -128,12 +128,12 @@ TEST_SUITE("qkv order") {
     CHECK(order("model.safetensors", {{"qkv-order", "stacked"}}) == QkvOrder::stacked);
     CHECK_FALSE(order("download.safetensors"));
 
-    // Converting does not make the config the download's own.
-    convert(cpu::Device(), Checkpoint(folder / "download.safetensors"), folder / "converted", {});
-    CHECK_FALSE(order("converted"));
-    CHECK_FALSE(detail::qkv_evidence(Checkpoint(Checkpoint(fixture("h3_curve_table")).tensors(),
-                                                original_h3_config()))
-                    .order);
+    CHECK_FAILS(FileError, "nothing tells the row order",
+                convert(cpu::Device(), Checkpoint(folder / "download.safetensors"),
+                        folder / "converted", {}));
+    const Checkpoint of_comfy(Checkpoint(fixture("h3_curve_table")).tensors(),
+                              original_h3_config());
+    CHECK(detail::qkv_evidence(of_comfy).order == QkvOrder::stacked);
   }
 
   TEST_CASE("a converted H3 has the order that the tools for its format expect") {

@@ -107,7 +107,8 @@ Linear read_rows(DType codes, const std::string& settings, const TensorMap& more
       "a");
 }
 
-Checkpoint written(const Checkpoint& from, const Path& path, const ConvertOptions& options) {
+Checkpoint written(const Checkpoint& from, const Path& path, ConvertOptions options) {
+  options.overwrite = true;
   convert(cpu::Device(), from, path, options);
   return Checkpoint(path);
 }
@@ -187,7 +188,11 @@ TEST_SUITE("schemes") {
     CHECK(rounding("a") == InputRounding::by_token);
     CHECK(rounding("re:.*(a|b)$") == InputRounding::by_token);
     CHECK(rounding("re:b") == InputRounding::none);
-    CHECK_FAILS(FileError, "cannot read the regular expression", rounding("re:("));
+    for (const char* python : {R"(re:^(?:a|b)\\Z)", R"(re:\\A(?!b)\\w{1,2}\\d*?$)", "re:[^.]+"})
+      CHECK(rounding(python) == InputRounding::by_token);
+    CHECK(rounding(R"(re:a\\\\Z)") == InputRounding::none);
+    for (const char* unread : {"re:(", "re:(?<!b)a", "re:(?i)A", R"(re:a\\z)"})
+      CHECK_FAILS(FileError, "cannot read the regular expression", rounding(unread));
   }
 
   TEST_CASE("settings that could change a weight's meaning are refused by name") {
@@ -374,7 +379,8 @@ TEST_SUITE("schemes") {
       }
     }
     CHECK_FAILS(InvalidArgument, "no such linear",
-                written(known_forms()[0].checkpoint(), folder / "a", {.updates = {{"b", {}}}}));
+                written(known_forms()[0].checkpoint(), folder / "a",
+                        {.updates = {.low_rank = {{"b", {}}}}}));
   }
 }
 

@@ -32,7 +32,7 @@ struct Chain {
 
 TEST_CASE("a weight source records the name, shape and role of each weight") {
   const WeightSource source = WeightSource::shapes();
-  source.set_aliases(LayerAliases{{"a", LayerAlias{"b", 1, Ranges{{0, 1}}, Ranges{{0, 1}}}}});
+  source.add_aliases(LayerAliases{{"a", LayerAlias{"b", 1, Ranges{{0, 1}}, Ranges{{0, 1}}}}});
   source.embedding("words", {5, 2});
   source.under("last.").for_piece(StatedWeight::every_piece).tensor("gain", {2}, WeightCut::none);
   source.block("blocks.", 0).of_experts().stack("all", {3, 2, 2});

@@ -11,7 +11,9 @@ TensorMap stored(const Path& folder, const std::string& name) {
 }
 
 Checkpoint adapted(const Path& model, const std::vector<AdapterFile>& adapters) {
-  return Checkpoint(model, {.adapters = adapters});
+  const Metadata stacked{{"qkv-order", "stacked"}};
+  const bool is_fused_h3 = model.filename() == "original_model.safetensors";
+  return Checkpoint(model, {.hints = is_fused_h3 ? stacked : Metadata{}, .adapters = adapters});
 }
 
 Statement statement_of(const Checkpoint& checkpoint) {
@@ -213,14 +215,14 @@ TEST_SUITE("models") {
     };
     CHECK(complaint_about(pair_for(layer)) == "nothing was thrown");
     CHECK(with(layer + ".lora_magnitude_vector", filled({72}, 1)) == "belongs to DoRA");
-    CHECK(with(layer + ".lora_B.bias", filled({72}, 1)) == "lora_B.bias is no part of a LoRA");
-    CHECK(with("lm_head.weight", filled({1}, 1)) == "lm_head.weight is no part of a LoRA");
+    CHECK(with(layer + ".lora_C.weight", filled({72}, 1)) == "lora_C.weight is no part of a LoRA");
+    CHECK(with("model.norm.weight", filled({1}, 1)) == "[1], but the model's is [72]");
+    CHECK(with("model.gain.weight", filled({1}, 1)) == "model.gain matches no");
     CHECK(with("other.lora_A.weight", filled({2, 2}, 1)) == "other lacks its B (up) matrix");
     CHECK(with(layer + ".lora_B.weight", filled({72, 3}, 1)) == "[2, 72] and f32 [72, 3]");
     CHECK(with(layer + ".lora_down.weight", filled({2, 72}, 1)) == "that it already has");
     CHECK(with(layer + ".alpha", filled({}, NAN)) == "its scale is nan");
-    CHECK(with(layer + ".base_layer.weight", filled({72, 72}, 1)) == "differs from the model's");
-    CHECK(Text{complaint_about(pair_for("lm_head", 53))} == "lm_head while it is tied");
+    CHECK(with(layer + ".diff_b", filled({7}, 1)) == "[7], but the model's is [72]");
     CHECK(Text{complaint_about({})} == "holds no tensors");
     CHECK(Text{complaint_about(pair_for(layer, 72, 64))} ==
           "[72, 64], but the model's is [72, 72]");
@@ -236,7 +238,7 @@ TEST_SUITE("models") {
           "nothing was thrown");
     CHECK(with(R"("use_dora": true)") == "use_dora");
     CHECK(with(R"("peft_type": "IA3")") == "peft_type");
-    CHECK(with(R"("bias": "all")") == "bias");
+    CHECK(with(R"("lora_dropout": 1)") == "must be below 1");
     CHECK(with(R"("init_lora_weights": "pissa")") == "changes the base model too");
     CHECK(with(R"("alora_invocation_tokens": [3])") == "alora_invocation_tokens");
     CHECK(with(R"("alpha_pattern": {"(q": 3})") == "regular expression");

@@ -86,7 +86,10 @@ TEST_SUITE("ranks") {
   TEST_CASE(
       "an offloaded model of any family gives the same bits, and holds no block between passes") {
     for (const char* name : {"h3_original", "llama_biased", "families/gemma3", "families/wan"}) {
-      const auto blueprint = read_model(WeightSource(Checkpoint(fixture(name))), families<World>());
+      const bool is_h3 = std::string_view(name).starts_with("h3");
+      const Checkpoint checkpoint(
+          fixture(name), {.hints = is_h3 ? Metadata{{"qkv-order", "interleaved"}} : Metadata{}});
+      const auto blueprint = read_model(WeightSource(checkpoint), families<World>());
       const TensorMap inputs = read_safetensors(fixture(name) / "case.safetensors").tensors;
       for (const char* shape : {"tp=1", "tp=2,pp=2"}) {
         on_ranks(MeshShape::parse(shape).ranks(), [&](const World& world) {

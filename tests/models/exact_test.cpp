@@ -36,8 +36,10 @@ class ExactTrial {
         read_model(WeightSource::shapes(Checkpoint(TensorMap{}, config)), families<World>())
             .statement;
     const auto format = static_cast<WeightFormat>(seed_ % 5);
-    convert(cpu::Device(), Checkpoint(random_weights(statement.schema(), seed_), config),
-            folder_ / "model.safetensors", {.to = format, .roles = statement.roles()});
+    convert(
+        cpu::Device(), Checkpoint(random_weights(statement.schema(), seed_), config),
+        folder_ / "model.safetensors",
+        {.to = format, .dialect = Dialect::comfy, .roles = statement.roles(), .overwrite = true});
     const auto activations =
         one_of<ActivationPrecision>({ActivationPrecision::full, ActivationPrecision::quantized,
                                      ActivationPrecision::quantized, ActivationPrecision::int8});

@@ -206,10 +206,10 @@ TEST_SUITE("models") {
 
   TEST_CASE("unknown keys, and those that only training would miss, are told") {
     CHECK(altered("qwen3", R"("attention_dropout": 0.0, "_note": 1)").warnings.empty());
-    CHECK(altered("qwen3", R"("attention_dropout": 0.0)").training_warnings.empty());
+    CHECK(altered("qwen3", R"("attention_dropout": 0.0)").decoder->training_refusal.empty());
     CHECK(Text{altered("qwen3", R"("clip_qkv": 8)").warnings.at(0)} ==
           "unknown config key clip_qkv");
-    CHECK(Text{altered("qwen3", R"("attention_dropout": 0.1)").training_warnings.at(0)} ==
+    CHECK(Text{altered("qwen3", R"("attention_dropout": 0.1)").decoder->training_refusal} ==
           "attention_dropout is 0.1");
   }
 

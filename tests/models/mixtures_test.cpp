@@ -229,7 +229,7 @@ TEST_SUITE("ranks") {
         quantized += layer.error && layer.name.find(".experts.") != std::string::npos ? 1 : 0;
       };
       convert(cpu::Device(), stored, folder / "int8",
-              {.to = WeightFormat::int8, .on_layer = on_layer});
+              {.to = WeightFormat::int8, .dialect = Dialect::comfy, .on_layer = on_layer});
       CHECK(quantized == read_decoder(stored, decoder_families()).experts.count * 2 * 3);
       convert(cpu::Device(), stored, folder / "fp8", {.to = WeightFormat::fp8});
       on_meshes({"tp=3,sp=2"}, [&](const Mesh<World>& mesh) {
@@ -324,10 +324,11 @@ TEST_CASE("a mixture refuses by name what does not fit") {
       FileError, "e_score_correction_bias lies beside a weight",
       altered_mixture("qwen3_moe", "",
                       {{"model.layers.1.mlp.gate.e_score_correction_bias", filled({7}, 1)}}));
-  CHECK(altered_mixture("qwen3_moe", R"("router_aux_loss_coef": 0.1)").training_warnings.empty());
-  CHECK(Text{altered_mixture("qwen3_moe",
-                             R"("router_aux_loss_coef": 0.1, "output_router_logits": true)")
-                 .training_warnings.at(0)} == "--balance-loss");
+  const auto weight = [](const char* settings) {
+    return altered_mixture("qwen3_moe", settings).decoder->experts.balance_loss;
+  };
+  CHECK(weight(R"("router_aux_loss_coef": 0.5)") == 0);
+  CHECK(weight(R"("router_aux_loss_coef": 0.5, "output_router_logits": true)") == 0.5);
 }
 
 }  // namespace tests

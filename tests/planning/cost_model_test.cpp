@@ -208,7 +208,7 @@ TEST_SUITE("models") {
     const TemporaryFolder folder;
     for (const WeightFormat format : {WeightFormat::nvfp4, WeightFormat::fp8}) {
       const Path path = folder / detail::concat(static_cast<int>(format), ".safetensors");
-      convert(cpu::Device(), planned_llama(), path, {.to = format});
+      convert(cpu::Device(), planned_llama(), path, {.to = format, .dialect = Dialect::comfy});
       check_estimate<Llama<World>>(Checkpoint(path, {.activations = ActivationPrecision::full}),
                                    MeshShape{{"tp", 3}}, 1501, DType::f32);
     }

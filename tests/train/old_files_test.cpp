@@ -5,7 +5,7 @@
 
 #include "tpkit/io/checksums.hpp"
 #include "tpkit/io/profile_file.hpp"
-#include "tpkit/train/examples.hpp"
+#include "tpkit/model/examples.hpp"
 #include "tpkit/train/log.hpp"
 
 #include "support/training.hpp"

@@ -44,8 +44,21 @@ class Mesh {
   const MeshOptions& options() const { return state_->options; }
   /// All the ranks of the mesh.
   const Comm& world() const { return state_->world; }
-  /// The world's device; on an exact mesh, its `exact()`.
+  /// The world's device; with a `fixed_order`, its `exact()`.
   const typename Comm::Device& device() const { return state_->device; }
+
+  /// Whether layers add in an order that no mesh changes, as they do on an exact mesh.
+  bool fixed_order() const { return state_->fixed_order; }
+  /// The same ranks with a `fixed_order`. Unlike an exact mesh, it leaves a result free to depend
+  /// on the other tokens of its batch. Does not communicate.
+  Mesh with_fixed_order() const {
+    State state = *state_;
+    state.fixed_order = true;
+    state.device = State::device_for(state.device, {.exact = true});
+    Mesh same = *this;
+    same.state_ = std::make_shared<const State>(std::move(state));
+    return same;
+  }
 
   /// The ranks that differ from this one only along the axis `name`; just this rank if the mesh has
   /// no such axis.
@@ -137,6 +150,7 @@ class Mesh {
 
     Plan plan;
     MeshOptions options;
+    bool fixed_order = options.exact;
     Comm world;
     typename Comm::Device device;
     Comm self;

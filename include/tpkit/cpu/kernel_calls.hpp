@@ -60,7 +60,7 @@ class KernelCalls {
     // With few queries a thread takes neighbouring KV heads, whose keys lie side by side.
     const Index tasks = groups * blocks;
     const Index lots = blocks == 1 ? std::min(tasks, Index{4} * team) : tasks;
-    Workers::run(lots, team, [&](Index lot, int thread) {
+    workers_.run(lots, team, [&](Index lot, int thread) {
       for (Index index = tasks * lot / lots; index < tasks * (lot + 1) / lots; ++index) {
         const Index first = (blocks - 1 - index % blocks) * block;  // Late causal ones cost most.
         const AttentionTask task = task_of(problem, index / blocks, {first, first + block});
@@ -79,7 +79,7 @@ class KernelCalls {
     const Tensor scratch = scratch_for(
         problem, block, std::min<Index>(team, q.size(0) * problem.k.size(2)), /*backward*/ true);
     // One thread takes all that is added to a KV head, so the order of the sums is fixed.
-    Workers::run(q.size(0) * problem.k.size(2), team, [&](Index group, int thread) {
+    workers_.run(q.size(0) * problem.k.size(2), team, [&](Index group, int thread) {
       for (Index first = 0; first < q.size(1); first += block) {
         const AttentionTask task = task_of(problem, group, {first, first + block});
         if (task.heads.empty()) return;
@@ -101,6 +101,7 @@ class KernelCalls {
     options_.threads = 1;
 #endif
     workers_.threads = options_.threads;
+    workers_.cores = options_.cores;
     if (options.dot_instructions) dots_ = dot_instructions(options.isa);
   }
 

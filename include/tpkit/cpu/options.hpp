@@ -27,6 +27,8 @@ struct Options {
   /// Whether to use AVX-512's bf16 and int8 dot products, if the processor has them. The portable
   /// kernels imitate those instructions.
   bool dot_instructions = true;
+  std::vector<int>
+      cores{};  ///< The cores to pin its threads to, in turn. If empty, none is pinned.
 };
 
 }  // namespace tpkit::cpu

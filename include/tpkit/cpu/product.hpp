@@ -127,7 +127,7 @@ class Product {
   /// Calls `work(part, outputs, thread)` for each weight's share of each block.
   template <class Work>
   void for_each_share(const OutputBlocks& blocks, const Work& work) const {
-    Workers::run(blocks.count, blocks.team, [&](Index index, int thread) {
+    workers_.run(blocks.count, blocks.team, [&](Index index, int thread) {
       Range block = blocks[index];
       for (const Part& part : parts_) {
         const Range outputs = intersect(block, {0, part.weight.rows});

@@ -14,9 +14,12 @@ using Communicator = ThreadCommunicator<Device>;
 namespace detail {
 
 inline std::vector<Device> devices_for(int ranks) {
-  const Options share{.threads = threads_per_rank(ranks)};
+  Options share{.threads = threads_per_rank(ranks)};
   std::vector<Device> devices;
-  for (int rank = 0; rank < ranks; ++rank) devices.emplace_back(share);
+  for (int rank = 0; rank < ranks; ++rank) {
+    share.cores = cores_of_rank(rank, ranks);
+    devices.emplace_back(share);
+  }
   return devices;
 }
 

@@ -45,6 +45,7 @@ struct HostMemory {
 /// A rank's threads and memory.
 struct Workers {
   int threads = 1;
+  std::vector<int> cores{};
   Index l2_bytes = l2_cache_bytes();
   std::shared_ptr<Pool<HostMemory>> pool =
       std::make_shared<Pool<HostMemory>>(HostMemory{}, /*arena_from*/ HostMemory::huge_page);
@@ -61,13 +62,14 @@ struct Workers {
 
   /// Calls `task(index, thread)` for each index below `count`, on up to `team` threads. `thread` is
   /// below both numbers, and no two calls under way share one.
-  static void run(Index count, int team, const std::function<void(Index, int)>& task) {
+  void run(Index count, int team, const std::function<void(Index, int)>& task) const {
 #ifdef _OPENMP
     if (team > 1 && count > 1) {
       std::exception_ptr error;  // An exception may not leave a parallel region.
       std::atomic_flag failed;
 #pragma omp parallel for num_threads(team) schedule(dynamic)
       for (Index index = 0; index < count; ++index) {
+        pin(cores, omp_get_thread_num());
         try {
           task(index, count < team ? static_cast<int>(index) : omp_get_thread_num());
         } catch (...) {
@@ -79,6 +81,7 @@ struct Workers {
     }
 #endif
     static_cast<void>(team);
+    pin(cores, 0);
     for (Index index = 0; index < count; ++index) task(index, 0);
   }
 
@@ -86,6 +89,7 @@ struct Workers {
   void split(Index count, Index cost, const std::function<void(Range)>& task) const {
     if (count == 0) return;
     const int team = threads_for(count * cost);
+    pin(cores, 0);
     if (team == 1) return task({0, count});
     const Index part = ceil_div(count, team);
     run(ceil_div(count, part), team, [&](Index index, int /*thread*/) {

@@ -12,14 +12,24 @@
 
 namespace tpkit {
 
-/// What an adapter adds to one linear layer's output: scale * up (down x). Its tensors are on the
-/// host.
+/// What an adapter does to one layer. To a linear's output it adds scale * up (down x), and to an
+/// embedding the same with a one-hot x. It may also replace the layer's tensors, or add to them.
+/// Its tensors are on the host, and each may be absent.
 struct AdapterLayer {
-  std::string name{};  ///< The layer's name, as the adapter's file spells it.
-  Tensor down{};       ///< [rank, inputs], also known as A.
-  Tensor up{};         ///< [outputs, rank], also known as B.
-  float scale = 1;     ///< Multiplies the update: usually alpha / rank.
-  Tensor base{};       ///< Optional: the model's weight, as PEFT saves it with an adapted head.
+  std::string name{};          ///< The layer's name, as the adapter's file spells it.
+  Tensor down{};               ///< [rank, inputs], also known as A.
+  Tensor up{};                 ///< [outputs, rank], also known as B.
+  float scale = 1;             ///< Multiplies the low-rank update: usually alpha / rank.
+  Tensor weight{};             ///< Takes the place of the model's weight.
+  Tensor bias{};               ///< Takes the place of the model's bias.
+  Tensor weight_difference{};  ///< Is added to the model's weight.
+  Tensor bias_difference{};    ///< Is added to the model's bias.
+  /// Whether `weight` and `bias` are trained with the adapter, as those of PEFT's `modules_to_save`
+  /// are. They are then a copy of the layer, and no longer tied to any other.
+  bool is_copy = false;
+  bool of_embedding = false;  ///< Whether `down` and `up` are for an embedding.
+  /// For one expert of an adapter on fused experts, the name that the file has for all of them.
+  std::string fused_as{};
 };
 
 namespace detail {
@@ -27,8 +37,15 @@ namespace detail {
 /// How PEFT starts the names of an adapter's tensors, and so those of the adapter in training.
 inline constexpr std::string_view peft_prefix = "base_model.model.";
 
+inline constexpr std::array adapter_members{&AdapterLayer::down,
+                                            &AdapterLayer::up,
+                                            &AdapterLayer::weight,
+                                            &AdapterLayer::bias,
+                                            &AdapterLayer::weight_difference,
+                                            &AdapterLayer::bias_difference};
+
 /// How the names of an adapter's tensors end, and which member of its layer each tensor is.
-inline constexpr std::array<std::pair<std::string_view, Tensor AdapterLayer::*>, 10>
+inline constexpr std::array<std::pair<std::string_view, Tensor AdapterLayer::*>, 17>
     adapter_endings{{{".lora_A.weight", &AdapterLayer::down},
                      {".lora_B.weight", &AdapterLayer::up},
                      {".lora_A.default.weight", &AdapterLayer::down},
@@ -37,19 +54,34 @@ inline constexpr std::array<std::pair<std::string_view, Tensor AdapterLayer::*>,
                      {".lora_up.weight", &AdapterLayer::up},
                      {".lora.down.weight", &AdapterLayer::down},
                      {".lora.up.weight", &AdapterLayer::up},
-                     {".base_layer.weight", &AdapterLayer::base},
+                     {".lora_embedding_A", &AdapterLayer::down},
+                     {".lora_embedding_B", &AdapterLayer::up},
+                     {".base_layer.weight", &AdapterLayer::weight},
+                     {".base_layer.bias", &AdapterLayer::bias},
+                     {".diff", &AdapterLayer::weight_difference},
+                     {".diff_b", &AdapterLayer::bias_difference},
+                     {".lora_B.bias", &AdapterLayer::bias_difference},
+                     {".lora_B.default.bias", &AdapterLayer::bias_difference},
                      {".alpha", nullptr}}};
 
 /// What the names that different writers give a layer have in common.
 inline std::string layer_key(std::string_view name) {
-  constexpr std::array<std::string_view, 6> prefixes{
-      peft_prefix, "model.", "diffusion_model.", "transformer.", "lora_unet_", "lora_transformer_"};
+  constexpr std::array<std::string_view, 8> prefixes{
+      peft_prefix,        "model.",       "language_model.", "text_model.",
+      "diffusion_model.", "transformer.", "lora_unet_",      "lora_transformer_"};
   for (const std::string_view prefix : prefixes) {
     if (name.starts_with(prefix)) return layer_key(name.substr(prefix.size()));
   }
   std::string key(name);
   std::ranges::replace(key, '.', '_');
   return key;
+}
+
+/// The layer that the model's tensor `name` belongs to, and whether it is that layer's bias. A
+/// tensor that is neither a weight nor a bias, such as a table, counts as a layer's weight.
+inline std::pair<std::string_view, bool> layer_of(std::string_view name) {
+  const bool is_bias = name.ends_with(".bias");
+  return {is_bias || name.ends_with(".weight") ? name.substr(0, name.rfind('.')) : name, is_bias};
 }
 
 }  // namespace detail
@@ -62,8 +94,15 @@ struct Adapter {
   /// Whether the rows of a fused q, k and v go head by head. Otherwise all of q comes first.
   bool interleaved_qkv = false;
   std::vector<Path> files{};  ///< The files that the adapter was read from, if any.
+  /// While the adapter is trained, each input of its linears is dropped with this probability.
+  float dropout = 0;
+  /// How far a replaced tensor moves from the model's towards the adapter's, and the factor of each
+  /// difference. The layers' `scale` includes it already.
+  float strength = 1;
+  std::vector<std::string>
+      modules_to_save{};  ///< PEFT's list, which names the layers that are copies.
 
-  /// What the adapter adds to the model's `layer`, or null. Writers' prefixes are ignored, and dots
+  /// What the adapter does to the model's `layer`, or null. Writers' prefixes are ignored, and dots
   /// match underscores.
   const AdapterLayer* find(std::string_view layer) const {
     const auto found = layers.find(detail::layer_key(layer));

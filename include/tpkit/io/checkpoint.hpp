@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "tpkit/io/folder.hpp"
 #include "tpkit/io/other_kinds.hpp"
 #include "tpkit/io/read_adapter.hpp"
 #include "tpkit/io/safetensors.hpp"
@@ -39,57 +40,10 @@ namespace detail {
 // Keys of the metadata that tpkit adds to the checkpoints it writes.
 inline constexpr const char* version_key = "tpkit.format_version";
 inline constexpr const char* config_key = "tpkit.config";
+inline constexpr const char* generation_key = "tpkit.generation_config";
 inline constexpr const char* dialect_key = "tpkit.dialect";
 inline constexpr const char* shapes_key = "tpkit.shapes";
 inline constexpr const char* format_version = "1";
-
-/// Also true of a broken link, which should be reported rather than passed over.
-inline bool is_present(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
-}
-
-inline bool is_folder(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::is_directory(path, ignored);
-}
-
-/// The safetensors file or index that holds the weights in `folder`.
-inline Path find_weights(const Path& folder) {
-  for (const char* stem : {"model", "diffusion_pytorch_model"}) {
-    for (const char* ending : {".safetensors", ".safetensors.index.json"}) {
-      if (Path path = folder / concat(stem, ending); is_present(path)) return path;
-    }
-  }
-  std::error_code error;
-  std::set<std::string> names;
-  for (const auto& entry : std::filesystem::directory_iterator(folder, error))
-    names.insert(entry.path().filename());
-  if (error) fail_in(folder.native(), "cannot list it: ", error.message());
-  const auto ending_in = [&](std::string_view ending) {
-    std::vector<std::string> found;
-    for (const std::string& name : names) {
-      if (name.ends_with(ending) && !name.starts_with('.')) found.push_back(name);
-    }
-    return found;
-  };
-  for (const char* ending : {".safetensors.index.json", ".safetensors"}) {
-    const std::vector<std::string> found = ending_in(ending);
-    if (found.size() == 1) return folder / found[0];
-    if (found.size() > 1)
-      fail_in(folder.native(), "it holds ", join(found), " and no index of them; name one file");
-  }
-  if (is_folder(folder / "transformer"))
-    return find_weights(folder / "transformer");  // A diffusers pipeline.
-  for (const char* ending : {".bin", ".pt", ".pth", ".ckpt"}) {
-    const std::vector<std::string> found = ending_in(ending);
-    if (!found.empty())
-      fail_in(folder.native(), found[0], " is a pickle; save the model as safetensors");
-  }
-  if (const std::vector<std::string> found = ending_in(".gguf"); !found.empty())
-    return folder / found[0];  // To be refused for what it is.
-  fail_in(folder.native(), "it holds no .safetensors file");
-}
 
 /// What a checkpoint says about quantisation outside its config.json, parsed once.
 struct QuantizationNotes {
@@ -108,7 +62,9 @@ struct QuantizationNotes {
 class Checkpoint {
  public:
   /// Opens `path`: a safetensors file, an index of shards, or a folder that holds either. Also
-  /// reads the config.json beside the weights. Throws a FileError.
+  /// reads the config.json beside the weights. If `path` is a folder that holds a PEFT adapter too,
+  /// that is the first of the `adapters`, as in transformers. Names lose what torch.compile, DDP
+  /// and FSDP put before them. Throws a FileError.
   explicit Checkpoint(const Path& path, const CheckpointOptions& options = {}) : options_(options) {
     open(path);
   }
@@ -129,10 +85,25 @@ class Checkpoint {
     return adapted;
   }
 
+  /// A copy of this checkpoint whose last adapter, the one that is trained, has that `dropout`.
+  [[nodiscard]] Checkpoint with_dropout(float dropout) const {
+    detail::require(!adapters_.empty(), "dropout is for an adapter, and the checkpoint has none");
+    Checkpoint changed = *this;
+    changed.adapters_.back().dropout = dropout;
+    return changed;
+  }
+
   /// A copy of this checkpoint that holds `tensors` in place of its own.
   [[nodiscard]] Checkpoint with_tensors(TensorMap tensors) const {
     Checkpoint changed = *this;
     changed.tensors_ = std::move(tensors);
+    return changed;
+  }
+
+  /// A copy of this checkpoint that has `config` in place of its own.
+  [[nodiscard]] Checkpoint with_config(Config config) const {
+    Checkpoint changed = *this;
+    changed.config_ = std::move(config);
     return changed;
   }
 
@@ -143,6 +114,20 @@ class Checkpoint {
   /// The config.json beside the weights, or the one inside a converted file. Empty if there is
   /// none.
   const Config& config() const { return config_; }
+  /// Reads the model's generation_config.json, or the copy of it inside a converted file. Empty if
+  /// there is none.
+  Config generation_config() const {
+    if (files_.empty()) return {};
+    const Path beside = files_[0].parent_path() / detail::generation_config_file;
+    const bool inside = metadata_.contains(detail::generation_key) && is_guest();
+    return !inside && detail::is_present(beside) ? Config::read(beside)
+                                                 : json_metadata(detail::generation_key);
+  }
+  /// Whether this is a converted file under a name of its own, which may lie in another model's
+  /// folder.
+  bool is_guest() const {
+    return metadata_.contains(detail::version_key) && !detail::speaks_for_folder(files_.at(0));
+  }
   /// The options that the checkpoint was opened with.
   const CheckpointOptions& options() const { return options_; }
 
@@ -152,6 +137,19 @@ class Checkpoint {
 
   /// Every file that was read: the weights or their index first, then shards, configs and adapters.
   const std::vector<Path>& files() const { return files_; }
+
+  /// Throws a FileError if a file of the weights or of an adapter has been written to since it was
+  /// opened. The tensors are views of those files, so what was read from them may then be wrong.
+  void require_unchanged() const {
+    std::set<std::shared_ptr<const void>> owners;
+    for (const auto& [name, tensor] : tensors_) owners.insert(tensor.owner());
+    for (const Adapter& adapter : adapters_) {
+      for (const auto& [key, layer] : adapter.layers) {
+        for (const auto member : detail::adapter_members) owners.insert((layer.*member).owner());
+      }
+    }
+    for (const auto& owner : owners) detail::require_unchanged(owner);
+  }
 
   /// Whether there is a tensor called `name`, even one of a type that `DType` lacks.
   bool contains(std::string_view name) const {
@@ -199,7 +197,7 @@ class Checkpoint {
   /// file is an adapter, or is quantised by a method that tpkit does not read, the message says so.
   template <class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
-    const std::string kind = detail::other_kind(tensors_, config_);
+    const std::string kind = detail::other_kind(tensors_, metadata_, config_);
     if (!kind.empty()) detail::fail_in(name_, kind, " (", parts..., ')');
     detail::fail_in(name_, parts...);
   }
@@ -276,8 +274,11 @@ void Checkpoint::open(const Path& path) {
     files_.push_back(weights);
   }
 
+  detail::unwrap_names(tensors_);
+  detail::unwrap_names(opaque_);
+
   if (const auto version = metadata_.find(detail::version_key); version == metadata_.end()) {
-    config_ = read_beside(weights, "config.json");
+    config_ = read_beside(weights, detail::config_file);
     quantization_.file = read_beside(weights, "hf_quant_config.json");
   } else if (version->second == detail::format_version) {
     // A converted file carries its own config; one that lies beside it may be another model's.
@@ -289,10 +290,15 @@ void Checkpoint::open(const Path& path) {
   quantization_.comfy = json_metadata("_quantization_metadata");
   quantization_.layers = quantization_.comfy.section("layers");
   quantization_.shapes = json_metadata(detail::shapes_key);
-  for (const AdapterFile& file : options_.adapters) {
-    const Adapter& adapter = adapters_.emplace_back(read_adapter(file));
+
+  for (const AdapterFile& file : options_.adapters) adapters_.push_back(read_adapter(file));
+  const Path inside = path / detail::peft_weights_file;
+  const auto is_inside = [&](const Adapter& one) { return same_place(one.files[0], inside); };
+  if (detail::is_present(path / detail::peft_config_file) && weights != inside &&
+      std::ranges::none_of(adapters_, is_inside))
+    adapters_.insert(adapters_.begin(), read_adapter({path}));
+  for (const Adapter& adapter : adapters_)
     files_.insert(files_.end(), adapter.files.begin(), adapter.files.end());
-  }
 }
 
 }  // namespace tpkit

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <algorithm>
-#include <filesystem>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -15,42 +14,53 @@ namespace tpkit {
 /// The files beside the weights of `checkpoint` that other tools need with any weights made from
 /// it: the tokenizer's, the chat templates and generation_config.json. One may be a folder.
 inline std::vector<Path> companion_files(const Checkpoint& checkpoint) {
-  if (checkpoint.files().empty()) return {};
-  const Path& weights = checkpoint.files().front();
-  // A converted file under a name of its own may lie in another model's folder.
-  if (checkpoint.metadata().contains(detail::version_key) &&
-      weights.filename() != "model.safetensors") {
-    return {};
-  }
+  if (checkpoint.files().empty() || checkpoint.is_guest()) return {};
   std::vector<Path> found;
-  for (const char* name :
-       {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
-        "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt",
-        "spiece.model", "sentencepiece.bpe.model", "tekken.json", "chat_template.jinja",
-        "chat_template.json", "additional_chat_templates"}) {
-    if (Path path = weights.parent_path() / name; detail::is_present(path))
+  for (const char* name : detail::companion_names) {
+    if (Path path = checkpoint.files().front().parent_path() / name; detail::is_present(path))
       found.push_back(std::move(path));
   }
   return found;
 }
 
-/// Copies one of the `companion_files` to the path `to`, following links. Of a folder it copies the
-/// files. Each file appears whole or not at all. Throws a FileError.
-inline void copy_companion(const Path& from, const Path& to) {
-  std::error_code error;
-  if (std::filesystem::equivalent(from, to, error)) return;
-  if (detail::is_folder(from)) {
-    create_folder(to);
-    for (const auto& entry : std::filesystem::directory_iterator(from, error)) {
-      if (!detail::is_folder(entry)) copy_companion(entry, to / entry.path().filename());
-    }
-    if (error) detail::fail_in(from.native(), "cannot list it: ", error.message());
-    return;
+namespace detail {
+
+/// The bytes of small files, by their path within a folder.
+using SmallFiles = std::map<Path, std::string>;
+
+/// The files at `path`: itself, or those that the folder holds.
+inline std::vector<Path> files_at(const Path& path) {
+  if (!is_folder(path)) return {path};
+  std::vector<Path> files;
+  for (const std::string& name : names_in(path)) {
+    if (!is_folder(path / name)) files.push_back(path / name);
   }
-  const detail::MappedFile source(from);
-  detail::AtomicFile copy(to);
-  copy.write(0, source.bytes.data(), std::ssize(source.bytes));
-  copy.commit();
+  return files;
 }
 
+/// The files of `checkpoint` and its companions.
+inline std::vector<Path> files_read(const Checkpoint& checkpoint) {
+  std::vector<Path> all = checkpoint.files();
+  for (const Path& companion : companion_files(checkpoint))
+    std::ranges::copy(files_at(companion), std::back_inserter(all));
+  return all;
+}
+
+/// Reads the `companion_files`, following links.
+inline SmallFiles read_companions(const Checkpoint& checkpoint) {
+  SmallFiles all;
+  for (const Path& companion : companion_files(checkpoint)) {
+    for (const Path& file : files_at(companion)) {
+      const Path name = companion.filename();
+      all[file == companion ? name : name / file.filename()] = MappedFile(file).bytes;
+    }
+  }
+  if (!checkpoint.files().empty() && checkpoint.is_guest()) {
+    if (const Config inside = checkpoint.generation_config(); !inside.empty())
+      all[generation_config_file] = to_text(inside.json(), 2) + '\n';
+  }
+  return all;
+}
+
+}  // namespace detail
 }  // namespace tpkit

@@ -61,10 +61,13 @@ inline Config group_of(const Config& settings, const std::string& layer) {
                        {"targets", "weights", "input_activations", "output_activations", "format"});
     if (!group.has("weights")) continue;
     for (const std::string& target : group.texts("targets")) {
-      const std::optional<bool> matches =
-          target.starts_with("re:") ? starts_with_pattern(layer, target.substr(3)) : false;
-      if (!matches) group.refuse("targets", "tpkit cannot read the regular expression " + target);
-      const int closeness = target == layer ? 3 : *matches ? 2 : target == "Linear" ? 1 : 0;
+      bool matches = false;
+      if (target.starts_with("re:")) {
+        const std::optional<Pattern> pattern = Pattern::parse(target.substr(3));
+        if (!pattern) group.refuse("targets", "tpkit cannot read the regular expression " + target);
+        matches = pattern->matches_start(layer);
+      }
+      const int closeness = target == layer ? 3 : matches ? 2 : target == "Linear" ? 1 : 0;
       if (closeness > best.first) best = {closeness, group};
     }
   }

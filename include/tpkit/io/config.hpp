@@ -39,10 +39,7 @@ class Config {
 
   /// Writes the settings as indented JSON. The file appears whole or not at all.
   void write(const Path& path) const {
-    const std::string text = detail::to_text(*value_, 2) + '\n';
-    detail::AtomicFile file(path);
-    file.write(0, text.data(), std::ssize(text));
-    file.commit();
+    detail::write_file(path, detail::to_text(*value_, 2) + '\n');
   }
 
   /// What error messages call this config: usually its path.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "tpkit/core/progress.hpp"
+#include "tpkit/io/adapter_updates.hpp"
 #include "tpkit/io/write_scheme.hpp"
 #include "tpkit/quant/weight_role.hpp"
 
@@ -26,7 +27,8 @@ struct ConvertedLayer {
 /// What `convert` is to write, and whom it tells as it goes.
 struct ConvertOptions {
   WeightFormat to = WeightFormat::nvfp4;  ///< The format of the new file's linears.
-  Dialect dialect = Dialect::comfy;       ///< Whose names and layouts quantised layers get.
+  /// Whose names and layouts quantised layers get. By default, the model's `usual_dialect`.
+  std::optional<Dialect> dialect{};
   /// Layers whose name contains one of these strings are not quantised, as sensitive ones are not.
   /// A string that matches no layer is an error.
   std::vector<std::string> keep{};
@@ -40,9 +42,10 @@ struct ConvertOptions {
   std::map<std::string, WeightRole, std::less<>> roles{};
   /// The adapters' updates to merge into each layer, as `Statement::updates` gives them. Required
   /// if the checkpoint has adapters.
-  std::map<std::string, std::vector<LowRank>, std::less<>> updates{};
+  AdapterUpdates updates{};
   /// Called with a sentence for each setting of the original that the new file leaves out.
   std::function<void(const std::string&)> on_warning{};
+  bool overwrite = false;  ///< Whether to replace a model, adapter, snapshot or log that is there.
 };
 
 namespace detail {

@@ -6,23 +6,12 @@
 
 // The config and the header's notes of a converted file.
 
-namespace tpkit {
-namespace detail {
-
-/// Tells transformers and diffusers the type in which to load the weights.
-inline void set_stored_dtype(Json& config, const char* dtype) {
-  for (const char* key : {"dtype", "torch_dtype"}) {
-    if (config.contains(key) && config[key].is_string()) config[key] = dtype;
-  }
-  for (Json& section : config) {
-    if (section.is_object()) set_stored_dtype(section, dtype);
-  }
-}
+namespace tpkit::detail {
 
 class ConvertedConfig {
  public:
-  ConvertedConfig(const Checkpoint& source, const ConvertOptions& options)
-      : source_(source), options_(options), scheme_(options.dialect) {}
+  ConvertedConfig(const Checkpoint& source, const ConvertOptions& options, Dialect dialect)
+      : source_(source), options_(options), dialect_(dialect), scheme_(dialect) {}
 
   void add(const std::string& layer, const Linear& linear, WeightFormat format) {
     scheme_.add(layer, linear, format);
@@ -37,7 +26,7 @@ class ConvertedConfig {
     if (json.value(guard_key, Json()) == guard) json.erase(guard_key);
     if (!is_quantized(options_.to))
       set_stored_dtype(json, options_.to == WeightFormat::f32 ? "float32" : "bfloat16");
-    if (quantized_ && options_.dialect != Dialect::comfy) {
+    if (quantized_ && dialect_ != Dialect::comfy) {
       json["quantization_config"] = scheme_.scheme();
       if (keeps_kv_scheme())
         json["quantization_config"]["kv_cache_scheme"] = kv_cache_scheme(source_);
@@ -51,14 +40,13 @@ class ConvertedConfig {
     Json json = own().json();
     Json& scheme = json["quantization_config"];
     if (json.size() == 1 && scheme.is_null()) return {};
-    if (quantized_ && options_.dialect == Dialect::comfy) {
+    if (quantized_ && dialect_ == Dialect::comfy) {
       scheme = {{"note", "The weights are in ComfyUI's format."}};
     } else if (!quantized_ && smoothed_) {
       scheme = {{"note", "Each pre_quant_scale must multiply its layer's input."}};
     } else if (!quantized_) {
       json.erase("quantization_config");
-    } else if (options_.dialect != Dialect::compressed_tensors &&
-               options_.to != WeightFormat::nvfp4) {
+    } else if (dialect_ != Dialect::compressed_tensors && options_.to != WeightFormat::nvfp4) {
       // The codes have the weights' shapes. ModelOpt's engines need the method, but take 8 bits
       // only together with scales for the inputs.
       if (scheme_.rounds_inputs()) {
@@ -79,7 +67,8 @@ class ConvertedConfig {
     notes.try_emplace("format", "pt");
     notes[version_key] = format_version;
     notes[config_key] = to_text(config.json());
-    if (quantized_) notes[dialect_key] = concat(options_.dialect);
+    notes[generation_key] = to_text(source_.generation_config().json());
+    if (quantized_) notes[dialect_key] = concat(dialect_);
     if (!padded_shapes.empty()) notes[shapes_key] = to_text(padded_shapes);
     if (const Config scheme = config.section("quantization_config"); !scheme.empty())
       notes["quantization_config"] = to_text(scheme.json());
@@ -95,32 +84,19 @@ class ConvertedConfig {
 
   /// The cache's scales have other names in each dialect.
   bool keeps_kv_scheme() const {
-    if (!quantized_ || options_.dialect == Dialect::comfy) return false;
+    if (!quantized_ || dialect_ == Dialect::comfy) return false;
     const Json scheme = kv_cache_scheme(source_);
-    if (options_.dialect != Dialect::compressed_tensors)
+    if (dialect_ != Dialect::compressed_tensors)
       return !scheme.is_null() && !modelopt_settings(source_).empty();
     return scheme.is_object() && quantization_method(source_) == "compressed-tensors";
   }
 
   const Checkpoint& source_;
   const ConvertOptions& options_;
+  Dialect dialect_;
   SchemeWriter scheme_;
   bool quantized_ = false;
   bool smoothed_ = false;  // Whether a layer has a pre_quant_scale.
 };
 
-}  // namespace detail
-
-/// Whether two configs differ at most in how the weights are stored, as those of a model and of its
-/// conversion do.
-inline bool same_model(const Config& a, const Config& b) {
-  const auto model_part = [](detail::Json json) {
-    for (const char* key : {"quantization_config", "compression_config", "attn_implementation"})
-      json.erase(key);
-    detail::set_stored_dtype(json, "");
-    return json;
-  };
-  return model_part(a.json()) == model_part(b.json());
-}
-
-}  // namespace tpkit
+}  // namespace tpkit::detail

@@ -18,14 +18,15 @@ template <Device D>
 class Converter {
  public:
   Converter(const D& device, const Checkpoint& checkpoint, const ConvertOptions& options,
-            const Rearrangement& rearrangement)
+            Dialect dialect, const Rearrangement& rearrangement)
       : device_(device),
         checkpoint_(checkpoint),
         options_(options),
+        dialect_(dialect),
         rearrangement_(rearrangement),
         others_(checkpoint.tensors()),
-        encoder_(options.dialect),
-        config_(checkpoint, options) {
+        encoder_(dialect),
+        config_(checkpoint, options, dialect) {
     refuse_other_kinds();
     others_.erase(scaled_fp8_marker(checkpoint));
     for (const auto& [name, tensor] : checkpoint.tensors()) {
@@ -48,13 +49,16 @@ class Converter {
       require(std::ranges::any_of(layers_, matches), "no layer to keep has \"", part,
               "\" in its name");
     }
-    for (const auto& [name, updates] : options.updates) {
+    for (const auto& [name, updates] : options.updates.low_rank) {
       require(std::ranges::count(layers_, name, &Layer::name) > 0, "an adapter is for the layer ",
               printable(name), ", but the checkpoint has no such linear to merge it into");
     }
   }
 
-  Config write(const Path& path) {
+  /// The config to put beside the file.
+  Config config() const { return config_.for_other_tools(); }
+
+  void write(const Path& path) {
     Metadata notes = rearrangement_.notes;
     notes.merge(config_.metadata(encoder_.padded_shapes()));
     SafetensorsWriter writer(path, specs_, notes, checkpoint_.opaque());
@@ -72,12 +76,13 @@ class Converter {
       if (options_.on_layer) options_.on_layer(report);
     }
     for (const auto& [name, tensor] : others_) write_as_announced({{name, tensor}});
+    require_updates_to_survive();
+    checkpoint_.require_unchanged();
     writer.commit();
     if (config_.drops_kv_scheme() && options_.on_warning) {
       options_.on_warning("the scheme for quantising the KV cache is dropped from the config: " +
                           to_text(kv_cache_scheme(checkpoint_)));
     }
-    return config_.for_other_tools();
   }
 
  private:
@@ -106,9 +111,25 @@ class Converter {
     if (settings.has("quant_method") && has_integer_matrix(checkpoint_.tensors()))
       quantization_method(checkpoint_);
     if (settings.text("quant_method") == "compressed-tensors") require_plain_compression(settings);
-    require(checkpoint_.adapters().empty() || !options_.updates.empty(),
-            "merging the checkpoint's adapters takes ConvertOptions::updates, from the Statement "
-            "of its model");
+  }
+
+  /// Weights that lie on a format's grid already fall back onto it, unless an update is large.
+  void require_updates_to_survive() const {
+    constexpr double least = 0.9;
+    if (merged_.kept >= least * merged_.whole) return;
+    fail("only ", std::max(0.0, std::floor(100 * merged_.kept / merged_.whole)),
+         "% of the adapters' update would survive rounding, and ", 100 * least,
+         "% must; keep the adapter beside the model (--lora), merge it into f32, or quantise from "
+         "the unquantised model with the adapter");
+  }
+
+  /// Notes how much of what the adapters add to a layer is in its `rounded` values.
+  void measure_merge(const Layer& layer, const Tensor& wanted, const Tensor& rounded) {
+    if (layer.source.adapters.empty()) return;
+    Layer bare = layer;
+    bare.source.adapters.clear();
+    const Projection part = project_change(device_, new_values(bare), wanted, rounded);
+    merged_ = {merged_.kept + part.kept, merged_.whole + part.whole};
   }
 
   /// The type in which a tensor that is not quantised is written.
@@ -129,7 +150,7 @@ class Converter {
     if (shape_of(source.weight).count() == 0) return "empty";
     const bool ragged =
         options_.to == WeightFormat::nvfp4 && source.in_features() % nvfp4_block != 0;
-    return ragged && options_.dialect != Dialect::comfy ? "its inputs are no multiple of 16" : "";
+    return ragged && dialect_ != Dialect::comfy ? "its inputs are no multiple of 16" : "";
   }
 
   Linear read_source(const std::string& name) const {
@@ -137,7 +158,8 @@ class Converter {
     Linear source =
         read_linear(checkpoint_, name,
                     shape == options_.shapes.end() ? std::nullopt : std::optional(shape->second));
-    if (const auto updates = options_.updates.find(name); updates != options_.updates.end())
+    if (const auto updates = options_.updates.low_rank.find(name);
+        updates != options_.updates.low_rank.end())
       source.adapters = updates->second;
     require_valid(source);
     return source;
@@ -164,14 +186,13 @@ class Converter {
     const bool can_stay = stored && source.adapters.empty() && encoder_.can_hold(source, *stored);
     if (!layer.report.kept_because.empty()) {
       // Only ComfyUI can describe two quantised formats in one file.
-      const bool fits = stored == options_.to || options_.dialect == Dialect::comfy;
+      const bool fits = stored == options_.to || dialect_ == Dialect::comfy;
       layer.format = can_stay && !plain && fits ? *stored : WeightFormat::f32;
     }
     layer.keeps_weight = can_stay && layer.format == stored;
     if (!layer.keeps_weight) layer.target = fresh_target(source, layer.format);
     plan_inputs(layer);
-    if (layer.target.pre_quant_scale && quantizing() &&
-        options_.dialect == Dialect::compressed_tensors) {
+    if (layer.target.pre_quant_scale && quantizing() && dialect_ == Dialect::compressed_tensors) {
       checkpoint_.fail("layer ", name,
                        " has a pre_quant_scale, which compressed-tensors would not apply; choose "
                        "another dialect");
@@ -195,7 +216,7 @@ class Converter {
       target.pre_quant_scale = source.pre_quant_scale;
     if (format != WeightFormat::int8) return target;
     target.weight_scales = {host_tensor({source.out_features(), 1}), 1, source.in_features()};
-    if (options_.dialect != Dialect::comfy) return target;
+    if (dialect_ != Dialect::comfy) return target;
     for (const Index group : {4, 16, 64, 256}) {
       if (source.in_features() % group == 0) target.input_rotation = group;
     }
@@ -278,15 +299,22 @@ class Converter {
     Linear result = layer.target;
     if (!is_quantized(layer.format)) {
       const Linear& source = layer.source;
-      result.weight = dense_weight(source) != nullptr && source.adapters.empty()
-                          ? in_new_order(layer, source).weight
-                          : device_.download(new_values(layer));
+      if (dense_weight(source) != nullptr && source.adapters.empty()) {
+        result.weight = in_new_order(layer, source).weight;
+      } else {
+        const Tensor weight = new_values(layer);
+        const DType dtype = specs_.at(layer.name + ".weight").dtype;
+        result.weight = host_clone(device_.download(weight), dtype);
+        if (!source.adapters.empty()) measure_merge(layer, weight, stored_values(device_, result));
+      }
       return result;
     }
     const Tensor weight = new_values(layer);
-    quantize_into(device_, result, weight, layer.format, options_.dialect,
+    quantize_into(device_, result, weight, layer.format, dialect_,
                   layer.format == WeightFormat::int8 ? Tensor{} : shared_amax(layer, weight));
-    report.error = relative_error(device_, stored_values(device_, result), weight);
+    const Tensor rounded = stored_values(device_, result);
+    measure_merge(layer, weight, rounded);
+    report.error = relative_error(device_, rounded, weight);
     if (!std::isfinite(*report.error))
       checkpoint_.fail("layer ", layer.name, ": its weight is not all finite");
     return result;
@@ -295,6 +323,7 @@ class Converter {
   const D& device_;
   const Checkpoint& checkpoint_;
   const ConvertOptions& options_;
+  Dialect dialect_;
   const Rearrangement& rearrangement_;
   TensorMap others_;  // Tensors that are not part of a linear's weight.
   LinearEncoder encoder_;
@@ -303,6 +332,7 @@ class Converter {
   TensorSpecs specs_;
   std::map<std::string, std::vector<std::size_t>> groups_;  // Of fused layers, by their index.
   std::map<std::string, float> group_amax_;
+  Projection merged_;
 };
 
 }  // namespace tpkit::detail

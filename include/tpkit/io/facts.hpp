@@ -36,8 +36,13 @@ inline std::string summary_of(const Adapter& adapter) {
   Fingerprint checksum;
   checksum.add(adapter.interleaved_qkv ? 1 : 0);
   for (const auto& [key, layer] : adapter.layers) {
-    checksum.add(concat(key, summary_of(layer.down, weight_sample_bytes),
-                        summary_of(layer.up, weight_sample_bytes)));
+    std::string text = key;
+    for (const auto member : adapter_members) {
+      // Snapshots store this summary, and it never had the weight that PEFT saves beside a LoRA.
+      const bool left_out = member == &AdapterLayer::weight && layer.down;
+      if (layer.*member && !left_out) text += summary_of(layer.*member, weight_sample_bytes);
+    }
+    checksum.add(text);
     checksum.add(std::bit_cast<std::uint32_t>(layer.scale));
   }
   return concat(adapter.layers.size(), " layers with checksum ", std::hex, checksum.value);
@@ -72,7 +77,8 @@ inline Facts facts_of(const Checkpoint& checkpoint) {
   add("the header's format of ", checkpoint.quantization().layers);
   for (Index i = 0; i < std::ssize(checkpoint.adapters()); ++i)
     facts[detail::concat("adapter ", i + 1)] =
-        detail::summary_of(detail::at(checkpoint.adapters(), i));
+        detail::concat(detail::summary_of(detail::at(checkpoint.adapters(), i)), " and dropout ",
+                       detail::at(checkpoint.adapters(), i).dropout);
   const auto& [dialect, activations, hints, adapter_files] = checkpoint.options();
   for (const auto& [hint, value] : hints) facts["the " + hint] = value;
   if (dialect) facts["the dialect to assume"] = detail::concat(*dialect);

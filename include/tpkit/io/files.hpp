@@ -5,9 +5,11 @@
 #include <filesystem>
 #include <memory>
 #include <random>
+#include <set>
 #include <string>
 #include <string_view>
 #include <system_error>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -62,9 +64,33 @@ class Descriptor {
   int number_;
 };
 
+/// Also true of a broken link, which should be reported rather than passed over.
+inline bool is_present(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+}
+
+inline bool is_folder(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_directory(path, ignored);
+}
+
+/// The names of what `folder` holds, in order.
+inline std::set<std::string> names_in(const Path& folder) {
+  std::error_code error;
+  std::set<std::string> names;
+  for (const auto& entry : std::filesystem::directory_iterator(folder / ".", error))
+    names.insert(entry.path().filename());
+  if (error) fail_in(folder.native(), "cannot list it: ", error.message());
+  return names;
+}
+
 /// The deleter by which a tensor's owner is known to be a mapped file.
 struct Unmap {
   std::size_t size;
+  Path path;
+  struct stat opened;  ///< The file's status when it was mapped.
+
   void operator()(void* start) const { munmap(start, size); }
 };
 
@@ -79,6 +105,20 @@ inline void release_pages(const std::shared_ptr<const void>& owner) {
     madvise(const_cast<void*>(owner.get()), mapping->size, MADV_DONTNEED);
 }
 
+/// Throws a FileError if `owner` is a mapped file that has since been written to. Its mapping then
+/// shows the new bytes, or faults. A file that was renamed over or removed does no harm.
+inline void require_unchanged(const std::shared_ptr<const void>& owner) {
+  const Unmap* mapping = std::get_deleter<Unmap>(owner);
+  struct stat now{};
+  if (mapping == nullptr || stat(mapping->path.c_str(), &now) != 0) return;
+  const struct stat& then = mapping->opened;
+  const auto content = [](const struct stat& of) {
+    return std::tuple(of.st_size, of.st_mtim.tv_sec, of.st_mtim.tv_nsec);
+  };
+  if (now.st_dev == then.st_dev && now.st_ino == then.st_ino && content(now) != content(then))
+    fail_in(mapping->path.native(), "it was changed while this job was reading it");
+}
+
 /// A whole file, mapped for reading. Pages are read when touched, and shared between ranks.
 struct MappedFile {
   explicit MappedFile(const Path& path) {
@@ -91,7 +131,7 @@ struct MappedFile {
     if (size == 0) return;
     void* start = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
     if (start == MAP_FAILED) fail_with_errno(path, "map it");
-    owner = std::shared_ptr<void>(start, Unmap{size});
+    owner = std::shared_ptr<void>(start, Unmap{size, absolute(path), status});
     bytes = {static_cast<const char*>(start), size};
   }
 
@@ -167,6 +207,13 @@ class AtomicFile {
   Path temporary_;
   Descriptor file_;
 };
+
+/// Writes a file that appears whole or not at all.
+inline void write_file(const Path& path, std::string_view bytes) {
+  AtomicFile file(path);
+  file.write(0, bytes.data(), std::ssize(bytes));
+  file.commit();
+}
 
 }  // namespace detail
 

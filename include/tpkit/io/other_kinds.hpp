@@ -11,16 +11,20 @@
 
 namespace tpkit::detail {
 
+/// In the metadata of a training snapshot.
+inline constexpr const char* snapshot_key = "tpkit.snapshot";
+
 inline bool looks_like_adapter(const TensorMap& tensors) {
   const auto of_adapter = [](const auto& named) {
     return std::ranges::any_of(adapter_endings, [&](const auto& known) {
       const auto& [ending, member] = known;
       // PEFT may put an adapter's own name before the last word.
       return (member == &AdapterLayer::down || member == &AdapterLayer::up) &&
+             ending.ends_with(".weight") &&
              named.first.find(ending.substr(0, ending.rfind('.') + 1)) != std::string::npos;
     });
   };
-  return 2 * std::ranges::count_if(tensors, of_adapter) > std::ssize(tensors);
+  return 3 * std::ranges::count_if(tensors, of_adapter) > std::ssize(tensors);
 }
 
 inline bool has_integer_matrix(const TensorMap& tensors) {
@@ -49,8 +53,14 @@ inline std::string other_quantizer(const TensorMap& tensors, const Config& confi
   return has(".qweight") ? "AWQ or GPTQ" : "";
 }
 
-/// For an adapter or an unread quantisation: what the file is and what to do about it. Else empty.
-inline std::string other_kind(const TensorMap& tensors, const Config& config) {
+/// For a snapshot, an adapter or an unread quantisation: what the file is and what to do about it.
+/// Else empty.
+inline std::string other_kind(const TensorMap& tensors, const Metadata& metadata,
+                              const Config& config) {
+  if (metadata.contains(snapshot_key)) {
+    return "it is a training snapshot, not a model; name the exported weights, or name the "
+           "original model and --resume the snapshot's folder";
+  }
   if (looks_like_adapter(tensors)) {
     return "it is a LoRA adapter, not a model; name its base model, and add the adapter with "
            "--lora (CheckpointOptions::adapters)";

@@ -1,30 +1,49 @@
 #pragma once
 
-#include <algorithm>
 #include <optional>
+#include <regex>
 #include <string>
-
-#include <regex.h>
 
 namespace tpkit::detail {
 
-/// Whether `text` starts with a match of one of Python's regular expressions, as configs hold them.
-/// Absent if the `pattern` needs more than the part of their syntax that POSIX has too, and \d.
-inline std::optional<bool> starts_with_pattern(const std::string& text,
-                                               const std::string& pattern) {
-  std::string posix = "^(" + pattern + ")";
-  for (std::size_t at = 0; (at = posix.find("\\d", at)) != std::string::npos;)
-    posix.replace(at, 2, "[0-9]");
-  // Counts and nested repeats make the compiled form grow exponentially.
-  bool plain = pattern.size() <= 1000 && pattern.find('{') == std::string::npos &&
-               std::ranges::count(pattern, '+') <= 8;
-  for (std::size_t at = 0; (at = posix.find('\\', at)) != std::string::npos; at += 2)
-    plain = plain && (posix[at + 1] == '.' || posix[at + 1] == 'w');
-  regex_t compiled;
-  if (!plain || regcomp(&compiled, posix.c_str(), REG_EXTENDED | REG_NOSUB) != 0) return {};
-  const bool matches = regexec(&compiled, text.c_str(), 0, nullptr, 0) == 0;
-  regfree(&compiled);
-  return matches;
-}
+/// One of Python's regular expressions, as configs hold them.
+class Pattern {
+ public:
+  /// Absent if `source` is no regular expression, or needs what only Python has: looking behind,
+  /// named groups, inline flags or back references.
+  static std::optional<Pattern> parse(const std::string& source) try {
+    constexpr std::size_t longest = 4096;  // The compiler recurses.
+    if (source.size() > longest) return {};
+    // Python spells the two anchors otherwise. ECMAScript would take them, and any other escape
+    // that it lacks, for plain letters.
+    std::string ecma;
+    for (std::size_t i = 0; i < source.size(); ++i) {
+      const std::string token = source.substr(i, source[i] == '\\' ? 2 : 1);
+      if (token.size() == 2 && std::string_view("acNUz").find(token[1]) != std::string::npos)
+        return {};
+      ecma += token == "\\A" ? "^" : token == "\\Z" ? "$" : token;
+      i += token.size() - 1;
+    }
+    return Pattern(std::regex(ecma, syntax));
+  } catch (const std::regex_error&) {
+    return {};
+  }
+
+  /// Whether `text` starts with a match, as `re.match` asks.
+  bool matches_start(const std::string& text) const {
+    return std::regex_search(text, regex_, std::regex_constants::match_continuous);
+  }
+
+ private:
+#ifdef __GLIBCXX__  // It would otherwise backtrack without a limit.
+  static constexpr auto syntax = std::regex::nosubs | std::regex_constants::__polynomial;
+#else
+  static constexpr auto syntax = std::regex::nosubs;
+#endif
+
+  explicit Pattern(std::regex regex) : regex_(std::move(regex)) {}
+
+  std::regex regex_;
+};
 
 }  // namespace tpkit::detail

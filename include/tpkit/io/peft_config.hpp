@@ -15,13 +15,12 @@
 
 namespace tpkit::detail {
 
-/// Throws a FileError unless `config` describes a plain LoRA.
+/// Throws a FileError unless `config` describes a LoRA with none of PEFT's variants.
 inline void require_plain_lora(const Config& config) {
   if (config.text("peft_type").value_or("LORA") != "LORA")
     config.refuse("peft_type", "tpkit applies LoRA and no other kind of adapter");
   if (config.flag("use_dora") == true) config.refuse("use_dora", "tpkit does not apply DoRA");
-  if (config.text("bias").value_or("none") != "none")
-    config.refuse("bias", "tpkit does not apply biases that were trained with an adapter");
+
   if (config.has("init_lora_weights")) {
     const Json& start = config.json().at("init_lora_weights");
     if (!start.is_boolean() && start != "gaussian" && start != "eva" && start != "orthogonal") {
@@ -39,6 +38,10 @@ inline void require_plain_lora(const Config& config) {
                                                      "r",
                                                      "rank_pattern",
                                                      "target_modules",
+                                                     "target_parameters",
+                                                     "modules_to_save",
+                                                     "lora_bias",
+                                                     "ensure_weight_tying",
                                                      "exclude_modules",
                                                      "layers_to_transform",
                                                      "layers_pattern",
@@ -60,43 +63,47 @@ inline void require_plain_lora(const Config& config) {
   }
 }
 
-/// Whether a key of `patterns`, which is one of Python's regular expressions, matches `layer` or
-/// what follows a dot in it.
-inline bool pattern_matches(const Config& patterns, const std::string& key,
-                            const std::string& layer) {
-  const std::optional<bool> matches = starts_with_pattern(layer, "(.*\\.)?(" + key + ")$");
-  if (!matches)
-    patterns.refuse(key, "tpkit cannot read that key of alpha_pattern as a regular expression");
-  return *matches;
+/// A setting that has one value for most layers, and others under regular expressions.
+class LayerSetting {
+ public:
+  LayerSetting(const Config& config, const char* key, const char* patterns_key)
+      : usual_(config.number(key).value_or(8)) {
+    const Config patterns = config.section(patterns_key);
+    for (const std::string& source : patterns.keys_besides({})) {
+      // PEFT matches a layer's whole name, or what follows a dot in it.
+      std::optional<Pattern> pattern = Pattern::parse("(.*\\.)?(" + source + ")$");
+      if (!pattern) {
+        patterns.refuse(source, concat("tpkit cannot read that key of ", patterns_key,
+                                       " as a regular expression"));
+      }
+      others_.emplace_back(*std::move(pattern), patterns.number(source).value_or(usual_));
+    }
+  }
+
+  double of(const std::string& layer) const {
+    for (const auto& [pattern, value] : others_) {
+      if (pattern.matches_start(layer)) return value;
+    }
+    return usual_;
+  }
+
+ private:
+  double usual_;
+  std::vector<std::pair<Pattern, double>> others_;
+};
+
+/// Whether `name`, or a module that holds it, is one of `targets` or ends in a dot and one of them.
+inline bool is_within(const std::string& name, const std::vector<std::string>& targets) {
+  return std::ranges::any_of(targets, [path = '.' + name + '.'](const std::string& target) {
+    return path.find('.' + target + '.') != std::string::npos;
+  });
 }
 
-/// What PEFT multiplies the update of `layer` by.
-inline double peft_scale(const Config& config, const std::string& layer, Index rank) {
-  const Config patterns = config.section("alpha_pattern");
-  double alpha = config.number("lora_alpha").value_or(8);
-  for (const std::string& key : patterns.keys_besides({})) {
-    if (!pattern_matches(patterns, key, layer)) continue;
-    alpha = patterns.number(key).value_or(alpha);
-    break;
-  }
-  const auto size = static_cast<double>(rank);
-  return alpha / (config.flag("use_rslora") == true ? std::sqrt(size) : size);
-}
-
-/// The config with which PEFT applies `layers`, which are named as the modules of the model in the
-/// folder `base` are.
-inline Config peft_config(const std::vector<AdapterLayer>& layers, const Path& base) {
-  Json json{{"peft_type", "LORA"}, {"bias", "none"}, {"lora_dropout", 0.0}};
-  if (!base.empty()) json["base_model_name_or_path"] = base.lexically_normal().native();
-  for (const AdapterLayer& layer : layers) {
-    json["target_modules"].push_back(layer.name);
-    const Index rank = layer.down.size(0);
-    const float alpha = layer.scale * static_cast<float>(rank);
-    if (*json.emplace("r", rank).first != rank) json["rank_pattern"]['^' + layer.name] = rank;
-    if (*json.emplace("lora_alpha", alpha).first != alpha)
-      json["alpha_pattern"]['^' + layer.name] = alpha;
-  }
-  return Config::parse(to_text(json), "adapter_config.json");
+/// The name of the module or the parameter that PEFT adapts for `layer`.
+inline std::string peft_target(const AdapterLayer& layer) {
+  if (layer.fused_as.empty()) return layer.name;
+  const std::size_t last = layer.name.rfind('.');  // The expert's number comes before it.
+  return layer.name.substr(0, layer.name.rfind('.', last - 1)) + layer.name.substr(last);
 }
 
 }  // namespace tpkit::detail

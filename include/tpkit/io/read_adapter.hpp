@@ -6,20 +6,20 @@
 #include <string>
 #include <utility>
 
+#include "tpkit/io/folder.hpp"
 #include "tpkit/io/peft_config.hpp"
+#include "tpkit/io/tensor_names.hpp"
 
 namespace tpkit {
 
 /// A stored adapter, and how strongly to apply it.
 struct AdapterFile {
   Path path;        ///< A PEFT folder, or a safetensors file.
-  float scale = 1;  ///< Multiplies each layer's update, on top of the adapter's own scale.
+  float scale = 1;  ///< Multiplies all that the adapter changes, on top of its own scales.
 };
 
 namespace detail {
 
-inline constexpr const char* peft_weights_file = "adapter_model.safetensors";
-inline constexpr const char* peft_config_file = "adapter_config.json";
 /// In the metadata, if `Adapter::interleaved_qkv` does not show in the names.
 inline constexpr const char* interleaved_key = "tpkit.interleaved_qkv";
 
@@ -32,17 +32,24 @@ class AdapterReader {
                  .interleaved_qkv = file_.metadata.contains(interleaved_key),
                  .files = {path_}} {}
 
-  Adapter read(float scale) && {
-    const std::optional<Config> config = read_config();
-    if (config) require_plain_lora(*config);
+  Adapter read(float strength) && {
+    unwrap_names(file_.tensors);
+    config_ = read_config();
+    if (config_) {
+      require_plain_lora(*config_);
+      adapter_.modules_to_save = config_->texts("modules_to_save");
+      alphas_.emplace(*config_, "lora_alpha", "alpha_pattern");
+      adapter_.dropout = static_cast<float>(config_->positive("lora_dropout", true).value_or(0));
+    }
     for (const auto& [name, tensor] : file_.opaque) fail(tensor.refusal(name));
     for (const auto& [name, tensor] : file_.tensors) place(name, tensor);
     if (adapter_.layers.empty()) fail("it holds no tensors");
+    for (const auto& [key, layer] : adapter_.layers) require_pair(layer);
+    take_experts_apart();
     for (auto& [key, layer] : adapter_.layers) {
-      require_pair(layer);
-      layer.scale = static_cast<float>(scale * own_scale(layer, config));
-      if (!std::isfinite(layer.scale)) fail("layer ", layer.name, ": its scale is ", layer.scale);
+      if (layer.down) set_scale(layer, strength);
     }
+    adapter_.strength = strength;
     return std::move(adapter_);
   }
 
@@ -85,15 +92,23 @@ class AdapterReader {
     return std::string(name);
   }
 
-  void place(const std::string& name, const Tensor& tensor) {
+  AdapterLayer& layer_for(const std::string& stem, Tensor AdapterLayer::* member,
+                          const std::string& name) {
+    AdapterLayer& layer =
+        adapter_.layers.try_emplace(layer_key(stem), AdapterLayer{stem}).first->second;
+    if (layer.name != stem || (member && layer.*member))
+      fail("tensor ", name, " is for a layer that it already has, as ", layer.name);
+    return layer;
+  }
+
+  void place(std::string name, const Tensor& tensor) {
+    // Some writers of Wan's adapters call the difference of a block's table so.
+    if (name.ends_with(".diff_m")) name.replace(name.rfind('.'), name.size(), ".modulation.diff");
     for (const auto& [ending, member] : adapter_endings) {
       if (!name.ends_with(ending)) continue;
-      const std::string stem = name.substr(0, name.size() - ending.size());
-      AdapterLayer& layer =
-          adapter_.layers.try_emplace(layer_key(stem), AdapterLayer{stem}).first->second;
-      if (layer.name != stem || (member && layer.*member))
-        fail("tensor ", name, " is for a layer that it already has, as ", layer.name);
+      AdapterLayer& layer = layer_for(name.substr(0, name.size() - ending.size()), member, name);
       if (member) layer.*member = tensor;
+      if (ending.starts_with(".lora_embedding")) layer.of_embedding = true;
       // Only DiffSynth writes this, and it alone keeps the original release's order.
       if (ending.ends_with(".default.weight")) adapter_.interleaved_qkv = true;
       return;
@@ -101,47 +116,108 @@ class AdapterReader {
     if (name.find("dora_scale") != std::string::npos ||
         name.find("lora_magnitude_vector") != std::string::npos)
       fail("tensor ", name, " belongs to DoRA, which tpkit does not apply");
-    fail("tensor ", name,
-         " is no part of a LoRA of a linear layer, which is all that tpkit applies");
+    if (!config_ || name.find("lora_") != std::string::npos)
+      fail("tensor ", name, " is no part of a LoRA that tpkit knows");
+
+    // PEFT loads any other tensor into the model.
+    const auto [stem, is_bias] = layer_of(name);
+    const auto member = is_bias ? &AdapterLayer::bias : &AdapterLayer::weight;
+    AdapterLayer& layer = layer_for(std::string(stem), member, name);
+    layer.*member = tensor;
+    layer.is_copy = is_within(layer.name, adapter_.modules_to_save);
   }
 
   void require_pair(const AdapterLayer& layer) const {
-    const auto& [name, down, up, scale, base] = layer;
-    if (!down || !up) fail("layer ", name, " lacks its ", down ? "B (up)" : "A (down)", " matrix");
+    const auto is_there = [&](auto member) { return static_cast<bool>(layer.*member); };
+    const Tensor& down = layer.down;
+    const Tensor& up = layer.up;
+    if (!down && !up && std::ranges::any_of(adapter_members, is_there)) return;
+    if (!down || !up)
+      fail("layer ", layer.name, " lacks its ", down ? "B (up)" : "A (down)", " matrix");
     if (down.dims() != 2 || up.dims() != 2 || down.size(0) != up.size(1) || down.size(0) == 0 ||
         is_integer(down.dtype()) || is_integer(up.dtype())) {
-      fail("layer ", name, " has ", down.dtype(), ' ', down.shape(), " and ", up.dtype(), ' ',
+      fail("layer ", layer.name, " has ", down.dtype(), ' ', down.shape(), " and ", up.dtype(), ' ',
            up.shape(), ", expected floats of [rank, inputs] and [outputs, rank]");
     }
   }
 
-  double own_scale(const AdapterLayer& layer, const std::optional<Config>& config) const {
-    const Index rank = layer.down.size(0);
+  /// PEFT adapts a tensor of fused experts by one pair of matrices: A has the rows of each expert
+  /// in turn, and B has their columns interleaved. Each expert becomes a layer that views them.
+  void take_experts_apart() {
+    if (!config_) return;
+    const LayerSetting ranks(*config_, "r", "rank_pattern");
+    for (const auto& [key, whole] : std::map(adapter_.layers)) {
+      // The wrapper of down_proj goes round that of gate_up_proj.
+      const bool inner = whole.name.ends_with(".experts.base_layer");
+      if (!whole.down || (!inner && !whole.name.ends_with(".experts"))) continue;
+      const std::string experts = inner ? whole.name.substr(0, whole.name.rfind('.')) : whole.name;
+      const bool has_down = is_within(experts + ".down_proj", config_->texts("target_parameters"));
+      const std::string projection = inner || !has_down ? ".gate_up_proj" : ".down_proj";
+      // Earlier releases swapped the roles of A and B, which square shapes would not show.
+      const std::string version = config_->text("peft_version").value_or("");
+      if (version.starts_with("0.17.") || version.starts_with("0.18."))
+        config_->refuse("peft_version", "adapters on fused experts are read from PEFT 0.19 on");
+      const double rank = ranks.of(module_name(experts) + projection);
+      if (!(rank >= 1) || std::fmod(whole.down.size(0), std::floor(rank)) != 0)
+        fail("layer ", whole.name, " has ", whole.down.size(0), " rows for a rank of ", rank);
+
+      const Shape by_expert{whole.down.size(0) / static_cast<Index>(rank),
+                            static_cast<Index>(rank)};
+      adapter_.layers.erase(key);
+      for (Index expert = 0; expert < by_expert[0]; ++expert) {
+        const std::string name = concat(experts, '.', expert, projection);
+        AdapterLayer& layer = layer_for(name, &AdapterLayer::down, whole.name);
+        layer.down = whole.down.unflatten(0, by_expert).select(0, expert);
+        layer.up = whole.up.unflatten(1, {by_expert[1], by_expert[0]}).select(2, expert);
+        layer.fused_as = whole.name;
+      }
+    }
+  }
+
+  void set_scale(AdapterLayer& layer, float strength) const {
+    const double own = own_scale(layer);
+    layer.scale = static_cast<float>(strength * own);
+    if (!std::isfinite(layer.scale)) fail("layer ", layer.name, ": its scale is ", layer.scale);
+    // The bias of B is scaled as B is.
+    if (layer.bias_difference && !file_.tensors.contains(layer.name + ".diff_b")) {
+      std::vector<float> values = to_values<float>(layer.bias_difference);
+      for (float& value : values) value *= static_cast<float>(own);
+      layer.bias_difference = from_values(values, layer.bias_difference.shape());
+    }
+  }
+
+  double own_scale(const AdapterLayer& layer) const {
+    const auto rank = static_cast<double>(layer.down.size(0));
     if (const auto alpha = file_.tensors.find(layer.name + ".alpha");
         alpha != file_.tensors.end()) {
       if (alpha->second.count() != 1)
         fail("tensor ", alpha->first, " has shape ", alpha->second.shape(),
              ", expected one number");
-      return to_values<double>(alpha->second)[0] / static_cast<double>(rank);
+      return to_values<double>(alpha->second)[0] / rank;
     }
-    if (config) return peft_scale(*config, module_name(layer.name), rank);
+    if (config_ && alphas_) {
+      return alphas_->of(module_name(peft_target(layer))) /
+             (config_->flag("use_rslora") == true ? std::sqrt(rank) : rank);
+    }
     const auto alpha = file_.metadata.find("alpha");
     if (alpha == file_.metadata.end()) return 1;
     const Json number = Json::parse(alpha->second, nullptr, /*allow_exceptions*/ false);
     if (!number.is_number()) fail("its metadata's alpha is ", alpha->second, ", expected a number");
-    return number.get<double>() / static_cast<double>(rank);
+    return number.get<double>() / rank;
   }
 
   std::error_code ignored_;
   Path path_;
   WholeSafetensors file_;
   Adapter adapter_;
+  std::optional<Config> config_;
+  std::optional<LayerSetting> alphas_;
 };
 
 }  // namespace detail
 
 /// Maps an adapter that PEFT, diffusers, ComfyUI, kohya or DiffSynth wrote. Throws a FileError
-/// that names any tensor or setting which is not plain LoRA.
+/// that names any tensor or setting which tpkit would not apply.
 inline Adapter read_adapter(const AdapterFile& file) {
   return detail::AdapterReader(file.path).read(file.scale);
 }

@@ -11,6 +11,23 @@
 
 namespace tpkit::detail {
 
+/// Per row: the dot products of a - origin with b - origin and with itself.
+template <class Origin, class B>
+struct ChangeDots {
+  Rows<const Origin> origin;
+  Rows<const float> a;
+  Rows<const B> b;
+  Rows<float> out;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const auto from = [&](const auto* x, Index i) { return float{x[i]} - float{origin[row][i]}; };
+    const float both = lanes.sum(width, [&](Index i) { return from(a[row], i) * from(b[row], i); });
+    const float own = lanes.sum(width, [&](Index i) { return from(a[row], i) * from(a[row], i); });
+    lanes.for_each(2, [&](Index i) { out[row][i] = i == 0 ? both : own; });
+  }
+};
+
 /// Per row: the sum of squares of got - want, and of want.
 template <class T>
 struct SquaredError {
@@ -29,6 +46,12 @@ struct SquaredError {
 };
 
 template <Device D>
+double column_sum(const D& device, const Tensor& matrix, Index column) {
+  const std::vector<double> rows = to_values<double>(device.download(matrix.select(1, column)));
+  return std::reduce(rows.begin(), rows.end());
+}
+
+template <Device D>
 double relative_error(const D& device, const Tensor& got, const Tensor& want) {
   const Tensor squares = device.empty({want.size(0), 2}, DType::f32);
   dispatch(want.dtype(), [&]<class T>(T) {
@@ -36,12 +59,30 @@ double relative_error(const D& device, const Tensor& got, const Tensor& want) {
                     SquaredError<T>{Rows<const float>(got), Rows<const T>(want),
                                     Rows<float>(squares), want.size(1)});
   });
-  const auto total = [&](Index column) {
-    const std::vector<double> rows = to_values<double>(device.download(squares.select(1, column)));
-    return std::reduce(rows.begin(), rows.end());
-  };
-  const double wrong = total(0);
-  return wrong == 0 ? 0 : std::sqrt(wrong / total(1));
+  const double wrong = column_sum(device, squares, 0);
+  return wrong == 0 ? 0 : std::sqrt(wrong / column_sum(device, squares, 1));
+}
+
+/// kept / whole is the share of a wanted change that an actual change contains.
+struct Projection {
+  double kept = 0;
+  double whole = 0;
+};
+
+/// Projects the change from `before` to `got` onto the change from `before` to the f32 `wanted`.
+template <Device D>
+Projection project_change(const D& device, const Tensor& before, const Tensor& wanted,
+                          const Tensor& got) {
+  const Tensor sums = device.empty({wanted.size(0), 2}, DType::f32);
+  dispatch(before.dtype(), [&]<class Before>(Before) {
+    dispatch(got.dtype(), [&]<class Got>(Got) {
+      device.for_rows(
+          wanted.size(0), wanted.size(1),
+          ChangeDots<Before, Got>{Rows<const Before>(before), Rows<const float>(wanted),
+                                  Rows<const Got>(got), Rows<float>(sums), wanted.size(1)});
+    });
+  });
+  return {column_sum(device, sums, 0), column_sum(device, sums, 1)};
 }
 
 struct ScaleColumns {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cctype>
 #include <map>
 #include <string>
 #include <tuple>
@@ -64,6 +65,21 @@ struct WholeSafetensors : Safetensors {
 inline constexpr const char* use_the_original =
     "download the unquantised model as safetensors, which tpkit convert can make smaller";
 
+/// For a file that is no safetensors file: throws a FileError if it is a data set or a config.
+inline void refuse_data_file(std::string_view bytes, std::string_view file) {
+  const auto is_text = [](unsigned char letter) { return letter >= ' ' || std::isspace(letter); };
+  const char* kind = bytes.starts_with("PAR1")                          ? "a Parquet file"
+                     : bytes.starts_with("\x93NUMPY")                   ? "a NumPy file"
+                     : std::ranges::all_of(bytes.substr(0, 8), is_text) ? "text, such as JSONL"
+                                                                        : nullptr;
+  if (kind == nullptr) return;
+  fail_in(file, "it holds no weights or inputs: it is ", kind, ", not a safetensors file; ",
+          file.ends_with(".json")
+              ? "for weights, name the model's folder or its .safetensors file; "
+              : "",
+          "for inputs, tokenise the text and save input_ids as safetensors");
+}
+
 /// The JSON header, after checking that this is a safetensors file at all.
 inline std::string_view header_text(std::string_view bytes, std::string_view file) {
   refuse_lfs_pointer(bytes, file);
@@ -79,8 +95,7 @@ inline std::string_view header_text(std::string_view bytes, std::string_view fil
       fail_in(file, "a pickle, as torch.save writes, not a safetensors file");
     }
     if (length > limit) {
-      if (file.ends_with(".json"))
-        fail_in(file, "it holds no weights; name the model's folder or its .safetensors file");
+      refuse_data_file(bytes, file);
       fail_in(file, "not a safetensors file, or its header too large: ", length,
               " bytes, and the limit is ", limit);
     }

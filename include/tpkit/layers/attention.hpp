@@ -65,7 +65,7 @@ class Attention {
         detail::head_portions(sp_heads_, most, !detail::runs_in_waves<Comm>);
     const Index count = std::ssize(portions);
     const Index sp = mesh_.sp().size();
-    if (sp == 1 && (count == 1 || mesh_.ring().size() == 1 || mesh_.options().exact)) {
+    if (sp == 1 && (count == 1 || mesh_.ring().size() == 1 || mesh_.fixed_order())) {
       const Tensor mixed = mix(project(x, tokens, inputs.rotation, norm), heads());
       return out_.forward(mixed.flatten(-2, -1), tokens);
     }
@@ -123,7 +123,7 @@ class Attention {
   Tensor attend(const detail::Qkv& qkv, HeadShare share, const TokenShare& tokens,
                 const AttentionInputs& inputs, KvCache* cache, Index portions) const {
     const AttentionOptions options = options_for(share, inputs);
-    if (mesh_.options().exact && mesh_.ring().size() > 1) {
+    if (mesh_.fixed_order() && mesh_.ring().size() > 1) {
       return cache ? detail::attend_with_cache_by_heads(mesh_, qkv, tokens, share, options, *cache)
                    : detail::attend_to_gathered_keys(mesh_, qkv, tokens, options);
     }

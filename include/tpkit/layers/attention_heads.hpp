@@ -127,7 +127,7 @@ class AttentionHeads {
   Tensor mean_square(const Tensor& x, const QkNorm& qk) const {
     const auto& device = mesh_.device();
     const Tensor counted = x.slice(-1, qk.counted);
-    if (!mesh_.options().exact)
+    if (!mesh_.fixed_order())
       return all_reduce(mesh_.tp(), sum_squares(device, counted, qk.across));
 
     // No mesh cuts a head, so sums by head are the same on all.

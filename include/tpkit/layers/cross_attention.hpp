@@ -49,7 +49,9 @@ class CrossAttention {
                     x.dtype(), ' ', x.shape(), " and the context ", context.dtype(), ' ',
                     context.shape(), ", but their types and batch sizes must be the same");
     const Tensor q = heads_.queries(q_.forward(on_tape_of(context, x), tokens)[0]);
-    const Tensors kv = kv_.forward_gathered(on_tape_of(x, context));
+    TokenShare whole_context = tokens;
+    whole_context.gathered = {{0, context.size(1)}};
+    const Tensors kv = kv_.forward_gathered(on_tape_of(x, context), &whole_context);
     const Tensor mixed = attention(device_, q, heads_.keys(kv[0]), heads_.values(kv[1]),
                                    {{.key_mask = key_mask}, scale_, heads()});
     return out_.forward(mixed.flatten(-2, -1), tokens);

@@ -115,6 +115,7 @@ class ExpertShare {
     for (const Projection projection : {gate, up, down}) {
       for (Index expert = 0; expert < std::ssize(linears_[projection]); ++expert) {
         const LinearShare<Comm>& share = at(linears_[projection], expert);
+        share.refuse_dropout(x);
         if (std::ranges::binary_search(working, expert)) {
           groups[projection].push_back({at(rows, expert), share.value(x), share.fp8_scales()});
         } else if (recording_of(x)) {

@@ -68,7 +68,7 @@ class Experts {
     if (observer) observer(logits, chosen.indices);
 
     Dispatched<Comm> work =
-        dispatch(group_.comm(), placement_, x, chosen, {.exact = mesh.options().exact});
+        dispatch(group_.comm(), placement_, x, chosen, {.exact = mesh.fixed_order()});
     if (group_.options().on_loads) group_.options().on_loads(work.loads);
     return combine(work, share_.forward(std::exchange(work.rows, {}), work.rows_of_experts));
   }

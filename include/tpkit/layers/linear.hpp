@@ -104,9 +104,9 @@ class ColumnParallelLinear {
   /// [batch, own tokens, in_features] -> per part, [batch, gathered tokens, own outputs]. All ranks
   /// must call it.
   Tensors forward(const Tensor& x, const TokenShare& tokens) const {
-    const bool may_cut =
-        std::ranges::all_of(parts_, [&](const auto& part) { return part.may_cut(x); });
-    return detail::gather_and_apply(mesh_, x, tokens, may_cut, ready_for(x));
+    const bool may_cut = std::ranges::all_of(
+        parts_, [&](const auto& part) { return part.may_cut(x) && !part.drops(&tokens); });
+    return detail::gather_and_apply(mesh_, x, tokens, may_cut, ready_for(x, &tokens));
   }
 
   /// Returns `forward(x, tokens)` of `x` after `norm`. Without tp, a `NormFusingDevice` normalises
@@ -124,8 +124,10 @@ class ColumnParallelLinear {
   }
 
   /// [..., in_features] -> per part, [..., own outputs], for rows that every tp member already has.
-  /// All ranks must call it.
-  Tensors forward_gathered(const Tensor& x) const { return ready_for(x)(x); }
+  /// Dropout needs to know which `tokens` those are. All ranks must call it.
+  Tensors forward_gathered(const Tensor& x, const TokenShare* tokens = nullptr) const {
+    return ready_for(x, tokens)(x);
+  }
 
  private:
   friend class Attention<Comm>;
@@ -141,15 +143,17 @@ class ColumnParallelLinear {
     return layers;
   }
 
-  std::function<Tensors(const Tensor&)> ready_for(const Tensor& x) const {
-    return [this, layers = values(x)](const Tensor& rows) {
-      if (detail::share_input(rows, layers) &&
-          std::ranges::none_of(parts_, &detail::LinearShare<Comm>::trains_in_fp8))
+  std::function<Tensors(const Tensor&)> ready_for(const Tensor& x, const TokenShare* tokens) const {
+    return [this, tokens, layers = values(x)](const Tensor& rows) {
+      const auto goes_alone = [&](const auto& part) {
+        return part.trains_in_fp8() || part.drops(tokens);
+      };
+      if (detail::share_input(rows, layers) && std::ranges::none_of(parts_, goes_alone))
         return detail::apply_together(mesh_.device(), rows, layers,
                                       detail::agree_over(mesh_.replica()));
       Tensors outputs;
       for (std::size_t i = 0; i < layers.size(); ++i)
-        outputs.push_back(parts_[i].apply(layers[i], rows, rows.dtype()));
+        outputs.push_back(parts_[i].apply(layers[i], rows, rows.dtype(), tokens));
       return outputs;
     };
   }
@@ -172,7 +176,7 @@ class RowParallelLinear {
                     DType dtype = DType::f32)
       : mesh_(mesh),
         inputs_(inputs),
-        outputs_(mesh.options().exact ? mesh.plan().features(whole.out_features()) : Ranges{}),
+        outputs_(mesh.fixed_order() ? mesh.plan().features(whole.out_features()) : Ranges{}),
         layer_(is_exact() ? detail::LinearShare<Comm>::outputs(mesh, whole, own(outputs_), dtype)
                           : detail::LinearShare<Comm>::inputs(mesh, whole, own(inputs), dtype)),
         bias_(mesh, is_exact() ? Tensor{} : whole.bias, detail::member_name(whole.name, "bias")) {}
@@ -206,9 +210,8 @@ class RowParallelLinear {
       return in_portions(x, tokens, Agreement::checked,
                          [&](Range rows) { return x.slice(-2, rows); });
     const bool one_term = mesh_.tp().size() == 1 && !bias_ && !layer_.has_adapters();
-    return with_bias(
-        detail::sum_over_tp(mesh_, layer_.forward(x, one_term ? x.dtype() : DType::f32), tokens),
-        x.dtype());
+    const Tensor term = layer_.forward(x, one_term ? x.dtype() : DType::f32, &tokens);
+    return with_bias(detail::sum_over_tp(mesh_, term, tokens), x.dtype());
   }
 
  private:
@@ -217,7 +220,9 @@ class RowParallelLinear {
 
   /// How many portions each member's rows of the sum go in; zero if the sum goes whole.
   Index cuts(const Tensor& x, const TokenShare& tokens) const {
-    return !is_exact() && layer_.may_cut(x) ? detail::cuts_of_sum(mesh_, x, tokens) : 0;
+    return !is_exact() && layer_.may_cut(x) && !layer_.drops(&tokens)
+               ? detail::cuts_of_sum(mesh_, x, tokens)
+               : 0;
   }
 
   /// `forward` with `cuts`, of an input that `input_of(rows)` makes as it is needed. That input has
@@ -241,7 +246,7 @@ class RowParallelLinear {
     return detail::affine(mesh_.device(), sum, {}, bias_.value(sum), dtype);
   }
 
-  bool is_exact() const { return mesh_.options().exact; }
+  bool is_exact() const { return mesh_.fixed_order(); }
 
   Range own(const Ranges& shares) const {
     detail::require(std::ssize(shares) == mesh_.tp().size(), shares.size(),
@@ -252,8 +257,8 @@ class RowParallelLinear {
   Tensor by_outputs(const Tensor& x, const TokenShare& tokens) const {
     const Comm& tp = mesh_.tp();
     detail::require_gathered_rows(x, tokens);
-    if (tp.size() == 1) return layer_.forward(x, x.dtype());
-    const Tensor y = layer_.forward(all_gather_along_dim(tp, x, -1, inputs_), x.dtype());
+    if (tp.size() == 1) return layer_.forward(x, x.dtype(), &tokens);
+    const Tensor y = layer_.forward(all_gather_along_dim(tp, x, -1, inputs_), x.dtype(), &tokens);
     return all_to_all(tp, y, -1, outputs_, -2, tokens.tp);
   }
 

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "tpkit/core/fingerprint.hpp"
 #include "tpkit/ops/linear.hpp"
 #include "tpkit/ops/parameter.hpp"
 
@@ -56,7 +57,8 @@ class LinearShare {
     for (const Adapter& adapter : adapters_) {
       const Tensor up = adapter.up.value(x);
       const Ranges all{{0, up.size(0)}};
-      layer.adapters.push_back({adapter.down.value(x), up, adapter.scale, all, all});
+      layer.adapters.push_back(
+          {adapter.down.value(x), up, adapter.scale, all, all, {}, adapter.dropout});
     }
     return layer;
   }
@@ -91,6 +93,19 @@ class LinearShare {
   }
 
   bool has_adapters() const { return !adapters_.empty(); }
+  /// Whether dropout applies in the pass over `tokens`. It must then see all their rows at once.
+  bool drops(const TokenShare* tokens) const {
+    return has_dropout() && tokens && tokens->training_row;
+  }
+
+  /// Throws if `x` is a training pass's, for a caller that cannot tell which tokens its rows are.
+  void refuse_dropout(const Tensor& x) const {
+    if (!has_dropout() || !recording_of(x)) return;
+    fail("tpkit cannot apply dropout to the adapter of ", adapters_.back().down.state().adapts,
+         ", since its inputs are not in the order of a sequence's tokens; train with ",
+         "--lora-dropout 0 (Adapter::dropout)");
+  }
+
   /// Whether its weight is quantised, and nothing but the product reads its input.
   bool could_take_codes() const {
     return !weight_ && !has_adapters() && fixed_.input_rotation == 0;
@@ -100,23 +115,52 @@ class LinearShare {
     return weight_ ? weight_.state().fp8 : nullptr;
   }
 
-  /// The outputs of `rows` in `dtype`, where `layer` is the `value`. All ranks must call it.
-  Tensor apply(const Linear& layer, const Tensor& rows, DType dtype) const {
+  /// The outputs of `rows` in `dtype`, where `layer` is the `value`. `rows` are the gathered ones
+  /// of `tokens`, if those are given. All ranks must call it.
+  Tensor apply(const Linear& layer, const Tensor& rows, DType dtype,
+               const TokenShare* tokens = nullptr) const {
     const bool by_token = input_rounding(layer) == InputRounding::by_split_token;
     return apply_linear(mesh_.device(), rows, layer, dtype,
-                        agree_over(by_token ? mesh_.tp() : mesh_.replica()), fp8_scales());
+                        agree_over(by_token ? mesh_.tp() : mesh_.replica()), fp8_scales(),
+                        dropout_mask(rows, tokens));
   }
 
-  Tensor forward(const Tensor& x, DType dtype) const { return apply(value(x), x, dtype); }
+  Tensor forward(const Tensor& x, DType dtype, const TokenShare* tokens = nullptr) const {
+    return apply(value(x), x, dtype, tokens);
+  }
 
  private:
   struct Adapter {
     Parameter down;
     Parameter up;
     float scale;
+    float dropout;
 
     Parameters parameters() const { return {down, up}; }
   };
+
+  /// Only the last adapter is trained, so only it can have dropout.
+  bool has_dropout() const { return has_adapters() && adapters_.back().dropout > 0; }
+
+  DropoutMask dropout_mask(const Tensor& x, const TokenShare* tokens) const {
+    if (!drops(tokens)) {
+      refuse_dropout(x);
+      return {};
+    }
+    const std::vector<Index> positions = indices_of(tokens->gathered);
+    std::vector<Index> numbers;
+    for (Index row = 0; row < x.shape().spliced(-2, 2, {}).count(); ++row) {
+      for (const Index position : positions)
+        numbers.push_back(((tokens->training_row.value_or(0) + row) << 32) + position);
+    }
+    const ParameterState& down = adapters_.back().down.state();
+    Fingerprint seed;
+    seed.add(down.share.name);
+    seed.add(down.steps);
+    return {.seed = seed.value,
+            .rows = upload(mesh_.device(), from_values(numbers)),
+            .first_column = down.share.held[0].start};
+  }
 
   /// The adapters of `whole` that add to some of `outputs`, each made to cover all of them. Every
   /// rank lists the same ones, whatever its share.
@@ -153,7 +197,7 @@ class LinearShare {
                   {member_name(adapter.name, "lora_A.weight"), adapter.down.shape(), 1, {columns}}),
            matrix(select_rows(adapter.up, rows),
                   {member_name(adapter.name, "lora_B.weight"), adapter.up.shape(), 0, rows}),
-           adapter.scale});
+           adapter.scale, adapter.dropout});
       for (const Parameter& own : adapters_.back().parameters())
         own.state().adapts = member_name(whole.name, "weight");
     }

@@ -19,7 +19,7 @@ namespace tpkit::detail {
 /// exact mesh their sums may not be cut.
 template <Communicator Comm>
 bool worth_slicing(const Mesh<Comm>& mesh, Index features, Index products) {
-  return !runs_in_waves<Comm> && mesh.tp().size() == 1 && !mesh.options().exact &&
+  return !runs_in_waves<Comm> && mesh.tp().size() == 1 && !mesh.fixed_order() &&
          features / products >= mesh.options().overlap_rows;
 }
 

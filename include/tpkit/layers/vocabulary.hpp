@@ -38,6 +38,9 @@ Tensor upload_ids(const Mesh<Comm>& mesh, const Tensor& ids, const TokenShare& t
 struct EmbeddingOptions {
   float scale = 1;                    ///< Multiplies the rows that are looked up.
   std::optional<Index> padding_id{};  ///< A word whose row gets no gradient from the lookup.
+  /// Low-rank updates of the table, as of a linear whose inputs are one-hot: `down` is [rank,
+  /// words] and `up` [width, rank].
+  std::vector<LowRank> adapters{};
 };
 
 /// An embedding table with its words cut over tp.
@@ -54,6 +57,15 @@ class VocabParallelEmbedding {
         table_(mesh, table.slice(0, words()),
                {detail::member_name(name, "weight"), table.shape(), 0, {words()}}, dtype,
                mesh.device().weight_dtype(table.dtype(), dtype)) {
+    for (const LowRank& adapter : options.adapters) {
+      const auto named = [&](const char* member) {
+        return detail::member_name(adapter.name, member);
+      };
+      adapters_.push_back(
+          {Parameter(mesh, adapter.down.slice(1, words()),
+                     {named("lora_embedding_A"), adapter.down.shape(), 1, {words()}}, DType::f32),
+           Parameter(mesh, adapter.up, named("lora_embedding_B")), adapter.scale});
+    }
     if (options.scale == 1) return;
     scale_ = upload(mesh.device(),
                     from_values(std::vector(detail::to_size(table.size(1)), options.scale)));
@@ -66,27 +78,44 @@ class VocabParallelEmbedding {
 
   /// This rank's rows of the table, [own words, width].
   const Parameter& table() const { return table_; }
-  /// Only `table()`.
-  Parameters parameters() const { return {table_}; }
+  /// The `table`, and this rank's part of any adapters.
+  Parameters parameters() const { return parameters_of(table_, adapters_); }
 
   /// Looks up this rank's tokens of `ids`, which are all the integers [batch, tokens], on the host.
   /// The result is [batch, own tokens, width], and on `tape`. All ranks must call it.
   Tensor forward(const Tensor& ids, const TokenShare& tokens, const Tape& tape = {}) const {
     const Tensor mine =
         tape.constant(detail::upload_ids(mesh_, ids, tokens, {0, vocabulary()}, "input_ids"));
-    const Tensor rows = take_rows(mesh_.device(), table_.value(mine), mine.flatten(0, 1),
-                                  words().start, padding_id_);
+    const auto& device = mesh_.device();
+    const auto look_up = [&](const Tensor& table) {
+      return take_rows(device, table, mine.flatten(0, 1), words().start, padding_id_);
+    };
+    Tensor rows = look_up(table_.value(mine));
+    for (const auto& [down, up, scale] : adapters_) {
+      const Tensor hidden = detail::times(device, look_up(down.value(mine).transpose(0, 1)), scale);
+      rows = add(device, cast(device, rows, DType::f32),
+                 detail::dense_product(device, hidden, up.value(mine), {}, DType::f32));
+    }
     return detail::affine(mesh_.device(),
                           detail::sum_over_tp(mesh_, rows.unflatten(0, mine.shape()), tokens),
                           scale_, {}, dtype_);
   }
 
  private:
+  struct Adapter {
+    Parameter down;
+    Parameter up;
+    float scale;
+
+    Parameters parameters() const { return {down, up}; }
+  };
+
   Mesh<Comm> mesh_;
   DType dtype_;
   std::optional<Index> padding_id_;
   Ranges shares_;
   Parameter table_;
+  std::vector<Adapter> adapters_;
   Tensor scale_;
 };
 
@@ -118,7 +147,7 @@ class VocabParallelHead {
   /// Returns this rank's logits: [batch, own tokens, width] -> f32 [batch, gathered tokens, own
   /// words].
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {
-    return layer_.forward(detail::gather_over_tp(mesh_, x, tokens), DType::f32);
+    return layer_.forward(detail::gather_over_tp(mesh_, x, tokens), DType::f32, &tokens);
   }
 
   /// Gathers the `logits` that `forward` returned into f32 [batch, tokens, words], on every rank.
@@ -147,7 +176,7 @@ class VocabParallelHead {
     const Range valid{std::numeric_limits<Index>::min(), shares_.back().stop};
     const Tensor ids = detail::upload_ids(mesh_, labels, tokens, valid, "labels");
     const Comm& tp = mesh_.tp();
-    if (!mesh_.options().exact || tp.size() == 1) return cross_entropy(tp, logits, ids, words());
+    if (!mesh_.fixed_order() || tp.size() == 1) return cross_entropy(tp, logits, ids, words());
 
     const Tensor own_ids =
         contiguous(mesh_.device(), ids.slice(1, detail::at(tokens.tp, tp.rank())));

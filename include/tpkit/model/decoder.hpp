@@ -56,8 +56,9 @@ class Decoder {
   Tensor forward(const DecoderInputs& inputs, const Progress& progress = {}) const;
 
   /// The mean cross entropy of each position's logits against the label of the next position.
-  /// `labels` are host integers [batch, tokens], not shifted. Negative ones are passed over, and
-  /// the loss is zero if all are. Replicas divide the rows among them.
+  /// `labels` are host integers [batch, tokens], not shifted. Negative ones are passed over, as is
+  /// the first of each packed sequence, and the loss is zero if all are. Replicas divide the rows
+  /// among them.
   float loss(const DecoderInputs& inputs, const Tensor& labels) const {
     return backward(inputs, labels, {.schedule = ScheduleKind::forward_only});
   }
@@ -79,7 +80,7 @@ class Decoder {
   }
 
   /// Reads the new tokens into `cache`, and returns the logits of the last one: f32 [batch,
-  /// vocabulary] on the device.
+  /// vocabulary] on the device. Padding at the end of a row is moved before its new tokens.
   Tensor step(const DecoderInputs& inputs, DecoderCache& cache) const;
 
   /// Reads the new tokens into `cache`, and returns the words that follow: i64 [batch, 1] on the
@@ -98,33 +99,35 @@ class Decoder {
 
   Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const SharedWeights& shared,
           const DecoderSpec& spec, const ModelOptions& options)
-      : mesh_(mesh),
+      : mesh_(mesh_for_model(mesh, shared->rounds_inputs)),
         spec_(spec),
         dtype_(options.dtype),
-        stages_(mesh, spec.sizes().costs, options.stages_per_rank, options.offload),
+        stages_(mesh_, spec.sizes().costs, options.stages_per_rank, options.offload),
         blocks_(own_blocks(checkpoint, shared, options, false,
-                           [mesh, dtype = dtype_](const DecoderWeights::Block& block) {
+                           [mesh = mesh_, dtype = dtype_](const DecoderWeights::Block& block) {
                              return Mlp(mesh, block.mlp, dtype);
                            })),
         experts_blocks_(own_blocks(checkpoint, shared, options, true,
-                                   [group = ExpertGroup(mesh, options.experts),
+                                   [group = ExpertGroup(mesh_, options.experts),
                                     dtype = dtype_](const DecoderWeights::Block& block) {
                                      return Experts(group, block.experts, dtype);
                                    })) {
     const DecoderWeights& weights = *shared;
     const auto embedding = [&] {
-      return VocabParallelEmbedding(mesh, weights.embedding, dtype_, spec.embedding_name(),
-                                    {spec.embedding_scale, spec.padding_id});
+      return VocabParallelEmbedding(
+          mesh_, weights.embedding, dtype_, spec.embedding_name(),
+          {spec.embedding_scale, spec.padding_id, weights.embedding_adapters});
     };
     if (stages_.holds_input()) embedding_ = embedding();
     if (stages_.holds_input() && weights.positions)
-      positions_.emplace(mesh, weights.positions, dtype_, spec.names.prefix + spec.names.positions);
+      positions_.emplace(mesh_, weights.positions, dtype_,
+                         spec.names.prefix + spec.names.positions);
     if (!stages_.holds_output()) return;
-    norm_.emplace(mesh, weights.norm);
+    norm_.emplace(mesh_, weights.norm);
     if (weights.head) {
-      head_.emplace(mesh, *weights.head, dtype_);
+      head_.emplace(mesh_, *weights.head, dtype_);
     } else {
-      head_.emplace(mesh, embedding_ ? *embedding_ : embedding());
+      head_.emplace(mesh_, embedding_ ? *embedding_ : embedding());
     }
   }
 
@@ -150,19 +153,22 @@ class Decoder {
       Index batch, const BackwardOptions& options,
       const std::function<Tensors(const StageWork&, Tensors, Balance*)>& stage) const {
     std::unique_ptr<Balance> balance;
-    if (options.balance_loss != 0) {
-      detail::require(options.balance_loss > 0 && options.balance_loss < 1e38,
+    const bool training = options.schedule != ScheduleKind::forward_only;
+    const float weight = options.balance_loss.value_or(training ? spec_.experts.balance_loss : 0);
+    if (weight != 0) {
+      detail::require(weight > 0 && weight < 1e38,
                       "the weight of the load-balancing loss must be finite and not negative, got ",
-                      options.balance_loss);
+                      weight);
       detail::require(spec_.experts.count > 0, "a load-balancing loss needs a model with experts");
-      balance = std::make_unique<Balance>(mesh_, spec_.experts.count, spec_.experts.chosen,
-                                          options.balance_loss, options.scale);
+      balance = std::make_unique<Balance>(mesh_, spec_.experts.count, spec_.experts.chosen, weight,
+                                          options.scale);
     }
     const bool in_one_go = options.microbatches == 1 && mesh_.pp().size() == 1;
     const auto pass = [&](ScheduleKind schedule) {
       BackwardOptions now = options;
       now.schedule = schedule;
-      const float loss = stages_.loss(batch, now, [&](const StageWork& work, Tensors x) {
+      const float loss = stages_.loss(batch, now, [&](StageWork work, Tensors x) {
+        work.training = training;  // Also in the pass that only counts choices.
         x = stage(work, std::move(x), balance.get());
         if (balance && in_one_go && work.output) balance->settle();
         return x;
@@ -172,8 +178,7 @@ class Decoder {
       return loss + balance->loss();
     };
     // Otherwise a backward would begin before all the choices are known.
-    if (balance && !in_one_go && options.schedule != ScheduleKind::forward_only)
-      pass(ScheduleKind::forward_only);
+    if (balance && !in_one_go && training) pass(ScheduleKind::forward_only);
     return pass(options.schedule);
   }
 
@@ -197,7 +202,10 @@ class Decoder {
     const Index count = inputs.checked_tokens(spec_);
     const Index past = cache.length();
     const detail::ResolvedInputs whole = cache.history_.extend(inputs);
-    const Index size = std::min(cache.options_.chunk, count) * mesh_.replica().size();
+    // Inputs may be rounded by the largest magnitude in a chunk, so no mesh may change the chunks.
+    const bool same_chunks = mesh_.fixed_order() && !mesh_.options().exact;
+    const Index size =
+        std::min(cache.options_.chunk, count) * (same_chunks ? 1 : mesh_.replica().size());
     for (Index start = 0; start < count; start += size) {
       const Range place{start, std::min(start + size, count)};
       detail::ResolvedInputs chunk = whole;
@@ -219,7 +227,7 @@ class Decoder {
   /// A stage's embedding and blocks. It carries one tensor, [batch, own tokens, hidden].
   Tensors run(const StageWork& work, Tensors x, const detail::ResolvedInputs& inputs,
               DecoderCache* cache, Balance* balance = nullptr) const {
-    const TokenShare tokens = token_share(inputs.input_ids.size(1));
+    const TokenShare tokens = work.with_rows(token_share(inputs.input_ids.size(1)));
     if (work.input) {
       x = {held(embedding_).forward(inputs.input_ids, tokens, work.tape)};
       if (positions_)
@@ -272,11 +280,12 @@ class Decoder {
   /// On the ranks that hold the head: f32 [batch, 1 or 0, own words], for the last token.
   Tensors last_logits(const DecoderInputs& inputs, DecoderCache& cache) const {
     Tensors x;
-    Index count = 0;
-    in_chunks(inputs, cache, [&](const detail::ResolvedInputs& chunk, Range place) {
-      x = hidden(chunk, &cache);
-      count = place.size();
-    });
+    Index count = inputs.checked_tokens(spec_);
+    in_chunks(detail::padded_on_the_left(inputs), cache,
+              [&](const detail::ResolvedInputs& chunk, Range place) {
+                x = hidden(chunk, &cache);
+                count = place.size();
+              });
     if (!head_) return {};
     const TokenShare one = token_share(1);
     if (count > 1) {
@@ -320,7 +329,9 @@ float Decoder<Comm>::backward(const DecoderInputs& inputs, const Tensor& labels,
                               const BackwardOptions& options) const {
   const Shape shape = inputs.checked_shape(spec_, labels);
   const detail::ResolvedInputs batch = resolved(inputs);
-  std::vector<Index> next = to_values<Index>(labels);
+  detail::require(options.schedule == ScheduleKind::forward_only || spec_.training_refusal.empty(),
+                  spec_.training_refusal);
+  std::vector<Index> next = to_values<Index>(detail::within_sequences(labels, batch));
   std::shift_left(next.begin(), next.end(), 1);
   for (Index row = 1; row <= shape[0]; ++row) detail::at(next, row * shape[1] - 1) = -1;
   const Index counted = std::ranges::count_if(next, [](Index label) { return label >= 0; });
@@ -330,12 +341,12 @@ float Decoder<Comm>::backward(const DecoderInputs& inputs, const Tensor& labels,
   return with_balance(shape[0], options, [&](const StageWork& work, Tensors x, Balance* balance) {
     x = run(work, std::move(x), {batch.slice(work.rows), batch.length}, nullptr, balance);
     if (!work.output) return x;
-    const Tensor losses =
-        held(head_).losses(own_logits(x[0], tokens), targets.slice(0, work.rows), tokens);
+    const Tensor losses = held(head_).losses(own_logits(x[0], work.with_rows(tokens)),
+                                             targets.slice(0, work.rows), tokens);
     // All of a tp group have these losses, and each counts those of its own tokens.
     const Tensor own = losses.slice(1, detail::at(tokens.tp, mesh_.tp().rank()));
     const float weight = 1 / static_cast<float>(std::max<Index>(counted, 1));
-    if (!mesh_.options().exact) return Tensors{sum(device(), own, weight)};
+    if (!mesh_.fixed_order()) return Tensors{sum(device(), own, weight)};
     const Tensor all = all_tokens(mesh_, own.unflatten(1, {own.size(1), 1}), tokens);
     return Tensors{stages_.term_of(sum(device(), all, weight))};
   });
@@ -358,7 +369,9 @@ Tensor Decoder<Comm>::next(const DecoderInputs& inputs, DecoderCache& cache,
   if (head_ && logits[0].size(1) == 1) {
     words = detail::WordChooser<typename Comm::Device>(mesh_.tp(), logits[0].select(1, 0),
                                                        head_->shares(), sampling)
-                .choose(positions);
+                .choose(positions, sampling.repetition_penalty != 1
+                                       ? cache.token_ids()
+                                       : std::vector<std::vector<Index>>());
   } else {
     words = upload(device(), from_values(std::vector<Index>(positions.size(), -1)));
   }

@@ -29,8 +29,11 @@ class DecoderCache {
   /// The tokens read so far, padding included.
   Index length() const { return history_.length(); }
 
-  /// For each row, the position after that of its latest token.
+  /// For each row, the position after that of its latest token that is not padding.
   std::vector<Index> next_positions() const { return history_.next_positions(); }
+
+  /// For each row, the ids of its latest sequence without padding, for a repetition penalty.
+  std::vector<std::vector<Index>> token_ids() const { return history_.token_ids(); }
 
   /// The shortest length besides zero that `truncate` takes. All ranks get the same.
   Index earliest_cut() const { return earliest_cut_; }

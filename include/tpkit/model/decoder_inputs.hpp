@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <limits>
 #include <string>
 #include <vector>
@@ -14,8 +15,8 @@ namespace tpkit {
 struct DecoderInputs {
   Tensor input_ids{};       ///< The words, each below the size of the vocabulary.
   Tensor attention_mask{};  ///< Optional: one for a token, and zero for padding.
-  /// Optional: each token's position; [1, tokens] serves the whole batch. With neither a mask nor
-  /// `sequence_ids`, a position that is not above the one before it starts a new packed sequence.
+  /// Optional: each token's position; [1, tokens] serves the whole batch. Without `sequence_ids`, a
+  /// position that is not above the one before it starts a new packed sequence. Padding has no say.
   Tensor position_ids{};
   Tensor sequence_ids{};  ///< Optional, for packed rows: tokens see only those with their id.
 
@@ -45,6 +46,13 @@ struct DecoderInputs {
     const Shape shape = checked_shape(model);
     checked_indices(labels, shape, {std::numeric_limits<Index>::min(), model.vocabulary}, "labels");
     return shape;
+  }
+
+  /// Whether the last token of some row is padding.
+  bool ends_in_padding() const {
+    return attention_mask &&
+           std::ranges::count(
+               to_values<Index>(attention_mask.select(1, attention_mask.size(1) - 1)), 0) > 0;
   }
 
   /// Views of some rows of the batch.

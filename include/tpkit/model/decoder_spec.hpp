@@ -39,6 +39,8 @@ struct DecoderWeights {
   std::vector<Block> blocks{};  ///< All the model's blocks, in order.
   NormWeights norm{};           ///< Between the last block and the head.
   std::optional<Linear> head{};  ///< [vocabulary, hidden]; absent if the embedding is the head.
+  std::vector<LowRank> embedding_adapters{};  ///< What adapters add to the `embedding`.
+  bool rounds_inputs = false;                 ///< Whether some linear quantises its input.
 };
 
 /// A causal language model as plain data. A family is a function from a config to one of these; for
@@ -57,8 +59,8 @@ struct DecoderSpec {
   /// The names of the layers in the checkpoint, without the final ".weight" or ".bias". The
   /// examples are Llama's unless another family is named.
   struct Names {
-    /// Starts the name of every layer but the head, as "model." does. It may be empty, and
-    /// `fitted_to` clears it for a file that lacks it.
+    /// Starts the name of every layer but the head, as "model." does. It may be empty.
+    /// `fitted_to` changes it, and `head`, for a file that has another prefix or none.
     std::string prefix{};
     std::string embedding{};  ///< The table of words, after `prefix`: "embed_tokens". Required.
     /// A learned table of positions, after `prefix`: GPT-2's "wpe". Empty if there is none.
@@ -120,6 +122,13 @@ struct DecoderSpec {
   /// Usually from `mlp_only_layers` and `decoder_sparse_step`.
   std::function<bool(Index block)> is_dense{};
 
+  /// The blocks that a file may have after the model's own, to draft tokens with. They are not
+  /// read. Usually `num_nextn_predict_layers`.
+  Index drafting_layers = 0;
+  /// Why the model may not be trained, such as dropout in its config; empty if it may.
+  /// `DecoderFamily::read` sets it.
+  std::string training_refusal{};
+
   /// Whether a block, counted from 0, has `experts` in place of `mlp`.
   bool has_experts(Index block) const {
     return experts.count > 0 && !(is_dense && is_dense(block));
@@ -135,7 +144,7 @@ struct DecoderSpec {
     return names.stored_embedding.empty() ? names.prefix + names.embedding : names.stored_embedding;
   }
 
-  /// A copy with the names and the tie that `checkpoint` has. A file may lack the prefix, and of a
+  /// A copy with the names and the tie that `checkpoint` has. A file may have any prefix, and of a
   /// tied embedding and head it may keep either or both; if it keeps both and they differ, they are
   /// untied. Throws a FileError if the file cannot back so many blocks. `read_decoder` calls it.
   DecoderSpec fitted_to(const Checkpoint& checkpoint) const {
@@ -148,12 +157,18 @@ struct DecoderSpec {
                       experts.count, " experts, but without weights the limit is ", most,
                       " experts in all");
     }
-    if (checkpoint.contains(names.final_norm + ".weight")) fitted.names.prefix.clear();
+    fitted.find_prefixes(checkpoint);
     const Tensor table = checkpoint.find(fitted.embedding_name() + ".weight");
-    const Tensor head = checkpoint.find(names.head + ".weight");
-    const bool has_head = head || checkpoint.contains(names.head + ".weight_packed");
+    const Tensor head = checkpoint.find(fitted.names.head + ".weight");
+    const bool has_head = head || checkpoint.contains(fitted.names.head + ".weight_packed");
     fitted.tied = tied && (!has_head || !table || are_copies(table, head));
-    if (fitted.tied && has_head && !table) fitted.names.stored_embedding = names.head;
+    if (fitted.tied && has_head && !table) fitted.names.stored_embedding = fitted.names.head;
+    // Whoever adds tokens before fine-tuning saves the longer table with the adapter.
+    for (const Adapter& adapter : checkpoint.adapters()) {
+      const AdapterLayer* own = adapter.find(fitted.embedding_name());
+      if (own && own->weight.dims() == 2 && own->weight.size(1) == hidden)
+        fitted.vocabulary = own->weight.size(0);
+    }
     return fitted;
   }
 
@@ -161,7 +176,11 @@ struct DecoderSpec {
   /// tensor that is missing or misshapen, or an adapter's layer that fits no linear.
   DecoderWeights weights(const WeightSource& source) const {
     const WeightSource body = source.under(names.prefix);
+    const bool shares_table = tied && !untie_for_adapters(source);
     DecoderWeights all{source.embedding(embedding_name(), {vocabulary, hidden})};
+    all.embedding_adapters = source.embedding_adapters(embedding_name(), {vocabulary, hidden});
+    if (source.statement().updates.tensors.contains(embedding_name() + ".weight"))
+      source.note_setting("vocab_size", vocabulary);
     if (!names.positions.empty())
       all.positions = body.embedding(names.positions, {positions, hidden});
     for (Index index = 0; index < layers; ++index) {
@@ -183,17 +202,15 @@ struct DecoderSpec {
     }
     const WeightSource last = source.for_piece(layers + 1);
     all.norm = norm.weights(last, names.prefix + names.final_norm, hidden);
-    if (tied) {
+    if (shares_table) {
       last.embedding(embedding_name(), {vocabulary, hidden});  // The last stage holds it too.
-      for (const Adapter& adapter : source.checkpoint().adapters()) {
-        if (adapter.find(names.head) == nullptr) continue;
-        detail::fail_in(adapter.title, "tpkit cannot adapt ", names.head,
-                        " while it is tied to the embedding; have PEFT merge this adapter");
-      }
     } else {
       all.head = last.linear(names.head, {vocabulary, hidden}, {.outputs = WeightCut::words});
     }
+    for (Index index = layers; index < layers + std::min<Index>(drafting_layers, 64); ++index)
+      source.pass_over(body.block(names.blocks, index).full_name(""));
     source.require_nothing_left();
+    all.rounds_inputs = source.statement().rounds_inputs;
     return all;
   }
 
@@ -232,6 +249,62 @@ struct DecoderSpec {
   }
 
  private:
+  /// A multimodal model, or a trainer's module, holds the decoder under a name of its own.
+  void find_prefixes(const Checkpoint& checkpoint) {
+    const std::string norm_name = names.final_norm + ".weight";
+    std::vector<std::string> found;
+    for (const auto& [name, tensor] : checkpoint.tensors()) {
+      if (name != norm_name && !name.ends_with('.' + norm_name)) continue;
+      const std::string prefix = name.substr(0, name.size() - norm_name.size());
+      const std::string first_block = prefix + names.blocks + "0.";
+      const auto next = checkpoint.tensors().lower_bound(first_block);
+      if (next != checkpoint.tensors().end() && next->first.starts_with(first_block) &&
+          !detail::is_other_model(name))
+        found.push_back(prefix);
+    }
+    if (found.empty() || std::ranges::count(found, names.prefix) > 0) return;
+    if (found.size() > 1) checkpoint.fail("it holds several decoders, under ", detail::join(found));
+    names.prefix = found[0];
+    // The head lies beside the decoder, or further out.
+    const auto has_head = [&](const std::string& outer) {
+      return !detail::suffixes_of(checkpoint, outer + names.head).empty();
+    };
+    const auto parent = [](const std::string& prefix) {
+      return prefix.substr(0, prefix.rfind('.', prefix.size() - 2) + 1);
+    };
+    std::string outer = parent(names.prefix);
+    while (!outer.empty() && !has_head(outer)) outer = parent(outer);
+    if (!has_head(outer) && names.prefix.ends_with(".model.")) outer = parent(names.prefix);
+    names.head = outer + names.head;
+  }
+
+  /// PEFT adapts or copies a tied embedding and head apart, but a weight that it merely loads into
+  /// either lands in both. If adapters touch one of them, this gives both that table and returns
+  /// true.
+  bool untie_for_adapters(const WeightSource& source) const {
+    const Checkpoint& checkpoint = source.checkpoint();
+    bool touched = false;
+    Tensor table;
+    for (const Adapter& adapter : checkpoint.adapters()) {
+      for (const std::string& name : {names.prefix + names.embedding, names.head}) {
+        const AdapterLayer* own = adapter.find(name);
+        touched = touched || own != nullptr;
+        if (own && own->weight && !own->is_copy && adapter.strength == 1) table = own->weight;
+      }
+    }
+    if (!touched) return false;
+    if (!names.stored_embedding.empty() && names.stored_embedding == names.head)
+      checkpoint.fail("it has only ", names.head, ", and an adapter needs the embedding apart");
+    if (!table) {
+      const std::string stored = embedding_name() + ".weight";
+      table = checkpoint.floats(stored, checkpoint.tensor(stored).shape());
+    }
+    for (const std::string& name : {embedding_name(), names.head})
+      source.replace(name + ".weight", table);
+    source.note_setting("tie_word_embeddings", false);
+    return true;
+  }
+
   static bool are_copies(const Tensor& a, const Tensor& b) {
     return !a.empty() && a.shape() == b.shape() && a.dtype() == b.dtype() && a.is_contiguous() &&
            b.is_contiguous() &&

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <set>
 #include <string>
+#include <vector>
 
 #include "tpkit/layers/experts.hpp"
 #include "tpkit/model/layer_specs.hpp"
@@ -24,6 +26,9 @@ struct ExpertsSpec {
   /// One expert, with its names after "experts.N.". Its features are usually
   /// `moe_intermediate_size`.
   MlpSpec expert{};
+  /// The weight with which training adds the load-balancing loss, unless it is told another.
+  /// Usually `router_aux_loss_coef` if `output_router_logits` is set, and else 0.
+  float balance_loss = 0;
 
   /// The name under which `block` holds the mixture: "mlp" if the router is there, else `layer`.
   std::string layer_in(const WeightSource& block) const {
@@ -33,6 +38,8 @@ struct ExpertsSpec {
   /// Asks the source of a `block` for the router and all the experts, for tokens of `width`
   /// features.
   ExpertsWeights weights(const WeightSource& block, Index width) const {
+    const bool adapted = !block.checkpoint().adapters().empty();
+    if (adapted) block.add_aliases(aliases(block, width));
     const WeightSource source = block.under(layer_in(block) + '.');
     const WeightSource each = source.under("experts.").of_experts();
     ExpertsWeights all{.router = source.linear("gate", {count, width}, {.in_f32 = true}),
@@ -51,6 +58,66 @@ struct ExpertsSpec {
       if (suffix != "gate_up_proj" && suffix != "down_proj") {
         checkpoint.fail("tensor ", each.full_name(suffix),
                         " lies beside fused experts, and tpkit does not apply it");
+      }
+    }
+    if (!adapted) return all;
+    // An adapter needs each expert as linears of its own.
+    std::vector<MlpWeights> views = apart(block, all.fused);
+    const auto has_adapter = [](const MlpWeights& one) {
+      return !one.gate.whole().adapters.empty() || !one.up.whole().adapters.empty() ||
+             !one.down.adapters.empty();
+    };
+    if (std::ranges::none_of(views, has_adapter)) return all;
+    all.experts = std::move(views);
+    all.fused = {};
+    return all;
+  }
+
+  /// Views of each of the `fused` experts of a `block`, named as unfused files have them.
+  std::vector<MlpWeights> apart(const WeightSource& block, const FusedExperts& fused) const {
+    std::vector<MlpWeights> views;
+    for (Index index = 0; index < count; ++index) {
+      const auto view = [&](const Tensor& weight, const std::string& projection) {
+        return block.adapted({.weight = weight, .name = name_of(block, layer, index, projection)});
+      };
+      const Tensor halves = fused.gate_up.select(0, index).unflatten(0, {2, expert.features});
+      views.push_back({view(halves.select(0, 0), expert.gate), view(halves.select(0, 1), expert.up),
+                       view(fused.down.select(0, index), expert.down), expert.activation});
+    }
+    return views;
+  }
+
+ private:
+  static std::string name_of(const WeightSource& block, const std::string& mixture, Index index,
+                             const std::string& projection) {
+    return block.full_name(detail::concat(mixture, ".experts.", index, '.', projection));
+  }
+
+  /// Adapters name the layers as the published files do, or as transformers does once it has fused
+  /// them: under "mlp", with the gate and `up` in one.
+  LayerAliases aliases(const WeightSource& block, Index width) const {
+    LayerAliases all;
+    const auto add = [&](const std::string& own, const std::set<std::string>& names,
+                         Index outputs) {
+      for (const std::string& name : names) all.emplace(own, LayerAlias::whole(name, outputs));
+    };
+    const std::string held = layer_in(block);
+    add(block.full_name(held + ".gate"),
+        {block.full_name(layer + ".gate"), block.full_name("mlp.gate")}, count);
+    const bool fused = block.checkpoint().contains(block.full_name(held + ".experts.gate_up_proj"));
+    const Range half{0, expert.features};
+    for (Index index = 0; index < count; ++index) {
+      const auto own = [&](const std::string& projection) {
+        return name_of(block, fused ? layer : held, index, projection);
+      };
+      add(own(expert.down), {own(expert.down), name_of(block, "mlp", index, "down_proj")}, width);
+      for (const auto& [projection, rows] :
+           {std::pair{expert.gate, half}, {expert.up, half.shifted(half.stop)}}) {
+        add(own(projection), {own(projection)}, half.stop);
+        all.emplace(
+            own(projection),
+            LayerAlias{
+                name_of(block, "mlp", index, "gate_up_proj"), 2 * half.stop, {half}, {rows}});
       }
     }
     return all;

@@ -40,9 +40,7 @@ struct ModelSummary {
   std::optional<DecoderSpec> decoder{};  ///< Absent unless the model is a decoder.
   std::vector<std::string> notes{};      ///< For the user: what was assumed about the checkpoint.
   std::vector<std::string> warnings{};   ///< For the user: what was passed over in the checkpoint.
-  /// For the user: settings, such as dropout, that matter only in training and are not followed.
-  std::vector<std::string> training_warnings{};
-  std::optional<ClipSummary> clips{};  ///< Absent unless the model samples clips.
+  std::optional<ClipSummary> clips{};    ///< Absent unless the model samples clips.
 };
 
 /// A summary, and the way to build the model on one kind of communicator.
@@ -65,6 +63,34 @@ struct Family {
   std::vector<std::string> hints{};
 };
 
+namespace detail {
+
+/// The settings of a checkpoint's decoder: its config, or that of a multimodal model's text part.
+inline Config text_config(const Config& config) {
+  if (!config.has("text_config")) return config;
+  Json outer = Json::object();
+  for (const char* key : {"tie_word_embeddings", "auto_map"}) {
+    if (config.has(key) && config.json()[key] != false) outer[key] = config.json()[key];
+  }
+  return Config::parse(to_text(outer), config.file()).with_defaults(config.section("text_config"));
+}
+
+/// Names a key that adds noise or a further loss when other libraries train the model, if any does.
+inline std::string training_refusal(const Config& config) {
+  for (const std::string& key : config.keys_besides({"router_aux_loss_coef"})) {
+    const auto in_key = [&](const char* part) { return key.find(part) != std::string::npos; };
+    const Json& value = config.json().at(key);
+    if (std::ranges::any_of(std::array{"drop", "noise", "_loss", "smoothing"}, in_key) &&
+        value.is_number() && value != 0) {
+      return printable(concat(config.file(), ": ", key, " is ", to_text(value),
+                              ", which tpkit does not apply in training; set it to 0 there"));
+    }
+  }
+  return "";
+}
+
+}  // namespace detail
+
 /// A family of decoders, as an entry in the list that `read_decoder` takes. It needs no
 /// communicator.
 struct DecoderFamily {
@@ -81,33 +107,12 @@ struct DecoderFamily {
   DecoderSpec read(const Checkpoint& checkpoint) const {
     if (checkpoint.config().empty())
       checkpoint.fail("a ", title, " needs its config.json beside it");
-    return spec(checkpoint.config()).fitted_to(checkpoint);
+    const Config config = detail::text_config(checkpoint.config());
+    DecoderSpec fitted = spec(config).fitted_to(checkpoint);
+    fitted.training_refusal = detail::training_refusal(config);
+    return fitted;
   }
 };
-
-namespace detail {
-
-/// For the keys that add noise or a further loss when other libraries train a model.
-inline std::vector<std::string> training_warnings(const Config& config) {
-  std::vector<std::string> warnings;
-  for (const std::string& key : config.keys_besides({})) {
-    const auto in_key = [&](const char* part) { return key.find(part) != std::string::npos; };
-    const Json& value = config.json().at(key);
-    if (key == "router_aux_loss_coef") {
-      // transformers adds that loss only with this flag.
-      if (config.flag("output_router_logits") == true && value != 0) {
-        warnings.push_back(concat(key, " is ", to_text(value), ", but tpkit adds that loss only ",
-                                  "with --balance-loss (BackwardOptions::balance_loss)"));
-      }
-    } else if (std::ranges::any_of(std::array{"drop", "noise", "_loss", "smoothing"}, in_key) &&
-               value.is_number() && value != 0) {
-      warnings.push_back(concat(key, " is ", to_text(value), ", but tpkit trains as if it were 0"));
-    }
-  }
-  return warnings;
-}
-
-}  // namespace detail
 
 /// Asks `source` for a model's weights, and describes the model. `config` has `weights(source)` and
 /// `sizes()`. `Inputs` has `names()`, `random(config, tokens, seed)`, `checked_tokens(config)` and,
@@ -121,10 +126,6 @@ ModelSummary describe(const std::string& title, const ModelConfig& config,
     const auto inputs = inputs_from<Inputs>(tensors);
     CheckedInputs checked{inputs.checked_tokens(config)};
     if constexpr (requires { inputs.warnings(); }) checked.warnings = inputs.warnings();
-    TensorMap others = tensors;
-    for (const auto& input : Inputs::names()) others.erase(input.name);
-    for (const auto& [name, tensor] : others)
-      checked.warnings.push_back("ignoring the unknown input " + name);
     return checked;
   };
   const auto seeded = [config](Index tokens, std::uint64_t seed) {
@@ -135,9 +136,7 @@ ModelSummary describe(const std::string& title, const ModelConfig& config,
     }
     return named;
   };
-  ModelSummary model{title, config.sizes(), source.statement(), check, seeded};
-  model.training_warnings = detail::training_warnings(source.checkpoint().config());
-  return model;
+  return {title, config.sizes(), source.statement(), check, seeded};
 }
 
 /// A family of decoders as an entry among families of any kind. Its output is "logits".
@@ -162,15 +161,17 @@ Family<Comm> family_of(const DecoderFamily& family) {
 
 /// The entry of `families` that the checkpoint belongs to, or null. `Entry` is a `Family` or a
 /// `DecoderFamily`. Tensors that a family recognises count before the config, which may be that of
-/// another file in the folder.
+/// another file in the folder. A multimodal model belongs to the family of its `text_config`.
 template <class Entry>
 const Entry* find_family(const Checkpoint& checkpoint, const std::vector<Entry>& families) {
   for (const Entry& family : families) {
     if (family.recognises && family.recognises(checkpoint)) return &family;
   }
-  for (const Entry& family : families) {
-    for (const char* key : {"model_type", "_class_name"}) {
-      if (checkpoint.config().text(key) == family.name) return &family;
+  for (const Config& config : {checkpoint.config(), detail::text_config(checkpoint.config())}) {
+    for (const Entry& family : families) {
+      for (const char* key : {"model_type", "_class_name"}) {
+        if (config.text(key) == family.name) return &family;
+      }
     }
   }
   return nullptr;

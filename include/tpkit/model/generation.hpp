@@ -5,31 +5,9 @@
 #include <vector>
 
 #include "tpkit/model/decoder.hpp"
+#include "tpkit/model/generation_config.hpp"
 
 namespace tpkit {
-
-/// The words that end a reply.
-struct EndIds {
-  std::vector<Index> ids{};  ///< Any one of these ends a row. Usually `eos_token_id`.
-  Index padding = 0;         ///< The word that fills a row that has ended while others go on.
-
-  /// Reads `eos_token_id` and `pad_token_id` from the generation_config.json beside the weights, or
-  /// else from the model's config. With no padding id, the first end id pads.
-  static EndIds read(const Checkpoint& checkpoint) {
-    const Path path = checkpoint.files().empty()
-                          ? Path()
-                          : checkpoint.files()[0].parent_path() / "generation_config.json";
-    const Config own = detail::is_present(path) ? Config::read(path) : Config{};
-    const auto giving = [&](const char* key) { return own.has(key) ? own : checkpoint.config(); };
-    EndIds end{giving("eos_token_id").sizes("eos_token_id", 0)};
-    end.padding = giving("pad_token_id").size("pad_token_id", -1).value_or(-1);
-    if (end.padding < 0) end.padding = end.ids.empty() ? 0 : end.ids[0];
-    return end;
-  }
-
-  /// Whether the word `id` ends a reply.
-  bool contains(Index id) const { return std::ranges::count(ids, id) > 0; }
-};
 
 /// How `generate` chooses words and when it stops. All but the callbacks are the same on all ranks.
 struct GenerateOptions {
@@ -44,21 +22,31 @@ struct GenerateOptions {
   Progress progress{};  ///< Counts the steps, out of `count`.
 };
 
-/// Continues each row of `prompt`. Returns the new ids, i64 [batch, steps] on the host, with each
-/// row's end id among them. It stops once all rows have ended. All ranks must call it.
+/// Continues each row of `prompt`, which may be padded on either side. Returns the new ids, i64
+/// [batch, steps] on the host, with each row's end id among them. It stops once all rows have
+/// ended. All ranks must call it.
 template <Communicator Comm>
 Tensor generate(const Decoder<Comm>& model, const DecoderInputs& prompt,
                 const GenerateOptions& options) {
   const Index batch = prompt.checked_shape(model.spec())[0];
   detail::require(options.count >= 0, "cannot generate ", options.count, " tokens");
   detail::require_valid(options.sampling);
+  for (Index row = 0; prompt.attention_mask && row < batch; ++row) {
+    detail::require(
+        std::ranges::count(to_values<Index>(prompt.attention_mask.select(0, row)), 1) > 0, "row ",
+        row, " of the prompt is all padding, so there is nothing to continue");
+  }
   DecoderCache cache = model.cache();
   const auto first_ids = [&] {
     if (!options.on_prompt_logits) return model.next(prompt, cache, options.sampling);
     const Tensor logits = model.forward(prompt, cache);
     options.on_prompt_logits(logits);
+    if (prompt.ends_in_padding()) {  // `next` lays such rows out in another way.
+      cache.truncate(0);
+      return model.next(prompt, cache, options.sampling);
+    }
     return choose_words(model.mesh().device(), logits.select(1, logits.size(1) - 1),
-                        options.sampling, cache.next_positions(), model.dtype());
+                        options.sampling, cache.next_positions(), model.dtype(), cache.token_ids());
   };
 
   std::vector<Index> written;

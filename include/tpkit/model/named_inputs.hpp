@@ -1,9 +1,12 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <functional>
 #include <string>
 #include <vector>
 
-#include "tpkit/core/tensor.hpp"
+#include "tpkit/core/host.hpp"
 
 namespace tpkit {
 
@@ -19,15 +22,36 @@ struct InputName {
 template <class Inputs>
 using InputNames = std::vector<InputName<Inputs>>;
 
-/// Picks a model's inputs out of `tensors` by `Inputs::names()`, and ignores the rest. Throws an
-/// InvalidArgument if one that is not optional is missing.
+namespace detail {
+
+/// Whether an input changes no result: what tokenizers and data sets give beside a model's inputs.
+inline bool is_harmless_input(const std::string& name, const Tensor& tensor) {
+  if (name == "token_type_ids")
+    return std::ranges::none_of(to_values<Index>(tensor), std::identity{});
+  constexpr std::array names{"labels", "special_tokens_mask", "offset_mapping", "length",
+                             "overflow_to_sample_mapping"};
+  return std::ranges::count(names, name) > 0;
+}
+
+}  // namespace detail
+
+/// Picks a model's inputs out of `tensors` by `Inputs::names()`. Throws an InvalidArgument if one
+/// that is not optional is missing, or if a tensor has an unknown name: a misspelt mask would
+/// otherwise be left out in silence. `labels`, and what tokenizers add, are passed over.
 template <class Inputs>
-Inputs inputs_from(const TensorMap& tensors) {
+Inputs inputs_from(TensorMap tensors) {
   Inputs inputs;
+  std::vector<std::string> known;
   for (const auto& [name, member, optional] : Inputs::names()) {
-    const auto found = tensors.find(name);
-    detail::require(optional || found != tensors.end(), "the input ", name, " is missing");
-    if (found != tensors.end()) inputs.*member = found->second;
+    const auto found = tensors.extract(known.emplace_back(name));
+    detail::require(optional || !found.empty(), "the input ", name, " is missing");
+    if (found) inputs.*member = found.mapped();
+  }
+  if (std::ranges::count(known, "input_ids") > 0) known.emplace_back("labels");
+  for (const auto& [name, tensor] : tensors) {
+    detail::require(detail::is_harmless_input(name, tensor), "the input ", printable(name),
+                    " is unknown; rename or remove it, since the model takes ",
+                    detail::join(known));
   }
   return inputs;
 }

@@ -10,6 +10,7 @@
 
 #include "tpkit/comm/collectives.hpp"
 #include "tpkit/model/nucleus.hpp"
+#include "tpkit/ops/dropout.hpp"
 #include "tpkit/ops/math.hpp"
 #include "tpkit/ops/top_k.hpp"
 
@@ -19,25 +20,38 @@
 
 namespace tpkit {
 
-/// How the next word is chosen from its logits. The filters apply in transformers' order: the
-/// temperature, then top-k, then top-p.
+/// How the next word is chosen from its logits. The settings apply in transformers' order: the
+/// repetition penalty, the temperature, top-k, top-p, then min-p. `read_sampling` gives a model's
+/// own.
 struct Sampling {
   /// Divides the logits. Zero takes the most likely word, and among equals the lowest id.
   double temperature = 0;
   Index top_k = 0;         ///< Keeps so many most likely words, and their equals. Zero keeps all.
   double top_p = 1;        ///< Keeps the fewest most likely words whose probability reaches this.
   std::uint64_t seed = 0;  ///< With a token's row and position, it decides the draw.
+  double min_p = 0;  ///< Keeps the tokens that are at least this share as likely as the likeliest.
+  /// Divides the positive logits, and multiplies the negative ones, of each id that the sequence
+  /// holds already, its prompt included. It applies to a greedy choice too.
+  double repetition_penalty = 1;
 };
 
 namespace detail {
 
-/// SplitMix64's output for a state.
-TPKIT_HOST_DEVICE inline std::uint64_t scramble(std::uint64_t bits) {
-  bits += 0x9e3779b97f4a7c15;
-  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
-  return bits ^ (bits >> 31);
-}
+/// Applies a repetition penalty. `ids` holds each id of a row once, and then -1.
+struct Penalize {
+  Rows<float> logits;
+  Rows<const Index> ids;
+  float penalty;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    lanes.for_each(width, [&](Index i) {
+      if (ids[row][i] < 0) return;
+      float& logit = logits[row][ids[row][i]];
+      logit = logit < 0 ? logit * penalty : logit / penalty;
+    });
+  }
+};
 
 /// A word that competes. Tensors hold them as three floats.
 struct Candidate {
@@ -75,6 +89,7 @@ struct BestWord {
   DrawLimits limits;
   const Index* keys;
   float sharpness;
+  float least_score;  // Before the noise: the logarithm of min-p.
   Index first_word;
   Rows<float> out;
   Index width;
@@ -95,7 +110,8 @@ struct BestWord {
       const float largest = limits.top(row);
       const float least = limits.bottom(row);
       lanes.for_each(width, [&](Index i) {
-        score[i] = in[i] < least ? none : (in[i] - largest) * sharpness + noise(row, i);
+        const float scaled = (in[i] - largest) * sharpness;
+        score[i] = in[i] < least || scaled < least_score ? none : scaled + noise(row, i);
       });
     } else {
       lanes.for_each(width, [&](Index i) { score[i] = in[i] == in[i] ? in[i] : -none; });
@@ -175,10 +191,12 @@ class WordChooser {
             }) {}
 
   /// i64 [rows] on the device: each row's word, or -1 if the row's logits are not finite. It does
-  /// not wait for the device.
-  Tensor choose(const std::vector<Index>& positions) {
+  /// not wait for the device. Only a repetition penalty needs the rows' `earlier` ids.
+  Tensor choose(const std::vector<Index>& positions,
+                const std::vector<std::vector<Index>>& earlier) {
     require(std::ssize(positions) == rows(), positions.size(), " positions were given for ", rows(),
             " rows of logits");
+    if (sampling_.repetition_penalty != 1) penalize(earlier);
     const Winners greedy = best({});
     if (sampling_.temperature == 0) return greedy.words;
 
@@ -225,6 +243,33 @@ class WordChooser {
 
   Index rows() const { return logits_.size(0); }
 
+  void penalize(const std::vector<std::vector<Index>>& earlier) {
+    require(std::ssize(earlier) == rows(), "a repetition penalty needs the earlier ids of all ",
+            rows(), " rows, as DecoderCache::token_ids gives them; got ", earlier.size());
+    const Range own{0, logits_.size(1)};
+    Index longest = 0;
+    for (const std::vector<Index>& ids : earlier) longest = std::max(longest, std::ssize(ids));
+    const Index width = std::min(longest, own.size());
+    std::vector<Index> distinct(to_size(rows() * width), -1);
+    for (Index row = 0; row < rows(); ++row) {
+      std::vector<bool> seen(to_size(own.size()));
+      Index next = row * width;
+      for (const Index id : at(earlier, row)) {
+        const Index column = id - first_word_;
+        if (!own.contains(column) || seen[to_size(column)]) continue;
+        seen[to_size(column)] = true;
+        at(distinct, next++) = column;
+      }
+    }
+    const Tensor ids = upload(device_, from_values(distinct, {rows(), width}));
+    const Tensor changed = device_.empty(logits_.shape(), DType::f32);
+    copy(device_, changed, logits_);
+    device_.for_rows(rows(), width,
+                     Penalize{Rows<float>(changed), Rows<const Index>(ids),
+                              static_cast<float>(sampling_.repetition_penalty), width});
+    logits_ = changed;
+  }
+
   DrawLimits limits(const Tensor& least) const {
     return {Rows<const float>(likeliest_), Rows<const float>(least)};
   }
@@ -268,7 +313,8 @@ class WordChooser {
     const Tensor own = device_.empty({rows(), 3}, DType::f32);
     device_.for_rows(rows(), logits_.size(1),
                      BestWord{Rows<const float>(logits_), Rows<float>(scores), limits(least),
-                              keys_ ? keys_.data<Index>() : nullptr, sharpness_, first_word_,
+                              keys_ ? keys_.data<Index>() : nullptr, sharpness_,
+                              static_cast<float>(std::log(sampling_.min_p)), first_word_,
                               Rows<float>(own), logits_.size(1)});
     const Tensor all = gathered(own);
     const Tensor candidates = device_.empty({rows(), 3}, DType::f32);
@@ -296,6 +342,10 @@ inline void require_valid(const Sampling& sampling) {
   require(sampling.top_k >= 0, "top_k cannot be negative, got ", sampling.top_k);
   require(sampling.top_p >= 0 && sampling.top_p <= 1, "top_p must be from 0 to 1, got ",
           sampling.top_p);
+  require(sampling.min_p >= 0 && sampling.min_p <= 1, "min_p must be from 0 to 1, got ",
+          sampling.min_p);
+  require(sampling.repetition_penalty >= 1e-6 && sampling.repetition_penalty <= 1e6,
+          "the repetition penalty must be from 1e-6 to 1e6, got ", sampling.repetition_penalty);
 }
 
 /// i64 [rows, 1], or an Error if a row has no word. `dtype` is the model's.
@@ -313,14 +363,16 @@ inline Tensor checked_words(const Tensor& on_host, DType dtype) {
 /// Chooses a word for each row of f32 `logits` [rows, words] on `device`, and returns them as i64
 /// [rows, 1] on the host. `positions` are those that the new tokens will have, one for each row. A
 /// logit of -infinity rules a word out. NaN or +infinity is an Error, whose advice depends on the
-/// `model_dtype`. Does not communicate.
+/// `model_dtype`. A repetition penalty needs each row's `earlier` ids, from
+/// `DecoderCache::token_ids`. Does not communicate.
 template <Device D>
 Tensor choose_words(const D& device, const Tensor& logits, const Sampling& sampling,
-                    const std::vector<Index>& positions, DType model_dtype = DType::f32) {
+                    const std::vector<Index>& positions, DType model_dtype = DType::f32,
+                    const std::vector<std::vector<Index>>& earlier = {}) {
   detail::require_valid(sampling);
   detail::require_dims(logits, 2, "the logits", "[rows, words]");
   return detail::checked_words(
-      device.download(detail::WordChooser<D>(device, logits, sampling).choose(positions)),
+      device.download(detail::WordChooser<D>(device, logits, sampling).choose(positions, earlier)),
       model_dtype);
 }
 

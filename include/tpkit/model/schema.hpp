@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <functional>
 #include <map>
@@ -10,6 +11,7 @@
 
 #include "tpkit/core/random.hpp"
 #include "tpkit/io/layer_tensors.hpp"
+#include "tpkit/io/tensor_names.hpp"
 
 namespace tpkit {
 
@@ -46,19 +48,25 @@ inline void visit_beside_weights(const Checkpoint& checkpoint, const Schema& sch
   }
 }
 
-/// A tensor that lies beside a weight is likely to change what the weight means.
-inline void refuse_unknown_beside_weights(const Checkpoint& checkpoint, const Schema& schema) {
-  visit_beside_weights(checkpoint, schema, [&](const std::string& name, bool known) {
-    if (!known && !name.ends_with(".bias"))
-      checkpoint.fail("tensor ", name, " lies beside a weight, and tpkit does not apply it");
-  });
+/// Whether an unread tensor is known to change no result.
+inline bool is_harmless_extra(const Checkpoint& checkpoint, const std::string& name) {
+  // Buffers that the config also gives, and the head that repeats a tied embedding.
+  constexpr std::array endings{"inv_freq", ".position_ids", ".masked_bias", "._extra_state",
+                               "lm_head.weight"};
+  const auto found = checkpoint.tensors().find(name);
+  const bool is_causal_mask =
+      name.ends_with(".bias") && found != checkpoint.tensors().end() && found->second.dims() == 4;
+  return is_causal_mask || is_attention_scale(name) || is_other_model(name) ||
+         std::ranges::any_of(endings, [&](const char* ending) { return name.ends_with(ending); });
 }
 
 }  // namespace detail
 
 /// The checkpoint's tensors that a model with this schema leaves unread: a sign of the wrong
-/// config, or of a variant that computes something else.
-inline std::vector<std::string> unused_tensors(const Checkpoint& checkpoint, const Schema& schema) {
+/// config, or of a variant that computes something else. Known extras, such as a vision tower, are
+/// not listed, nor are names that start with one of `passed_over`.
+inline std::vector<std::string> unused_tensors(const Checkpoint& checkpoint, const Schema& schema,
+                                               const std::vector<std::string>& passed_over = {}) {
   std::set<std::string> unused;
   for (const auto& [name, tensor] : checkpoint.tensors()) unused.insert(name);
   for (const auto& [name, tensor] : checkpoint.opaque()) unused.insert(name);
@@ -67,11 +75,37 @@ inline std::vector<std::string> unused_tensors(const Checkpoint& checkpoint, con
   });
   unused.erase(detail::scaled_fp8_marker(checkpoint));
   std::erase_if(unused, [&](const std::string& name) {
-    // The config gives the frequencies too, and a tied head repeats the embedding.
-    return schema.contains(name) || name.ends_with("inv_freq") || name == "lm_head.weight" ||
-           detail::is_attention_scale(name);
+    return schema.contains(name) || detail::is_harmless_extra(checkpoint, name) ||
+           std::ranges::any_of(passed_over,
+                               [&](const auto& start) { return name.starts_with(start); });
   });
   return {unused.begin(), unused.end()};
 }
 
+namespace detail {
+
+/// Throws a FileError for unread tensors that lie beside a weight, in a numbered block, or under a
+/// module that the model reads from, unless their names begin with one of `passed_over`.
+inline void refuse_unread(const Checkpoint& checkpoint, const Schema& schema,
+                          const std::vector<std::string>& passed_over) {
+  visit_beside_weights(checkpoint, schema, [&](const std::string& name, bool known) {
+    if (!known && !name.ends_with(".bias"))
+      checkpoint.fail("tensor ", name, " lies beside a weight, and tpkit does not apply it");
+  });
+  std::set<std::string_view> modules;
+  for (const auto& [name, shape] : schema) modules.insert(components_of(name)[0]);
+  std::vector<std::string> unread = unused_tensors(checkpoint, schema, passed_over);
+  std::erase_if(unread, [&](const std::string& name) {
+    const std::vector<std::string_view> path = components_of(name);
+    return !modules.contains(path[0]) && std::ranges::none_of(path, is_number);
+  });
+  if (unread.empty()) return;
+  const std::size_t shown = std::min<std::size_t>(unread.size(), 4);
+  checkpoint.fail("the model does not use ", join(std::span(unread).first(shown)),
+                  unread.size() > shown ? concat(" and ", unread.size() - shown, " more") : "",
+                  ", so it would compute something else than was trained; is the config the right "
+                  "one? To run without those tensors, remove them from the file");
+}
+
+}  // namespace detail
 }  // namespace tpkit

@@ -35,9 +35,10 @@ struct BackwardOptions {
   bool recompute = false;  ///< Whether to keep only each block's input, and run the block again.
   float scale = 1;         ///< Multiplies the gradients, as when several batches make one step.
   Pass pass = Pass::last;  ///< Whether more batches follow before the parameters are updated.
-  /// The weight of the load-balancing loss of a decoder's experts. With several microbatches or a
-  /// pipeline it costs a further forward pass, since it needs the whole batch's choices first.
-  float balance_loss = 0;
+  /// The weight of the load-balancing loss of a decoder's experts; by default
+  /// `ExpertsSpec::balance_loss`. With several microbatches or a pipeline it costs a further
+  /// forward pass, since it needs the whole batch's choices first.
+  std::optional<float> balance_loss{};
 };
 
 /// What a stage is to do now: any input layers, then some blocks, then any output layers.
@@ -49,8 +50,25 @@ struct StageWork {
   Tape tape{};  ///< The input layers put their inputs on it. It records only for a backward.
   /// For `Stages::through_blocks`: whether to keep only the blocks' inputs.
   bool recompute = false;
-  Progress progress{};  ///< For `Stages::through_blocks`: counts the blocks run.
+  Progress progress{};    ///< For `Stages::through_blocks`: counts the blocks run.
+  bool training = false;  ///< Whether the pass is part of a training step, so that dropout applies.
+
+  /// `tokens`, with the `training_row` that layers need for dropout.
+  TokenShare with_rows(TokenShare tokens) const {
+    if (training) tokens.training_row = rows.start;
+    return tokens;
+  }
 };
+
+/// The mesh to build a model on. A layer that `rounds_inputs` turns a last bit's difference into a
+/// whole code's, which later layers magnify. On the CPU such a model therefore adds in a fixed
+/// order, and gets the one-rank answer.
+template <Communicator Comm>
+Mesh<Comm> mesh_for_model(const Mesh<Comm>& mesh, bool rounds_inputs) {
+  using D = typename Comm::Device;
+  const bool can_fix = ExactDevice<D> && D::memory == Memory::host && !mesh.options().fp8_wire;
+  return rounds_inputs && can_fix ? mesh.with_fixed_order() : mesh;
+}
 
 /// The value of a `layer` that only the ranks of its stage have built. Throws an InvalidArgument on
 /// the other ranks.
@@ -141,7 +159,7 @@ class Stages {
     // Equal parts would not add up to the same bits again.
     const float all_or_nothing = replica.rank() == 0 ? 1 : 0;
     return sum(mesh_.device(), loss,
-               mesh_.options().exact ? all_or_nothing : 1 / static_cast<float>(replica.size()));
+               mesh_.fixed_order() ? all_or_nothing : 1 / static_cast<float>(replica.size()));
   }
 
   /// Runs this replica's rows of a batch of `batch` rows through the stages. In the last stage,
@@ -182,7 +200,8 @@ class Stages {
                            detail::at(microbatches, microbatch),
                            tape,
                            options.recompute,
-                           progress};
+                           progress,
+                           options.schedule != ScheduleKind::forward_only};
       Tensors outputs = run(work, inputs);
       if (work.output) finish(outputs);
       return outputs;

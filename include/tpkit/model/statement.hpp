@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "tpkit/io/adapter_updates.hpp"
 #include "tpkit/model/schema.hpp"
-#include "tpkit/quant/low_rank.hpp"
 #include "tpkit/quant/weight_role.hpp"
 
 namespace tpkit {
@@ -43,9 +43,11 @@ struct StatedWeight {
 /// All that a model asked of a `WeightSource`, in order. A tied weight is listed twice.
 struct Statement {
   std::vector<StatedWeight> weights{};  ///< Each tensor, biases and gains included.
-  Schema linears{};  ///< By the name of each linear layer, its [outputs, inputs].
-  /// What the checkpoint's adapters add to each layer that they change.
-  std::map<std::string, std::vector<LowRank>, std::less<>> updates{};
+  Schema linears{};          ///< By the name of each linear layer, its [outputs, inputs].
+  AdapterUpdates updates{};  ///< What the checkpoint's adapters change.
+  std::vector<std::string>
+      passed_over{};           ///< How the names of tensors start that it knowingly skips.
+  bool rounds_inputs = false;  ///< Whether a linear that was read quantises its input.
 
   /// The shape of each of the `weights`, by name.
   Schema schema() const { return by_name(&StatedWeight::shape); }

@@ -14,98 +14,159 @@ struct ResolvedInputs : DecoderInputs {
   Index length = 0;  ///< All positions lie below it.
 };
 
-/// The position, mask and sequence of each token that a decoder has read, on the host.
+/// The id, position, mask and sequence of each token that a decoder has read, on the host.
 class TokenHistory {
  public:
   /// `positions` are those that the model can take.
-  explicit TokenHistory(Range positions) : valid_(positions) {}
+  explicit TokenHistory(Range positions = {std::numeric_limits<Index>::min(),
+                                           std::numeric_limits<Index>::max()})
+      : valid_(positions) {}
 
-  Index length() const { return batch_ == 0 ? 0 : std::ssize(positions_) / batch_; }
+  Index length() const { return rows_.empty() ? 0 : std::ssize(rows_[0]); }
 
+  /// For each row, the position after that of its last token that is not padding.
   std::vector<Index> next_positions() const {
-    std::vector<Index> next(positions_.end() - batch_, positions_.end());
-    for (Index& position : next) ++position;
+    std::vector<Index> next;
+    for (const Row& row : rows_) {
+      const Token* last = last_attended(row);
+      next.push_back(last ? last->position + 1 : 0);
+    }
     return next;
   }
 
+  /// For each row, the ids of its latest sequence, without padding.
+  std::vector<std::vector<Index>> token_ids() const {
+    std::vector<std::vector<Index>> all;
+    for (const Row& row : rows_) {
+      std::vector<Index>& ids = all.emplace_back();
+      const Token* last = last_attended(row);
+      for (const Token& token : row) {
+        if (token.attended != 0 && token.sequence == last->sequence) ids.push_back(token.id);
+      }
+    }
+    return all;
+  }
+
   /// Adds checked inputs. By default a token takes the position after the last unmasked one of its
-  /// row, and that row's latest sequence. If it throws, nothing has changed.
+  /// row. It continues that token's sequence, unless its position is no greater. If this throws,
+  /// nothing has changed.
   ResolvedInputs extend(const DecoderInputs& inputs) {
     const Index batch = inputs.input_ids.size(0);
     const Index start = length();
-    require(start == 0 || batch == batch_, "input_ids has ", batch, " rows, but the cache holds ",
-            batch_);
-    const Shape by_token{inputs.input_ids.size(1), batch};
-    const std::vector<Index> seen = table(inputs.attention_mask, by_token, 1);
-    const std::vector<Index> positions =
-        inputs.position_ids ? table(inputs.position_ids, by_token, 0) : counted_on(seen, batch);
-    for (const Index position : positions) {
-      require(valid_.contains(position), "a token is at position ", position,
-              ", but the model has the positions ", valid_);
-    }
+    require(start == 0 || batch == std::ssize(rows_), "input_ids has ", batch,
+            " rows, but the cache holds ", rows_.size());
+    std::vector<Row> added;
+    for (Index row = 0; row < batch; ++row)
+      added.push_back(tokens_of(inputs, row, start > 0 ? last_attended(at(rows_, row)) : nullptr));
 
-    batch_ = batch;
-    told_ = told_ || inputs.attention_mask || inputs.sequence_ids;
-    const std::vector<Index> sequences = table(inputs.sequence_ids, by_token, 0);
-    for (std::size_t i = 0; i < positions.size(); ++i) {
-      const Index before = std::ssize(positions_) - batch;
-      Index sequence = sequences[i];
-      if (before >= 0 && !inputs.sequence_ids)
-        sequence = at(sequences_, before) + (!told_ && positions[i] <= at(positions_, before));
-      masked_ = masked_ || seen[i] == 0;
-      packed_ = packed_ || (before >= 0 && sequence != at(sequences_, before));
-      positions_.push_back(positions[i]);
-      seen_.push_back(seen[i]);
-      sequences_.push_back(sequence);
+    rows_.resize(to_size(batch));
+    Index end = std::numeric_limits<Index>::min();
+    for (Index row = 0; row < batch; ++row) {
+      for (const Token& token : at(added, row)) {
+        at(rows_, row).push_back(token);
+        masked_ = masked_ || token.attended == 0;
+        packed_ = packed_ || token.sequence != at(rows_, row)[0].sequence;
+        end = std::max(end, token.position + 1);
+      }
     }
-    return {DecoderInputs{inputs.input_ids, masked_ ? rows_of(seen_) : Tensor{}, rows_of(positions),
-                          packed_ ? rows_of(sequences_) : Tensor{}},
-            *std::ranges::max_element(positions) + 1};
+    return {
+        DecoderInputs{inputs.input_ids, masked_ ? table(&Token::attended) : Tensor{},
+                      table(&Token::position, start), packed_ ? table(&Token::sequence) : Tensor{}},
+        end};
   }
 
   void truncate(Index length) {
     if (length == 0) *this = TokenHistory(valid_);
-    for (std::vector<Index>* values : {&positions_, &seen_, &sequences_})
-      values->resize(to_size(length * batch_));
+    for (Row& row : rows_) row.resize(to_size(length));
   }
 
  private:
-  /// An optional input of [1 or batch, tokens], token by token.
-  static std::vector<Index> table(const Tensor& input, const Shape& by_token, Index otherwise) {
-    std::vector<Index> values(to_size(by_token.count()), otherwise);
-    for (Index row = 0; input && row < by_token[1]; ++row) {
-      host_copy(Tensor::borrow(values.data(), by_token).select(1, row),
-                input.select(0, row % input.size(0)));
-    }
-    return values;
+  struct Token {
+    Index id;
+    Index attended;  // One, or zero for padding.
+    Index position;
+    Index sequence;
+  };
+  using Row = std::vector<Token>;
+
+  static const Token* last_attended(const Row& row) {
+    const auto found =
+        std::find_if(row.rbegin(), row.rend(), [](const Token& t) { return t.attended != 0; });
+    return found == row.rend() ? nullptr : &*found;
   }
 
-  /// As in transformers' generate, padding is at position 0.
-  std::vector<Index> counted_on(const std::vector<Index>& seen, Index batch) const {
-    std::vector<Index> positions(seen.size());
-    for (Index row = 0; row < batch; ++row) {
-      Index last = std::ssize(seen_) - batch + row;
-      while (last >= 0 && at(seen_, last) == 0) last -= batch;
-      Index next = last < 0 ? 0 : at(positions_, last) + 1;
-      for (Index i = row; i < std::ssize(seen); i += batch)
-        at(positions, i) = at(seen, i) != 0 ? next++ : 0;
+  /// The new tokens of one row, which follow `before`.
+  Row tokens_of(const DecoderInputs& inputs, Index row, const Token* before) const {
+    const auto given = [&](const Tensor& input) {
+      return input ? to_values<Index>(input.select(0, row % input.size(0))) : std::vector<Index>();
+    };
+    const std::vector<Index> ids = given(inputs.input_ids);
+    const std::vector<Index> mask = given(inputs.attention_mask);
+    const std::vector<Index> positions = given(inputs.position_ids);
+    const std::vector<Index> sequences = given(inputs.sequence_ids);
+    Row tokens(ids.size());
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      Token& token = tokens[i] = {ids[i], mask.empty() ? 1 : mask[i], 0, 0};
+      // As in transformers' generate, padding is at position 0.
+      const bool follows = before != nullptr && token.attended != 0;
+      token.position = !positions.empty() ? positions[i] : follows ? before->position + 1 : 0;
+      require(valid_.contains(token.position), "a token is at position ", token.position,
+              ", but the model has the positions ", valid_);
+      const bool restarts = follows && token.position <= before->position;
+      token.sequence = !sequences.empty() ? sequences[i]
+                       : before           ? before->sequence + (restarts ? 1 : 0)
+                                          : 0;
+      if (token.attended != 0) before = &token;
     }
-    return positions;
+    return tokens;
   }
 
-  Tensor rows_of(const std::vector<Index>& values) const {
-    return from_values(values, {std::ssize(values) / batch_, batch_}).transpose(0, 1);
+  /// i64 [batch, tokens]: one member of each token from number `first` on.
+  Tensor table(Index Token::* member, Index first = 0) const {
+    Tensor all = host_tensor({std::ssize(rows_), length() - first}, DType::i64);
+    Index* next = all.data<Index>();
+    for (const Row& row : rows_) {
+      for (Index i = first; i < length(); ++i) *next++ = at(row, i).*member;
+    }
+    return all;
   }
 
   Range valid_;
-  Index batch_ = 0;
-  // Each is [tokens, batch], so that it grows and shrinks at its end.
-  std::vector<Index> positions_;
-  std::vector<Index> seen_;
-  std::vector<Index> sequences_;
-  bool told_ = false;  // Whether a mask or sequence ids were given, so that positions mark nothing.
+  std::vector<Row> rows_;
   bool masked_ = false;
   bool packed_ = false;
 };
+
+/// A copy of `labels` in i64, with -100 for the first token of each packed sequence. The token
+/// before that one belongs to another sequence, and must not be trained to predict it.
+inline Tensor within_sequences(const Tensor& labels, const ResolvedInputs& inputs) {
+  Tensor kept = host_clone(labels, DType::i64);
+  if (!inputs.sequence_ids) return kept;
+  const std::vector<Index> sequences = to_values<Index>(inputs.sequence_ids);
+  for (Index i = 1; i < kept.count(); ++i) {
+    if (at(sequences, i) != at(sequences, i - 1)) kept.data<Index>()[i] = -100;
+  }
+  return kept;
+}
+
+/// `inputs` with each row's trailing padding moved to its start, so that all rows end in a token.
+inline DecoderInputs padded_on_the_left(const DecoderInputs& inputs) {
+  if (!inputs.ends_in_padding()) return inputs;
+  const Shape& shape = inputs.input_ids.shape();
+  DecoderInputs moved = inputs;
+  for (const auto& [name, member, optional] : DecoderInputs::names()) {
+    const Tensor& given = inputs.*member;
+    if (!given) continue;
+    moved.*member = host_tensor(shape, DType::i64);
+    for (Index row = 0; row < shape[0]; ++row) {
+      const std::vector<Index> mask = to_values<Index>(inputs.attention_mask.select(0, row));
+      const Index padding = std::find(mask.rbegin(), mask.rend(), 1) - mask.rbegin();
+      const std::vector<Index> values = to_values<Index>(given.select(0, row % given.size(0)));
+      std::ranges::rotate_copy(values, values.end() - padding,
+                               (moved.*member).data<Index>() + row * shape[1]);
+    }
+  }
+  return moved;
+}
 
 }  // namespace tpkit::detail

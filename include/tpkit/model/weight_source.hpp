@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "tpkit/io/read_linear.hpp"
+#include "tpkit/model/adapter_matcher.hpp"
 #include "tpkit/model/adapters.hpp"
 
 namespace tpkit {
@@ -38,6 +39,8 @@ class WeightSource {
 
   /// The checkpoint that the source was made from.
   const Checkpoint& checkpoint() const { return state_->checkpoint; }
+  /// Whether the source gives the checkpoint's values, and not only `shapes`.
+  bool has_values() const { return state_->reads; }
   /// All that has been asked so far of this source, its copies and those derived from it.
   const Statement& statement() const { return state_->statement; }
 
@@ -98,6 +101,19 @@ class WeightSource {
         {name + ".weight", shape, WeightRole::sensitive, piece_, WeightCut::words, stored(name)});
   }
 
+  /// What the checkpoint's adapters add to the embedding `layer`, for `EmbeddingOptions`.
+  std::vector<LowRank> embedding_adapters(const std::string& layer, const Shape& shape) const {
+    const std::string name = full_name(layer);
+    const std::vector<LowRank> found =
+        state_->matcher.updates(checkpoint().adapters(), name, {shape[1], shape[0]}, true);
+    const Ranges all{{0, shape[0]}};
+    for (const LowRank& one : found) {
+      state_->statement.updates.low_rank[name].push_back(
+          {one.up.transpose(0, 1), one.down.transpose(0, 1), one.scale, all, all});
+    }
+    return found;
+  }
+
   /// The linear `layer`, whose `shape` is [outputs, inputs], in whatever format the checkpoint has
   /// it, and with its adapters.
   Linear linear(const std::string& layer, const Shape& shape, const LinearUse& use = {}) const {
@@ -112,10 +128,12 @@ class WeightSource {
                         type,
                         use.in_f32,
                         by_inputs && type == DType::u8 ? nvfp4_block : 1};
-    if (state_->reads && !use.transposed) {
+    if (state_->reads && !use.transposed && !changed(weight.name, weight.shape)) {
       linear = read_linear(checkpoint(), linear.name, shape);
       if (by_inputs) weight.alignment = linear.input_alignment();
       state_->statement.weights.push_back(weight);
+      if (detail::input_rounding(linear) != detail::InputRounding::none)
+        state_->statement.rounds_inputs = true;
     } else {
       linear.weight = use.transposed ? floats(weight).transpose(0, 1) : floats(weight);
     }
@@ -124,22 +142,45 @@ class WeightSource {
     } else if (state_->reads && checkpoint().contains(linear.name + ".bias")) {
       checkpoint().fail("tensor ", linear.name,
                         ".bias is there, but the model's config gives that layer no bias");
+    } else {
+      linear.bias = changed(linear.name + ".bias", {shape[0]}, /*is_stored=*/false);
     }
     state_->statement.linears[linear.name] = shape;
-    linear.adapters = state_->matcher.updates(checkpoint().adapters(), linear, state_->reads);
-    if (!linear.adapters.empty()) state_->statement.updates[linear.name] = linear.adapters;
+    return adapted(std::move(linear));
+  }
+
+  /// `linear`, which has its whole name, with the checkpoint's adapters for it.
+  Linear adapted(Linear linear) const {
+    linear.adapters = state_->matcher.updates(checkpoint().adapters(), linear.name,
+                                              {linear.out_features(), linear.in_features()});
+    if (!linear.adapters.empty()) state_->statement.updates.low_rank[linear.name] = linear.adapters;
     return linear;
   }
 
-  /// Gives the other names by which adapters may know the model's linears. Call it before asking
-  /// for weights.
-  void set_aliases(LayerAliases aliases) const { state_->matcher.aliases = std::move(aliases); }
+  /// For a checkpoint with adapters: has them start from the host `values` for the tensor with the
+  /// whole `name`, in place of the checkpoint's own.
+  void replace(const std::string& name, const Tensor& values) const {
+    state_->replaced[name] = values;
+  }
 
-  /// Throws a FileError if a layer of an adapter has gone to no linear, or if an unknown tensor
-  /// lies beside a weight. Call it after asking for all the weights.
+  /// Notes that the checkpoint's adapters give the config's `key` another `value`.
+  void note_setting(const std::string& key, const detail::Json& value) const {
+    state_->statement.updates.settings[key] = value;
+  }
+
+  /// Gives other names by which adapters may know the model's layers. Call it before asking for
+  /// those layers.
+  void add_aliases(LayerAliases aliases) const { state_->matcher.aliases.merge(aliases); }
+
+  /// Notes that the tensors whose whole names begin with `start` play no part in the result.
+  void pass_over(const std::string& start) const { state_->statement.passed_over.push_back(start); }
+
+  /// Throws a FileError that names what the model has left unread, if that could change its result:
+  /// a part of an adapter, or a tensor among the model's own. Call it after asking for all the
+  /// weights.
   void require_nothing_left() const {
     state_->matcher.require_all_used(checkpoint().adapters());
-    detail::refuse_unknown_beside_weights(checkpoint(), statement().schema());
+    detail::refuse_unread(checkpoint(), statement().schema(), statement().passed_over);
   }
 
  private:
@@ -148,6 +189,8 @@ class WeightSource {
     bool reads;
     Statement statement{};
     detail::AdapterMatcher matcher{};
+    TensorMap replaced{};
+
     std::shared_ptr<float> zero = std::make_shared<float>();
   };
 
@@ -158,12 +201,31 @@ class WeightSource {
 
   DType stored(const std::string& layer) const {
     if (checkpoint().tensors().empty()) return DType::bf16;
+    if (state_->replaced.contains(layer + ".weight"))
+      return state_->replaced.at(layer + ".weight").dtype();
     if (checkpoint().contains(layer + ".weight_packed")) return DType::u8;
     return checkpoint().tensor(layer + ".weight").dtype();
   }
 
+  /// The values of the tensor `name` if they are not the checkpoint's, and else an absent tensor.
+  Tensor changed(const std::string& name, const Shape& shape, bool is_stored = true) const {
+    TensorMap& known = state_->statement.updates.tensors;
+    if (checkpoint().adapters().empty()) return {};
+    if (known.contains(name)) return known.at(name);
+    const Tensor given = state_->replaced.contains(name) ? state_->replaced.at(name) : Tensor{};
+    const Tensor adapted = state_->matcher.changed(checkpoint().adapters(), name, shape, [&] {
+      return given ? given : is_stored ? checkpoint().floats(name, shape) : host_zeros(shape);
+    });
+    if (!adapted && !given) return {};
+    if (!adapted && given.shape() != shape)
+      checkpoint().fail("tensor ", name, " has shape ", given.shape(), ", but the model needs ",
+                        shape, "; is it another model's adapter?");
+    return known[name] = adapted ? adapted : given;
+  }
+
   Tensor floats(const StatedWeight& weight) const {
     state_->statement.weights.push_back(weight);
+    if (Tensor values = changed(weight.name, weight.shape)) return values;
     if (state_->reads) return checkpoint().floats(weight.name, weight.shape);
     Strides none;
     double count = 1;

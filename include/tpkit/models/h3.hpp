@@ -19,8 +19,8 @@ struct H3Options {
   /// The type of the blocks' activations. Patch projections, time and the final layer stay f32.
   DType dtype = DType::f32;
   /// The order of a fused qkv_proj's rows, if the checkpoint does not tell: ComfyUI's files are
-  /// stacked, and the original release's interleaved.
-  QkvOrder qkv_order = QkvOrder::stacked;
+  /// stacked, and the original release's interleaved. Without it, such a checkpoint is refused.
+  std::optional<QkvOrder> qkv_order{};
   Progress progress{};      ///< Counts the blocks loaded.
   int stages_per_rank = 1;  ///< The stages on each rank along pp. More than one interleaves them.
   /// Which weights stay in the checkpoint until they are used. To sample, choose at least
@@ -146,17 +146,17 @@ class H3 {
 
   H3(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const detail::H3Weights& weights,
      const H3Config& config, const H3Options& options)
-      : mesh_(mesh),
+      : mesh_(mesh_for_model(mesh, weights.rounds_inputs)),
         config_(config),
-        stages_(mesh, config.sizes().costs, options.stages_per_rank, options.offload),
-        time_(mesh, weights.final_layer.time),
+        stages_(mesh_, config.sizes().costs, options.stages_per_rank, options.offload),
+        time_(mesh_, weights.final_layer.time),
         blocks_(stages_.own_blocks(checkpoint, options.progress,
-                                   detail::block_builder(mesh, weights.blocks, options.dtype))),
+                                   detail::block_builder(mesh_, weights.blocks, options.dtype))),
         modulations_(stages_.own_blocks(
-            checkpoint, {}, modulation_builder(mesh, weights.modulations), Offload::used_once)) {
+            checkpoint, {}, modulation_builder(mesh_, weights.modulations), Offload::used_once)) {
     if (stages_.holds_input())
-      input_.emplace(mesh, checkpoint, weights, options.dtype, options.offload);
-    if (stages_.holds_output()) final_.emplace(mesh, weights.final_layer, time_);
+      input_.emplace(mesh_, checkpoint, weights, options.dtype, options.offload);
+    if (stages_.holds_output()) final_.emplace(mesh_, weights.final_layer, time_);
   }
 
   static std::function<ColumnParallelLinear<Comm>(Index)> modulation_builder(
@@ -171,7 +171,7 @@ class H3 {
   /// A stage's input layers and blocks. It carries one tensor, [batch, own tokens, hidden].
   Tensors run(const StageWork& work, Tensors x, const H3Inputs& inputs,
               const detail::H3Packing& packing) const {
-    const TokenShare tokens = token_share(packing.total);
+    const TokenShare tokens = work.with_rows(token_share(packing.total));
     const AttentionInputs shared = rotation(inputs.position_ids, tokens);
     const Tensor time = time_.forward(packing.timesteps, work.tape);
     std::vector<Index> table_rows;

@@ -73,7 +73,7 @@ inline void refuse_other_decoders(const Config& config) {
 }
 
 /// transformers passes over keys that it does not know, and files are full of them. But code that
-/// comes with a model may use them, so the user is told.
+/// comes with a model may use them, so they are refused if there is such code, and else reported.
 inline std::vector<std::string> warnings_of_unknown_keys(
     const Config& config, const std::vector<std::string>& own_keys = {}) {
   std::vector<std::string> keys = config.keys_besides(
@@ -93,11 +93,17 @@ inline std::vector<std::string> warnings_of_unknown_keys(
        "cache_implementation", "dtype", "torch_dtype", "initializer_range", "is_llama_config",
        "pretraining_tp", "transformers_version", "transformers.js_config", "use_cache",
        "unsloth_fixed", "unsloth_version", "output_router_logits", "router_aux_loss_coef",
-       "router_jitter_noise"});
+       "router_jitter_noise", "auto_map", "num_nextn_predict_layers", "transformers_weights"});
   std::erase_if(keys, [&](const std::string& key) {
     return key.starts_with('_') || std::ranges::count(own_keys, key) > 0;
   });
   if (keys.empty()) return {};
+  if (config.has("auto_map")) {
+    config.refuse(
+        "auto_map",
+        concat("the model comes with code of its own, which may use the keys ", join(keys),
+               " that tpkit does not know; if they change ", "nothing, remove them or auto_map"));
+  }
   return {"passing over the unknown config " + std::string(keys.size() == 1 ? "key " : "keys ") +
           join(keys)};
 }
@@ -115,7 +121,8 @@ inline std::vector<std::string> warnings_of_unknown_keys(
 ///
 /// It refuses, with a FileError, attention that is not causal, interleaved ropes, capped logits,
 /// `per_layer_config` and `dual_chunk_attention_config`. Keys that none of tpkit's families knows
-/// are listed in the spec's `warnings`, except the `own_keys` that the new family accounts for.
+/// are listed in the spec's `warnings`, except the `own_keys` that the new family accounts for. If
+/// the config has an `auto_map`, such keys are refused.
 inline DecoderSpec llama_like(const Config& config, const std::vector<std::string>& own_keys = {}) {
   detail::refuse_other_decoders(config);
   DecoderSpec spec{.vocabulary = config.size("vocab_size").value_or(32000),
@@ -151,6 +158,7 @@ inline DecoderSpec llama_like(const Config& config, const std::vector<std::strin
   // As in PyTorch, a negative id counts from the end.
   if (const std::optional<Index> id = config.size("pad_token_id", -Config::max_size))
     spec.padding_id = *id < 0 ? *id + spec.vocabulary : *id;
+  spec.drafting_layers = config.size("num_nextn_predict_layers", 0).value_or(0);
   spec.warnings = detail::warnings_of_unknown_keys(config, own_keys);
   return spec;
 }

@@ -11,6 +11,18 @@
 namespace tpkit {
 namespace detail {
 
+/// For families in which transformers gives all blocks the same `window`, whatever `layer_types`
+/// says. The model was then trained in one way or the other, and nothing tells which.
+inline void use_one_window(DecoderSpec& spec, const Config& config, std::optional<Index> window) {
+  const char* followed = window ? "sliding_attention" : "full_attention";
+  for (const std::string& type : config.texts("layer_types")) {
+    if (type == followed) continue;
+    config.refuse("layer_types", concat("transformers ignores it in this family, and gives every ",
+                                        "block ", followed, "; remove the key to do the same"));
+  }
+  use_windows(spec, config, window, [](Index) { return true; });
+}
+
 /// The counts of a mixture, under either of the names that transformers gives them.
 inline ExpertsSpec read_expert_counts(const Config& config, Index usual, Index usually_chosen) {
   const std::optional<Index> local = config.size("num_local_experts", 0);
@@ -21,7 +33,11 @@ inline ExpertsSpec read_expert_counts(const Config& config, Index usual, Index u
   if (count > 0 && chosen > count)
     config.refuse("num_experts_per_tok",
                   concat("a token cannot choose ", chosen, " of ", count, " experts"));
-  return {count, chosen};
+  // transformers adds the load-balancing loss only with this flag.
+  const bool balances = config.flag("output_router_logits").value_or(false);
+  const double weight = config.positive("router_aux_loss_coef", true).value_or(0.001);
+  return {
+      .count = count, .chosen = chosen, .balance_loss = balances ? static_cast<float>(weight) : 0};
 }
 
 }  // namespace detail
@@ -33,8 +49,7 @@ inline DecoderSpec qwen3_moe_spec(const Config& file) {
       "num_hidden_layers": 24, "num_key_value_heads": 4, "head_dim": null, "sliding_window": 4096})");
   DecoderSpec spec = qwen3_spec(config);
   const bool windowed = config.flag("use_sliding_window").value_or(false);
-  use_windows(spec, config, windowed ? config.size("sliding_window") : std::nullopt,
-              [](Index) { return true; });
+  detail::use_one_window(spec, config, windowed ? config.size("sliding_window") : std::nullopt);
   spec.experts = detail::read_expert_counts(config, 128, 8);
   spec.experts.renormalize = config.flag("norm_topk_prob").value_or(false);
   spec.experts.layer = "mlp";
@@ -55,6 +70,7 @@ inline DecoderSpec mixtral_spec(const Config& file) {
   const Config config =
       file.with_defaults(R"({"sliding_window": null, "rms_norm_eps": 1e-5, "rope_theta": 1e6})");
   DecoderSpec spec = mistral_spec(config);
+  detail::use_one_window(spec, config, config.size("sliding_window"));
   spec.experts = detail::read_expert_counts(config, 8, 2);
   if (spec.experts.count == 0) config.refuse("num_local_experts", "a Mixtral needs experts");
   spec.experts.layer = "block_sparse_moe";
@@ -79,8 +95,8 @@ inline Checkpoint with_experts_apart(const Checkpoint& checkpoint) {
 
   const DecoderSpec spec = (type == "mixtral" ? mixtral_spec : qwen3_moe_spec)(checkpoint.config())
                                .fitted_to(checkpoint);
-  const MlpSpec& names = spec.experts.expert;
-  const WeightSource body = WeightSource(checkpoint).under(spec.names.prefix);
+  const WeightSource body =
+      WeightSource(Checkpoint(checkpoint.tensors(), checkpoint.config())).under(spec.names.prefix);
   TensorMap tensors = checkpoint.tensors();
   for (Index index = 0; index < spec.layers; ++index) {
     if (!spec.has_experts(index)) continue;
@@ -96,14 +112,9 @@ inline Checkpoint with_experts_apart(const Checkpoint& checkpoint) {
     }
     tensors.erase(fused.name + ".gate_up_proj");
     tensors.erase(fused.name + ".down_proj");
-    for (Index expert = 0; expert < spec.experts.count; ++expert) {
-      const auto weight = [&](const std::string& projection) -> Tensor& {
-        return tensors[concat(layer, ".experts.", expert, '.', projection, ".weight")];
-      };
-      const Tensor halves = fused.gate_up.select(0, expert).unflatten(0, {2, names.features});
-      weight(names.gate) = halves.select(0, 0);
-      weight(names.up) = halves.select(0, 1);
-      weight(names.down) = fused.down.select(0, expert);
+    for (const MlpWeights& expert : spec.experts.apart(block, fused)) {
+      for (const Linear* view : {&expert.gate.whole(), &expert.up.whole(), &expert.down})
+        tensors[view->name + ".weight"] = *dense_weight(*view);
     }
   }
   return checkpoint.with_tensors(std::move(tensors));

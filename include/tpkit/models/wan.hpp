@@ -79,42 +79,42 @@ class Wan {
 
   Wan(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const WanWeights& all,
       const ModelOptions& options)
-      : mesh_(mesh),
+      : mesh_(mesh_for_model(mesh, all.rounds_inputs)),
         config_(WanConfig::read(checkpoint)),
         dtype_(options.dtype),
-        stages_(mesh, config_.sizes().costs, options.stages_per_rank, options.offload),
-        blocks_(stages_.own_blocks(
-            checkpoint, options.progress, [mesh, blocks = all.blocks, dtype = dtype_](Index index) {
-              return make_block(mesh, detail::at(blocks, index), index, dtype);
-            })) {
+        stages_(mesh_, config_.sizes().costs, options.stages_per_rank, options.offload),
+        blocks_(
+            stages_.own_blocks(checkpoint, options.progress,
+                               [mesh = mesh_, blocks = all.blocks, dtype = dtype_](Index index) {
+                                 return make_block(mesh, detail::at(blocks, index), dtype);
+                               })) {
     if (stages_.holds_input()) {
-      patches_ = {mesh, all.patches, "patch_embedding.weight"};
-      patch_bias_ = {mesh, all.patch_bias, "patch_embedding.bias"};
+      patches_ = {mesh_, all.patches, config_.prefix + "patch_embedding.weight"};
+      patch_bias_ = {mesh_, all.patch_bias, config_.prefix + "patch_embedding.bias"};
       for (const Linear& layer : {all.time_in, all.time_out, all.modulation})
-        time_.emplace_back(mesh, layer);
+        time_.emplace_back(mesh_, layer);
       for (const Linear& layer : {all.text_in, all.text_out})
-        text_.emplace_back(mesh, layer, dtype_);
+        text_.emplace_back(mesh_, layer, dtype_);
     }
     if (!stages_.holds_output()) return;
-    final_table_ = {mesh, all.final_table, "scale_shift_table"};
-    out_.emplace(mesh, all.out);
+    final_table_ = {mesh_, all.final_table,
+                    config_.prefix + detail::WanNames::of(config_.original_names).final_table};
+    out_.emplace(mesh_, all.out);
   }
 
-  static Block make_block(const Mesh<Comm>& mesh, const WanWeights::Block& weights, Index index,
-                          DType dtype) {
+  static Block make_block(const Mesh<Comm>& mesh, const WanWeights::Block& weights, DType dtype) {
     std::optional<Norm<Comm>> cross_norm;
     if (weights.cross_norm) cross_norm.emplace(mesh, *weights.cross_norm);
-    return {
-        TransformerBlock<Comm>(mesh, weights.plain, dtype), cross_norm,
-        CrossAttention<Comm>(mesh, weights.cross, dtype),
-        Parameter(mesh, weights.table, "blocks." + std::to_string(index) + ".scale_shift_table")};
+    return {TransformerBlock<Comm>(mesh, weights.plain, dtype), cross_norm,
+            CrossAttention<Comm>(mesh, weights.cross, dtype),
+            Parameter(mesh, weights.table, weights.table_name)};
   }
 
   const typename Comm::Device& device() const { return mesh_.device(); }
 
   Tensors run(const StageWork& work, Tensors x, const WanInputs& inputs) const {
     const Shape grid = inputs.checked_grid(config_);
-    const TokenShare tokens = token_share(grid.count());
+    const TokenShare tokens = work.with_rows(token_share(grid.count()));
     const Timesteps times =
         distinct_timesteps(inputs.timestep, inputs.hidden_states.size(0), tokens);
     const Tensor tags = upload(device(), times.tags);
@@ -194,7 +194,7 @@ Family<Comm> wan_family() {
     };
     return model;
   };
-  return {"WanTransformer3DModel", read};
+  return {"WanTransformer3DModel", read, WanConfig::has_original_names};
 }
 
 }  // namespace tpkit

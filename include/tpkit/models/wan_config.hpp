@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,6 +11,7 @@
 #include "tpkit/model/named_inputs.hpp"
 #include "tpkit/model/outline.hpp"
 #include "tpkit/model/pieces.hpp"
+#include "tpkit/models/wan_names.hpp"
 
 namespace tpkit {
 
@@ -20,6 +23,7 @@ struct WanWeights {
     std::optional<NormWeights> cross_norm;  ///< Of the cross-attention's input, if there is one.
     AttentionWeights cross;                 ///< From the video's tokens to the text.
     Tensor table;  ///< [1, 6, hidden]: what the block adds to the modulation that all share.
+    std::string table_name;  ///< In the checkpoint.
   };
 
   Tensor patches;     ///< The convolution that embeds a patch: [hidden, in_channels, patch...].
@@ -32,6 +36,7 @@ struct WanWeights {
   std::vector<Block> blocks{};  ///< All the model's blocks, in order.
   Tensor final_table{};  ///< [1, 2, hidden]: the last norm's shift and scale, less the time's part.
   Linear out{};          ///< From a token to the values of its patch.
+  bool rounds_inputs = false;  ///< Whether some linear quantises its input.
 };
 
 /// The sizes of diffusers' WanTransformer3DModel. The defaults are the 14B model's.
@@ -48,9 +53,20 @@ struct WanConfig {
   bool cross_norm = true;        ///< Whether a layer norm comes before each cross-attention.
   float epsilon = 1e-6F;         ///< Of every norm.
 
-  /// Reads the checkpoint's config.json. Settings that tpkit does not follow, such as an image
-  /// encoder's, are refused by name with a FileError.
+  bool original_names = false;  ///< Whether tensors are named as in the original release.
+  std::string prefix{};  ///< Starts the name of every tensor, as "model.diffusion_model." may.
+
+  /// Whether the checkpoint's tensors are named as in Wan's original release.
+  static bool has_original_names(const Checkpoint& checkpoint) {
+    return detail::wan_prefix(checkpoint, true).has_value();
+  }
+
+  /// Reads the checkpoint's config.json; under the original names, the sizes come from the tensors.
+  /// Settings that tpkit does not follow, such as an image encoder's, are refused by name with a
+  /// FileError.
   static WanConfig read(const Checkpoint& checkpoint) {
+    if (const auto prefix = detail::wan_prefix(checkpoint, true))
+      return read_original(checkpoint, *prefix);
     const Config json = checkpoint.config().with_defaults(R"({"out_channels": 16})");
     for (const std::string& key : json.keys_besides(
              {"patch_size", "num_attention_heads", "attention_head_dim", "ffn_dim", "num_layers",
@@ -61,7 +77,7 @@ struct WanConfig {
     }
     if (json.text("qk_norm").value_or("rms_norm_across_heads") != "rms_norm_across_heads")
       json.refuse("qk_norm", "tpkit's Wan implements rms_norm_across_heads");
-    WanConfig config;
+    WanConfig config{.prefix = detail::wan_prefix(checkpoint, false).value_or("")};
     if (json.product("patch_size")) {
       const std::vector<Index> patch = json.sizes("patch_size");
       if (patch.size() != 3) json.refuse("patch_size", "expected frames, height and width");
@@ -91,73 +107,80 @@ struct WanConfig {
   NormWeights plain_norm() const { return {.epsilon = epsilon, .kind = NormKind::layer}; }
 
   /// Asks `source` for every weight of the model, and copies none.
-  WanWeights weights(const WeightSource& source) const {
-    if (!source.checkpoint().adapters().empty()) source.set_aliases(aliases());
+  WanWeights weights(const WeightSource& whole) const {
+    if (!whole.checkpoint().adapters().empty()) whole.add_aliases(aliases());
+    const WeightSource source = whole.under(prefix);
+    const auto names = detail::WanNames::of(original_names);
     const Index width = hidden();
-    const AttentionSpec attention{.heads = heads,
-                                  .kv_heads = heads,
-                                  .head_dim = head_dim,
-                                  .qkv = std::vector<std::string>{"to_q", "to_k", "to_v"},
-                                  .out = "to_out.0",
-                                  .qkv_bias = true,
-                                  .out_bias = true,
-                                  .head_norms = std::vector<std::string>{"norm_q", "norm_k"},
-                                  .head_norm = NormSpec{.epsilon = epsilon},
-                                  .norms_span_heads = true};
+    const AttentionSpec attention{
+        .heads = heads,
+        .kv_heads = heads,
+        .head_dim = head_dim,
+        .qkv = std::vector(names.projections.begin(), names.projections.end() - 1),
+        .out = names.projections.back(),
+        .qkv_bias = true,
+        .out_bias = true,
+        .head_norms = std::vector<std::string>{"norm_q", "norm_k"},
+        .head_norm = NormSpec{.epsilon = epsilon},
+        .norms_span_heads = true};
     const MlpSpec mlp{.features = ffn,
-                      .up = "ffn.net.0.proj",
-                      .down = "ffn.net.2",
+                      .up = names.mlp_up,
+                      .down = names.mlp_down,
                       .bias = true,
                       .activation = Activation::gelu_tanh};
     const NormSpec norm{NormKind::layer, epsilon, true};
     const LinearUse in_f32{.bias = true, .in_f32 = true};
-    const WeightSource condition = source.under("condition_embedder.");
     WanWeights all{
         source.tensor("patch_embedding.weight", {width, in_channels, patch[0], patch[1], patch[2]}),
         source.tensor("patch_embedding.bias", {width}),
-        condition.linear("time_embedder.linear_1", {width, time_frequencies}, in_f32),
-        condition.linear("time_embedder.linear_2", {width, width}, in_f32),
-        condition.linear("time_proj", {6 * width, width}, in_f32),
-        condition.linear("text_embedder.linear_1", {width, text_width}, {.bias = true}),
-        condition.linear("text_embedder.linear_2", {width, width}, {.bias = true})};
+        source.linear(names.time_in, {width, time_frequencies}, in_f32),
+        source.linear(names.time_out, {width, width}, in_f32),
+        source.linear(names.modulation, {6 * width, width}, in_f32),
+        source.linear(names.text_in, {width, text_width}, {.bias = true}),
+        source.linear(names.text_out, {width, width}, {.bias = true})};
     for (Index index = 0; index < layers; ++index) {
       const WeightSource block = source.block("blocks.", index);
       all.blocks.push_back(WanWeights::Block{
-          BlockWeights{plain_norm(), attention.weights(block.under("attn1."), width), plain_norm(),
-                       mlp.weights(block, width)},
-          cross_norm ? std::optional(norm.weights(block, "norm2", width)) : std::nullopt,
-          attention.weights(block.under("attn2."), width),
-          block.tensor("scale_shift_table", {1, 6, width})});
+          BlockWeights{plain_norm(), attention.weights(block.under(names.self), width),
+                       plain_norm(), mlp.weights(block, width)},
+          cross_norm ? std::optional(norm.weights(block, names.cross_norm, width)) : std::nullopt,
+          attention.weights(block.under(names.cross), width),
+          block.tensor(names.table, {1, 6, width}), block.full_name(names.table)});
     }
     const WeightSource last = source.for_piece(layers + 1);
-    all.final_table = last.tensor("scale_shift_table", {1, 2, width});
-    all.out = last.linear("proj_out", {out_channels * patch.count(), width}, in_f32);
+    all.final_table = last.tensor(names.final_table, {1, 2, width});
+    all.out = last.linear(names.out, {out_channels * patch.count(), width}, in_f32);
     source.require_nothing_left();
+    all.rounds_inputs = source.statement().rounds_inputs;
     return all;
   }
 
-  /// Each linear's names in diffusers and in the original release, which most adapters follow.
+  /// Each layer's names in diffusers and in the original release, since an adapter may have either.
   LayerAliases aliases() const {
+    using Names = detail::WanNames;
+    const std::array both{Names::of(original_names), Names::of(!original_names)};
     LayerAliases all;
-    const auto add = [&](const std::string& layer, const std::string& original, Index outputs) {
-      for (const std::string& name : {layer, original})
-        all.emplace(layer, LayerAlias{name, outputs, {{0, outputs}}, {{0, outputs}}});
+    const auto add = [&](Index outputs, const std::function<std::string(const Names&)>& name) {
+      for (const Names& names : both)
+        all.emplace(prefix + name(both[0]), LayerAlias::whole(name(names), outputs));
     };
-    add("condition_embedder.time_embedder.linear_1", "time_embedding.0", hidden());
-    add("condition_embedder.time_embedder.linear_2", "time_embedding.2", hidden());
-    add("condition_embedder.text_embedder.linear_1", "text_embedding.0", hidden());
-    add("condition_embedder.text_embedder.linear_2", "text_embedding.2", hidden());
-    add("condition_embedder.time_proj", "time_projection.1", 6 * hidden());
-    add("proj_out", "head.head", out_channels * patch.count());
+    for (const auto layer : {&Names::time_in, &Names::time_out, &Names::text_in, &Names::text_out,
+                             &Names::final_table})
+      add(hidden(), layer);
+    add(6 * hidden(), &Names::modulation);
+    add(out_channels * patch.count(), &Names::out);
     for (Index index = 0; index < layers; ++index) {
       const std::string block = detail::concat("blocks.", index, '.');
-      for (const auto& [ours, theirs] :
-           {std::pair{"to_q", "q"}, {"to_k", "k"}, {"to_v", "v"}, {"to_out.0", "o"}}) {
-        add(block + "attn1." + ours, block + "self_attn." + theirs, hidden());
-        add(block + "attn2." + ours, block + "cross_attn." + theirs, hidden());
+      add(ffn, [&](const Names& names) { return block + names.mlp_up; });
+      for (const auto layer : {&Names::mlp_down, &Names::cross_norm, &Names::table})
+        add(hidden(), [&](const Names& names) { return block + names.*layer; });
+      for (const auto attention : {&Names::self, &Names::cross}) {
+        for (std::size_t i = 0; i < 4; ++i)
+          add(hidden(),
+              [&](const Names& names) { return block + names.*attention + names.projections[i]; });
+        for (const char* norm : {"norm_q", "norm_k"})
+          add(hidden(), [&](const Names& names) { return block + names.*attention + norm; });
       }
-      add(block + "ffn.net.0.proj", block + "ffn.0", ffn);
-      add(block + "ffn.net.2", block + "ffn.2", hidden());
     }
     return all;
   }
@@ -175,6 +198,46 @@ struct WanConfig {
             .gated = false,
             .cross_attention = true,
             .norms_span_heads = true};
+  }
+
+ private:
+  /// Such files mostly come alone. Only the heads do not show in the shapes, and every released Wan
+  /// has them 128 wide.
+  static WanConfig read_original(const Checkpoint& checkpoint, const std::string& prefix) {
+    const auto length = [&](const char* name) { return checkpoint.tensor(prefix + name).count(); };
+    const auto inputs = [&](const char* layer) {
+      return read_linear(checkpoint, prefix + layer).in_features();
+    };
+    const Shape patches = checkpoint.tensor(prefix + "patch_embedding.weight").shape();
+    if (patches.dims() != 5 || patches.count() == 0)
+      checkpoint.fail("tensor patch_embedding.weight has shape ", patches,
+                      ", expected 5 dimensions");
+    WanConfig config{.patch = patches.spliced(0, 2, {}),
+                     .ffn = length("blocks.0.ffn.0.bias"),
+                     .layers = 0,
+                     .in_channels = patches[1],
+                     .text_width = inputs("text_embedding.0"),
+                     .time_frequencies = inputs("time_embedding.0"),
+                     .cross_norm = checkpoint.contains(prefix + "blocks.0.norm3.weight"),
+                     .original_names = true,
+                     .prefix = prefix};
+    config.out_channels = length("head.head.bias") / config.patch.count();
+    while (checkpoint.contains(detail::concat(prefix, "blocks.", config.layers, ".modulation")))
+      ++config.layers;
+
+    // A config beside the file may be another model's.
+    const std::string kind = checkpoint.config().text("_class_name").value_or("");
+    const Config json = kind.starts_with("Wan") ? checkpoint.config() : Config{};
+    if (json.has("window_size") && json.numbers("window_size") != std::vector{-1.0, -1.0})
+      json.refuse("window_size", "tpkit's Wan attends to all tokens");
+    const auto heads = json.size(json.has("num_heads") ? "num_heads" : "num_attention_heads");
+    config.heads = heads.value_or(patches[0] / 128);
+    if (config.heads == 0 || patches[0] % (heads ? 2 * config.heads : 128) != 0)
+      checkpoint.fail("its width is ", patches[0],
+                      ", so it needs a config.json with num_heads that fit");
+    config.head_dim = patches[0] / config.heads;
+    config.epsilon = static_cast<float>(json.positive("eps", true).value_or(1e-6));
+    return config;
   }
 };
 

@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "tpkit/comm/launcher.hpp"
 #include "tpkit/cpu/device.hpp"
 #include "tpkit/mpi/ending.hpp"
 #include "tpkit/mpi/transport.hpp"
@@ -38,7 +39,8 @@ inline cpu::Device cpu_device(MPI_Comm comm, Seconds timeout = detail::default_t
                 "MPI_Allreduce");
   int sharers = 1;
   for (const int core : mine) sharers = std::max(sharers, detail::at(users, core));
-  return cpu::Device({.threads = cpu::threads_per_rank(sharers, host.size())});
+  return cpu::Device({.threads = cpu::threads_per_rank(sharers, host.size()),
+                      .cores = cpu::detail::cores_of_rank(host.rank() % sharers, sharers)});
 }
 
 /// A communicator on the CPU for the ranks of `comm`, in a program that starts and ends MPI itself.
@@ -55,6 +57,7 @@ inline Communicator start(int& argc, char**& argv, const Options& options) {
   int granted = 0;
   check(MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &granted), "MPI_Init_thread");
   Communicator world = adopt(MPI_COMM_WORLD, options);
+  if (world.size() == 1) require_single_process();
   world.alarm().owns_process = true;
   return world;
 }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "tpkit/comm/collectives.hpp"
-#include "tpkit/ops/elementwise.hpp"
+#include "tpkit/ops/dropout.hpp"
 #include "tpkit/ops/product.hpp"
 #include "tpkit/ops/token_rounding.hpp"
 #include "tpkit/quant/delayed_scaling.hpp"
@@ -111,12 +111,14 @@ Tensor quantized_product(const D& device, const Tensor& x, const Linear& layer, 
   return record(only.out, {x, layer.bias}, backward);
 }
 
-/// `out` plus what the uploaded `adapters` make of `x`.
+/// `out` plus what the uploaded `adapters` make of `x`. The `mask` is for one that has dropout.
 template <Device D>
-Tensor add_adapters(const D& device, Tensor out, const Tensor& x,
-                    std::span<const LowRank> adapters) {
+Tensor add_adapters(const D& device, Tensor out, const Tensor& x, std::span<const LowRank> adapters,
+                    DropoutMask mask = {}) {
   for (const LowRank& adapter : adapters) {
-    const Tensor hidden = dense_product(device, as_matrix(device, x), adapter.down, {}, DType::f32);
+    mask.rate = mask.rows ? adapter.dropout : 0;
+    const Tensor rows = dropout(device, as_matrix(device, x), mask);
+    const Tensor hidden = dense_product(device, rows, adapter.down, {}, DType::f32);
     const Tensor weighted = cast(device, times(device, hidden, adapter.scale), x.dtype());
     out = add(device, out, dense_product(device, weighted, adapter.up, {}, out.dtype()));
   }
@@ -125,12 +127,13 @@ Tensor add_adapters(const D& device, Tensor out, const Tensor& x,
 
 template <Device D, class Agree>
 Tensor apply_linear(const D& device, const Tensor& x, const Linear& layer, DType dtype, Agree agree,
-                    const std::shared_ptr<const Fp8Scales>& fp8 = {}) {
+                    const std::shared_ptr<const Fp8Scales>& fp8 = {},
+                    const DropoutMask& mask = {}) {
   const Tensor rows = transformed_input(device, x, layer);
   const Tensor* dense = dense_weight(layer);
   const Tensor out = dense ? dense_product(device, rows, *dense, layer.bias, dtype, fp8)
                            : quantized_product(device, rows, layer, dtype, agree);
-  return add_adapters(device, out, x, layer.adapters)
+  return add_adapters(device, out, x, layer.adapters, mask)
       .reshape(x.shape().with(-1, layer.out_features()));
 }
 

@@ -47,6 +47,7 @@ struct ParameterState {
   std::string adapts{};
   /// For an expert's, the axes along which `share.held` differs in place of tp.
   std::vector<std::string> axes{};
+  Index steps = 0;  ///< That its trainer has taken. Dropout draws a new mask for each.
 };
 
 }  // namespace detail

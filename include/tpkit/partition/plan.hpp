@@ -1,6 +1,7 @@
 #pragma once
 
 #include <numeric>
+#include <optional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -25,6 +26,9 @@ struct TokenShare {
   Ranges tp;        ///< The rows of this rank's sp block that each tp member holds.
   Ranges gathered;  ///< The positions in this rank's sp block: its rows inside a layer.
   Ranges own;       ///< The positions of the rows that this rank holds between layers.
+  /// Set in a training pass: the number of its first sequence within the step's whole batch. With
+  /// the positions, it tells dropout which tokens a layer sees, whatever the mesh.
+  std::optional<Index> training_row{};
 };
 
 /// Which rank gets which heads, features and tokens. Plain data: it needs no running ranks, and is

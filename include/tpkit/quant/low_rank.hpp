@@ -18,6 +18,8 @@ struct LowRank {
   Ranges rows{};     ///< For each of the `outputs`, its row of `up`.
   /// Its tensors are called `name`.lora_A.weight and `name`.lora_B.weight. Training needs it.
   std::string name{};
+  /// In training, each element of x is dropped on its way to `down` with this probability.
+  float dropout = 0;
 };
 
 namespace detail {
@@ -61,7 +63,7 @@ inline LowRank spread(const LowRank& update, Index outputs) {
       host_copy(up.slice(0, place.shifted(covered.start)), update.up.slice(0, rows));
     });
   });
-  return {update.down, up, update.scale, {{0, outputs}}, {{0, outputs}}};
+  return {update.down, up, update.scale, {{0, outputs}}, {{0, outputs}}, {}, update.dropout};
 }
 
 }  // namespace detail

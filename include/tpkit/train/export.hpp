@@ -2,71 +2,93 @@
 
 #include <algorithm>
 #include <array>
+#include <random>
 #include <string>
 #include <vector>
 
-#include "tpkit/io/companions.hpp"
+#include "tpkit/io/overwriting.hpp"
+#include "tpkit/io/write_adapter.hpp"
 #include "tpkit/train/shard_files.hpp"
 
 // Which files an export has, and what they take from the original besides its trained weights.
 
 namespace tpkit {
+namespace detail {
 
-/// The files that `Trainer::export_weights(folder, original)` writes: the weights, then the config,
-/// then the copies of the `companion_files` that are not folders. Call it before training to learn
-/// early of a bad `folder`. It writes nothing and does not communicate.
-///
-/// Throws a FileError if the weights or the config would overwrite a file of `original`, or one of
-/// `other_inputs`.
-inline std::vector<Path> exported_files(const Path& folder, const Checkpoint& original,
-                                        const std::vector<Path>& other_inputs = {}) {
-  const bool of_adapter = !original.adapters().empty();
-  std::vector<Path> files{folder / (of_adapter ? detail::peft_weights_file : "model.safetensors"),
-                          folder / (of_adapter ? detail::peft_config_file : "config.json")};
-  for (const Path& file : files) {
-    refuse_to_overwrite(file, original.files());
-    refuse_to_overwrite(file, other_inputs);
+/// What a run writes into its folder, with weights in `dtype`. `adapter` is the one that it trains.
+inline FolderContent content_of_run(const Checkpoint& original, const Adapter* adapter, DType dtype,
+                                    SmallFiles companions) {
+  FolderContent content{{adapter ? peft_weights_file : transformers_weights_file, snapshot_file},
+                        std::move(companions)};
+  if (adapter) {
+    content.small[peft_config_file] = to_text(peft_config(*adapter, original), 2) + '\n';
+  } else if (!original.config().empty()) {
+    Json config = original.config().json();
+    set_stored_dtype(config,
+                     std::array{"float32", "bfloat16", "float16"}[static_cast<std::size_t>(dtype)]);
+    content.small[config_file] = to_text(config, 2) + '\n';
   }
-  for (const Path& companion : companion_files(original)) {
-    Path copy = folder / companion.filename();
-    if (!detail::is_folder(companion) && !same_place(copy, companion))
-      files.push_back(std::move(copy));
-  }
-  return files;
+  return content;
 }
 
-namespace detail {
+inline Replace what_to_replace(bool overwrite, bool is_own_folder) {
+  return overwrite ? Replace::everything : is_own_folder ? Replace::own_files : Replace::nothing;
+}
+
+/// One name for a folder, however it is reached.
+inline Path place_of(const Path& folder) { return weakly_canonical(absolute(folder / ".")) / ""; }
 
 /// The tensors that are exported as they are.
 inline TensorMap untrained_tensors(const Checkpoint& original, const std::vector<Shard*>& trained) {
   TensorMap untrained = original.tensors();
   for (const Shard* shard : trained) untrained.erase(shard->name);
-  // A second copy of a tied head would be out of date.
-  if (original.config().flag("tie_word_embeddings") == true &&
-      std::ranges::any_of(trained, [](const Shard* shard) {
-        return shard->name.ends_with("embed_tokens.weight");
-      })) {
-    untrained.erase("lm_head.weight");
-  }
+  // A head that is no parameter is a second copy of a tied embedding, and would be out of date.
+  const auto is_embedding = [](const Shard* shard) {
+    return shard->name.ends_with("embed_tokens.weight");
+  };
+  const auto embedding = std::ranges::find_if(trained, is_embedding);
+  if (embedding != trained.end() && (*embedding)->of_linear)
+    std::erase_if(untrained,
+                  [](const auto& named) { return named.first.ends_with("lm_head.weight"); });
   return untrained;
 }
 
-/// Rank 0 writes the trained model to the first two of its `exported_files`. All ranks must call
-/// it.
-template <Communicator Comm>
-void export_model(const Shards<Comm>& shards, const std::vector<Path>& files,
-                  const Checkpoint& original, DType dtype) {
-  write_shards<SafetensorsWriter>(shards, files[0], weights_alone, dtype,
-                                  untrained_tensors(original, shards.trained()),
-                                  {{"format", "pt"}});
-  if (shards.mesh().world().rank() != 0 || original.config().empty()) return;
-  Json config = original.config().json();
-  for (const char* key : {"dtype", "torch_dtype"}) {
-    if (config.contains(key))
-      config[key] = std::array{"float32", "bfloat16", "float16"}[static_cast<std::size_t>(dtype)];
-  }
-  Config::parse(to_text(config), original.config().file()).write(files[1]);
+/// Views of a copy of `tensors` that nothing else can change: a file in `folder` with no name.
+inline TensorMap private_copy(const TensorMap& tensors, const Path& folder) {
+  if (tensors.empty()) return {};
+  const Path path = folder / concat(".tpkit-", std::random_device{}(), ".partial");
+  write_safetensors(path, tensors);
+  TensorMap copy = read_safetensors(path).tensors;
+  unlink(path.c_str());
+  return copy;
 }
 
 }  // namespace detail
+
+/// The files that `Trainer::export_weights(folder, original)` writes: the weights, then the config
+/// and the copies of the `companion_files`. Call it before training to learn early of a bad
+/// `folder`. It writes nothing and does not communicate.
+///
+/// Throws a FileError if they would overwrite a file of `original` or one of `other_inputs`; or, by
+/// the rule of `TrainerOptions::overwrite`, what another run left there. `resumed` is the folder of
+/// the snapshot that the run goes on from, if any.
+inline std::vector<Path> exported_files(const Path& folder, const Checkpoint& original,
+                                        std::vector<Path> other_inputs = {},
+                                        const Path& resumed = {}, bool overwrite = false) {
+  const Adapter untitled;  // Only the files' names count here.
+  const detail::FolderContent content =
+      detail::content_of_run(original, original.adapters().empty() ? nullptr : &untitled,
+                             DType::f32, detail::read_companions(original));
+  std::ranges::copy(detail::files_read(original), std::back_inserter(other_inputs));
+  const bool is_own = !resumed.empty() && detail::place_of(resumed) == detail::place_of(folder);
+  detail::claim_folder(folder, content, other_inputs, detail::what_to_replace(overwrite, is_own));
+  std::vector<Path> files{folder / content.large[0]};
+  for (const auto& [name, bytes] : content.small) {
+    const bool is_config = name == detail::config_file || name == detail::peft_config_file;
+    if (is_config || !name.has_parent_path())
+      files.insert(is_config ? files.begin() + 1 : files.end(), folder / name);
+  }
+  return files;
+}
+
 }  // namespace tpkit

@@ -101,7 +101,9 @@ class Fp8Layers {
     for (const Shard& shard : shards) {
       if (shard.of_linear && (!wanted || wanted(layer_of(shard)))) chosen.push_back(&shard);
     }
-    require(!chosen.empty(), "FP8 training was asked for, but no linear was chosen for it");
+    require(!chosen.empty(),
+            "FP8 training was asked for, but no linear was chosen for it. It casts unquantised "
+            "weights, so a model whose weights are quantised already trains in bf16 or f32");
     return chosen;
   }
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "tpkit/io/json.hpp"
+#include "tpkit/io/overwriting.hpp"
 
 namespace tpkit {
 
@@ -23,12 +23,26 @@ class TrainingLog {
  public:
   /// Opens or creates the log of a run that has taken `steps` steps. Lines of later steps are
   /// dropped, because a run that resumes an earlier snapshot takes those steps again. Throws a
-  /// FileError.
-  explicit TrainingLog(const Path& path, Index steps = 0)
-      : path_(path), file_(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
+  /// FileError if the file is another run's log, or a model, unless told to `overwrite` it. `loss`
+  /// is the run's at that step, if it is known, and tells its log from others.
+  explicit TrainingLog(const Path& path, Index steps = 0, std::optional<double> loss = {},
+                       bool overwrite = false)
+      : path_(path),
+        size_(bytes_to_keep(path, steps, loss, overwrite)),
+        file_(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
     if (file_.get() < 0) detail::fail_with_errno(path, "create it");
-    size_ = bytes_up_to(detail::MappedFile(path).bytes, steps);
     if (ftruncate(file_.get(), size_) != 0) detail::fail_with_errno(path, "write it");
+  }
+
+  /// How much of the file the constructor would keep, in bytes. Throws as it would, and changes
+  /// nothing.
+  static Index bytes_to_keep(const Path& path, Index steps, std::optional<double> loss,
+                             bool overwrite) {
+    if (steps > 0 && detail::work_at(path) == "a training log") {
+      if (const auto own = own_bytes(detail::MappedFile(path).bytes, steps, loss)) return *own;
+    }
+    require_replaceable(path, overwrite);
+    return 0;
   }
 
   /// Appends a line for `entry`. A number that is not finite is written as null.
@@ -49,19 +63,25 @@ class TrainingLog {
 
  private:
   /// The length of the whole lines at the start of `text` that are about the first `steps` steps.
-  static Index bytes_up_to(std::string_view text, Index steps) {
+  /// Absent if the lines show it to be another run's log.
+  static std::optional<Index> own_bytes(std::string_view text, Index steps,
+                                        std::optional<double> loss) {
     std::size_t kept = 0;
     for (std::size_t end = 0; (end = text.find('\n', kept)) != std::string_view::npos;) {
       const detail::Json line = detail::Json::parse(text.substr(kept, end - kept), nullptr, false);
-      if (!line.contains("step") || !line["step"].is_number() || line["step"] > steps) break;
+      if (!detail::is_log_line(line)) break;
+      if (line["step"] > steps + 1 ||
+          (line["step"] == steps && loss && line.value("loss", detail::Json()) != *loss))
+        return {};
+      if (line["step"] > steps) break;
       kept = end + 1;
     }
     return static_cast<Index>(kept);
   }
 
   Path path_;
+  Index size_;
   detail::Descriptor file_;
-  Index size_ = 0;
 };
 
 }  // namespace tpkit

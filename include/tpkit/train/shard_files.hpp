@@ -33,11 +33,14 @@ inline constexpr std::array optimiser_state{ShardTensor{"weight.", &Shard::maste
                                             ShardTensor{"second_moment.", &Shard::second_moment}};
 inline constexpr std::array weights_alone{ShardTensor{"", &Shard::master}};
 
-inline bool all_finite(const Tensor& host) {
+/// Throws a NotFiniteError unless the host tensor `name`, which is meant for `path`, is finite.
+inline void require_finite(const Tensor& host, const std::string& name, const Path& path) {
   const Tensor wide =
       host.dtype() == DType::f32 ? host_contiguous(host) : host_clone(host, DType::f32);
-  return std::ranges::all_of(std::span(wide.data<float>(), to_size(wide.count())),
-                             [](float value) { return std::isfinite(value); });
+  require<NotFiniteError>(std::ranges::all_of(std::span(wide.data<float>(), to_size(wide.count())),
+                                              [](float value) { return std::isfinite(value); }),
+                          printable(path.native()), " was not written: ", printable(name),
+                          " is not finite in ", host.dtype());
 }
 
 /// Rank 0 writes the `wanted` tensors of each trained shard, whole and in `dtype`, and the `extra`
@@ -62,8 +65,7 @@ void write_shards(const Shards<Comm>& shards, const Path& path, std::span<const 
       const std::string name = kind.prefix + shard->name;
       const Tensor whole = shards.whole(*shard, cast(world.device(), shard->*kind.member, dtype));
       if (!writer) continue;
-      require<NotFiniteError>(all_finite(whole), printable(path.native()),
-                              " was not written: ", printable(name), " is not finite in ", dtype);
+      require_finite(whole, name, path);
       writer->write(name, whole);
     }
   }
@@ -83,6 +85,22 @@ inline void require_fit(const Snapshot& snapshot, const std::vector<Shard*>& tra
         !std::ranges::binary_search(trained, name.substr(prefix.size()), {}, &Shard::name)) {
       fail_in(snapshot.path().native(), "the model has no use for its tensor ", name,
               "; is it another model's snapshot?");
+    }
+  }
+}
+
+/// Throws a FileError if the run that wrote `snapshot` had other `settings` in its model's config.
+inline void require_same_config(const Snapshot& snapshot, const Facts& settings) {
+  const Facts saved = snapshot.header().config.value_or(settings);
+  const auto value = [](const Facts& in, const std::string& key) {
+    return in.contains(key) ? in.at(key) : "absent";
+  };
+  for (const Facts* keys : {&saved, &settings}) {
+    for (const auto& [key, unused] : *keys) {
+      if (value(saved, key) == value(settings, key)) continue;
+      fail_in(snapshot.path().native(), "the config's ", key, " was ", value(saved, key),
+              ", but is now ", value(settings, key),
+              "; resume with the original model, or start a new run from the exported weights");
     }
   }
 }

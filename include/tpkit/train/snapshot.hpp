@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "tpkit/io/checksums.hpp"
+#include "tpkit/io/folder.hpp"
+#include "tpkit/io/tensor_names.hpp"
 #include "tpkit/train/snapshot_header.hpp"
 
 // A snapshot is one safetensors file of whole f32 tensors, so it depends on no mesh.
@@ -14,7 +16,7 @@ namespace tpkit {
 class Snapshot {
  public:
   /// The name of a snapshot's one file in its folder.
-  static constexpr const char* file_name = "snapshot.safetensors";
+  static constexpr const char* file_name = detail::snapshot_file;
 
   /// Opens the snapshot in `folder`, and reads it through once. Throws a FileError unless it is
   /// undamaged and this release reads its format. Format version 1 has no checksums to tell damage
@@ -34,6 +36,7 @@ class Snapshot {
       content_.add(checksum);
     }
     header_ = detail::snapshot_header(json, file_.metadata);
+    unwrap_names();
   }
 
   /// The snapshot's file: `file_name` in its folder.
@@ -64,6 +67,21 @@ class Snapshot {
   template <class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
     detail::fail_in(path_.native(), parts...);
+  }
+
+  /// Release 0.2 trained an H3 under its file's names, with any of the wrappers that a `Checkpoint`
+  /// now removes.
+  void unwrap_names() {
+    std::map<std::string, TensorMap> by_kind;
+    for (const auto& [name, tensor] : std::exchange(file_.tensors, {})) {
+      const std::size_t rest = name.find('.') + 1;
+      by_kind[name.substr(0, rest)][name.substr(rest)] = tensor;
+    }
+    for (auto& [kind, tensors] : by_kind) {
+      detail::unwrap_names(tensors);
+      for (const auto& [name, tensor] : tensors) file_.tensors[kind + name] = tensor;
+    }
+    detail::unwrap_names(header_.frozen);
   }
 
   Path path_;

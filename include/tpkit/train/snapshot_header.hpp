@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "tpkit/comm/require_same.hpp"
-#include "tpkit/io/safetensors.hpp"
+#include "tpkit/io/other_kinds.hpp"
 #include "tpkit/quant/delayed_scaling.hpp"
 #include "tpkit/train/adamw.hpp"
 #include "tpkit/train/rate_schedule.hpp"
@@ -29,11 +29,13 @@ struct SnapshotHeader {
   /// By name, the type, shape and a checksum of each frozen tensor. The snapshot does not hold
   /// their values, so a run that resumes it must bring the same tensors.
   Facts frozen{};
+  /// The settings of the model's config that shape its arithmetic, as JSON by key. A run that
+  /// resumes the snapshot must have the same. Absent in the snapshots of releases before 0.3.
+  std::optional<Facts> config{};
 };
 
 namespace detail {
 
-inline constexpr const char* snapshot_key = "tpkit.snapshot";
 inline constexpr Index snapshot_version = 2;
 inline constexpr std::array<std::pair<const char*, double AdamW::*>, 5> adamw_keys{
     {{"learning_rate", &AdamW::learning_rate},
@@ -41,6 +43,29 @@ inline constexpr std::array<std::pair<const char*, double AdamW::*>, 5> adamw_ke
      {"beta2", &AdamW::beta2},
      {"epsilon", &AdamW::epsilon},
      {"weight_decay", &AdamW::weight_decay}}};
+
+/// Adds the settings of `config` that could change what a model computes, by their dotted keys.
+inline void add_settings(Facts& settings, const Json& config, const std::string& path = "") {
+  constexpr std::array labels{"architectures",
+                              "auto_map",
+                              "attn_implementation",
+                              "bos_token_id",
+                              "cache_implementation",
+                              "dtype",
+                              "eos_token_id",
+                              "initializer_range",
+                              "torch_dtype",
+                              "transformers_version",
+                              "use_cache"};
+  for (const auto& [key, value] : config.items()) {
+    if (value.is_null() || key.starts_with('_') || std::ranges::count(labels, key) > 0) continue;
+    if (value.is_object()) {
+      add_settings(settings, value, path + key + '.');
+    } else {
+      settings[path + key] = to_text(value.is_number() ? Json(value.get<double>()) : value);
+    }
+  }
+}
 
 /// `header` as a file holds it.
 inline Metadata metadata_of(const SnapshotHeader& header) {
@@ -62,6 +87,7 @@ inline Metadata metadata_of(const SnapshotHeader& header) {
   if (header.position)
     json["position"] = {{"epoch", header.position->epoch}, {"row", header.position->row}};
   for (const auto& [name, summary] : header.frozen) json["frozen"][name] = summary;
+  if (header.config) json["config"] = *header.config;
   Metadata all = header.notes;
   all[snapshot_key] = to_text(json);
   return all;
@@ -102,9 +128,15 @@ inline SnapshotHeader snapshot_header(const Config& json, Metadata metadata) {
   }
   if (const Config position = json.section("position"); !position.empty())
     header.position = {count(position, "epoch"), count(position, "row")};
-  const Config frozen = json.section("frozen");
-  for (const auto& item : frozen.json().items())
-    header.frozen[item.key()] = frozen.text(item.key()).value_or("");
+  const auto facts = [&](const char* key) {
+    const Config section = json.section(key);
+    Facts all;
+    for (const auto& item : section.json().items())
+      all[item.key()] = section.text(item.key()).value_or("");
+    return all;
+  };
+  header.frozen = facts("frozen");
+  if (json.has("config")) header.config = facts("config");
   return header;
 }
 

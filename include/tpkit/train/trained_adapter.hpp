@@ -1,26 +1,68 @@
 #pragma once
 
-#include <filesystem>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "tpkit/io/facts.hpp"
+#include "tpkit/io/write_adapter.hpp"
 #include "tpkit/train/shard_files.hpp"
 
 // What is different when a trainer's checkpoint has adapters, and it trains the last of them.
 
 namespace tpkit::detail {
 
-/// The layer of `adapter` that has the parameter `name`; null for any other parameter.
-inline const AdapterLayer* layer_with(const Adapter& adapter, std::string_view name) {
-  return name.starts_with(peft_prefix) ? adapter.find(name.substr(0, name.rfind(".lora_")))
-                                       : nullptr;
+/// Where an adapter holds one of a model's parameters.
+struct AdapterTensor {
+  std::string key;         // Of its layer.
+  std::string layer_name;  // As PEFT is to see it.
+  Tensor AdapterLayer::* member;
+};
+
+/// Absent unless the parameter `name` is trained with `adapter`.
+inline std::optional<AdapterTensor> find_trained(const Adapter& adapter, std::string_view name) {
+  const bool low_rank = name.starts_with(peft_prefix) && name.rfind(".lora_") != std::string::npos;
+  const auto [whole_layer, is_bias] = layer_of(name);
+  const std::string_view layer = low_rank ? name.substr(0, name.rfind(".lora_")) : whole_layer;
+  const bool is_down = name.ends_with("_A") || name.ends_with("_A.weight");
+  const auto member = low_rank ? (is_down ? &AdapterLayer::down : &AdapterLayer::up)
+                               : (is_bias ? &AdapterLayer::bias : &AdapterLayer::weight);
+  const AdapterLayer* own = adapter.find(layer);
+  if (own == nullptr || !(own->*member) || !(low_rank || own->is_copy)) return {};
+  return AdapterTensor{layer_key(layer), concat(low_rank ? "" : peft_prefix, layer), member};
 }
 
-inline bool is_down(std::string_view name) { return name.ends_with(".lora_A.weight"); }
-
-inline const Tensor& tensor_named(const AdapterLayer& layer, std::string_view name) {
-  return is_down(name) ? layer.down : layer.up;
+/// A copy of `adapter` in memory, with each layer named as PEFT is to see it. Throws a FileError if
+/// it has a part that training the model's `shards` would leave behind.
+template <Communicator Comm>
+Adapter adapter_to_train(Adapter adapter, Shards<Comm>& shards) {
+  std::set<std::string> met;
+  for (const Shard& shard : shards) {
+    const std::optional<AdapterTensor> found = find_trained(adapter, shard.name);
+    if (!found) continue;
+    met.insert(found->key);
+    adapter.layers.at(found->key).name = found->layer_name;
+  }
+  for (auto& [key, layer] : adapter.layers) {
+    const bool whole_tensors = layer.weight || layer.bias;
+    const char* fault = layer.weight_difference || layer.bias_difference ? "a difference"
+                        : layer.bias && !layer.is_copy                   ? "a trained bias"
+                        : whole_tensors && adapter.strength != 1 ? "a scaled copy of a weight"
+                        : layer.is_copy && !met.contains(key) && !is_other_model(layer.name)
+                            ? "a copy of a weight under another name"
+                            : nullptr;
+    if (fault) {
+      fail_in(
+          adapter.title, "layer ", layer.name, " has ", fault, ", which tpkit applies but cannot ",
+          "train; train a new adapter on top of this one (--lora-rank), or merge it with convert");
+    }
+    if (!layer.name.starts_with(peft_prefix)) layer.name.insert(0, peft_prefix);
+    for (const auto member : adapter_members) {
+      if (layer.*member) layer.*member = host_clone(layer.*member, (layer.*member).dtype());
+    }
+  }
+  return adapter;
 }
 
 /// All that the trained adapter is added to, quantised weights too, and its scales.
@@ -31,8 +73,9 @@ inline Facts facts_of_base(const Checkpoint& checkpoint) {
   const std::vector<Adapter>& adapters = checkpoint.adapters();
   for (std::size_t i = 0; i + 1 < adapters.size(); ++i)
     facts[concat("adapter", i + 1)] = summary_of(adapters[i]);
-  for (const auto& [key, layer] : adapters.back().layers)
-    facts[key + ".lora_scale"] = to_text(layer.scale);
+  for (const auto& [key, layer] : adapters.back().layers) {
+    if (layer.down) facts[key + ".lora_scale"] = to_text(layer.scale);
+  }
   return facts;
 }
 
@@ -49,29 +92,21 @@ inline void require_same_kind(const Snapshot& snapshot, const std::vector<std::s
                : "it trained the model itself, and this run trains an adapter");
 }
 
-/// Rank 0 writes the trained adapter, as PEFT would, to the first two of its `exported_files`. All
-/// ranks must call it.
+/// Rank 0 writes `adapter`, with its trained tensors in `dtype`, to `path`. All ranks must call it.
 template <Communicator Comm>
-void export_adapter(Shards<Comm>& shards, const std::vector<Path>& files,
-                    const Checkpoint& original, DType dtype) {
-  const Adapter& adapter = original.adapters().back();
-  TensorMap frozen;
-  std::vector<AdapterLayer> layers;
-  for (const Shard& shard : shards) {
-    const AdapterLayer* layer = layer_with(adapter, shard.name);
-    if (layer == nullptr) continue;
-    if (shard.frozen) frozen[shard.name] = tensor_named(*layer, shard.name);
-    if (!is_down(shard.name)) continue;
-    layers.push_back(*layer);
-    layers.back().name =
-        shard.name.substr(0, shard.name.rfind(".lora_")).substr(peft_prefix.size());
+void export_adapter(const Shards<Comm>& shards, const Path& path, Adapter adapter, DType dtype) {
+  const Comm& world = shards.mesh().world();
+  for (const Shard* shard : shards.trained()) {
+    const Tensor whole = shards.whole(*shard, cast(world.device(), shard->master, dtype));
+    require_finite(whole, shard->name, path);
+    if (const auto place = find_trained(adapter, shard->name))
+      adapter.layers.at(place->key).*place->member = whole;
   }
+  if (world.rank() != 0) return;
   Metadata metadata{{"format", "pt"}};
   if (adapter.interleaved_qkv) metadata[interleaved_key] = "true";
-  write_shards<SafetensorsWriter>(shards, files[0], weights_alone, dtype, frozen, metadata);
-  if (shards.mesh().world().rank() != 0) return;
-  const Path base = original.files().empty() ? Path() : absolute(original.files()[0]).parent_path();
-  peft_config(layers, base).write(files[1]);
+  create_folder(path.parent_path());
+  write_safetensors(path, peft_tensors(adapter), metadata);
 }
 
 }  // namespace tpkit::detail

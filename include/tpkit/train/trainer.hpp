@@ -9,11 +9,8 @@
 #include <vector>
 
 #include "tpkit/io/facts.hpp"
-#include "tpkit/train/export.hpp"
 #include "tpkit/train/gradient_reducer.hpp"
-#include "tpkit/train/shard_files.hpp"
-#include "tpkit/train/snapshot.hpp"
-#include "tpkit/train/trained_adapter.hpp"
+#include "tpkit/train/run_folder.hpp"
 #include "tpkit/train/trainer_options.hpp"
 
 namespace tpkit {
@@ -43,18 +40,22 @@ class Trainer {
         options_(checked(options, parameters)),
         shards_(mesh, parameters_of(parameters), frozen_filter(weights, options)),
         reducer_(shards_, options.bucket_bytes),
-        prefetcher_(mesh, parameters_of(parameters)) {
+        prefetcher_(mesh, parameters_of(parameters)),
+        folders_(options.overwrite) {
     detail::require(
         !mesh.options().exact,
         "cannot train on an exact mesh: gradients still depend on the mesh, to rounding");
-    const Adapter* adapter = weights.adapters().empty() ? nullptr : &weights.adapters().back();
-    if (adapter) frozen_ = detail::facts_of_base(weights);
+    detail::add_settings(settings_, weights.config().json());
+    if (!weights.adapters().empty()) {
+      adapter_ = detail::adapter_to_train(weights.adapters().back(), shards_);
+      frozen_ = detail::facts_of_base(weights);
+    }
     for (detail::Shard& shard : shards_) {
       if (shard.frozen) frozen_names_.push_back(shard.name);
-      const AdapterLayer* layer = adapter ? detail::layer_with(*adapter, shard.name) : nullptr;
-      if (adapter && !layer) continue;
-      const Tensor whole = layer ? detail::tensor_named(*layer, shard.name)
-                                 : weights.floats(shard.name, shard.whole);
+      const auto place = adapter_ ? detail::find_trained(*adapter_, shard.name) : std::nullopt;
+      if (adapter_ && !place) continue;
+      const Tensor whole = adapter_ && place ? adapter_->layers.at(place->key).*place->member
+                                             : weights.floats(shard.name, shard.whole);
       detail::require_shape(whole, shard.whole, shard.name);
       if (shard.frozen) {
         frozen_[shard.name] = detail::summary_of(whole, detail::weight_sample_bytes);
@@ -67,6 +68,7 @@ class Trainer {
     }
     detail::require(frozen_names_.empty() || !names_.empty(), "all ", frozen_names_.size(),
                     " parameters are frozen, so there is nothing to train");
+    weights.require_unchanged();
     if (options.fp8) fp8_.emplace(shards_, *options.fp8);
     shards_.publish(options.bucket_bytes);
   }
@@ -112,7 +114,7 @@ class Trainer {
     if (!std::isfinite(norm)) refuse_step();
     const detail::Clipping clipping{options_.max_gradient_norm ? squares.data<float>() : nullptr,
                                     static_cast<float>(options_.max_gradient_norm.value_or(0))};
-    ++steps_;
+    set_steps(steps_ + 1);
     for (detail::Shard* shard : shards_.trained()) {
       adamw.weight_decay = decays(*shard) ? options_.adamw.weight_decay : 0;
       detail::adamw_update(device(), shard->master, shard->first_moment, shard->second_moment,
@@ -156,12 +158,28 @@ class Trainer {
     return state;
   }
 
+  /// Call it before the first step, after any `resume`. It throws a FileError now if `save` or
+  /// `export_weights` would refuse `folder` later. It also copies what the export takes from the
+  /// files of `original`, into `folder`, so that nothing which happens to those files spoils it.
+  void claim(const Path& folder, const Checkpoint& original) {
+    detail::on_first_rank(mesh_.world(), [&] {
+      const detail::FolderContent content = content_of(original, DType::f32);
+      folders_.claim_snapshot(folder);
+      folders_.claim_export(folder, content, detail::files_read(original));
+      create_folder(folder);
+      kept_ = {detail::private_copy(untrained(original), folder), content.small};
+      original.require_unchanged();
+    });
+  }
+
   /// Has rank 0 write a `Snapshot` into `folder`, one tensor at a time. The new file replaces an
   /// earlier one only once it is whole. Weights that are not finite are a NotFiniteError, and are
   /// not saved. A snapshot holds no gradients, so call this after `step`. `notes` and `position`
-  /// come back in the snapshot's header.
+  /// come back in the snapshot's header. Another run's snapshot is a FileError, unless the options
+  /// say to `overwrite` it.
   void save(const Path& folder, const Metadata& notes = {},
             std::optional<DataPosition> position = {}) {
+    detail::on_first_rank(mesh_.world(), [&] { folders_.claim_snapshot(folder); });
     TensorMap extra;
     for (const auto& [name, tensor] : fp8_state()) {
       // What this step has seen so far is not state yet.
@@ -176,7 +194,8 @@ class Trainer {
                                 .rates = options_.rates,
                                 .decay_vectors = options_.decay_vectors,
                                 .position = position,
-                                .frozen = frozen_};
+                                .frozen = frozen_,
+                                .config = settings_};
     detail::write_shards<detail::ChecksumWriter>(shards_, folder / Snapshot::file_name,
                                                  detail::optimiser_state, DType::f32, extra,
                                                  detail::metadata_of(header));
@@ -198,6 +217,7 @@ class Trainer {
     detail::require_same_kind(snapshot, names_);
     detail::require_same_frozen(snapshot, frozen_);
     detail::require_fit(snapshot, shards_.trained());
+    detail::require_same_config(snapshot, settings_);
 
     clear_gradients();
     prefetcher_.release();
@@ -211,31 +231,63 @@ class Trainer {
       copy(device(), view, upload(device(), snapshot.tensor("fp8." + name, view.shape())));
     }
     if (fp8_ && recipe) fp8_->refresh();
-    steps_ = snapshot.header().steps;
+    set_steps(snapshot.header().steps);
+    folders_.resumed(snapshot.path().parent_path());
     shards_.publish(options_.bucket_bytes);
   }
 
   /// Has rank 0 write a model that transformers and tpkit load into `folder`: `original`, with its
   /// config and its `companion_files`, but with the trained weights, in `dtype`. Frozen tensors are
   /// copied unchanged. If `original` has adapters, the result is a PEFT folder of the trained
-  /// adapter alone. See `exported_files`.
+  /// adapter alone. A model or adapter that is there is a FileError, unless this run wrote it or
+  /// the options say to `overwrite` it; none of its files then stays. See `claim`.
   void export_weights(const Path& folder, const Checkpoint& original, DType dtype = DType::f32) {
     detail::require(is_compute_type(dtype), "weights are exported in f32, bf16 or f16, not ",
                     dtype);
-    const std::vector<Path> files = exported_files(folder, original);
-    if (original.adapters().empty()) {
-      detail::export_model(shards_, files, original, dtype);
+    detail::FolderContent content;
+    std::vector<Path> stale;
+    TensorMap as_they_were;
+    detail::on_first_rank(mesh_.world(), [&] {
+      if (!kept_ && !adapter_) original.require_unchanged();
+      content = content_of(original, dtype);
+      stale = folders_.claim_export(folder, content, detail::files_read(original));
+      as_they_were = kept_ ? kept_->tensors : untrained(original);
+    });
+    if (adapter_) {
+      detail::export_adapter(shards_, folder / detail::peft_weights_file, *adapter_, dtype);
     } else {
-      detail::export_adapter(shards_, files, original, dtype);
+      detail::write_shards<SafetensorsWriter>(shards_, folder / detail::transformers_weights_file,
+                                              detail::weights_alone, dtype, as_they_were,
+                                              {{"format", "pt"}});
     }
-    if (mesh_.world().rank() == 0) {
-      for (const Path& file : companion_files(original))
-        copy_companion(file, folder / file.filename());
-    }
-    barrier(mesh_.world());
+    detail::on_first_rank(mesh_.world(), [&] { detail::finish_folder(folder, content, stale); });
   }
 
  private:
+  /// What `claim` has copied from the original's files.
+  struct Kept {
+    TensorMap tensors;
+    detail::SmallFiles companions;
+  };
+
+  TensorMap untrained(const Checkpoint& original) const {
+    return adapter_ ? TensorMap{} : detail::untrained_tensors(original, shards_.trained());
+  }
+
+  detail::FolderContent content_of(const Checkpoint& original, DType dtype) const {
+    return detail::content_of_run(original, adapter_ ? &*adapter_ : nullptr, dtype,
+                                  kept_ ? kept_->companions : detail::read_companions(original));
+  }
+
+  void set_steps(Index steps) {
+    steps_ = steps;
+    for (const detail::Shard& shard : shards_) {
+      for (const detail::Shard::Part& part : shard.parts) {
+        if (part.parameter) part.parameter.state().steps = steps;
+      }
+    }
+  }
+
   static TrainerOptions checked(const TrainerOptions& options, const Parameters& parameters) {
     options.check();
     for (const Parameter& parameter : parameters) {
@@ -247,7 +299,8 @@ class Trainer {
 
   static NameFilter frozen_filter(const Checkpoint& weights, const TrainerOptions& options) {
     return [&](std::string_view name) {
-      return (!weights.adapters().empty() && !name.starts_with(detail::peft_prefix)) ||
+      return (!weights.adapters().empty() &&
+              !detail::find_trained(weights.adapters().back(), name)) ||
              (options.frozen && options.frozen(name));
     };
   }
@@ -309,6 +362,10 @@ class Trainer {
   detail::Shards<Comm> shards_;
   detail::GradientReducer<Comm> reducer_;
   detail::Prefetcher<Comm> prefetcher_;
+  detail::RunFolders folders_;
+  std::optional<Kept> kept_;  ///< On rank 0.
+  std::optional<Adapter> adapter_;
+  Facts settings_;  ///< Of the model's config.
   std::optional<detail::Fp8Layers<Comm>> fp8_;
   std::vector<std::string> names_;
   std::vector<std::string> frozen_names_;

@@ -21,6 +21,9 @@ struct TrainerOptions {
   /// Whether weight decay also applies to one-dimensional tensors: norms and biases.
   bool decay_vectors = true;
   NameFilter frozen{};  ///< The parameters that keep their values; none by default.
+  /// Whether `save` and `export_weights` may replace a model, adapter or snapshot that this run
+  /// neither wrote nor resumed.
+  bool overwrite = false;
 
   /// Throws an InvalidArgument if `adamw`, `rates` or `max_gradient_norm` is out of range. A
   /// `Trainer` calls it; call it earlier to find out before a model is loaded.

@@ -50,9 +50,10 @@ struct H3Config {
   /// Reads a config.json with no tensors to go by, so the naming is diffusers'.
   static H3Config read(const Config& json);
 
-  /// Asks `source` for every weight of the model. `order` is that of a fused qkv_proj, unless the
-  /// checkpoint tells: by its config, by what `convert` recorded, or by the hint "qkv-order".
-  detail::H3Weights weights(const WeightSource& source, QkvOrder order = QkvOrder::stacked) const;
+  /// Asks `source` for every weight of the model. `assumed` is the order of a fused qkv_proj,
+  /// unless the checkpoint tells: by its writer, its config, what `convert` recorded, or the hint
+  /// "qkv-order". If neither does, reading such weights is a FileError.
+  detail::H3Weights weights(const WeightSource& source, std::optional<QkvOrder> assumed = {}) const;
 
   /// The name and shape of each of the model's tensors, as for `random_weights`.
   Schema schema() const {
@@ -77,9 +78,13 @@ struct H3Config {
   }
 };
 
-inline detail::H3Weights H3Config::weights(const WeightSource& source, QkvOrder order) const {
-  order = detail::qkv_evidence(source.checkpoint()).order.value_or(order);
-  if (!source.checkpoint().adapters().empty()) source.set_aliases(detail::h3_aliases(*this, order));
+inline detail::H3Weights H3Config::weights(const WeightSource& source,
+                                           std::optional<QkvOrder> assumed) const {
+  const Checkpoint& checkpoint = source.checkpoint();
+  if (!assumed && (naming == H3Naming::diffusers || !source.has_values()))
+    assumed = QkvOrder::stacked;  // Any order serves.
+  const QkvOrder order = detail::known_qkv_order(checkpoint, assumed);
+  if (!checkpoint.adapters().empty()) source.add_aliases(detail::h3_aliases(*this, order));
   const detail::H3Names names(naming, prefix);
   const AttentionSpec attention{.heads = heads,
                                 .kv_heads = heads,
@@ -132,6 +137,7 @@ inline detail::H3Weights H3Config::weights(const WeightSource& source, QkvOrder 
                      last.linear(names.video_out, {video_width, hidden}, in_f32),
                      last.linear(names.audio_out, {audio_width, hidden}, in_f32)};
   source.require_nothing_left();
+  all.rounds_inputs = source.statement().rounds_inputs;
   return all;
 }
 

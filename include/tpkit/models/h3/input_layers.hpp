@@ -57,7 +57,8 @@ class H3InputLayers {
     const Tensors parts{
         video(upload_rows(inputs.hidden_states, wanted(packing.video), tape)),
         audio(upload_rows(inputs.audio_hidden_states, wanted(packing.audio), tape)),
-        take_ranges(device(), text(inputs.encoder_hidden_states, tape), 1, wanted(packing.text))};
+        take_ranges(device(), text(inputs.encoder_hidden_states, tape, tokens.training_row), 1,
+                    wanted(packing.text))};
     return take_rows(device(), concatenate(device(), parts, 1),
                      upload(device(), from_values(order)));
   }
@@ -67,8 +68,10 @@ class H3InputLayers {
   Tensor audio(const Tensor& rows) const { return cast(device(), audio_in_.forward(rows), dtype_); }
 
   /// All the host `rows` -> [batch, text rows, hidden], whole on every rank.
-  Tensor text(const Tensor& rows, const Tape& tape = {}) const {
-    const TokenShare tokens = mesh_.tokens(rows.size(1));
+  Tensor text(const Tensor& rows, const Tape& tape = {},
+              std::optional<Index> training_row = {}) const {
+    TokenShare tokens = mesh_.tokens(rows.size(1));
+    tokens.training_row = training_row;
     Tensor y = text_in_.forward(upload_rows(rows, tokens.own, tape));
     for (const Index index : refiner_.numbers()) y = refiner_.use(index)->forward(y, tokens);
     return all_tokens(mesh_, refiner_norm_.forward(y), tokens);

@@ -25,15 +25,20 @@ struct QkvEvidence {
   const char* source = "";
 };
 
-/// ComfyUI's files are often saved into the folder of the original release.
+/// Whether the checkpoint has a prefix, a curve table or markers that only ComfyUI's files have.
+inline bool is_of_comfy(const Checkpoint& checkpoint) {
+  const bool converted = checkpoint.metadata().contains(version_key);
+  return !checkpoint.quantization().layers.empty() ||
+         std::ranges::any_of(checkpoint.tensors(), [&](const auto& named) {
+           return named.first.ends_with("adaln_t_table") ||
+                  named.first.starts_with("model.diffusion_model.") ||
+                  (!converted && named.first.ends_with(".comfy_quant"));
+         });
+}
+
+/// Other files are often saved into the folder of the original release.
 inline bool config_is_its_own(const Checkpoint& checkpoint) {
   const bool converted = checkpoint.metadata().contains(version_key);
-  const bool of_comfy = std::ranges::any_of(checkpoint.tensors(), [&](const auto& named) {
-    return named.first.ends_with("adaln_t_table") ||
-           named.first.starts_with("model.diffusion_model.") ||
-           (!converted && named.first.ends_with(".comfy_quant"));
-  });
-  if (of_comfy || !checkpoint.quantization().layers.empty()) return false;
   if (converted || checkpoint.tensors().empty() || checkpoint.files().empty()) return true;
   const Path weights = absolute(checkpoint.files().front());
   try {
@@ -43,7 +48,7 @@ inline bool config_is_its_own(const Checkpoint& checkpoint) {
   }
 }
 
-/// What the checkpoint's own record says, or else its hints, or else its config.
+/// What the checkpoint's own record says, or else its hints, its writer or its config.
 inline QkvEvidence qkv_evidence(const Checkpoint& checkpoint) {
   const auto order_in = [](const Metadata& notes, const char* key) -> std::optional<QkvOrder> {
     const auto found = notes.find(key);
@@ -60,19 +65,29 @@ inline QkvEvidence qkv_evidence(const Checkpoint& checkpoint) {
   if (const auto recorded = order_in(checkpoint.metadata(), qkv_order_key))
     return {recorded, "as the converted file records"};
   if (hinted) return {hinted, "as asked"};
+  if (is_of_comfy(checkpoint)) return {QkvOrder::stacked, "since the file is ComfyUI's"};
   if (!checkpoint.metadata().contains(qkv_order_key) &&
       checkpoint.config().text("_class_name") == original_h3_class && config_is_its_own(checkpoint))
     return {QkvOrder::interleaved, "since the config is the original release's"};
   return {};
 }
 
+/// The order that the evidence gives, or else the one `assumed`. Without either it is a FileError.
+inline QkvOrder known_qkv_order(const Checkpoint& checkpoint,
+                                std::optional<QkvOrder> assumed = {}) {
+  if (const std::optional<QkvOrder> order = qkv_evidence(checkpoint).order) return *order;
+  if (assumed) return *assumed;
+  checkpoint.fail(
+      "nothing tells the row order of its fused qkv_proj, and the wrong one gives plausible "
+      "numbers; pass --qkv-order (H3Options::qkv_order) as comfy for ComfyUI's stacked rows, or as "
+      "original for the original release's interleaved ones");
+}
+
 /// Tells the user which order is taken, and why.
 inline std::string qkv_note(const Checkpoint& checkpoint, bool fused) {
   if (!fused) return "qkv order: none to assume, since q, k and v are stored apart";
   const auto [order, source] = qkv_evidence(checkpoint);
-  return order ? concat("qkv order: ", qkv_word(*order), ", ", source)
-               : "qkv order: stacked, as ComfyUI has it, since the file cannot tell; weights of "
-                 "the original release need --qkv-order original";
+  return order ? concat("qkv order: ", qkv_word(*order), ", ", source) : "qkv order: unknown";
 }
 
 }  // namespace tpkit::detail

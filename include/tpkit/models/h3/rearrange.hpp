@@ -9,14 +9,14 @@ namespace tpkit::detail {
 
 /// Puts a fused qkv_proj into the order in which other tools will read the converted file:
 /// ComfyUI its own formats, and the original code a plain file with its config.
-inline Rearrangement h3_rearrangement(const Checkpoint& checkpoint, const ConvertOptions& options) {
+inline Rearrangement h3_rearrangement(const Checkpoint& checkpoint, WeightFormat to,
+                                      Dialect dialect) {
   const std::optional<std::string> prefix = h3_prefix(checkpoint);
   if (!prefix || !has_prefix(checkpoint, *prefix + "blocks.")) return {};
-  const std::optional<QkvOrder> stored = qkv_evidence(checkpoint).order;
-  if (!stored) return {.notes = {{qkv_order_key, "unknown"}}};
-  QkvOrder wanted = *stored;
-  if (is_quantized(options.to)) {
-    if (options.dialect == Dialect::comfy) wanted = QkvOrder::stacked;
+  const QkvOrder stored = known_qkv_order(checkpoint);
+  QkvOrder wanted = stored;
+  if (is_quantized(to)) {
+    if (dialect == Dialect::comfy) wanted = QkvOrder::stacked;
   } else if (checkpoint.config().text("_class_name") == original_h3_class) {
     wanted = QkvOrder::interleaved;
   }

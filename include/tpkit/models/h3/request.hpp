@@ -36,17 +36,8 @@ struct H3Request {
             {"last_frame_noise", &H3Request::last_frame_noise, true}};
   }
 
-  /// Picks the request out of `tensors` by name. A tensor of any other name is an InvalidArgument,
-  /// since the clip would silently be made without it.
-  static H3Request from(const TensorMap& tensors) {
-    std::vector<std::string> known;
-    for (const auto& input : names()) known.emplace_back(input.name);
-    for (const auto& [name, tensor] : tensors) {
-      detail::require(std::ranges::count(known, name) > 0, "a request cannot hold ",
-                      printable(name), "; it takes ", detail::join(known));
-    }
-    return inputs_from<H3Request>(tensors);
-  }
+  /// Picks the request out of `tensors` by name, as `inputs_from` does.
+  static H3Request from(const TensorMap& tensors) { return inputs_from<H3Request>(tensors); }
 
   /// The layout of the clip. Throws an InvalidArgument unless the tensors are finite and fit the
   /// model and the `size`.

@@ -17,6 +17,7 @@ struct H3Weights {
   std::vector<BlockWeights> blocks{};
   std::vector<Linear> modulations{};  ///< One for each block.
   H3FinalWeights final_layer{};
+  bool rounds_inputs = false;
 };
 
 }  // namespace tpkit::detail

@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "tpkit/core/host.hpp"
+#include "tpkit/model/token_history.hpp"
 #include "tpkit/quant/matrix.hpp"
 
 namespace tpkit {
@@ -18,26 +18,32 @@ struct Examples {
   Tensor sequence_ids{};    ///< Optional, for packed rows: a token sees only those with its id.
   Tensor labels{};          ///< Position i is to predict label i + 1, unless that is negative.
 
-  /// Picks out the `tensors` that have the members' names. Without `labels`, the labels are the
-  /// `input_ids`, with -100 where the mask is zero. Throws an InvalidArgument if the shapes differ,
-  /// and leaves checking the values to the model.
+  /// Copies the `tensors` that have the members' names, so that the examples no longer depend on
+  /// their file. Without `labels`, the labels are the `input_ids`, with -100 where the mask is
+  /// zero. The first label of a packed sequence becomes -100. Throws an InvalidArgument if a name
+  /// is unknown or the shapes differ, and leaves checking the values to the model.
   static Examples from(const TensorMap& tensors) {
-    detail::require(tensors.contains("input_ids"), "the input input_ids is missing");
-    const Tensor& ids = tensors.at("input_ids");
+    const auto inputs = inputs_from<DecoderInputs>(tensors);
+    const Tensor& ids = inputs.input_ids;
     detail::require_dims(ids, 2, "input_ids", "[batch, tokens]");
     detail::require(!ids.empty(), "input_ids has shape ", ids.shape(), ", with no token in it");
-    const auto find = [&](const char* name, bool may_be_shared = false) {
+    const auto copy = [&](const char* name, bool may_be_shared = false) {
       if (!tensors.contains(name)) return Tensor{};
       const Tensor& found = tensors.at(name);
       if (!may_be_shared || found.shape() != ids.shape().with(0, 1))
         detail::require_shape(found, ids.shape(), name);
-      return found;
+      return host_clone(found, found.dtype());
     };
-    Examples examples{ids, find("attention_mask"), find("position_ids", true), find("sequence_ids"),
-                      find("labels")};
+    Examples examples{copy("input_ids"), copy("attention_mask"), copy("position_ids", true),
+                      copy("sequence_ids"), copy("labels")};
     if (!examples.labels) examples.labels = examples.unmasked_ids();
+    const bool may_be_packed = examples.position_ids || examples.sequence_ids;
+    if (may_be_packed && is_integer(examples.labels.dtype())) examples.keep_sequences_apart();
     return examples;
   }
+
+  /// The examples as a decoder takes them.
+  DecoderInputs inputs() const { return {input_ids, attention_mask, position_ids, sequence_ids}; }
 
   /// How many examples there are.
   Index rows() const { return input_ids.size(0); }
@@ -59,6 +65,17 @@ struct Examples {
   }
 
  private:
+  /// Row by row, since a data set may be large.
+  void keep_sequences_apart() {
+    const Tensor kept = host_tensor(labels.shape(), DType::i64);
+    for (Index row = 0; row < rows(); ++row) {
+      const Range one{row, row + 1};
+      const detail::ResolvedInputs resolved = detail::TokenHistory().extend(inputs().slice(one));
+      host_copy(kept.slice(0, one), detail::within_sequences(labels.slice(0, one), resolved));
+    }
+    labels = kept;
+  }
+
   Tensor unmasked_ids() const {
     if (!attention_mask) return input_ids;
     const Tensor ids = host_clone(input_ids, DType::i64);

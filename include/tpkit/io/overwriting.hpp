@@ -1,0 +1,188 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <vector>
+
+#include "tpkit/io/companions.hpp"
+
+// The one rule of every writer: a model, an adapter, a snapshot or a training log that is there is
+// replaced only by the run that resumes it, or when the user says to overwrite it. A plain result,
+// such as logits, is simply written again.
+
+namespace tpkit {
+namespace detail {
+
+/// What a file of this name is to the folder that it lies in. Empty for any other name.
+inline std::string_view work_named(const std::string& name) {
+  if (name == snapshot_file) return "a snapshot";
+  if (name == peft_config_file || name.starts_with("adapter_model.")) return "an adapter";
+  const auto stem_is = [&](std::string_view stem) {
+    const std::string_view rest = std::string_view(name).substr(std::min(stem.size(), name.size()));
+    const bool shard = rest.starts_with("-0") && rest.find("-of-") != std::string_view::npos;
+    return name.starts_with(stem) &&
+           std::ranges::any_of(
+               std::array{".safetensors", ".safetensors.index.json", ".bin", ".bin.index.json"},
+               [&](const char* ending) { return shard ? rest.ends_with(ending) : rest == ending; });
+  };
+  if (stem_is("model") || stem_is("pytorch_model") || stem_is("diffusion_pytorch_model"))
+    return "a model";
+  return name == config_file || name == "hf_quant_config.json" ? "a model's config" : "";
+}
+
+inline bool is_companion(const Path& file) {
+  return std::ranges::count(companion_names, file.filename().native()) > 0 ||
+         file.parent_path().filename() == companion_names.back();
+}
+
+/// Whether `line` is one of a `TrainingLog`.
+inline bool is_log_line(const Json& line) {
+  return line.contains("step") && line["step"].is_number();
+}
+
+/// What the content of a file shows it to be. Empty for a result, or for what tpkit does not know.
+inline std::string_view work_inside(const Path& path) {
+  const MappedFile file(path);
+  const std::string_view bytes = file.bytes;
+  if (bytes.starts_with("GGUF") || bytes.starts_with("PK\3\4")) return "a model";
+  const std::string_view start = bytes.substr(0, 4096);
+  if (is_log_line(Json::parse(start.substr(0, start.find('\n')), nullptr, false)))
+    return "a training log";
+  try {
+    const WholeSafetensors all = parse_safetensors(bytes, path.native(), &file);
+    if (all.metadata.contains(snapshot_key)) return "a snapshot";
+
+    // Of results, only gradients have the dotted names that weights have.
+    const bool has_weights = std::ranges::any_of(all.tensors, [](const auto& named) {
+      return named.first.find('.') != std::string::npos && !named.first.starts_with("grad.");
+    });
+    if (!has_weights && !all.metadata.contains(version_key)) return "";
+    return looks_like_adapter(all.tensors) ? "an adapter" : "a model";
+  } catch (const FileError&) {
+    return work_named(path.filename());
+  }
+}
+
+/// What would be lost with the file at `path`. Empty if that is only a result, or nothing.
+inline std::string_view work_at(const Path& path) {
+  if (std::error_code missing; !is_regular_file(path, missing)) return "";
+  const Path target = link_target(path);
+  return is_companion(path) || is_companion(target) ? "a tokenizer's or a model's file"
+                                                    : work_inside(path);
+}
+
+[[noreturn]] inline void refuse_to_replace(const Path& path, std::string_view work) {
+  fail_in(
+      path.native(), "it is ", work, ", which would be lost; choose another place",
+      work == "a snapshot" || work == "a training log" ? ", go on with its run by --resume" : "",
+      ", or pass --overwrite");
+}
+
+/// The files that make `folder` a model, an adapter or a run. The most telling comes first.
+inline std::vector<Path> work_in(const Path& folder) {
+  std::vector<Path> files;
+  if (!is_folder(folder / ".")) return files;
+  for (const std::string& name : names_in(folder)) {
+    if (!work_named(name).empty() && std::filesystem::exists(folder / name))
+      files.push_back(folder / name);
+  }
+  std::ranges::stable_sort(files, {}, [](const Path& file) {
+    return file.filename() == snapshot_file ? 0 : file.extension() == ".json" ? 2 : 1;
+  });
+  return files;
+}
+
+/// What a job means to write into a folder, to make it a model or an adapter.
+struct FolderContent {
+  std::vector<Path> large{};  ///< The names of the files that the job writes itself.
+  SmallFiles small{};         ///< Its config and companions, which `finish_folder` writes.
+
+  bool has(const Path& name) const {
+    return std::ranges::count(large, name) > 0 || small.contains(name);
+  }
+  bool is_there(const Path& folder, const Path& name) const {
+    std::error_code missing;
+    return small.contains(name) && is_regular_file(folder / name, missing) &&
+           MappedFile(folder / name).bytes == small.at(name);
+  }
+};
+
+/// Who may replace what is there.
+enum class Replace : std::uint8_t {
+  nothing,
+  own_files,  ///< The files of the same names, which an earlier save of the same run wrote.
+  everything,
+};
+
+/// Throws a FileError if putting `content` into `folder` would lose one of the `inputs`, or work
+/// that may not be replaced. Returns the files of another model, which must go; `spared` is none of
+/// them. Changes nothing.
+inline std::vector<Path> claim_folder(const Path& folder, const FolderContent& content,
+                                      const std::vector<Path>& inputs, Replace replace,
+                                      const Path& spared = {}) {
+  std::vector<Path> lost = work_in(folder);
+  std::erase(lost, spared);
+  const bool has_weights = std::ranges::any_of(
+      lost, [](const Path& file) { return work_named(file.filename()) != "a model's config"; });
+  // Another model's tokenizer goes with it, if the new model brings a whole one of its own.
+  const bool brings_tokenizer = std::ranges::any_of(content.small, [](const auto& file) {
+    return is_companion(file.first) && file.first != generation_config_file;
+  });
+  const bool all_companions = has_weights && brings_tokenizer && replace == Replace::everything;
+  for (const char* name : companion_names) {
+    if (!std::filesystem::exists(folder / name)) continue;
+    for (const Path& file : files_at(folder / name)) {
+      if (all_companions || content.has(file.lexically_relative(folder))) lost.push_back(file);
+    }
+  }
+  std::erase_if(lost, [&](const Path& file) {
+    return content.is_there(folder, file.lexically_relative(folder));
+  });
+  for (const Path& file : lost) refuse_to_overwrite(file, inputs);
+  // With no weights beside it, the same model's config is no work of its own.
+  std::erase_if(lost, [&](const Path& file) {
+    return !has_weights && file.filename() == config_file && content.small.contains(config_file) &&
+           same_model(Config::read(file), Config::parse(content.small.at(config_file), ""));
+  });
+
+  std::vector<Path> stale;
+  for (const Path& file : lost) {
+    const bool rewritten = content.has(file.lexically_relative(folder));
+    if (replace == Replace::nothing || (replace == Replace::own_files && !rewritten))
+      refuse_to_replace(file, is_companion(file) ? work_at(file) : work_named(file.filename()));
+    if (!rewritten) stale.push_back(file);
+  }
+  return stale;
+}
+
+/// Once the large files are in place: writes the small ones, and removes the `stale` ones.
+inline void finish_folder(const Path& folder, const FolderContent& content,
+                          const std::vector<Path>& stale) {
+  for (const auto& [name, bytes] : content.small) {
+    if (content.is_there(folder, name)) continue;
+    create_folder((folder / name).parent_path());
+    write_file(folder / name, bytes);
+  }
+  for (const Path& file : stale) {
+    if (std::remove(file.c_str()) != 0 && errno != ENOENT) fail_with_errno(file, "remove it");
+  }
+}
+
+}  // namespace detail
+
+/// Call it before the work whose result is to be the one file `path`. Throws a FileError if that
+/// would replace a model, an adapter, a snapshot, a tokenizer or a training log, unless told to
+/// `overwrite`; or if the new file's name would make it a part of the model in its folder.
+inline void require_replaceable(const Path& path, bool overwrite = false) {
+  if (const std::string_view work = detail::work_at(path); !work.empty() && !overwrite)
+    detail::refuse_to_replace(path, work);
+  if (std::filesystem::exists(path)) return;
+  if (detail::work_named(path.filename()).empty() && !detail::is_companion(path)) return;
+  if (const std::vector<Path> work = detail::work_in(path.parent_path()); !work.empty()) {
+    detail::fail_in(path.native(), "under that name it would hide or spoil the model that ",
+                    work[0].filename().native(), " belongs to; choose another name");
+  }
+}
+
+}  // namespace tpkit

@@ -1,0 +1,149 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "tpkit/io/adapter.hpp"
+#include "tpkit/io/tensor_names.hpp"
+#include "tpkit/quant/low_rank.hpp"
+
+// Which of an adapter's layers go where in a model.
+
+namespace tpkit {
+
+/// Another name by which adapters know some outputs of a model's linear, as when their library
+/// keeps q, k and v apart and the checkpoint fuses them.
+struct LayerAlias {
+  std::string name;    ///< The name of the other linear, as adapters have it.
+  Index out_features;  ///< All the outputs of the other linear.
+  Ranges outputs;  ///< The outputs of the model's linear that the other holds, in ascending order.
+  Ranges rows;     ///< Where each of the `outputs` is among those of the other linear.
+  /// In place of `rows`, for an adapter with `interleaved_qkv`.
+  std::optional<Ranges> interleaved_rows{};
+
+  /// Another `name` for the whole of a layer that has so many `outputs`.
+  static LayerAlias whole(std::string name, Index outputs = 0) {
+    return {std::move(name), outputs, {{0, outputs}}, {{0, outputs}}};
+  }
+};
+
+/// Aliases by the name of the model's linear. A linear that is listed is known to adapters by its
+/// aliases only.
+using LayerAliases = std::multimap<std::string, LayerAlias, std::less<>>;
+
+namespace detail {
+
+/// Hands out what some adapters hold for each layer, and notices what is left over.
+class AdapterMatcher {
+ public:
+  LayerAliases aliases;
+
+  /// What `adapters` add to the linear or embedding `layer`, whose weight is [outputs, inputs].
+  std::vector<LowRank> updates(const std::vector<Adapter>& adapters, const std::string& layer,
+                               const Shape& shape, bool of_embedding = false) {
+    std::vector<LowRank> found;
+    for (const Adapter& adapter : adapters) {
+      // Only the last one can be trained, and the others' parameters need other names.
+      const bool last = &adapter == &adapters.back();
+      const std::string prefix =
+          last ? std::string(peft_prefix) : concat("adapter", &adapter - adapters.data() + 1, '.');
+      if (!(adapter.dropout >= 0 && adapter.dropout < 1))
+        fail_in(adapter.title, "its dropout is ", adapter.dropout, ", but must be below 1");
+      for (const LayerAlias& alias : names_of(layer, shape[0])) {
+        const AdapterLayer* own = adapter.find(alias.name);
+        if (own == nullptr || !own->down || own->of_embedding != of_embedding) continue;
+        require_fit(adapter, *own, {own->up.size(0), own->down.size(1)},
+                    {alias.out_features, shape[1]});
+        used_.insert({&own->down, &own->up});
+        found.push_back(
+            {own->down, own->up, own->scale, alias.outputs,
+             adapter.interleaved_qkv ? alias.interleaved_rows.value_or(alias.rows) : alias.rows,
+             prefix + alias.name, last ? adapter.dropout : 0});
+      }
+    }
+    return found;
+  }
+
+  /// What `adapters` make of the model's tensor `name`; absent if none replaces it or adds to it.
+  /// `stored` gives the checkpoint's values, and is called only if they count.
+  Tensor changed(const std::vector<Adapter>& adapters, const std::string& name, const Shape& shape,
+                 const std::function<Tensor()>& stored) {
+    const auto [layer, is_bias] = layer_of(name);
+    Tensor values;
+    for (const Adapter& adapter : adapters) {
+      for (const LayerAlias& alias : names_of(std::string(layer), shape[0])) {
+        const AdapterLayer* own = adapter.find(alias.name);
+        if (own == nullptr || alias.rows != alias.outputs ||
+            total_length(alias.rows) != alias.out_features)
+          continue;
+        const auto take = [&](const Tensor& tensor, float keep) {
+          if (!tensor) return;
+          require_fit(adapter, *own, tensor.shape(), shape);
+          used_.insert(&tensor);
+          values = keep == 0 && adapter.strength == 1
+                       ? tensor
+                       : weighted_sum(values ? values : stored(), keep, tensor, adapter.strength);
+        };
+        take(is_bias ? own->bias : own->weight, 1 - adapter.strength);
+        take(is_bias ? own->bias_difference : own->weight_difference, 1);
+      }
+    }
+    return values;
+  }
+
+  void require_all_used(const std::vector<Adapter>& adapters) const {
+    for (const Adapter& adapter : adapters) {
+      std::vector<std::string> unused;
+      std::size_t elsewhere = 0;  // PEFT's targets often catch a vision tower's layers too.
+      for (const auto& [key, layer] : adapter.layers) {
+        const auto is_left = [&, &own = layer](auto member) {
+          return own.*member && !used_.contains(&(own.*member));
+        };
+        if (std::ranges::none_of(adapter_members, is_left)) continue;
+        unused.push_back(layer.name);
+        if (is_other_model(layer.name) && ++elsewhere < adapter.layers.size()) unused.pop_back();
+      }
+      if (unused.empty()) continue;
+      fail_in(adapter.title, "layer ", unused[0],
+              " matches no linear layer or tensor of the model (", unused.size(), " of its ",
+              adapter.layers.size(), " layers match none); is it another model's adapter?");
+    }
+  }
+
+ private:
+  static void require_fit(const Adapter& adapter, const AdapterLayer& layer, const Shape& theirs,
+                          const Shape& wanted) {
+    if (theirs == wanted) return;
+    fail_in(adapter.title, "layer ", layer.name, " is for a weight of ", theirs,
+            ", but the model's is ", wanted, "; is it another model's adapter?");
+  }
+
+  static Tensor weighted_sum(const Tensor& a, float of_a, const Tensor& b, float of_b) {
+    require(a.shape() == b.shape(), "an adapter that resizes a tensor cannot be scaled");
+    Tensor sum = host_clone(a, DType::f32);
+    float* next = sum.data<float>();
+    for (const float value : to_values<float>(b)) {
+      *next = of_a * *next + of_b * value;
+      ++next;
+    }
+    return sum;
+  }
+
+  std::vector<LayerAlias> names_of(const std::string& layer, Index outputs) const {
+    std::vector<LayerAlias> names;
+    for (auto [next, end] = aliases.equal_range(layer); next != end; ++next)
+      names.push_back(next->second);
+    if (names.empty()) names.push_back(LayerAlias::whole(layer, outputs));
+    return names;
+  }
+
+  std::set<const Tensor*> used_;
+};
+
+}  // namespace detail
+}  // namespace tpkit
