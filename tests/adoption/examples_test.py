@@ -78,10 +78,10 @@ class Examples(ProgramTest):
 
     def test_adapters_of_video_models_learn(self):
         h3, wan = FIXTURES / "adapters/h3", FIXTURES / "families/wan"
-        for model, inputs, targets in (
-            (h3 / "original_model.safetensors", h3, h3),
-            (wan, wan, FIXTURES / "adapters/wan"),
-        ):
+        fused = Path(self.enterContext(tempfile.TemporaryDirectory()), "h3.safetensors")
+        order = ("--to", "f32", "--qkv-order", "comfy")  # The new file records it.
+        self.output_of("tpkit", "convert", h3 / "original_model.safetensors", fused, *order)
+        for model, inputs, targets in ((fused, h3, h3), (wan, wan, FIXTURES / "adapters/wan")):
             with self.subTest(model.name), tempfile.TemporaryDirectory() as scratch:
                 files = inputs / "case.safetensors", targets / "expected.safetensors"
                 log = self.output_of("video_adapter", model, "dp=2,tp=2", *files, 3, scratch)
