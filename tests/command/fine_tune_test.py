@@ -124,7 +124,7 @@ class FineTuneTest(ProgramTest):
 
     def test_a_snapshot_of_format_version_2_still_resumes(self):
         self.train("--resume", FIXTURES / "snapshot_v2", *VALIDATION, "--mesh", "dp=2")
-        self.assert_log_is_pytorch_s(TINY, range(7, 10))
+        self.assert_log_is_pytorch_s(FIXTURES / "snapshot_v2", range(7, 10))
 
     def test_flags_and_forget_override_the_snapshot(self):
         self.train(*RECIPE, "--total-steps", 9, "--steps", 2, *self.save)

@@ -44,18 +44,23 @@ def examples(rows, tokens):
     }
 
 
-def loss_of(model, data, rows):
+def loss_of(model, data, rows, across_sequences=False):
+
     ids, mask, positions, sequences = (tensor[rows] for tensor in data.values())
     seen = ((sequences[:, :, None] == sequences[:, None]) & mask[:, None].bool()).tril()
+    ignored = mask == 0
+    if not across_sequences:
+        ignored[:, 1:] |= sequences[:, 1:] != sequences[:, :-1]
     return model(
         ids,
         attention_mask=torch.where(seen, 0.0, -1e30)[:, None],
         position_ids=positions,
-        labels=ids.masked_fill(mask == 0, -100),
+        labels=ids.masked_fill(ignored, -100),
     ).loss
 
 
-def fine_tune(folder, training, validation):
+def fine_tune(run, folder, training, validation, steps_across_sequences=0):
+
     model = transformers.LlamaForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
@@ -71,8 +76,8 @@ def fine_tune(folder, training, validation):
         "cosine_with_min_lr", optimiser, WARMUP, STEPS, {"min_lr_rate": 0.1}
     )
     log = {"loss": [], "learning_rate": [], "gradient_norm": [], "validation_loss": []}
-    for _, rows in zip(range(STEPS), batches(len(training["input_ids"]))):
-        loss = loss_of(model, training, rows)
+    for step, rows in zip(range(STEPS), batches(len(training["input_ids"]))):
+        loss = loss_of(model, training, rows, step < steps_across_sequences)
         loss.backward()
         log["loss"].append(loss.item())
         log["learning_rate"].append(schedule.get_last_lr()[0])
@@ -81,7 +86,7 @@ def fine_tune(folder, training, validation):
         optimiser.zero_grad()
         schedule.step()
         log["validation_loss"].append(loss_of(model, validation, slice(None)).item())
-    return {f"{folder.name}.{key}": torch.tensor(values) for key, values in log.items()}
+    return {f"{run}.{key}": torch.tensor(values) for key, values in log.items()}
 
 
 def rates_of(decay):
@@ -95,7 +100,10 @@ def main():
     training, validation = examples(10, 11), examples(7, 9)
     expected = {decay: rates_of(decay) for decay in ("constant_with_warmup", "linear", "cosine")}
     for model in ("llama_tied", "llama_biased", "snapshot_v1"):
-        expected |= fine_tune(FIXTURES / model, training, validation)
+        expected |= fine_tune(model, FIXTURES / model, training, validation)
+    # The six steps in that snapshot also counted the first label of a packed sequence.
+    expected |= fine_tune("snapshot_v2", FIXTURES / "snapshot_v1", training, validation, 6)
+
     folder = FIXTURES / "fine_tune"
     folder.mkdir(exist_ok=True)
     for name, tensors in (("case", training), ("validation", validation), ("expected", expected)):

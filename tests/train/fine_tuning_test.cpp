@@ -148,7 +148,7 @@ TEST_SUITE("models") {
       run.trainer.save(folder.path());
       CHECK_FAILS(NotFiniteError, "0.weight is not finite in f16",
                   run.trainer.export_weights(folder.path(), run.weights, DType::f16));
-      TwoLinears other(Mesh(world, MeshShape()), {.adamw = {.epsilon = 0}});
+      TwoLinears other(Mesh(world, MeshShape()), {.adamw = {.epsilon = 0}, .overwrite = true});
       other.trainer.step();  // Divides zero by zero.
       CHECK_FAILS(NotFiniteError, "weight.0.weight is not finite",
                   other.trainer.save(folder.path()));
@@ -160,7 +160,7 @@ TEST_SUITE("models") {
     cpu::run_threads(1, [](const World& world) {
       const Mesh mesh(world, MeshShape());
       const TemporaryFolder folder;
-      const TrainerOptions freezing{.frozen = names_matching({"0.weight"})};
+      const TrainerOptions freezing{.frozen = names_matching({"0.weight"}), .overwrite = true};
       const auto resume = [&](const TrainerOptions& options) {
         TwoLinears(mesh, options).trainer.resume(Snapshot(folder.path()));
       };

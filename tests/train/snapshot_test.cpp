@@ -12,7 +12,8 @@ TEST_SUITE("ranks") {
         INFO("precision ", precision);
         const TrainerOptions options{
             .max_gradient_norm = 1,
-            .fp8 = precision == 2 ? std::optional(Fp8Options{{.history = 3}}) : std::nullopt};
+            .fp8 = precision == 2 ? std::optional(Fp8Options{{.history = 3}}) : std::nullopt,
+            .overwrite = true};
         const LlamaOptions building{.dtype = precision == 0 ? DType::f32 : DType::bf16};
         LlamaRun straight(mesh, fixture("llama_tied"), "training_", options, building);
         straight.train(2);
@@ -100,6 +101,7 @@ TEST_SUITE("models") {
       const std::vector<Path> written(std::filesystem::directory_iterator(folder / "out"), {});
       CHECK(listed.size() == 3);
       CHECK(std::ranges::is_permutation(listed, written));
+      Config().write(folder / "out/config.json");
       CHECK_FAILS(FileError, "would overwrite an input",
                   exported_files(folder / "out", run.checkpoint, {folder / "out/config.json"}));
     });
@@ -109,14 +111,16 @@ TEST_SUITE("models") {
     cpu::run_threads(1, [](const World& world) {
       const Mesh mesh(world, MeshShape());
       const TemporaryFolder folder;
-      LlamaRun run(mesh, fixture("llama_tied"), "training_", {.fp8 = Fp8Options{}});
+      LlamaRun run(mesh, fixture("llama_tied"), "training_",
+                   {.fp8 = Fp8Options{}, .overwrite = true});
       const float loss = run.backward();
       const auto resume = [&] { run.trainer.resume(Snapshot(folder.path())); };
       CHECK_FAILS(FileError, "snapshot.safetensors: cannot open it", resume());
 
       LlamaRun(mesh, fixture("llama_biased"), "training_").trainer.save(folder.path());
       CHECK_FAILS(FileError, "is f32 [31, 48], but the model needs f32 [53, 72]", resume());
-      LlamaRun(mesh, fixture("llama_tied"), "training_", {.fp8 = Fp8Options{{.history = 5}}})
+      LlamaRun(mesh, fixture("llama_tied"), "training_",
+               {.fp8 = Fp8Options{{.history = 5}}, .overwrite = true})
           .trainer.save(folder.path());
       CHECK_FAILS(FileError, "history 5, margin 0, but this run's is", resume());
 

@@ -79,6 +79,9 @@ inline Path find_weights(const Path& folder) {
   for (const std::string& name : usual_weight_names(folder)) {
     if (names.contains(name)) return folder / name;
   }
+  refuse_two_models(folder);
+  if (names.contains("model_index.json") && is_folder(folder / "transformer"))
+    return find_weights(folder / "transformer");  // A diffusers pipeline, whatever else lies there.
   const auto ending_in = [&](std::string_view ending) {
     std::vector<std::string> found;
     for (const std::string& name : names) {
@@ -97,9 +100,8 @@ inline Path find_weights(const Path& folder) {
     if (found.size() > 1)
       fail_in(folder.native(), "it holds ", join(found), " and no index of them; name one file");
   }
-  refuse_two_models(folder);
-  if (is_folder(folder / "transformer"))
-    return find_weights(folder / "transformer");  // A diffusers pipeline.
+  if (is_folder(folder / "transformer")) return find_weights(folder / "transformer");
+
   for (const char* ending : {".bin", ".pt", ".pth", ".ckpt"}) {
     const std::vector<std::string> found = ending_in(ending);
     if (!found.empty())

@@ -79,13 +79,18 @@ inline std::string_view work_at(const Path& path) {
       ", or pass --overwrite");
 }
 
+/// False for a link to nothing, through which a file may be written without loss.
+inline bool leads_somewhere(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(path, ignored);
+}
+
 /// The files that make `folder` a model, an adapter or a run. The most telling comes first.
 inline std::vector<Path> work_in(const Path& folder) {
   std::vector<Path> files;
   if (!is_folder(folder / ".")) return files;
   for (const std::string& name : names_in(folder)) {
-    if (!work_named(name).empty() && std::filesystem::exists(folder / name))
-      files.push_back(folder / name);
+    if (!work_named(name).empty() && leads_somewhere(folder / name)) files.push_back(folder / name);
   }
   std::ranges::stable_sort(files, {}, [](const Path& file) {
     return file.filename() == snapshot_file ? 0 : file.extension() == ".json" ? 2 : 1;
@@ -131,7 +136,7 @@ inline std::vector<Path> claim_folder(const Path& folder, const FolderContent& c
   });
   const bool all_companions = has_weights && brings_tokenizer && replace == Replace::everything;
   for (const char* name : companion_names) {
-    if (!std::filesystem::exists(folder / name)) continue;
+    if (!leads_somewhere(folder / name)) continue;
     for (const Path& file : files_at(folder / name)) {
       if (all_companions || content.has(file.lexically_relative(folder))) lost.push_back(file);
     }
@@ -177,7 +182,7 @@ inline void finish_folder(const Path& folder, const FolderContent& content,
 inline void require_replaceable(const Path& path, bool overwrite = false) {
   if (const std::string_view work = detail::work_at(path); !work.empty() && !overwrite)
     detail::refuse_to_replace(path, work);
-  if (std::filesystem::exists(path)) return;
+  if (detail::leads_somewhere(path)) return;
   if (detail::work_named(path.filename()).empty() && !detail::is_companion(path)) return;
   if (const std::vector<Path> work = detail::work_in(path.parent_path()); !work.empty()) {
     detail::fail_in(path.native(), "under that name it would hide or spoil the model that ",
