@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <set>
 #include <string>
@@ -33,10 +34,22 @@ inline std::optional<AdapterTensor> find_trained(const Adapter& adapter, std::st
   return AdapterTensor{layer_key(layer), concat(low_rank ? "" : peft_prefix, layer), member};
 }
 
-/// A copy of `adapter` in memory, with each layer named as PEFT is to see it. Throws a FileError if
-/// it has a part that training the model's `shards` would leave behind.
+/// Whether `layer` holds a weight only because PEFT saves an adapted embedding's or head's, and it
+/// is the one that `base` has.
+inline bool repeats_base_weight(const AdapterLayer& layer, const Checkpoint& base) {
+  if (!layer.weight || layer.is_copy) return false;
+  return std::ranges::any_of(base.tensors(), [&](const auto& named) {
+    return named.second.shape() == layer.weight.shape() &&
+           layer_key(layer_of(named.first).first) == layer_key(layer.name) &&
+           to_values<float>(named.second) == to_values<float>(layer.weight);
+  });
+}
+
+/// A copy of the last adapter of `weights` in memory, with each layer named as PEFT is to see it.
+/// Throws a FileError if it has a part that training the model's `shards` would leave behind.
 template <Communicator Comm>
-Adapter adapter_to_train(Adapter adapter, Shards<Comm>& shards) {
+Adapter adapter_to_train(const Checkpoint& weights, Shards<Comm>& shards) {
+  Adapter adapter = weights.adapters().back();
   std::set<std::string> met;
   for (const Shard& shard : shards) {
     const std::optional<AdapterTensor> found = find_trained(adapter, shard.name);
@@ -45,6 +58,7 @@ Adapter adapter_to_train(Adapter adapter, Shards<Comm>& shards) {
     adapter.layers.at(found->key).name = found->layer_name;
   }
   for (auto& [key, layer] : adapter.layers) {
+    if (adapter.strength != 1 && repeats_base_weight(layer, weights)) layer.weight = {};
     const bool whole_tensors = layer.weight || layer.bias;
     const char* fault = layer.weight_difference || layer.bias_difference ? "a difference"
                         : layer.bias && !layer.is_copy                   ? "a trained bias"

@@ -47,7 +47,7 @@ class Trainer {
         "cannot train on an exact mesh: gradients still depend on the mesh, to rounding");
     detail::add_settings(settings_, weights.config().json());
     if (!weights.adapters().empty()) {
-      adapter_ = detail::adapter_to_train(weights.adapters().back(), shards_);
+      adapter_ = detail::adapter_to_train(weights, shards_);
       frozen_ = detail::facts_of_base(weights);
     }
     for (detail::Shard& shard : shards_) {
