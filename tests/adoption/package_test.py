@@ -13,6 +13,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 SOURCE = HERE.parents[1]
 MODEL = SOURCE / "tests/fixtures/families/qwen3"
+VERSION = ".".join(re.findall(r" (\d+)\n", (SOURCE / "include/tpkit/core/version.hpp").read_text()))
 BUILD = Path(os.environ["TPKIT_BUILD"])
 MPIRUN = os.environ.get("TPKIT_MPIRUN")
 GCC = shutil.which("g++-12") or "c++"
@@ -28,10 +29,10 @@ class Package(unittest.TestCase):
         cls.project = shutil.copytree(HERE / "project", cls.scratch / "project")
         packed = cls.scratch / "packed"
         cls.call("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", packed)
-        (archive,) = packed.glob("tpkit-0.2.0-*.tar.gz")
+        (archive,) = packed.glob(f"tpkit-{VERSION}-*.tar.gz")
         cls.call("tar", "-xf", archive, "-C", cls.scratch)
         shutil.rmtree(packed)
-        (unpacked,) = cls.scratch.glob("tpkit-0.2.0-*")
+        (unpacked,) = cls.scratch.glob(f"tpkit-{VERSION}-*")
         cls.prefix = unpacked.rename(cls.scratch / "moved")
         cls.installed = f"-DCMAKE_PREFIX_PATH={cls.prefix}"
 
@@ -126,7 +127,7 @@ class Package(unittest.TestCase):
     def test_the_package_needs_only_what_is_asked_for(self):
         self.assertNotIn("the user has", self.configure(self.installed, *BARE))
         self.assertIn("There is no tpkit::mpi", self.configure("-DPARTS=mpi", fails=True))
-        self.assertIn("version: 0.2.0", self.configure("-DPARTS=", "-DWANTED=1.0", fails=True))
+        self.assertIn(f"version: {VERSION}", self.configure("-DPARTS=", "-DWANTED=1.0", fails=True))
 
     def test_the_package_names_no_folder_of_its_making(self):
         files = list(self.prefix.rglob("*.cmake"))
