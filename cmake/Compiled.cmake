@@ -6,12 +6,14 @@ if(TARGET tpkit_compiled)
   return()
 endif()
 
-set(tpkit_sources models.cpp layers.cpp kernels.cpp training.cpp)
+set(tpkit_sources models.cpp layers.cpp kernels.cpp)
 list(TRANSFORM tpkit_sources PREPEND ${tpkit_source_dir}/)
 add_library(tpkit_compiled STATIC EXCLUDE_FROM_ALL ${tpkit_sources})
 add_library(tpkit::compiled ALIAS tpkit_compiled)
 target_link_libraries(tpkit_compiled PUBLIC tpkit::tpkit)
-target_compile_definitions(tpkit_compiled INTERFACE TPKIT_COMPILED)
+target_compile_definitions(tpkit_compiled PUBLIC TPKIT_COMPILED)
+set_source_files_properties(${tpkit_source_dir}/models.cpp PROPERTIES
+                            COMPILE_DEFINITIONS TPKIT_COMPILING_DEFINITIONS)
 
 # They are no part of the user's own sources.
 set_target_properties(tpkit_compiled PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

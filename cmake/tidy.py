@@ -20,6 +20,8 @@ Flags = list[str]
 
 def header_flags(command: str) -> Flags:
     words = shlex.split(command.replace("-isystem ", "-isystem"))
+    # Read header-only, so that the definitions which tpkit::compiled holds are linted too.
+    words = [word for word in words if not word.startswith("-DTPKIT_COMPIL")]
     return [word for word in words if word.startswith(("-D", "-I", "-isystem", "-fopenmp", "-std"))]
 
 

@@ -15,6 +15,8 @@ target_link_libraries(tpkit PRIVATE tpkit_command)
 if(TARGET tpkit::nccl)
   add_library(tpkit_command_cuda OBJECT cli/cuda.cu)
   target_link_libraries(tpkit_command_cuda PUBLIC tpkit::nccl)
+  # It takes from tpkit::compiled only what needs no device, so none of the CPU's flags.
+  target_compile_definitions(tpkit_command_cuda PRIVATE TPKIT_COMPILED)
   target_compile_definitions(tpkit_command PRIVATE TPKIT_HAS_CUDA)
   target_link_libraries(tpkit PRIVATE tpkit_command_cuda)
 endif()

@@ -1,3 +1,5 @@
 #include "tpkit/compiled/models.hpp"
+#include "tpkit/compiled/training.hpp"
 
 TPKIT_MODEL_INSTANCES()
+template class tpkit::Trainer<tpkit::AnyCommunicator<tpkit::cpu::Device>>;

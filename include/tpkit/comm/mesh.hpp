@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "tpkit/comm/agreement.hpp"
+#include "tpkit/comm/any_communicator.hpp"
 #include "tpkit/partition/plan.hpp"
 
 namespace tpkit {
@@ -161,6 +162,16 @@ class Mesh {
 
   std::shared_ptr<const State> state_;
 };
+
+/// `Mesh(world, plan)` is a mesh over `AnyCommunicator`, so that layers are compiled once for a
+/// device, whatever the transport. Write `Mesh<Comm>` to keep the type of `world`.
+template <Communicator Comm>
+Mesh(const Comm&, const Plan&, const MeshOptions& = {})
+    -> Mesh<AnyCommunicator<typename Comm::Device>>;
+/// `Mesh(world, shape)` is a mesh over `AnyCommunicator` too.
+template <Communicator Comm>
+Mesh(const Comm&, const MeshShape&, const MeshOptions& = {})
+    -> Mesh<AnyCommunicator<typename Comm::Device>>;
 
 // Defined outside the class so that a program which links tpkit::compiled does not instantiate it.
 template <Communicator Comm>

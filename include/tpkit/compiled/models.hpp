@@ -8,8 +8,6 @@
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a keyword, or nothing.
 #define TPKIT_MODEL_INSTANCES(EXTERN)                                            \
   namespace tpkit {                                                              \
-  EXTERN template void Checkpoint::open<>(const Path&);                          \
-  EXTERN template std::vector<DecoderFamily> decoder_families<>();               \
   EXTERN template class Stages<AnyCommunicator<cpu::Device>>;                    \
   EXTERN template class detail::ExpertShare<AnyCommunicator<cpu::Device>>;       \
   EXTERN template class Experts<AnyCommunicator<cpu::Device>>;                   \

@@ -208,34 +208,8 @@ class Checkpoint {
   const detail::OpaqueTensors& opaque() const { return opaque_; }
 
  private:
-  /// A template, so that tpkit::compiled can hold it.
-  template <class Later = void>
   void open(const Path& path);
-
-  void read_shards(const Path& index) {
-    const Config map = Config::read(index, detail::index_limits).section("weight_map");
-    if (map.empty()) fail("it has no weight_map");
-    files_.push_back(index);
-    std::map<std::string, detail::WholeSafetensors> shards;
-    for (auto item = map.json().begin(); item != map.json().end(); ++item) {
-      const Path named = map.text(item.key()).value_or("");
-      if (named.empty() || named.is_absolute() || std::ranges::count(named, Path("..")) > 0 ||
-          named.native().find('\0') != std::string::npos) {
-        map.refuse(item.key(), "a shard must be inside the index's folder");
-      }
-      const Path shard = named.lexically_normal();  // However it is spelled, it is read once.
-      if (!shards.contains(shard)) {
-        const Path& path = files_.emplace_back(index.parent_path() / shard);
-        if (!detail::is_present(path))
-          fail("tensor ", item.key(), ": its shard ", shard.native(), " is missing");
-        shards[shard] = detail::read_whole_safetensors(path);
-        metadata_.merge(shards[shard].metadata);
-      }
-      if (!tensors_.insert(shards[shard].tensors.extract(item.key())).inserted &&
-          !opaque_.insert(shards[shard].opaque.extract(item.key())).inserted)
-        fail("tensor ", item.key(), " is missing from its shard ", shard.native());
-    }
-  }
+  void read_shards(const Path& index);
 
   Config read_beside(const Path& weights, const char* name) {
     const Path path = weights.parent_path() / name;
@@ -260,8 +234,34 @@ class Checkpoint {
   std::vector<Path> files_;
 };
 
-template <class Later>
-void Checkpoint::open(const Path& path) {
+#if TPKIT_DEFINITIONS
+
+TPKIT_INLINE void Checkpoint::read_shards(const Path& index) {
+  const Config map = Config::read(index, detail::index_limits).section("weight_map");
+  if (map.empty()) fail("it has no weight_map");
+  files_.push_back(index);
+  std::map<std::string, detail::WholeSafetensors> shards;
+  for (auto item = map.json().begin(); item != map.json().end(); ++item) {
+    const Path named = map.text(item.key()).value_or("");
+    if (named.empty() || named.is_absolute() || std::ranges::count(named, Path("..")) > 0 ||
+        named.native().find('\0') != std::string::npos) {
+      map.refuse(item.key(), "a shard must be inside the index's folder");
+    }
+    const Path shard = named.lexically_normal();  // However it is spelled, it is read once.
+    if (!shards.contains(shard)) {
+      const Path& path = files_.emplace_back(index.parent_path() / shard);
+      if (!detail::is_present(path))
+        fail("tensor ", item.key(), ": its shard ", shard.native(), " is missing");
+      shards[shard] = detail::read_whole_safetensors(path);
+      metadata_.merge(shards[shard].metadata);
+    }
+    if (!tensors_.insert(shards[shard].tensors.extract(item.key())).inserted &&
+        !opaque_.insert(shards[shard].opaque.extract(item.key())).inserted)
+      fail("tensor ", item.key(), " is missing from its shard ", shard.native());
+  }
+}
+
+TPKIT_INLINE void Checkpoint::open(const Path& path) {
   const Path weights = detail::is_folder(path) ? detail::find_weights(path) : path;
   name_ = weights.native();
   if (name_.ends_with(".index.json")) {
@@ -300,5 +300,7 @@ void Checkpoint::open(const Path& path) {
   for (const Adapter& adapter : adapters_)
     files_.insert(files_.end(), adapter.files.begin(), adapter.files.end());
 }
+
+#endif
 
 }  // namespace tpkit

@@ -7,6 +7,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "tpkit/core/definitions.hpp"
 #include "tpkit/core/shape.hpp"
 #include "tpkit/io/files.hpp"
 
@@ -27,6 +28,28 @@ struct JsonLimits {
 inline constexpr JsonLimits config_limits{16'000'000, Index{1} << 20};
 inline constexpr JsonLimits index_limits{100'000'000, Index{1} << 23};
 inline constexpr JsonLimits header_limits{100'000'000, Index{1} << 23, true};
+
+inline void refuse_lfs_pointer(std::string_view bytes, std::string_view file) {
+  if (bytes.starts_with("version https://git-lfs")) {
+    fail_in(file, "a Git LFS pointer, not the file itself; fetch it with git lfs pull");
+  }
+}
+
+/// Parsing takes tens of bytes for each byte of text, so limits are checked before it starts. If
+/// the text lies in a `mapping`, even that stays out of memory.
+void require_within(const JsonLimits& limits, std::string_view text, std::string_view file,
+                    const MappedFile* mapping = nullptr);
+
+/// Throws a FileError that names `file`, unless `text` is an object within the `limits`.
+Json parse_json_object(std::string_view text, std::string_view file, const JsonLimits& limits,
+                       const MappedFile* mapping = nullptr);
+
+/// For short texts, since it has no limits. The result `is_discarded()` if `text` is no JSON.
+Json try_parse_json(std::string_view text);
+
+std::string to_text(const Json& value, int indent = -1);
+
+#if TPKIT_DEFINITIONS
 
 /// Follows strings and brackets through a JSON text, without parsing it.
 class JsonWalk {
@@ -65,10 +88,8 @@ class JsonWalk {
   bool quoted_ = false;
 };
 
-/// Parsing takes tens of bytes for each byte of text, so limits are checked before it starts. If
-/// the text lies in a `mapping`, even that stays out of memory.
-inline void require_within(const JsonLimits& limits, std::string_view text, std::string_view file,
-                           const MappedFile* mapping = nullptr) {
+TPKIT_INLINE void require_within(const JsonLimits& limits, std::string_view text,
+                                 std::string_view file, const MappedFile* mapping) {
   if (std::ssize(text) > limits.bytes) {
     fail_in(file, "too large: ", text.size(), " bytes of JSON, and the limit is ", limits.bytes);
   }
@@ -112,14 +133,8 @@ inline std::string standard_json(std::string_view text) {
   return clean.append(text.substr(copied));
 }
 
-inline void refuse_lfs_pointer(std::string_view bytes, std::string_view file) {
-  if (bytes.starts_with("version https://git-lfs")) {
-    fail_in(file, "a Git LFS pointer, not the file itself; fetch it with git lfs pull");
-  }
-}
-
-inline Json parse_json_object(std::string_view text, std::string_view file,
-                              const JsonLimits& limits, const MappedFile* mapping = nullptr) {
+TPKIT_INLINE Json parse_json_object(std::string_view text, std::string_view file,
+                                    const JsonLimits& limits, const MappedFile* mapping) {
   refuse_lfs_pointer(text, file);
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
     fail_in(file, "UTF-16 text; save it as UTF-8");
@@ -134,8 +149,14 @@ inline Json parse_json_object(std::string_view text, std::string_view file,
   }
 }
 
-inline std::string to_text(const Json& value, int indent = -1) {
+TPKIT_INLINE Json try_parse_json(std::string_view text) {
+  return Json::parse(std::string(text), nullptr, /*allow_exceptions*/ false);
+}
+
+TPKIT_INLINE std::string to_text(const Json& value, int indent) {
   return value.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
+
+#endif
 
 }  // namespace tpkit::detail

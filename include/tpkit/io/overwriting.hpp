@@ -47,8 +47,7 @@ inline std::string_view work_inside(const Path& path) {
   const std::string_view bytes = file.bytes;
   if (bytes.starts_with("GGUF") || bytes.starts_with("PK\3\4")) return "a model";
   const std::string_view start = bytes.substr(0, 4096);
-  if (is_log_line(Json::parse(start.substr(0, start.find('\n')), nullptr, false)))
-    return "a training log";
+  if (is_log_line(try_parse_json(start.substr(0, start.find('\n'))))) return "a training log";
   try {
     const WholeSafetensors all = parse_safetensors(bytes, path.native(), &file);
     if (all.metadata.contains(snapshot_key)) return "a snapshot";

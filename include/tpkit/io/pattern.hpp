@@ -1,8 +1,14 @@
 #pragma once
 
+#include <functional>
 #include <optional>
-#include <regex>
 #include <string>
+
+#include "tpkit/core/definitions.hpp"
+
+#if TPKIT_DEFINITIONS
+#include <regex>
+#endif
 
 namespace tpkit::detail {
 
@@ -11,39 +17,46 @@ class Pattern {
  public:
   /// Absent if `source` is no regular expression, or needs what only Python has: looking behind,
   /// named groups, inline flags or back references.
-  static std::optional<Pattern> parse(const std::string& source) try {
-    constexpr std::size_t longest = 4096;  // The compiler recurses.
-    if (source.size() > longest) return {};
-    // Python spells the two anchors otherwise. ECMAScript would take them, and any other escape
-    // that it lacks, for plain letters.
-    std::string ecma;
-    for (std::size_t i = 0; i < source.size(); ++i) {
-      const std::string token = source.substr(i, source[i] == '\\' ? 2 : 1);
-      if (token.size() == 2 && std::string_view("acNUz").find(token[1]) != std::string::npos)
-        return {};
-      ecma += token == "\\A" ? "^" : token == "\\Z" ? "$" : token;
-      i += token.size() - 1;
-    }
-    return Pattern(std::regex(ecma, syntax));
-  } catch (const std::regex_error&) {
-    return {};
-  }
+  static std::optional<Pattern> parse(const std::string& source);
 
   /// Whether `text` starts with a match, as `re.match` asks.
-  bool matches_start(const std::string& text) const {
-    return std::regex_search(text, regex_, std::regex_constants::match_continuous);
-  }
+  bool matches_start(const std::string& text) const { return matches_start_(text); }
 
  private:
-#ifdef __GLIBCXX__  // It would otherwise backtrack without a limit.
-  static constexpr auto syntax = std::regex::nosubs | std::regex_constants::__polynomial;
-#else
-  static constexpr auto syntax = std::regex::nosubs;
-#endif
+  Pattern() = default;
 
-  explicit Pattern(std::regex regex) : regex_(std::move(regex)) {}
-
-  std::regex regex_;
+  std::function<bool(const std::string&)> matches_start_;
 };
+
+#if TPKIT_DEFINITIONS
+
+TPKIT_INLINE std::optional<Pattern> Pattern::parse(const std::string& source) try {
+#ifdef __GLIBCXX__  // It would otherwise backtrack without a limit.
+  constexpr auto syntax = std::regex::nosubs | std::regex_constants::__polynomial;
+#else
+  constexpr auto syntax = std::regex::nosubs;
+#endif
+  constexpr std::size_t longest = 4096;  // The compiler recurses.
+  if (source.size() > longest) return {};
+  // Python spells the two anchors otherwise. ECMAScript would take them, and any other escape
+  // that it lacks, for plain letters.
+  std::string ecma;
+  for (std::size_t i = 0; i < source.size(); ++i) {
+    const std::string token = source.substr(i, source[i] == '\\' ? 2 : 1);
+    if (token.size() == 2 && std::string_view("acNUz").find(token[1]) != std::string::npos)
+      return {};
+    ecma += token == "\\A" ? "^" : token == "\\Z" ? "$" : token;
+    i += token.size() - 1;
+  }
+  Pattern pattern;
+  pattern.matches_start_ = [regex = std::regex(ecma, syntax)](const std::string& text) {
+    return std::regex_search(text, regex, std::regex_constants::match_continuous);
+  };
+  return pattern;
+} catch (const std::regex_error&) {
+  return {};
+}
+
+#endif
 
 }  // namespace tpkit::detail

@@ -23,6 +23,16 @@ namespace detail {
 /// In the metadata, if `Adapter::interleaved_qkv` does not show in the names.
 inline constexpr const char* interleaved_key = "tpkit.interleaved_qkv";
 
+}  // namespace detail
+
+/// Maps an adapter that PEFT, diffusers, ComfyUI, kohya or DiffSynth wrote. Throws a FileError
+/// that names any tensor or setting which tpkit would not apply.
+Adapter read_adapter(const AdapterFile& file);
+
+#if TPKIT_DEFINITIONS
+
+namespace detail {
+
 class AdapterReader {
  public:
   explicit AdapterReader(const Path& path)
@@ -201,7 +211,7 @@ class AdapterReader {
     }
     const auto alpha = file_.metadata.find("alpha");
     if (alpha == file_.metadata.end()) return 1;
-    const Json number = Json::parse(alpha->second, nullptr, /*allow_exceptions*/ false);
+    const Json number = try_parse_json(alpha->second);
     if (!number.is_number()) fail("its metadata's alpha is ", alpha->second, ", expected a number");
     return number.get<double>() / rank;
   }
@@ -216,10 +226,10 @@ class AdapterReader {
 
 }  // namespace detail
 
-/// Maps an adapter that PEFT, diffusers, ComfyUI, kohya or DiffSynth wrote. Throws a FileError
-/// that names any tensor or setting which tpkit would not apply.
-inline Adapter read_adapter(const AdapterFile& file) {
+TPKIT_INLINE Adapter read_adapter(const AdapterFile& file) {
   return detail::AdapterReader(file.path).read(file.scale);
 }
+
+#endif
 
 }  // namespace tpkit

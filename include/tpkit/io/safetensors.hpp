@@ -65,6 +65,102 @@ struct WholeSafetensors : Safetensors {
 inline constexpr const char* use_the_original =
     "download the unquantised model as safetensors, which tpkit convert can make smaller";
 
+struct HeaderEntry {
+  DType dtype;
+  Shape shape;
+  Range bytes;
+  std::string opaque_dtype{};  ///< If set, it counts in place of `dtype`.
+};
+
+/// The tensors view `content`, and keep its `mapping` if it has one. `name` is for error messages.
+WholeSafetensors parse_safetensors(std::string_view content, std::string_view name,
+                                   const MappedFile* mapping = nullptr);
+
+inline WholeSafetensors read_whole_safetensors(const Path& path) {
+  const MappedFile file(path);
+  return parse_safetensors(file.bytes, path.native(), &file);
+}
+
+}  // namespace detail
+
+/// Maps a safetensors file and checks its header. No tensor is read until it is used. Tensors of
+/// types that `DType` lacks, such as F8_E8M0, are left out. Throws a FileError.
+inline Safetensors read_safetensors(const Path& path) {
+  detail::WholeSafetensors file = detail::read_whole_safetensors(path);
+  return {std::move(file.tensors), std::move(file.metadata)};
+}
+
+/// What a `SafetensorsWriter` must know of a tensor before any is written.
+struct TensorSpec {
+  DType dtype;  ///< The type in the file, which the written tensor must have.
+  Shape shape;  ///< The shape in the file, which the written tensor must have.
+};
+
+/// Every tensor that a file will hold, by name.
+using TensorSpecs = std::map<std::string, TensorSpec, std::less<>>;
+
+namespace detail {
+
+inline TensorSpecs specs_of(const TensorMap& tensors) {
+  TensorSpecs specs;
+  for (const auto& [name, tensor] : tensors) specs[name] = {tensor.dtype(), tensor.shape()};
+  return specs;
+}
+
+}  // namespace detail
+
+/// Writes a safetensors file one tensor at a time, in any order. The file appears at `commit`; if
+/// that is never reached, whatever was at the path stays as it was.
+class SafetensorsWriter {
+ public:
+  /// Starts a file that will hold just the tensors of `specs`. Throws a FileError.
+  SafetensorsWriter(const Path& path, const TensorSpecs& specs, const Metadata& metadata = {})
+      : SafetensorsWriter(path, specs, metadata, {}) {}
+
+  /// Starts a file that also holds copies of the `opaque` tensors. For tpkit's own `convert`.
+  SafetensorsWriter(const Path& path, const TensorSpecs& specs, const Metadata& metadata,
+                    const detail::OpaqueTensors& opaque);
+
+  /// Writes the tensor called `name`, once. It is on the host, has any strides, and matches its
+  /// spec.
+  void write(const std::string& name, const Tensor& tensor) {
+    const auto found = unwritten_.find(name);
+    detail::require(found != unwritten_.end(), "tensor ", name,
+                    " was not announced, or is written twice");
+    const detail::HeaderEntry& entry = found->second;
+    detail::require_shape(tensor, entry.shape, name);
+    detail::require(tensor.dtype() == entry.dtype, name, " is ", tensor.dtype(), ", expected ",
+                    entry.dtype);
+    const Tensor dense = detail::host_contiguous(tensor);
+    file_.write(data_start_ + entry.bytes.start, dense.address(), entry.bytes.size());
+    unwritten_.erase(found);
+  }
+
+  /// Puts the file in place. Throws an InvalidArgument if a tensor was never written.
+  void commit() {
+    if (!unwritten_.empty())
+      detail::fail("tensor ", unwritten_.begin()->first, " was never written");
+    file_.commit();
+  }
+
+ private:
+  detail::AtomicFile file_;
+  std::map<std::string, detail::HeaderEntry> unwritten_;
+  Index data_start_ = 0;
+};
+
+/// Writes host tensors to a safetensors file, which appears whole or not at all.
+inline void write_safetensors(const Path& path, const TensorMap& tensors,
+                              const Metadata& metadata = {}) {
+  SafetensorsWriter writer(path, detail::specs_of(tensors), metadata);
+  for (const auto& [name, tensor] : tensors) writer.write(name, tensor);
+  writer.commit();
+}
+
+#if TPKIT_DEFINITIONS
+
+namespace detail {
+
 /// For a file that is no safetensors file: throws a FileError if it is a data set or a config.
 inline void refuse_data_file(std::string_view bytes, std::string_view file) {
   const auto is_text = [](unsigned char letter) { return letter >= ' ' || std::isspace(letter); };
@@ -105,13 +201,6 @@ inline std::string_view header_text(std::string_view bytes, std::string_view fil
   return bytes.substr(8, length);
 }
 
-struct HeaderEntry {
-  DType dtype;
-  Shape shape;
-  Range bytes;
-  std::string opaque_dtype{};  ///< If set, it counts in place of `dtype`.
-};
-
 /// Throws InvalidArgument, which the caller gives a place.
 inline HeaderEntry parse_entry(const Json& entry) {
   const auto numbers = [&](const char* key) {
@@ -148,9 +237,8 @@ inline HeaderEntry parse_entry(const Json& entry) {
   return {dtype, shape, bytes};
 }
 
-/// The tensors view `content`, and keep its `mapping` if it has one. `name` is for error messages.
-inline WholeSafetensors parse_safetensors(std::string_view content, std::string_view name,
-                                          const MappedFile* mapping = nullptr) {
+TPKIT_INLINE WholeSafetensors parse_safetensors(std::string_view content, std::string_view name,
+                                                const MappedFile* mapping) {
   const std::string_view text = header_text(content, name);
   const std::string_view data = content.substr(8 + text.size());
   const Json header = parse_json_object(text, name, header_limits, mapping);
@@ -199,118 +287,45 @@ inline WholeSafetensors parse_safetensors(std::string_view content, std::string_
   return result;
 }
 
-inline WholeSafetensors read_whole_safetensors(const Path& path) {
-  const MappedFile file(path);
-  return parse_safetensors(file.bytes, path.native(), &file);
-}
-
 }  // namespace detail
 
-/// Maps a safetensors file and checks its header. No tensor is read until it is used. Tensors of
-/// types that `DType` lacks, such as F8_E8M0, are left out. Throws a FileError.
-inline Safetensors read_safetensors(const Path& path) {
-  detail::WholeSafetensors file = detail::read_whole_safetensors(path);
-  return {std::move(file.tensors), std::move(file.metadata)};
-}
-
-/// What a `SafetensorsWriter` must know of a tensor before any is written.
-struct TensorSpec {
-  DType dtype;  ///< The type in the file, which the written tensor must have.
-  Shape shape;  ///< The shape in the file, which the written tensor must have.
-};
-
-/// Every tensor that a file will hold, by name.
-using TensorSpecs = std::map<std::string, TensorSpec, std::less<>>;
-
-namespace detail {
-
-inline TensorSpecs specs_of(const TensorMap& tensors) {
-  TensorSpecs specs;
-  for (const auto& [name, tensor] : tensors) specs[name] = {tensor.dtype(), tensor.shape()};
-  return specs;
-}
-
-}  // namespace detail
-
-/// Writes a safetensors file one tensor at a time, in any order. The file appears at `commit`; if
-/// that is never reached, whatever was at the path stays as it was.
-class SafetensorsWriter {
- public:
-  /// Starts a file that will hold just the tensors of `specs`. Throws a FileError.
-  SafetensorsWriter(const Path& path, const TensorSpecs& specs, const Metadata& metadata = {})
-      : SafetensorsWriter(path, specs, metadata, {}) {}
-
-  /// Starts a file that also holds copies of the `opaque` tensors. For tpkit's own `convert`.
-  SafetensorsWriter(const Path& path, const TensorSpecs& specs, const Metadata& metadata,
-                    const detail::OpaqueTensors& opaque)
-      : file_(path) {
-    detail::require(!specs.contains("__metadata__"), "a tensor cannot be named __metadata__");
-    detail::Json header = detail::Json::object();
-    for (const auto& [key, value] : metadata) header["__metadata__"][key] = value;
-    Index offset = 0;
-    const auto place = [&](const std::string& name, std::string_view dtype, const Shape& shape,
-                           const TensorSpec& given) {
-      const Range bytes = Range{0, detail::bytes_of(given.shape, given.dtype)}.shifted(offset);
-      header[name] = {{"dtype", dtype},
-                      {"shape", std::vector(shape.begin(), shape.end())},
-                      {"data_offsets", {bytes.start, bytes.stop}}};
-      unwritten_[name] = {given.dtype, given.shape, bytes};
-      offset = bytes.stop;
-    };
-    for (const Index width : {8, 4, 2, 1}) {  // Widest first, which aligns every tensor.
-      for (const auto& [name, spec] : specs) {
-        if (size_of(spec.dtype) != width) continue;
-        place(name, detail::at(detail::safetensors_dtypes, static_cast<Index>(spec.dtype)),
-              spec.shape, spec);
-      }
+TPKIT_INLINE SafetensorsWriter::SafetensorsWriter(const Path& path, const TensorSpecs& specs,
+                                                  const Metadata& metadata,
+                                                  const detail::OpaqueTensors& opaque)
+    : file_(path) {
+  detail::require(!specs.contains("__metadata__"), "a tensor cannot be named __metadata__");
+  detail::Json header = detail::Json::object();
+  for (const auto& [key, value] : metadata) header["__metadata__"][key] = value;
+  Index offset = 0;
+  const auto place = [&](const std::string& name, std::string_view dtype, const Shape& shape,
+                         const TensorSpec& given) {
+    const Range bytes = Range{0, detail::bytes_of(given.shape, given.dtype)}.shifted(offset);
+    header[name] = {{"dtype", dtype},
+                    {"shape", std::vector(shape.begin(), shape.end())},
+                    {"data_offsets", {bytes.start, bytes.stop}}};
+    unwritten_[name] = {given.dtype, given.shape, bytes};
+    offset = bytes.stop;
+  };
+  for (const Index width : {8, 4, 2, 1}) {  // Widest first, which aligns every tensor.
+    for (const auto& [name, spec] : specs) {
+      if (size_of(spec.dtype) != width) continue;
+      place(name, detail::at(detail::safetensors_dtypes, static_cast<Index>(spec.dtype)),
+            spec.shape, spec);
     }
-    for (const auto& [name, tensor] : opaque)
-      place(name, tensor.dtype, tensor.shape, {DType::u8, tensor.bytes.shape()});
-    std::string text = detail::to_text(header);
-    // A file that could not be read back is worse than none.
-    detail::require_within(detail::header_limits, text, path.native());
-    const Index length = detail::round_up(std::ssize(text), 8);
-    text.resize(detail::to_size(length), ' ');
-    file_.write(0, &length, 8);
-    file_.write(8, text.data(), length);
-    data_start_ = 8 + length;
-    for (const auto& [name, tensor] : opaque) write(name, tensor.bytes);
   }
-
-  /// Writes the tensor called `name`, once. It is on the host, has any strides, and matches its
-  /// spec.
-  void write(const std::string& name, const Tensor& tensor) {
-    const auto found = unwritten_.find(name);
-    detail::require(found != unwritten_.end(), "tensor ", name,
-                    " was not announced, or is written twice");
-    const detail::HeaderEntry& entry = found->second;
-    detail::require_shape(tensor, entry.shape, name);
-    detail::require(tensor.dtype() == entry.dtype, name, " is ", tensor.dtype(), ", expected ",
-                    entry.dtype);
-    const Tensor dense = detail::host_contiguous(tensor);
-    file_.write(data_start_ + entry.bytes.start, dense.address(), entry.bytes.size());
-    unwritten_.erase(found);
-  }
-
-  /// Puts the file in place. Throws an InvalidArgument if a tensor was never written.
-  void commit() {
-    if (!unwritten_.empty())
-      detail::fail("tensor ", unwritten_.begin()->first, " was never written");
-    file_.commit();
-  }
-
- private:
-  detail::AtomicFile file_;
-  std::map<std::string, detail::HeaderEntry> unwritten_;
-  Index data_start_ = 0;
-};
-
-/// Writes host tensors to a safetensors file, which appears whole or not at all.
-inline void write_safetensors(const Path& path, const TensorMap& tensors,
-                              const Metadata& metadata = {}) {
-  SafetensorsWriter writer(path, detail::specs_of(tensors), metadata);
-  for (const auto& [name, tensor] : tensors) writer.write(name, tensor);
-  writer.commit();
+  for (const auto& [name, tensor] : opaque)
+    place(name, tensor.dtype, tensor.shape, {DType::u8, tensor.bytes.shape()});
+  std::string text = detail::to_text(header);
+  // A file that could not be read back is worse than none.
+  detail::require_within(detail::header_limits, text, path.native());
+  const Index length = detail::round_up(std::ssize(text), 8);
+  text.resize(detail::to_size(length), ' ');
+  file_.write(0, &length, 8);
+  file_.write(8, text.data(), length);
+  data_start_ = 8 + length;
+  for (const auto& [name, tensor] : opaque) write(name, tensor.bytes);
 }
+
+#endif
 
 }  // namespace tpkit

@@ -90,7 +90,7 @@ inline Json peft_config(const Adapter& adapter, const Checkpoint& base) {
             {"task_type", of_decoder ? Json("CAUSAL_LM") : Json()},
             {"base_model_name_or_path", base_model_name(base)},
             {"bias", "none"},
-            {"lora_dropout", Json::parse(concat(adapter.dropout))}};
+            {"lora_dropout", try_parse_json(concat(adapter.dropout))}};
   std::map<std::string, std::set<std::string>> lists;
   std::vector<const AdapterLayer*> low_rank;
   for (const auto& [key, layer] : adapter.layers) {

@@ -89,7 +89,7 @@ class SchemeWriter {
     if (groups_.empty()) return nullptr;
     Json scheme{{"ignore", ignored_}, {"config_groups", Json::object()}};
     for (const auto& [text, layers] : groups_) {
-      Json group = Json::parse(text);
+      Json group = try_parse_json(text);
       group["targets"] = groups_.size() > 1 ? Json(layers) : Json::array({"Linear"});
       // transformers would otherwise expect weight-only integers to be packed into words.
       if (!modelopt_) group["format"] = packing(group.contains("input_activations"));

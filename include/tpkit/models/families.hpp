@@ -13,8 +13,22 @@
 namespace tpkit {
 
 /// The families of decoders that tpkit knows, for `read_decoder`. Append your own to the result.
-template <class Later = void>  // So that tpkit::compiled can hold it.
-std::vector<DecoderFamily> decoder_families() {
+std::vector<DecoderFamily> decoder_families();
+
+/// All the families that tpkit knows, for `read_model`: the `decoder_families`, MiniMax-H3 and Wan.
+/// Append your own to the result.
+template <Communicator Comm>
+std::vector<Family<Comm>> families() {
+  std::vector<Family<Comm>> all;
+  for (const DecoderFamily& family : decoder_families()) all.push_back(family_of<Comm>(family));
+  all.push_back(h3_family<Comm>());
+  all.push_back(wan_family<Comm>());
+  return all;
+}
+
+#if TPKIT_DEFINITIONS
+
+TPKIT_INLINE std::vector<DecoderFamily> decoder_families() {
   const auto unlabelled_llama = [](const Checkpoint& checkpoint) {
     return !checkpoint.config().has("model_type") && LlamaConfig::describes(checkpoint);
   };
@@ -27,15 +41,6 @@ std::vector<DecoderFamily> decoder_families() {
           DecoderFamily{"mixtral", "Mixtral", mixtral_spec}};
 }
 
-/// All the families that tpkit knows, for `read_model`: the `decoder_families`, MiniMax-H3 and Wan.
-/// Append your own to the result.
-template <Communicator Comm>
-std::vector<Family<Comm>> families() {
-  std::vector<Family<Comm>> all;
-  for (const DecoderFamily& family : decoder_families()) all.push_back(family_of<Comm>(family));
-  all.push_back(h3_family<Comm>());
-  all.push_back(wan_family<Comm>());
-  return all;
-}
+#endif
 
 }  // namespace tpkit

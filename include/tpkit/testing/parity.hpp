@@ -50,8 +50,8 @@ std::map<std::string, Comparison> check_parity(const Comm& world, const Plan& pl
     }
     return outputs;
   };
-  const TensorMap expected = run_on(Mesh(world.split(world.rank(), 0), Plan()));
-  const TensorMap outputs = run_on(Mesh(world, plan));
+  const TensorMap expected = run_on(Mesh<Comm>(world.split(world.rank(), 0), Plan()));
+  const TensorMap outputs = run_on(Mesh<Comm>(world, plan));
 
   std::map<std::string, Comparison> results;
   std::string fault = expected.empty() ? "the model has no outputs" : "";

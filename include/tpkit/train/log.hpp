@@ -68,12 +68,12 @@ class TrainingLog {
                                         std::optional<double> loss) {
     std::size_t kept = 0;
     for (std::size_t end = 0; (end = text.find('\n', kept)) != std::string_view::npos;) {
-      const detail::Json line = detail::Json::parse(text.substr(kept, end - kept), nullptr, false);
+      const detail::Json line = detail::try_parse_json(text.substr(kept, end - kept));
       if (!detail::is_log_line(line)) break;
-      if (line["step"] > steps + 1 ||
-          (line["step"] == steps && loss && line.value("loss", detail::Json()) != *loss))
+      const auto ahead = line["step"].get<double>() - static_cast<double>(steps);
+      if (ahead > 1 || (ahead == 0 && loss && line.value("loss", detail::Json()) != *loss))
         return {};
-      if (line["step"] > steps) break;
+      if (ahead > 0) break;
       kept = end + 1;
     }
     return static_cast<Index>(kept);
