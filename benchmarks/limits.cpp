@@ -5,6 +5,14 @@
 namespace bench {
 namespace {
 
+/// The device's threads, on its cores.
+cpu::detail::Workers workers_of(const World& world) {
+  cpu::detail::Workers workers;
+  workers.threads = world.device().options().threads;
+  workers.cores = world.device().options().cores;
+  return workers;
+}
+
 constexpr Index rounds = 20'000'000;
 constexpr Index chains = 12;  // Enough to hide the latency, and few enough for the registers.
 
@@ -44,14 +52,15 @@ Loop widest_loop() {
 }
 
 void time_arithmetic(benchmark::State& state, const World& world) {
-  const int threads = world.device().options().threads;
+  const cpu::detail::Workers workers = workers_of(world);
+  const int threads = workers.threads;
   const Loop loop = widest_loop();
   const auto on_one_thread = [&](Index /*index*/, int /*thread*/) {
     const volatile float seed = 0.5F;  // So that the compiler cannot work the sums out.
     benchmark::DoNotOptimize(loop.run(seed));
   };
   measure(
-      state, world, [&] { cpu::detail::Workers::run(threads, threads, on_one_thread); },
+      state, world, [&] { workers.run(threads, threads, on_one_thread); },
       static_cast<double>(2 * rounds * chains * loop.lanes * threads * world.size()));
 }
 
@@ -60,7 +69,8 @@ void time_arithmetic(benchmark::State& state, const World& world) {
 void time_reading(benchmark::State& state, const World& world) {
   constexpr Index streams = 4;
   constexpr Index line = 16;
-  const int threads = world.device().options().threads;
+  const cpu::detail::Workers workers = workers_of(world);
+  const int threads = workers.threads;
   const Index length = (12'000'000 / streams / threads | 1) * line;
   const Tensor memory = zeros(world.device(), {threads, streams, length}, DType::i32);
   const auto on_one_thread = [&](Index index, int /*thread*/) {
@@ -78,7 +88,7 @@ void time_reading(benchmark::State& state, const World& world) {
     const std::int32_t bits = all[0] | all[1] | all[2] | all[3];
     benchmark::DoNotOptimize(bits);
   };
-  measure(state, world, [&] { cpu::detail::Workers::run(threads, threads, on_one_thread); });
+  measure(state, world, [&] { workers.run(threads, threads, on_one_thread); });
   state.counters["gigabytes"] = static_cast<double>(memory.bytes() * world.size()) / 1e9;
 }
 

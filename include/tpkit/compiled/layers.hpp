@@ -39,11 +39,11 @@
   EXTERN template void run_schedule(const AnyCommunicator<cpu::Device>&, const Schedule&,          \
                                     const StageForward&, Pass);                                    \
   EXTERN template int run(const std::vector<cpu::Device>&,                                         \
-                          const std::function<void(const cpu::Communicator&)>&,                    \
+                          const std::function<void(const ThreadCommunicator<cpu::Device>&)>&,      \
                           const CommOptions&);                                                     \
-  EXTERN template void run_threads(const std::vector<cpu::Device>&,                                \
-                                   const std::function<void(const cpu::Communicator&)>&,           \
-                                   const CommOptions&);                                            \
+  EXTERN template void run_threads(                                                                \
+      const std::vector<cpu::Device>&,                                                             \
+      const std::function<void(const ThreadCommunicator<cpu::Device>&)>&, const CommOptions&);     \
   EXTERN template class Pending<AnyCommunicator<cpu::Device>>;                                     \
   EXTERN template class Mesh<AnyCommunicator<cpu::Device>>;                                        \
   EXTERN template class detail::LinearShare<AnyCommunicator<cpu::Device>>;                         \

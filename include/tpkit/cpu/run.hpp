@@ -1,15 +1,17 @@
 #pragma once
 
-#include <functional>
+#include <concepts>
 #include <vector>
 
+#include "tpkit/comm/any_communicator.hpp"
 #include "tpkit/comm/threads.hpp"
 #include "tpkit/cpu/device.hpp"
 
 namespace tpkit::cpu {
 
-/// A rank that is a thread of this process, and computes on the CPU.
-using Communicator = ThreadCommunicator<Device>;
+/// A rank that computes on the CPU. Every transport of `cpu::Device` converts to it, and
+/// `Mesh(world, ...)` is then a `Mesh<cpu::Communicator>`.
+using Communicator = AnyCommunicator<Device>;
 
 namespace detail {
 
@@ -27,16 +29,18 @@ inline std::vector<Device> devices_for(int ranks) {
 
 /// Runs `body(world)` on `ranks` threads, which divide the process's cores among them, and returns
 /// when all are done. If one throws, all stop, and the first cause is rethrown here.
-inline void run_threads(int ranks, const std::function<void(const Communicator&)>& body,
-                        const CommOptions& options = {}) {
-  tpkit::run_threads(detail::devices_for(ranks), body, options);
+template <std::invocable<const Communicator&> Body>
+void run_threads(int ranks, Body body, const CommOptions& options = {}) {
+  tpkit::run_threads(
+      detail::devices_for(ranks), [&](const Communicator& world) { body(world); }, options);
 }
 
 /// `run_threads` for use in `main`: it prints the first failure instead of throwing it, and returns
 /// the exit status. See `tpkit::run`.
-inline int run(int ranks, const std::function<void(const Communicator&)>& body,
-               const CommOptions& options = {}) {
-  return tpkit::run(detail::devices_for(ranks), body, options);
+template <std::invocable<const Communicator&> Body>
+int run(int ranks, Body body, const CommOptions& options = {}) {
+  return tpkit::run(
+      detail::devices_for(ranks), [&](const Communicator& world) { body(world); }, options);
 }
 
 }  // namespace tpkit::cpu
