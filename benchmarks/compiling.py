@@ -4,11 +4,12 @@ import resource
 import tempfile
 from pathlib import Path
 
-from programs import BIN, HERE, duration, output_of, print_heading, print_row
+from programs import HERE, duration, output_of, print_heading, print_row
 
 ROOT = HERE.parent
 PROGRAM = ROOT / "tests/adoption/project/main.cpp"
 MODEL = ROOT / "tests/fixtures/families/qwen3"
+LIBRARY_SOURCES = sorted(ROOT.glob("cmake/compiled/*.cpp"))
 COMPILER = ["g++", "-std=c++20", "-O2", "-DNDEBUG", "-fopenmp", "-DTPKIT_HAS_OPENBLAS"]
 
 
@@ -34,10 +35,16 @@ def compare() -> None:
             source.write_text(f"#include <tpkit/{header}>\n")
             print_row(f"Only includes `{header}`", duration(seconds_to_compile(source, target)))
 
+        library = {path: Path(scratch, f"{path.stem}.o") for path in LIBRARY_SOURCES}
+        for path, compiled in library.items():
+            defines = ["-DTPKIT_COMPILING_DEFINITIONS"] if path.stem == "models" else []
+            seconds = seconds_to_compile(path, compiled, "-DTPKIT_COMPILED", *defines)
+            print_row(f"`{path.name}` of `tpkit::compiled`", duration(seconds))
+
         results = set()
         for name, flags, libraries in (
             ("header-only", [], []),
-            ("with `tpkit::compiled`", ["-DTPKIT_COMPILED"], [BIN.parent / "libtpkit_compiled.a"]),
+            ("with `tpkit::compiled`", ["-DTPKIT_COMPILED"], list(library.values())),
         ):
             seconds = seconds_to_compile(PROGRAM, target, *flags)
             print_row(f"Loads a decoder and generates, {name}", duration(seconds))
