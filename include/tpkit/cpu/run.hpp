@@ -29,7 +29,7 @@ inline std::vector<Device> devices_for(int ranks) {
 /// Runs `body(world)` on `ranks` threads, which divide the process's cores among them, and returns
 /// when all are done. If one throws, all stop, and the first cause is rethrown here.
 template <class Body>
-void run_threads(int ranks, Body body, const CommOptions& options = {}) {
+void run_threads(int ranks, Body&& body, const CommOptions& options = {}) {
   tpkit::run_threads(
       detail::devices_for(ranks), [&](const Communicator& world) { body(world); }, options);
 }
@@ -37,7 +37,7 @@ void run_threads(int ranks, Body body, const CommOptions& options = {}) {
 /// `run_threads` for use in `main`: it prints the first failure instead of throwing it, and returns
 /// the exit status. See `tpkit::run`.
 template <class Body>
-int run(int ranks, Body body, const CommOptions& options = {}) {
+int run(int ranks, Body&& body, const CommOptions& options = {}) {
   return tpkit::run(
       detail::devices_for(ranks), [&](const Communicator& world) { body(world); }, options);
 }
