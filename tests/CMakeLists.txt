@@ -4,8 +4,7 @@ find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
 
 include(support/Testing.cmake)
 
-# manual.cpp holds the code that the docs show.
-tpkit_test_program(tpkit_tests manual/manual.cpp)
+tpkit_test_program(tpkit_tests)
 
 # One folder of tests for each folder of the library.
 tpkit_test_folder(core)
@@ -21,6 +20,8 @@ tpkit_test_folder(train MPI REFERENCE)
 tpkit_test_folder(model MPI)
 tpkit_test_folder(models MPI REFERENCE)
 tpkit_test_folder(planning)
+# The code that the docs show.
+tpkit_test_folder(manual)
 
 set(large $<TARGET_FILE:tpkit_tests> --test-suite=large)
 tpkit_test(comm.large ${large} --source-file=*/tests/comm/*)

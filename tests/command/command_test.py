@@ -225,7 +225,8 @@ class CommandTest(ProgramTest):
     def test_the_code_in_the_docs_is_compiled_somewhere(self):
         sources = [
             *ROOT.glob("examples/*.?pp"),
-            ROOT / "tests/manual/manual.cpp",
+            ROOT / "tests/manual/snippets.hpp",
+            ROOT / "tests/models/own_mixer_test.cpp",
             ROOT / "tests/cuda/checks/manual.cuh",
         ]
         compiled = "".join("".join(path.read_text().split()) for path in sources)

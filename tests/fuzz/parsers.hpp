@@ -37,9 +37,11 @@ inline Path written(const Path& path, std::string_view content) {
 }
 
 inline void read_as_models(const Checkpoint& checkpoint) {
-  accepted_or_refused([&] { unused_tensors(checkpoint, LlamaConfig::read(checkpoint).schema()); });
-  accepted_or_refused(
-      [&] { read_decoder(checkpoint, decoder_families()).weights(WeightSource::shapes()); });
+  accepted_or_refused([&] {
+    const WeightSource source = WeightSource::shapes();
+    read_decoder(checkpoint, decoder_families()).weights(source);
+    unused_tensors(checkpoint, source.statement().schema());
+  });
   accepted_or_refused([&] { WanConfig::read(checkpoint).weights(WeightSource::shapes()); });
   accepted_or_refused([&] { unused_tensors(checkpoint, H3Config::read(checkpoint).schema()); });
 }

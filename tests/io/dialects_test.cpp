@@ -303,7 +303,7 @@ TEST_SUITE("dialects") {
                   ? H3(mesh, checkpoint)
                         .forward(H3Inputs::random(H3Config::read(source), 20, 1))
                         .video
-                  : Llama(mesh, checkpoint).forward({Random(1).integers({2, 9}, {0, 31})});
+                  : Decoder(mesh, checkpoint).forward({Random(1).integers({2, 9}, {0, 31})});
           if (world.rank() == 0) out = y;
         });
         return out;

@@ -18,7 +18,7 @@ TensorMap outputs_of(const Mesh<World>& mesh, const Checkpoint& checkpoint, cons
     return {{"sample", outputs.video}, {"audio_sample", outputs.audio}};
   }
   const Tensor ids = read_safetensors(folder / "case.safetensors").tensors.at("input_ids");
-  return {{"logits", Llama(mesh, checkpoint).forward({ids})}};
+  return {{"logits", Decoder(mesh, checkpoint).forward({ids})}};
 }
 
 void check_outputs(const TensorMap& got, const TensorMap& want, Tolerance tolerance = whole_model) {

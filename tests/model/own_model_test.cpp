@@ -63,7 +63,7 @@ TEST_CASE("a model of a user's own runs and trains in pipeline stages") {
         stages.own_blocks(checkpoint, {}, [mesh, links](Index index) {
           return ReplicatedLinear(mesh, links.at(static_cast<std::size_t>(index)));
         });
-    CHECK(blocks.numbers().size() == blocks.resident().size());
+    CHECK(blocks.numbers().size() == blocks.size());
     const auto input = stages.holds_input() ? std::optional(filled({1, 2}, 1)) : std::nullopt;
     const Stages<World>::Forward run = [&](const StageWork& work, Tensors x) {
       if (work.input) x = {work.tape.constant(held(input))};

@@ -320,7 +320,7 @@ TEST_SUITE("ranks") {
       const auto summed = [&](const Parameters& all, const std::string& name) {
         return all_reduce(mesh.world(), std::ranges::find(all, name, &Parameter::name)->gradient());
       };
-      const Llama decoder(mesh, llama);
+      const Decoder decoder(mesh, llama);
       const Wan video(mesh, wan);
       const float loss = decoder.backward({ids}, ids);
       CHECK(loss == decoder.loss({ids}, ids));

@@ -1,7 +1,6 @@
 #include <sstream>
 
-#include "tpkit/models/h3.hpp"
-#include "tpkit/models/llama.hpp"
+#include "tpkit/models/families.hpp"
 #include "tpkit/testing/parity.hpp"
 
 #include "support/meshes.hpp"
@@ -12,10 +11,10 @@ namespace {
 
 constexpr Tolerance model_tolerance{.of_largest = 1e-4};
 
-void check_h3(const Mesh<World>& mesh, const Path& folder, const H3Options& options = {},
-              Tolerance tolerance = model_tolerance) {
+void check_h3(const Mesh<World>& mesh, const Path& folder, const ModelOptions& options = {},
+              Tolerance tolerance = model_tolerance, const CheckpointOptions& reading = {}) {
   INFO(folder.native(), " in ", options.dtype);
-  const H3Outputs got = H3(mesh, Checkpoint(folder), options).forward(h3_inputs(folder));
+  const H3Outputs got = H3(mesh, Checkpoint(folder, reading), options).forward(h3_inputs(folder));
   const TensorMap want = read_safetensors(folder / "expected.safetensors").tensors;
   CHECK(compare(got.video, want.at("sample"), tolerance));
   CHECK(compare(got.audio, want.at("audio_sample"), tolerance));
@@ -23,16 +22,17 @@ void check_h3(const Mesh<World>& mesh, const Path& folder, const H3Options& opti
 
 void check_llama(const Mesh<World>& mesh, const Path& folder,
                  const std::vector<std::string>& cases) {
-  const Llama model(mesh, Checkpoint(folder));
+  const Decoder model(mesh, Checkpoint(folder));
   for (const std::string& name : cases) {
     INFO(folder.native(), ", ", name, "case");
     TensorMap in = read_safetensors(folder / (name + "case.safetensors")).tensors;
     const TensorMap want = read_safetensors(folder / (name + "expected.safetensors")).tensors;
-    const LlamaInputs inputs{in["input_ids"], in["attention_mask"], in["position_ids"]};
+    const DecoderInputs inputs{in["input_ids"], in["attention_mask"], in["position_ids"]};
     if (want.contains("logits"))
       CHECK(compare(model.forward(inputs), want.at("logits"), model_tolerance));
     CHECK(compare(filled({}, model.loss(inputs, in["labels"])), want.at("loss"), model_tolerance));
-    CHECK(compare(model.generate(inputs, want.at("greedy").size(1)), want.at("greedy")));
+    CHECK(
+        compare(generate(model, inputs, {.count = want.at("greedy").size(1)}), want.at("greedy")));
   }
 }
 
@@ -92,7 +92,7 @@ TEST_SUITE("ranks") {
   TEST_CASE("H3 matches diffusers on every mesh, in both namings and with a curve table") {
     on_every_mesh([](const Mesh<World>& mesh) {
       check_h3(mesh, fixture("h3_diffusers"));
-      check_h3(mesh, fixture("h3_original"), {.qkv_order = QkvOrder::interleaved});
+      check_h3(mesh, fixture("h3_original"), {}, model_tolerance, with_qkv_order("interleaved"));
       check_h3(mesh, fixture("h3_curve_table"));
     });
   }
@@ -125,12 +125,12 @@ TEST_SUITE("ranks") {
     on_ranks(8, [](const World& world) {
       const Mesh mesh(world, MeshShape{{"tp", 2}, {"sp", 2}, {"ring", 2}});
       const Path folder = fixture("llama_tied");
-      const LlamaInputs inputs{
+      const DecoderInputs inputs{
           read_safetensors(folder / "case.safetensors").tensors.at("input_ids")};
       const Tensor want = read_safetensors(folder / "expected.safetensors").tensors.at("logits");
       for (const auto& [dtype, allowed] : {std::pair{DType::bf16, 2e-2}, {DType::f16, 3e-3}}) {
         check_h3(mesh, fixture("h3_diffusers"), {dtype}, {.of_largest = allowed});
-        CHECK(compare(Llama(mesh, Checkpoint(folder), {dtype}).forward(inputs), want,
+        CHECK(compare(Decoder(mesh, Checkpoint(folder), {dtype}).forward(inputs), want,
                       {.of_largest = allowed}));
       }
     });
@@ -138,11 +138,11 @@ TEST_SUITE("ranks") {
 
   TEST_CASE("packed sequences give what each gives alone") {
     on_ranks(4, [](const World& world) {
-      const Llama model(Mesh(world, MeshShape{{"sp", 2}, {"ring", 2}}),
-                        Checkpoint(fixture("llama_tied")));
+      const Decoder model(Mesh(world, MeshShape{{"sp", 2}, {"ring", 2}}),
+                          Checkpoint(fixture("llama_tied")));
       const Tensor ids =
           read_safetensors(fixture("llama_tied/case.safetensors")).tensors.at("input_ids");
-      const LlamaInputs packed{
+      const DecoderInputs packed{
           .input_ids = ids.reshape({1, 33}),
           .position_ids = tabulate(
               {1, 33}, [](Index i) { return i % 11; }, DType::i64),
@@ -199,9 +199,10 @@ TEST_SUITE("ranks") {
                   h3.forward(with(&H3Inputs::position_ids, filled({23, 2}, 0))));
       CHECK_FAILS(InvalidArgument, "a timestep is nan",
                   h3.forward(with(&H3Inputs::timestep, filled({2}, NAN))));
-      const Llama llama(mesh, Checkpoint(fixture("llama_tied")));
+      const Decoder llama(mesh, Checkpoint(fixture("llama_tied")));
       CHECK_FAILS(InvalidArgument, "must hold integers", llama.forward({filled({1, 3}, 1)}));
-      CHECK_FAILS(InvalidArgument, "no token", llama.generate({filled({1, 0}, 1, DType::i64)}, 1));
+      CHECK_FAILS(InvalidArgument, "no token",
+                  generate(llama, {filled({1, 0}, 1, DType::i64)}, {.count = 1}));
       CHECK_FAILS(InvalidArgument, "attention_mask has shape [1, 2]",
                   llama.forward({filled({1, 3}, 1, DType::i64), filled({1, 2}, 1)}));
     });
@@ -215,18 +216,19 @@ TEST_SUITE("models") {
       const std::string text =
           R"({"num_hidden_layers": 2, "num_attention_heads": 3, "head_dim": 4.0, "unknown": [null], )" +
           extra + "}";
-      return LlamaConfig::read(Checkpoint(stored.tensors(), Config::parse(text, "config.json")));
+      return read_decoder(Checkpoint(stored.tensors(), Config::parse(text, "config.json")),
+                          decoder_families());
     };
-    CHECK(read(R"("rope_theta": 100, "rope_scaling": null)").rope_frequencies ==
+    CHECK(read(R"("rope_theta": 100, "rope_scaling": null)").span.rope.frequencies ==
           std::vector{1.F, 0.1F});
     CHECK(read(R"("rope_parameters": {"rope_theta": 1e2, "rope_type": "default"})")
-              .rope_frequencies == std::vector{1.F, 0.1F});
-    CHECK(read(R"("num_key_value_heads": null)").kv_heads == 3);
+              .span.rope.frequencies == std::vector{1.F, 0.1F});
+    CHECK(read(R"("num_key_value_heads": null)").attention.kv_heads == 3);
     CHECK_FAILS(FileError, R"(config.json: hidden_act is "mish")", read(R"("hidden_act": "mish")"));
     CHECK_FAILS(FileError, R"(rope_type is "longrope")",
                 read(R"("rope_parameters": {"rope_type": "longrope"})"));
     CHECK(read(R"("rope_theta": 100, "rope_scaling": {"type": "linear", "factor": 2})")
-              .rope_frequencies == std::vector{0.5F, 0.05F});
+              .span.rope.frequencies == std::vector{0.5F, 0.05F});
     CHECK_FAILS(FileError, "factor is missing", read(R"("rope_scaling": {"rope_type": "llama3"})"));
     CHECK_FAILS(FileError, "partial_rotary_factor is 0.5", read(R"("partial_rotary_factor": 0.5)"));
     CHECK_FAILS(FileError, "sliding_window is 8", read(R"("sliding_window": 8)"));
@@ -257,7 +259,7 @@ TEST_SUITE("models") {
           const std::string message = "tensor " + name + " is missing";
           CHECK_FAILS(
               FileError, message.c_str(),
-              H3Config::describes(stored) ? void(H3(mesh, damaged)) : void(Llama(mesh, damaged)));
+              H3Config::describes(stored) ? void(H3(mesh, damaged)) : void(Decoder(mesh, damaged)));
         }
       }
     });

@@ -3,22 +3,14 @@
 #include "tpkit/planning/cost_model.hpp"
 
 #include "support/counting_world.hpp"
+#include "support/training.hpp"
 
 namespace tests {
 namespace {
 
 Checkpoint planned_llama() {
-  const LlamaConfig config{.vocabulary = 601,
-                           .hidden = 192,
-                           .intermediate = 656,
-                           .layers = 5,
-                           .heads = 6,
-                           .kv_heads = 2,
-                           .head_dim = 32};
-  return Checkpoint(random_weights(config.schema(), 1), Config::parse(R"({"vocab_size": 601,
-      "hidden_size": 192, "intermediate_size": 656, "num_hidden_layers": 5, "model_type": "llama",
-      "num_attention_heads": 6, "num_key_value_heads": 2})",
-                                                                      "the config"));
+  return seeded_llama(R"({"vocab_size": 601, "hidden_size": 192, "intermediate_size": 656,
+      "num_hidden_layers": 5, "num_attention_heads": 6, "num_key_value_heads": 2})");
 }
 
 Checkpoint planned_h3() {
@@ -36,12 +28,26 @@ Checkpoint planned_h3() {
                     Config::parse(R"({"rope_freq_dim": 4})", "the config"));
 }
 
-LlamaInputs planned_inputs(const LlamaConfig& config, Index tokens) {
-  return {Random(1).integers({1, tokens}, {0, config.vocabulary})};
+const DecoderSpec& config_of(const Decoder<World>& model) { return model.spec(); }
+const H3Config& config_of(const H3<World>& model) { return model.config(); }
+
+DecoderInputs planned_inputs(const DecoderSpec& spec, Index tokens) {
+  return {Random(1).integers({1, tokens}, {0, spec.vocabulary})};
 }
 
 H3Inputs planned_inputs(const H3Config& config, Index tokens) {
   return H3Inputs::random(config, tokens, 1);
+}
+
+RankShare share_of(const DecoderBlock<World>& block) {
+  RankShare share;
+  block.mixer().describe(share);
+  block.feed_forward().describe(share);
+  return share;
+}
+
+RankShare share_of(const TransformerBlock<World>& block) {
+  return {.heads = block.attention().heads(), .features = block.mlp().features()};
 }
 
 double relative_error(Index estimated, Index measured) {
@@ -59,19 +65,19 @@ void check_estimate(const Checkpoint& checkpoint, const Plan& plan, Index tokens
     const Model model(Mesh<World>(counting, plan, {.exact = exact}), checkpoint, {.dtype = dtype});
     const Index weights = counting.own.memory_stats().in_use;
     std::vector<Index> after_blocks;
-    model.forward(planned_inputs(model.config(), tokens),
+    model.forward(planned_inputs(config_of(model), tokens),
                   [&](Index, Index) { after_blocks.push_back(*counting.sent); });
 
     const ModelOutline outline =
-        outline_of(model.config(), &checkpoint, dtype, cpu::Device::weight_dtype);
+        planned_outline(config_of(model), WeightSource::shapes(checkpoint), dtype);
     const RankCost want =
         detail::at(estimate(outline, plan, {.tokens = tokens, .exact = exact}).ranks, world.rank());
     CHECK(want.tokens == total_length(model.token_share(tokens).own));
     CHECK(want.blocks.size() == std::ssize(model.blocks()));
     for (const auto& [index, block] : model.blocks()) {
       CHECK(want.blocks.contains(index));
-      CHECK(want.heads == block.attention().heads());
-      CHECK(want.features == block.mlp().features());
+      CHECK(want.heads == share_of(block).heads);
+      CHECK(want.features == share_of(block).features);
     }
     if (plan.mesh().size("pp") <= 2) CHECK(after_blocks.size() >= 2);
     for (std::size_t i = 1; i < after_blocks.size(); ++i) {
@@ -136,7 +142,7 @@ Index check_clip_estimate(const Checkpoint& dense, DType weights, const Checkpoi
 }
 
 ModelOutline released_h3() {
-  return outline_of(H3Config{}, nullptr, DType::bf16, cpu::Device::weight_dtype);
+  return planned_outline(H3Config{}, WeightSource::shapes(), DType::bf16);
 }
 
 }  // namespace
@@ -148,7 +154,7 @@ TEST_SUITE("models") {
     DType dtype = DType::f32;
     for (const char* mesh : {"tp=1", "tp=4", "sp=3", "ring=3", "pp=2", "tp=2,sp=2", "tp=2,pp=2",
                              "sp=2,ring=2", "tp=2,ring=4"}) {
-      check_estimate<Llama<World>>(llama, MeshShape::parse(mesh), 1501, dtype);
+      check_estimate<Decoder<World>>(llama, MeshShape::parse(mesh), 1501, dtype);
       dtype = dtype == DType::f32 ? DType::bf16 : DType::f32;
       check_estimate<H3<World>>(h3, MeshShape::parse(mesh), 1501, dtype);
     }
@@ -158,11 +164,11 @@ TEST_SUITE("models") {
     const Checkpoint llama = planned_llama();
     const Checkpoint h3 = planned_h3();
     for (const char* mesh : {"tp=3", "ring=3", "tp=2,sp=2,ring=2"}) {
-      check_estimate<Llama<World>>(llama, MeshShape::parse(mesh), 1501, DType::bf16, true, true);
+      check_estimate<Decoder<World>>(llama, MeshShape::parse(mesh), 1501, DType::bf16, true, true);
       check_estimate<H3<World>>(h3, MeshShape::parse(mesh), 1501, DType::f32, true, true);
     }
-    check_estimate<Llama<World>>(llama, Plan({{"tp", 4}, {"ring", 2}}, {5, 1, 2, 0, 1, 1, 3, 0}),
-                                 23, DType::f32, false, true);
+    check_estimate<Decoder<World>>(llama, Plan({{"tp", 4}, {"ring", 2}}, {5, 1, 2, 0, 1, 1, 3, 0}),
+                                   23, DType::f32, false, true);
   }
 
   TEST_CASE("an estimate follows from any family's statement of its weights") {
@@ -209,8 +215,8 @@ TEST_SUITE("models") {
     for (const WeightFormat format : {WeightFormat::nvfp4, WeightFormat::fp8}) {
       const Path path = folder / detail::concat(static_cast<int>(format), ".safetensors");
       convert(cpu::Device(), planned_llama(), path, {.to = format, .dialect = Dialect::comfy});
-      check_estimate<Llama<World>>(Checkpoint(path, {.activations = ActivationPrecision::full}),
-                                   MeshShape{{"tp", 3}}, 1501, DType::f32);
+      check_estimate<Decoder<World>>(Checkpoint(path, {.activations = ActivationPrecision::full}),
+                                     MeshShape{{"tp", 3}}, 1501, DType::f32);
     }
   }
 
@@ -245,7 +251,7 @@ TEST_SUITE("models") {
           Plan({{"tp", 2}, {"sp", 2}, {"ring", 2}}, {5, 1, 2, 1, 1, 1, 3, 1}),
           Plan({{"sp", 2}, {"ring", 2}, {"pp", 2}}), Plan({{"ring", 3}}, {1, 0, 2})}) {
       for (const Index tokens : {1, 23}) {
-        check_estimate<Llama<World>>(llama, plan, tokens, DType::bf16, false);
+        check_estimate<Decoder<World>>(llama, plan, tokens, DType::bf16, false);
         check_estimate<H3<World>>(h3, plan, tokens, DType::f32, false);
       }
     }

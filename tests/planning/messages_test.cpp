@@ -2,6 +2,7 @@
 #include "tpkit/planning/cost_model.hpp"
 
 #include "support/counting_world.hpp"
+#include "support/training.hpp"
 
 namespace tests {
 namespace {
@@ -68,8 +69,7 @@ TEST_SUITE("models") {
   }
 
   TEST_CASE("an estimate prices the bytes that leave a host at the network's speed") {
-    const ModelOutline model =
-        outline_of(H3Config{}, nullptr, DType::bf16, cpu::Device::weight_dtype);
+    const ModelOutline model = planned_outline(H3Config{}, WeightSource::shapes(), DType::bf16);
     const auto planned = [&](const char* mesh, int ranks_per_host) {
       return estimate(
           model, MeshShape::parse(mesh),

@@ -53,10 +53,30 @@ inline H3Inputs h3_inputs(const Path& folder) {
           in["position_ids"]};
 }
 
+/// A Llama with seeded weights, whose config has the `sizes`, written as JSON.
+inline Checkpoint seeded_llama(const char* sizes) {
+  const Config config =
+      Config::parse(sizes, "the config").with_defaults(R"({"model_type": "llama"})");
+  const WeightSource source = WeightSource::shapes();
+  llama_spec(config).weights(source);
+  return Checkpoint(random_weights(source.statement().schema(), 1), config);
+}
+
+/// The outline on the CPU of the model that `config` describes.
+inline ModelOutline planned_outline(const auto& config, const WeightSource& source, DType dtype) {
+  config.weights(source);
+  return outline_of(config.sizes(), source.statement(), dtype, cpu::Device::weight_dtype);
+}
+
+/// The options for an H3 whose fused qkv_proj has that `order`.
+inline CheckpointOptions with_qkv_order(const char* order) {
+  return {.hints = Metadata{{"qkv-order", order}}};
+}
+
 /// A Llama with a trainer and one batch.
 struct LlamaRun {
   LlamaRun(const Mesh<World>& mesh, const Path& folder, const std::string& case_name,
-           const TrainerOptions& options = {}, const LlamaOptions& building = {})
+           const TrainerOptions& options = {}, const ModelOptions& building = {})
       : checkpoint(folder),
         batch(read_safetensors(folder / (case_name + "case.safetensors")).tensors),
         model(mesh, checkpoint, building),
@@ -78,7 +98,7 @@ struct LlamaRun {
 
   Checkpoint checkpoint;
   TensorMap batch;
-  Llama<World> model;
+  Decoder<World> model;
   Trainer<World> trainer;
 };
 

@@ -127,11 +127,12 @@ TEST_SUITE("ranks") {
   }
 
   TEST_CASE("FP8 state stays in step under dp and fsdp, unless the reduction is off") {
-    const LlamaConfig config{100, 256, 512, 6, 8, 4, 32, 1e-6F, rotary_frequencies(16, 10000)};
-    const Checkpoint weights(random_weights(config.schema(), 1));
+    const Checkpoint weights = seeded_llama(R"({"vocab_size": 100, "hidden_size": 256,
+        "intermediate_size": 512, "num_hidden_layers": 6, "num_attention_heads": 8,
+        "num_key_value_heads": 4})");
     const Fp8Recipe recipe{.history = 10, .rule = AmaxRule::max};
     const auto in_step = [&](const Mesh<World>& mesh, bool reduce_amax) {
-      const Llama model(mesh, weights, config, {.dtype = DType::bf16});
+      const Decoder model(mesh, weights, {.dtype = DType::bf16});
       Trainer trainer(mesh, model.parameters(), weights,
                       {.fp8 = Fp8Options{.recipe = recipe, .reduce_amax = reduce_amax}});
       Random random(2);

@@ -9,12 +9,12 @@ TEST_SUITE("large") {
     const Path folder = fixture("llama_tied");
     const Checkpoint checkpoint(folder);
     const TensorMap batch = read_safetensors(folder / "training_case.safetensors").tensors;
-    const LlamaInputs inputs{batch.at("input_ids"), batch.at("attention_mask")};
+    const DecoderInputs inputs{batch.at("input_ids"), batch.at("attention_mask")};
     const auto logits_after_a_step = [&](const MeshShape& shape) {
       Tensor logits;
       cpu::run_threads(shape.ranks(), [&](const World& world) {
         const Mesh mesh(world, shape);
-        const Llama<World> model(mesh, checkpoint);
+        const Decoder<World> model(mesh, checkpoint);
         Trainer trainer(mesh, model.parameters(), checkpoint);
         model.backward(inputs, batch.at("labels"));
         trainer.step();

@@ -14,7 +14,7 @@ TEST_SUITE("ranks") {
             .max_gradient_norm = 1,
             .fp8 = precision == 2 ? std::optional(Fp8Options{{.history = 3}}) : std::nullopt,
             .overwrite = true};
-        const LlamaOptions building{.dtype = precision == 0 ? DType::f32 : DType::bf16};
+        const ModelOptions building{.dtype = precision == 0 ? DType::f32 : DType::bf16};
         LlamaRun straight(mesh, fixture("llama_tied"), "training_", options, building);
         straight.train(2);
         straight.trainer.save(folder.path);
@@ -59,7 +59,7 @@ TEST_SUITE("ranks") {
       const Checkpoint exported(folder.path / "new");
       CHECK(exported.config().text("torch_dtype") == "float32");
       const float loss =
-          Llama(mesh, exported)
+          Decoder(mesh, exported)
               .loss({run.batch["input_ids"], run.batch["attention_mask"]}, run.batch["labels"]);
       const Tensor want = read_safetensors(fixture("llama_tied/training_expected.safetensors"))
                               .tensors.at("losses");

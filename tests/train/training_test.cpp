@@ -59,11 +59,11 @@ H3Loss distance_from(const Mesh<World>& mesh, const H3Inputs& inputs) {
   };
 }
 
-TensorMap h3_gradients(const Mesh<World>& mesh, const Path& folder, QkvOrder order,
+TensorMap h3_gradients(const Mesh<World>& mesh, const Path& folder, const char* order,
                        const BackwardOptions& options = {}) {
-  const Checkpoint checkpoint(folder);
+  const Checkpoint checkpoint(folder, with_qkv_order(order));
   const H3Inputs inputs = h3_inputs(folder);
-  const H3 model(mesh, checkpoint, {.qkv_order = order});
+  const H3 model(mesh, checkpoint);
   Trainer trainer(mesh, model.parameters(), checkpoint);
   model.backward(inputs, distance_from(mesh, inputs), options);
   return trainer.gradients();
@@ -139,18 +139,17 @@ TEST_SUITE("ranks") {
         [&](const Mesh<World>& mesh) {
           const BackwardOptions options{.microbatches = mesh.pp().size(),
                                         .recompute = mesh.tp().size() == 2};
-          check_named(mesh.world(), h3_gradients(mesh, folder, QkvOrder::stacked, options), want,
-                      "grad.");
+          check_named(mesh.world(), h3_gradients(mesh, folder, "stacked", options), want, "grad.");
         });
   }
 
   TEST_CASE("H3's gradients in its original naming agree across meshes and with differences") {
     const Path folder = fixture("h3_original");
     on_meshes({"fsdp=2,tp=3"}, [&](const Mesh<World>& mesh) {
-      const TensorMap got = h3_gradients(mesh, folder, QkvOrder::interleaved);
+      const TensorMap got = h3_gradients(mesh, folder, "interleaved");
       const Mesh alone(mesh.world().split(mesh.world().rank(), 0), MeshShape());
       if (mesh.world().rank() != 0) return;
-      check_named(alone.world(), got, h3_gradients(alone, folder, QkvOrder::interleaved), "");
+      check_named(alone.world(), got, h3_gradients(alone, folder, "interleaved"), "");
 
       const H3Inputs inputs = h3_inputs(folder);
       for (const auto& [name, gradient] : got) {
@@ -162,7 +161,7 @@ TEST_SUITE("ranks") {
           TensorMap moved = Checkpoint(folder).tensors();
           moved[name] = float64::zip(moved[name], gradient,
                                      [&](double w, double g) { return w + distance * g / length; });
-          return H3(alone, Checkpoint(moved), {.qkv_order = QkvOrder::interleaved})
+          return H3(alone, Checkpoint(moved, {}, with_qkv_order("interleaved")))
               .backward(inputs, distance_from(alone, inputs),
                         {.schedule = ScheduleKind::forward_only});
         };
@@ -206,13 +205,13 @@ TEST_SUITE("ranks") {
 
 TEST_SUITE("models") {
   TEST_CASE("under fsdp a rank's state falls as 1 / ranks, and recomputation saves activations") {
-    const LlamaConfig config{96, 96, 192, 16, 2, 2, 48};
-    const Checkpoint weights(random_weights(config.schema(), 1));
+    const Checkpoint weights = seeded_llama(R"({"vocab_size": 96, "hidden_size": 96,
+        "intermediate_size": 192, "num_hidden_layers": 16, "num_attention_heads": 2})");
     const auto memory = [&](int ranks, Index tokens, bool recompute) {
       MemoryStats stats;
       cpu::run_threads(ranks, [&](const World& world) {
         const Mesh mesh(world, MeshShape{{"fsdp", ranks}});
-        const Llama model(mesh, weights, config, {});
+        const Decoder model(mesh, weights);
         Trainer trainer(mesh, model.parameters(), weights, {.bucket_bytes = 100000});
         const Tensor ids = Random(1).integers({ranks, tokens}, {0, 96});
         for (int step = 0; step < 2; ++step) {
@@ -254,7 +253,7 @@ TEST_SUITE("models") {
       CHECK_FAILS(InvalidArgument, "a.weight already has a trainer",
                   Trainer(mesh, layer.parameters(), weights));
       CHECK_FAILS(InvalidArgument, "into 5 stages without an empty one",
-                  Llama(mesh, Checkpoint(fixture("llama_tied")), {.stages_per_rank = 5}));
+                  Decoder(mesh, Checkpoint(fixture("llama_tied")), {.stages_per_rank = 5}));
     });
   }
 }

@@ -56,9 +56,6 @@ class SequenceParallelContext {
     return part;
   }
 
-  /// Another name for `portion`.
-  SequenceParallelContext piece(Index index, Index count) const { return portion(index, count); }
-
   /// The tokens that this rank holds outside attention.
   Range local_token_range() const { return detail::at(tokens_, comm_.rank()); }
   /// The query heads that this rank holds during attention.

@@ -91,8 +91,11 @@ inline std::vector<Path> work_in(const Path& folder) {
   for (const std::string& name : names_in(folder)) {
     if (!work_named(name).empty() && leads_somewhere(folder / name)) files.push_back(folder / name);
   }
-  std::ranges::stable_sort(files, {}, [](const Path& file) {
-    return file.filename() == snapshot_file ? 0 : file.extension() == ".json" ? 2 : 1;
+  std::ranges::sort(files, {}, [](const Path& file) {
+    return std::pair(file.filename() == snapshot_file ? 0
+                     : file.extension() == ".json"    ? 2
+                                                      : 1,
+                     file);
   });
   return files;
 }

@@ -1,13 +1,10 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 #include <vector>
 
-#include "tpkit/comm/sequence_parallel.hpp"
-#include "tpkit/layers/attention_heads.hpp"
-#include "tpkit/layers/cached_attention.hpp"
-#include "tpkit/layers/exact_ring.hpp"
-#include "tpkit/layers/overlapped_attention.hpp"
+#include "tpkit/layers/portion_projections.hpp"
 
 namespace tpkit {
 
@@ -31,7 +28,7 @@ class Attention {
         window_(weights.window),
         scale_(weights.scale),
         heads_(mesh, weights),
-        sp_heads_(mesh.plan().sp_heads(heads_.share())),
+        own_heads_(detail::at(mesh.plan().sp_heads(heads_.share()), mesh.sp().rank())),
         qkv_(mesh,
              {{weights.q, heads_.query_features()},
               {weights.k, heads_.kv_features()},
@@ -42,7 +39,7 @@ class Attention {
   }
 
   /// The heads that this rank attends with.
-  HeadShare heads() const { return detail::at(sp_heads_, mesh_.sp().rank()); }
+  HeadShare heads() const { return own_heads_; }
   /// This rank's parts of the projections and of the q/k norms' gains.
   Parameters parameters() const { return parameters_of(qkv_, heads_, out_); }
 
@@ -53,86 +50,69 @@ class Attention {
                  KvCache* cache = nullptr, const InputNorm* norm = nullptr) const {
     if (x.dims() == 2) return forward(x.with_batch(), tokens, inputs, cache, norm).select(0, 0);
     detail::require_dims(x, 3, "an attention layer's input", "[batch, tokens, width]");
-    if (!cache && !detail::runs_in_waves<Comm> && mesh_.sp().size() == 1 &&
-        mesh_.ring().size() == 1 && out_.cuts(x, tokens) > 0)
-      return by_queries(project(x, tokens, inputs.rotation, norm), tokens, inputs);
+    const AttentionRoute route =
+        attention_route(mesh_, heads_.share(), x.size(0) * tokens.total, cache != nullptr);
+    const AttentionOptions options{
+        {causal_, inputs.key_mask, inputs.sequence_ids, 0, 0, window_}, scale_, heads()};
+    if (route.portions.size() > 1)
+      return by_heads(route, x, tokens, inputs.rotation, options, norm);
 
-    const Index most = cache ? 1 : detail::portions_of_heads(mesh_, x, tokens, heads_.share());
-    const auto mix = [&](const detail::Qkv& qkv, HeadShare share) {
-      return attend(qkv, share, tokens, inputs, cache, most);
-    };
-    const std::vector<detail::HeadPortion> portions =
-        detail::head_portions(sp_heads_, most, !detail::runs_in_waves<Comm>);
-    const Index count = std::ssize(portions);
-    const Index sp = mesh_.sp().size();
-    if (sp == 1 && (count == 1 || mesh_.ring().size() == 1 || mesh_.fixed_order())) {
-      const Tensor mixed = mix(project(x, tokens, inputs.rotation, norm), heads());
-      return out_.forward(mixed.flatten(-2, -1), tokens);
-    }
-
-    detail::QkvSource<Comm> source = source_of(x, tokens, inputs.rotation, norm, count);
-    const bool sliced = count > 1 && out_.may_slice(x, heads_.head_dim()) &&
-                        detail::worth_slicing(mesh_, heads_.query_features().size(), count * sp);
-    detail::OutputSink<Comm> sink(mesh_, out_, heads_.share(), x, sliced);
-    if (sp > 1) {
-      detail::attend_over_sp(mesh_, source, sink, tokens, portions, mix);
-    } else {
-      detail::attend_over_ring(mesh_, source, sink, tokens, portions, options_for(heads(), inputs));
-    }
-    return sink.result(tokens);
+    auto [q, k, v] = project(x, tokens, inputs.rotation, norm);
+    if (route.by_queries && out_.overlaps(x, tokens)) return by_queries(q, k, v, tokens, options);
+    const Tensor mixed = parallel_attention(mesh_, route, std::move(q), std::move(k), std::move(v),
+                                            tokens, options, cache);
+    return out_.forward(mixed.flatten(-2, -1), tokens);
   }
 
  private:
-  /// With tp alone: attends from the other members' tokens first, so that their sums travel while
-  /// this rank attends from its own. The gather has checked that the members agree; another check
-  /// would make those with early tokens wait for those with late ones.
-  Tensor by_queries(const detail::Qkv& qkv, const TokenShare& tokens,
-                    const AttentionInputs& inputs) const {
-    AttentionOptions options = options_for(heads(), inputs);
-    return out_.in_portions(qkv[0].flatten(-2, -1), tokens, Agreement::assumed, [&](Range rows) {
-      options.mask.query_offset = rows.start;
-      return attention(mesh_.device(), qkv[0].slice(1, rows), qkv[1], qkv[2], options)
-          .flatten(-2, -1);
-    });
-  }
-
-  detail::QkvSource<Comm> source_of(const Tensor& x, const TokenShare& tokens,
-                                    const Rotation& rotation, const InputNorm* norm,
-                                    Index portions) const {
-    const Index features = heads_.query_features().size() + 2 * heads_.kv_features().size();
-    // Off a tape, all the slices of k and v share one pass over `x`, and so do those of q.
-    const Index products = portions * (detail::recording_of(x) ? 3 * mesh_.sp().size() : 2);
-    if (portions == 1 || heads_.norms_span_heads() || !qkv_.may_slice(x) ||
-        !detail::worth_slicing(mesh_, features, products))
-      return {mesh_, project(x, tokens, rotation, norm), heads_.share()};
-    detail::require_own_rows(x, tokens);
-    const Tensor rows = norm ? normalize(mesh_.device(), x, norm->weights, norm->modulation) : x;
-    return {mesh_, rows, qkv_.values(rows), heads_, rotation};
-  }
-
-  AttentionOptions options_for(HeadShare share, const AttentionInputs& inputs) const {
-    return {{causal_, inputs.key_mask, inputs.sequence_ids, 0, 0, window_}, scale_, share};
-  }
-
   detail::Qkv project(const Tensor& x, const TokenShare& tokens, const Rotation& rotation,
                       const InputNorm* norm) const {
     const std::vector<Tensor> qkv = norm ? qkv_.forward(x, tokens, *norm) : qkv_.forward(x, tokens);
     return {heads_.queries(qkv[0], rotation), heads_.keys(qkv[1], rotation), heads_.values(qkv[2])};
   }
 
-  Tensor attend(const detail::Qkv& qkv, HeadShare share, const TokenShare& tokens,
-                const AttentionInputs& inputs, KvCache* cache, Index portions) const {
-    const AttentionOptions options = options_for(share, inputs);
-    if (mesh_.fixed_order() && mesh_.ring().size() > 1) {
-      return cache ? detail::attend_with_cache_by_heads(mesh_, qkv, tokens, share, options, *cache)
-                   : detail::attend_to_gathered_keys(mesh_, qkv, tokens, options);
+  /// Attends from the other tp members' tokens first, so that their sums travel while this rank
+  /// attends from its own. The gather has checked that the members agree; another check would make
+  /// those with early tokens wait for those with late ones.
+  Tensor by_queries(const Tensor& q, const Tensor& k, const Tensor& v, const TokenShare& tokens,
+                    AttentionOptions options) const {
+    return out_.forward_by_rows(q.flatten(-2, -1), tokens, Agreement::assumed, [&](Range rows) {
+      options.mask.query_offset = rows.start;
+      return attention(mesh_.device(), q.slice(1, rows), k, v, options).flatten(-2, -1);
+    });
+  }
+
+  /// `parallel_attention`, with each projection drawn into its loop if that is worth while.
+  Tensor by_heads(const AttentionRoute& route, const Tensor& x, const TokenShare& tokens,
+                  const Rotation& rotation, const AttentionOptions& options,
+                  const InputNorm* norm) const {
+    const auto source = source_of(route, x, tokens, rotation, norm);
+    const Index products = std::ssize(route.portions) * mesh_.sp().size();
+    if (!out_.may_slice(x, heads_.head_dim()) ||
+        !detail::worth_slicing(mesh_, heads_.query_features().size(), products)) {
+      const Tensor mixed = detail::attend_and_join(mesh_, route, source, tokens, options, nullptr);
+      return out_.forward(mixed.flatten(-2, -1), tokens);
     }
-    if (cache) return detail::attend_with_cache(mesh_, qkv, tokens, options, *cache);
-    const auto& [q, k, v] = qkv;
-    if (mesh_.ring().size() == 1) return attention(mesh_.device(), q, k, v, options);
-    const PartialAttention result =
-        ring_attention(mesh_.ring(), q, k, v, tokens.ring, tokens.ring, options, portions);
-    return cast(mesh_.device(), result.out, q.dtype());
+    Tensor total;
+    const auto sink = detail::projecting_sink(mesh_.device(), route, out_.local_part(x), total);
+    detail::attend_in_portions(mesh_, route, source, sink, tokens, options, nullptr);
+    return out_.with_bias(total, x.dtype());
+  }
+
+  detail::HeadSource<typename Comm::Device> source_of(const AttentionRoute& route, const Tensor& x,
+                                                      const TokenShare& tokens,
+                                                      const Rotation& rotation,
+                                                      const InputNorm* norm) const {
+    const Index features = heads_.query_features().size() + 2 * heads_.kv_features().size();
+    // Off a tape, all the slices of k and v share one pass over `x`, and so do those of q.
+    const Index products =
+        std::ssize(route.portions) * (detail::recording_of(x) ? 3 * mesh_.sp().size() : 2);
+    if (heads_.norms_span_heads() || !qkv_.may_slice(x) ||
+        !detail::worth_slicing(mesh_, features, products))
+      return detail::whole_heads(mesh_, route, project(x, tokens, rotation, norm));
+    detail::require_own_rows(x, tokens);
+    const Tensor rows = norm ? normalize(mesh_.device(), x, norm->weights, norm->modulation) : x;
+    return detail::projected_heads(mesh_, route, rows, qkv_.local_parts(rows), heads_, rotation);
   }
 
   Mesh<Comm> mesh_;
@@ -140,7 +120,7 @@ class Attention {
   Index window_;
   std::optional<float> scale_;
   detail::AttentionHeads<Comm> heads_;
-  std::vector<HeadShare> sp_heads_;
+  HeadShare own_heads_;
   ColumnParallelLinear<Comm> qkv_;
   RowParallelLinear<Comm> out_;
 };

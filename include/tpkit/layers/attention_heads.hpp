@@ -33,8 +33,6 @@ struct AttentionWeights {
 
 namespace detail {
 
-using Qkv = std::array<Tensor, 3>;
-
 /// The heads that this rank projects, and the way from the projections' outputs to attention's
 /// inputs.
 template <Communicator Comm>

@@ -3,28 +3,51 @@
 #include <algorithm>
 #include <vector>
 
-#include "tpkit/layers/overlap.hpp"
+#include "tpkit/comm/mesh.hpp"
 
-// How attention cuts its heads into portions, so that one can travel while others are worked on.
+// How attention will cross the ranks, decided before any tensor moves. The layers follow the route,
+// and the planner counts its messages.
 
-namespace tpkit::detail {
+namespace tpkit {
 
-inline constexpr Index most_head_portions = 9;
-
-/// The most portions that attention cuts a rank's heads into. `share` is its tp member's.
-template <Communicator Comm>
-Index portions_of_heads(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens,
-                        HeadShare share) {
-  const Index rows = portions_of_rows(mesh, x, tokens);
-  if (rows == 0) return 1;
-  if (!runs_in_waves<Comm>) return most_head_portions;
-  // A tile is 128 queries of a head, so by default this leaves each portion 512 tiles.
-  return std::clamp<Index>(rows * mesh.tp().size() * share.query.size() / 256, 2,
-                           most_head_portions);
-}
+/// How a rank's queries reach the keys.
+enum class KeyAccess : std::uint8_t {
+  local,            ///< The rank has all the keys of its heads.
+  ring,             ///< Blocks of keys pass round the ring, and their results are merged.
+  gathered,         ///< Every ring member gathers all the keys, so no results are merged.
+  cached,           ///< The keys are in a cache that the ring's members share by position.
+  cached_by_heads,  ///< They share it by heads, so no results are merged.
+};
 
 /// One portion of the heads: a run, perhaps empty, of each sp member's.
 using HeadPortion = std::vector<HeadShare>;
+
+/// The way that one pass of attention takes through the mesh. The same on all ranks with the same
+/// place along tp.
+struct AttentionRoute {
+  HeadShare heads{};  ///< The heads of the tp member, which q, k and v have on the way in.
+  /// The heads in portions, so that one travels while its neighbours are computed.
+  std::vector<HeadPortion> portions{};
+  KeyAccess keys = KeyAccess::local;  ///< How each portion's queries reach the keys.
+  Index ring_portions = 1;  ///< The most portions that a run of heads goes round the ring in.
+  /// Whether to attend from a few queries at a time, so that tp's sum of the output projection
+  /// travels meanwhile. Only where tp alone communicates.
+  bool by_queries = false;
+};
+
+/// What decides a route, besides the plan.
+struct AttentionPass {
+  HeadShare heads{};         ///< The heads of the tp member, as from `Plan::tp_heads`.
+  Index rows = 0;            ///< The batch size times the tokens of the whole sequence.
+  bool cached = false;       ///< Whether the tokens follow those in a `KvCache`.
+  bool fixed_order = false;  ///< As `Mesh::fixed_order`.
+  Index overlap_rows = MeshOptions{}.overlap_rows;  ///< As in `MeshOptions`.
+  bool on_gpu = false;  ///< A GPU gets fewer and larger portions, which fill it.
+};
+
+namespace detail {
+
+inline constexpr Index most_head_portions = 9;
 
 /// Cuts `share` between KV heads into `count` runs. Nothing covers the start of the first portion
 /// or the end of the last, so if `tapered` those have one KV head, and their neighbours half as
@@ -60,4 +83,42 @@ inline std::vector<HeadPortion> head_portions(const std::vector<HeadShare>& head
   return portions;
 }
 
-}  // namespace tpkit::detail
+}  // namespace detail
+
+/// Chooses the route of a `pass` on the ranks of `plan`. A pure function.
+inline AttentionRoute attention_route(const Plan& plan, const AttentionPass& pass) {
+  const int tp = plan.mesh().size("tp");
+  const int sp = plan.mesh().size("sp");
+  const int ring = plan.mesh().size("ring");
+  const bool merges = ring == 1 || !pass.fixed_order;
+  const KeyAccess keys = pass.cached ? (merges ? KeyAccess::cached : KeyAccess::cached_by_heads)
+                         : ring == 1 ? KeyAccess::local
+                                     : (merges ? KeyAccess::ring : KeyAccess::gathered);
+
+  const Index rows = pass.cached || pass.overlap_rows == 0
+                         ? 0
+                         : pass.rows / (Index{tp} * sp * ring) / pass.overlap_rows;
+  // A GPU's tile is 128 queries of a head, so by default this leaves each portion 512 tiles.
+  const Index filling =
+      std::clamp<Index>(rows * tp * pass.heads.query.size() / 256, 2, detail::most_head_portions);
+  const Index most = rows == 0 ? 1 : pass.on_gpu ? filling : detail::most_head_portions;
+  const bool travels = sp > 1 || keys == KeyAccess::ring;
+  return {.heads = pass.heads,
+          .portions =
+              detail::head_portions(plan.sp_heads(pass.heads), travels ? most : 1, !pass.on_gpu),
+          .keys = keys,
+          .ring_portions = keys == KeyAccess::ring ? most : 1,
+          .by_queries = tp > 1 && sp * ring == 1 && rows > 0 && !pass.on_gpu && !pass.fixed_order};
+}
+
+/// The route on `mesh` for so many `rows`, the batch size times the tokens of the whole sequence.
+/// `heads` are this rank's along tp. Does not communicate.
+template <Communicator Comm>
+AttentionRoute attention_route(const Mesh<Comm>& mesh, HeadShare heads, Index rows,
+                               bool cached = false) {
+  return attention_route(mesh.plan(),
+                         {heads, rows, cached, mesh.fixed_order(), mesh.options().overlap_rows,
+                          Comm::Device::memory == Memory::device});
+}
+
+}  // namespace tpkit

@@ -6,7 +6,7 @@
 
 #include "tpkit/layers/attention.hpp"
 #include "tpkit/layers/mlp.hpp"
-#include "tpkit/layers/norm.hpp"
+#include "tpkit/layers/residual.hpp"
 
 namespace tpkit {
 
@@ -70,13 +70,10 @@ class TransformerBlock {
  public:
   /// Takes over two layers built on `mesh`, and uploads the `norms`. Does not communicate.
   TransformerBlock(const Mesh<Comm>& mesh, const BlockNorms& norms, Mixing attention, Feeding mlp)
-      : device_(mesh.device()),
-        before_attention_(norm_of(mesh, norms.before_attention)),
+      : first_half_(mesh, norms.before_attention, norms.after_attention),
+        second_half_(mesh, norms.before_mlp, norms.after_mlp),
         attention_(std::move(attention)),
-        after_attention_(norm_of(mesh, norms.after_attention)),
-        before_mlp_(norm_of(mesh, norms.before_mlp)),
-        mlp_(std::move(mlp)),
-        after_mlp_(norm_of(mesh, norms.after_mlp)) {}
+        mlp_(std::move(mlp)) {}
 
   /// Builds both layers from the whole `weights`, with a norm before each. `dtype` is the
   /// activations' type. Does not communicate.
@@ -92,8 +89,8 @@ class TransformerBlock {
   const Feeding& mlp() const { return mlp_; }
   /// This rank's parameters of the norms and of both layers.
   Parameters parameters() const {
-    return parameters_of(before_attention_, attention_, after_attention_, before_mlp_, mlp_,
-                         after_mlp_);
+    return parameters_of(first_half_.parameters_with(attention_),
+                         second_half_.parameters_with(mlp_));
   }
 
   /// Applies `mix` and then `feed_forward`. `inputs` and `cache` go to the attention. All ranks
@@ -108,9 +105,8 @@ class TransformerBlock {
   /// between the halves.
   Tensor mix(const Tensor& x, const TokenShare& tokens, const AttentionInputs& inputs = {},
              const BlockModulation& modulation = {}, KvCache* cache = nullptr) const {
-    const Tensor update = after_norm(attention_, before_attention_, modulation.before_attention, x,
-                                     tokens, inputs, cache);
-    return add(device_, x, normed(after_attention_, update), modulation.attention_gate);
+    return half(first_half_, attention_, modulation.before_attention, modulation.attention_gate, x,
+                tokens, inputs, cache);
   }
 
   /// Returns x + mlp(norm(x)): the second half of `forward`. Any `extra` arguments go to the MLP's
@@ -118,45 +114,30 @@ class TransformerBlock {
   template <class... Extra>
   Tensor feed_forward(const Tensor& x, const TokenShare& tokens,
                       const BlockModulation& modulation = {}, const Extra&... extra) const {
-    const Tensor update = after_norm(mlp_, before_mlp_, modulation.before_mlp, x, tokens, extra...);
-    return add(device_, x, normed(after_mlp_, update), modulation.mlp_gate);
+    return half(second_half_, mlp_, modulation.before_mlp, modulation.mlp_gate, x, tokens,
+                extra...);
   }
 
  private:
-  using OptionalNorm = std::optional<Norm<Comm>>;
-
-  static OptionalNorm norm_of(const Mesh<Comm>& mesh, const std::optional<NormWeights>& weights) {
-    return weights ? OptionalNorm(std::in_place, mesh, *weights) : std::nullopt;
-  }
-
-  static Tensor normed(const OptionalNorm& norm, const Tensor& x, const Modulation& by = {}) {
-    detail::require(norm || (!by.shift && !by.scale),
-                    "a block cannot modulate a norm that it lacks");
-    return norm ? norm->forward(x, by) : x;
-  }
-
-  /// `layer.forward(normed(x), rest...)`. tpkit's own layers are left to apply the norm, if the
-  /// device can make something of that.
   template <class Layer, class... Rest>
-  static Tensor after_norm(const Layer& layer, const OptionalNorm& norm, const Modulation& by,
-                           const Tensor& x, const Rest&... rest) {
-    if constexpr (NormFusingDevice<typename Comm::Device> &&
-                  (std::same_as<Layer, Attention<Comm>> || std::same_as<Layer, Mlp<Comm>>)) {
-      if (norm && !detail::recording_of(x)) {
-        const InputNorm first{norm->weights(x), by};
-        return layer.forward(x, rest..., &first);
+  static Tensor half(const detail::Residual<Comm>& residual, const Layer& layer,
+                     const Modulation& by, const TaggedRows& gate, const Tensor& x,
+                     const Rest&... rest) {
+    constexpr bool fuses = std::same_as<Layer, Attention<Comm>> || std::same_as<Layer, Mlp<Comm>>;
+    const auto apply = [&](const Tensor& rows, [[maybe_unused]] const InputNorm* norm) {
+      if constexpr (fuses) {
+        return layer.forward(rows, rest..., norm);
+      } else {
+        return layer.forward(rows, rest...);
       }
-    }
-    return layer.forward(normed(norm, x, by), rest...);
+    };
+    return residual.forward(x, apply, fuses, by, gate);
   }
 
-  typename Comm::Device device_;
-  OptionalNorm before_attention_;
+  detail::Residual<Comm> first_half_;
+  detail::Residual<Comm> second_half_;
   Mixing attention_;
-  OptionalNorm after_attention_;
-  OptionalNorm before_mlp_;
   Feeding mlp_;
-  OptionalNorm after_mlp_;
 };
 
 }  // namespace tpkit

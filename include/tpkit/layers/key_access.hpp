@@ -5,13 +5,15 @@
 #include <span>
 #include <vector>
 
-#include "tpkit/layers/attention_heads.hpp"
+#include "tpkit/layers/attention_route.hpp"
 #include "tpkit/layers/kv_cache.hpp"
 #include "tpkit/ops/ring_attention.hpp"
 
-// A step of attention over a KV cache, whose keys a ring's members share.
+// Each `KeyAccess`. The functions take this ring member's tokens, and all members must call them.
 
 namespace tpkit::detail {
+
+using Qkv = std::array<Tensor, 3>;
 
 /// For each ring member, the places in `step` of the keys that it keeps. That depends only on a
 /// key's position, so the members' loads are even whatever the sizes of the steps.
@@ -62,8 +64,7 @@ Tensor attend_with_own_cache(const D& device, const Qkv& qkv, AttentionOptions o
   return attention(device, q, cache.keys(), cache.values(), options);
 }
 
-/// Attends to the cache and to the step's own keys, where `qkv` holds this ring member's tokens of
-/// the step. All members must call it.
+/// Attends to the step's own keys and to the cache, which the ring's members share by position.
 template <Communicator Comm>
 Tensor attend_with_cache(const Mesh<Comm>& mesh, const Qkv& qkv, const TokenShare& tokens,
                          AttentionOptions options, KvCache& cache) {
@@ -88,6 +89,72 @@ Tensor attend_with_cache(const Mesh<Comm>& mesh, const Qkv& qkv, const TokenShar
       options);
   append_over_ring(mesh, k, v, tokens, mask.window, cache);
   return cast(device, result.out, q.dtype());
+}
+
+/// Each member gathers all the keys, and attends from its own queries. Merging the results of
+/// several blocks of keys would round in a way that depends on the mesh.
+template <Communicator Comm>
+Tensor attend_to_gathered_keys(const Mesh<Comm>& mesh, const Qkv& qkv, const TokenShare& tokens,
+                               AttentionOptions options) {
+  const Layout whole(qkv[1].shape().with(1, tokens.total));
+  const Layout held = Layout(whole).split(1, tokens.ring);
+  const std::array moves{Move{qkv[1], held, whole}, Move{qkv[2], held, whole}};
+  const Tensors kv = Pending(mesh.ring(), moves, Reduction::sum, "gather_keys").wait();
+
+  const Ranges& own = at(tokens.ring, mesh.ring().rank());
+  Tensors results;
+  for_each_range(own.empty() ? Ranges(1) : own, [&](Range positions, Range rows) {
+    options.mask.query_offset = positions.start;
+    results.push_back(attention(mesh.device(), qkv[0].slice(1, rows), kv[0], kv[1], options));
+  });
+  return results.size() == 1 ? results[0] : concatenate(mesh.device(), results, 1);
+}
+
+/// Gathering a cache at every step would cost too much, so the members trade tokens for `heads`, as
+/// sp does, and each keeps all the keys of its own.
+template <Communicator Comm>
+Tensor attend_with_cache_by_heads(const Mesh<Comm>& mesh, const Qkv& qkv, const TokenShare& tokens,
+                                  HeadShare heads, AttentionOptions options, KvCache& cache) {
+  const std::vector<HeadShare> shares = split_heads(heads, mesh.plan().weights("ring"));
+  Ranges queries;
+  Ranges keys;
+  for (const HeadShare share : shares) {
+    queries.push_back(share.query.shifted(-heads.query.start));
+    keys.push_back(share.kv().shifted(-heads.kv().start));
+  }
+  const auto to_heads = [&](const Tensor& x, const Ranges& cut) {
+    const Shape whole = x.shape().with(1, tokens.total);
+    return Move{x, Layout(whole).split(1, tokens.ring), Layout(whole).split(2, cut)};
+  };
+  const std::array moves{to_heads(qkv[0], queries), to_heads(qkv[1], keys), to_heads(qkv[2], keys)};
+  const Tensors own = Pending(mesh.ring(), moves, Reduction::sum, "ring_to_heads").wait();
+
+  options.heads = at(shares, mesh.ring().rank());
+  const Tensor out = attend_with_own_cache(mesh.device(), {own[0], own[1], own[2]}, options, cache);
+  return redistribute(mesh.ring(), {out, moves[0].to, moves[0].from}, Reduction::sum,
+                      "heads_to_ring");
+}
+
+/// Attends with the `heads` that `qkv` has, and reaches the keys as the `route` says.
+template <Communicator Comm>
+Tensor attend_to_keys(const Mesh<Comm>& mesh, const AttentionRoute& route, const Qkv& qkv,
+                      HeadShare heads, const TokenShare& tokens, AttentionOptions options,
+                      KvCache* cache) {
+  const auto& [q, k, v] = qkv;
+  options.heads = heads;
+  switch (route.keys) {
+    case KeyAccess::ring: {
+      const PartialAttention result = ring_attention(mesh.ring(), q, k, v, tokens.ring, tokens.ring,
+                                                     options, route.ring_portions);
+      return cast(mesh.device(), result.out, q.dtype());
+    }
+    case KeyAccess::gathered: return attend_to_gathered_keys(mesh, qkv, tokens, options);
+    case KeyAccess::cached: return attend_with_cache(mesh, qkv, tokens, options, *cache);
+    case KeyAccess::cached_by_heads:
+      return attend_with_cache_by_heads(mesh, qkv, tokens, heads, options, *cache);
+    case KeyAccess::local: break;
+  }
+  return attention(mesh.device(), q, k, v, options);
 }
 
 }  // namespace tpkit::detail

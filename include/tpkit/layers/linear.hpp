@@ -17,16 +17,6 @@
 
 namespace tpkit {
 
-template <Communicator Comm>
-class Attention;
-
-namespace detail {
-
-template <Communicator Comm>
-class OutputSink;
-
-}  // namespace detail
-
 /// A linear that every rank holds whole and applies to its own rows.
 template <Communicator Comm>
 class ReplicatedLinear {
@@ -116,7 +106,7 @@ class ColumnParallelLinear {
       if (mesh_.tp().size() == 1 && !detail::recording_of(x) &&
           std::ranges::all_of(parts_, &detail::LinearShare<Comm>::could_take_codes)) {
         detail::require_own_rows(x, tokens);
-        Tensors outputs = detail::apply_normed(mesh_.device(), x, norm, values(x));
+        Tensors outputs = detail::apply_normed(mesh_.device(), x, norm, local_parts(x));
         if (!outputs.empty()) return outputs;
       }
     }
@@ -129,22 +119,24 @@ class ColumnParallelLinear {
     return ready_for(x, tokens)(x);
   }
 
- private:
-  friend class Attention<Comm>;
-
+  /// Whether the `local_parts` may be applied to `x` a few outputs at a time, with the same result
+  /// and no repeated work on `x`.
   bool may_slice(const Tensor& x) const {
     return std::ranges::all_of(parts_, [&](const auto& part) { return part.may_slice(x); });
   }
 
-  std::vector<Linear> values(const Tensor& x) const {
+  /// This rank's share of every part, on the device and on the tape of `x`. All ranks along fsdp
+  /// must call it.
+  std::vector<Linear> local_parts(const Tensor& x) const {
     std::vector<Linear> layers;
     layers.reserve(parts_.size());
     for (const auto& part : parts_) layers.push_back(part.value(x));
     return layers;
   }
 
+ private:
   std::function<Tensors(const Tensor&)> ready_for(const Tensor& x, const TokenShare* tokens) const {
-    return [this, tokens, layers = values(x)](const Tensor& rows) {
+    return [this, tokens, layers = local_parts(x)](const Tensor& rows) {
       const auto goes_alone = [&](const auto& part) {
         return part.trains_in_fp8() || part.drops(tokens);
       };
@@ -206,46 +198,52 @@ class RowParallelLinear {
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {
     if (is_exact()) return by_outputs(x, tokens);
     detail::require_gathered_rows(x, tokens);
-    if (cuts(x, tokens) > 0)
-      return in_portions(x, tokens, Agreement::checked,
-                         [&](Range rows) { return x.slice(-2, rows); });
+    if (overlaps(x, tokens))
+      return forward_by_rows(x, tokens, Agreement::checked,
+                             [&](Range rows) { return x.slice(-2, rows); });
     const bool one_term = mesh_.tp().size() == 1 && !bias_ && !layer_.has_adapters();
     const Tensor term = layer_.forward(x, one_term ? x.dtype() : DType::f32, &tokens);
     return with_bias(detail::sum_over_tp(mesh_, term, tokens), x.dtype());
   }
 
- private:
-  friend class Attention<Comm>;
-  friend class detail::OutputSink<Comm>;
-
-  /// How many portions each member's rows of the sum go in; zero if the sum goes whole.
-  Index cuts(const Tensor& x, const TokenShare& tokens) const {
-    return !is_exact() && layer_.may_cut(x) && !layer_.drops(&tokens)
-               ? detail::cuts_of_sum(mesh_, x, tokens)
-               : 0;
+  /// Whether the sum over tp of such an `x` goes in portions, which travel while other rows are
+  /// multiplied.
+  bool overlaps(const Tensor& x, const TokenShare& tokens) const {
+    return !is_exact() && layer_.may_cut(x) && !layer_.drops(&tokens) &&
+           detail::cuts_of_sum(mesh_, x, tokens) > 0;
   }
 
-  /// `forward` with `cuts`, of an input that `input_of(rows)` makes as it is needed. That input has
-  /// the batch, type and tape of `like`.
-  Tensor in_portions(const Tensor& like, const TokenShare& tokens, Agreement agreement,
-                     const std::function<Tensor(Range)>& input_of) const {
+  /// `forward` of an input that `input_of(rows)` makes as it is needed, so that the sums hide that
+  /// work too. The input has the batch, type and tape of `like`, which must be one that `overlaps`.
+  /// All ranks must call it.
+  Tensor forward_by_rows(const Tensor& like, const TokenShare& tokens, Agreement agreement,
+                         const std::function<Tensor(Range)>& input_of) const {
+    detail::require(overlaps(like, tokens), "this linear does not sum such an input in portions");
     const Linear layer = layer_.value(like);
     const auto term_of = [&](Range rows) {
       return layer_.apply(layer, input_of(rows), DType::f32);
     };
-    return with_bias(detail::sum_in_portions(mesh_, tokens, cuts(like, tokens), agreement, term_of),
+    const Index cuts = detail::cuts_of_sum(mesh_, like, tokens);
+    return with_bias(detail::sum_in_portions(mesh_, tokens, cuts, agreement, term_of),
                      like.dtype());
   }
 
-  /// Whether it may be applied to `x` in slices of its inputs, cut at multiples of `unit`.
+  /// Whether the `local_part` may be applied to `x` in slices of its inputs, cut at multiples of
+  /// `unit`.
   bool may_slice(const Tensor& x, Index unit) const {
     return layer_.may_slice(x) && unit % layer_.input_alignment() == 0;
   }
 
+  /// This rank's share without the bias, on the device and on the tape of `x`. All ranks along fsdp
+  /// must call it.
+  Linear local_part(const Tensor& x) const { return layer_.value(x); }
+
+  /// Adds the bias to the f32 `sum` of the local parts' products, and rounds it to `dtype`.
   Tensor with_bias(const Tensor& sum, DType dtype) const {
     return detail::affine(mesh_.device(), sum, {}, bias_.value(sum), dtype);
   }
 
+ private:
   bool is_exact() const { return mesh_.fixed_order(); }
 
   Range own(const Ranges& shares) const {

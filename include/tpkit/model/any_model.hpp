@@ -9,20 +9,11 @@
 
 namespace tpkit {
 
-/// What one rank holds of a model and a sequence.
-struct RankShare {
-  Index tokens = 0;   ///< How many tokens of the sequence it holds between layers.
-  HeadShare heads{};  ///< The heads that it attends with.
-  Range features{};   ///< Its features of each MLP.
-  Index blocks = 0;   ///< How many blocks its stages have.
-  Ranges experts{};   ///< Its experts, in each block that has them.
-};
-
 /// A model of any family, which takes and gives tensors by name. A cheap handle.
 template <Communicator Comm>
 class AnyModel {
  public:
-  /// Takes over `model`, which has `parameters`, `token_share` and `block_store`, as a `Decoder`
+  /// Takes over `model`, which has `parameters`, `token_share` and `blocks`, as a `Decoder`
   /// has. `forward(model, inputs, progress)` returns its outputs by name. A model that samples also
   /// has `denoiser(request, options, progress)`.
   template <class Model, class Forward>
@@ -33,24 +24,18 @@ class AnyModel {
       return forward(*shared, inputs, progress);
     };
     share_ = [shared](Index tokens) {
-      const auto& blocks = shared->block_store();
-      RankShare share{.tokens = total_length(shared->token_share(tokens).own),
-                      .blocks = std::ssize(blocks.numbers())};
-      if (share.blocks > 0) {
+      if constexpr (std::derived_from<Model, Decoder<Comm>>) {
+        return shared->share(tokens);
+      } else {
+        const auto& blocks = shared->blocks();
+        RankShare share{.tokens = total_length(shared->token_share(tokens).own),
+                        .blocks = std::ssize(blocks.numbers())};
+        if (share.blocks == 0) return share;
         const auto first = blocks.get(blocks.numbers()[0]);
         share.heads = first->attention().heads();
         share.features = first->mlp().features();
+        return share;
       }
-      if constexpr (std::derived_from<Model, Decoder<Comm>>) {
-        const auto& mixtures = shared->experts_block_store();
-        share.blocks += std::ssize(mixtures.numbers());
-        if (!mixtures.numbers().empty()) {
-          const auto first = mixtures.get(mixtures.numbers()[0]);
-          share.heads = first->attention().heads();
-          share.experts = first->mlp().own_experts();
-        }
-      }
-      return share;
     };
     if constexpr (std::derived_from<Model, Decoder<Comm>>) decoder_ = shared;
     if constexpr (requires { shared->denoiser(TensorMap{}, ClipOptions{}, Progress{}); })

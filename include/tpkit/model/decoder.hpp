@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <functional>
 #include <limits>
-#include <map>
 #include <memory>
 #include <optional>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "tpkit/layers/vocabulary.hpp"
@@ -22,11 +23,13 @@ namespace tpkit {
 template <Communicator Comm>
 class Decoder {
  public:
-  /// A block that has a mixture of experts in place of the MLP.
-  using ExpertsBlock = TransformerBlock<Comm, Attention<Comm>, Experts<Comm>>;
+  /// Opens a checkpoint of any of the `decoder_families`, and copies this rank's part of the
+  /// weights to its device. Does not communicate, unless an `ExpertGroup` has to.
+  /// models/families.hpp defines it, and all.hpp includes that.
+  Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const ModelOptions& options = {});
 
-  /// Copies this rank's part of the weights to its device. `spec` must have the checkpoint's names,
-  /// as one from `read_decoder` has. Does not communicate, unless an `ExpertGroup` has to.
+  /// The same for a family of your own. `spec` must have the checkpoint's names, as one from
+  /// `read_decoder` has.
   Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const DecoderSpec& spec,
           const ModelOptions& options = {});
 
@@ -36,20 +39,31 @@ class Decoder {
   const Mesh<Comm>& mesh() const { return mesh_; }
   /// The type of the activations.
   DType dtype() const { return dtype_; }
-  /// This rank's blocks that have an MLP, by their number in the model. Offloaded ones are only in
-  /// the `block_store`, and those with experts only in the `experts_block_store`.
-  const std::map<Index, TransformerBlock<Comm>>& blocks() const { return blocks_.resident(); }
-  /// This rank's blocks that have an MLP, whether offloaded or not.
-  const BlockStore<TransformerBlock<Comm>>& block_store() const { return blocks_; }
-  /// This rank's blocks that have experts, whether offloaded or not.
-  const BlockStore<ExpertsBlock>& experts_block_store() const { return experts_blocks_; }
+  /// This rank's blocks, by their number in the model.
+  const BlockStore<DecoderBlock<Comm>>& blocks() const { return blocks_; }
   /// This rank's parts of the weights that can be trained. Offloaded blocks have none.
   Parameters parameters() const {
-    return parameters_of(embedding_, positions_, blocks_, experts_blocks_, norm_, head_);
+    return parameters_of(embedding_, positions_, blocks_, norm_, head_);
   }
 
   /// This rank's share of a sequence of `count` tokens, in zigzag order.
   TokenShare token_share(Index count) const { return mesh_.tokens(count, TokenOrder::zigzag); }
+
+  /// What this rank holds of the model, and of a sequence of so many `tokens`.
+  RankShare share(Index tokens) const {
+    RankShare share{.tokens = total_length(token_share(tokens).own),
+                    .blocks = std::ssize(blocks_.numbers())};
+    std::set<std::pair<std::size_t, std::size_t>> kinds;  // An offloaded block is slow to get.
+    for (const Index number : blocks_.numbers()) {
+      const BlockSpec spec = spec_.block(number);
+      if (!kinds.emplace(spec.mixer.layer.index(), spec.feed_forward.layer.index()).second)
+        continue;
+      const auto block = blocks_.get(number);
+      block->mixer().describe(share);
+      block->feed_forward().describe(share);
+    }
+    return share;
+  }
 
   /// The logits, f32 [batch, tokens, vocabulary] on the device. As in transformers' forward,
   /// positions default to 0, 1, 2... whatever the mask.
@@ -73,10 +87,15 @@ class Decoder {
   /// generate, positions by default count on from the last unmasked token of the row.
   DecoderCache cache(const CacheOptions& options = {}) const {
     Index narrowest = 0;
-    for (const Index window : spec_.sizes().windows) {
+    bool recurrent = false;
+    for (Index number = 0; number < spec_.layers; ++number) {
+      const BlockSpec block = spec_.block(number);
+      const Index window = block.span.window;
       if (window > 0 && (narrowest == 0 || window < narrowest)) narrowest = window;
+      for (const HalfBlockSpec* half : {&block.mixer, &block.feed_forward})
+        recurrent = recurrent || half->state() == StateKind::recurrent;
     }
-    return {options, valid_positions(), narrowest};
+    return {options, valid_positions(), narrowest, recurrent};
   }
 
   /// Reads the new tokens into `cache`, and returns the logits of the last one: f32 [batch,
@@ -103,15 +122,16 @@ class Decoder {
         spec_(spec),
         dtype_(options.dtype),
         stages_(mesh_, spec.sizes().costs, options.stages_per_rank, options.offload),
-        blocks_(own_blocks(checkpoint, shared, options, false,
-                           [mesh = mesh_, dtype = dtype_](const DecoderWeights::Block& block) {
-                             return Mlp(mesh, block.mlp, dtype);
-                           })),
-        experts_blocks_(own_blocks(checkpoint, shared, options, true,
-                                   [group = ExpertGroup(mesh_, options.experts),
-                                    dtype = dtype_](const DecoderWeights::Block& block) {
-                                     return Experts(group, block.experts, dtype);
-                                   })) {
+        blocks_(stages_.own_blocks(
+            checkpoint, options.progress,
+            [group = ExpertGroup(mesh_, options.experts), shared, dtype = dtype_](Index number) {
+              return DecoderBlock(group, detail::at(shared->blocks, number), dtype);
+            })) {
+    for (Index number = 0; number < spec.layers; ++number) {
+      const Rope rope = spec.block(number).span.rope;
+      rope_of_block_.push_back(std::ranges::find(ropes_, rope) - ropes_.begin());
+      if (rope_of_block_.back() == std::ssize(ropes_)) ropes_.push_back(rope);
+    }
     const DecoderWeights& weights = *shared;
     const auto embedding = [&] {
       return VocabParallelEmbedding(
@@ -129,21 +149,6 @@ class Decoder {
     } else {
       head_.emplace(mesh_, embedding_ ? *embedding_ : embedding());
     }
-  }
-
-  /// This rank's blocks with experts, or those without. `feeding` builds that layer of one.
-  template <class Build, class Feeding = std::invoke_result_t<Build, DecoderWeights::Block>>
-  BlockStore<TransformerBlock<Comm, Attention<Comm>, Feeding>> own_blocks(
-      const Checkpoint& checkpoint, const SharedWeights& weights, const ModelOptions& options,
-      bool with_experts, const Build& feeding) const {
-    const auto build = [mesh = mesh_, weights, feeding, dtype = dtype_](Index index) {
-      const DecoderWeights::Block& block = detail::at(weights->blocks, index);
-      return TransformerBlock<Comm, Attention<Comm>, Feeding>(
-          mesh, block.norms, Attention(mesh, block.attention, dtype), feeding(block));
-    };
-    return stages_.own_blocks(
-        checkpoint, options.progress, build, Offload::blocks,
-        [&](Index index) { return spec_.has_experts(index) == with_experts; });
   }
 
   const typename Comm::Device& device() const { return mesh_.device(); }
@@ -235,23 +240,20 @@ class Decoder {
     }
     const Tensor positions =
         detail::select_rows(inputs.position_ids.transpose(0, 1), tokens.gathered).transpose(0, 1);
-    const AttentionInputs global{rotation(spec_.span.rope, positions, inputs.length),
-                                 upload(device(), inputs.attention_mask, DType::u8),
-                                 upload(device(), inputs.sequence_ids, DType::i32)};
-    AttentionInputs local = global;
-    if (spec_.is_local && spec_.local_span.rope != spec_.span.rope)
-      local.rotation = rotation(spec_.local_span.rope, positions, inputs.length);
-    const RouterObserver observer =
-        balance ? balance->observer(inputs.attention_mask, inputs.input_ids.size(0), tokens)
-                : RouterObserver{};
-    const auto block = [this, tokens, global, local, cache, observer](Index index,
-                                                                      const Tensors& in) {
-      const AttentionInputs& looking = spec_.is_local && spec_.is_local(index) ? local : global;
-      KvCache* keys = cache ? &cache->block(index) : nullptr;
-      if (!spec_.has_experts(index))
-        return blocks_.use(index)->forward(in[0], tokens, looking, {}, keys);
-      const std::shared_ptr<const ExpertsBlock> used = experts_blocks_.use(index);
-      return used->feed_forward(used->mix(in[0], tokens, looking, {}, keys), tokens, {}, observer);
+    std::vector<Rotation> rotations;
+    for (const Rope& rope : ropes_) rotations.push_back(rotation(rope, positions, inputs.length));
+    SublayerInputs shared{tokens,
+                          AttentionInputs{{},
+                                          upload(device(), inputs.attention_mask, DType::u8),
+                                          upload(device(), inputs.sequence_ids, DType::i32)}};
+    if (balance)
+      shared.observer = balance->observer(inputs.attention_mask, inputs.input_ids.size(0), tokens);
+    const auto block = [this, shared, rotations, cache](Index number, const Tensors& in) {
+      SublayerInputs own = shared;
+      own.attention.rotation = detail::at(rotations, detail::at(rope_of_block_, number));
+      const auto used = blocks_.use(number);
+      return cache ? cache->forward(number, *used, in[0], std::move(own))
+                   : used->forward(in[0], std::move(own));
     };
     return stages_.through_blocks(work, std::move(x), block);
   }
@@ -306,8 +308,9 @@ class Decoder {
   DecoderSpec spec_;
   DType dtype_;
   Stages<Comm> stages_;
-  BlockStore<TransformerBlock<Comm>> blocks_;
-  BlockStore<ExpertsBlock> experts_blocks_;
+  BlockStore<DecoderBlock<Comm>> blocks_;
+  std::vector<Rope> ropes_;  // Each once, so that a pass makes each rotation once.
+  std::vector<Index> rope_of_block_;
   std::optional<VocabParallelEmbedding<Comm>> embedding_;
   std::optional<VocabParallelEmbedding<Comm>> positions_;
   std::optional<Norm<Comm>> norm_;

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
-#include "tpkit/comm/communicator.hpp"
-#include "tpkit/layers/kv_cache.hpp"
+#include "tpkit/model/decoder_block.hpp"
 #include "tpkit/model/token_history.hpp"
 
 namespace tpkit {
@@ -21,8 +21,8 @@ struct CacheOptions {
   Index chunk = 1024;
 };
 
-/// One rank's part of what a `Decoder` has read: each block's keys and values, and each token's
-/// position and mask. `Decoder::cache` makes one, and the caller owns it. Nothing here
+/// One rank's part of what a `Decoder` has read: each block's keys and values or other state, and
+/// each token's position and mask. `Decoder::cache` makes one, and the caller owns it. Nothing here
 /// communicates, but all ranks must treat their caches alike.
 class DecoderCache {
  public:
@@ -35,19 +35,27 @@ class DecoderCache {
   /// For each row, the ids of its latest sequence without padding, for a repetition penalty.
   std::vector<std::vector<Index>> token_ids() const { return history_.token_ids(); }
 
-  /// The shortest length besides zero that `truncate` takes. All ranks get the same.
-  Index earliest_cut() const { return earliest_cut_; }
+  /// The shortest length besides zero that `truncate` takes. All ranks get the same. If a layer has
+  /// a recurrent state, it is the whole length.
+  Index earliest_cut() const { return recurrent_ ? length() : earliest_cut_; }
 
   /// Forgets all but the first `length` tokens. Throws an InvalidArgument unless `length` is zero,
   /// or lies from `earliest_cut` to the cache's length.
   void truncate(Index length) {
-    detail::require(length == 0 || (earliest_cut_ <= length && length <= this->length()),
-                    "cannot cut a cache of ", this->length(), " tokens to ", length,
-                    length > 0 && length < earliest_cut_
-                        ? detail::concat("; its windows allow no less than ", earliest_cut_,
-                                         ", unless CacheOptions::rewind is raised")
-                        : "");
-    for (auto& [index, block] : blocks_) block.truncate(length);
+    const bool too_far = length > 0 && length < earliest_cut();
+    detail::require(length >= 0 && length <= this->length() && !too_far, "cannot cut a cache of ",
+                    this->length(), " tokens to ", length,
+                    !too_far ? ""
+                    : recurrent_
+                        ? "; a recurrent state can only be emptied"
+                        : detail::concat("; its windows allow no less than ", earliest_cut_,
+                                         ", unless CacheOptions::rewind is raised"));
+    if (length == 0) blocks_.clear();
+    for (auto& [index, block] : blocks_) {
+      block.length = std::min(block.length, length);
+      for (LayerState& layer : block.state)
+        layer.keys.truncate(std::min(layer.keys.length(), length));
+    }
     history_.truncate(length);
     if (length == 0) earliest_cut_ = 0;
   }
@@ -56,9 +64,14 @@ class DecoderCache {
   template <Communicator Comm>
   friend class Decoder;
 
+  struct Block {
+    BlockState state;
+    Index length = 0;
+  };
+
   /// `window` is the narrowest of the whole model, or 0.
-  DecoderCache(const CacheOptions& options, Range positions, Index window)
-      : options_(options), history_(positions), window_(window) {
+  DecoderCache(const CacheOptions& options, Range positions, Index window, bool recurrent)
+      : options_(options), history_(positions), window_(window), recurrent_(recurrent) {
     detail::require(options.rewind >= 0 && options.chunk >= 1, "a cache cannot have a rewind of ",
                     options.rewind, " and chunks of ", options.chunk);
   }
@@ -70,20 +83,29 @@ class DecoderCache {
       earliest_cut_ = std::max(earliest_cut_, start - options_.rewind);
   }
 
-  KvCache& block(Index index) {
-    KvCache& keys = blocks_.try_emplace(index, options_.rewind).first->second;
-    detail::require(keys.length() == chunk_start_, "the cache has ", keys.length(),
-                    " tokens for block ", index, ", not ", chunk_start_,
-                    "; it is another model's, or a step failed");
-    return keys;
+  /// Runs `block`, which has that `number`, on the chunk's tokens.
+  template <Communicator Comm>
+  Tensor forward(Index number, const DecoderBlock<Comm>& block, const Tensor& x,
+                 SublayerInputs inputs) {
+    const auto empty = [&] { return LayerState{KvCache(options_.rewind)}; };
+    if (!blocks_.contains(number)) blocks_.emplace(number, Block{BlockState{empty(), empty()}});
+    Block& own = blocks_.at(number);
+    detail::require(own.length == chunk_start_, "the cache has ", own.length, " tokens for block ",
+                    number, ", not ", chunk_start_, "; it is another model's, or a step failed");
+    inputs.cached = own.length;
+    const Index count = inputs.tokens.total;
+    Tensor y = block.forward(x, std::move(inputs), &own.state);
+    own.length += count;
+    return y;
   }
 
   CacheOptions options_;
   detail::TokenHistory history_;
   Index window_;
+  bool recurrent_;
   Index earliest_cut_ = 0;
   Index chunk_start_ = 0;
-  std::map<Index, KvCache> blocks_;
+  std::map<Index, Block> blocks_;
 };
 
 }  // namespace tpkit

@@ -6,38 +6,18 @@
 #include <string>
 #include <vector>
 
-#include "tpkit/model/experts_spec.hpp"
-#include "tpkit/model/layer_specs.hpp"
+#include "tpkit/model/block_spec.hpp"
 #include "tpkit/model/outline.hpp"
 #include "tpkit/model/pieces.hpp"
-#include "tpkit/model/rope.hpp"
 
 namespace tpkit {
 
-/// How far back a block's attention looks, and how it tells positions apart.
-struct AttentionSpan {
-  /// The most keys that a query sees, its own included; 0 for all earlier ones. Usually
-  /// `sliding_window`.
-  Index window = 0;
-  /// Rotates q and k by position; see `read_rope`. The default rotates nothing, so a family with a
-  /// rope must set it.
-  Rope rope{};
-};
-
 /// What a `Decoder` is built from: whole weights on the host, as `DecoderSpec::weights` gives them.
 struct DecoderWeights {
-  /// The weights of one block.
-  struct Block {
-    BlockNorms norms;            ///< Those that `DecoderSpec::Names` names.
-    AttentionWeights attention;  ///< Causal, and with the block's window.
-    MlpWeights mlp{};            ///< Empty in a block with experts.
-    ExpertsWeights experts{};    ///< Empty unless `DecoderSpec::has_experts`.
-  };
-
-  Tensor embedding{};           ///< The table of words, [vocabulary, hidden].
-  Tensor positions{};           ///< The table of learned positions, [positions, hidden], or absent.
-  std::vector<Block> blocks{};  ///< All the model's blocks, in order.
-  NormWeights norm{};           ///< Between the last block and the head.
+  Tensor embedding{};  ///< The table of words, [vocabulary, hidden].
+  Tensor positions{};  ///< The table of learned positions, [positions, hidden], or absent.
+  std::vector<BlockSpec::Weights> blocks{};  ///< All the model's blocks, in order.
+  NormWeights norm{};                        ///< Between the last block and the head.
   std::optional<Linear> head{};  ///< [vocabulary, hidden]; absent if the embedding is the head.
   std::vector<LowRank> embedding_adapters{};  ///< What adapters add to the `embedding`.
   bool rounds_inputs = false;                 ///< Whether some linear quantises its input.
@@ -52,7 +32,7 @@ struct DecoderWeights {
 ///     x += after_attention(attention(before_attention(x)))
 ///     x += after_mlp(mlp(before_mlp(x)))
 ///
-/// The final norm and the head give the logits.
+/// The final norm and the head give the logits. To give a block other layers, set `edit_block`.
 ///
 /// Where a field is "usually" some key, that is a key of transformers' config.json.
 struct DecoderSpec {
@@ -128,6 +108,18 @@ struct DecoderSpec {
   /// Why the model may not be trained, such as dropout in its config; empty if it may.
   /// `DecoderFamily::read` sets it.
   std::string training_refusal{};
+  /// Optional: changes the `BlockSpec` that the fields above give a block, counted from 0. It may
+  /// put in other sizes, or a `custom_sublayer`. Such a model cannot be planned for.
+  std::function<void(Index number, BlockSpec& block)> edit_block{};
+
+  /// All about the block with that `number`, counted from 0.
+  BlockSpec block(Index number) const {
+    BlockSpec spec{HalfBlockSpec{attention, names.before_attention, names.after_attention},
+                   HalfBlockSpec{mlp, names.before_mlp, names.after_mlp}, norm, span_of(number)};
+    if (has_experts(number)) spec.feed_forward.layer = experts;
+    if (edit_block) edit_block(number, spec);
+    return spec;
+  }
 
   /// Whether a block, counted from 0, has `experts` in place of `mlp`.
   bool has_experts(Index block) const {
@@ -183,23 +175,8 @@ struct DecoderSpec {
       source.note_setting("vocab_size", vocabulary);
     if (!names.positions.empty())
       all.positions = body.embedding(names.positions, {positions, hidden});
-    for (Index index = 0; index < layers; ++index) {
-      const WeightSource block = body.block(names.blocks, index);
-      const auto optional_norm = [&](const std::string& name) {
-        return name.empty() ? std::nullopt : std::optional(norm.weights(block, name, hidden));
-      };
-      all.blocks.push_back(DecoderWeights::Block{
-          BlockNorms{optional_norm(names.before_attention), optional_norm(names.after_attention),
-                     optional_norm(names.before_mlp), optional_norm(names.after_mlp)},
-          attention.weights(block, hidden)});
-      if (has_experts(index)) {
-        all.blocks.back().experts = experts.weights(block, hidden);
-      } else {
-        all.blocks.back().mlp = mlp.weights(block, hidden);
-      }
-      all.blocks.back().attention.causal = true;
-      all.blocks.back().attention.window = span_of(index).window;
-    }
+    for (Index index = 0; index < layers; ++index)
+      all.blocks.push_back(block(index).weights(body.block(names.blocks, index), hidden));
     const WeightSource last = source.for_piece(layers + 1);
     all.norm = norm.weights(last, names.prefix + names.final_norm, hidden);
     if (shares_table) {
@@ -221,7 +198,7 @@ struct DecoderSpec {
       return (one.gate.empty() ? 2 : 3) * one.features;
     };
     const Index mixing = 2 * (attention.heads + attention.kv_heads) * attention.head_dim;
-    const Index block = mixing + cost_of(mlp);
+    const Index dense = mixing + cost_of(mlp);
     ModelOutline outline{
         .hidden = hidden,
         .heads = attention.heads,
@@ -233,9 +210,10 @@ struct DecoderSpec {
         .outputs = vocabulary,
         .causal = true,
         .tied = tied,
-        .costs = piece_costs(1, layers, detail::real(block), detail::real(vocabulary)),
+        .costs = piece_costs(1, layers, detail::real(dense), detail::real(vocabulary)),
         .gated = !mlp.gate.empty(),
-        .norms_span_heads = attention.norms_span_heads};
+        .norms_span_heads = attention.norms_span_heads,
+        .irregular = edit_block != nullptr};
     outline.experts = {experts.count, experts.chosen, experts.expert.features};
     for (Index index = 0; index < layers; ++index) {
       outline.windows.push_back(span_of(index).window);

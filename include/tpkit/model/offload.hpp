@@ -55,7 +55,7 @@ class CheckpointPages {
 
 }  // namespace detail
 
-/// A rank's blocks of one kind, by their number in the model. Either all are on the device, or each
+/// A rank's blocks, by their number in the model. Either all are on the device, or each
 /// is built again for each use. A cheap handle, for one thread at a time.
 template <class Block>
 class BlockStore {
@@ -90,10 +90,15 @@ class BlockStore {
 
   /// The numbers of this rank's blocks, in the order of their use.
   const std::vector<Index>& numbers() const { return state_->numbers; }
-  /// The blocks that stay on the device, by number: all, or none if they are offloaded.
-  const std::map<Index, Block>& resident() const { return state_->resident; }
-  /// The parameters of the `resident` blocks.
-  Parameters parameters() const { return parameters_of(resident()); }
+  ///@{
+  /// The blocks that stay on the device, as pairs of a number and a block: all, or none if they are
+  /// offloaded.
+  auto begin() const { return state_->resident.cbegin(); }
+  auto end() const { return state_->resident.cend(); }
+  std::size_t size() const { return state_->resident.size(); }
+  ///@}
+  /// The parameters of the blocks that stay on the device.
+  Parameters parameters() const { return parameters_of(state_->resident); }
 
   /// Block `number`, to be used now. An offloaded one is on the device for as long as the result
   /// lives, and the next one is fetched meanwhile. Throws an InvalidArgument if the rank has no
@@ -108,7 +113,7 @@ class BlockStore {
   /// Block `number`, as `use` gives it, but without fetching the next one.
   std::shared_ptr<const Block> get(Index number) const {
     detail::require(std::ranges::count(numbers(), number) > 0, "this rank has no block ", number);
-    if (!state_->fetch) return {state_, &resident().at(number)};
+    if (!state_->fetch) return {state_, &state_->resident.at(number)};
     std::optional<Fetch> fetch = std::exchange(state_->ahead, {});
     if (fetch && fetch->number != number) fetch.reset();
     if (!fetch) fetch = state_->fetch(number);

@@ -78,6 +78,7 @@ struct ModelOutline {
   std::vector<Index> windows{};   ///< Each block's attention window; 0 or absent for none.
   Index input_blocks = 0;         ///< Blocks among the input layers, such as a text refiner's.
   ExpertsOutline experts{};       ///< Empty if no block has experts.
+  bool irregular = false;  ///< Whether some blocks differ from these sizes, so no plan would hold.
 
   /// The number of blocks, once `outline_of` has filled in `pieces`.
   Index blocks() const { return std::ssize(pieces) - 2; }

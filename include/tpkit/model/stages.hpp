@@ -103,15 +103,13 @@ class Stages {
 
   /// This rank's blocks, each made by `build(number)` from the `checkpoint`. They are offloaded if
   /// the constructor's `offload` includes `kind`, so see `BlockStore` for what `build` must keep
-  /// to. A model with blocks of several types calls it for each type, with the numbers that are
-  /// `wanted`.
+  /// to.
   template <class Build, class Block = std::invoke_result_t<Build, Index>>
   BlockStore<Block> own_blocks(const Checkpoint& checkpoint, const Progress& progress, Build build,
-                               Offload kind = Offload::blocks,
-                               const std::function<bool(Index)>& wanted = {}) const {
+                               Offload kind = Offload::blocks) const {
     std::vector<Index> numbers;
     for (Index index = 0; index < blocks_; ++index) {
-      if (holds(index + 1) && (!wanted || wanted(index))) numbers.push_back(index);
+      if (holds(index + 1)) numbers.push_back(index);
     }
     if (offload_ >= kind) return {numbers, std::move(build), mesh_.device(), checkpoint};
     return {numbers, [&](Index index) {

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "tpkit/model/generation.hpp"
 #include "tpkit/models/gemma3.hpp"
 #include "tpkit/models/h3.hpp"
 #include "tpkit/models/llama.hpp"
@@ -14,6 +15,11 @@ namespace tpkit {
 
 /// The families of decoders that tpkit knows, for `read_decoder`. Append your own to the result.
 std::vector<DecoderFamily> decoder_families();
+
+template <Communicator Comm>
+Decoder<Comm>::Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint,
+                       const ModelOptions& options)
+    : Decoder(mesh, checkpoint, read_decoder(checkpoint, decoder_families()), options) {}
 
 /// All the families that tpkit knows, for `read_model`: the `decoder_families`, MiniMax-H3 and Wan.
 /// Append your own to the result.
@@ -30,7 +36,9 @@ std::vector<Family<Comm>> families() {
 
 TPKIT_INLINE std::vector<DecoderFamily> decoder_families() {
   const auto unlabelled_llama = [](const Checkpoint& checkpoint) {
-    return !checkpoint.config().has("model_type") && LlamaConfig::describes(checkpoint);
+    return !checkpoint.config().has("model_type") &&
+           (checkpoint.contains("model.layers.0.input_layernorm.weight") ||
+            checkpoint.contains("layers.0.input_layernorm.weight"));
   };
   return {DecoderFamily{"llama", "Llama", llama_spec, unlabelled_llama},
           DecoderFamily{"mistral", "Mistral", mistral_spec},

@@ -14,20 +14,6 @@
 
 namespace tpkit {
 
-/// How an `H3` is built.
-struct H3Options {
-  /// The type of the blocks' activations. Patch projections, time and the final layer stay f32.
-  DType dtype = DType::f32;
-  /// The order of a fused qkv_proj's rows, if the checkpoint does not tell: ComfyUI's files are
-  /// stacked, and the original release's interleaved. Without it, such a checkpoint is refused.
-  std::optional<QkvOrder> qkv_order{};
-  Progress progress{};      ///< Counts the blocks loaded.
-  int stages_per_rank = 1;  ///< The stages on each rank along pp. More than one interleaves them.
-  /// Which weights stay in the checkpoint until they are used. To sample, choose at least
-  /// `Offload::used_once`: the modulations are two fifths of the weights.
-  Offload offload = Offload::none;
-};
-
 /// The loss of some `rows` of a batch, as one element, from the outputs for those rows.
 using H3Loss = std::function<Tensor(const H3Outputs& outputs, Range rows)>;
 
@@ -35,24 +21,22 @@ using H3Loss = std::function<Tensor(const H3Outputs& outputs, Range rows)>;
 template <Communicator Comm>
 class H3 {
  public:
-  /// Copies this rank's part of the weights to its device. Does not communicate.
-  H3(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const H3Options& options = {})
+  /// Copies this rank's part of the weights to its device. Does not communicate. The options'
+  /// `dtype` is the blocks'; patch projections, time and the final layer stay f32. To sample,
+  /// offload at least `Offload::used_once`: the modulations are two fifths of the weights.
+  H3(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const ModelOptions& options = {})
       : H3(mesh, checkpoint, H3Config::read(checkpoint), options) {}
 
   /// Builds the model from a given `config`, in place of the checkpoint's own. Does not
   /// communicate.
   H3(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const H3Config& config,
-     const H3Options& options)
-      : H3(mesh, checkpoint, config.weights(WeightSource(checkpoint), options.qkv_order), config,
-           options) {}
+     const ModelOptions& options)
+      : H3(mesh, checkpoint, config.weights(WeightSource(checkpoint)), config, options) {}
 
   /// What the model was built from.
   const H3Config& config() const { return config_; }
-  /// This rank's blocks, by their number in the model. Offloaded ones are only in the
-  /// `block_store`.
-  const std::map<Index, TransformerBlock<Comm>>& blocks() const { return blocks_.resident(); }
-  /// This rank's blocks, whether offloaded or not.
-  const BlockStore<TransformerBlock<Comm>>& block_store() const { return blocks_; }
+  /// This rank's blocks, by their number in the model.
+  const BlockStore<TransformerBlock<Comm>>& blocks() const { return blocks_; }
   /// This rank's parts of the weights that can be trained. Offloaded layers have none.
   Parameters parameters() const {
     return parameters_of(input_, time_, modulations_, blocks_, final_);
@@ -145,7 +129,7 @@ class H3 {
   };
 
   H3(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const detail::H3Weights& weights,
-     const H3Config& config, const H3Options& options)
+     const H3Config& config, const ModelOptions& options)
       : mesh_(mesh_for_model(mesh, weights.rounds_inputs)),
         config_(config),
         stages_(mesh_, config.sizes().costs, options.stages_per_rank, options.offload),
@@ -322,12 +306,7 @@ Family<Comm> h3_family() {
         const H3Outputs outputs = h3.forward(inputs_from<H3Inputs>(inputs), progress);
         return TensorMap{{"sample", outputs.video}, {"audio_sample", outputs.audio}};
       };
-      return AnyModel<Comm>(H3(mesh, source.checkpoint(), config,
-                               H3Options{.dtype = options.dtype,
-                                         .progress = options.progress,
-                                         .stages_per_rank = options.stages_per_rank,
-                                         .offload = options.offload}),
-                            forward);
+      return AnyModel<Comm>(H3(mesh, source.checkpoint(), config, options), forward);
     };
     return model;
   };

@@ -1,40 +1,23 @@
 #pragma once
 
-#include "tpkit/model/generation.hpp"
-#include "tpkit/models/llama_config.hpp"
+#include <string>
+
+#include "tpkit/models/llama_like.hpp"
 
 namespace tpkit {
 
-/// The options of a `Llama`, which are those of any model.
-using LlamaOptions = ModelOptions;
-/// The inputs of a `Llama`, which are those of any decoder.
-using LlamaInputs = DecoderInputs;
-
-/// The decoder of the family `llama`, built from a `LlamaConfig`.
-template <Communicator Comm>
-class Llama : public Decoder<Comm> {
- public:
-  /// Copies this rank's part of the weights to its device. Does not communicate.
-  Llama(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const LlamaOptions& options = {})
-      : Llama(mesh, checkpoint, LlamaConfig::read(checkpoint), options) {}
-
-  /// Builds the model from a given `config`, in place of the checkpoint's own. Does not
-  /// communicate.
-  Llama(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const LlamaConfig& config,
-        const LlamaOptions& options)
-      : Decoder<Comm>(mesh, checkpoint, config.spec(), options), config_(config) {}
-
-  /// What the model was built from.
-  const LlamaConfig& config() const { return config_; }
-
-  /// Continues each row of `prompt` by `count` words, each the most likely one, with no stop at an
-  /// end token. Returns the new ids, i64 [batch, count] on the host. All ranks must call it.
-  Tensor generate(const LlamaInputs& prompt, Index count, const Progress& progress = {}) const {
-    return tpkit::generate(*this, prompt, {.count = count, .progress = progress});
+/// The family `llama`: `llama_like` with the config's rope and biases. A window is refused.
+inline DecoderSpec llama_spec(const Config& config) {
+  if (config.has("sliding_window") && config.flag("use_sliding_window").value_or(true))
+    config.refuse("sliding_window", "a Llama attends to all earlier tokens");
+  DecoderSpec spec = llama_like(config);
+  for (const std::string& type : config.texts("layer_types")) {
+    if (type != "full_attention") config.refuse("layer_types", "a Llama has only full_attention");
   }
-
- private:
-  LlamaConfig config_;
-};
+  spec.span.rope = read_rope(config, spec.attention.head_dim);
+  spec.attention.qkv_bias = spec.attention.out_bias = config.flag("attention_bias").value_or(false);
+  spec.mlp.bias = config.flag("mlp_bias").value_or(false);
+  return spec;
+}
 
 }  // namespace tpkit

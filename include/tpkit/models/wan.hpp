@@ -40,7 +40,7 @@ class Wan {
   /// What was read from the checkpoint's config.
   const WanConfig& config() const { return config_; }
   /// This rank's blocks, whether offloaded or not.
-  const BlockStore<Block>& block_store() const { return blocks_; }
+  const BlockStore<Block>& blocks() const { return blocks_; }
   /// This rank's parts of the weights that can be trained. Offloaded blocks have none.
   Parameters parameters() const {
     return parameters_of(patches_, patch_bias_, time_, text_, blocks_, final_table_, out_);

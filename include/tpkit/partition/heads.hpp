@@ -41,9 +41,6 @@ struct HeadShare {
             heads_per_kv};
   }
 
-  /// Another name for `portion`.
-  HeadShare piece(Index index, Index count) const { return portion(index, count); }
-
   friend constexpr bool operator==(HeadShare, HeadShare) = default;
 };
 

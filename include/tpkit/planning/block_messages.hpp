@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "tpkit/layers/head_portions.hpp"
+#include "tpkit/layers/attention_route.hpp"
 #include "tpkit/layers/mlp.hpp"
 #include "tpkit/model/outline.hpp"
 
@@ -36,6 +36,8 @@ class BlockMessages {
         full_blocks_(portions_in(ring_, 1)),
         cuts_(RowCuts::of(
             pass.tokens / (mesh_.ranks() / mesh_.size("pp")) / MeshOptions{}.overlap_rows, false)) {
+    for (const HeadShare share : heads_)
+      routes_.push_back(attention_route(plan, {share, pass.tokens, false, pass.exact}));
   }
 
   /// The messages of `rank` in one block; without `has_mlp`, in all but the experts of a mixture.
@@ -45,7 +47,7 @@ class BlockMessages {
     const int r = mesh_.coordinate(rank, "ring");
     const Ranges gathered = weighted_ranges(at(ring_, r).size(), sp_);
     return over_tp(t, weighted_ranges(at(gathered, s).size(), tp_), has_mlp) +
-           to_attend(s, r, gathered, split_heads(at(heads_, t), sp_));
+           to_attend(at(routes_, t), s, r, gathered);
   }
 
  private:
@@ -90,8 +92,7 @@ class BlockMessages {
     const Index attention = around_pair(t, own, at(heads_, t).query);
     Index messages = attention + by_norms(t, gathered, gathered);
     // A sum that leaves while its rank attends is not checked.
-    if (cuts_.sum > 0 && !pass_.exact && sp_.size() == 1 && ring_.size() == 1)
-      messages -= agreement_messages(mesh_.size("tp"));
+    if (at(routes_, t).by_queries) messages -= agreement_messages(mesh_.size("tp"));
     if (model_.cross_attention) messages += attention + by_norms(t, gathered, pass_.context);
     if (pass_.modulates && model_.modulations > 0)
       messages += to_gather(at(modulations_, t).size());
@@ -105,29 +106,30 @@ class BlockMessages {
     return messages;
   }
 
-  /// The messages over sp and round the ring. `heads` are those of each sp member.
-  Index to_attend(int s, int r, const Ranges& gathered, const std::vector<HeadShare>& heads) const {
-    if (heads.size() == 1) return round_ring(r, heads[0]);
-    Ranges kv;
-    for (const HeadShare share : heads) kv.push_back(share.kv());
-    const std::vector<HeadPortion> runs = head_portions(heads, most_portions(), true);
-    const Index portions = std::ssize(runs);
-    Index messages = Index{agreement_messages(mesh_.size("sp"))} * (portions == 1 ? 2 : 1) +
-                     (at(gathered, s).empty() ? 0 : 3 * portions_of_others(kv, s, portions)) +
-                     std::min(at(kv, s).size(), portions) * portions_of_others(gathered, s, 1);
-    for (const HeadPortion& run : runs) messages += round_ring(r, at(run, s));
+  /// The messages over sp and round the ring.
+  Index to_attend(const AttentionRoute& route, int s, int r, const Ranges& gathered) const {
+    if (sp_.size() == 1) return round_ring(route, r, route.heads);
+    Index messages =
+        Index{agreement_messages(mesh_.size("sp"))} * (route.portions.size() == 1 ? 2 : 1);
+    for (const HeadPortion& runs : route.portions) {
+      const HeadShare own = at(runs, s);
+      const Index others =
+          std::ranges::count_if(runs, [](HeadShare run) { return !run.query.empty(); }) -
+          (own.query.empty() ? 0 : 1);
+      if (!at(gathered, s).empty()) messages += 3 * others;
+      if (!own.query.empty()) messages += portions_of_others(gathered, s, 1);
+      messages += round_ring(route, r, own);
+    }
     return messages;
   }
 
-  Index round_ring(int r, HeadShare heads) const {
+  Index round_ring(const AttentionRoute& route, int r, HeadShare heads) const {
     const int ring = mesh_.size("ring");
-    const Index portions = std::min(heads.kv().size(), pass_.exact ? 1 : most_portions());
-    const Index blocks = pass_.exact ? (at(ring_, r).empty() ? 0 : ring - 1)
-                                     : full_blocks_ - (at(ring_, (r + 1) % ring).empty() ? 0 : 1);
-    return agreement_messages(ring) + 2 * portions * blocks;
+    const Index blocks = route.keys == KeyAccess::gathered
+                             ? (at(ring_, r).empty() ? 0 : ring - 1)
+                             : full_blocks_ - (at(ring_, (r + 1) % ring).empty() ? 0 : 1);
+    return agreement_messages(ring) + 2 * std::min(heads.kv().size(), route.ring_portions) * blocks;
   }
-
-  Index most_portions() const { return cuts_.sum > 0 ? most_head_portions : 1; }
 
   const ModelOutline& model_;
   MeshShape mesh_;
@@ -141,6 +143,7 @@ class BlockMessages {
   Ranges ring_;
   Index full_blocks_;  // Of the ring: those that are not empty.
   RowCuts cuts_;
+  std::vector<AttentionRoute> routes_;  // Of each tp member.
 };
 
 }  // namespace tpkit::detail

@@ -28,6 +28,7 @@ class Estimator {
   /// `stages` are the model's for the plan's pp.
   Estimator(const ModelOutline& model, const Plan& plan, const Workload& work, const Ranges& stages)
       : model_(model), work_(work), mesh_(plan.mesh()), stages_(stages) {
+    require(!model.irregular, "cannot plan for a model whose blocks were changed by edit_block");
     require(work.tokens >= 1 && work.timesteps >= 1, "cannot plan for ", work.tokens,
             " tokens and ", work.timesteps, " timesteps");
     require(work.flops > 0 && work.link > 0 && work.latency >= 0,

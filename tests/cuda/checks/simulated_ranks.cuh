@@ -155,12 +155,11 @@ TPKIT_CHECK(nccl, a_gpu_gets_only_portions_that_fill_it) {
   nccl::run_threads(2, [](const nccl::Communicator& world) {
     const Mesh mesh(world, MeshShape{{"sp", 2}});
     const auto portions = [&](Index total) {
-      const Tensor x = world.device().empty({1, total / 2, 0});
-      return detail::portions_of_heads(mesh, x, mesh.tokens(total), HeadShare{{0, 14}, 1});
+      return attention_route(mesh, HeadShare{{0, 14}, 1}, total).portions.size();
     };
     // A rank attends with 7 heads, so 32,768 tokens are 1792 tiles.
     expect(
-        portions(256) == 1 && portions(4096) == 2 && portions(32768) == 3 && portions(1 << 20) == 9,
+        portions(256) == 1 && portions(4096) == 2 && portions(32768) == 3 && portions(1 << 20) == 7,
         "32,768 tokens went in ", portions(32768), " portions");
   });
 }

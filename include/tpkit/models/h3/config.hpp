@@ -50,10 +50,9 @@ struct H3Config {
   /// Reads a config.json with no tensors to go by, so the naming is diffusers'.
   static H3Config read(const Config& json);
 
-  /// Asks `source` for every weight of the model. `assumed` is the order of a fused qkv_proj,
-  /// unless the checkpoint tells: by its writer, its config, what `convert` recorded, or the hint
-  /// "qkv-order". If neither does, reading such weights is a FileError.
-  detail::H3Weights weights(const WeightSource& source, std::optional<QkvOrder> assumed = {}) const;
+  /// Asks `source` for every weight of the model. A fused qkv_proj whose order nothing tells is a
+  /// FileError.
+  detail::H3Weights weights(const WeightSource& source) const;
 
   /// The name and shape of each of the model's tensors, as for `random_weights`.
   Schema schema() const {
@@ -78,12 +77,12 @@ struct H3Config {
   }
 };
 
-inline detail::H3Weights H3Config::weights(const WeightSource& source,
-                                           std::optional<QkvOrder> assumed) const {
+inline detail::H3Weights H3Config::weights(const WeightSource& source) const {
   const Checkpoint& checkpoint = source.checkpoint();
-  if (!assumed && (naming == H3Naming::diffusers || !source.has_values()))
-    assumed = QkvOrder::stacked;  // Any order serves.
-  const QkvOrder order = detail::known_qkv_order(checkpoint, assumed);
+  const bool order_counts = naming != H3Naming::diffusers && source.has_values();
+  const QkvOrder order = order_counts
+                             ? detail::known_qkv_order(checkpoint)
+                             : detail::qkv_evidence(checkpoint).order.value_or(QkvOrder::stacked);
   if (!checkpoint.adapters().empty()) source.add_aliases(detail::h3_aliases(*this, order));
   const detail::H3Names names(naming, prefix);
   const AttentionSpec attention{.heads = heads,
@@ -139,16 +138,6 @@ inline detail::H3Weights H3Config::weights(const WeightSource& source,
   source.require_nothing_left();
   all.rounds_inputs = source.statement().rounds_inputs;
   return all;
-}
-
-/// The outline, for a plan, of MiniMax-H3 with activations of `dtype`. The checkpoint's headers
-/// give each weight's format; with a null `checkpoint`, all are bf16.
-inline ModelOutline outline_of(const H3Config& config, const Checkpoint* checkpoint, DType dtype,
-                               WeightDType weight_dtype) {
-  const WeightSource source =
-      checkpoint ? WeightSource::shapes(*checkpoint) : WeightSource::shapes();
-  config.weights(source);
-  return outline_of(config.sizes(), source.statement(), dtype, weight_dtype);
 }
 
 namespace detail {

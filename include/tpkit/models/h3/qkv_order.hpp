@@ -72,15 +72,13 @@ inline QkvEvidence qkv_evidence(const Checkpoint& checkpoint) {
   return {};
 }
 
-/// The order that the evidence gives, or else the one `assumed`. Without either it is a FileError.
-inline QkvOrder known_qkv_order(const Checkpoint& checkpoint,
-                                std::optional<QkvOrder> assumed = {}) {
+/// The order that the evidence gives. Without any it is a FileError.
+inline QkvOrder known_qkv_order(const Checkpoint& checkpoint) {
   if (const std::optional<QkvOrder> order = qkv_evidence(checkpoint).order) return *order;
-  if (assumed) return *assumed;
   checkpoint.fail(
       "nothing tells the row order of its fused qkv_proj, and the wrong one gives plausible "
-      "numbers; pass --qkv-order (H3Options::qkv_order) as comfy for ComfyUI's stacked rows, or as "
-      "original for the original release's interleaved ones");
+      "numbers; pass --qkv-order (or the hint qkv-order) as stacked for ComfyUI's rows, or as "
+      "interleaved for the original release's");
 }
 
 /// Tells the user which order is taken, and why.

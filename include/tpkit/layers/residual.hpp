@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "tpkit/layers/norm.hpp"
+#include "tpkit/ops/input_norm.hpp"
+
+namespace tpkit::detail {
+
+/// Half of a block, without its layer: x + after(layer(before(x))). An absent norm changes nothing.
+template <Communicator Comm>
+class Residual {
+ public:
+  /// If it is given a norm, it must apply that to `x` first.
+  using Layer = std::function<Tensor(const Tensor& x, const InputNorm* norm)>;
+
+  Residual(const Mesh<Comm>& mesh, const std::optional<NormWeights>& before,
+           const std::optional<NormWeights>& after)
+      : device_(mesh.device()) {
+    if (before) before_.emplace(mesh, *before);
+    if (after) after_.emplace(mesh, *after);
+  }
+
+  /// In the order of their use.
+  Parameters parameters_with(const auto& layer) const {
+    return parameters_of(before_, layer, after_);
+  }
+
+  /// A layer that `fuses_norm` is left to apply the first norm, if the device gains by that.
+  Tensor forward(const Tensor& x, const Layer& layer, bool fuses_norm, const Modulation& by = {},
+                 const TaggedRows& gate = {}) const {
+    require(before_ || (!by.shift && !by.scale), "a block cannot modulate a norm that it lacks");
+    Tensor update;
+    if (before_ && fuses_norm && NormFusingDevice<typename Comm::Device> && !recording_of(x)) {
+      const InputNorm norm{before_->weights(x), by};
+      update = layer(x, &norm);
+    } else {
+      update = layer(before_ ? before_->forward(x, by) : x, nullptr);
+    }
+    return add(device_, x, after_ ? after_->forward(update) : update, gate);
+  }
+
+ private:
+  typename Comm::Device device_;
+  std::optional<Norm<Comm>> before_;
+  std::optional<Norm<Comm>> after_;
+};
+
+}  // namespace tpkit::detail

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <any>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "tpkit/model/experts_spec.hpp"
+#include "tpkit/model/layer_specs.hpp"
+#include "tpkit/model/rope.hpp"
+#include "tpkit/model/sublayer.hpp"
+
+// One block of a decoder, as plain data.
+
+namespace tpkit {
+
+/// How far back a block's attention looks, and how it tells positions apart.
+struct AttentionSpan {
+  /// The most keys that a query sees, its own included; 0 for all earlier ones. Usually
+  /// `sliding_window`.
+  Index window = 0;
+  /// Rotates q and k by position; see `read_rope`. The default rotates nothing, so a family with a
+  /// rope must set it.
+  Rope rope{};
+};
+
+/// The spec of a `Sublayer` of your own, as `custom_sublayer` makes it.
+struct CustomSpec {
+  /// Holds the layer's whole weights, and builds a rank's part. `mesh` is a `const Mesh<Comm>*`.
+  using Weights = std::function<std::shared_ptr<const Sublayer>(const std::any& mesh, DType dtype)>;
+
+  /// Asks the block's source for the layer's tensors, for tokens of `width` features.
+  std::function<Weights(const WeightSource& source, Index width)> weights;
+  StateKind state;  ///< What the layer keeps in its `LayerState`.
+};
+
+/// Lets a `BlockSpec` hold your `Layer`, a `Sublayer` that keeps that kind of `state`. As with
+/// tpkit's own layers, `spec.weights(source, width)` asks for its tensors, and
+/// `Layer<Comm>(mesh, weights, dtype)` builds a rank's part.
+template <template <class> class Layer, Communicator Comm, class Spec>
+CustomSpec custom_sublayer(const Spec& spec, StateKind state) {
+  const auto weights = [spec](const WeightSource& source, Index width) -> CustomSpec::Weights {
+    return [whole = spec.weights(source, width)](const std::any& any, DType dtype) {
+      const auto* mesh = std::any_cast<const Mesh<Comm>*>(&any);
+      detail::require(
+          mesh != nullptr,
+          "a custom sublayer was made for another type of communicator than the mesh has");
+      return std::make_shared<const Layer<Comm>>(**mesh, whole, dtype);
+    };
+  };
+  return {weights, state};
+}
+
+/// The description of either layer of a block.
+using SublayerSpec = std::variant<AttentionSpec, MlpSpec, ExpertsSpec, CustomSpec>;
+/// What a `SublayerSpec` reads: whole weights on the host.
+using SublayerWeights =
+    std::variant<AttentionWeights, MlpWeights, ExpertsWeights, CustomSpec::Weights>;
+
+/// Half of a block: x += after(layer(before(x))).
+struct HalfBlockSpec {
+  /// What a `HalfBlockSpec` reads.
+  struct Weights {
+    std::optional<NormWeights> before;  ///< Absent if there is no such norm.
+    SublayerWeights layer;              ///< Attention's are causal, and have the block's window.
+    std::optional<NormWeights> after;   ///< Absent if there is no such norm.
+    StateKind state;                    ///< What the layer keeps.
+  };
+
+  SublayerSpec layer{};  ///< The layer between the norms.
+  std::string before{};  ///< The name of the norm of its input. Empty if there is none.
+  std::string after{};   ///< The name of the norm of its result. Empty if there is none.
+
+  /// What the layer remembers of earlier tokens.
+  StateKind state() const {
+    if (const auto* custom = std::get_if<CustomSpec>(&layer)) return custom->state;
+    return std::holds_alternative<AttentionSpec>(layer) ? StateKind::keys : StateKind::none;
+  }
+
+  /// Asks a block's `source` for the tensors of the layer, and of its norms of the kind `norm`.
+  Weights weights(const WeightSource& source, Index width, const NormSpec& norm,
+                  Index window) const {
+    const auto optional_norm = [&](const std::string& name) {
+      return name.empty() ? std::nullopt : std::optional(norm.weights(source, name, width));
+    };
+    const auto read = [&](const auto& spec) -> SublayerWeights {
+      return spec.weights(source, width);
+    };
+    Weights all{optional_norm(before), std::visit(read, layer), optional_norm(after), state()};
+    if (auto* attention = std::get_if<AttentionWeights>(&all.layer)) {
+      attention->causal = true;
+      attention->window = window;
+    }
+    return all;
+  }
+};
+
+/// One block of a decoder: a mixer of tokens, then a feed-forward layer.
+struct BlockSpec {
+  /// What a `BlockSpec` reads.
+  struct Weights {
+    HalfBlockSpec::Weights mixer;         ///< Of the first half.
+    HalfBlockSpec::Weights feed_forward;  ///< Of the second half.
+  };
+
+  HalfBlockSpec mixer{};         ///< Usually attention.
+  HalfBlockSpec feed_forward{};  ///< Usually an MLP or experts.
+  NormSpec norm{};               ///< The kind of the block's norms.
+  AttentionSpan span{};          ///< The window and the rope of the block's attention.
+
+  /// Asks the block's `source` for all its tensors, for tokens of `width` features.
+  Weights weights(const WeightSource& source, Index width) const {
+    return {mixer.weights(source, width, norm, span.window),
+            feed_forward.weights(source, width, norm, span.window)};
+  }
+};
+
+}  // namespace tpkit

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <variant>
+
+#include "tpkit/layers/residual.hpp"
+#include "tpkit/model/block_spec.hpp"
+
+namespace tpkit {
+
+/// What a block remembers: for its mixer, and for its feed-forward layer.
+using BlockState = std::array<LayerState, 2>;
+
+/// A rank's part of one block of a `Decoder`, with any two sublayers.
+template <Communicator Comm>
+class DecoderBlock {
+ public:
+  /// Uploads this rank's part of the whole `weights`, on the mesh of `group`. Does not communicate.
+  DecoderBlock(const ExpertGroup<Comm>& group, const BlockSpec::Weights& weights, DType dtype)
+      : halves_{half_of(group, weights.mixer, dtype), half_of(group, weights.feed_forward, dtype)} {
+  }
+
+  /// The layer of the first half.
+  const Sublayer& mixer() const { return *halves_[0].layer; }
+  /// The layer of the second half.
+  const Sublayer& feed_forward() const { return *halves_[1].layer; }
+  /// This rank's parameters of the norms and of both layers.
+  Parameters parameters() const {
+    return parameters_of(halves_[0].residual.parameters_with(mixer()),
+                         halves_[1].residual.parameters_with(feed_forward()));
+  }
+
+  /// [batch, own tokens, width] -> [batch, own tokens, width]. All ranks must call it.
+  Tensor forward(Tensor x, SublayerInputs inputs, BlockState* states = nullptr) const {
+    for (std::size_t i = 0; i < halves_.size(); ++i) {
+      const Half& half = halves_[i];
+      LayerState* state = states ? &(*states)[i] : nullptr;
+      const auto apply = [&](const Tensor& rows, const InputNorm* norm) {
+        inputs.norm = norm;
+        return half.layer->forward(rows, inputs, state);
+      };
+      x = half.residual.forward(x, apply, half.layer->fuses_norm());
+      // The cache would let such a state be cut back, and the answer would be wrong.
+      detail::require(
+          !state || state->recurrent.empty() || half.state == StateKind::recurrent,
+          "a sublayer keeps a recurrent state, so its spec must say StateKind::recurrent");
+    }
+    return x;
+  }
+
+ private:
+  struct Half {
+    detail::Residual<Comm> residual;
+    std::shared_ptr<const Sublayer> layer;
+    StateKind state;
+  };
+
+  static Half half_of(const ExpertGroup<Comm>& group, const HalfBlockSpec::Weights& weights,
+                      DType dtype) {
+    return {detail::Residual(group.mesh(), weights.before, weights.after),
+            build(group, weights.layer, dtype), weights.state};
+  }
+
+  static std::shared_ptr<const Sublayer> build(const ExpertGroup<Comm>& group,
+                                               const SublayerWeights& weights, DType dtype) {
+    if (const auto* attention = std::get_if<AttentionWeights>(&weights))
+      return std::make_shared<detail::AttentionSublayer<Comm>>(group.mesh(), *attention, dtype);
+    if (const auto* mlp = std::get_if<MlpWeights>(&weights))
+      return std::make_shared<detail::MlpSublayer<Comm>>(group.mesh(), *mlp, dtype);
+    if (const auto* experts = std::get_if<ExpertsWeights>(&weights))
+      return std::make_shared<detail::ExpertsSublayer<Comm>>(group, *experts, dtype);
+    return std::get<CustomSpec::Weights>(weights)(&group.mesh(), dtype);
+  }
+
+  std::array<Half, 2> halves_;
+};
+
+}  // namespace tpkit

@@ -1,0 +1,95 @@
+#pragma once
+
+#include "tpkit/layers/attention.hpp"
+#include "tpkit/layers/experts.hpp"
+#include "tpkit/model/rank_share.hpp"
+
+namespace tpkit {
+
+/// What a layer remembers of earlier tokens while a decoder generates.
+enum class StateKind : std::uint8_t {
+  none,       ///< Nothing: it treats each token alone.
+  keys,       ///< Keys and values for each token, so that it can be cut back to an earlier one.
+  recurrent,  ///< A summary of all the tokens so far, which cannot be cut back.
+};
+
+/// What one layer on one rank remembers. A `DecoderCache` owns it.
+struct LayerState {
+  KvCache keys{};       ///< For `StateKind::keys`.
+  Tensors recurrent{};  ///< For `StateKind::recurrent`: empty at first, and the layer's to fill.
+};
+
+/// What a decoder's pass tells a layer, besides its input.
+struct SublayerInputs {
+  TokenShare tokens{};  ///< Which of the pass's tokens this rank holds, in zigzag order.
+  /// The block's rotation, and the marks of padding and of packed sequences. A mixer must let no
+  /// padding count, and must start afresh where the sequence's id changes.
+  AttentionInputs attention{};
+  Index cached = 0;           ///< How many tokens of the `attention`'s marks precede the pass's.
+  RouterObserver observer{};  ///< Set if a load-balancing loss wants to see the routers.
+  const InputNorm* norm = nullptr;  ///< For a layer that `fuses_norm`: if set, apply it first.
+};
+
+/// The mixer or the feed-forward layer of a decoder's block: attention, an MLP, experts, or one of
+/// your own. The block adds the norms and the residual.
+class Sublayer {
+ public:
+  virtual ~Sublayer() = default;
+
+  /// [batch, own tokens, width] -> [batch, own tokens, width]. With a `state`, the tokens follow
+  /// those that it has seen, and it must take them in. All ranks must call it.
+  virtual Tensor forward(const Tensor& x, const SublayerInputs& inputs,
+                         LayerState* state) const = 0;
+  /// This rank's parts of the weights that can be trained.
+  virtual Parameters parameters() const = 0;
+  /// Enters the heads, features or experts that this rank holds, for reports.
+  virtual void describe(RankShare& /*share*/) const {}
+  /// Whether `forward` can apply the norm before it, which saves a GPU a pass.
+  virtual bool fuses_norm() const { return false; }
+};
+
+namespace detail {
+
+template <Communicator Comm>
+struct AttentionSublayer final : Sublayer {
+  AttentionSublayer(const Mesh<Comm>& mesh, const AttentionWeights& weights, DType dtype)
+      : layer(mesh, weights, dtype) {}
+  Tensor forward(const Tensor& x, const SublayerInputs& in, LayerState* state) const override {
+    return layer.forward(x, in.tokens, in.attention, state ? &state->keys : nullptr, in.norm);
+  }
+  Parameters parameters() const override { return layer.parameters(); }
+  void describe(RankShare& share) const override { share.heads = layer.heads(); }
+  bool fuses_norm() const override { return true; }
+
+  Attention<Comm> layer;
+};
+
+template <Communicator Comm>
+struct MlpSublayer final : Sublayer {
+  MlpSublayer(const Mesh<Comm>& mesh, const MlpWeights& weights, DType dtype)
+      : layer(mesh, weights, dtype) {}
+  Tensor forward(const Tensor& x, const SublayerInputs& in, LayerState* /*state*/) const override {
+    return layer.forward(x, in.tokens, in.norm);
+  }
+  Parameters parameters() const override { return layer.parameters(); }
+  void describe(RankShare& share) const override { share.features = layer.features(); }
+  bool fuses_norm() const override { return true; }
+
+  Mlp<Comm> layer;
+};
+
+template <Communicator Comm>
+struct ExpertsSublayer final : Sublayer {
+  ExpertsSublayer(const ExpertGroup<Comm>& group, const ExpertsWeights& weights, DType dtype)
+      : layer(group, weights, dtype) {}
+  Tensor forward(const Tensor& x, const SublayerInputs& in, LayerState* /*state*/) const override {
+    return layer.forward(x, in.tokens, in.observer);
+  }
+  Parameters parameters() const override { return layer.parameters(); }
+  void describe(RankShare& share) const override { share.experts = layer.own_experts(); }
+
+  Experts<Comm> layer;
+};
+
+}  // namespace detail
+}  // namespace tpkit
