@@ -1,14 +1,12 @@
 #pragma once
 
-#include <algorithm>
-#include <cmath>
 #include <functional>
 #include <iostream>
 #include <string>
 #include <vector>
 
 #include "tpkit/models/families.hpp"
-#include "tpkit/testing/parity.hpp"
+#include "tpkit/testing/outputs.hpp"
 
 #include "expert_loads.hpp"
 #include "generate.hpp"
@@ -36,14 +34,14 @@ class Runner {
     const Comm alone = world_.split(world_.rank(), 0);
     if (world_.rank() != 0) return;
     job_.checkpoint.require_unchanged();
-    require_finite(outputs);
+    tpkit::require_finite(outputs, dtype_);
     tpkit::TensorMap written = outputs;
     if (job_.options.generate.no_logits) written.erase("logits");
     if (!job_.options.output.empty()) tpkit::write_safetensors(job_.options.output, written);
     if (!job_.options.check) return;
     const bool exact = job_.options.traffic.exact;
     const tpkit::TensorMap expected = run_on(Mesh(alone, tpkit::Plan(), {.exact = exact}), false);
-    exact ? check_bits(outputs, expected) : check(outputs, expected);
+    tpkit::require_one_rank_answer(outputs, expected, dtype_, job_.options.traffic, std::cout);
   }
 
  private:
@@ -111,58 +109,6 @@ class Runner {
     });
   }
 
-  void require_finite(const tpkit::TensorMap& outputs) const {
-    for (const auto& [name, tensor] : outputs) {
-      if (tensor.dtype() != tpkit::DType::f32) continue;
-      const std::span values(tensor.template data<float>(),
-                             static_cast<std::size_t>(tensor.count()));
-      if (std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) continue;
-      throw tpkit::NotFiniteError(
-          text("the output ", name, " is not all finite, so nothing is written",
-               dtype_ == tpkit::DType::f16 ? "; f16 overflows easily, try bf16" : ""));
-    }
-  }
-
-  bool is_precise() const { return dtype_ == tpkit::DType::f32 && !job_.options.traffic.fp8_wire; }
-
-  void check(const tpkit::TensorMap& outputs, const tpkit::TensorMap& expected) const {
-    const double allowed = is_precise() ? 1e-4 : 5e-2;
-    for (const auto& [name, got] : outputs) {
-      if (is_integer(got.dtype())) continue;
-      const tpkit::Comparison result =
-          tpkit::compare(got, expected.at(name), {.of_largest = allowed});
-      std::cout << text("check ", name, ": ", result, '\n');
-      if (!result)
-        throw tpkit::ParityError(
-            text(name, " differs from one rank's by more than ", allowed,
-                 " of its largest value; on a GPU, layers that quantise their input "
-                 "magnify rounding, so use --exact or --activations full"));
-    }
-    for (const auto& [name, got] : outputs) {
-      if (!is_integer(got.dtype())) continue;
-      // Rows that differ may also end at different lengths.
-      const tpkit::Tensor& want = expected.at(name);
-      const tpkit::Range both{0, std::min(got.size(1), want.size(1))};
-      const Index differing = tpkit::compare(got.slice(1, both), want.slice(1, both)).outliers;
-      std::cout << text("check ", name, ": ", differing, " of ", got.count(), " ids differ\n");
-      // In 16 bits a near tie may fall either way, and every later id follows from it.
-      if (differing > 0 && is_precise())
-        throw tpkit::ParityError(name + " differs from one rank's");
-    }
-    std::cout << "check passed: the same answer as one rank\n";
-  }
-
-  static void check_bits(const tpkit::TensorMap& outputs, const tpkit::TensorMap& expected) {
-    const auto bytes = [](const tpkit::Tensor& tensor) {
-      return std::span(tensor.address(), static_cast<std::size_t>(tensor.bytes()));
-    };
-    for (const auto& [name, got] : outputs) {
-      if (!std::ranges::equal(bytes(got), bytes(expected.at(name))))
-        throw tpkit::ParityError(name + " does not have the same bits as one rank's");
-    }
-    std::cout << "check passed: the same bits as one rank\n";
-  }
-
   const Comm& world_;
   const Job& job_;
   const tpkit::Blueprint<Comm>& blueprint_;
@@ -182,7 +128,7 @@ void run_job(const Comm& world, const Job& job, tpkit::DType dtype) {
       blueprint.build(mesh, {.dtype = job.train->dtype,
                              .stages_per_rank = job.train->settings.schedule.stages_per_rank,
                              .experts = loads.watching(job)});
-  Training(mesh, model, job, *job.train).run();
+  run_training(mesh, model, job, *job.train);
   loads.print(world, job);
 }
 

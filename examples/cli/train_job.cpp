@@ -143,6 +143,22 @@ Metadata TrainJob::notes_after(std::optional<double> loss) const {
   return all;
 }
 
+FineTuningOptions TrainJob::loop_options(int pipeline_ranks) const {
+  FineTuningOptions loop{.last_step = last_step,
+                         .batch = batch,
+                         .shuffle = settings.shuffle,
+                         .start = start,
+                         .backward = {settings.microbatches_on(pipeline_ranks),
+                                      settings.schedule.kind, settings.recompute},
+                         .validate_every = settings.validate_every,
+                         .save = options.save,
+                         .save_every = settings.save_every};
+  if (settings.balance_loss)
+    loop.backward.balance_loss = static_cast<float>(*settings.balance_loss);
+  if (validation) loop.validation = validation->examples;
+  return loop;
+}
+
 TrainJob prepare_training(const TrainOptions& options, const std::string& input,
                           const Checkpoint& checkpoint, const CheckExamples& check,
                           std::ostream& warnings) {

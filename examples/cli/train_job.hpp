@@ -5,8 +5,7 @@
 #include <string>
 
 #include "tpkit/model/adapters.hpp"
-#include "tpkit/train/snapshot.hpp"
-#include "tpkit/train/trainer_options.hpp"
+#include "tpkit/model/fine_tuning.hpp"
 
 #include "train_data.hpp"
 #include "train_options.hpp"
@@ -32,6 +31,7 @@ struct TrainJob {
 
   /// The `notes`, with the `loss` of the step that is saved.
   tpkit::Metadata notes_after(std::optional<double> loss) const;
+  tpkit::FineTuningOptions loop_options(int pipeline_ranks) const;
 };
 
 /// Reads and checks all of that. `input` is the file of --input.

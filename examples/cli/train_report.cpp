@@ -60,18 +60,19 @@ void TrainReport::step(const LogEntry& entry, Index counted_labels) {
     std::cerr << text("warning: no label counts in step ", entry.step,
                       ", so its loss and gradients are 0\n");
   }
-  if (entry.step >= first_step_ + 10 && entry.step != job_.last_step && !entry.validation_loss &&
-      since_line_.seconds() < 1) {
-    return;
-  }
-  since_line_ = {};
   const auto fixed = [](double loss) { return text(std::fixed, std::setprecision(4), loss); };
-  std::cout << text("step ", entry.step, "  loss ", fixed(entry.loss), "  ",
-                    std::llround(entry.tokens_per_second), " tokens/s",
-                    entry.validation_loss ? "  validation loss " + fixed(*entry.validation_loss)
-                                          : "",
-                    '\n')
-            << std::flush;
+  if (entry.step < first_step_ + 10 || entry.step == job_.last_step || entry.validation_loss ||
+      since_line_.seconds() >= 1) {
+    since_line_ = {};
+    std::cout << text("step ", entry.step, "  loss ", fixed(entry.loss), "  ",
+                      std::llround(entry.tokens_per_second), " tokens/s",
+                      entry.validation_loss ? "  validation loss " + fixed(*entry.validation_loss)
+                                            : "",
+                      '\n')
+              << std::flush;
+  }
+  if (const double loss = entry.validation_loss.value_or(0); !std::isfinite(loss))
+    throw NotFiniteError(text("the validation loss after step ", entry.step, " is ", loss));
 }
 
 void TrainReport::saved(Index steps) const {

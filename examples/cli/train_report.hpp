@@ -16,6 +16,7 @@ class TrainReport {
   TrainReport(const TrainJob& job, int pipeline_ranks, tpkit::Index steps);
 
   /// Logs every step. Prints the first ten, the last, those with a validation, and one a second.
+  /// Throws if the log cannot be written, or the validation loss is not finite.
   void step(const tpkit::LogEntry& entry, tpkit::Index counted_labels);
 
   void saved(tpkit::Index steps) const;

@@ -7,14 +7,13 @@
 #include "tpkit/io/facts.hpp"
 #include "tpkit/io/folder_lock.hpp"
 #include "tpkit/io/profile_file.hpp"
-#include "tpkit/model/examples.hpp"
+#include "tpkit/model/fine_tuning.hpp"
 #include "tpkit/models/convert.hpp"
 #include "tpkit/models/families.hpp"
 #include "tpkit/pipeline/pipeline.hpp"
 #include "tpkit/planning/cost_model.hpp"
+#include "tpkit/testing/outputs.hpp"
 #include "tpkit/tpkit.hpp"
-#include "tpkit/train/log.hpp"
-#include "tpkit/train/trainer.hpp"
 
 #if defined(TPKIT_COMPILED) && !defined(__NVCC__)
 #include "tpkit/compiled/models.hpp"

@@ -154,6 +154,19 @@ TEST_CASE("the manual's training loops learn, save and resume") {
   CHECK(Snapshot("run").header().steps == 500);
 }
 
+TEST_CASE("the manual's ready-made loop learns, and keeps what it learnt") {
+  const WorkingFolder here;
+  const Checkpoint base(fixture("snapshot_v1"));
+  const Examples data = Examples::from(fixture_tensors("fine_tune/case"));
+  cpu::run_threads(2, [&](const World& world) {
+    const Mesh mesh(world, MeshShape{{"fsdp", 2}});
+    const Decoder model(mesh, base);
+    const float before = model.loss(data.inputs(), data.labels);
+    CHECK(manual::ready_made_loop(mesh, model, base, data).size() == 20);
+    CHECK(Decoder(mesh, Checkpoint("run")).loss(data.inputs(), data.labels) < before);
+  });
+}
+
 TEST_CASE("the manual's pipeline gives each stage its gradient") {
   const Checkpoint weights(
       TensorMap{{"first.weight", filled({1, 1}, 2)}, {"second.weight", filled({1, 1}, 3)}});

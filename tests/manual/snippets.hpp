@@ -98,6 +98,16 @@ inline void training(const World& world) {
   trainer.export_weights("run", weights);
 }
 
+inline std::vector<float> ready_made_loop(const Mesh& mesh, const tpkit::Decoder<World>& model,
+                                          const tpkit::Checkpoint& weights,
+                                          const tpkit::Examples& data) {
+  tpkit::Trainer trainer(mesh, model.parameters(), weights, {.adamw = {.learning_rate = 2e-5}});
+  tpkit::FineTuning loop(model, trainer, weights, data,
+                         {.last_step = 20, .batch = 8, .shuffle = 1, .save = "run"});
+  loop.run();
+  return loop.losses();
+}
+
 inline void fine_tuning(const Mesh& mesh, const tpkit::Decoder<World>& model,
                         const tpkit::Checkpoint& weights, const tpkit::Path& input) {
   const tpkit::Examples data = tpkit::Examples::from(tpkit::read_safetensors(input).tensors);

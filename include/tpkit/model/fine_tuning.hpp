@@ -1,0 +1,158 @@
+#pragma once
+
+#include <chrono>
+#include <cmath>
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "tpkit/model/decoder.hpp"
+#include "tpkit/model/examples.hpp"
+#include "tpkit/train/log.hpp"
+#include "tpkit/train/trainer.hpp"
+
+namespace tpkit {
+
+/// How a `FineTuning` goes through its examples. All ranks must give the same.
+struct FineTuningOptions {
+  Index last_step = 0;           ///< The run ends once the trainer has taken so many steps in all.
+  std::optional<Index> batch{};  ///< The rows of a step; by default all.
+  std::optional<std::uint64_t>
+      shuffle{};               ///< The seed of the rows' order; by default they come in turn.
+  DataPosition start{};        ///< Where to go on in the examples, as a snapshot's header has it.
+  BackwardOptions backward{};  ///< How each batch goes through the model.
+  std::optional<Examples> validation{};   ///< Its loss is measured after the last step.
+  std::optional<Index> validate_every{};  ///< And also after every so many steps.
+  /// The folder that gets a snapshot and the weights at the end. If it is empty, nothing is kept.
+  Path save{};
+  std::optional<Index> save_every{};  ///< And also after every so many steps.
+};
+
+/// What a `FineTuning` calls on its rank while it runs. Each is optional.
+struct FineTuningHooks {
+  /// Between a step's backward and its update, when `Trainer::gradients` has them.
+  std::function<void()> on_gradients{};
+  std::function<void(const LogEntry&, const Examples& batch)> on_step{};  ///< After each step.
+  std::function<Metadata()> notes{};  ///< Gives the notes of a snapshot that is being saved.
+  std::function<void()> on_saved{};   ///< After each save.
+  /// Returns 0 to go on, or a reason to save and stop, such as a signal's number. It must be below
+  /// 2^24, and one rank's stops them all. If one rank sets this hook, all must.
+  std::function<int()> stop_reason{};
+};
+
+/// The loop of `tpkit train`: steps, validation and saves, for a decoder and its trainer.
+template <Communicator Comm>
+class FineTuning {
+ public:
+  /// The `model` and the `trainer` were made from `checkpoint`, and must outlive this. Resume the
+  /// trainer first. Throws a FileError now if saving would be refused later. All ranks must call
+  /// it.
+  FineTuning(const Decoder<Comm>& model, Trainer<Comm>& trainer, Checkpoint checkpoint,
+             Examples examples, FineTuningOptions options)
+      : model_(model),
+        trainer_(trainer),
+        checkpoint_(std::move(checkpoint)),
+        examples_(std::move(examples)),
+        options_(std::move(options)),
+        order_(examples_.rows(), options_.shuffle, options_.start) {
+    for (const auto count : {options_.batch, options_.validate_every, options_.save_every}) {
+      detail::require(count.value_or(1) >= 1,
+                      "batch, validate_every and save_every must be at least 1, got ",
+                      count.value_or(1));
+    }
+    if (!options_.save.empty()) trainer_.claim(options_.save, checkpoint_);
+  }
+
+  /// Trains until the last step, or until a rank has a reason to stop, and then saves. Returns that
+  /// reason, or 0. A loss or a gradient that is not finite is a NotFiniteError, and spoils no
+  /// earlier save. All ranks must call it.
+  int run(const FineTuningHooks& hooks = {}) {
+    stop_reason_ = 0;
+    while (!at_end() && !should_stop(hooks)) {
+      step(hooks);
+      if (is_due(options_.save_every)) save(hooks);
+    }
+    save(hooks);
+    return stop_reason_;
+  }
+
+  /// Whether the last step has been taken.
+  bool at_end() const { return trainer_.steps() >= options_.last_step; }
+  /// The loss before each step that `run` has taken.
+  const std::vector<float>& losses() const { return losses_; }
+
+ private:
+  bool is_due(std::optional<Index> every) const { return every && trainer_.steps() % *every == 0; }
+  Index batch_size() const { return options_.batch.value_or(examples_.rows()); }
+
+  /// Ranks hear of a signal at different times, or not at all, so they ask each other.
+  bool should_stop(const FineTuningHooks& hooks) {
+    if (hooks.stop_reason && stop_reason_ == 0) {
+      const Mesh<Comm>& mesh = model_.mesh();
+      const Tensor own = from_values(std::vector{static_cast<float>(hooks.stop_reason())});
+      const Tensor most = all_reduce(mesh.world(), upload(mesh.device(), own), Reduction::max);
+      stop_reason_ = to_values<int>(mesh.device().download(most))[0];
+    }
+    return stop_reason_ != 0;
+  }
+
+  void step(const FineTuningHooks& hooks) {
+    const auto start = std::chrono::steady_clock::now();
+    const Examples batch = examples_.select(order_.next(batch_size()));
+    const float loss = model_.backward(batch.inputs(), batch.labels, options_.backward);
+    losses_.push_back(loss);
+    if (!std::isfinite(loss))
+      diverged(detail::concat("the loss before step ", trainer_.steps() + 1, " is ", loss));
+    if (hooks.on_gradients) hooks.on_gradients();
+    const StepResult result = update();
+    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+    LogEntry entry{trainer_.steps(), loss, result.learning_rate, result.gradient_norm,
+                   static_cast<double>(batch.input_ids.count()) / time.count()};
+    // After a signal there may be time only to save.
+    if (options_.validation && (at_end() || is_due(options_.validate_every)) && !should_stop(hooks))
+      entry.validation_loss = validate(*options_.validation);
+    if (hooks.on_step) hooks.on_step(entry, batch);
+  }
+
+  StepResult update() {
+    try {
+      return trainer_.step();
+    } catch (const NotFiniteError& error) {
+      diverged(error.what());
+    }
+  }
+
+  [[noreturn]] static void diverged(const std::string& sign) {
+    throw NotFiniteError(sign + ", so nothing more is saved; try a lower --lr, or --clip");
+  }
+
+  double validate(const Examples& examples) const {
+    const BackwardOptions forward{options_.backward.microbatches, ScheduleKind::forward_only};
+    return mean_loss(examples, batch_size(), [&](const Examples& some) {
+      return model_.backward(some.inputs(), some.labels, forward);
+    });
+  }
+
+  void save(const FineTuningHooks& hooks) {
+    if (options_.save.empty() || saved_step_ == trainer_.steps()) return;
+    // The snapshot goes first, since the rest can be made again from it.
+    trainer_.save(options_.save, hooks.notes ? hooks.notes() : Metadata{}, order_.position());
+    trainer_.export_weights(options_.save, checkpoint_);
+    saved_step_ = trainer_.steps();
+    if (hooks.on_saved) hooks.on_saved();
+  }
+
+  const Decoder<Comm>& model_;
+  Trainer<Comm>& trainer_;
+  Checkpoint checkpoint_;
+  Examples examples_;
+  FineTuningOptions options_;
+  RowOrder order_;
+  std::vector<float> losses_;
+  std::optional<Index> saved_step_;
+  int stop_reason_ = 0;  // The one that all ranks have agreed on.
+};
+
+}  // namespace tpkit
