@@ -25,11 +25,13 @@ FLOORS = {
     "io": 4,
     "layers": 5,
     "pipeline": 5,
-    "model": 6,
+    "runtime": 6,
     "train": 6,
     "testing": 6,
-    "models": 7,
-    "planning": 7,
+    "decoder": 7,
+    "diffusion": 7,
+    "models": 8,
+    "planning": 8,
 }
 # What a plug-in may include besides floors 1 to 3. cuda/ launches the kernels of ops/, and
 # compares a library's results with its own by testing/.
@@ -42,8 +44,8 @@ PLUG_INS: dict[str, set[str]] = {
 }
 # Headers that many others include, the heaviest first. They are precompiled, to save time.
 TRUNKS = [
-    ROOT / "model/decoder.hpp",
-    ROOT / "model/layer_specs.hpp",
+    ROOT / "decoder/decoder.hpp",
+    ROOT / "runtime/layer_specs.hpp",
     ROOT / "io/checkpoint.hpp",
     ROOT / "layers/linear.hpp",
     ROOT / "io/json.hpp",

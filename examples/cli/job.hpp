@@ -3,9 +3,9 @@
 #include <string>
 
 #include "tpkit/comm/require_same.hpp"
+#include "tpkit/decoder/generation.hpp"
 #include "tpkit/io/folder_lock.hpp"
-#include "tpkit/model/family.hpp"
-#include "tpkit/model/generation.hpp"
+#include "tpkit/models/family.hpp"
 
 #include "options.hpp"
 #include "train_job.hpp"

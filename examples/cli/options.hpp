@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "tpkit/comm/mesh.hpp"
+#include "tpkit/decoder/generation_config.hpp"
+#include "tpkit/diffusion/denoising.hpp"
 #include "tpkit/io/checkpoint.hpp"
-#include "tpkit/model/denoising.hpp"
-#include "tpkit/model/generation_config.hpp"
 #include "tpkit/models/convert.hpp"
 #include "tpkit/partition/experts.hpp"
 

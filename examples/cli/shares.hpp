@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "tpkit/model/any_model.hpp"
+#include "tpkit/models/any_model.hpp"
 
 #include "terminal.hpp"
 

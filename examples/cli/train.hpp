@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
+#include "tpkit/decoder/fine_tuning.hpp"
 #include "tpkit/io/profile_file.hpp"
-#include "tpkit/model/fine_tuning.hpp"
 
 #include "job.hpp"
 #include "shares.hpp"

@@ -4,7 +4,7 @@
 #include <ostream>
 #include <string>
 
-#include "tpkit/model/examples.hpp"
+#include "tpkit/decoder/examples.hpp"
 
 namespace cli {
 

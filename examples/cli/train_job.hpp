@@ -4,8 +4,8 @@
 #include <ostream>
 #include <string>
 
-#include "tpkit/model/adapters.hpp"
-#include "tpkit/model/fine_tuning.hpp"
+#include "tpkit/decoder/fine_tuning.hpp"
+#include "tpkit/runtime/adapters.hpp"
 
 #include "train_data.hpp"
 #include "train_options.hpp"

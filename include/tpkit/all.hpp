@@ -4,10 +4,10 @@
 // nlohmann/json, and take as long again to compile.
 
 #include "tpkit/comm/launcher.hpp"
+#include "tpkit/decoder/fine_tuning.hpp"
 #include "tpkit/io/facts.hpp"
 #include "tpkit/io/folder_lock.hpp"
 #include "tpkit/io/profile_file.hpp"
-#include "tpkit/model/fine_tuning.hpp"
 #include "tpkit/models/convert.hpp"
 #include "tpkit/models/families.hpp"
 #include "tpkit/pipeline/pipeline.hpp"

@@ -226,7 +226,7 @@ class CommandTest(ProgramTest):
         sources = [
             *ROOT.glob("examples/*.?pp"),
             ROOT / "tests/manual/snippets.hpp",
-            ROOT / "tests/models/own_mixer_test.cpp",
+            ROOT / "tests/decoder/own_mixer_test.cpp",
             ROOT / "tests/cuda/checks/manual.cuh",
         ]
         compiled = "".join("".join(path.read_text().split()) for path in sources)

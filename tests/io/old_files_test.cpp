@@ -17,8 +17,7 @@ TEST_CASE("checkpoints that release 0.2 converted to 8 bits give the same logits
       INFO(name);
       const Path file = fixture("converted_0_2/" + name + ".safetensors");
       const Checkpoint checkpoint(file, {.activations = ActivationPrecision::full});
-      CHECK(
-          compare(open_decoder(mesh, checkpoint).forward({ids}), named.second, training_tolerance));
+      CHECK(compare(Decoder(mesh, checkpoint).forward({ids}), named.second, training_tolerance));
       CHECK(
           unused_tensors(checkpoint,
                          read_model(WeightSource(checkpoint), families<World>()).statement.schema())
@@ -55,7 +54,7 @@ TEST_CASE("an adapter from release 0.2 is merged by a conversion") {
                          .on_warning = [](const std::string& warning) { FAIL(warning); }};
   convert(cpu::Device(), adapted, scratch / "merged", options);
   on_ranks(1, [&](const World& world) {
-    CHECK(compare(open_decoder(Mesh(world, MeshShape()), Checkpoint(scratch / "merged"))
+    CHECK(compare(Decoder(Mesh(world, MeshShape()), Checkpoint(scratch / "merged"))
                       .forward({fixture_tensors("snapshot_v1/case").at("input_ids")}),
                   fixture_tensors("adapter_0_2/expected").at("logits"), training_tolerance));
   });

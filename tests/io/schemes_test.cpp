@@ -1,6 +1,6 @@
 #include "tpkit/compiled/models.hpp"
-#include "tpkit/model/weight_source.hpp"
 #include "tpkit/models/convert.hpp"
+#include "tpkit/runtime/weight_source.hpp"
 
 #include "published.hpp"
 

@@ -116,9 +116,9 @@ TEST_SUITE("ranks") {
     on_ranks(1, [](const World& world) {
       const Mesh mesh(world, Plan());
       const Checkpoint checkpoint(fixture("llama_tied"));
-      const Decoder<World> model = open_decoder(mesh, checkpoint, {.offload = Offload::blocks});
+      const Decoder<World> model = Decoder(mesh, checkpoint, {.offload = Offload::blocks});
       const Tensor ids = from_values<Index>({1, 2, 3}, {1, 3});
-      CHECK(model.loss({ids}, ids) == open_decoder(mesh, checkpoint).loss({ids}, ids));
+      CHECK(model.loss({ids}, ids) == Decoder(mesh, checkpoint).loss({ids}, ids));
       CHECK_FAILS(InvalidArgument, "cannot be trained", model.backward({ids}, ids));
     });
   }

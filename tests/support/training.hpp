@@ -14,11 +14,6 @@ inline TensorMap fixture_tensors(const std::string& name) {
   return read_safetensors(fixture(name + ".safetensors")).tensors;
 }
 
-inline Decoder<World> open_decoder(const Mesh<World>& mesh, const Checkpoint& checkpoint,
-                                   const ModelOptions& options = {}) {
-  return {mesh, checkpoint, read_decoder(checkpoint, decoder_families()), options};
-}
-
 /// Calls `check` on each mesh, written like "dp=2,tp=2".
 inline void on_meshes(const std::vector<std::string>& meshes,
                       const std::function<void(const Mesh<World>&)>& check) {

@@ -1,6 +1,6 @@
 #include "tpkit/cpu/run.hpp"
+#include "tpkit/decoder/examples.hpp"
 #include "tpkit/io/folder_lock.hpp"
-#include "tpkit/model/examples.hpp"
 #include "tpkit/train/log.hpp"
 
 #include "support/training.hpp"

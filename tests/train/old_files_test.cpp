@@ -3,9 +3,9 @@
 #include <fstream>
 #include <sstream>
 
+#include "tpkit/decoder/examples.hpp"
 #include "tpkit/io/checksums.hpp"
 #include "tpkit/io/profile_file.hpp"
-#include "tpkit/model/examples.hpp"
 #include "tpkit/train/log.hpp"
 
 #include "support/training.hpp"
@@ -26,7 +26,7 @@ Tensor losses_after(const Snapshot& snapshot, const Mesh<World>& mesh, const Che
                                .decay_vectors = header.decay_vectors,
                                .frozen = frozen};
   options.check();
-  const Decoder<World> model = open_decoder(mesh, checkpoint);
+  const Decoder<World> model = Decoder(mesh, checkpoint);
   Trainer trainer(mesh, model.parameters(), checkpoint, options);
   trainer.resume(snapshot);
   CHECK(snapshot.tensors().size() == 3 * trainer.names().size());
@@ -47,7 +47,7 @@ TEST_CASE("a snapshot of format version 1 resumes, and is saved again unchanged"
   on_ranks(2, [&](const World& world) {
     const Mesh mesh(world, MeshShape{{"fsdp", 2}});
     const Checkpoint weights(fixture("snapshot_v1"));
-    const Decoder<World> model = open_decoder(mesh, weights, {.dtype = DType::bf16});
+    const Decoder<World> model = Decoder(mesh, weights, {.dtype = DType::bf16});
     const Snapshot snapshot(fixture("snapshot_v1/fp8"));
     const SnapshotHeader& header = snapshot.header();
     CHECK(header.fp8 == Fp8Recipe{.history = 1024, .rule = AmaxRule::max, .margin = 0});
@@ -94,7 +94,7 @@ TEST_CASE("an adapter that release 0.2 trained runs, and its training resumes") 
       base.with(new_adapter(read_model(WeightSource(base), families<World>()).statement, options));
   on_ranks(2, [&](const World& world) {
     const Mesh mesh(world, MeshShape{{"tp", 2}});
-    CHECK(compare(open_decoder(mesh, base.with(saved)).forward({old_examples().input_ids}),
+    CHECK(compare(Decoder(mesh, base.with(saved)).forward({old_examples().input_ids}),
                   want.at("logits"), training_tolerance));
     CHECK(
         compare(losses_after(snapshot, mesh, fresh, {}, 3), want.at("losses"), training_tolerance));

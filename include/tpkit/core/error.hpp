@@ -23,6 +23,11 @@ struct InvalidArgument : Error {
   using Error::Error;
 };
 
+/// Outputs, gradients or weights hold an infinity or a NaN. They were neither applied nor saved.
+struct NotFiniteError : Error {
+  using Error::Error;
+};
+
 /// A file that cannot be read or written, or whose content is wrong.
 struct FileError : Error {
   using Error::Error;

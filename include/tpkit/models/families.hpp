@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "tpkit/model/generation.hpp"
+#include "tpkit/decoder/generation.hpp"
 #include "tpkit/models/gemma3.hpp"
 #include "tpkit/models/h3.hpp"
 #include "tpkit/models/llama.hpp"

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "tpkit/model/family.hpp"
+#include "tpkit/models/family.hpp"
 #include "tpkit/models/h3/clip_share.hpp"
 #include "tpkit/models/h3/input_layers.hpp"
 #include "tpkit/models/h3/qkv_order.hpp"

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "tpkit/model/decoder_spec.hpp"
+#include "tpkit/decoder/decoder_spec.hpp"
 
 // What Llama's many relatives share: its names, and its config as transformers writes it.
 

@@ -5,10 +5,10 @@
 #include <optional>
 #include <vector>
 
+#include "tpkit/diffusion/patches.hpp"
+#include "tpkit/diffusion/timesteps.hpp"
 #include "tpkit/layers/cross_attention.hpp"
-#include "tpkit/model/family.hpp"
-#include "tpkit/model/patches.hpp"
-#include "tpkit/model/timesteps.hpp"
+#include "tpkit/models/family.hpp"
 #include "tpkit/models/wan_config.hpp"
 
 namespace tpkit {

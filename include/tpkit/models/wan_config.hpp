@@ -6,12 +6,12 @@
 #include <string>
 #include <vector>
 
-#include "tpkit/model/input_checks.hpp"
-#include "tpkit/model/layer_specs.hpp"
-#include "tpkit/model/named_inputs.hpp"
-#include "tpkit/model/outline.hpp"
-#include "tpkit/model/pieces.hpp"
 #include "tpkit/models/wan_names.hpp"
+#include "tpkit/runtime/input_checks.hpp"
+#include "tpkit/runtime/layer_specs.hpp"
+#include "tpkit/runtime/named_inputs.hpp"
+#include "tpkit/runtime/outline.hpp"
+#include "tpkit/runtime/pieces.hpp"
 
 namespace tpkit {
 

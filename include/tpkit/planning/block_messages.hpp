@@ -5,7 +5,7 @@
 
 #include "tpkit/layers/attention_route.hpp"
 #include "tpkit/layers/mlp.hpp"
-#include "tpkit/model/outline.hpp"
+#include "tpkit/runtime/outline.hpp"
 
 namespace tpkit::detail {
 

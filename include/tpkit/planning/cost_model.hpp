@@ -4,9 +4,9 @@
 #include <tuple>
 #include <vector>
 
-#include "tpkit/model/pieces.hpp"
 #include "tpkit/planning/costs.hpp"
 #include "tpkit/planning/estimator.hpp"
+#include "tpkit/runtime/pieces.hpp"
 
 // What one forward pass over one sequence costs each rank. Pure functions: no rank need be running.
 

@@ -7,12 +7,12 @@
 #include <vector>
 
 #include "tpkit/layers/mlp.hpp"
-#include "tpkit/model/outline.hpp"
 #include "tpkit/planning/block_messages.hpp"
 #include "tpkit/planning/block_share.hpp"
 #include "tpkit/planning/costs.hpp"
 #include "tpkit/planning/experts_cost.hpp"
 #include "tpkit/planning/hosts.hpp"
+#include "tpkit/runtime/outline.hpp"
 
 // Divides a model over one mesh, and adds up what each rank holds, computes and sends.
 

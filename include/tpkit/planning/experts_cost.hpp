@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "tpkit/comm/agreement.hpp"
-#include "tpkit/model/outline.hpp"
 #include "tpkit/partition/experts.hpp"
+#include "tpkit/runtime/outline.hpp"
 
 namespace tpkit::detail {
 

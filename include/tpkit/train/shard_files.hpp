@@ -15,11 +15,6 @@
 
 namespace tpkit {
 
-/// Gradients or weights hold an infinity or a NaN. They were neither applied nor saved.
-struct NotFiniteError : Error {
-  using Error::Error;
-};
-
 namespace detail {
 
 /// One of the tensors of a shard, and how its name starts in a file.

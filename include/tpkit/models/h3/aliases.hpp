@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "tpkit/model/layer_specs.hpp"
 #include "tpkit/models/h3/names.hpp"
+#include "tpkit/runtime/layer_specs.hpp"
 
 // An adapter of H3 may be in either naming, whichever the checkpoint has.
 

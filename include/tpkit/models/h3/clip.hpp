@@ -4,8 +4,8 @@
 #include <cmath>
 #include <vector>
 
-#include "tpkit/model/denoising.hpp"
-#include "tpkit/model/patches.hpp"
+#include "tpkit/diffusion/denoising.hpp"
+#include "tpkit/diffusion/patches.hpp"
 
 // Where the rows of an H3 clip lie in the sequence, and at what times. Plain data, on the host.
 

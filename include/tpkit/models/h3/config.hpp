@@ -5,13 +5,13 @@
 #include <string>
 #include <vector>
 
-#include "tpkit/model/layer_specs.hpp"
-#include "tpkit/model/outline.hpp"
-#include "tpkit/model/pieces.hpp"
 #include "tpkit/models/h3/aliases.hpp"
 #include "tpkit/models/h3/qkv_order.hpp"
 #include "tpkit/models/h3/weights.hpp"
 #include "tpkit/ops/rotary.hpp"
+#include "tpkit/runtime/layer_specs.hpp"
+#include "tpkit/runtime/outline.hpp"
+#include "tpkit/runtime/pieces.hpp"
 
 namespace tpkit {
 

@@ -2,9 +2,9 @@
 
 #include <vector>
 
-#include "tpkit/model/offload.hpp"
 #include "tpkit/models/h3/inputs.hpp"
 #include "tpkit/models/h3/weights.hpp"
+#include "tpkit/runtime/offload.hpp"
 
 namespace tpkit::detail {
 

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <vector>
 
-#include "tpkit/model/input_checks.hpp"
-#include "tpkit/model/named_inputs.hpp"
 #include "tpkit/models/h3/config.hpp"
+#include "tpkit/runtime/input_checks.hpp"
+#include "tpkit/runtime/named_inputs.hpp"
 
 namespace tpkit {
 

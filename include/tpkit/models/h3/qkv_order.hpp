@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "tpkit/model/layer_specs.hpp"
+#include "tpkit/runtime/layer_specs.hpp"
 
 // A fused qkv_proj has two row orders with one name and shape.
 

@@ -4,10 +4,10 @@
 #include <limits>
 #include <vector>
 
-#include "tpkit/model/input_checks.hpp"
-#include "tpkit/model/named_inputs.hpp"
 #include "tpkit/models/h3/clip.hpp"
 #include "tpkit/models/h3/config.hpp"
+#include "tpkit/runtime/input_checks.hpp"
+#include "tpkit/runtime/named_inputs.hpp"
 
 namespace tpkit {
 

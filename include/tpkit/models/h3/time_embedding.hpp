@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "tpkit/diffusion/sinusoids.hpp"
 #include "tpkit/layers/linear.hpp"
-#include "tpkit/model/sinusoids.hpp"
 #include "tpkit/ops/tape.hpp"
 
 namespace tpkit {

@@ -7,12 +7,12 @@
 #include "tpkit/comm/collectives.hpp"
 #include "tpkit/comm/mesh.hpp"
 #include "tpkit/core/progress.hpp"
-#include "tpkit/model/offload.hpp"
-#include "tpkit/model/pieces.hpp"
 #include "tpkit/ops/loss.hpp"
 #include "tpkit/partition/experts.hpp"
 #include "tpkit/pipeline/run_schedule.hpp"
 #include "tpkit/pipeline/schedule.hpp"
+#include "tpkit/runtime/offload.hpp"
+#include "tpkit/runtime/pieces.hpp"
 
 namespace tpkit {
 

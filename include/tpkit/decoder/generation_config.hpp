@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
+#include "tpkit/decoder/sampling.hpp"
 #include "tpkit/io/checkpoint.hpp"
-#include "tpkit/model/sampling.hpp"
 
 // What a model's own files say about generating.
 

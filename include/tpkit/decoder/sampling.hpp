@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "tpkit/comm/collectives.hpp"
-#include "tpkit/model/nucleus.hpp"
+#include "tpkit/decoder/nucleus.hpp"
 #include "tpkit/ops/dropout.hpp"
 #include "tpkit/ops/math.hpp"
 #include "tpkit/ops/top_k.hpp"

@@ -4,8 +4,8 @@
 #include <functional>
 #include <vector>
 
-#include "tpkit/model/decoder.hpp"
-#include "tpkit/model/generation_config.hpp"
+#include "tpkit/decoder/decoder.hpp"
+#include "tpkit/decoder/generation_config.hpp"
 
 namespace tpkit {
 

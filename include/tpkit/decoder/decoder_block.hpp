@@ -4,8 +4,8 @@
 #include <memory>
 #include <variant>
 
+#include "tpkit/decoder/block_spec.hpp"
 #include "tpkit/layers/residual.hpp"
-#include "tpkit/model/block_spec.hpp"
 
 namespace tpkit {
 

@@ -9,12 +9,12 @@
 #include <utility>
 #include <vector>
 
+#include "tpkit/decoder/decoder_cache.hpp"
+#include "tpkit/decoder/decoder_spec.hpp"
+#include "tpkit/decoder/load_balance.hpp"
+#include "tpkit/decoder/sampling.hpp"
 #include "tpkit/layers/vocabulary.hpp"
-#include "tpkit/model/decoder_cache.hpp"
-#include "tpkit/model/decoder_spec.hpp"
-#include "tpkit/model/load_balance.hpp"
-#include "tpkit/model/sampling.hpp"
-#include "tpkit/model/stages.hpp"
+#include "tpkit/runtime/stages.hpp"
 
 namespace tpkit {
 

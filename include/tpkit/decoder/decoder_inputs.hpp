@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "tpkit/core/random.hpp"
-#include "tpkit/model/input_checks.hpp"
-#include "tpkit/model/named_inputs.hpp"
+#include "tpkit/runtime/input_checks.hpp"
+#include "tpkit/runtime/named_inputs.hpp"
 
 namespace tpkit {
 

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "tpkit/model/any_model.hpp"
+#include "tpkit/models/any_model.hpp"
 
 namespace tpkit {
 

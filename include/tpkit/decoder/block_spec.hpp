@@ -7,10 +7,10 @@
 #include <string>
 #include <variant>
 
-#include "tpkit/model/experts_spec.hpp"
-#include "tpkit/model/layer_specs.hpp"
-#include "tpkit/model/rope.hpp"
-#include "tpkit/model/sublayer.hpp"
+#include "tpkit/decoder/sublayer.hpp"
+#include "tpkit/runtime/experts_spec.hpp"
+#include "tpkit/runtime/layer_specs.hpp"
+#include "tpkit/runtime/rope.hpp"
 
 // One block of a decoder, as plain data.
 

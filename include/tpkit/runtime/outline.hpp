@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "tpkit/model/statement.hpp"
 #include "tpkit/quant/nvfp4.hpp"
+#include "tpkit/runtime/statement.hpp"
 
 // A model reduced to the numbers that decide what it costs.
 

@@ -4,7 +4,7 @@
 #include <limits>
 #include <vector>
 
-#include "tpkit/model/decoder_inputs.hpp"
+#include "tpkit/decoder/decoder_inputs.hpp"
 
 namespace tpkit::detail {
 

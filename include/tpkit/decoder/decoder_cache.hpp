@@ -4,8 +4,8 @@
 #include <map>
 #include <utility>
 
-#include "tpkit/model/decoder_block.hpp"
-#include "tpkit/model/token_history.hpp"
+#include "tpkit/decoder/decoder_block.hpp"
+#include "tpkit/decoder/token_history.hpp"
 
 namespace tpkit {
 

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "tpkit/model/block_spec.hpp"
-#include "tpkit/model/outline.hpp"
-#include "tpkit/model/pieces.hpp"
+#include "tpkit/decoder/block_spec.hpp"
+#include "tpkit/runtime/outline.hpp"
+#include "tpkit/runtime/pieces.hpp"
 
 namespace tpkit {
 

@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "tpkit/model/token_history.hpp"
+#include "tpkit/decoder/token_history.hpp"
 #include "tpkit/quant/matrix.hpp"
 
 namespace tpkit {

@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "tpkit/model/decoder.hpp"
-#include "tpkit/model/examples.hpp"
+#include "tpkit/decoder/decoder.hpp"
+#include "tpkit/decoder/examples.hpp"
 #include "tpkit/train/log.hpp"
 #include "tpkit/train/trainer.hpp"
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "tpkit/layers/experts.hpp"
-#include "tpkit/model/layer_specs.hpp"
+#include "tpkit/runtime/layer_specs.hpp"
 
 namespace tpkit {
 

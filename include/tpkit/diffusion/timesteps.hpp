@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "tpkit/core/host.hpp"
-#include "tpkit/model/sinusoids.hpp"
+#include "tpkit/diffusion/sinusoids.hpp"
 #include "tpkit/partition/plan.hpp"
 
 // A diffusion model's times, on the host. A pass has few distinct ones, so a modulation is worked

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "tpkit/io/read_linear.hpp"
-#include "tpkit/model/adapter_matcher.hpp"
-#include "tpkit/model/adapters.hpp"
+#include "tpkit/runtime/adapter_matcher.hpp"
+#include "tpkit/runtime/adapters.hpp"
 
 namespace tpkit {
 

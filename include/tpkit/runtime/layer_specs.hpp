@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "tpkit/layers/block.hpp"
-#include "tpkit/model/weight_source.hpp"
+#include "tpkit/runtime/weight_source.hpp"
 
 // The names, sizes and options of the usual layers, as plain data. Each `weights` asks a source for
 // the layer's tensors, and returns what the layer is built from.

@@ -4,8 +4,8 @@
 #include <memory>
 #include <utility>
 
-#include "tpkit/model/decoder.hpp"
-#include "tpkit/model/denoising.hpp"
+#include "tpkit/decoder/decoder.hpp"
+#include "tpkit/diffusion/denoising.hpp"
 
 namespace tpkit {
 

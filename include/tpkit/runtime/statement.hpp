@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "tpkit/io/adapter_updates.hpp"
-#include "tpkit/model/schema.hpp"
 #include "tpkit/quant/weight_role.hpp"
+#include "tpkit/runtime/schema.hpp"
 
 namespace tpkit {
 

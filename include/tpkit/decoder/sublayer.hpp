@@ -2,7 +2,7 @@
 
 #include "tpkit/layers/attention.hpp"
 #include "tpkit/layers/experts.hpp"
-#include "tpkit/model/rank_share.hpp"
+#include "tpkit/runtime/rank_share.hpp"
 
 namespace tpkit {
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "tpkit/model/statement.hpp"
+#include "tpkit/runtime/statement.hpp"
 
 namespace tpkit {
 
