@@ -64,7 +64,7 @@ TEST_SUITE("io") {
     CHECK_FAILS(FileError, "bad.safetensors: truncated", read(""));
     CHECK_FAILS(FileError, "truncated: its header takes 2 bytes",
                 read(safetensors_bytes("{}", 0).substr(0, 9)));
-    CHECK_FAILS(FileError, "header too large", read(std::string(100, '\xff')));
+    CHECK_FAILS(FileError, "header too large", read(std::string(100, '\x01')));
     CHECK_FAILS(FileError, "it is text", read(std::string(100, 'x')));
     CHECK_FAILS(FileError, "a Git LFS pointer",
                 read("version https://git-lfs.github.com/spec/v1\n"));
