@@ -1,7 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <bit>
+#include <map>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -30,9 +33,14 @@ struct MeshOptions {
 template <Communicator Comm>
 class Mesh {
  public:
+  /// Communicators that exist already, by the name of their axis, or as "replica" or "stage".
+  using Groups = std::map<std::string, Comm, std::less<>>;
+
   /// Splits `world` along the axes of `plan`. All its ranks must call it, with the same plan and
-  /// options.
-  Mesh(const Comm& world, const Plan& plan, const MeshOptions& options = {});
+  /// options. It takes any `groups` in place of splitting off the same ranks again, and throws an
+  /// InvalidArgument if one has other ranks than its name says, or has them in another order.
+  Mesh(const Comm& world, const Plan& plan, const MeshOptions& options = {},
+       const Groups& groups = {});
 
   /// Splits `world` along the axes of `shape`, with equal shares for all ranks. All of them must
   /// call it.
@@ -98,10 +106,11 @@ class Mesh {
 
  private:
   struct State {
-    State(const Comm& comm, const Plan& agreed, const MeshOptions& given)
-        : plan(checked(comm, agreed, given)),
+    State(const Comm& comm, const Plan& agreed, const MeshOptions& given, const Groups& groups)
+        : plan(checked(comm, agreed, given, groups)),
           options(given),
           world(comm),
+          existing(by_members(groups)),
           device(device_for(comm.device(), given)),
           self(comm.size() == 1 ? comm : comm.split(comm.rank(), 0)),
           replica(group(1, size("tp") * size("sp") * size("ring"))),
@@ -112,7 +121,8 @@ class Mesh {
       }
     }
 
-    static Plan checked(const Comm& comm, const Plan& plan, const MeshOptions& options) {
+    static Plan checked(const Comm& comm, const Plan& plan, const MeshOptions& options,
+                        const Groups& groups) {
       detail::require(options.overlap_rows >= 0, "overlap_rows cannot be negative, got ",
                       options.overlap_rows);
       detail::Fingerprint details;
@@ -120,6 +130,7 @@ class Mesh {
       details.add((options.fp8_wire ? 1 : 0) + (options.exact ? 2 : 0));
       const std::string name = detail::concat("Mesh(", plan.mesh(), ')');
       details.add(name);
+      for (const auto& [axis, group] : groups) details.add(axis);
       for (const double share : plan.shares()) details.add(std::bit_cast<Index>(share));
       detail::require_agreement(comm, detail::Call(name, {}, DType::boolean, details));
       detail::require(plan.mesh().ranks() == comm.size(), "the mesh ", plan.mesh(), " needs ",
@@ -141,9 +152,40 @@ class Mesh {
 
     int size(std::string_view axis) const { return plan.mesh().size(axis); }
 
+    /// How far apart a group's ranks are, and how many.
+    using Members = std::pair<int, int>;
+
+    Members members_of(const std::string& name) const {
+      if (name == "replica") return {1, size("tp") * size("sp") * size("ring")};
+      if (name == "stage") return {1, world.size() / size("pp")};
+      detail::require(std::ranges::count(plan.mesh().axes(), name, &Axis::name) > 0,
+                      "a group is named ", name, ", which is no axis of the mesh ", plan.mesh());
+      return {plan.mesh().stride(name), size(name)};
+    }
+
+    std::map<Members, Comm> by_members(const Groups& groups) const {
+      std::map<Members, Comm> found;
+      for (const auto& [name, group] : groups) {
+        const auto [stride, count] = members_of(name);
+        detail::Call call("the check of a mesh's group");
+        call.values[0] = world.rank();
+        std::vector<Index> has;
+        for (const detail::Call& peer : detail::gather_calls(group, call))
+          has.push_back(peer.values[0]);
+        std::vector<Index> needs(detail::to_size(count));
+        for (int i = 0; i < count; ++i)
+          detail::at(needs, i) = world.rank() + (i - world.rank() / stride % count) * stride;
+        detail::require(has == needs, "the group ", name, " has the ranks ", detail::join(has),
+                        ", but the mesh ", plan.mesh(), " needs ", detail::join(needs));
+        found.emplace(Members{stride, count}, group);
+      }
+      return found;
+    }
+
     /// The `count` ranks, `stride` apart, that this one is among.
     Comm group(int stride, int count) const {
       if (count == 1) return self;
+      if (existing.contains({stride, count})) return existing.at({stride, count});
       if (count == world.size()) return world;
       const int position = world.rank() / stride % count;
       return world.split(world.rank() - position * stride, position);
@@ -153,6 +195,7 @@ class Mesh {
     MeshOptions options;
     bool fixed_order = options.exact;
     Comm world;
+    std::map<Members, Comm> existing;
     typename Comm::Device device;
     Comm self;
     Comm replica;
@@ -166,7 +209,8 @@ class Mesh {
 /// `Mesh(world, plan)` is a mesh over `AnyCommunicator`, so that layers are compiled once for a
 /// device, whatever the transport. Write `Mesh<Comm>` to keep the type of `world`.
 template <Communicator Comm>
-Mesh(const Comm&, const Plan&, const MeshOptions& = {})
+Mesh(const Comm&, const Plan&, const MeshOptions& = {},
+     const typename Mesh<AnyCommunicator<typename Comm::Device>>::Groups& = {})
     -> Mesh<AnyCommunicator<typename Comm::Device>>;
 /// `Mesh(world, shape)` is a mesh over `AnyCommunicator` too.
 template <Communicator Comm>
@@ -175,7 +219,8 @@ Mesh(const Comm&, const MeshShape&, const MeshOptions& = {})
 
 // Defined outside the class so that a program which links tpkit::compiled does not instantiate it.
 template <Communicator Comm>
-Mesh<Comm>::Mesh(const Comm& world, const Plan& plan, const MeshOptions& options)
-    : state_(std::make_shared<const State>(world, plan, options)) {}
+Mesh<Comm>::Mesh(const Comm& world, const Plan& plan, const MeshOptions& options,
+                 const Groups& groups)
+    : state_(std::make_shared<const State>(world, plan, options, groups)) {}
 
 }  // namespace tpkit
