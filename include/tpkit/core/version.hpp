@@ -2,5 +2,5 @@
 
 // CMakeLists.txt reads the version from here.
 #define TPKIT_VERSION_MAJOR 0
-#define TPKIT_VERSION_MINOR 2
+#define TPKIT_VERSION_MINOR 3
 #define TPKIT_VERSION_PATCH 0
