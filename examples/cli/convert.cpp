@@ -1,5 +1,7 @@
 #include <iostream>
 
+#include "tpkit/io/folder_lock.hpp"
+
 #include "commands.hpp"
 #include "terminal.hpp"
 
@@ -47,6 +49,8 @@ std::string other_readers(Dialect dialect, bool quantized, const Config& config,
   std::string tools = "the tools that read the unquantised model";
   if (quantized && dialect == Dialect::modelopt) {
     tools = "engines that take ModelOpt's export";
+  } else if (quantized && config.text("attn_implementation").value_or("").starts_with("none")) {
+    tools = "tools that use compressed-tensors, but not transformers, which misreads such experts";
   } else if (quantized) {
     tools = config.has("model_type") ? "transformers with compressed-tensors installed"
                                      : "tools that use compressed-tensors";
@@ -69,6 +73,11 @@ void convert(const ConvertCommand& command) {
   const Checkpoint checkpoint(command.input, reading);
   const Path output = output_file(command.output, checkpoint);
   const Dialect dialect = command.converting.dialect.value_or(usual_dialect(checkpoint));
+  const bool in_folder = output.filename() == "model.safetensors" ||
+                         output.filename() == "diffusion_pytorch_model.safetensors";
+  std::optional<FolderLock> lock;  // A training run may be about to save there.
+  if (std::error_code unknown; in_folder && is_directory(output.parent_path() / ".", unknown))
+    lock.emplace(output.parent_path() / ".");
   ProgressLine progress("convert", true);
   Index quantized = 0;
   ConvertOptions options = command.converting;
@@ -101,8 +110,6 @@ void convert(const ConvertCommand& command) {
                     " s\n");
   if (!options.updates.empty())
     std::cout << "merged the adapters into " << options.updates.size() << " layers\n";
-  const bool in_folder = output.filename() == "model.safetensors" ||
-                         output.filename() == "diffusion_pytorch_model.safetensors";
   if (in_folder && !config.empty()) std::cout << "wrote the config, and any tokenizer, beside it\n";
   std::cout << "it is read by tpkit " << other_readers(dialect, quantized > 0, config, in_folder)
             << '\n';

@@ -84,6 +84,48 @@ class FoldersTest(ProgramTest):
         )
         self.runs_as(self.folder / "transformer_2", WAN, name="sample")
 
+    def test_a_converted_folder_follows_its_edited_config(self):
+        edited = copy_model(QWEN3, self.folder / "edited", rms_norm_eps=0.5)
+        converted = self.folder / "converted/model.safetensors"
+        self.succeeds("convert", QWEN3, converted, "--to", "f32")
+        self.runs_as(converted.parent, QWEN3)
+        update_json(converted.with_name("config.json"), rms_norm_eps=0.5)
+        self.assert_close(self.outputs(converted.parent, QWEN3), self.outputs(edited, QWEN3))
+
+    def test_a_tensor_that_the_index_leaves_out_is_not_passed_over(self):
+        model = copy_model(FIXTURES / "llama_tied", self.folder / "model")
+        shard = model / "model-00001-of-00003.safetensors"
+        store(shard, load(shard) | {"model.layers.0.extra.weight": floats([1])})
+        self.fails("model.layers.0.extra.weight", "run", model)
+
+    def test_the_halves_of_a_copied_layer_s_wrapper_change_nothing(self):
+        kind = FIXTURES / "adapter_kinds/embedding_copy"
+        adapter = copy_model(kind, self.folder / "adapter")
+        tensors = load(adapter / "adapter_model.safetensors")
+        stem = "base_model.model.model.embed_tokens"
+        dtype, shape, data = tensors[f"{stem}.modules_to_save.weight"] = tensors[f"{stem}.weight"]
+        tensors[f"{stem}.original_module.weight"] = dtype, shape, bytes(len(data))
+        store(adapter / "adapter_model.safetensors", tensors)
+        base = FIXTURES / "families/qwen2"
+        self.runs_as(base, base, "--lora", adapter, answers=kind)
+
+    def test_a_router_s_alpha_goes_by_its_parameter_s_name(self):
+        base = FIXTURES / "experts/qwen3_moe"
+        experts, width = load(base / "model.safetensors")["model.layers.0.mlp.gate.weight"][1]
+        adapter = self.folder / "adapter"
+        adapter.mkdir()
+        stem = "base_model.model.model.layers.0.mlp.gate"
+        pair = {
+            f"{stem}.lora_A.weight": floats([0.1 * (i % 3) for i in range(width)], 1, width),
+            f"{stem}.lora_B.weight": floats(list(range(experts)), experts, 1),
+        }
+        store(adapter / "adapter_model.safetensors", pair)
+        config = adapter / "adapter_config.json"
+        update_json(config, r=1, lora_alpha=16, target_parameters=["mlp.gate.weight"])
+        want = self.outputs(base, base, "--lora", adapter)
+        update_json(config, lora_alpha=0.01, alpha_pattern={"gate.weight": 16})
+        self.assert_close(self.outputs(base, base, "--lora", adapter), want)
+
     def test_names_under_a_wrapper_are_read(self):
         for wrapped in (
             lambda name: "_orig_mod." + name,
@@ -91,6 +133,7 @@ class FoldersTest(ProgramTest):
             lambda name: "module._orig_mod." + name,
             lambda name: re.sub(r"(\.\d+\.)", r"\1_checkpoint_wrapped_module.", name, count=1),
             lambda name: "model." + name,
+            lambda name: "module._forward_module.module." + name,
         ):
             rename(self.copy(QWEN3) / "model.safetensors", wrapped)
             self.runs_as(self.folder / "model", QWEN3)

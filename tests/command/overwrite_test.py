@@ -1,6 +1,7 @@
 """No command loses a model, an adapter, a run or its log, and no accident loses a run's work."""
 
 import contextlib
+import fcntl
 import json
 import os
 import resource
@@ -9,7 +10,7 @@ import signal
 import subprocess
 import unittest
 
-from files import content_of, copy_model, floats, load, store, update_json
+from files import content_of, copy_model, floats, load, rename, store, update_json
 from programs import BIN, FIXTURES, ProgramTest, read_tensors, split_file
 
 MODEL = FIXTURES / "families/qwen3"
@@ -186,6 +187,74 @@ class OverwriteTest(ProgramTest):
             self.assertEqual(self.header()["adamw"]["learning_rate"], rate)
         told = self.succeeds(*ONE_STEP).stdout
         self.assertLess(told.index("nothing that this run learns"), told.index("step 1 "))
+
+    def test_overwriting_takes_all_of_the_old_model_and_nothing_of_another(self):
+        convert = ("convert", MODEL, self.run_folder, "--to", "f32", "--overwrite")
+        copy_model(OTHER, self.run_folder)
+        update_json(self.run_folder / "generation_config.json", repetition_penalty=2)
+        store(self.run_folder / "pytorch_lora_weights.safetensors", {"a.alpha": floats([1])})
+        self.succeeds(*convert)
+        self.assertEqual(self.names(), {"model.safetensors", "config.json"})
+
+        other = copy_model(MODEL, self.folder / "other")
+        (self.run_folder / "model.safetensors").unlink()
+        (self.run_folder / "model.safetensors").symlink_to(other / "model.safetensors")
+        self.refused("whose model would be lost", *convert)
+
+    def test_weights_under_a_name_of_their_own_keep_their_config_and_their_folder(self):
+        copy_model(MODEL, self.run_folder, note="theirs")
+        (self.run_folder / "model.safetensors").rename(self.run_folder / "mine.safetensors")
+        self.refused("--overwrite", *ONE_STEP, *self.save)
+        (self.run_folder / "config.json").unlink()
+        hiding = ("--output", self.run_folder / "model.safetensors")
+        self.refused("would hide or spoil the model that mine", "run", MODEL, *hiding)
+
+    def test_convert_keeps_out_of_a_folder_that_a_run_has_locked(self):
+        self.run_folder.mkdir()
+        with open(self.run_folder / ".tpkit.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self.refused("another job", "convert", MODEL, self.run_folder, "--to", "f32")
+
+    def test_a_log_replaces_no_lines_that_it_cannot_tell_for_its_own(self):
+        self.succeeds(*ONE_STEP, *self.save)
+        for text in ('{"step": 2, "loss": 1}\n', '{"text": "a data set"}\n'):
+            self.log.write_text(text)
+            self.refused("--overwrite", *ONE_STEP, *self.resume, "--log", self.log)
+
+    def test_an_adapter_is_not_converted_without_its_model(self):
+        self.refused("with --lora", "convert", ADAPTER, self.run_folder, "--to", "f32")
+
+    def test_a_large_update_of_the_head_hides_no_loss_in_the_blocks(self):
+        base = self.folder / "base.safetensors"
+        self.succeeds("convert", FIXTURES / "llama_biased", base, "--to", "nvfp4")
+        layers = {"model.layers.1.mlp.down_proj": (48, 80, 1e-3), "lm_head": (31, 48, 1)}
+        pairs = {}
+        for layer, (outputs, inputs, size) in layers.items():
+            pairs[f"{layer}.lora_A.weight"] = floats([size] * inputs, 1, inputs)
+            pairs[f"{layer}.lora_B.weight"] = floats([size] * outputs, outputs, 1)
+        lora = ("--lora", store(self.folder / "adapter.safetensors", pairs))
+        self.refused("would survive rounding", "convert", base, self.output, *lora, "--to", "nvfp4")
+
+    def test_a_saved_adapter_has_peft_s_names_and_names_no_base_that_lacks_an_adapter(self):
+        bare = copy_model(MODEL, self.folder / "bare")
+        rename(bare / "model.safetensors", lambda name: name.removeprefix("model."))
+        self.succeeds("train", bare, *ONE_STEP[2:], "--lora-rank", 2, *self.save)
+        name = "base_model.model.model.layers.0.mlp.up_proj.lora_A.weight"
+        self.assertIn(name, load(self.run_folder / "adapter_model.safetensors"))
+        second = self.folder / "second"
+        self.succeeds(*ONE_STEP, "--lora", self.run_folder, "--lora-rank", 2, "--save", second)
+        config = json.loads((second / "adapter_config.json").read_text())
+        self.assertIsNone(config["base_model_name_or_path"])
+
+    def test_transformers_is_kept_from_experts_that_it_would_misread(self):
+        for target, guarded in (("nvfp4", True), ("int8", True), ("fp8", False)):
+            out = self.folder / target
+            out.mkdir()
+            result = self.succeeds("convert", FIXTURES / "experts/qwen3_moe", out, "--to", target)
+            self.assertEqual("but not transformers" in result.stdout, guarded)
+            config = json.loads((out / "config.json").read_text())
+            self.assertEqual("attn_implementation" in config, guarded)
+            self.succeeds("run", out)
 
     def test_a_merge_that_rounding_would_undo_is_refused(self):
         def adapter(size):

@@ -188,10 +188,11 @@ TEST_SUITE("schemes") {
     CHECK(rounding("a") == InputRounding::by_token);
     CHECK(rounding("re:.*(a|b)$") == InputRounding::by_token);
     CHECK(rounding("re:b") == InputRounding::none);
-    for (const char* python : {R"(re:^(?:a|b)\\Z)", R"(re:\\A(?!b)\\w{1,2}\\d*?$)", "re:[^.]+"})
+    for (const char* python : {R"(re:^(?:a|b)\\Z)", R"(re:\\A(?!b)\\w{1,2}\\d*?$)", "re:[^.]+",
+                               R"(re:(?s:.*a)\\Z)", R"(re:a\\z)"})
       CHECK(rounding(python) == InputRounding::by_token);
     CHECK(rounding(R"(re:a\\\\Z)") == InputRounding::none);
-    for (const char* unread : {"re:(", "re:(?<!b)a", "re:(?i)A", R"(re:a\\z)"})
+    for (const char* unread : {"re:(", "re:(?<!b)a", "re:(?i)A", "re:[^]]a"})
       CHECK_FAILS(FileError, "cannot read the regular expression", rounding(unread));
   }
 

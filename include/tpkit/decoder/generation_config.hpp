@@ -78,6 +78,8 @@ inline Sampling read_sampling(const Checkpoint& checkpoint, std::optional<bool> 
                              "force_words_ids", "constraints", "exponential_decay_length_penalty",
                              "stop_strings", "token_healing", "dola_layers", "watermarking_config"},
                             {});
+  if (config.text("cache_implementation") == "quantized")
+    detail::refuse_unfollowed(config, {"cache_implementation"}, {});
   Sampling sampling{.repetition_penalty = config.positive("repetition_penalty").value_or(1)};
   if (!do_sample.value_or(config.flag("do_sample").value_or(false))) return sampling;
 

@@ -66,9 +66,9 @@ inline constexpr std::array<std::pair<std::string_view, Tensor AdapterLayer::*>,
 
 /// What the names that different writers give a layer have in common.
 inline std::string layer_key(std::string_view name) {
-  constexpr std::array<std::string_view, 8> prefixes{
-      peft_prefix,        "model.",       "language_model.", "text_model.",
-      "diffusion_model.", "transformer.", "lora_unet_",      "lora_transformer_"};
+  constexpr std::array<std::string_view, 9> prefixes{
+      peft_prefix,        "pretrained_model.", "model.",     "language_model.",  "text_model.",
+      "diffusion_model.", "transformer.",      "lora_unet_", "lora_transformer_"};
   for (const std::string_view prefix : prefixes) {
     if (name.starts_with(prefix)) return layer_key(name.substr(prefix.size()));
   }

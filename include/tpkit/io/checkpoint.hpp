@@ -259,6 +259,8 @@ TPKIT_INLINE void Checkpoint::read_shards(const Path& index) {
         !opaque_.insert(shards[shard].opaque.extract(item.key())).inserted)
       fail("tensor ", item.key(), " is missing from its shard ", shard.native());
   }
+  // transformers loads whole shards, whatever the index lists.
+  for (auto& [name, shard] : shards) tensors_.merge(shard.tensors);
 }
 
 TPKIT_INLINE void Checkpoint::open(const Path& path) {
@@ -281,8 +283,11 @@ TPKIT_INLINE void Checkpoint::open(const Path& path) {
     config_ = read_beside(weights, detail::config_file);
     quantization_.file = read_beside(weights, "hf_quant_config.json");
   } else if (version->second == detail::format_version) {
-    // A converted file carries its own config; one that lies beside it may be another model's.
+    // A converted file carries its own config, since one that lies beside it may be another
+    // model's.
     config_ = json_metadata(detail::config_key);
+    if (!is_guest())
+      config_ = detail::as_edited(config_, read_beside(weights, detail::config_file));
   } else {
     fail("format version ", version->second, " is newer than this release of tpkit reads");
   }

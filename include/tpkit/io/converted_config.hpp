@@ -16,6 +16,9 @@ class ConvertedConfig {
   void add(const std::string& layer, const Linear& linear, WeightFormat format) {
     scheme_.add(layer, linear, format);
     quantized_ = quantized_ || is_quantized(format);
+    // As it fuses experts, transformers drops NVFP4's global scales, and fails on int8.
+    misread_experts_ = misread_experts_ || (is_quantized(format) && format != WeightFormat::fp8 &&
+                                            layer.find(".experts.") != std::string::npos);
     smoothed_ = smoothed_ || linear.pre_quant_scale;
   }
 
@@ -23,7 +26,9 @@ class ConvertedConfig {
   Config own() const {
     Json json = source_.config().json();
     for (const char* key : {"quantization_config", "compression_config"}) json.erase(key);
-    if (json.value(guard_key, Json()) == guard) json.erase(guard_key);
+    for (const char* text : {guard, experts_guard}) {
+      if (json.value(guard_key, Json()) == text) json.erase(guard_key);
+    }
     if (!is_quantized(options_.to))
       set_stored_dtype(json, options_.to == WeightFormat::f32 ? "float32" : "bfloat16");
     if (quantized_ && dialect_ != Dialect::comfy) {
@@ -46,6 +51,8 @@ class ConvertedConfig {
       scheme = {{"note", "Each pre_quant_scale must multiply its layer's input."}};
     } else if (!quantized_) {
       json.erase("quantization_config");
+    } else if (dialect_ == Dialect::compressed_tensors && misread_experts_) {
+      json[guard_key] = experts_guard;
     } else if (dialect_ != Dialect::compressed_tensors && options_.to != WeightFormat::nvfp4) {
       // The codes have the weights' shapes. ModelOpt's engines need the method, but take 8 bits
       // only together with scales for the inputs.
@@ -81,6 +88,7 @@ class ConvertedConfig {
   // transformers refuses an attention that it does not have, and other engines bring their own.
   static constexpr const char* guard_key = "attn_implementation";
   static constexpr const char* guard = "none, since transformers cannot read ModelOpt's weights";
+  static constexpr const char* experts_guard = "none, since transformers cannot read these experts";
 
   /// The cache's scales have other names in each dialect.
   bool keeps_kv_scheme() const {
@@ -96,6 +104,7 @@ class ConvertedConfig {
   Dialect dialect_;
   SchemeWriter scheme_;
   bool quantized_ = false;
+  bool misread_experts_ = false;
   bool smoothed_ = false;  // Whether a layer has a pre_quant_scale.
 };
 

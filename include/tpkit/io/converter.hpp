@@ -116,11 +116,16 @@ class Converter {
   /// Weights that lie on a format's grid already fall back onto it, unless an update is large.
   void require_updates_to_survive() const {
     constexpr double least = 0.9;
-    if (merged_.kept >= least * merged_.whole) return;
-    fail("only ", std::max(0.0, std::floor(100 * merged_.kept / merged_.whole)),
-         "% of the adapters' update would survive rounding, and ", 100 * least,
-         "% must; keep the adapter beside the model (--lora), merge it into f32, or quantise from "
-         "the unquantised model with the adapter");
+    // By format, so that a large update of a layer that stays in floats hides no loss in the
+    // others.
+    for (const auto& [format, merged] : merged_) {
+      if (merged.kept >= least * merged.whole) continue;
+      fail(
+          "only ", std::max(0.0, std::floor(100 * merged.kept / merged.whole)),
+          "% of the adapters' update would survive rounding, and ", 100 * least,
+          "% must; keep the adapter beside the model (--lora), merge it into f32, or quantise from "
+          "the unquantised model with the adapter");
+    }
   }
 
   /// Notes how much of what the adapters add to a layer is in its `rounded` values.
@@ -129,7 +134,8 @@ class Converter {
     Layer bare = layer;
     bare.source.adapters.clear();
     const Projection part = project_change(device_, new_values(bare), wanted, rounded);
-    merged_ = {merged_.kept + part.kept, merged_.whole + part.whole};
+    Projection& sum = merged_[layer.format];
+    sum = {sum.kept + part.kept, sum.whole + part.whole};
   }
 
   /// The type in which a tensor that is not quantised is written.
@@ -332,7 +338,7 @@ class Converter {
   TensorSpecs specs_;
   std::map<std::string, std::vector<std::size_t>> groups_;  // Of fused layers, by their index.
   std::map<std::string, float> group_amax_;
-  Projection merged_;
+  std::map<WeightFormat, Projection> merged_;
 };
 
 }  // namespace tpkit::detail

@@ -242,9 +242,6 @@ inline void create_folder(const Path& folder) {
   if (error) detail::fail_in(folder.native(), "cannot create the folder: ", error.message());
 }
 
-/// Throws a FileError now if the file at `path` could not be read later.
-inline void require_readable(const Path& path) { const detail::MappedFile trial(path); }
-
 /// Throws a FileError now if a file could not be written at `path` later.
 inline void require_writable(const Path& path) { const detail::AtomicFile trial(path); }
 

@@ -19,6 +19,8 @@ inline constexpr const char* transformers_weights_file = "model.safetensors";
 inline constexpr const char* diffusers_weights_file = "diffusion_pytorch_model.safetensors";
 inline constexpr const char* peft_weights_file = "adapter_model.safetensors";
 inline constexpr const char* peft_config_file = "adapter_config.json";
+inline constexpr const char* diffusers_adapter_file = "pytorch_lora_weights.safetensors";
+inline constexpr const char* pipeline_file = "model_index.json";
 inline constexpr const char* snapshot_file = "snapshot.safetensors";
 
 /// What other tools need beside a model's weights and config. The last is a folder.
@@ -47,9 +49,7 @@ inline bool speaks_for_folder(const Path& file) {
 
 /// The names that the folder's own library tries, in its order: transformers prefers a single file
 /// to an index of shards, and diffusers the index.
-inline std::vector<std::string> usual_weight_names(const Path& folder) {
-  const Path path = folder / config_file;
-  const Config config = is_present(path) ? Config::read(path) : Config{};
+inline std::vector<std::string> usual_weight_names(const Config& config) {
   if (const auto named = config.text("transformers_weights")) {
     if (Path(*named).filename() != *named)
       config.refuse("transformers_weights", "the weights must lie beside the config");
@@ -76,11 +76,12 @@ inline void refuse_two_models(const Path& folder) {
 /// a file that the caller will refuse for what it is, such as an adapter.
 inline Path find_weights(const Path& folder) {
   const std::set<std::string> names = names_in(folder);
-  for (const std::string& name : usual_weight_names(folder)) {
+  const Config config = names.contains(config_file) ? Config::read(folder / config_file) : Config{};
+  for (const std::string& name : usual_weight_names(config)) {
     if (names.contains(name)) return folder / name;
   }
   refuse_two_models(folder);
-  if (names.contains("model_index.json") && is_folder(folder / "transformer"))
+  if (names.contains(pipeline_file) && is_folder(folder / "transformer"))
     return find_weights(folder / "transformer");  // A diffusers pipeline, whatever else lies there.
   const auto ending_in = [&](std::string_view ending) {
     std::vector<std::string> found;
@@ -136,4 +137,24 @@ inline bool same_model(const Config& a, const Config& b) {
   return model_part(a.json()) == model_part(b.json());
 }
 
+namespace detail {
+
+/// The config of a converted folder. Other tools read the one `beside` the weights, and users edit
+/// it, so it counts if it is of the same family as the file's `own`, which tells how they are
+/// stored.
+inline Config as_edited(const Config& own, const Config& beside) {
+  const auto family = [](const Config& config) {
+    return std::pair(config.text("model_type"), config.text("_class_name"));
+  };
+  if (own.empty() || beside.empty() || family(own) != family(beside) || same_model(own, beside))
+    return own;
+  Json json = beside.json();
+  for (const char* key : {"quantization_config", "compression_config", "attn_implementation"}) {
+    json.erase(key);
+    if (own.has(key)) json[key] = own.json().at(key);
+  }
+  return Config::parse(to_text(json), beside.file());
+}
+
+}  // namespace detail
 }  // namespace tpkit

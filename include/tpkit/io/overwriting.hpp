@@ -17,7 +17,9 @@ namespace detail {
 /// What a file of this name is to the folder that it lies in. Empty for any other name.
 inline std::string_view work_named(const std::string& name) {
   if (name == snapshot_file) return "a snapshot";
-  if (name == peft_config_file || name.starts_with("adapter_model.")) return "an adapter";
+  if (name == peft_config_file || name.starts_with("adapter_model.") ||
+      name == diffusers_adapter_file)
+    return "an adapter";
   const auto stem_is = [&](std::string_view stem) {
     const std::string_view rest = std::string_view(name).substr(std::min(stem.size(), name.size()));
     const bool shard = rest.starts_with("-0") && rest.find("-of-") != std::string_view::npos;
@@ -28,7 +30,9 @@ inline std::string_view work_named(const std::string& name) {
   };
   if (stem_is("model") || stem_is("pytorch_model") || stem_is("diffusion_pytorch_model"))
     return "a model";
-  return name == config_file || name == "hf_quant_config.json" ? "a model's config" : "";
+  return name == config_file || name == pipeline_file || name == "hf_quant_config.json"
+             ? "a model's config"
+             : "";
 }
 
 inline bool is_companion(const Path& file) {
@@ -100,6 +104,28 @@ inline std::vector<Path> work_in(const Path& folder) {
   return files;
 }
 
+/// The models in `folder` under names of their own. They are never removed, but may need its
+/// config.
+inline std::vector<Path> other_models_in(const Path& folder) {
+  std::vector<Path> files;
+  if (!is_folder(folder / ".")) return files;
+  for (const std::string& name : names_in(folder)) {
+    if (name.ends_with(".safetensors") && work_named(name).empty() &&
+        work_at(folder / name) == "a model")
+      files.push_back(folder / name);
+  }
+  return files;
+}
+
+/// Writing goes through links, and leave to overwrite a folder does not reach into another model's.
+inline void refuse_link_to_other_model(const Path& file) {
+  const Path home = link_target(file).parent_path();
+  if (same_place(home / ".", file.parent_path() / ".")) return;
+  if (!is_present(home / config_file) && home.filename() != "blobs") return;
+  fail_in(file.native(), "it is a link into ", home.native(),
+          ", whose model would be lost; remove the link, or choose another place");
+}
+
 /// What a job means to write into a folder, to make it a model or an adapter.
 struct FolderContent {
   std::vector<Path> large{};  ///< The names of the files that the job writes itself.
@@ -130,17 +156,22 @@ inline std::vector<Path> claim_folder(const Path& folder, const FolderContent& c
                                       const Path& spared = {}) {
   std::vector<Path> lost = work_in(folder);
   std::erase(lost, spared);
-  const bool has_weights = std::ranges::any_of(
-      lost, [](const Path& file) { return work_named(file.filename()) != "a model's config"; });
+  const bool has_weights =
+      std::ranges::any_of(
+          lost,
+          [](const Path& file) { return work_named(file.filename()) != "a model's config"; }) ||
+      (!lost.empty() && !other_models_in(folder).empty());
   // Another model's tokenizer goes with it, if the new model brings a whole one of its own.
   const bool brings_tokenizer = std::ranges::any_of(content.small, [](const auto& file) {
     return is_companion(file.first) && file.first != generation_config_file;
   });
-  const bool all_companions = has_weights && brings_tokenizer && replace == Replace::everything;
+  const bool replaces_model = has_weights && replace == Replace::everything;
   for (const char* name : companion_names) {
     if (!leads_somewhere(folder / name)) continue;
     for (const Path& file : files_at(folder / name)) {
-      if (all_companions || content.has(file.lexically_relative(folder))) lost.push_back(file);
+      const bool of_old_model = brings_tokenizer || file.filename() == generation_config_file;
+      if ((replaces_model && of_old_model) || content.has(file.lexically_relative(folder)))
+        lost.push_back(file);
     }
   }
   std::erase_if(lost, [&](const Path& file) {
@@ -159,6 +190,7 @@ inline std::vector<Path> claim_folder(const Path& folder, const FolderContent& c
     if (replace == Replace::nothing || (replace == Replace::own_files && !rewritten))
       refuse_to_replace(file, is_companion(file) ? work_at(file) : work_named(file.filename()));
     if (!rewritten) stale.push_back(file);
+    if (rewritten && replace == Replace::everything) refuse_link_to_other_model(file);
   }
   return stale;
 }
@@ -186,7 +218,10 @@ inline void require_replaceable(const Path& path, bool overwrite = false) {
     detail::refuse_to_replace(path, work);
   if (detail::leads_somewhere(path)) return;
   if (detail::work_named(path.filename()).empty() && !detail::is_companion(path)) return;
-  if (const std::vector<Path> work = detail::work_in(path.parent_path()); !work.empty()) {
+  std::vector<Path> work = detail::work_in(path.parent_path());
+  if (work.empty() && detail::speaks_for_folder(path))
+    work = detail::other_models_in(path.parent_path());
+  if (!work.empty()) {
     detail::fail_in(path.native(), "under that name it would hide or spoil the model that ",
                     work[0].filename().native(), " belongs to; choose another name");
   }

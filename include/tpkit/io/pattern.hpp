@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "tpkit/core/definitions.hpp"
 
@@ -38,14 +39,22 @@ TPKIT_INLINE std::optional<Pattern> Pattern::parse(const std::string& source) tr
 #endif
   constexpr std::size_t longest = 4096;  // The compiler recurses.
   if (source.size() > longest) return {};
-  // Python spells the two anchors otherwise. ECMAScript would take them, and any other escape
-  // that it lacks, for plain letters.
+  // Python spells the anchors otherwise, and fnmatch adds a flag that matters only for line breaks.
+  // ECMAScript would give another meaning to the escapes that it lacks, and to a ] that opens a
+  // set.
   std::string ecma;
   for (std::size_t i = 0; i < source.size(); ++i) {
-    const std::string token = source.substr(i, source[i] == '\\' ? 2 : 1);
-    if (token.size() == 2 && std::string_view("acNUz").find(token[1]) != std::string::npos)
+    const std::string_view rest = std::string_view(source).substr(i);
+    const std::string_view token = rest.substr(0, rest[0] == '\\'            ? 2
+                                                  : rest.starts_with("(?s:") ? 4
+                                                                             : 1);
+    if (rest.starts_with("[]") || rest.starts_with("[^]") ||
+        (token.size() == 2 && std::string_view("acNU").find(token[1]) != std::string::npos))
       return {};
-    ecma += token == "\\A" ? "^" : token == "\\Z" ? "$" : token;
+    ecma += token == "\\A"                     ? "^"
+            : token == "\\Z" || token == "\\z" ? "$"
+            : token == "(?s:"                  ? "(?:"
+                                               : token;
     i += token.size() - 1;
   }
   Pattern pattern;

@@ -87,6 +87,11 @@ class LayerSetting {
     return usual_;
   }
 
+  bool lists(const std::string& layer) const {
+    return std::ranges::any_of(others_,
+                               [&](const auto& other) { return other.first.matches_start(layer); });
+  }
+
  private:
   double usual_;
   std::vector<std::pair<Pattern, double>> others_;
@@ -98,6 +103,8 @@ inline bool is_within(const std::string& name, const std::vector<std::string>& t
     return path.find('.' + target + '.') != std::string::npos;
   });
 }
+
+inline bool is_router(std::string_view layer) { return layer.ends_with(".gate"); }
 
 /// The name of the module or the parameter that PEFT adapts for `layer`.
 inline std::string peft_target(const AdapterLayer& layer) {

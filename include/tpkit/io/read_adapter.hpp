@@ -70,7 +70,7 @@ class AdapterReader {
   }
 
   Path weights_in(const Path& folder) {
-    for (const char* name : {peft_weights_file, "pytorch_lora_weights.safetensors"}) {
+    for (const char* name : {peft_weights_file, diffusers_adapter_file}) {
       if (exists(symlink_status(folder / name, ignored_))) return folder / name;
     }
     if (exists(folder / "adapter_model.bin", ignored_))
@@ -112,6 +112,12 @@ class AdapterReader {
   }
 
   void place(std::string name, const Tensor& tensor) {
+    // After tokens were added, PEFT also saves both halves of a copied layer's wrapper.
+    if (name.find(".original_module.") != std::string::npos) return;
+    if (const std::size_t at = name.find(".modules_to_save."); at != std::string::npos) {
+      name.erase(at, name.rfind('.') - at);
+      if (file_.tensors.contains(name)) return;
+    }
     // Some writers of Wan's adapters call the difference of a block's table so.
     if (name.ends_with(".diff_m")) name.replace(name.rfind('.'), name.size(), ".modulation.diff");
     for (const auto& [ending, member] : adapter_endings) {
@@ -206,8 +212,12 @@ class AdapterReader {
       return to_values<double>(alpha->second)[0] / rank;
     }
     if (config_ && alphas_) {
-      return alphas_->of(module_name(peft_target(layer))) /
-             (config_->flag("use_rslora") == true ? std::sqrt(rank) : rank);
+      // A router is a parameter to PEFT, and its patterns then see the whole name.
+      std::string name = module_name(peft_target(layer));
+      if (is_within(name + ".weight", config_->texts("target_parameters")) ||
+          (is_router(name) && alphas_->lists(name + ".weight")))
+        name += ".weight";
+      return alphas_->of(name) / (config_->flag("use_rslora") == true ? std::sqrt(rank) : rank);
     }
     const auto alpha = file_.metadata.find("alpha");
     if (alpha == file_.metadata.end()) return 1;

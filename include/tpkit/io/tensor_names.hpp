@@ -59,8 +59,8 @@ inline bool is_other_model(std::string_view name) {
 }
 
 /// Removes from the keys of `named` what PyTorch's wrappers put there: the modules of
-/// torch.compile, FSDP and checkpointing at any depth, and DDP's where it starts all names. Keys
-/// that would clash stay as they are.
+/// torch.compile, FSDP and checkpointing at any depth, and those of DDP and of trainers where they
+/// start all names. Keys that would clash stay as they are.
 template <class Map>
 void unwrap_names(Map& named) {
   const auto rename = [&](const auto& shorten) {
@@ -80,9 +80,19 @@ void unwrap_names(Map& named) {
       return name;
     });
   }
-  constexpr std::string_view ddp = "module.";
-  if (std::ranges::all_of(named, [&](const auto& one) { return one.first.starts_with(ddp); }))
-    rename([&](const std::string& name) { return name.substr(ddp.size()); });
+  const auto start_with = [](std::string_view start) {
+    return [start](const auto& one) { return one.first.starts_with(start); };
+  };
+  for (const std::string_view outer :
+       {"module.", "_forward_module.", "pretrained_model.", "model."}) {
+    // "model." is also the model's own, but not twice.
+    const std::string_view sign = outer == "model." ? "model.model." : outer;
+    if (std::ranges::none_of(named, start_with(sign)) ||
+        !std::ranges::all_of(named, start_with(outer)))
+      continue;
+    rename([&](const std::string& name) { return name.substr(outer.size()); });
+    return unwrap_names(named);
+  }
 }
 
 }  // namespace tpkit::detail

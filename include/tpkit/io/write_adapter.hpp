@@ -56,11 +56,14 @@ inline TensorMap peft_tensors(const Adapter& adapter) {
 
 /// What PEFT is to load the base model from: its id if it lies in Hugging Face's cache, or else its
 /// folder as seen from the working one. Null for a file that transformers would not take from
-/// there.
+/// there, and if the base has adapters of its own, which PEFT would leave out.
 inline Json base_model_name(const Checkpoint& base) {
-  if (base.files().empty() || base.config().empty() || base.is_guest()) return {};
+  if (base.files().empty() || base.config().empty() || base.is_guest() ||
+      base.adapters().size() > 1)
+    return {};
   const Path folder = absolute(base.files()[0]).parent_path().lexically_normal();
-  if (std::ranges::count(usual_weight_names(folder), base.files()[0].filename().native()) == 0)
+  if (std::ranges::count(usual_weight_names(base.config()), base.files()[0].filename().native()) ==
+      0)
     return {};
   std::string cached = folder.parent_path().parent_path().filename();
   if (folder.parent_path().filename() == "snapshots" && cached.starts_with("models--")) {
@@ -79,7 +82,7 @@ inline std::string short_target(const AdapterLayer& layer, bool of_decoder) {
   const std::string name = peft_target(layer).substr(peft_prefix.size());
   if (!of_decoder) return name;
   const std::size_t blocks = name.find("layers.");
-  const bool by_leaf = layer.fused_as.empty() && (is_expert(layer) || name.ends_with(".gate"));
+  const bool by_leaf = layer.fused_as.empty() && (is_expert(layer) || is_router(name));
   return name.substr(by_leaf || blocks == std::string::npos ? name.rfind('.') + 1 : blocks);
 }
 
@@ -104,7 +107,8 @@ inline Json peft_config(const Adapter& adapter, const Checkpoint& base) {
     const float alpha = layer->scale * static_cast<float>(rank);
     const std::string whole = peft_target(*layer).substr(peft_prefix.size());
     const std::string pattern =
-        of_decoder ? whole.substr(std::min(whole.find("layers."), whole.rfind('.') + 1))
+        of_decoder ? whole.substr(std::min(whole.find("layers."), whole.rfind('.') + 1)) +
+                         (is_router(whole) ? ".weight" : "")
                    : '^' + whole;
     if (*json.emplace("r", rank).first != rank) json["rank_pattern"][pattern] = rank;
     if (*json.emplace("lora_alpha", alpha).first != alpha) json["alpha_pattern"][pattern] = alpha;

@@ -91,6 +91,9 @@ template <Device D>
 Config convert(const D& device, const Checkpoint& original, const Path& output,
                const ConvertOptions& options) {
   refuse_to_overwrite(output, original.files());
+  if (!original.files().empty() && original.files()[0].filename() == detail::peft_weights_file)
+    original.fail(
+        "it is an adapter, whose scale would be lost; to merge it, convert its model with --lora");
   const bool by_expert = detail::is_quantized(options.to) || !options.updates.low_rank.empty();
   const Checkpoint updated = detail::with_updates(original, options.updates);
   const Checkpoint checkpoint = by_expert ? detail::with_experts_apart(updated) : updated;

@@ -69,9 +69,7 @@ namespace detail {
 inline Config text_config(const Config& config) {
   if (!config.has("text_config")) return config;
   Json outer = Json::object();
-  for (const char* key : {"tie_word_embeddings", "auto_map"}) {
-    if (config.has(key) && config.json()[key] != false) outer[key] = config.json()[key];
-  }
+  if (config.flag("tie_word_embeddings") == true) outer["tie_word_embeddings"] = true;
   return Config::parse(to_text(outer), config.file()).with_defaults(config.section("text_config"));
 }
 
@@ -107,6 +105,10 @@ struct DecoderFamily {
   DecoderSpec read(const Checkpoint& checkpoint) const {
     if (checkpoint.config().empty())
       checkpoint.fail("a ", title, " needs its config.json beside it");
+    if (checkpoint.config().has("text_config") && checkpoint.config().has("auto_map"))
+      checkpoint.config().refuse(
+          "auto_map",
+          "code of the model's own runs its text model; if that changes nothing, remove the key");
     const Config config = detail::text_config(checkpoint.config());
     DecoderSpec fitted = spec(config).fitted_to(checkpoint);
     fitted.training_refusal = detail::training_refusal(config);

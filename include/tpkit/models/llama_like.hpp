@@ -87,7 +87,8 @@ inline std::vector<std::string> warnings_of_unknown_keys(
        "layer_types", "query_pre_attn_scalar", "is_causal", "use_bidirectional_attention",
        "quantization_config", "compression_config", "pad_token_id", "eos_token_id", "num_experts",
        "num_local_experts", "num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob",
-       "mlp_only_layers", "decoder_sparse_step",
+       "mlp_only_layers", "decoder_sparse_step", "repetition_penalty", "do_sample", "temperature",
+       "top_k", "top_p",
        // Without effect on a forward pass:
        "architectures", "attention_dropout", "attn_implementation", "bos_token_id",
        "cache_implementation", "dtype", "torch_dtype", "initializer_range", "is_llama_config",

@@ -42,6 +42,12 @@ class TrainingLog {
       if (const auto own = own_bytes(detail::MappedFile(path).bytes, steps, loss)) return *own;
     }
     require_replaceable(path, overwrite);
+    // A log is no result that could be made again, so it takes the place of nothing else either.
+    if (std::error_code missing; !overwrite && is_regular_file(path, missing)) {
+      const detail::MappedFile file(path);
+      if (!std::string_view("{\"step\": ").starts_with(file.bytes.substr(0, 9)))
+        detail::refuse_to_replace(path, "some other file");
+    }
     return 0;
   }
 
@@ -67,12 +73,13 @@ class TrainingLog {
   static std::optional<Index> own_bytes(std::string_view text, Index steps,
                                         std::optional<double> loss) {
     std::size_t kept = 0;
+    bool proven = !loss;
     for (std::size_t end = 0; (end = text.find('\n', kept)) != std::string_view::npos;) {
       const detail::Json line = detail::try_parse_json(text.substr(kept, end - kept));
       if (!detail::is_log_line(line)) break;
       const auto ahead = line["step"].get<double>() - static_cast<double>(steps);
-      if (ahead > 1 || (ahead == 0 && loss && line.value("loss", detail::Json()) != *loss))
-        return {};
+      if (ahead == 0 && loss) proven = line.value("loss", detail::Json()) == *loss;
+      if (ahead > 1 || (ahead >= 0 && !proven)) return {};
       if (ahead > 0) break;
       kept = end + 1;
     }

@@ -55,7 +55,8 @@ Adapter adapter_to_train(const Checkpoint& weights, Shards<Comm>& shards) {
     const std::optional<AdapterTensor> found = find_trained(adapter, shard.name);
     if (!found) continue;
     met.insert(found->key);
-    adapter.layers.at(found->key).name = found->layer_name;
+    std::string& name = adapter.layers.at(found->key).name;
+    if (!name.starts_with(peft_prefix)) name = found->layer_name;
   }
   for (auto& [key, layer] : adapter.layers) {
     if (adapter.strength != 1 && repeats_base_weight(layer, weights)) layer.weight = {};
@@ -72,6 +73,11 @@ Adapter adapter_to_train(const Checkpoint& weights, Shards<Comm>& shards) {
           "train; train a new adapter on top of this one (--lora-rank), or merge it with convert");
     }
     if (!layer.name.starts_with(peft_prefix)) layer.name.insert(0, peft_prefix);
+    // A file of the decoder alone lacks the prefix that its layers have in a causal language model.
+    const std::string_view module = std::string_view(layer.name).substr(peft_prefix.size());
+    if (weights.config().has("model_type") &&
+        (module.starts_with("layers.") || module == "embed_tokens" || module == "norm"))
+      layer.name.insert(peft_prefix.size(), "model.");
     for (const auto member : adapter_members) {
       if (layer.*member) layer.*member = host_clone(layer.*member, (layer.*member).dtype());
     }
