@@ -6,12 +6,13 @@
 
 // Ranks tell each other what they called before any payload moves. Transports do not catch a
 // disagreement themselves: they hang, return garbage or write past a buffer. Every check starts
-// with the same messages, so that any two calls meet and their difference can be named.
+// with the same fixed-size messages, so even two different collectives can be compared and
+// reported.
 
 namespace tpkit::detail {
 
-/// Up to this many ranks, each tells all the others its call in one round. More ranks pass the news
-/// on.
+/// Up to this many ranks, each sends its call to all the others in one round. Larger groups relay
+/// the calls in log2(ranks) rounds.
 inline constexpr int most_direct_ranks = 8;
 
 /// How many messages a rank sends in `require_agreement`, if the ranks agree.
@@ -56,8 +57,8 @@ std::vector<Call> calls_by_doubling(const Comm& comm, const Call& call) {
   return calls;
 }
 
-/// Whether all ranks' calls agree, which all ranks learn. Each round doubles the number of ranks
-/// before this one whose agreement it knows of.
+/// Returns, on every rank, whether all ranks' calls agree. Each round doubles the number of
+/// preceding ranks that this rank has checked.
 template <Communicator Comm>
 bool agree_by_doubling(const Comm& comm, Call call) {
   Index& all_agree = call.values[0] = 1;
@@ -71,7 +72,7 @@ bool agree_by_doubling(const Comm& comm, Call call) {
   return all_agree != 0;
 }
 
-/// Every rank's call, or none if there is no window or the ranks did not meet in it.
+/// Every rank's call, or an empty list if there is no shared window or `try_meet` failed.
 template <Communicator Comm>
 std::vector<Call> calls_in_window(const Comm& comm, const Call& call) {
   SharedWindow* window = window_of(comm);
@@ -112,7 +113,7 @@ std::vector<Call> gather_calls(const Comm& comm, const Call& call) {
   return calls_by_doubling(comm, call);
 }
 
-/// Fills the other ranks' `bytes`, which are on the host and not empty, with those of `root`.
+/// Broadcasts `bytes`, a non-empty host tensor, from `root` to the other ranks.
 template <Communicator Comm>
 void share_bytes(const Comm& comm, const Tensor& bytes, int root, const Call& call) {
   std::vector<Message> sends;

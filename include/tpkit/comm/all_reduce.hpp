@@ -4,16 +4,16 @@
 
 #include "tpkit/comm/redistribute.hpp"
 
-// The ways of an all-reduce. Ranks that relay bytes never add them, so in each way one rank sums
-// an element's terms, in rank order. The bits therefore do not depend on which way is taken.
-// Where ranks meet in a shared window, they relay nothing.
+// All-reduce algorithms. Ranks that relay bytes never add them, so one rank always sums all of an
+// element's terms, in rank order. The result is therefore bit-identical for every algorithm. Ranks
+// that have a shared-memory window relay nothing.
 
 namespace tpkit::detail {
 
 enum class AllReduce : std::uint8_t {
-  direct,    ///< Every rank sends every other the whole.
+  direct,    ///< Every rank sends its whole tensor to every other.
   gathered,  ///< Every rank gets all the ranks' tensors, in log2(ranks) rounds.
-  divided,   ///< Each rank is sent a part of the flat tensor, sums it, and sends it to all.
+  divided,   ///< A reduce-scatter of the flat tensor, and then an all-gather.
   relayed,   ///< As `divided`, in 2 log2(ranks) rounds, for parts too small to be worth a message.
 };
 
@@ -35,12 +35,12 @@ constexpr Index all_reduce_messages(Index bytes, int ranks) {
   }
 }
 
-/// `blocks` is [ranks, 1, width], with block j meant for the rank j after this one. Returns
-/// [ranks, width], with row i from the rank i before this one.
+/// An all-to-all in log2(ranks) rounds. `blocks` is [ranks, 1, width], with block j meant for rank
+/// (this + j). Returns [ranks, width], with row i from rank (this - i), modulo the ranks.
 template <Communicator Comm>
 Tensor scatter_by_doubling(const Comm& comm, const Call& call, Tensor blocks) {
   const auto& device = comm.device();
-  // Block j is for the rank j * distance on, and has a row from each of `distance` ranks.
+  // Block j is for rank (this + j * distance), and has a row from each of `distance` ranks.
   for (int distance = 1; distance < comm.size(); distance *= 2) {
     const Index pairs = blocks.size(0) / 2;
     const Tensor paired = blocks.slice(0, {0, 2 * pairs}).unflatten(0, {pairs, 2});
@@ -75,7 +75,7 @@ Tensor rotated(const D& device, const Tensor& x, Index first) {
   return result.reshape(x.shape());
 }
 
-/// `to` becomes the reduction of `rows`, where row i is from the rank `direction` * i on.
+/// Reduces `rows` into `to`, in rank order. Row i came from rank (this + `direction` * i).
 template <Communicator Comm>
 void reduce_rows(const Comm& comm, const Tensor& to, const Tensor& rows, int direction,
                  Reduction reduction) {
@@ -101,7 +101,7 @@ template <Communicator Comm>
 Tensor all_reduce_relayed(const Comm& comm, const Call& call, const Tensor& flat,
                           Reduction reduction) {
   const auto& device = comm.device();
-  // Equal parts spare the ranks in between from working out what passes through them.
+  // Pad to equal parts, so that relaying ranks need not work out each part's size.
   const Index width = ceil_div(flat.count(), comm.size());
   const Tensor parts = zeros(device, {comm.size() * width}, flat.dtype());
   copy(device, parts.slice(0, {0, flat.count()}), flat);

@@ -6,9 +6,10 @@
 
 #include "tpkit/comm/call.hpp"
 
-// Tensors whose receiver need not know their shapes. Each is announced by a header with its shape,
-// its type and one mark, whose meaning is the caller's. The elements of those that have any follow.
-// The caller posts the messages, and so chooses their way and what travels with them.
+// Sends tensors whose receiver need not know their shapes. Each tensor is announced by a header
+// with its shape, its dtype and a flag (`mark`) for the caller's use. The elements of non-empty
+// tensors follow. The caller posts the messages, and so picks the channel and what to batch with
+// them.
 
 namespace tpkit::detail {
 
@@ -37,8 +38,8 @@ struct Incoming {
     for (Index i = 0; i < count; ++i) headers.push_back(buffer.message(peer, i));
   }
 
-  /// Makes the tensors that the headers announce. If a header is not called `name`, the peer is in
-  /// some other call, and this throws a MismatchError that names it and `call`.
+  /// Allocates the tensors that the headers announce. If a header's name is not `name`, the peer is
+  /// in some other call, and this throws a MismatchError that names the peer's call and `call`.
   template <Communicator Comm>
   void allocate(const Comm& comm, const Call& call, std::string_view name) {
     for (const auto& [peer, bytes] : headers) {

@@ -29,7 +29,7 @@ class AnyCommunicator {
     /// Returns once work queued on the device afterwards will see the exchange complete. Throws a
     /// CommError on failure.
     void wait() { held_->wait(); }
-    /// Waits as `wait` does, and names `call` in a timeout. Only the library's collectives need it.
+    /// Like `wait`, but a timeout names `call`. For the library's own collectives.
     void wait_in(const detail::Call& call) { held_->wait_in(call); }
 
    private:
@@ -79,8 +79,8 @@ class AnyCommunicator {
   Request exchange_aside(std::span<const Message> sends, std::span<const Message> receives) const {
     return held_->exchange_aside(sends, receives);
   }
-  /// The result of `move` by a collective of the wrapped transport's own, or an absent tensor if it
-  /// has none that fits. All ranks must call it.
+  /// The result of `move` by a native collective of the wrapped transport, or an absent tensor if
+  /// none fits. All ranks must call it.
   Tensor native(const Move& move, Reduction reduction) const {
     return held_->native(move, reduction);
   }

@@ -15,11 +15,12 @@
 
 namespace tpkit::detail {
 
-/// A call as it travels. Its size is fixed, so that any two calls' headers match as messages.
+/// A call as it is sent to other ranks. Its size is fixed, so any two calls match as messages.
 struct Call {
   Call() = default;
 
-  /// `what` is for people, and is cut to fit; `details` covers whatever else must agree.
+  /// `what` names the call in errors, and is truncated; `details` hashes other arguments to
+  /// compare.
   explicit Call(std::string_view what, const Shape& shape = {}, DType dtype = DType::boolean,
                 Fingerprint details = {})
       : details_(details.value), dims_(shape.dims()), dtype_(static_cast<Index>(dtype)) {
@@ -45,7 +46,7 @@ struct Call {
            sizes_ == other.sizes_ && dtype_ == other.dtype_;
   }
 
-  /// Numbers that may differ between ranks, carried along.
+  /// A payload that is not compared, and so may differ between ranks.
   std::array<Index, 3> values{};
 
  private:
@@ -77,8 +78,8 @@ class CallBuffer {
   throw error.operation().empty() ? TimeoutError(error.what(), call.description()) : error;
 }
 
-/// Waits, and names the operation if the deadline passes. A request whose failure can surface after
-/// `wait` has returned offers `wait_in(call)`, and does the naming itself.
+/// Waits, and adds the name of `call` to a timeout error. A request whose failure can surface after
+/// `wait` has returned offers `wait_in(call)`, and adds the name itself.
 template <Request R>
 void wait_for(R& request, const Call& call) {
   if constexpr (requires { request.wait_in(call); }) {

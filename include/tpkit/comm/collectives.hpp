@@ -23,7 +23,7 @@ inline Index extent_of(const Ranges& shares) {
   return extent;
 }
 
-/// Consecutive shares as long as each rank's `x` is along `dim`. Costs some small messages.
+/// Consecutive ranges, one per rank, of that rank's `x.size(dim)`. Costs some small messages.
 template <Communicator Comm>
 Ranges exchange_lengths(const Comm& comm, const Tensor& x, int dim, std::string_view name) {
   Call call(name, x.shape().with(dim, -1), x.dtype());
@@ -80,9 +80,9 @@ Tensor reduce_scatter_along_dim(const Comm& comm, const Tensor& x, int dim,
   return reduce_scatter_along_dim(comm, x, dim, detail::even_shares(comm, x.size(dim)), reduction);
 }
 
-/// Trades one split for another. On rank r, `x` is the range `gather_shares[r]` of `gather_dim` and
-/// all of `scatter_dim`. The new tensor that it gets is all of `gather_dim` and the range
-/// `scatter_shares[r]` of `scatter_dim`. All ranks must call it.
+/// Reshards from `gather_dim` to `scatter_dim`. On rank r, `x` is the range `gather_shares[r]` of
+/// `gather_dim` and all of `scatter_dim`. The result is a new tensor with all of `gather_dim` and
+/// the range `scatter_shares[r]` of `scatter_dim`. All ranks must call it.
 template <Communicator Comm>
 Tensor all_to_all(const Comm& comm, const Tensor& x, int gather_dim, const Ranges& gather_shares,
                   int scatter_dim, const Ranges& scatter_shares) {

@@ -54,9 +54,9 @@ concept Communicator =
     } && Device<typename C::Device>;
 
 /// Optional, for a transport whose exchanges wait for those posted before them.
-/// `exchange_aside(sends, receives)` is a second way between the same ranks, perhaps slower, on
-/// which no exchange waits for another. Messages that are sent aside match only those that are
-/// received aside.
+/// `exchange_aside(sends, receives)` uses a second channel between the same ranks, perhaps slower,
+/// on which no exchange waits for another. Messages sent on that side channel match only receives
+/// on the side channel.
 template <class C>
 concept BypassingCommunicator =
     Communicator<C> && requires(const C comm, std::span<const Message> messages) {
@@ -65,8 +65,9 @@ concept BypassingCommunicator =
       } -> std::same_as<decltype(comm.exchange(messages, messages))>;
     };
 
-/// Host memory that all ranks of a communicator can address. Each has a box for each other rank.
-/// Ranks fill their outboxes, meet, and may read their inboxes until they next come to meet.
+/// Host memory shared by a communicator's ranks, with an outbox and an inbox for each peer. Ranks
+/// fill their outboxes, meet at a barrier, and may read their inboxes until they enter the next
+/// one.
 class SharedWindow {
  public:
   virtual ~SharedWindow() = default;
@@ -78,19 +79,19 @@ class SharedWindow {
   /// What the rank `peer` wrote for this rank before the last meeting that took place.
   virtual std::byte* inbox(int peer) = 0;
 
-  /// Waits for all ranks to call it, and returns true. Returns false instead, on all ranks that do
-  /// call it, if a rank is long in coming or a message has been posted at one end only. After
-  /// false, every rank must hear from all the others, by messages, before it tries again.
+  /// A barrier that can give up. Returns true once all ranks have called it. Returns false, on all
+  /// ranks that do call it, if a rank is late or a message has been posted at one end only. After
+  /// false, every rank must receive a message from all the others before it tries again.
   virtual bool try_meet() = 0;
 
-  /// Returns once all ranks have called it. It may only follow a meeting that took place. It throws
-  /// a CommError if a rank fails or the deadline passes.
+  /// A barrier: returns once all ranks have called it. It may only follow a successful meeting.
+  /// Throws a CommError if a rank fails or the deadline passes.
   virtual void meet() = 0;
 };
 
 /// Optional, for a transport whose ranks may share memory. `window()` returns their `SharedWindow`,
-/// and is null on all ranks or on none. Agreement checks, and collectives that are waited for at
-/// once, go through the window if there is one.
+/// and is null on all ranks or on none. Agreement checks and blocking collectives go through the
+/// window if there is one.
 template <class C>
 concept SharingCommunicator = Communicator<C> && requires(const C comm) {
   { comm.window() } -> std::same_as<SharedWindow*>;

@@ -5,8 +5,8 @@
 
 #include "tpkit/core/error.hpp"
 
-// What a rank concludes when another has failed or returned. Each transport carries that news in
-// its own way, and all draw their conclusions here.
+// The errors that a rank raises when another has failed or returned. Each transport detects that in
+// its own way, and all share the logic here.
 
 namespace tpkit::detail {
 
@@ -15,7 +15,7 @@ struct Failure {
   int rank;
   std::string reason;
 
-  /// What the waits of the job's ranks throw from then on.
+  /// The error that every rank's waits throw after this failure.
   PeerError error() const { return PeerError(concat("rank ", rank, " failed: ", reason)); }
 };
 
@@ -37,16 +37,16 @@ inline Posted posted_with(const Tally& tally, int peer) {
   return found == tally.end() ? Posted{} : found->second;
 }
 
-/// Whether `peer`, which has posted `theirs` with this rank, has posted the other end of all its
-/// messages in `own`.
+/// Whether every send and receive that `own` counts for `peer` has its counterpart in `theirs`, the
+/// messages that `peer` has posted with this rank.
 inline bool has_matched(const Tally& own, int peer, Posted theirs) {
   const Posted mine = posted_with(own, peer);
   return mine.sends <= theirs.receives && mine.receives <= theirs.sends;
 }
 
-/// Throws if `peer` has returned too soon for `rank`. Between processes the news of a return can
-/// overtake the last messages, so only the counts can tell. Threads need no counts, since they see
-/// whether a message has both its ends.
+/// Throws if `peer` returned without matching all messages of `rank`. Between processes the notice
+/// of a return can overtake the last messages, so only the counts can tell. Threads need no counts,
+/// since they see whether both ends of a message are posted.
 inline void require_matched(int rank, const Tally& own, int peer, Posted theirs) {
   if (!has_matched(own, peer, theirs)) fail_returned(peer, rank);
 }

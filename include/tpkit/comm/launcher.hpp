@@ -7,15 +7,15 @@
 
 namespace tpkit {
 
-/// Throws an InvalidArgument if the environment says that mpirun, torchrun or Slurm started several
-/// processes, and this one has been joined to no other. Each would run the whole job alone, and all
-/// would write the same files.
+/// For a process that has no communicator to others: throws an InvalidArgument if the environment
+/// says that mpirun, torchrun or Slurm started several processes. Each would run the whole job
+/// alone, and all would write the same files.
 inline void require_single_process() {
   const auto variable = [](const char* name) {
     const char* value = std::getenv(name);
     return value == nullptr ? "" : value;
   };
-  // A batch script has the job's count of tasks too, though it is one process.
+  // Slurm sets SLURM_NTASKS in a batch script too, though the script is one process.
   const bool is_task =
       *variable("SLURM_PROCID") != '\0' && variable("ENVIRONMENT") != std::string_view("BATCH");
   // The innermost launcher comes first.

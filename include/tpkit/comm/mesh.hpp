@@ -17,14 +17,14 @@ namespace tpkit {
 
 /// How layers communicate. All ranks must give the same options.
 struct MeshOptions {
-  /// If each rank has at least so many rows, exchanges go in portions that overlap with the work. A
-  /// projection is cut by heads only into products of at least so many features. Zero turns both
-  /// off.
+  /// If each rank has at least this many tokens, exchanges are cut into chunks that overlap with
+  /// compute. A projection is chunked by heads only if each matmul keeps at least this many
+  /// features. Zero turns both off.
   Index overlap_rows = 256;
-  /// Whether the exchanges of sp and the gathers of tp carry FP8, in passes that are not on a tape.
-  /// It changes the answer.
+  /// Whether sp's all-to-alls and tp's all-gathers carry FP8, in passes that are not on a tape. It
+  /// changes the results.
   bool fp8_wire = false;
-  /// Whether a forward pass gives the same bits on every such mesh, one rank included. No
+  /// Whether a forward pass is bit-identical on every exact mesh, one rank included. No
   /// floating-point sum then crosses ranks. It needs an `ExactDevice`, and rules out `fp8_wire`.
   bool exact = false;
 };
@@ -37,8 +37,8 @@ class Mesh {
   using Groups = std::map<std::string, Comm, std::less<>>;
 
   /// Splits `world` along the axes of `plan`. All its ranks must call it, with the same plan and
-  /// options. It takes any `groups` in place of splitting off the same ranks again, and throws an
-  /// InvalidArgument if one has other ranks than its name says, or has them in another order.
+  /// options. Communicators in `groups` are reused instead of split off again. Throws an
+  /// InvalidArgument if a group's ranks, or their order, are not those of the axis it is named for.
   Mesh(const Comm& world, const Plan& plan, const MeshOptions& options = {},
        const Groups& groups = {});
 
@@ -53,13 +53,13 @@ class Mesh {
   const MeshOptions& options() const { return state_->options; }
   /// All the ranks of the mesh.
   const Comm& world() const { return state_->world; }
-  /// The world's device; with a `fixed_order`, its `exact()`.
+  /// The world's device, or that device's `exact()` variant if `fixed_order()` is set.
   const typename Comm::Device& device() const { return state_->device; }
 
-  /// Whether layers add in an order that no mesh changes, as they do on an exact mesh.
+  /// Whether layers sum in an order that is the same on every mesh, as they do on an exact mesh.
   bool fixed_order() const { return state_->fixed_order; }
-  /// The same ranks with a `fixed_order`. Unlike an exact mesh, it leaves a result free to depend
-  /// on the other tokens of its batch. Does not communicate.
+  /// A copy of this mesh with `fixed_order()` set. Unlike on an exact mesh, a token's result may
+  /// still depend on the other tokens of its batch. Does not communicate.
   Mesh with_fixed_order() const {
     State state = *state_;
     state.fixed_order = true;
@@ -77,11 +77,11 @@ class Mesh {
     return found == axes.end() ? state_->self : detail::at(state_->axes, found - axes.begin());
   }
 
-  /// This rank's tensor-parallel group, which shares out heads, features and words.
+  /// This rank's tensor-parallel group, which shards heads, features and the vocabulary.
   const Comm& tp() const { return axis("tp"); }
-  /// This rank's sequence-parallel group, which trades tokens for heads in attention.
+  /// This rank's sequence-parallel (Ulysses) group, which reshards tokens to heads in attention.
   const Comm& sp() const { return axis("sp"); }
-  /// This rank's ring, round which keys and values pass.
+  /// This rank's ring-attention group, around which keys and values pass.
   const Comm& ring() const { return axis("ring"); }
   /// This rank's pipeline: one rank of each stage.
   const Comm& pp() const { return axis("pp"); }
@@ -101,7 +101,7 @@ class Mesh {
     return plan().tokens(world().rank(), total, order);
   }
 
-  /// This rank's rows of a batch of `total`.
+  /// The batch items that this rank's replica takes, out of a batch of `total`.
   Range rows(Index total) const { return plan().rows(world().rank(), total); }
 
  private:
@@ -152,7 +152,7 @@ class Mesh {
 
     int size(std::string_view axis) const { return plan.mesh().size(axis); }
 
-    /// How far apart a group's ranks are, and how many.
+    /// A group's stride between ranks, and its size.
     using Members = std::pair<int, int>;
 
     Members members_of(const std::string& name) const {
@@ -182,7 +182,7 @@ class Mesh {
       return found;
     }
 
-    /// The `count` ranks, `stride` apart, that this one is among.
+    /// The group of `count` ranks, `stride` apart, that contains this rank.
     Comm group(int stride, int count) const {
       if (count == 1) return self;
       if (existing.contains({stride, count})) return existing.at({stride, count});

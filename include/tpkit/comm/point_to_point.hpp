@@ -11,7 +11,7 @@
 namespace tpkit {
 namespace detail {
 
-/// The messages that take `x` to `peer`. The header's mark says whether the elements travel aside.
+/// The messages that take `x` to `peer`. The header says if the elements use the side channel.
 template <Communicator Comm>
 Outgoing outgoing_to(const Comm& comm, const Tensor& x, int peer, bool aside) {
   require_on(comm.device(), x, "the tensor to send");

@@ -18,8 +18,8 @@ struct Move {
   Layout to;     ///< Which elements each rank is to get. The whole shape is that of `from`.
 };
 
-/// Whether an exchange first checks that all ranks called it alike, if the communicator's options
-/// say so. The check waits for every rank.
+/// Whether an exchange first checks that all ranks made the same call, provided the communicator's
+/// `check_agreement` is on. The check waits for every rank.
 enum class Agreement : std::uint8_t {
   checked,  ///< The ranks compare their calls first.
   assumed,  ///< No check: the arguments follow from those of an earlier exchange that was checked.
@@ -62,8 +62,8 @@ std::shared_ptr<const Route> route_of(const Comm& comm, const Move& move, std::s
   return route;
 }
 
-/// A transport may offer `native(move, reduction)`: the result by a collective of its own, or an
-/// absent tensor, on every rank alike, if it has none that fits.
+/// A transport may offer `native(move, reduction)`, which runs `move` as one of its own
+/// collectives. If none fits, every rank gets an absent tensor.
 template <Communicator Comm>
 Tensor try_native(const Comm& comm, const Move& move, Reduction reduction) {
   if constexpr (requires { comm.native(move, reduction); }) {
@@ -80,7 +80,7 @@ class Pending;
 
 namespace detail {
 
-/// Puts the results of some moves on their inputs' tape. Empty if there is none.
+/// Records the results of some moves on their inputs' tape. Empty if no input is on a tape.
 using MoveRecorder = std::function<Tensors(Tensors)>;
 
 /// The gradient of a move is the move with its layouts swapped.
@@ -117,8 +117,8 @@ MoveRecorder move_recorder(const Comm& comm, std::span<const Move> moves, Reduct
 
 }  // namespace detail
 
-/// A redistribution in flight. It owns its buffers. The inputs must stay unchanged until `wait`
-/// has returned, and every rank must get that far.
+/// A redistribution in flight. It owns its buffers. The inputs must stay unchanged until `wait` has
+/// returned, and every rank must call `wait`.
 template <Communicator Comm>
 class Pending {
  public:
@@ -185,23 +185,23 @@ class Pending {
   Reduction reduction_;
   std::vector<Transfer> unpacks_;
   std::vector<Tensor> results_;
-  // Kept until `wait`, so that what a pool holds owes nothing to timing.
+  // Kept until `wait`, so that the pool's memory use does not depend on timing.
   std::vector<Message> sends_;
   Exchange request_;
 };
 
 namespace detail {
 
-/// Whether collectives go through a window. A meeting there is an agreement check, so ranks that
-/// turn the checks off use no window.
+/// Whether collectives go through the shared window. Its barrier doubles as the agreement check, so
+/// ranks that turn the checks off use no window.
 template <Communicator Comm>
 bool uses_window(const Comm& comm) {
   return Comm::Device::memory == Memory::host && window_of(comm) != nullptr &&
          options_of(comm).check_agreement;
 }
 
-/// `check_agreement`, which takes `move` along if there is a window. Returns the result, or else an
-/// absent tensor on all ranks: the move is then still to be made.
+/// `check_agreement` that also carries out `move` if there is a shared window. Returns the result,
+/// or an absent tensor on all ranks if the caller must still do the move.
 template <Communicator Comm>
 Tensor agree_and_carry(const Comm& comm, Call call, const Move& move, Reduction reduction) {
   if (!uses_window(comm)) {

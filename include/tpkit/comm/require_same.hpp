@@ -9,8 +9,9 @@
 
 namespace tpkit {
 
-/// What a rank has loaded or been told, as text by name: {"the seed", "7"}. `require_same` compares
-/// facts between ranks, and `facts_of` gives the facts of a checkpoint or of tensors.
+/// Named values that describe what a rank has loaded or been given: {"the seed", "7"}.
+/// `require_same` compares them between ranks, and `facts_of` makes them for a checkpoint or
+/// tensors.
 using Facts = std::map<std::string, std::string, std::less<>>;
 
 namespace detail {
@@ -22,7 +23,7 @@ inline std::string lines_of(const Facts& facts) {
   return lines;
 }
 
-/// Every rank gets the facts of `root`, whose lines take `bytes`.
+/// Broadcasts the facts of `root`, whose `lines_of` text is `bytes` long.
 template <Communicator Comm>
 Facts facts_from(const Comm& comm, int root, Index bytes, const std::string& own_lines) {
   if (bytes == 0) return {};

@@ -26,7 +26,7 @@ struct SequenceShape {
 template <Communicator Comm>
 class SequenceParallelContext {
  public:
-  /// Deals out the tokens and the heads of `shape` by its weights. Does not communicate.
+  /// Splits the tokens and the heads of `shape` by its weights. Does not communicate.
   SequenceParallelContext(const Comm& comm, const SequenceShape& shape)
       : SequenceParallelContext(
             comm, weighted_ranges(shape.tokens, weights_of(comm, shape)),
@@ -34,8 +34,8 @@ class SequenceParallelContext {
                         weights_of(comm, shape)),
             shape.head_dim) {}
 
-  /// Takes each rank's `tokens` and `heads`, which are consecutive. The heads together may be any
-  /// run of a larger layer's.
+  /// Takes each rank's `tokens` and `heads`, which are consecutive. Together the heads may be any
+  /// contiguous range of a larger layer's heads.
   SequenceParallelContext(Comm comm, Ranges tokens, std::vector<HeadShare> heads, Index head_dim)
       : comm_(std::move(comm)),
         tokens_(std::move(tokens)),
@@ -48,8 +48,8 @@ class SequenceParallelContext {
     all_ = {{heads_.front().query.start, heads_.back().query.stop}, heads_[0].heads_per_kv};
   }
 
-  /// The context for number `index` of `count` portions of each rank's heads. It takes tensors with
-  /// all the heads, and gives back only those of the portion.
+  /// The context for chunk `index`, when each rank's heads are cut into `count` chunks. It takes
+  /// tensors with all the heads, and returns only the chunk's heads.
   SequenceParallelContext portion(Index index, Index count) const {
     SequenceParallelContext part = *this;
     for (HeadShare& share : part.heads_) share = share.portion(index, count);
@@ -112,7 +112,7 @@ class SequenceParallelContext {
     return shape.weights.empty() ? std::vector(detail::to_size(comm.size()), 1.0) : shape.weights;
   }
 
-  /// Each rank's query or KV heads, counted from the first that the ranks hold.
+  /// Each rank's query or KV heads, numbered from the group's first head.
   Ranges shares(bool of_kv) const {
     Ranges ranges;
     for (const HeadShare share : heads_) {

@@ -6,12 +6,12 @@
 
 #include "tpkit/comm/call.hpp"
 
-// Exchanges in which every rank sends to the one a fixed distance on, round the communicator. They
-// need no layouts, so they cost a rank the same however many ranks there are.
+// Cyclic shifts: every rank sends to rank (this + distance), modulo the number of ranks. They need
+// no layouts, so their cost per rank does not grow with the number of ranks.
 
 namespace tpkit::detail {
 
-/// The rounds in which a distance that doubles reaches all of `ranks`.
+/// ceil(log2(ranks)): the rounds that recursive doubling takes to reach all ranks.
 constexpr int doublings(int ranks) { return std::countr_zero(std::bit_ceil(to_size(ranks))); }
 
 /// A shift in flight. Its tensors are contiguous, and may be empty.
@@ -52,8 +52,8 @@ class Shift {
   RequestOf<Comm> request_;
 };
 
-/// `rows` is contiguous, with one row for each rank, and this rank's own in row 0. Fills row i with
-/// that of the rank i after this one.
+/// An in-place all-gather. `rows` is contiguous, with one row for each rank, and this rank's own in
+/// row 0. Fills row i with the row of rank (this + i), modulo the number of ranks.
 template <Communicator Comm>
 void gather_by_doubling(const Comm& comm, const Call& call, const Tensor& rows) {
   for (int held = 1; held < comm.size(); held *= 2) {

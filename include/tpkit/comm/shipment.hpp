@@ -46,7 +46,7 @@ class Shipment {
   void add_sends(const Route& route, const Tensor& input) {
     const Parcel* previous = nullptr;
     for (const Parcel& parcel : route.outgoing) {
-      // A gather sends everyone the same thing, and packs it once.
+      // An all-gather sends every peer the same data, so pack it only once.
       const bool repeats = previous != nullptr && same_content(*previous, parcel);
       sends.push_back({parcel.peer, repeats ? sends.back().data : packed(parcel, input)});
       previous = &parcel;
@@ -88,7 +88,7 @@ class Shipment {
     }
   }
 
-  /// Whether the cell is exactly one whole message, with nothing to add to it.
+  /// Whether the cell is exactly one whole message, so that it needs no copy or sum.
   bool lands_in_place(const Route& route, const Cell& cell) const {
     if (cell.sources.size() != 1) return false;
     const Parcel& parcel = route.incoming[cell.sources[0].parcel];

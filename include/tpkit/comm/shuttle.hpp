@@ -7,8 +7,8 @@
 
 #include "tpkit/comm/call.hpp"
 
-// A route through a `SharedWindow`. Senders pack into its boxes, and receivers unpack or sum
-// straight out of them. A parcel that is larger than a box goes as slabs, one in each round.
+// Carries out a route through a `SharedWindow`. Senders pack into their outboxes, and receivers
+// unpack or sum straight from their inboxes. A parcel too large for one is sent a slab per round.
 
 namespace tpkit::detail {
 
@@ -39,7 +39,7 @@ class Slabs {
   Index along(int dim) const { return ceil_div(shape_[dim], step(dim)); }
 
   Shape shape_;
-  int dim_;  // The innermost that is cut, into so many `rows_`; -1 if none is.
+  int dim_;  // The innermost dimension that is cut, in steps of `rows_`; -1 if none is.
   Index rows_;
   Index count_ = 1;
 };
@@ -56,7 +56,7 @@ class Shuttle {
         result_(result),
         most_((window.box_bytes() - call_bytes) / size_of(input.dtype())) {}
 
-  /// How many this rank needs. Zero if the terms of some sum would arrive in different rounds.
+  /// The rounds that this rank needs. Zero if some sum's terms would arrive in different rounds.
   Index rounds() const {
     Index rounds = 1;
     for (const Parcel& parcel : route_.outgoing) rounds = std::max(rounds, slabs(parcel).count());
@@ -69,7 +69,7 @@ class Shuttle {
     return rounds;
   }
 
-  /// To carry out before the ranks meet for `round`.
+  /// The copies into the outboxes, to run before the barrier of `round`.
   std::vector<Transfer> packs(Index round) const {
     std::vector<Transfer> all;
     for (const Parcel& parcel : route_.outgoing) {
@@ -85,7 +85,7 @@ class Shuttle {
     return all;
   }
 
-  /// To carry out after they have met.
+  /// The copies and sums out of the inboxes, to run after the barrier of `round`.
   std::vector<Transfer> unpacks(Index round) const {
     std::vector<Transfer> all;
     for (const Cell& cell : route_.cells) {
@@ -105,7 +105,7 @@ class Shuttle {
   }
 
  private:
-  /// A box starts with the sender's call.
+  /// Every outbox starts with the sender's `Call`.
   static constexpr Index call_bytes = sizeof(Call);
 
   Slabs slabs(const Parcel& parcel) const { return {parcel.shape, most_}; }
@@ -134,7 +134,7 @@ class Shuttle {
     return within(arriving[round], first->start, cell.box.size);
   }
 
-  /// What `slab` has of the box of `size` at `start`, counted from `start`.
+  /// The intersection of `slab` with the box of `size` at `start`, relative to `start`.
   static std::optional<Box> within(const Box& slab, const Shape& start, const Shape& size) {
     Box part{start, size};
     for (int dim = 0; dim < size.dims(); ++dim) {
@@ -156,12 +156,12 @@ class Shuttle {
             input_.dtype(), part.size, strides};
   }
 
-  /// `part`, counted from `start`, of `tensor`.
+  /// A view of `part` of `tensor`, where `part` is relative to `start`.
   Tensor in_tensor(const Tensor& tensor, const Shape& start, const Box& part) const {
     return view(tensor.address(), offset_of(start, tensor.strides()), tensor.strides(), part);
   }
 
-  /// `part`, counted from `start`, of the parcel whose `slab` is in `box`.
+  /// A view of `part`, relative to `start`, of the parcel whose `slab` is stored at `box`.
   Tensor in_box(std::byte* box, const Box& slab, const Shape& start, const Box& part) const {
     const Strides strides = row_major_strides(slab.size);
     return view(box + call_bytes, offset_of(start, strides) - offset_of(slab.start, strides),

@@ -7,13 +7,13 @@
 
 #include "tpkit/comm/agreement.hpp"
 
-// Who ends up in which group, for the transports' `split`.
+// Works out group membership for the transports' `split`.
 
 namespace tpkit::detail {
 
 /// One group of a split, which all ranks of `comm` must make together.
 struct Split {
-  /// `members` gives each rank of `comm` its rank in the whole job. `note` is carried along.
+  /// `members` maps ranks of `comm` to ranks of the job. `note` is max-reduced into `largest_note`.
   template <Communicator Comm>
   Split(const Comm& comm, const std::vector<int>& members, int color, int key, Index note = 0) {
     Call call("split");
@@ -33,8 +33,8 @@ struct Split {
   }
 
   std::vector<int> group;  ///< Each member's rank in the whole job.
-  int rank = 0;            ///< In the group.
-  Index largest_note = 0;  ///< Of all ranks of `comm`.
+  int rank = 0;            ///< This rank's number in the group.
+  Index largest_note = 0;  ///< The largest `note` on any rank of `comm`.
 };
 
 /// The `members` of a whole job.

@@ -18,9 +18,9 @@
 
 namespace tpkit::detail {
 
-/// Where the threads of one job meet. A send and a receive are joined in a link, and whichever end
-/// waits first copies the bytes, so that a wait never depends on what the peer does after posting.
-/// Ranks here are those of the whole job; a context keeps one communicator's messages apart.
+/// Matches the messages between the threads of one job. A send and its receive form a link, and
+/// whichever end waits first copies the bytes, so a wait never depends on what the peer does after
+/// posting. Ranks here are those of the whole job; a context id separates communicators.
 class Switchboard {
  public:
   struct Link {
@@ -37,7 +37,7 @@ class Switchboard {
 
   explicit Switchboard(int ranks) : bells_(to_size(ranks)), unmatched_(to_size(ranks)) {}
 
-  /// The links of one exchange, receives first: a rank does best to copy into its own cache.
+  /// Returns one exchange's links, receives first: a copy by the receiver warms its own CPU cache.
   Links post(Index context, int rank, std::span<const int> members, std::span<const Message> sends,
              std::span<const Message> receives) {
     Links links;
@@ -79,9 +79,9 @@ class Switchboard {
     }
   }
 
-  /// Gives up an exchange that `rank` no longer waits for. A link whose memory has an owner keeps
-  /// that alive, and stays in place. A link to borrowed memory ends the job, so that no thread
-  /// touches the memory.
+  /// Gives up an exchange that `rank` no longer waits for. A link to a tensor that owns its memory
+  /// keeps the memory alive, and stays posted. A link to borrowed memory fails the job, so that no
+  /// thread touches that memory.
   void abandon(int rank, const Links& links) {
     std::unique_lock lock(mutex_);
     for (const auto& link : links) {
@@ -125,8 +125,8 @@ class Switchboard {
   }
 
  private:
-  /// One receiver's links that have a single end, by context and sender, the oldest first. Those of
-  /// one key all have the same end.
+  /// One receiver's links that only one end has posted, keyed by context and sender, oldest first.
+  /// The links under one key are either all sends or all receives.
   using Unmatched = std::multimap<std::pair<Index, int>, std::shared_ptr<Link>>;
 
   /// Wakes one rank. A single bell for all would wake every rank at each message.
@@ -164,7 +164,7 @@ class Switchboard {
       const int peer = link->peer_of(rank);
       if (link->state == Link::State::open) {
         const bool joined = link->from && link->to;
-        // Before the job's failure, so that both ends of a mismatch report the mismatch.
+        // Checked before `throw_if_failed`, so that both ends report a size mismatch.
         if (joined) require_same_size(*link);
         throw_if_failed();
         if (joined) copy(lock, *link);

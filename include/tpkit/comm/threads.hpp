@@ -44,7 +44,7 @@ class ThreadCommunicator {
         : self_(std::move(self)), links_(std::move(links)) {}
     /// Takes over the other request's exchange.
     Request(Request&&) noexcept = default;
-    /// Trades exchanges with `other`, which abandons this one's when it is destroyed.
+    /// Swaps with `other`, whose destructor then abandons this request's old exchange.
     Request& operator=(Request&& other) noexcept {
       std::swap(self_, other.self_);
       std::swap(links_, other.links_);
@@ -99,7 +99,7 @@ class ThreadCommunicator {
     ThreadCommunicator group = *this;
     group.members_ = split.group;
     group.rank_ = split.rank;
-    // Above any context that a member has used.
+    // A context id above any that a member has used.
     group.context_ = self_->last_context = split.largest_note + 1;
     return group;
   }
@@ -166,7 +166,7 @@ int run(const std::vector<D>& devices,
   std::mutex mutex;
   std::optional<detail::Watchdog> watchdog;
   bool first_hand = false;
-  // A rank that only heard of a failure may get here before the one that it struck.
+  // A rank that only got a PeerError may arrive here before the rank that failed.
   const auto note_failure = [&](int rank, bool own) {
     const std::string& cause = detail::at(causes, rank) =
         detail::cause_of(std::current_exception());

@@ -21,14 +21,14 @@ inline void print_error(const std::string& message) {
   std::cerr << concat("error: ", message, '\n');
 }
 
-/// `cause`, with the rank that it struck unless it names that already.
+/// `cause`, prefixed with the rank that failed unless it names that rank already.
 inline std::string on_rank(int rank, const std::string& cause) {
   const bool named = cause.find(concat("rank ", rank, ' ')) != std::string::npos;
   return named ? cause : concat("rank ", rank, ": ", cause);
 }
 
-/// Prints `message` and ends the process with status 1, unless it is destroyed within `patience`.
-/// It stands in for a deadline where a wait cannot be given up.
+/// Prints `message` and ends the process with status 1, unless destroyed within `patience`. It acts
+/// as the timeout for a wait that cannot be cancelled.
 class Watchdog {
  public:
   Watchdog(Seconds patience, const std::string& message)

@@ -6,7 +6,7 @@
 
 #include "tpkit/partition/plan.hpp"
 
-// Several axes of a mesh, taken as one.
+// Treats several axes of a mesh as one flattened axis.
 
 namespace tpkit::detail {
 
@@ -18,7 +18,7 @@ inline int size_along(const MeshShape& mesh, const AxisNames& names) {
   return size;
 }
 
-/// The place of `rank` among the ranks that differ from it only along the axes.
+/// The index of `rank` among the ranks that differ from it only along the axes `names`.
 inline int position_along(const MeshShape& mesh, const AxisNames& names, int rank) {
   int position = 0;
   int stride = 1;
@@ -41,7 +41,7 @@ inline AxisNames other_axes(const MeshShape& mesh, const AxisNames& names) {
   return others;
 }
 
-/// The weight of each position along the axes.
+/// The weight of each position along the axes `names`: the sum of its ranks' shares.
 inline std::vector<double> weights_along(const Plan& plan, const AxisNames& names) {
   std::vector<double> sums(to_size(size_along(plan.mesh(), names)));
   for (int rank = 0; rank < plan.mesh().ranks(); ++rank)

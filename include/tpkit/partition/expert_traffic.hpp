@@ -8,8 +8,8 @@
 
 namespace tpkit::detail {
 
-/// Rows that belong to one rank and are worked on by another. They are counted as parts of one
-/// tensor, and each rank keeps its own in that tensor's order.
+/// Rows of activations that one rank owns and sends to another's experts. All rows are numbered as
+/// in one global tensor, and each rank stores its rows in that order.
 class RowTraffic {
  public:
   explicit RowTraffic(int ranks) : home_(to_size(ranks)), away_(to_size(ranks)) {}
@@ -32,10 +32,10 @@ class RowTraffic {
   Index total_ = 0;
 };
 
-/// The rows that move between ranks for a layer of experts, worked out from all ranks' counts of
-/// their tokens' choices.
+/// The rows that move between ranks for a mixture-of-experts layer, worked out from all ranks'
+/// routing counts. A choice is one (token, expert) pair.
 struct ExpertTraffic {
-  /// Row r of `counts` is rank r's: the choices of each expert, and then the tokens for each rank.
+  /// `counts[r]` holds how many of rank r's tokens go to each expert, and then to each rank.
   ExpertTraffic(const ExpertPlacement& placement, const std::vector<std::vector<Index>>& counts,
                 int rank)
       : tokens(static_cast<int>(counts.size())), choices(tokens) {
@@ -52,9 +52,9 @@ struct ExpertTraffic {
     }
   }
 
-  RowTraffic tokens;       ///< A row for each token and each rank that holds an expert of it.
+  RowTraffic tokens;       ///< A row for each token and each rank that it is routed to.
   RowTraffic choices;      ///< A row for each choice, by expert, then rank, then token.
-  Ranges rows_of_experts;  ///< Among the choices that this rank works on.
+  Ranges rows_of_experts;  ///< Each expert's rows among the choices sent to this rank.
 };
 
 }  // namespace tpkit::detail

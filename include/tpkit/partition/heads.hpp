@@ -8,8 +8,7 @@
 namespace tpkit {
 
 /// A rank's share of attention: a range of whole query heads, and the KV heads that they read.
-/// Where a cut falls inside a group of query heads, the ranks on both sides hold that group's KV
-/// head.
+/// Where a split falls inside a group of query heads, both ranks hold that group's KV head.
 struct HeadShare {
   Range query;             ///< The query heads, numbered in the whole layer.
   Index heads_per_kv = 1;  ///< The query heads in a group, which read one KV head.
@@ -27,11 +26,11 @@ struct HeadShare {
             detail::ceil_div(query.stop, heads_per_kv)};
   }
 
-  /// How far into its group the first query head is.
+  /// The index of the first query head within its KV head's group.
   constexpr Index first_in_group() const { return query.start % heads_per_kv; }
 
-  /// Cuts the share between KV heads into `count` portions, and returns portion number `index`,
-  /// which may be empty.
+  /// Cuts the share into `count` chunks of whole KV heads, and returns chunk `index`, which may be
+  /// empty.
   HeadShare portion(Index index, Index count) const {
     const Range groups = detail::checked_at(balanced_ranges(kv().size(), count, EmptyShares::allow),
                                             index, "portion");

@@ -59,7 +59,7 @@ inline const Shares* shares_of(const Layout& layout, int dim);
 }  // namespace detail
 
 /// Which elements of a whole tensor each rank holds. A rank holds all of each dimension that is not
-/// split. Of one that is, it holds a list of ranges, laid end to end in its local tensor. Shares
+/// split. Of a split dimension it holds a list of ranges, concatenated in its local tensor. Shares
 /// may be empty, may overlap, and need not cover the tensor. Copying a layout copies no shares.
 class Layout {
  public:

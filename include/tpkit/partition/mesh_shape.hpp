@@ -23,8 +23,8 @@ struct Axis {
 };
 
 /// Ranks arranged along named axes. The layers use "tp", "sp" and "ring", and pipelines "pp". Along
-/// any other, such as "dp", ranks are replicas that take different rows of a batch; along "fsdp"
-/// they also divide the parameters. An axis that is not listed has size one.
+/// any other, such as "dp", ranks are replicas that take different items of a batch; along "fsdp"
+/// they also shard the parameters. An axis that is not listed has size one.
 ///
 /// In whatever order the axes are given, neighbouring ranks differ in tp, then sp, ring, fsdp, the
 /// others by name and last pp, so that the axis with the most traffic gets the fastest links.
@@ -78,8 +78,8 @@ class MeshShape {
     return MeshShape(std::move(axes));
   }
 
-  /// A mesh for any number of `ranks`. Its tp axis, which also divides the weights, is the largest
-  /// divisor of `ranks` that leaves every rank one of the `heads`. The rest is a ring.
+  /// A mesh for any number of `ranks`. Its tp size, which also shards the weights, is the largest
+  /// divisor of `ranks` that is at most `heads`. The remaining factor is the ring's size.
   static MeshShape automatic(int ranks, Index heads) {
     detail::require(ranks >= 1 && heads >= 1, "cannot make a mesh of ", ranks, " ranks for ", heads,
                     " heads");

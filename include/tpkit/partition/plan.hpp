@@ -12,22 +12,22 @@
 
 namespace tpkit {
 
-/// How a ring deals out a sequence. In `zigzag` each rank gets an early and a late part, which
+/// How a sequence is split over a ring. In `zigzag` each rank gets an early and a late part, which
 /// evens out the work of causal attention.
 enum class TokenOrder : std::uint8_t { consecutive, zigzag };
 
-/// One rank's view of how a sequence is divided: first round the ring, then each ring block over
-/// sp, then each sp block over tp.
+/// One rank's view of how a sequence's tokens are split: first into one block per ring member, then
+/// each ring block over sp, then each sp block over tp.
 struct TokenShare {
   Index total = 0;                             ///< The length of the whole sequence.
-  TokenOrder order = TokenOrder::consecutive;  ///< How the ring's blocks were dealt out.
+  TokenOrder order = TokenOrder::consecutive;  ///< How the ring's blocks were assigned.
   std::vector<Ranges> ring;                    ///< The positions in each ring member's block.
-  Ranges sp;        ///< The rows of this rank's ring block that each sp member holds.
-  Ranges tp;        ///< The rows of this rank's sp block that each tp member holds.
-  Ranges gathered;  ///< The positions in this rank's sp block: its rows inside a layer.
-  Ranges own;       ///< The positions of the rows that this rank holds between layers.
-  /// Set in a training pass: the number of its first sequence within the step's whole batch. With
-  /// the positions, it tells dropout which tokens a layer sees, whatever the mesh.
+  Ranges sp;        ///< Each sp member's tokens, as indices into this rank's ring block.
+  Ranges tp;        ///< Each tp member's tokens, as indices into this rank's sp block.
+  Ranges gathered;  ///< The positions in this rank's sp block: its tokens inside a layer.
+  Ranges own;       ///< The positions of the tokens that this rank holds between layers.
+  /// Set in a training pass: the index of the pass's first sequence in the step's global batch.
+  /// With the positions, it tells dropout which tokens a layer sees, on any mesh.
   std::optional<Index> training_row{};
 };
 
@@ -36,8 +36,8 @@ struct TokenShare {
 class Plan {
  public:
   /// A plan for `mesh`. `shares` holds one weight per rank, such as its speed; none means all
-  /// equal. The ranks at one coordinate of an axis must cut alike, so that coordinate weighs the
-  /// sum of their shares.
+  /// equal. Ranks with the same coordinate on an axis must get the same slice, so a coordinate's
+  /// weight is the sum of those ranks' shares.
   Plan(MeshShape mesh = {}, std::vector<double> shares = {})
       : mesh_(std::move(mesh)), shares_(std::move(shares)) {
     if (shares_.empty()) shares_.assign(detail::to_size(mesh_.ranks()), 1.0);
@@ -63,9 +63,9 @@ class Plan {
     return sums;
   }
 
-  /// Each tp member's range of a layer's `width` features. Cuts fall on multiples of `alignment`.
-  /// They also fall on multiples of 32, which GPU matrix units want, if there are at least as many
-  /// such units as members.
+  /// Each tp member's range of a layer's `width` features. Boundaries are multiples of `alignment`.
+  /// They are also multiples of 32, which suits GPU tensor cores, if that leaves every member at
+  /// least one aligned unit.
   Ranges features(Index width, Index alignment = 1) const {
     return weighted_ranges(width, tp_, unit(width, alignment));
   }
@@ -109,8 +109,8 @@ class Plan {
     return owners;
   }
 
-  /// The rows of a batch of `total` rows that the replica of `rank` takes. A replica is the ranks
-  /// that differ only along tp, sp, ring and pp.
+  /// The batch items that the replica of `rank` takes, out of a batch of `total`. A replica is the
+  /// ranks that differ only along tp, sp, ring and pp.
   Range rows(int rank, Index total) const {
     mesh_.coordinate(rank, "pp");  // Checks the rank.
     const int replica = mesh_.size("tp") * mesh_.size("sp") * mesh_.size("ring");

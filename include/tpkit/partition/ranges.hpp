@@ -72,7 +72,7 @@ inline Ranges weighted_ranges(Index total, std::span<const double> weights, Inde
   const long double sum = std::accumulate(weights.begin(), weights.end(), 0.0L);
   detail::require(sum > 0, "at least one share's weight must be positive");
 
-  // Everyone gets their quota rounded down; what is left goes to the largest remainders.
+  // Each part gets its quota rounded down; leftover units go to the largest remainders.
   const Index units = detail::ceil_div(total, unit);
   const auto quota = [&](Index part) {
     return static_cast<long double>(units) * detail::at(weights, part) / sum;
@@ -108,8 +108,8 @@ inline Ranges cost_balanced_ranges(std::span<const double> costs, Index parts) {
   }
   struct Best {
     double dearest = std::numeric_limits<double>::infinity();
-    double squares = 0;  // Among equals, the most even.
-    Index start = 0;     // Of the last range.
+    double squares = 0;  // Sum of squared costs: breaks ties towards even ranges.
+    Index start = 0;     // Where the last range starts.
   };
   std::vector<Best> table(detail::to_size((parts + 1) * (count + 1)));
   // The best cut of the first n items into p ranges.
@@ -164,8 +164,8 @@ inline void append(Ranges& ranges, Range range) {
   }
 }
 
-/// Calls `visit(range, local)` for each range, `local` being its place when all are laid end to
-/// end.
+/// Calls `visit(range, local)` for each range, where `local` is its position in the concatenation
+/// of all `ranges`.
 template <class Visit>
 void for_each_range(std::span<const Range> ranges, Visit visit) {
   Index start = 0;
@@ -175,7 +175,7 @@ void for_each_range(std::span<const Range> ranges, Visit visit) {
   }
 }
 
-/// The indices at the places `window` of `ranges` laid end to end.
+/// The slice `window` of the concatenation of `ranges`.
 inline Ranges subranges(std::span<const Range> ranges, Range window) {
   Ranges result;
   for_each_range(ranges, [&](Range range, Range local) {

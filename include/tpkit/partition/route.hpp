@@ -56,7 +56,7 @@ void for_each_common(const Layout& from, int sender, const Layout& to, int recei
   });
 }
 
-/// Whether `sender` has anything for `receiver`. Among many ranks most have not.
+/// Whether `sender` has any data for `receiver`. With many ranks, most pairs have none.
 inline bool has_parcel(const Layout& from, int sender, const Layout& to, int receiver) {
   bool any = true;
   for (int dim = 0; any && dim < from.shape().dims(); ++dim) {
@@ -91,11 +91,11 @@ inline Parcel make_parcel(const Layout& from, int sender, const Layout& to, int 
   return parcel;
 }
 
-/// A box of the result that is fed by the same ranks throughout.
+/// A box of the result whose elements all come from the same set of ranks.
 struct Cell {
   struct Source {
     std::size_t parcel;  ///< Index into `Route::incoming`.
-    Shape start;         ///< In that message or, for a rank's own data, in its local tensor.
+    Shape start;         ///< The offset in that message or, for own data, in the local tensor.
   };
 
   Box box;
@@ -115,7 +115,7 @@ void for_each_index(const Box& box, Visit visit) {
   }
 }
 
-/// Cuts a result of `shape` along every edge of what arrives.
+/// Cuts a result of `shape` into a grid of cells, at every boundary of the incoming boxes.
 inline std::vector<Cell> make_cells(const Shape& shape, const std::vector<Parcel>& incoming,
                                     int rank) {
   if (shape.count() == 0) return {};
@@ -199,7 +199,7 @@ struct Route {
   std::vector<Cell> cells;
 };
 
-/// The routes that a communicator has used, since a model asks for the same ones in every pass.
+/// Caches a communicator's routes, since a model asks for the same ones in every pass.
 class RouteCache {
  public:
   std::shared_ptr<const Route> find(const Layout& from, const Layout& to, int rank, int ranks) {
@@ -222,7 +222,7 @@ class RouteCache {
     return route;
   }
 
-  /// How often a route had to be worked out.
+  /// The number of cache misses so far.
   Index built() const { return built_; }
 
  private:
@@ -234,8 +234,8 @@ class RouteCache {
     std::shared_ptr<const Route> route;
   };
 
-  /// Shapes that keep changing would otherwise leave a route each behind. Sizes are counted in
-  /// parcels. Routes grow with the ranks, and so does the room, to hold a pass on any number.
+  /// Clears a full cache, which ever-changing shapes would grow without bound. Sizes are counted in
+  /// parcels. Routes grow with the ranks, so the capacity does too, to hold one pass's routes.
   void make_room(const Route& route, int ranks) {
     const Index size = 1 + ranks / 8 + std::ssize(route.outgoing) + std::ssize(route.incoming);
     room_ = std::max(room_, 16384 + Index{256} * ranks);

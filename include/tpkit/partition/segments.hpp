@@ -10,11 +10,11 @@
 
 namespace tpkit {
 
-/// The rows [start, stop), which share a tag: a row of a modulation table, or a sequence's id.
+/// The tokens [start, stop), which share a tag: a row of a modulation table, or a sequence's id.
 struct Segment {
-  Index start = 0;  ///< The first row.
-  Index stop = 0;   ///< One past the last row.
-  Index tag = 0;    ///< The number that all the segment's rows share.
+  Index start = 0;  ///< The first token.
+  Index stop = 0;   ///< One past the last token.
+  Index tag = 0;    ///< The number that all the segment's tokens share.
 
   friend constexpr bool operator==(Segment, Segment) = default;
   friend std::ostream& operator<<(std::ostream& out, Segment segment) {
@@ -22,8 +22,8 @@ struct Segment {
   }
 };
 
-/// The segments as the holder of rows [start, stop) sees them: clipped to those rows and counted
-/// from `start`. Segments outside those rows are dropped.
+/// The segments as seen by the rank that holds tokens [start, stop): clipped to that range and
+/// counted from `start`. Segments outside the range are dropped.
 inline std::vector<Segment> localize_segments(std::span<const Segment> segments, Index start,
                                               Index stop) {
   detail::require(start <= stop, "the window ", Range{start, stop}, " ends before it starts");
@@ -36,7 +36,7 @@ inline std::vector<Segment> localize_segments(std::span<const Segment> segments,
   return local;
 }
 
-/// The tag of each of `rows` rows. Throws unless the segments cover every row exactly once.
+/// The tag of each of `rows` tokens. Throws unless the segments cover every token exactly once.
 inline std::vector<Index> segment_tags(std::span<const Segment> segments, Index rows) {
   const std::vector<Segment> local = localize_segments(segments, 0, rows);
   std::vector<Index> tags(detail::to_size(rows));

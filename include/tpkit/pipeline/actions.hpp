@@ -49,9 +49,9 @@ struct Action {
   }
 };
 
-/// What each rank of a pipeline does in one step, as plain data. Stages are dealt round the ranks.
+/// What each rank of a pipeline does in one step, as plain data. Stages go to ranks round-robin.
 struct Schedule {
-  int stages = 0;                              ///< Of the whole pipeline.
+  int stages = 0;                              ///< In the whole pipeline.
   Index microbatches = 0;                      ///< How many pass through each stage in a step.
   std::vector<std::vector<Action>> actions{};  ///< For each rank, what it does, in order.
 

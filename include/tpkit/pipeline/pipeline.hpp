@@ -13,16 +13,16 @@
 
 namespace tpkit {
 
-/// Some rows of a batch, which pass through a pipeline together. Its tensors are on the device, and
-/// any may be absent.
+/// Some items of a batch, which pass through a pipeline together. Its tensors are on the device,
+/// and any may be absent.
 struct Microbatch {
-  Tensors inputs{};   ///< The model's. Only the first stage's rank needs them.
+  Tensors inputs{};   ///< The model's inputs. Only the first stage's rank needs them.
   Tensors targets{};  ///< For the loss. Only the last stage's rank needs them.
-  float share = 1;    ///< Its fraction of the batch's rows, by which a mean loss is weighted.
+  float share = 1;    ///< Its fraction of the batch's items, by which a mean loss is weighted.
 };
 
-/// Cuts a batch's tensors along their first dimension into `count` microbatches of views, as even
-/// as can be. With fewer rows than that, some are empty.
+/// Cuts a batch's tensors along their first dimension into `count` microbatches of views, as evenly
+/// as possible. If the batch has fewer than `count` items, some microbatches are empty.
 inline std::vector<Microbatch> split_batch(const Tensors& inputs, const Tensors& targets,
                                            Index count) {
   std::optional<Index> rows;
@@ -61,8 +61,8 @@ struct PipelineOptions {
 
 /// What `Pipeline::step` returns on the last stage's rank. On other ranks it is empty.
 struct PipelineResult {
-  Tensors losses;                ///< Each microbatch's, on the device, not weighted by its share.
-  std::vector<Tensors> outputs;  ///< Each microbatch's, if the options keep them.
+  Tensors losses;                ///< One per microbatch, on the device, not weighted by `share`.
+  std::vector<Tensors> outputs;  ///< One list per microbatch, if the options keep outputs.
 };
 
 /// A split model on the ranks along a mesh's pp axis. With n such ranks, stage s is on rank s

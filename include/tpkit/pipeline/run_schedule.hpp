@@ -16,9 +16,9 @@
 namespace tpkit {
 
 /// Runs one stage forward for one microbatch, and returns the tensors for the next stage. `inputs`
-/// are what the stage before returned, already on `tape`, and any may be absent. The first stage
-/// gets none, and puts its own on `tape`. If the schedule has backwards, the last stage returns
-/// only the loss.
+/// are the previous stage's outputs, already on `tape`, and any may be absent. The first stage gets
+/// no `inputs`, and puts the model's inputs on `tape` itself. If the schedule has backwards, the
+/// last stage returns only the loss.
 using StageForward =
     std::function<Tensors(int stage, Index microbatch, const Tensors& inputs, const Tape& tape)>;
 
@@ -72,7 +72,7 @@ class ScheduleRunner {
     Tensors outputs;
   };
 
-  /// Bundles wait in `mail_` under the computation that will use them.
+  /// The key of a bundle in `mail_`: the compute action that will consume it.
   static Action addressee(const Action& action) {
     const int stage = action.kind == Kind::receive ? action.stage : action.next_stage();
     return {Kind::compute, action.direction, stage, action.microbatch};
@@ -127,8 +127,8 @@ class ScheduleRunner {
                 std::to_string(addressee(action).stage));
   }
 
-  /// How many tensors there are, then what each is, then the elements of those that have any. The
-  /// first two go aside, so that the receiver need not wait for its device to read them.
+  /// Sends the tensor count, then a header per tensor, then the elements of non-empty tensors.
+  /// Count and headers use the side channel, so the receiver reads them without a device sync.
   void send(const Action& action) {
     const Bundle bundle = take(addressee(action));
     const int peer = schedule_.rank_of(action.next_stage());
@@ -139,7 +139,7 @@ class ScheduleRunner {
     Outgoing outgoing{peer};
     for (std::size_t i = 0; i < bundle.tensors.size(); ++i)
       outgoing.add("", bundle.tensors[i], /*mark*/ bundle.want_gradient[i]);
-    // The receiver takes these in three exchanges, and NCCL matches whole exchanges best.
+    // The receiver posts three exchanges, and NCCL works best when both ends group messages alike.
     const auto post = [&](Messages part, bool aside) {
       if (!part.empty()) sending_.push_back({exchange_in(call, comm_, part, {}, aside), call});
     };

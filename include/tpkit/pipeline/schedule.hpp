@@ -14,12 +14,12 @@ namespace tpkit {
 enum class ScheduleKind : std::uint8_t {
   forward_only,  ///< No backward, as for inference or validation.
   gpipe,         ///< All forwards, then all backwards.
-  one_f_one_b,   ///< Backwards as early as can be. Interleaved, if a rank has several stages.
+  one_f_one_b,   ///< 1F1B: early backwards. Interleaved, if a rank has several stages.
 };
 
-/// Adds the sends and receives to a `bare` schedule, which has only forwards and backwards. On all
-/// ranks the messages are ordered by the time when they can start, so that each meets its partner
-/// even on a transport that, like NCCL, takes a rank's messages strictly in turn.
+/// Adds the sends and receives to a `bare` schedule, which has only forwards and backwards. All
+/// ranks order their messages by earliest start time, so every send meets its receive even on a
+/// transport that, like NCCL, runs a rank's messages strictly in order.
 inline Schedule with_transfers(const Schedule& bare) {
   struct Shipment {
     Index time;
@@ -72,7 +72,7 @@ inline Schedule make_schedule(ScheduleKind kind, int ranks, int stages, Index mi
                   "cannot schedule ", stages, " stages and ", microbatches, " microbatches on ",
                   ranks, " ranks: each rank needs the same number of stages, and a microbatch");
   const int laps = stages / ranks;
-  // Microbatches go round the ranks in groups that are large enough to fill them.
+  // Microbatches pass through the stages in groups large enough to keep every rank busy.
   const Ranges groups = balanced_ranges(microbatches, std::max<Index>(microbatches / ranks, 1));
   Schedule bare{stages, microbatches, {}};
   for (int rank = 0; rank < ranks; ++rank) {

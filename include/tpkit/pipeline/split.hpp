@@ -20,12 +20,12 @@ struct Cut {
   bool at_end;       ///< Whether the cut follows the unit's last call, or precedes its first.
 };
 
-/// A traced model in stages. Plain data, which every rank computes alike.
+/// A traced model split into stages. Plain data, identical on every rank.
 struct PipelinePlan {
   /// Consecutive calls that one rank runs. Values are numbered as in the `Trace`.
   struct Stage {
-    Range calls;  ///< Its places in `Trace::calls`.
-    /// The values that the stage is passed: all that exist by then and that it or a later stage
+    Range calls;  ///< The stage's indices in `Trace::calls`.
+    /// The values passed to the stage: every earlier value that this stage or a later one still
     /// needs.
     std::vector<int> inputs;
     /// The next stage's `inputs` or, for the last stage, the model's outputs.
@@ -112,8 +112,8 @@ inline PipelinePlan split(const Trace& trace, const std::vector<Cut>& cuts) {
   return detail::split_calls(trace, parts);
 }
 
-/// Splits a traced model into so many `stages` that the most costly one, by its units' costs, is as
-/// cheap as can be.
+/// Splits a traced model into `stages` stages, minimising the cost of the most expensive one. A
+/// stage's cost is the sum of its units' costs.
 inline PipelinePlan split_by_cost(const Trace& trace, int stages) {
   if (stages < 1 || stages > std::ssize(trace.calls)) {
     detail::fail("cannot cut ", trace.calls.size(), " calls into ", stages,

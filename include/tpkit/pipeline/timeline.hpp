@@ -21,9 +21,9 @@ enum class Transfers : std::uint8_t { listed, implied };
 
 }  // namespace detail
 
-/// A schedule played through with no ranks running. A forward takes one unit of time, a backward
-/// two and a message none. Messages follow the strictest transport's rules: those of one rank go in
-/// turn, and none goes before both its sender and its receiver have reached it.
+/// A simulation of a schedule, with no ranks running. A forward takes one unit of time, a backward
+/// two and a message none. Messages follow the strictest transport's rules: a rank's messages run
+/// in order, and each waits until both its sender and its receiver have posted it.
 class Timeline {
  public:
   /// A forward or a backward, and when it runs.
@@ -32,11 +32,11 @@ class Timeline {
     Range time;     ///< In units of one forward, from the start of the step.
   };
 
-  /// Plays `schedule` through. Throws an InvalidArgument if it would deadlock, or misses or repeats
-  /// an action.
+  /// Simulates `schedule`. Throws an InvalidArgument if it would deadlock, or misses or repeats an
+  /// action.
   explicit Timeline(const Schedule& schedule) : Timeline(schedule, detail::Transfers::listed) {}
 
-  /// Plays through a schedule whose sends and receives may be implied. For tpkit's own
+  /// Simulates a schedule whose sends and receives may be implied. For tpkit's own
   /// `with_transfers`.
   Timeline(const Schedule& schedule, detail::Transfers transfers)
       : schedule_(schedule),
@@ -66,7 +66,7 @@ class Timeline {
   /// When the last rank finishes, in units of one forward.
   Index duration() const { return std::ranges::max(lanes_, {}, &Lane::time).time; }
 
-  /// The share of all ranks' time in which they compute nothing.
+  /// The pipeline bubble: the fraction of all ranks' time in which they compute nothing.
   double idle_fraction() const {
     Index busy = 0;
     for (const Lane& lane : lanes_) {
@@ -75,8 +75,8 @@ class Timeline {
     return 1 - static_cast<double>(busy) / static_cast<double>(duration() * schedule_.ranks());
   }
 
-  /// A line for each rank: F3 is the forward of microbatch 3, and B3 its backward. A rank's later
-  /// stages get one more ' each.
+  /// A line for each rank: F3 is the forward of microbatch 3, and B3 its backward. On a rank's
+  /// second stage they are F3' and B3', on its third F3'' and B3'', and so on.
   friend std::ostream& operator<<(std::ostream& out, const Timeline& timeline) {
     const Schedule& schedule = timeline.schedule_;
     const std::size_t cell = std::to_string(schedule.microbatches - 1).size() + 2 +
@@ -106,7 +106,7 @@ class Timeline {
     std::size_t done = 0;
     Index time = 0;
     std::deque<Action> sends{};  // Started, and not yet received.
-    Index sends_finished = 0;    // When the last of the others was.
+    Index sends_finished = 0;    // When the latest completed send was received.
     std::vector<Span> spans{};
   };
 

@@ -24,7 +24,7 @@ struct Trace {
   std::vector<Call> calls{};   ///< In the order in which they run.
   std::vector<int> outputs{};  ///< The values that the model returns.
   int values = 0;              ///< How many values there are.
-  /// The name of each unit that was called, composites too, with its places in `calls` from its
+  /// The name of each unit that was called, composites too, with the range of `calls` from its
   /// first call to its last.
   std::vector<std::pair<std::string, Range>> spans{};
   /// For the name of each unit inside an atomic one, the atomic unit's name.
@@ -58,9 +58,9 @@ inline std::vector<int> value_ids(const Values& values, std::string_view unit) {
 
 }  // namespace detail
 
-/// Records the calls of `model` in a dry run on an `example` microbatch, of which only the presence
-/// of each input matters. It builds nothing, computes nothing and does not communicate. It follows
-/// the calls inside composite units, except those whose names are among `atomic`.
+/// Records the calls of `model` in a dry run. Of the `example` microbatch, it only checks which
+/// inputs are present. It builds nothing, computes nothing and does not communicate. It follows the
+/// calls inside composite units, except those whose names are among `atomic`.
 inline Trace trace(const Unit& model, const Tensors& example,
                    const std::vector<std::string>& atomic = {}) {
   Trace result;

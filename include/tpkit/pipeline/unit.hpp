@@ -20,11 +20,11 @@ using Values = std::vector<Value>;
 
 namespace detail {
 
-/// What a unit's call goes to in a dry run.
+/// The callback that records a unit's call in a dry run.
 using Tracer = std::function<Values(const Unit& unit, const Values& inputs)>;
 
-/// Calls `function` with the elements of `all` as its arguments, or with `all` if that is what it
-/// takes, and gives its result as a list.
+/// Wraps `function` to map a list to a list. The list's elements become its arguments, unless it
+/// takes the list itself.
 template <class Item, class Result, class... Arguments>
 auto on_lists(std::function<Result(Arguments...)> function) {
   using List = std::vector<Item>;
@@ -44,15 +44,15 @@ auto on_lists(std::function<Result(Arguments...)> function) {
 
 }  // namespace detail
 
-/// What units take and return: a tensor or, in a dry run, a stand-in for one. It may be absent.
+/// What units take and return: a tensor or, in a dry run, a placeholder. It may be absent.
 class Value {
  public:
   Value() = default;
-  /// A value that holds `tensor`, and is absent if that is.
+  /// A value that holds `tensor`. An absent tensor gives an absent value.
   Value(Tensor tensor) : tensor_(std::move(tensor)) {}
 
-  /// A dry run's stand-in with the number `id`, which is negative for an absent value. For tpkit's
-  /// own `trace`.
+  /// A dry run's placeholder with the number `id`, which is negative for an absent value. For
+  /// tpkit's own `trace`.
   Value(const detail::Tracer& tracer, int id) : tracer_(&tracer), id_(id) {}
 
   /// Whether the value is present. A composite unit may test this in a dry run too.
@@ -67,7 +67,7 @@ class Value {
 
   /// The dry run that the value belongs to, or null. For tpkit's own `trace`.
   const detail::Tracer* tracer() const { return tracer_; }
-  /// A stand-in's number in the `Trace`. -1 if it is absent, or if the value is no stand-in.
+  /// A placeholder's number in the `Trace`. -1 if the value is absent, or is no placeholder.
   int id() const { return id_; }
 
  private:

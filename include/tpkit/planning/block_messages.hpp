@@ -9,15 +9,15 @@
 
 namespace tpkit::detail {
 
-/// Counts the messages that ranks send in a block, those of agreement included. It follows the
-/// layers step by step, and the tests hold it to them.
+/// Counts the messages that ranks send in a block, agreement checks included. It mirrors the layers
+/// step by step, and tests compare its counts with those of the real layers.
 class BlockMessages {
  public:
   /// What decides the count, beside the model and the plan.
   struct Pass {
     Index tokens;
     Index context;
-    bool modulates;  ///< Whether a block works out its modulation.
+    bool modulates;  ///< Whether a block computes its modulation in this pass.
     bool exact;
   };
 
@@ -40,7 +40,8 @@ class BlockMessages {
       routes_.push_back(attention_route(plan, {share, pass.tokens, false, pass.exact}));
   }
 
-  /// The messages of `rank` in one block; without `has_mlp`, in all but the experts of a mixture.
+  /// The messages that `rank` sends in one block. If not `has_mlp`, the MLP or experts are left
+  /// out.
   Index sent_by(int rank, bool has_mlp) const {
     const int t = mesh_.coordinate(rank, "tp");
     const int s = mesh_.coordinate(rank, "sp");
@@ -51,7 +52,7 @@ class BlockMessages {
   }
 
  private:
-  /// How many portions are not empty, if each of `shares` is cut into `cuts`.
+  /// The number of non-empty chunks, if each of `shares` is cut into `cuts` chunks.
   static Index portions_in(std::span<const Range> shares, Index cuts) {
     Index portions = 0;
     for (const Range share : shares) portions += std::min(share.size(), cuts);
@@ -62,7 +63,7 @@ class BlockMessages {
     return portions_in(shares, cuts) - std::min(at(shares, own).size(), cuts);
   }
 
-  /// The messages of an all-gather over tp, in `cuts`, to which this rank gives so many `elements`.
+  /// The messages of an all-gather over tp in `cuts` chunks, where this rank gives `elements`.
   Index to_gather(Index elements, Index cuts = 1) const {
     return agreement_messages(mesh_.size("tp")) + std::min(elements, cuts) * (mesh_.size("tp") - 1);
   }
@@ -76,7 +77,7 @@ class BlockMessages {
            (at(outputs_, t).empty() ? 0 : portions_of_others(own, t, 1));
   }
 
-  /// The messages of the norms of q and k, over so many tokens each.
+  /// The messages of the norms of q and k, over `queries` and `keys` tokens respectively.
   Index by_norms(int t, Index queries, Index keys) const {
     if (!model_.norms_span_heads) return 0;
     if (!pass_.exact) {
@@ -91,7 +92,7 @@ class BlockMessages {
     const Index gathered = total_length(own);
     const Index attention = around_pair(t, own, at(heads_, t).query);
     Index messages = attention + by_norms(t, gathered, gathered);
-    // A sum that leaves while its rank attends is not checked.
+    // A reduce-scatter that overlaps with attention skips the agreement check.
     if (at(routes_, t).by_queries) messages -= agreement_messages(mesh_.size("tp"));
     if (model_.cross_attention) messages += attention + by_norms(t, gathered, pass_.context);
     if (pass_.modulates && model_.modulations > 0)
@@ -141,9 +142,9 @@ class BlockMessages {
   Ranges outputs_;
   Ranges modulations_;
   Ranges ring_;
-  Index full_blocks_;  // Of the ring: those that are not empty.
+  Index full_blocks_;  // The number of non-empty blocks in the ring.
   RowCuts cuts_;
-  std::vector<AttentionRoute> routes_;  // Of each tp member.
+  std::vector<AttentionRoute> routes_;  // One for each tp member.
 };
 
 }  // namespace tpkit::detail

@@ -7,30 +7,30 @@
 
 namespace tpkit::detail {
 
-/// One rank's part in a block, and what that costs it. It follows the layers step by step, and the
-/// tests hold it to them.
+/// One rank's part in a block, and its cost in arithmetic, traffic and memory. It mirrors the
+/// layers step by step, and tests compare its figures with those of the real layers.
 struct BlockShare {
   double tp, sp, ring;                  // The axes' sizes.
-  double total, ringed, gathered, own;  // Tokens: all, and after each axis has cut them.
-  double next_ringed;                   // Those of the next rank round the ring.
+  double total, ringed, gathered, own;  // Tokens: all, and after the ring, sp and tp splits.
+  double next_ringed;                   // `ringed` of the next rank in the ring.
   double projected_q, projected_kv;     // Features of q and of k, before sp cuts the heads,
   double q, kv;                         // and after.
   double group_kv;                      // The sum of `kv` over the sp group.
-  double portions;                      // That its heads travel in.
+  double portions;                      // The number of chunks that its heads are sent in.
   double hidden, features, modulations;
   double element;              // Bytes of an activation. Partial sums have 4.
-  double mlp_inputs;           // The linears that widen: 2 if the MLP is gated.
+  double mlp_inputs;           // The MLP's up projections: 2 if it is gated.
   double context;              // The tokens that cross-attention reads, if there is any.
   bool spanning_norms;         // Whether the norms of q and k sum over tp.
-  double mlp_chunks;           // That its tokens pass through the MLP in.
-  bool exact;                  // If so, the linears that narrow are cut by their outputs:
-  double outputs;              // this rank has so many,
-  double all_q, all_features;  // and reads all the inputs.
+  double mlp_chunks;           // The number of token chunks that the MLP runs in.
+  bool exact;                  // If so, down projections are sharded by output feature:
+  double outputs;              // this rank has this many outputs,
+  double all_q, all_features;  // and reads all the input features.
   double head_dim;
-  bool overlaps;  // Whether it has the rows for portions.
+  bool overlaps;  // Whether it has enough tokens to overlap exchanges with compute.
   bool has_mlp = true;
 
-  /// The rest of a block that has experts in its MLP's place.
+  /// The block without its MLP, for a block that has experts instead.
   BlockShare without_mlp() const {
     BlockShare rest = *this;
     rest.features = 0;
@@ -40,7 +40,7 @@ struct BlockShare {
 
   double rows() const { return own * hidden * element; }
 
-  /// The block's operations. `seen` is the share of the keys that a query attends to.
+  /// The block's FLOPs. `seen` is the fraction of the keys that a query attends to.
   double arithmetic(double seen) const {
     const double cross = context == 0 ? 0
                                       : 4 * gathered * projected_q * (hidden + context) +
@@ -50,8 +50,8 @@ struct BlockShare {
            4 * seen * ringed * total * q + cross;
   }
 
-  /// The bytes of an all-reduce over tp of one f32 for each of `count` tokens; if exact, of a
-  /// gather of one for each head.
+  /// The bytes of an all-reduce over tp of one f32 for each of `count` tokens. If exact, the bytes
+  /// of an all-gather of one f32 for each token and head.
   double sent_by_norm(double count) const {
     if (exact) return spanning_norms ? (tp - 1) * 4 * count * projected_q / head_dim : 0;
     if (!spanning_norms) return 0;
@@ -92,29 +92,29 @@ struct BlockShare {
 
   double sent() const { return sent_over_tp() + sent_over_sp() + sent_over_ring(); }
 
-  /// The bytes that a linear holds beside its input, as it narrows from `own_inner` of `inner`
-  /// features.
+  /// The bytes that a down or output projection holds beside its input, when this rank has
+  /// `own_inner` of its `inner` input features.
   double held_by_narrowing(double own_inner, double inner) const {
     if (!exact) return gathered * hidden * 4 + (tp > 1 ? tp * own * hidden * 4 : rows());
     if (tp == 1) return rows();
-    // Columns arrive in buffers of their own.
+    // The all-gathered features arrive in separate buffers.
     return std::max(gathered * (2 * inner - own_inner) * element,
                     gathered * outputs * element + 2 * rows());
   }
 
-  /// Keys on their way round, and the f32 results that are being merged.
+  /// The bytes of keys and values in flight round the ring, and of the f32 results being merged.
   double held_by_ring() const {
     if (exact) return (total * 2 * kv + 2 * ringed * q) * element / (sp > 1 ? portions : 1);
     const double keys = ringed * 2 * kv * element;
     const double merging = 3 * ringed * q * 4;
-    // Under sp the ring is given one portion at a time.
+    // With sp, ring attention runs on one chunk of heads at a time.
     if (sp > 1 || portions == 1) return ((ring > 2 ? 2 : 1) * keys + merging) / portions;
-    // Two portions are leaving and arriving, beside the results of those before them.
+    // Two chunks are being sent and received, beside the results of earlier chunks.
     return (4 * keys + merging + (portions - 2) * ringed * q * element) / portions;
   }
 
-  /// The most bytes that are alive at any step, the block's input included. It takes q, k and v as
-  /// projected whole, which a GPU always does; a portion at a time needs less.
+  /// The peak of live bytes, the block's input included. It assumes that q, k and v are projected
+  /// whole, as they always are on a GPU; projecting a chunk at a time needs less.
   double peak() const {
     const double projected = gathered * (projected_q + 2 * projected_kv) * element;
     const double rotated = gathered * (projected_q + projected_kv) * element;
@@ -123,14 +123,15 @@ struct BlockShare {
     const double mixed = gathered * projected_q * element;
     const double returning = attended + 2 * mixed - gathered * q * element;
     const double in_ring = ring > 1 ? held_by_ring() : 0;
-    // Beside the portion that arrives are the one in use and the results of those before.
+    // Live beside the arriving chunk: the chunk in use, and the results of earlier chunks.
     const double earlier = attending / portions + in_ring + (attended + mixed) * (1 - 1 / portions);
     const double trading =
         projected + (sent_to_heads() + attending) / portions + (portions > 1 ? earlier : 0);
     const double mixing =
         sp > 1 ? std::max(trading, attending / portions + std::max(returning, in_ring))
                : attending + (ring > 1 ? in_ring : attended);
-    // With tp alone, it attends as it narrows.
+    // With tp alone, attention and the output projection run chunk by chunk, so q, k and v stay
+    // live.
     const bool by_queries = overlaps && !exact && tp > 1 && sp == 1 && ring == 1;
     const double narrowing =
         (by_queries ? projected : mixed) + held_by_narrowing(projected_q, all_q);

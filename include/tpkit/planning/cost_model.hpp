@@ -25,10 +25,10 @@ inline std::vector<int> divisors_of(int number) {
 
 /// Returns what `work` costs each rank of `plan`, whose mesh may have the axes tp, sp, ring and pp.
 ///
-/// The stages take their turns, and each takes its most arithmetic on a rank / `flops` + its most
-/// bytes sent by a rank / `link` + exchanges * `latency`. Bytes for other hosts go at `network`
-/// instead. If offloaded, a stage takes at least its blocks' bytes / `fetch`. The time gives no
-/// credit for overlap, and counts every rank as equally fast.
+/// The stages run one after another. A stage's time is its busiest rank's FLOPs / `flops` + the
+/// most bytes sent by a rank / `link` + exchanges * `latency`. Bytes for other hosts go at
+/// `network` instead. An offloaded stage takes at least its blocks' bytes / `fetch`. The estimate
+/// assumes no overlap, and counts every rank as equally fast.
 inline PlanCost estimate(const ModelOutline& model, const Plan& plan, const Workload& work = {}) {
   const Ranges stages = detail::stages_of(model.costs, plan.mesh().size("pp"));
   const detail::Estimator estimator(model, plan, work, stages);

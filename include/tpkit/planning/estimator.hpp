@@ -25,7 +25,7 @@ inline Index whole_bytes(double bytes) {
 
 class Estimator {
  public:
-  /// `stages` are the model's for the plan's pp.
+  /// `stages` is the model's split into the plan's pipeline stages.
   Estimator(const ModelOutline& model, const Plan& plan, const Workload& work, const Ranges& stages)
       : model_(model), work_(work), mesh_(plan.mesh()), stages_(stages) {
     require(!model.irregular, "cannot plan for a model whose blocks were changed by edit_block");
@@ -72,7 +72,7 @@ class Estimator {
         const auto bytes_of = [&](const WeightBytes& bytes) {
           return column.bytes_of(bytes) + bytes.per_expert * real(member.mixture.experts);
         };
-        // What is fetched before the blocks run counts only as far as it then sets the peak.
+        // Weights fetched before the blocks run count only by how far they raise the peak.
         const double fetched =
             std::max({bytes_of(weights.two_blocks), bytes_of(weights.two_modulations) - active,
                       bytes_of(weights.two_input_blocks) - active - tables});
@@ -119,7 +119,7 @@ class Estimator {
     return result;
   }
 
-  /// The messages of `rank`, on average over `blocks`, which are not empty.
+  /// The messages that `rank` sends per block, averaged over the non-empty range `blocks`.
   Index messages_per_block(const BlockMessages& messages, int rank, Range blocks) const {
     const Index mixtures = mixtures_among(blocks);
     const Index dense = messages.sent_by(rank, true);
@@ -137,7 +137,7 @@ class Estimator {
     Range features;
     double words;
     double modulations;
-    double outputs;  // Of the linears that narrow, if they are cut so.
+    double outputs;  // Output features of the down projections, if sharded by output.
     Index group_kv_heads = 0;
 
     double bytes_of(const WeightBytes& bytes) const {
@@ -148,7 +148,7 @@ class Estimator {
     }
   };
 
-  /// A stage's weights. Of each kind that is offloaded, a rank holds two at most.
+  /// A stage's weights. A rank holds at most two offloaded blocks of each kind at a time.
   struct StageWeights {
     WeightBytes resident{};
     WeightBytes two_blocks{};
@@ -169,8 +169,8 @@ class Estimator {
   struct BlocksCost {
     double arithmetic = 0;
     double sent = 0;
-    double far = 0;                ///< Of `sent`, to other hosts.
-    std::optional<double> peak{};  ///< Absent if there are none.
+    double far = 0;                ///< The part of `sent` that goes to other hosts.
+    std::optional<double> peak{};  ///< Absent if the stage has no blocks.
   };
 
   Index mixtures_among(Range blocks) const {
@@ -193,7 +193,7 @@ class Estimator {
     cost.arithmetic += real(mixtures) * (rest.arithmetic(seen) + member.mixture.arithmetic);
     cost.sent += real(mixtures) * (rest.sent() + member.mixture.sent);
     cost.far += real(mixtures) * (hosts.leaving(rank, rest) + far * member.mixture.sent);
-    // The block's input, its sum with the attention's result, and that sum's norm.
+    // Three activations: the block's input, the residual after attention, and that residual's norm.
     cost.peak =
         std::max({cost.peak.value_or(0), rest.peak(), 3 * share.rows() + member.mixture.peak});
     return cost;
@@ -226,7 +226,7 @@ class Estimator {
     }
   }
 
-  /// How many portions as long as their longest the `heads` would make.
+  /// The KV heads of `heads` divided by those of its longest chunk: an effective chunk count.
   static double portions_by_longest(HeadShare heads, Index most) {
     const Index kv = std::max<Index>(heads.kv().size(), 1);
     if (kv <= most || most == 1) return real(std::min(kv, most));
@@ -236,7 +236,7 @@ class Estimator {
     return real(kv) / real(longest);
   }
 
-  /// The lengths of `Plan::tokens`, for all ranks at once.
+  /// Computes the token counts that `Plan::tokens` would give, for all ranks at once.
   void cut_tokens(const Plan& plan) {
     const std::vector<double> tp = plan.weights("tp");
     const std::vector<double> sp = plan.weights("sp");
@@ -249,7 +249,8 @@ class Estimator {
     for (std::size_t r = 0; r < ring.size(); ++r) {
       const Ranges gathered = weighted_ranges(ring[r].size(), sp);
       for (std::size_t s = 0; s < sp.size(); ++s) {
-        const Index turn = ring[r].size() - ring[r].size() / 2;  // Of a zigzag.
+        const Index turn =
+            ring[r].size() - ring[r].size() / 2;  // Where a zigzag's late part starts.
         if (r + 1 < ring.size() && gathered[s].start < turn && turn < gathered[s].stop) {
           tokens_in_two_runs_ += gathered[s].size();
         }
@@ -292,10 +293,10 @@ class Estimator {
     }
   }
 
-  /// The share of all pairs of a query and a key that is not masked, on average over `blocks`.
+  /// The fraction of (query, key) pairs that is not masked, averaged over `blocks`.
   double share_of_keys_seen(Range blocks) const {
     if (!model_.causal) return 1;
-    double hidden = 0;  // A window leaves out a smaller triangle.
+    double hidden = 0;  // A sliding window masks a further, smaller triangle.
     for (Index block = blocks.start; block < std::min(blocks.stop, std::ssize(model_.windows));
          ++block) {
       if (const Index window = at(model_.windows, block); window > 0 && window < work_.tokens)
@@ -308,11 +309,11 @@ class Estimator {
 
   bool is_clip() const { return work_.steps > 0; }
 
-  /// The timesteps whose modulation a pass works out.
+  /// The number of timesteps whose modulation a pass computes.
   double timesteps_of_pass() const { return is_clip() ? 0 : real(work_.timesteps); }
 
   /// The bytes of one block's modulation for a clip. A step needs each of the three tags at one
-  /// time, and keyframes add one tag at a further time.
+  /// timestep, and keyframes add one tag at a second timestep.
   double modulation_of_clip() const {
     return real(work_.steps) * real(model_.modulations) * 4 * (work_.keyframes ? 4.0 / 3 : 1);
   }
@@ -356,18 +357,18 @@ class Estimator {
     const double tables = (2 * share.gathered * real(model_.rotated_pairs) +
                            timesteps_of_pass() * real(model_.modulations)) *
                           4;
-    // A stage keeps what it was handed until it is done.
+    // A later stage keeps the input that it received until it is done.
     const double blocks = in_blocks ? tables + *in_blocks + (stage.start > 0 ? rows : 0) : 0;
     const double result = share.total * real(model_.outputs) * 4;
     if (is_clip()) {
-      // The noise and the latents stay throughout, and only the last step's are gathered.
+      // The noise and the latents stay live throughout; only the last step's latents are gathered.
       const double latents = 2 * share.own * real(model_.outputs) * 4;
       const double last = is_last(stage) ? tables + rows + 2 * share.own * share.hidden * 4 : 0;
       return latents + std::max({blocks, last, 2 * result});
     }
     double end = stages_.size() > 1 ? 2 * result : 0;
     if (is_last(stage) && model_.words > 0) {
-      // Logits need a buffer on their way unless they are one run of whole rows.
+      // Gathering logits needs a staging buffer, unless they are consecutive whole-vocabulary rows.
       const double buffered =
           share.tp > 1 ? share.total : share.gathered + real(tokens_in_two_runs_);
       end = std::max(end, rows + result + buffered * real(model_.words) * 4);

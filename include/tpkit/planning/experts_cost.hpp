@@ -11,14 +11,14 @@ namespace tpkit::detail {
 
 /// What a mixture of experts costs one rank on average, if every choice is equally likely.
 struct ExpertsCost {
-  Index experts = 0;  ///< That it holds.
+  Index experts = 0;  ///< The experts that the rank holds.
   double arithmetic = 0;
   double sent = 0;
   double peak = 0;     ///< Bytes, beside the layer's input.
-  Index messages = 0;  ///< If it has tokens for every other rank, and results too.
+  Index messages = 0;  ///< Assuming that it sends tokens and results to every other rank.
 };
 
-/// How likely a token is to choose at least one of so many `own` experts.
+/// The probability that a token is routed to at least one of a rank's `own` experts.
 inline double chance_of_visit(const ExpertsOutline& layer, Index own) {
   double none = 1;
   for (Index choice = 0; choice < layer.chosen && none > 0; ++choice)
@@ -40,13 +40,13 @@ inline std::vector<ExpertsCost> experts_costs(const ModelOutline& model, const P
 
   std::vector<Index> held(to_size(size_along(mesh, axes)));
   for (const int rank : place_experts(plan, layer.count, options).ranks) ++at(held, rank);
-  double visits = 0;  // The ranks that a token goes to.
+  double visits = 0;  // The expected number of ranks that a token goes to.
   for (const Index count : held) visits += chance_of_visit(layer, count);
   std::vector<double> tokens_of_group(tokens.size());
   for (int rank = 0; rank < ranks; ++rank)
     at(tokens_of_group, position_along(mesh, others, rank)) += at(tokens, rank);
 
-  // The counts, the two or three tensors of a dispatch, and the results.
+  // Three exchanges: the counts, the two or three tensors of a dispatch, and the results.
   const auto size = static_cast<int>(held.size());
   const Index messages = Index{3} * agreement_messages(size) + Index{size - 1} * (exact ? 4 : 5);
   const double members = real(std::ssize(held));
@@ -60,14 +60,14 @@ inline std::vector<ExpertsCost> experts_costs(const ModelOutline& model, const P
     const double own = at(tokens, rank);
     const double all = at(tokens_of_group, position_along(mesh, others, rank));
     const double visit = chance_of_visit(layer, experts);
-    const double choices = chosen * real(experts) / real(layer.count);  // Here, by each token.
+    const double choices = chosen * real(experts) / real(layer.count);  // Per token, on this rank.
     const double rows = all * choices;
 
     const double counts = (members - 1) * (real(layer.count) + members + 2) * 8;
     const double out = own * (visits - visit) * (token_bytes + chosen * (exact ? 8 : 12));
     const double back = (all - own) * (exact ? choices * token_bytes : visit * sum_bytes);
     const double travelling = members == 1 ? 0 : own * visits + all * visit;
-    // Results that come back one by one are packed to leave, and sorted again on arrival.
+    // In exact mode each choice's result returns unsummed: packed to send, and sorted on arrival.
     const double packed = back + own * (chosen - choices) * token_bytes;
     const double returning = members == 1 ? own * sum_bytes
                              : exact      ? own * chosen * token_bytes + packed

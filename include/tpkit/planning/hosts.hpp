@@ -7,7 +7,7 @@
 
 namespace tpkit::detail {
 
-/// A mesh's ranks, dealt out to hosts in their order.
+/// A mesh's ranks, assigned to hosts in consecutive groups.
 class Hosts {
  public:
   /// With `ranks_per_host` zero, there is one host.
@@ -19,7 +19,7 @@ class Hosts {
 
   bool together(Index rank, Index other) const { return rank / ranks_ == other / ranks_; }
 
-  /// The bytes of a block that `rank` sends to other hosts. Its peers along an axis count alike.
+  /// The bytes per block that `rank` sends to other hosts, if peers on an axis get equal amounts.
   double leaving(Index rank, const BlockShare& share) const {
     const Index stride = tp_ * sp_;
     const Index next = rank + stride * (rank / stride % ring_ + 1 < ring_ ? 1 : 1 - ring_);
@@ -34,7 +34,7 @@ class Hosts {
     if (size == 1 || ranks_ >= mesh.ranks()) return 0;
     const AxisNames others = other_axes(mesh, axes);
     const int group = position_along(mesh, others, rank);
-    int near = 0;  // With the rank itself.
+    int near = 0;  // Includes the rank itself.
     for (auto peer = static_cast<int>(rank - rank % ranks_);
          peer < mesh.ranks() && together(rank, peer); ++peer)
       near += position_along(mesh, others, peer) == group ? 1 : 0;
@@ -52,7 +52,7 @@ class Hosts {
     return static_cast<double>(size - 1 - near) / static_cast<double>(size - 1);
   }
 
-  Index ranks_;  // On each host.
+  Index ranks_;  // Ranks on each host.
   Index tp_;
   Index sp_;
   Index ring_;
