@@ -16,7 +16,7 @@
 
 namespace tpkit {
 
-/// How far back a block's attention looks, and how it tells positions apart.
+/// A block's attention window and rotary position embedding.
 struct AttentionSpan {
   /// The most keys that a query sees, its own included; 0 for all earlier ones. Usually
   /// `sliding_window`.
@@ -31,13 +31,13 @@ struct CustomSpec {
   /// Holds the layer's whole weights, and builds a rank's part. `mesh` is a `const Mesh<Comm>*`.
   using Weights = std::function<std::shared_ptr<const Sublayer>(const std::any& mesh, DType dtype)>;
 
-  /// Asks the block's source for the layer's tensors, for tokens of `width` features.
+  /// Reads the layer's tensors from the block's `source`. `width` is the hidden size.
   std::function<Weights(const WeightSource& source, Index width)> weights;
   StateKind state;  ///< What the layer keeps in its `LayerState`.
 };
 
-/// Lets a `BlockSpec` hold your `Layer`, a `Sublayer` that keeps that kind of `state`. As with
-/// tpkit's own layers, `spec.weights(source, width)` asks for its tensors, and
+/// Lets a `BlockSpec` hold your `Layer`, a `Sublayer` that caches the given kind of `state`. As
+/// with tpkit's own layers, `spec.weights(source, width)` reads the layer's tensors, and
 /// `Layer<Comm>(mesh, weights, dtype)` builds a rank's part.
 template <template <class> class Layer, Communicator Comm, class Spec>
 CustomSpec custom_sublayer(const Spec& spec, StateKind state) {
@@ -64,22 +64,22 @@ struct HalfBlockSpec {
   /// What a `HalfBlockSpec` reads.
   struct Weights {
     std::optional<NormWeights> before;  ///< Absent if there is no such norm.
-    SublayerWeights layer;              ///< Attention's are causal, and have the block's window.
+    SublayerWeights layer;              ///< For attention: causal, with the block's window.
     std::optional<NormWeights> after;   ///< Absent if there is no such norm.
-    StateKind state;                    ///< What the layer keeps.
+    StateKind state;                    ///< What the layer caches.
   };
 
   SublayerSpec layer{};  ///< The layer between the norms.
   std::string before{};  ///< The name of the norm of its input. Empty if there is none.
   std::string after{};   ///< The name of the norm of its result. Empty if there is none.
 
-  /// What the layer remembers of earlier tokens.
+  /// The kind of state that the layer caches for earlier tokens.
   StateKind state() const {
     if (const auto* custom = std::get_if<CustomSpec>(&layer)) return custom->state;
     return std::holds_alternative<AttentionSpec>(layer) ? StateKind::keys : StateKind::none;
   }
 
-  /// Asks a block's `source` for the tensors of the layer, and of its norms of the kind `norm`.
+  /// Reads the tensors of the layer and its norms from a block's `source`. `norm` is the norm type.
   Weights weights(const WeightSource& source, Index width, const NormSpec& norm,
                   Index window) const {
     const auto optional_norm = [&](const std::string& name) {
@@ -97,7 +97,7 @@ struct HalfBlockSpec {
   }
 };
 
-/// One block of a decoder: a mixer of tokens, then a feed-forward layer.
+/// One block of a decoder: a token mixer, then a feed-forward layer.
 struct BlockSpec {
   /// What a `BlockSpec` reads.
   struct Weights {
@@ -110,7 +110,7 @@ struct BlockSpec {
   NormSpec norm{};               ///< The kind of the block's norms.
   AttentionSpan span{};          ///< The window and the rope of the block's attention.
 
-  /// Asks the block's `source` for all its tensors, for tokens of `width` features.
+  /// Reads all the block's tensors from its `source`. `width` is the hidden size.
   Weights weights(const WeightSource& source, Index width) const {
     return {mixer.weights(source, width, norm, span.window),
             feed_forward.weights(source, width, norm, span.window)};

@@ -28,8 +28,8 @@ class Decoder {
   /// models/families.hpp defines it, and all.hpp includes that.
   Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const ModelOptions& options = {});
 
-  /// The same for a family of your own. `spec` must have the checkpoint's names, as one from
-  /// `read_decoder` has.
+  /// Builds a model of your own family from `spec`, whose layer names must match the checkpoint's,
+  /// as they do in a spec from `read_decoder`.
   Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const DecoderSpec& spec,
           const ModelOptions& options = {});
 
@@ -49,7 +49,7 @@ class Decoder {
   /// This rank's share of a sequence of `count` tokens, in zigzag order.
   TokenShare token_share(Index count) const { return mesh_.tokens(count, TokenOrder::zigzag); }
 
-  /// What this rank holds of the model, and of a sequence of so many `tokens`.
+  /// How much of the model, and of a sequence of length `tokens`, this rank holds.
   RankShare share(Index tokens) const {
     RankShare share{.tokens = total_length(token_share(tokens).own),
                     .blocks = std::ssize(blocks_.numbers())};
@@ -70,9 +70,9 @@ class Decoder {
   Tensor forward(const DecoderInputs& inputs, const Progress& progress = {}) const;
 
   /// The mean cross entropy of each position's logits against the label of the next position.
-  /// `labels` are host integers [batch, tokens], not shifted. Negative ones are passed over, as is
-  /// the first of each packed sequence, and the loss is zero if all are. Replicas divide the rows
-  /// among them.
+  /// `labels` are host integers [batch, tokens], not shifted. Negative labels are ignored, as is
+  /// the first label of each packed sequence; if all are ignored, the loss is zero. Data-parallel
+  /// replicas divide the batch among them.
   float loss(const DecoderInputs& inputs, const Tensor& labels) const {
     return backward(inputs, labels, {.schedule = ScheduleKind::forward_only});
   }
@@ -82,9 +82,9 @@ class Decoder {
   float backward(const DecoderInputs& inputs, const Tensor& labels,
                  const BackwardOptions& options = {}) const;
 
-  /// An empty cache, for `step`, `next` and `forward`. Each of them reads tokens that follow those
-  /// in the cache, and adds them to it. Their inputs cover only the new tokens. As in transformers'
-  /// generate, positions by default count on from the last unmasked token of the row.
+  /// An empty KV cache, for `step`, `next` and `forward`. Those calls take only the new tokens,
+  /// which follow the cached ones, and append them to the cache. As in transformers' generate,
+  /// positions by default continue from the last unmasked token of each batch item.
   DecoderCache cache(const CacheOptions& options = {}) const {
     Index narrowest = 0;
     bool recurrent = false;
@@ -98,17 +98,17 @@ class Decoder {
     return {options, valid_positions(), narrowest, recurrent};
   }
 
-  /// Reads the new tokens into `cache`, and returns the logits of the last one: f32 [batch,
-  /// vocabulary] on the device. Padding at the end of a row is moved before its new tokens.
+  /// Appends the new tokens to `cache`, and returns the logits of the last one: f32 [batch,
+  /// vocabulary] on the device. Right padding is moved in front of its batch item's new tokens.
   Tensor step(const DecoderInputs& inputs, DecoderCache& cache) const;
 
-  /// Reads the new tokens into `cache`, and returns the words that follow: i64 [batch, 1] on the
-  /// host, as `choose_words` would pick them from the logits of `step`. Here the logits stay where
-  /// they are made, and only candidates cross ranks.
+  /// Appends the new tokens to `cache`, and returns the next token ids: i64 [batch, 1] on the host,
+  /// as `choose_words` would pick them from the logits of `step`. Unlike `step`, this does not
+  /// gather the logits; the ranks exchange only their candidates.
   Tensor next(const DecoderInputs& inputs, DecoderCache& cache,
               const Sampling& sampling = {}) const;
 
-  /// Reads the new tokens into `cache`, and returns the logits of all of them: f32 [batch, tokens,
+  /// Appends the new tokens to `cache`, and returns the logits of all of them: f32 [batch, tokens,
   /// vocabulary] on the device.
   Tensor forward(const DecoderInputs& inputs, DecoderCache& cache) const;
 
@@ -153,7 +153,7 @@ class Decoder {
 
   const typename Comm::Device& device() const { return mesh_.device(); }
 
-  /// `Stages::loss`, plus any load-balancing loss. `stage` shows its routers to the balance.
+  /// `Stages::loss`, plus any load-balancing loss. `stage` reports its routers to the `Balance`.
   float with_balance(
       Index batch, const BackwardOptions& options,
       const std::function<Tensors(const StageWork&, Tensors, Balance*)>& stage) const {
@@ -182,7 +182,7 @@ class Decoder {
       balance->settle();
       return loss + balance->loss();
     };
-    // Otherwise a backward would begin before all the choices are known.
+    // Count all the routers' choices first: the load-balancing gradient needs the whole batch's.
     if (balance && !in_one_go && training) pass(ScheduleKind::forward_only);
     return pass(options.schedule);
   }
@@ -193,7 +193,7 @@ class Decoder {
                                          : Range{0, spec_.positions};
   }
 
-  /// For a pass with no cache.
+  /// Checks the inputs and fills in their defaults, for a pass with no cache.
   detail::ResolvedInputs resolved(DecoderInputs inputs) const {
     const Index count = inputs.checked_tokens(spec_);
     if (!inputs.position_ids)
@@ -201,13 +201,13 @@ class Decoder {
     return detail::TokenHistory(valid_positions()).extend(inputs);
   }
 
-  /// Calls `read` with each chunk of the inputs, and its place among their tokens.
+  /// Chunked prefill: calls `read` with each chunk of the inputs and the chunk's token range.
   void in_chunks(const DecoderInputs& inputs, DecoderCache& cache,
                  const std::function<void(const detail::ResolvedInputs&, Range)>& read) const {
     const Index count = inputs.checked_tokens(spec_);
     const Index past = cache.length();
     const detail::ResolvedInputs whole = cache.history_.extend(inputs);
-    // Inputs may be rounded by the largest magnitude in a chunk, so no mesh may change the chunks.
+    // Input scales may come from a chunk's amax, so a fixed order needs equal chunks on any mesh.
     const bool same_chunks = mesh_.fixed_order() && !mesh_.options().exact;
     const Index size =
         std::min(cache.options_.chunk, count) * (same_chunks ? 1 : mesh_.replica().size());
@@ -229,7 +229,7 @@ class Decoder {
     return rope.rotation(device(), positions, length);
   }
 
-  /// A stage's embedding and blocks. It carries one tensor, [batch, own tokens, hidden].
+  /// Runs a stage's embedding and blocks. Stages pass on one tensor, [batch, own tokens, hidden].
   Tensors run(const StageWork& work, Tensors x, const detail::ResolvedInputs& inputs,
               DecoderCache* cache, Balance* balance = nullptr) const {
     const TokenShare tokens = work.with_rows(token_share(inputs.input_ids.size(1)));
@@ -258,7 +258,7 @@ class Decoder {
     return stages_.through_blocks(work, std::move(x), block);
   }
 
-  /// What the last block gives, on the ranks that hold the head.
+  /// The last block's output, on the ranks that hold the head.
   Tensors hidden(const detail::ResolvedInputs& inputs, DecoderCache* cache,
                  const Progress& progress = {}) const {
     return stages_.forward(
@@ -279,7 +279,7 @@ class Decoder {
     return stages_.from_output(x, 0, {shape[0], shape[1], spec_.vocabulary}, DType::f32);
   }
 
-  /// On the ranks that hold the head: f32 [batch, 1 or 0, own words], for the last token.
+  /// The last token's logits, on the ranks that hold the head: f32 [batch, 1 or 0, own vocabulary].
   Tensors last_logits(const DecoderInputs& inputs, DecoderCache& cache) const {
     Tensors x;
     Index count = inputs.checked_tokens(spec_);
@@ -309,7 +309,7 @@ class Decoder {
   DType dtype_;
   Stages<Comm> stages_;
   BlockStore<DecoderBlock<Comm>> blocks_;
-  std::vector<Rope> ropes_;  // Each once, so that a pass makes each rotation once.
+  std::vector<Rope> ropes_;  // Distinct, so that a pass computes each rotation once.
   std::vector<Index> rope_of_block_;
   std::optional<VocabParallelEmbedding<Comm>> embedding_;
   std::optional<VocabParallelEmbedding<Comm>> positions_;
@@ -317,8 +317,8 @@ class Decoder {
   std::optional<VocabParallelHead<Comm>> head_;
 };
 
-// These are defined outside the class so that a program which links tpkit::compiled does not
-// instantiate them, nor the layers behind them.
+// These members are defined outside the class so that a program which links tpkit::compiled does
+// not instantiate them, nor the layers that they use.
 
 template <Communicator Comm>
 Decoder<Comm>::Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint,
@@ -346,7 +346,7 @@ float Decoder<Comm>::backward(const DecoderInputs& inputs, const Tensor& labels,
     if (!work.output) return x;
     const Tensor losses = held(head_).losses(own_logits(x[0], work.with_rows(tokens)),
                                              targets.slice(0, work.rows), tokens);
-    // All of a tp group have these losses, and each counts those of its own tokens.
+    // Every rank of a tp group has these losses, so each sums only those of its own tokens.
     const Tensor own = losses.slice(1, detail::at(tokens.tp, mesh_.tp().rank()));
     const float weight = 1 / static_cast<float>(std::max<Index>(counted, 1));
     if (!mesh_.fixed_order()) return Tensors{sum(device(), own, weight)};

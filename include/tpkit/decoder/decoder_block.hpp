@@ -9,7 +9,7 @@
 
 namespace tpkit {
 
-/// What a block remembers: for its mixer, and for its feed-forward layer.
+/// A block's cached state: its mixer's, then its feed-forward layer's.
 using BlockState = std::array<LayerState, 2>;
 
 /// A rank's part of one block of a `Decoder`, with any two sublayers.
@@ -41,7 +41,7 @@ class DecoderBlock {
         return half.layer->forward(rows, inputs, state);
       };
       x = half.residual.forward(x, apply, half.layer->fuses_norm());
-      // The cache would let such a state be cut back, and the answer would be wrong.
+      // Otherwise the cache would allow truncating a recurrent state, and give wrong results.
       detail::require(
           !state || state->recurrent.empty() || half.state == StateKind::recurrent,
           "a sublayer keeps a recurrent state, so its spec must say StateKind::recurrent");

@@ -14,29 +14,29 @@ class Decoder;
 
 /// How much a `DecoderCache` keeps, and how it is filled.
 struct CacheOptions {
-  /// How far a cache whose blocks have windows, and so forget old keys, can still be truncated: to
-  /// the start of the latest chunk, and by this many tokens more.
+  /// Blocks with a sliding window drop old keys, which limits `DecoderCache::truncate`. It can go
+  /// back to the start of the latest chunk, and this many tokens further.
   Index rewind = 0;
-  /// A step reads a long input in chunks of this many tokens for each rank, to bound its memory.
+  /// Prefill splits a long input into chunks of this many tokens per rank, to bound its memory.
   Index chunk = 1024;
 };
 
-/// One rank's part of what a `Decoder` has read: each block's keys and values or other state, and
-/// each token's position and mask. `Decoder::cache` makes one, and the caller owns it. Nothing here
-/// communicates, but all ranks must treat their caches alike.
+/// One rank's part of a `Decoder`'s KV cache: each block's keys and values or other state, and each
+/// token's position and mask. `Decoder::cache` makes one, and the caller owns it. No member
+/// communicates, but all ranks must make the same calls on their caches.
 class DecoderCache {
  public:
-  /// The tokens read so far, padding included.
+  /// The number of cached tokens per batch item, padding included.
   Index length() const { return history_.length(); }
 
-  /// For each row, the position after that of its latest token that is not padding.
+  /// For each batch item, the position that follows its last non-padding token.
   std::vector<Index> next_positions() const { return history_.next_positions(); }
 
-  /// For each row, the ids of its latest sequence without padding, for a repetition penalty.
+  /// For each batch item, its last sequence's token ids without padding, for a repetition penalty.
   std::vector<std::vector<Index>> token_ids() const { return history_.token_ids(); }
 
-  /// The shortest length besides zero that `truncate` takes. All ranks get the same. If a layer has
-  /// a recurrent state, it is the whole length.
+  /// The smallest nonzero length that `truncate` accepts, which is equal on all ranks. If a layer
+  /// has a recurrent state, this is the cache's whole length.
   Index earliest_cut() const { return recurrent_ ? length() : earliest_cut_; }
 
   /// Forgets all but the first `length` tokens. Throws an InvalidArgument unless `length` is zero,
@@ -69,21 +69,21 @@ class DecoderCache {
     Index length = 0;
   };
 
-  /// `window` is the narrowest of the whole model, or 0.
+  /// `window` is the smallest sliding window of any block in the model, or 0 if there is none.
   DecoderCache(const CacheOptions& options, Range positions, Index window, bool recurrent)
       : options_(options), history_(positions), window_(window), recurrent_(recurrent) {
     detail::require(options.rewind >= 0 && options.chunk >= 1, "a cache cannot have a rewind of ",
                     options.rewind, " and chunks of ", options.chunk);
   }
 
-  /// Stages hold different blocks, so the limit on cuts is kept here, where it is alike on all.
+  /// Tracks the truncation limit here, not per block, so that all pipeline stages agree on it.
   void begin_chunk(Index start) {
     chunk_start_ = start;
     if (window_ > 0 && start - options_.rewind >= window_)
       earliest_cut_ = std::max(earliest_cut_, start - options_.rewind);
   }
 
-  /// Runs `block`, which has that `number`, on the chunk's tokens.
+  /// Runs `block`, whose index in the model is `number`, on the current chunk's tokens.
   template <Communicator Comm>
   Tensor forward(Index number, const DecoderBlock<Comm>& block, const Tensor& x,
                  SublayerInputs inputs) {

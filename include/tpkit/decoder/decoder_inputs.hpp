@@ -13,12 +13,13 @@ namespace tpkit {
 
 /// What a `Decoder` reads: whole host tensors of integers, [batch, tokens], the same on every rank.
 struct DecoderInputs {
-  Tensor input_ids{};       ///< The words, each below the size of the vocabulary.
+  Tensor input_ids{};       ///< The token ids, each below the size of the vocabulary.
   Tensor attention_mask{};  ///< Optional: one for a token, and zero for padding.
-  /// Optional: each token's position; [1, tokens] serves the whole batch. Without `sequence_ids`, a
-  /// position that is not above the one before it starts a new packed sequence. Padding has no say.
+  /// Optional: each token's position; [1, tokens] is broadcast over the batch. Without
+  /// `sequence_ids`, a position that does not increase starts a new packed sequence. The positions
+  /// of padding are ignored for that.
   Tensor position_ids{};
-  Tensor sequence_ids{};  ///< Optional, for packed rows: tokens see only those with their id.
+  Tensor sequence_ids{};  ///< Optional, for packing: tokens attend only within one sequence id.
 
   /// The members by their names in a file, for `inputs_from`.
   static InputNames<DecoderInputs> names() {
@@ -28,7 +29,7 @@ struct DecoderInputs {
             {"sequence_ids", &DecoderInputs::sequence_ids, true}};
   }
 
-  /// One row of seeded words. `model` is a spec or a config with a `vocabulary`.
+  /// One sequence of random token ids. `model` is a spec or a config with a `vocabulary`.
   static DecoderInputs random(const auto& model, Index tokens, std::uint64_t seed) {
     const Index vocabulary = model.vocabulary;
     return {Random(seed).integers({1, tokens}, {0, vocabulary})};
@@ -37,25 +38,25 @@ struct DecoderInputs {
   /// Returns [batch, tokens]. Throws an InvalidArgument unless the inputs fit each other and the
   /// `vocabulary` of `model`, which is a spec or a config.
   Shape checked_shape(const auto& model) const { return checked_for(model.vocabulary); }
-  /// The tokens in each row, after the checks of `checked_shape`.
+  /// The sequence length, padding included, after the checks of `checked_shape`.
   Index checked_tokens(const auto& model) const { return checked_shape(model)[1]; }
 
   /// Returns [batch, tokens], after checking the inputs and also `labels`: host integers of that
-  /// shape, each a word or negative.
+  /// shape, each a token id or negative.
   Shape checked_shape(const auto& model, const Tensor& labels) const {
     const Shape shape = checked_shape(model);
     checked_indices(labels, shape, {std::numeric_limits<Index>::min(), model.vocabulary}, "labels");
     return shape;
   }
 
-  /// Whether the last token of some row is padding.
+  /// Whether any batch item ends in padding.
   bool ends_in_padding() const {
     return attention_mask &&
            std::ranges::count(
                to_values<Index>(attention_mask.select(1, attention_mask.size(1) - 1)), 0) > 0;
   }
 
-  /// Views of some rows of the batch.
+  /// Views of the batch items in the range `rows`.
   DecoderInputs slice(Range rows) const {
     const auto cut = [&](const Tensor& x) {
       return x && x.size(0) == input_ids.size(0) ? x.slice(0, rows) : x;

@@ -14,7 +14,7 @@ namespace tpkit {
 
 /// What a `Decoder` is built from: whole weights on the host, as `DecoderSpec::weights` gives them.
 struct DecoderWeights {
-  Tensor embedding{};  ///< The table of words, [vocabulary, hidden].
+  Tensor embedding{};  ///< The token embedding table, [vocabulary, hidden].
   Tensor positions{};  ///< The table of learned positions, [positions, hidden], or absent.
   std::vector<BlockSpec::Weights> blocks{};  ///< All the model's blocks, in order.
   NormWeights norm{};                        ///< Between the last block and the head.
@@ -26,8 +26,8 @@ struct DecoderWeights {
 /// A causal language model as plain data. A family is a function from a config to one of these; for
 /// a relative of Llama, start from `llama_like`.
 ///
-/// The model looks up each word's embedding, multiplies it by `embedding_scale` and adds any
-/// learned position. Each block then computes, with those of the four norms that have `names`:
+/// The model looks up each token's embedding, multiplies it by `embedding_scale` and adds any
+/// learned position embedding. Each block then computes this, skipping norms not set in `names`:
 ///
 ///     x += after_attention(attention(before_attention(x)))
 ///     x += after_mlp(mlp(before_mlp(x)))
@@ -42,7 +42,7 @@ struct DecoderSpec {
     /// Starts the name of every layer but the head, as "model." does. It may be empty.
     /// `fitted_to` changes it, and `head`, for a file that has another prefix or none.
     std::string prefix{};
-    std::string embedding{};  ///< The table of words, after `prefix`: "embed_tokens". Required.
+    std::string embedding{};  ///< The token embedding, after `prefix`: "embed_tokens". Required.
     /// A learned table of positions, after `prefix`: GPT-2's "wpe". Empty if there is none.
     std::string positions{};
     /// What stands between `prefix` and a block's number: "layers.". The names of a block's norms,
@@ -68,7 +68,7 @@ struct DecoderSpec {
     std::string stored_embedding{};
   };
 
-  Index vocabulary = 0;  ///< The number of words. Usually `vocab_size`.
+  Index vocabulary = 0;  ///< The size of the vocabulary. Usually `vocab_size`.
   Index hidden = 0;      ///< The width of a token between layers. Usually `hidden_size`.
   Index layers = 0;      ///< The number of blocks. Usually `num_hidden_layers`.
   Names names{};         ///< Where the layers are in the checkpoint, and which norms a block has.
@@ -77,24 +77,24 @@ struct DecoderSpec {
   NormSpec norm{};
   AttentionSpec attention{};  ///< The attention of every block, which is causal.
   MlpSpec mlp{};              ///< The MLP of every block that has no experts.
-  /// The window and the rope of every block that `is_local` does not choose.
+  /// The window and the rope of the blocks for which `is_local` is false or unset.
   AttentionSpan span{};
-  /// The window and the rope of the blocks that `is_local` chooses. It inherits nothing from
+  /// The window and the rope of the blocks for which `is_local` is true. No field is inherited from
   /// `span`.
   AttentionSpan local_span{};
   /// Whether a block, counted from 0, takes `local_span`. If empty, no block does. Usually from
   /// `layer_types`; see `use_windows`.
   std::function<bool(Index block)> is_local{};
-  /// The rows of the table `Names::positions`; a token at a later position is refused. Usually
-  /// `n_positions` or `max_position_embeddings`. Unused without that table.
+  /// The number of learned positions in the table `Names::positions`; a token at a later position
+  /// is refused. Usually `n_positions` or `max_position_embeddings`. Unused without that table.
   Index positions = 0;
-  /// Multiplies each word's embedding, but not a tied head. Gemma's is sqrt(`hidden`).
+  /// Multiplies each token's embedding, but not a tied head. Gemma's is sqrt(`hidden`).
   float embedding_scale = 1;
-  /// The word, if any, whose embedding gets no gradient from the lookup. It has no effect on a
-  /// forward pass. Usually `pad_token_id`.
+  /// The token id, if any, whose embedding gets no gradient from the lookup, like PyTorch's
+  /// `padding_idx`. It has no effect on a forward pass. Usually `pad_token_id`.
   std::optional<Index> padding_id{};
   bool tied = false;  ///< Whether the embedding is also the head. Usually `tie_word_embeddings`.
-  /// What the user should be told about the config, such as keys that were passed over.
+  /// Warnings for the user about the config, such as keys that were ignored.
   std::vector<std::string> warnings{};
   /// The mixture of experts that blocks have in place of `mlp`. With a count of 0 there is none.
   ExpertsSpec experts{};
@@ -102,17 +102,17 @@ struct DecoderSpec {
   /// Usually from `mlp_only_layers` and `decoder_sparse_step`.
   std::function<bool(Index block)> is_dense{};
 
-  /// The blocks that a file may have after the model's own, to draft tokens with. They are not
-  /// read. Usually `num_nextn_predict_layers`.
+  /// The number of multi-token prediction blocks that a file may have after the model's own. They
+  /// are not read. Usually `num_nextn_predict_layers`.
   Index drafting_layers = 0;
   /// Why the model may not be trained, such as dropout in its config; empty if it may.
   /// `DecoderFamily::read` sets it.
   std::string training_refusal{};
-  /// Optional: changes the `BlockSpec` that the fields above give a block, counted from 0. It may
-  /// put in other sizes, or a `custom_sublayer`. Such a model cannot be planned for.
+  /// Optional: edits the `BlockSpec` that the fields above give block `number`, counted from 0. It
+  /// may set other sizes, or a `custom_sublayer`. The planner does not support such a model.
   std::function<void(Index number, BlockSpec& block)> edit_block{};
 
-  /// All about the block with that `number`, counted from 0.
+  /// The full spec of block `number`, counted from 0.
   BlockSpec block(Index number) const {
     BlockSpec spec{HalfBlockSpec{attention, names.before_attention, names.after_attention},
                    HalfBlockSpec{mlp, names.before_mlp, names.after_mlp}, norm, span_of(number)};
@@ -126,7 +126,7 @@ struct DecoderSpec {
     return experts.count > 0 && !(is_dense && is_dense(block));
   }
 
-  /// `local_span` for a block that `is_local` chooses, and `span` for any other.
+  /// `local_span` if `is_local` is true for `block`, and otherwise `span`.
   const AttentionSpan& span_of(Index block) const {
     return is_local && is_local(block) ? local_span : span;
   }
@@ -136,9 +136,10 @@ struct DecoderSpec {
     return names.stored_embedding.empty() ? names.prefix + names.embedding : names.stored_embedding;
   }
 
-  /// A copy with the names and the tie that `checkpoint` has. A file may have any prefix, and of a
-  /// tied embedding and head it may keep either or both; if it keeps both and they differ, they are
-  /// untied. Throws a FileError if the file cannot back so many blocks. `read_decoder` calls it.
+  /// A copy whose layer names and weight tying match `checkpoint`. A file may have any prefix, and
+  /// may store a tied embedding, its head, or both; if both are stored and differ, they are untied.
+  /// Throws a FileError if `layers` is more than the file could hold. `read_decoder` calls
+  /// this.
   DecoderSpec fitted_to(const Checkpoint& checkpoint) const {
     require_blocks(checkpoint, layers);
     DecoderSpec fitted = *this;
@@ -155,7 +156,7 @@ struct DecoderSpec {
     const bool has_head = head || checkpoint.contains(fitted.names.head + ".weight_packed");
     fitted.tied = tied && (!has_head || !table || are_copies(table, head));
     if (fitted.tied && has_head && !table) fitted.names.stored_embedding = fitted.names.head;
-    // Whoever adds tokens before fine-tuning saves the longer table with the adapter.
+    // If tokens were added before fine-tuning, the resized embedding is saved with the adapter.
     for (const Adapter& adapter : checkpoint.adapters()) {
       const AdapterLayer* own = adapter.find(fitted.embedding_name());
       if (own && own->weight.dims() == 2 && own->weight.size(1) == hidden)
@@ -193,7 +194,7 @@ struct DecoderSpec {
 
   /// The model's sizes and the costs of its pieces, for cutting stages and for `outline_of`.
   ModelOutline sizes() const {
-    // Costs count the products with a row of the hidden width, for each token.
+    // A cost is the multiply-adds per token, divided by the hidden size.
     const auto cost_of = [](const MlpSpec& one) {
       return (one.gate.empty() ? 2 : 3) * one.features;
     };
@@ -227,7 +228,7 @@ struct DecoderSpec {
   }
 
  private:
-  /// A multimodal model, or a trainer's module, holds the decoder under a name of its own.
+  /// Finds the prefix under which a multimodal model, or a training wrapper, nests the decoder.
   void find_prefixes(const Checkpoint& checkpoint) {
     const std::string norm_name = names.final_norm + ".weight";
     std::vector<std::string> found;
@@ -243,7 +244,7 @@ struct DecoderSpec {
     if (found.empty() || std::ranges::count(found, names.prefix) > 0) return;
     if (found.size() > 1) checkpoint.fail("it holds several decoders, under ", detail::join(found));
     names.prefix = found[0];
-    // The head lies beside the decoder, or further out.
+    // The head is a sibling of the decoder's module, or of one of that module's ancestors.
     const auto has_head = [&](const std::string& outer) {
       return !detail::suffixes_of(checkpoint, outer + names.head).empty();
     };
@@ -256,9 +257,9 @@ struct DecoderSpec {
     names.head = outer + names.head;
   }
 
-  /// PEFT adapts or copies a tied embedding and head apart, but a weight that it merely loads into
-  /// either lands in both. If adapters touch one of them, this gives both that table and returns
-  /// true.
+  /// PEFT adapts or copies a tied embedding and head separately, but a weight that it merely loads
+  /// into either one changes both. If an adapter touches either layer, this unties them, gives each
+  /// the shared table as its weight, and returns true.
   bool untie_for_adapters(const WeightSource& source) const {
     const Checkpoint& checkpoint = source.checkpoint();
     bool touched = false;

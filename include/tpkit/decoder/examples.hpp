@@ -9,13 +9,13 @@
 
 namespace tpkit {
 
-/// Rows of tokens to train or validate a language model on: host tensors of integers,
-/// [rows, tokens], the same on every rank.
+/// Tokenised examples to train or validate a language model on: host tensors of integers, [rows,
+/// tokens], with one example per row, the same on every rank.
 struct Examples {
-  Tensor input_ids{};       ///< Each token's number in the vocabulary.
+  Tensor input_ids{};       ///< The token ids.
   Tensor attention_mask{};  ///< Optional: zero marks padding.
-  Tensor position_ids{};    ///< Optional: each token's position. [1, tokens] serves all rows.
-  Tensor sequence_ids{};    ///< Optional, for packed rows: a token sees only those with its id.
+  Tensor position_ids{};    ///< Optional: each token's position. [1, tokens] is broadcast.
+  Tensor sequence_ids{};    ///< Optional, for packing: tokens attend only within one sequence id.
   Tensor labels{};          ///< Position i is to predict label i + 1, unless that is negative.
 
   /// Copies the `tensors` that have the members' names, so that the examples no longer depend on
@@ -58,14 +58,15 @@ struct Examples {
     return {of(input_ids), of(attention_mask), of(position_ids), of(sequence_ids), of(labels)};
   }
 
-  /// How many labels the loss is a mean over: those that are not negative, after each row's first.
+  /// The number of labels that the loss averages over: the non-negative ones after each row's
+  /// first.
   Index counted_labels() const {
     return std::ranges::count_if(to_values<Index>(labels.slice(1, {1, tokens()})),
                                  [](Index label) { return label >= 0; });
   }
 
  private:
-  /// Row by row, since a data set may be large.
+  /// Masks the first label of each packed sequence. Goes row by row, since a data set may be large.
   void keep_sequences_apart() {
     const Tensor kept = host_tensor(labels.shape(), DType::i64);
     for (Index row = 0; row < rows(); ++row) {

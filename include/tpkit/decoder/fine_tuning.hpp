@@ -15,30 +15,30 @@
 
 namespace tpkit {
 
-/// How a `FineTuning` goes through its examples. All ranks must give the same.
+/// How a `FineTuning` goes through its examples. All ranks must pass equal options.
 struct FineTuningOptions {
-  Index last_step = 0;           ///< The run ends once the trainer has taken so many steps in all.
-  std::optional<Index> batch{};  ///< The rows of a step; by default all.
+  Index last_step = 0;           ///< The run ends when the trainer's step count reaches this.
+  std::optional<Index> batch{};  ///< The number of examples per step; by default all.
   std::optional<std::uint64_t>
-      shuffle{};               ///< The seed of the rows' order; by default they come in turn.
-  DataPosition start{};        ///< Where to go on in the examples, as a snapshot's header has it.
+      shuffle{};               ///< The shuffle seed; by default the examples stay in order.
+  DataPosition start{};        ///< Where to resume in the examples; see `SnapshotHeader::position`.
   BackwardOptions backward{};  ///< How each batch goes through the model.
   std::optional<Examples> validation{};   ///< Its loss is measured after the last step.
-  std::optional<Index> validate_every{};  ///< And also after every so many steps.
+  std::optional<Index> validate_every{};  ///< Also validates at this interval, in steps.
   /// The folder that gets a snapshot and the weights at the end. If it is empty, nothing is kept.
   Path save{};
-  std::optional<Index> save_every{};  ///< And also after every so many steps.
+  std::optional<Index> save_every{};  ///< Also saves at this interval, in steps.
 };
 
 /// What a `FineTuning` calls on its rank while it runs. Each is optional.
 struct FineTuningHooks {
-  /// Between a step's backward and its update, when `Trainer::gradients` has them.
+  /// Called between a step's backward and its update, while `Trainer::gradients` can be read.
   std::function<void()> on_gradients{};
   std::function<void(const LogEntry&, const Examples& batch)> on_step{};  ///< After each step.
   std::function<Metadata()> notes{};  ///< Gives the notes of a snapshot that is being saved.
   std::function<void()> on_saved{};   ///< After each save.
-  /// Returns 0 to go on, or a reason to save and stop, such as a signal's number. It must be below
-  /// 2^24, and one rank's stops them all. If one rank sets this hook, all must.
+  /// Returns 0 to continue, or a code below 2^24, such as a signal's number, to save and stop. A
+  /// nonzero code on one rank stops all ranks. If one rank sets this hook, all must.
   std::function<int()> stop_reason{};
 };
 
@@ -87,7 +87,7 @@ class FineTuning {
   bool is_due(std::optional<Index> every) const { return every && trainer_.steps() % *every == 0; }
   Index batch_size() const { return options_.batch.value_or(examples_.rows()); }
 
-  /// Ranks hear of a signal at different times, or not at all, so they ask each other.
+  /// A signal reaches ranks at different times, or only some ranks, so the reason is all-reduced.
   bool should_stop(const FineTuningHooks& hooks) {
     if (hooks.stop_reason && stop_reason_ == 0) {
       const Mesh<Comm>& mesh = model_.mesh();
@@ -137,7 +137,7 @@ class FineTuning {
 
   void save(const FineTuningHooks& hooks) {
     if (options_.save.empty() || saved_step_ == trainer_.steps()) return;
-    // The snapshot goes first, since the rest can be made again from it.
+    // The snapshot is written first, since the exported weights can be recreated from it.
     trainer_.save(options_.save, hooks.notes ? hooks.notes() : Metadata{}, order_.position());
     trainer_.export_weights(options_.save, checkpoint_);
     saved_step_ = trainer_.steps();

@@ -9,22 +9,22 @@
 
 namespace tpkit {
 
-/// How `generate` chooses words and when it stops. All but the callbacks are the same on all ranks.
+/// How `generate` samples and when it stops. All but the callbacks must be equal on all ranks.
 struct GenerateOptions {
-  Index count = 0;      ///< The most new tokens for each row.
-  Sampling sampling{};  ///< By default, the most likely word is taken.
-  EndIds end{};         ///< The words that end a row. With none, each row gets `count` tokens.
-  /// If set, it gets each step's new ids, i64 [batch, 1] on the host.
+  Index count = 0;      ///< The maximum number of new tokens per batch item.
+  Sampling sampling{};  ///< Greedy decoding by default.
+  EndIds end{};         ///< The end-of-sequence ids. With none, each item gets `count` tokens.
+  /// If set, called with each step's new token ids, i64 [batch, 1] on the host.
   std::function<void(const Tensor& ids)> on_step{};
-  /// If set, it gets the logits of all the prompt's tokens, which are otherwise not made. It must
-  /// be set on all ranks or none.
+  /// If set, called with the logits of all the prompt's tokens, which are otherwise not computed.
+  /// It must be set on all ranks or none.
   std::function<void(const Tensor& logits)> on_prompt_logits{};
   Progress progress{};  ///< Counts the steps, out of `count`.
 };
 
-/// Continues each row of `prompt`, which may be padded on either side. Returns the new ids, i64
-/// [batch, steps] on the host, with each row's end id among them. It stops once all rows have
-/// ended. All ranks must call it.
+/// Continues each batch item of `prompt`, which may be padded on either side. Returns the new token
+/// ids, i64 [batch, steps] on the host, including each item's end-of-sequence id. Stops once all
+/// items have ended. All ranks must call it.
 template <Communicator Comm>
 Tensor generate(const Decoder<Comm>& model, const DecoderInputs& prompt,
                 const GenerateOptions& options) {
@@ -41,7 +41,7 @@ Tensor generate(const Decoder<Comm>& model, const DecoderInputs& prompt,
     if (!options.on_prompt_logits) return model.next(prompt, cache, options.sampling);
     const Tensor logits = model.forward(prompt, cache);
     options.on_prompt_logits(logits);
-    if (prompt.ends_in_padding()) {  // `next` lays such rows out in another way.
+    if (prompt.ends_in_padding()) {  // Prefill again: `next` moves right padding to the left.
       cache.truncate(0);
       return model.next(prompt, cache, options.sampling);
     }

@@ -12,7 +12,7 @@
 namespace tpkit {
 namespace detail {
 
-/// Older models keep these settings in their config, or in its text part.
+/// Older models keep their generation settings in config.json, or in its `text_config`.
 inline Config config_of_generation(const Checkpoint& checkpoint) {
   const Config& config = checkpoint.config();
   Json settings = config.section("text_config").json();
@@ -35,10 +35,10 @@ inline void refuse_unfollowed(const Config& config, std::initializer_list<const 
 
 }  // namespace detail
 
-/// The words that end a reply.
+/// The end-of-sequence token ids, and the id to pad with after them.
 struct EndIds {
-  std::vector<Index> ids{};  ///< Any one of these ends a row. Usually `eos_token_id`.
-  Index padding = 0;         ///< The word that fills a row that has ended while others go on.
+  std::vector<Index> ids{};  ///< Any one of these ids ends a sequence. Usually `eos_token_id`.
+  Index padding = 0;         ///< The token id that pads a finished sequence while others go on.
 
   /// Reads `eos_token_id` and `pad_token_id` from the model's generation_config.json, or else from
   /// its config. With no padding id, the first end id pads.
@@ -52,7 +52,7 @@ struct EndIds {
     return end;
   }
 
-  /// Whether the word `id` ends a reply.
+  /// Whether `id` is an end-of-sequence id.
   bool contains(Index id) const { return std::ranges::count(ids, id) > 0; }
 };
 

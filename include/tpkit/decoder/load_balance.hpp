@@ -7,8 +7,8 @@
 
 namespace tpkit::detail {
 
-/// Each row of `tallies` takes some of the tokens. Probabilities are added as integers, so that the
-/// sums do not depend on how the tokens are divided.
+/// Sums the routers' choices and probabilities; row r of `tallies` covers tokens r, r + `rows`...
+/// Probabilities are added in fixed point, so that the sums do not depend on how tokens are split.
 struct TallyChoices {
   static constexpr Index rows = 64;
   static constexpr float unit = 0x1p30F;
@@ -19,7 +19,7 @@ struct TallyChoices {
   Index tokens;
   Index experts;
   Index slots;
-  Rows<Index> tallies;  ///< How often each expert was chosen, and then its probability in units.
+  Rows<Index> tallies;  ///< Each expert's count, then each expert's summed probability * `unit`.
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     Index* tally = tallies[row];
@@ -35,8 +35,8 @@ struct TallyChoices {
 };
 
 /// The load-balancing loss of one batch, as transformers defines it. Over all layers and unmasked
-/// tokens, let f be how often an expert is chosen for each token, and p its mean probability. The
-/// loss is the number of experts times the sum of f p, and only p has a gradient.
+/// tokens, let f be the fraction of tokens routed to an expert, and p its mean probability. The
+/// loss is the number of experts times the sum of f * p, and only p has a gradient.
 ///
 /// It must outlive the backward passes of the routers that it has observed.
 template <Communicator Comm>
@@ -51,8 +51,9 @@ class LoadBalance {
         scale_(scale),
         tallies_(zeros(mesh.device(), {TallyChoices::rows, 2 * experts}, DType::i64)) {}
 
-  /// For the routers of some rows of the batch. Their `mask` is [batch, tokens] on the host, or
-  /// absent. Until `settle`, the observer counts the tokens.
+  /// An observer for the routers of one microbatch of `batch` items. `mask` is their attention
+  /// mask, [batch, tokens] on the host, or absent. The observer counts tokens until `settle` is
+  /// called.
   RouterObserver observer(const Tensor& mask, Index batch, const TokenShare& tokens) {
     std::vector<Index> counted(to_size(batch * total_length(tokens.own)), 1);
     if (mask) {
@@ -74,7 +75,7 @@ class LoadBalance {
     const Index choices = std::accumulate(sums.begin(), sums.begin() + experts_, Index{0});
     const auto tokens = static_cast<double>(std::max<Index>(choices / chosen_, 1));
 
-    std::vector<float> slopes(to_size(experts_));  // A masked token's.
+    std::vector<float> slopes(to_size(experts_));  // First row: zeros, for masked tokens.
     for (Index expert = 0; expert < experts_; ++expert) {
       const double slope =
           weight_ * static_cast<double>(experts_ * at(sums, expert)) / tokens / tokens;

@@ -5,24 +5,25 @@
 
 #include "tpkit/ops/top_k.hpp"
 
-// The kernels that find top-p's least logit without sorting, and without waiting for the host. Its
-// bits are found four at a time, from the top: a round weighs the words under each next digit, and
-// takes the digit at which the likelier words reach p. Probabilities are added as integers, so the
-// answer is the same however the words are cut over ranks.
+// Kernels that find top-p's threshold logit without sorting or synchronising with the host. This is
+// a radix select, four bits at a time from the top: each round sums the probability under each
+// value of the next digit, and takes the digit at which the cumulative probability reaches p. Sums
+// are in fixed point, so the answer does not depend on how the vocabulary is split over ranks.
 
 namespace tpkit::detail {
 
 inline constexpr int digit_bits = 4;
 inline constexpr Index digit_values = Index{1} << digit_bits;
 
-/// The weight of a row's likeliest word. The weights of 2^24 words fit in an `Index`.
+/// The fixed-point weight of a row's likeliest token. The sum of 2^24 weights fits in an `Index`.
 inline constexpr float top_weight = 0x1p38F;
 
-// A row's search is two integers, which start at zero: the digits found so far, of the logit's
-// `Tournament::rank_of`, and the weight that is wanted from the words with those digits.
+// A row is one batch item's logits. Its search state is two integers, both zero at first: the
+// digits of the threshold's `Tournament::rank_of` found so far, and the weight still needed from
+// the tokens whose logits start with those digits.
 
-/// Writes the weight of a row's words under each value of the digit at bit `shift`, among those
-/// that have the digits found so far. Each strip of the row has a tally of its own.
+/// Writes a histogram of a row's token weights by the digit at bit `shift`, over the tokens that
+/// match the digits found so far. Each strip of the row is first tallied separately.
 struct WeighDigits {
   Rows<const float> logits;
   Rows<const float> weights;
@@ -55,9 +56,9 @@ struct WeighDigits {
   }
 };
 
-/// Takes a row's next digit from the weights of all ranks. After the last it writes the logit.
+/// Picks a row's next digit from all ranks' histograms. The last round writes the threshold logit.
 struct ChooseDigit {
-  Rows<const Index> weights;  // Of each rank in turn.
+  Rows<const Index> weights;  // Each rank's histogram, in rank order.
   Index width;
   Rows<Index> searches;
   double top_p;

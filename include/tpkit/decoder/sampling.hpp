@@ -14,22 +14,23 @@
 #include "tpkit/ops/math.hpp"
 #include "tpkit/ops/top_k.hpp"
 
-// Choosing the next word from logits that may be cut over ranks. Each word's scaled logit gets
-// Gumbel noise from a hash, and the largest sum wins. That is an exact draw from the softmax, and
-// it is the same however the words are cut. Only a few numbers for each row cross ranks.
+// Sampling the next token from logits whose vocabulary may be split over ranks, by the Gumbel-max
+// trick: each scaled logit gets Gumbel noise from a hash, and the largest sum wins. That is an
+// exact draw from the softmax, whatever the split. A row is one batch item's logits, and ranks
+// exchange only a few numbers per row.
 
 namespace tpkit {
 
-/// How the next word is chosen from its logits. The settings apply in transformers' order: the
+/// How the next token is chosen from its logits. The settings apply in transformers' order: the
 /// repetition penalty, the temperature, top-k, top-p, then min-p. `read_sampling` gives a model's
-/// own.
+/// own settings.
 struct Sampling {
-  /// Divides the logits. Zero takes the most likely word, and among equals the lowest id.
+  /// Divides the logits. Zero is greedy: the most likely token, with ties going to the lowest id.
   double temperature = 0;
-  Index top_k = 0;         ///< Keeps so many most likely words, and their equals. Zero keeps all.
-  double top_p = 1;        ///< Keeps the fewest most likely words whose probability reaches this.
-  std::uint64_t seed = 0;  ///< With a token's row and position, it decides the draw.
-  double min_p = 0;  ///< Keeps the tokens that are at least this share as likely as the likeliest.
+  Index top_k = 0;         ///< Keeps the k most likely tokens, and any ties. Zero keeps all.
+  double top_p = 1;        ///< Keeps the fewest top tokens whose total probability reaches this.
+  std::uint64_t seed = 0;  ///< With a token's batch index and position, determines the draw.
+  double min_p = 0;        ///< Keeps tokens with at least this fraction of the top probability.
   /// Divides the positive logits, and multiplies the negative ones, of each id that the sequence
   /// holds already, its prompt included. It applies to a greedy choice too.
   double repetition_penalty = 1;
@@ -53,7 +54,7 @@ struct Penalize {
   }
 };
 
-/// A word that competes. Tensors hold them as three floats.
+/// A candidate for the next token. Tensors store one as three floats.
 struct Candidate {
   float score;
   float id;
@@ -68,10 +69,10 @@ struct Candidate {
   }
 };
 
-/// Which of a row's words take part in a draw.
+/// Which of a row's tokens can be sampled.
 struct DrawLimits {
-  Rows<const float> likeliest;  // A candidate. Absent if nothing is drawn.
-  Rows<const float> least;      // The least logit. Absent: any.
+  Rows<const float> likeliest;  // Each row's top `Candidate`. Absent in a greedy pass.
+  Rows<const float> least;      // Each row's threshold logit. Absent if there is none.
 
   TPKIT_HOST_DEVICE bool draws(Index row) const {
     return likeliest.data && Candidate::at(likeliest[row]).is_finite();
@@ -128,7 +129,7 @@ struct BestWord {
   }
 };
 
-/// Writes the first of the best among the ranks' candidates, and its word: -1 if it is not finite.
+/// Writes the best of the ranks' candidates, the first on a tie, and its id: -1 if not finite.
 struct BestOffer {
   Rows<const float> offers;
   Index width;
@@ -146,7 +147,7 @@ struct BestOffer {
   }
 };
 
-/// Writes each word's probability, times the factor that gives the likeliest `top_weight`.
+/// Writes each token's probability, scaled so that the likeliest token has `top_weight`.
 struct WeighWords {
   Rows<const float> logits;
   DrawLimits limits;
@@ -166,19 +167,19 @@ struct WeighWords {
   }
 };
 
-/// One choice for each row of some logits.
+/// Chooses one token id for each row of logits.
 template <Device D>
 class WordChooser {
  public:
-  /// Joins the ranks' columns of a matrix, which lie at the given places.
+  /// All-gathers a matrix by columns; the ranges say which columns each rank contributes.
   using Gather = std::function<Tensor(const Tensor&, const Ranges&, Agreement)>;
 
-  /// For the logits of all the words.
+  /// For logits over the whole vocabulary.
   WordChooser(const D& device, const Tensor& logits, const Sampling& sampling)
       : WordChooser(device, logits, {{0, logits.size(-1)}}, 0, sampling,
                     [](const Tensor& own, const Ranges&, Agreement) { return own; }) {}
 
-  /// For the ranks of `comm`, each with the logits of its `shares` of the words. All must choose.
+  /// For logits whose vocabulary is split over `comm` as in `shares`. All ranks must call `choose`.
   template <Communicator Comm>
   WordChooser(const Comm& comm, const Tensor& logits, const Ranges& shares,
               const Sampling& sampling)
@@ -190,8 +191,8 @@ class WordChooser {
               return Pending(comm, move, Reduction::sum, "choosing words", agreement).wait()[0];
             }) {}
 
-  /// i64 [rows] on the device: each row's word, or -1 if the row's logits are not finite. It does
-  /// not wait for the device. Only a repetition penalty needs the rows' `earlier` ids.
+  /// i64 [rows] on the device: each row's token id, or -1 if the row's logits are not finite. Does
+  /// not wait for the device. Only a repetition penalty needs the rows' `earlier` token ids.
   Tensor choose(const std::vector<Index>& positions,
                 const std::vector<std::vector<Index>>& earlier) {
     require(std::ssize(positions) == rows(), positions.size(), " positions were given for ", rows(),
@@ -229,8 +230,8 @@ class WordChooser {
     require(total_length(shares) <= 1 << 24, "cannot choose among more than 2^24 words");
   }
 
-  /// The ranks' `own` side by side. They are equally wide, or else `most` wide as far as the ranks
-  /// have words. Asking the ranks for their widths would make the host wait.
+  /// All-gathers `own` by columns. All ranks have equal widths or, given `most`, the smaller of
+  /// `most` and their vocabulary share. Exchanging the widths instead would make the host wait.
   Tensor gathered(const Tensor& own, std::optional<Index> most = {},
                   Agreement agreement = Agreement::checked) const {
     Ranges places;
@@ -274,7 +275,7 @@ class WordChooser {
     return {Rows<const float>(likeliest_), Rows<const float>(least)};
   }
 
-  /// [rows, 1]: the least logit that top-p keeps, of those from `least` up.
+  /// [rows, 1]: the smallest logit that top-p keeps, among the logits that are at least `least`.
   Tensor top_p_bound(const Tensor& least) const {
     const Index width = logits_.size(1);
     const Tensor weights = device_.empty(logits_.shape(), DType::f32);
@@ -348,7 +349,7 @@ inline void require_valid(const Sampling& sampling) {
           "the repetition penalty must be from 1e-6 to 1e6, got ", sampling.repetition_penalty);
 }
 
-/// i64 [rows, 1], or an Error if a row has no word. `dtype` is the model's.
+/// The token ids as i64 [rows, 1]. Throws an Error if any is -1. `dtype` is the model's.
 inline Tensor checked_words(const Tensor& on_host, DType dtype) {
   const std::vector<Index> words = to_values<Index>(on_host);
   const auto failed = std::ranges::find(words, -1);
@@ -360,9 +361,9 @@ inline Tensor checked_words(const Tensor& on_host, DType dtype) {
 
 }  // namespace detail
 
-/// Chooses a word for each row of f32 `logits` [rows, words] on `device`, and returns them as i64
-/// [rows, 1] on the host. `positions` are those that the new tokens will have, one for each row. A
-/// logit of -infinity rules a word out. NaN or +infinity is an Error, whose advice depends on the
+/// Chooses a token id for each row of f32 `logits` [batch, vocabulary] on `device`, and returns i64
+/// [batch, 1] on the host. `positions` are those that the new tokens will have, one for each row. A
+/// logit of -infinity rules a token out. NaN or +infinity is an Error, whose advice depends on the
 /// `model_dtype`. A repetition penalty needs each row's `earlier` ids, from
 /// `DecoderCache::token_ids`. Does not communicate.
 template <Device D>

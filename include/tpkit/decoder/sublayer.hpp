@@ -6,14 +6,14 @@
 
 namespace tpkit {
 
-/// What a layer remembers of earlier tokens while a decoder generates.
+/// What a layer caches about earlier tokens while a decoder generates.
 enum class StateKind : std::uint8_t {
   none,       ///< Nothing: it treats each token alone.
-  keys,       ///< Keys and values for each token, so that it can be cut back to an earlier one.
-  recurrent,  ///< A summary of all the tokens so far, which cannot be cut back.
+  keys,       ///< Keys and values for each token, so the state can be truncated.
+  recurrent,  ///< A summary of all the tokens so far, which cannot be truncated.
 };
 
-/// What one layer on one rank remembers. A `DecoderCache` owns it.
+/// The cached state of one layer on one rank. A `DecoderCache` owns it.
 struct LayerState {
   KvCache keys{};       ///< For `StateKind::keys`.
   Tensors recurrent{};  ///< For `StateKind::recurrent`: empty at first, and the layer's to fill.
@@ -22,12 +22,12 @@ struct LayerState {
 /// What a decoder's pass tells a layer, besides its input.
 struct SublayerInputs {
   TokenShare tokens{};  ///< Which of the pass's tokens this rank holds, in zigzag order.
-  /// The block's rotation, and the marks of padding and of packed sequences. A mixer must let no
-  /// padding count, and must start afresh where the sequence's id changes.
+  /// The block's rotary embedding, the attention mask and the sequence ids. A mixer must ignore
+  /// padding, and must reset its state where the sequence id changes.
   AttentionInputs attention{};
-  Index cached = 0;           ///< How many tokens of the `attention`'s marks precede the pass's.
+  Index cached = 0;           ///< How many cached tokens the mask and sequence ids cover first.
   RouterObserver observer{};  ///< Set if a load-balancing loss wants to see the routers.
-  const InputNorm* norm = nullptr;  ///< For a layer that `fuses_norm`: if set, apply it first.
+  const InputNorm* norm = nullptr;  ///< If set, a layer that `fuses_norm` must apply it first.
 };
 
 /// The mixer or the feed-forward layer of a decoder's block: attention, an MLP, experts, or one of
@@ -37,14 +37,14 @@ class Sublayer {
   virtual ~Sublayer() = default;
 
   /// [batch, own tokens, width] -> [batch, own tokens, width]. With a `state`, the tokens follow
-  /// those that it has seen, and it must take them in. All ranks must call it.
+  /// the cached ones, and the layer must add them to the state. All ranks must call it.
   virtual Tensor forward(const Tensor& x, const SublayerInputs& inputs,
                          LayerState* state) const = 0;
   /// This rank's parts of the weights that can be trained.
   virtual Parameters parameters() const = 0;
-  /// Enters the heads, features or experts that this rank holds, for reports.
+  /// Records in `share` the heads, features or experts that this rank holds, for reports.
   virtual void describe(RankShare& /*share*/) const {}
-  /// Whether `forward` can apply the norm before it, which saves a GPU a pass.
+  /// Whether `forward` can apply the input norm itself, which saves a GPU one pass over the data.
   virtual bool fuses_norm() const { return false; }
 };
 

@@ -8,23 +8,23 @@
 
 namespace tpkit::detail {
 
-/// A decoder's inputs with no default left to apply. A mask or sequence ids that would hide nothing
-/// are absent. Those two also cover the tokens that came before.
+/// A decoder's inputs with all defaults filled in. The mask and the sequence ids cover the cached
+/// tokens as well as the new ones, and each is absent if it would mask nothing.
 struct ResolvedInputs : DecoderInputs {
-  Index length = 0;  ///< All positions lie below it.
+  Index length = 0;  ///< One more than the largest position.
 };
 
 /// The id, position, mask and sequence of each token that a decoder has read, on the host.
 class TokenHistory {
  public:
-  /// `positions` are those that the model can take.
+  /// `positions` is the range of position ids that the model accepts.
   explicit TokenHistory(Range positions = {std::numeric_limits<Index>::min(),
                                            std::numeric_limits<Index>::max()})
       : valid_(positions) {}
 
   Index length() const { return rows_.empty() ? 0 : std::ssize(rows_[0]); }
 
-  /// For each row, the position after that of its last token that is not padding.
+  /// For each batch item, the position that follows its last non-padding token.
   std::vector<Index> next_positions() const {
     std::vector<Index> next;
     for (const Row& row : rows_) {
@@ -34,7 +34,7 @@ class TokenHistory {
     return next;
   }
 
-  /// For each row, the ids of its latest sequence, without padding.
+  /// For each batch item, the token ids of its last sequence, without padding.
   std::vector<std::vector<Index>> token_ids() const {
     std::vector<std::vector<Index>> all;
     for (const Row& row : rows_) {
@@ -47,9 +47,9 @@ class TokenHistory {
     return all;
   }
 
-  /// Adds checked inputs. By default a token takes the position after the last unmasked one of its
-  /// row. It continues that token's sequence, unless its position is no greater. If this throws,
-  /// nothing has changed.
+  /// Appends inputs that have been checked. By default a token's position follows that of the last
+  /// unmasked token in its batch item. A token continues that token's sequence unless the position
+  /// fails to increase. If this throws, nothing has changed.
   ResolvedInputs extend(const DecoderInputs& inputs) {
     const Index batch = inputs.input_ids.size(0);
     const Index start = length();
@@ -95,7 +95,7 @@ class TokenHistory {
     return found == row.rend() ? nullptr : &*found;
   }
 
-  /// The new tokens of one row, which follow `before`.
+  /// The new tokens of batch item `row`. `before` is its last unmasked token so far, or null.
   Row tokens_of(const DecoderInputs& inputs, Index row, const Token* before) const {
     const auto given = [&](const Tensor& input) {
       return input ? to_values<Index>(input.select(0, row % input.size(0))) : std::vector<Index>();
@@ -149,7 +149,7 @@ inline Tensor within_sequences(const Tensor& labels, const ResolvedInputs& input
   return kept;
 }
 
-/// `inputs` with each row's trailing padding moved to its start, so that all rows end in a token.
+/// `inputs` with each batch item's right padding moved to the left, so that none ends in padding.
 inline DecoderInputs padded_on_the_left(const DecoderInputs& inputs) {
   if (!inputs.ends_in_padding()) return inputs;
   const Shape& shape = inputs.input_ids.shape();

@@ -19,18 +19,18 @@ namespace tpkit {
 struct ClipSize {
   Index width = 0;   ///< In pixels.
   Index height = 0;  ///< In pixels.
-  Index frames = 0;  ///< The number of pictures, not of latent frames.
+  Index frames = 0;  ///< The number of decoded frames, not of latent frames.
 };
 
 /// What clip to sample, and in which steps. The same on all ranks.
 struct ClipOptions {
   ClipSize size{};   ///< The size of the decoded clip.
   Index steps = 20;  ///< The number of Euler steps, each one call of the model.
-  /// The shift of the video's `flow_sigmas`. If absent, the family's own.
+  /// The shift of the video's `flow_sigmas`. If absent, the model family's default.
   std::optional<float> video_shift{};
-  /// The shift of the sound's `flow_sigmas`. If absent, the family's own.
+  /// The shift of the audio's `flow_sigmas`. If absent, the model family's default.
   std::optional<float> audio_shift{};
-  std::uint64_t seed = 0;  ///< Decides any noise that the request does not bring.
+  std::uint64_t seed = 0;  ///< Seeds the initial noise, unless the request supplies it.
 };
 
 /// The noise level before each of `steps` steps and after the last, from 1 to 0. A `shift` above 1
@@ -46,8 +46,8 @@ inline std::vector<float> flow_sigmas(Index steps, float shift) {
   return sigmas;
 }
 
-/// A model made ready for one request, as one rank sees it. Latents are a list with a tensor for
-/// each stream, f32 [own rows, width] on the device.
+/// A model prepared for one request, as one rank sees it. Latents are a list with a tensor for each
+/// stream, f32 [own tokens, width] on the device.
 struct Denoiser {
   /// Latents of one kind, such as the video's.
   struct Stream {
@@ -57,8 +57,8 @@ struct Denoiser {
 
   std::vector<Stream> streams;  ///< In the order of the latents' tensors.
   Tensors noise;                ///< The latents before the first step.
-  /// One call of the model: the change of `latents` for a fall of 1 in sigma. All ranks must call
-  /// it.
+  /// One call of the model: the velocity, which is the change in `latents` per unit decrease of
+  /// sigma. All ranks must call it.
   std::function<Tensors(const Tensors& latents, Index step)> velocities;
   /// All ranks' `latents` by name, on the host and in the request's shapes. All ranks must call it.
   std::function<TensorMap(const Tensors& latents)> gather;
@@ -80,7 +80,7 @@ Tensors euler_step(const D& device, const Denoiser& denoiser, Tensors latents, I
   return latents;
 }
 
-/// Told how many of how many steps are done. Returns whether to go on.
+/// Called after each step with the steps done and their total. Returns whether to continue.
 using StepCallback = std::function<bool(Index done, Index total)>;
 
 /// Takes all the steps, and returns the gathered latents, or nothing if `on_step` returned false on
@@ -96,7 +96,7 @@ std::optional<TensorMap> denoise(const Comm& world, const Denoiser& denoiser,
   Tensors latents = denoiser.noise;
   for (Index step = 0; step < denoiser.steps(); ++step) {
     latents = euler_step(device, denoiser, std::move(latents), step);
-    Tensors sums;  // One value that is not finite spoils a sum.
+    Tensors sums;  // A sum is not finite if any of its values is not.
     for (const Tensor& stream : latents) sums.push_back(sum(device, stream).reshape({1}));
     const std::vector<float> totals = summed(concatenate(device, sums, 0));
     for (std::size_t i = 0; i < totals.size(); ++i) {

@@ -6,8 +6,8 @@
 #include "tpkit/ops/rotary.hpp"
 #include "tpkit/quant/matrix.hpp"
 
-// Videos as tokens. A `patch` is so many frames, rows and columns, and the `grid` counts the
-// patches along the same three axes. Tokens go through the grid in row-major order.
+// Videos as tokens. A `patch` is a shape [frames, rows, columns], and the `grid` counts the patches
+// along those three axes. Tokens go through the grid in row-major order.
 
 namespace tpkit {
 namespace detail {
@@ -37,8 +37,8 @@ inline Tensor to_patches(const Tensor& video, const Shape& patch, const Ranges& 
 }
 
 /// Joins all `patches` [batch, tokens, patch * channels], with the channel innermost, into a new
-/// video [batch, channels, frames, height, width]. `patch` is the shape of one, and `grid` counts
-/// them along the same three axes. It passes gradients.
+/// video [batch, channels, frames, height, width]. `patch` is the shape of one patch, and `grid`
+/// counts the patches along frames, rows and columns. Differentiable.
 template <Device D>
 Tensor from_patches(const D& device, const Tensor& patches, const Shape& grid, const Shape& patch) {
   const Index channels = patches.size(2) / patch.count();
@@ -49,8 +49,8 @@ Tensor from_patches(const D& device, const Tensor& patches, const Shape& grid, c
           {patches.size(0), channels, grid[0] * patch[0], grid[1] * patch[1], grid[2] * patch[2]});
 }
 
-/// The rotation of the tokens at `positions` of a `grid`. Axis a turns `pairs[a]` pairs by the
-/// token's place along that axis, at the frequencies theta^(-j / pairs[a]).
+/// The rotary embedding of the tokens at `positions` of a `grid`. Axis a rotates `pairs[a]` feature
+/// pairs by the token's coordinate on that axis, at the frequencies theta^(-j / pairs[a]).
 template <Device D>
 Rotation grid_rotation(const D& device, const Shape& grid, const Ranges& positions,
                        const Shape& pairs, double theta, Pairing pairing) {

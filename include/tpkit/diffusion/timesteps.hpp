@@ -7,20 +7,20 @@
 #include "tpkit/diffusion/sinusoids.hpp"
 #include "tpkit/partition/plan.hpp"
 
-// A diffusion model's times, on the host. A pass has few distinct ones, so a modulation is worked
-// out once for each, and tokens look theirs up by a tag; see `TaggedRows`.
+// A diffusion model's timesteps, on the host. A pass has few distinct timesteps, so the modulation
+// is computed once for each, and every token looks up its own by index (a tag); see `TaggedRows`.
 
 namespace tpkit {
 
-/// The few distinct times of a diffusion model's pass, and which of them each token has.
+/// The distinct timesteps of a diffusion model's pass, and which of them each token has.
 struct Timesteps {
   std::vector<float> values;  ///< Distinct, and the same on all ranks of a replica.
   Tensor tags;  ///< i64 [batch, own tokens] on the host: each token's index in `values`.
 };
 
-/// Finds the distinct times in a host `timestep`, and tags this rank's `tokens` with them. The
-/// times are finite, and given for each row, [batch], or for each token, [batch, tokens]. A first
-/// dimension of 1 serves all rows.
+/// Finds the distinct values in a host `timestep`, and tags this rank's `tokens` with them. The
+/// values are finite, and given per batch item, [batch], or per token, [batch, tokens]. A first
+/// dimension of 1 is broadcast over the batch.
 inline Timesteps distinct_timesteps(const Tensor& timestep, Index batch, const TokenShare& tokens) {
   const std::vector<float> given = to_values<float>(timestep);
   std::vector<float> values = given;

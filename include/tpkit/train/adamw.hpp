@@ -11,9 +11,9 @@ namespace tpkit {
 /// The settings of the AdamW optimiser. The defaults, and the arithmetic, are PyTorch's.
 struct AdamW {
   double learning_rate = 1e-3;  ///< The full rate, which a `RateSchedule` scales.
-  double beta1 = 0.9;           ///< How much of the gradients' running mean a step keeps; below 1.
-  double beta2 = 0.999;         ///< How much of their running mean square a step keeps; below 1.
-  double epsilon = 1e-8;        ///< Added to the root of the mean square, which divides the update.
+  double beta1 = 0.9;           ///< Decay of the gradient's running mean; below 1.
+  double beta2 = 0.999;         ///< Decay of the squared gradient's running mean; below 1.
+  double epsilon = 1e-8;        ///< Added to the update's denominator, the root mean square.
   double weight_decay = 0.01;   ///< A step shrinks each weight by this times the learning rate.
 };
 
@@ -28,7 +28,7 @@ inline void require_valid(const AdamW& adamw) {
           "AdamW's betas must be at least 0 and below 1, got ", adamw.beta1, " and ", adamw.beta2);
 }
 
-/// Scales gradients down if their norm is above a limit, without the host having to see it.
+/// Clips gradients by their norm, which stays on the device so that the host need not wait.
 struct Clipping {
   const float* squared_norm = nullptr;  ///< On the device. Null: no clipping.
   float limit = 0;
@@ -72,7 +72,7 @@ struct AdamWUpdate {
   }
 };
 
-/// Step number `step`, counted from one, in place on contiguous f32 tensors of one shape.
+/// Takes AdamW step `step`, counted from one, in place on contiguous f32 tensors of one shape.
 template <Device D>
 void adamw_update(const D& device, const Tensor& weights, const Tensor& first_moments,
                   const Tensor& second_moments, const Tensor& gradients, const AdamW& adamw,

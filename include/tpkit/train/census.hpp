@@ -7,30 +7,31 @@
 #include "tpkit/ops/parameter.hpp"
 #include "tpkit/partition/axes.hpp"
 
-// A layer knows only its own rank's part of a weight. Training needs to know everyone's.
+// A layer knows only its own rank's part of a weight. The census gathers every rank's, for
+// training.
 
 namespace tpkit::detail {
 
-/// One parameter of one pipeline rank, with its counterparts on the ranks that hold other parts.
+/// One parameter of one pipeline rank, and which part of the tensor each rank there holds.
 struct ParameterUse {
-  int pp;  ///< The coordinate of the ranks that have it.
+  int pp;  ///< The pp coordinate of the ranks that have the parameter.
   int dim;
   DType dtype;
-  std::vector<Ranges> held;  ///< By position along the tensor's `axes`.
+  std::vector<Ranges> held;  ///< Indices along `dim`, for each position along the tensor's `axes`.
   Parameter local;           ///< Absent on other pp coordinates.
 };
 
 /// One of a model's tensors. It has several uses if it is fused or tied.
 struct TensorUses {
   Shape whole;
-  AxisNames axes;  ///< Along which it is cut: tp, or an expert's.
+  AxisNames axes;  ///< The mesh axes that it is split over: tp, or the experts' axes.
   bool of_linear = false;
   std::vector<ParameterUse> uses{};
 };
 
 using Census = std::map<std::string, TensorUses, std::less<>>;
 
-/// Lists of numbers, each led by its length, end to end.
+/// Serialises lists of numbers, each prefixed with its length.
 class NumberStream {
  public:
   template <class Numbers>
@@ -45,7 +46,7 @@ class NumberStream {
     return {first, numbers_.begin() + read_};
   }
 
-  /// Becomes those of all ranks of `comm`, in their order.
+  /// All-gathers the streams of the ranks of `comm`, concatenated in rank order.
   template <Communicator Comm>
   void gather(const Comm& comm) {
     const Tensor all = all_gather_along_dim(comm, upload(comm.device(), from_values(numbers_)), 0);
@@ -77,11 +78,11 @@ inline void put_parameter(NumberStream& stream, const MeshShape& mesh,
   stream.put(axes);
 }
 
-/// The parameters of one pipeline rank, in its order: a name, and which use of that tensor it is.
+/// The parameters of one pipeline rank, in order: a tensor's name, and an index into its `uses`.
 using UseList = std::vector<std::pair<std::string, std::size_t>>;
 
-/// Adds the next parameter of `stream` to the census, for `rank` of the stage `pp`. It is `number`
-/// in the list, which the stage's first rank extends.
+/// Adds the next parameter of `stream` to the census, as held by `rank` of the stage `pp`. `number`
+/// is the parameter's index in `listed`, which is filled from the stage's first rank.
 inline void take_parameter(NumberStream& stream, const MeshShape& mesh, Census& census, int pp,
                            int rank, std::size_t number, UseList& listed) {
   std::string name;
@@ -110,12 +111,12 @@ inline void take_parameter(NumberStream& stream, const MeshShape& mesh, Census& 
   for (std::size_t i = 0; i < bounds.size(); i += 2) held.push_back({bounds[i], bounds[i + 1]});
 }
 
-/// What all ranks hold. All must call it.
+/// Gathers which part of each tensor every rank holds. All ranks must call it.
 template <Communicator Comm>
 Census take_census(const Mesh<Comm>& mesh, const Parameters& parameters) {
   const MeshShape& shape = mesh.plan().mesh();
-  // The first ranks of a stage are those along tp. Unless experts say otherwise, the rest copy
-  // them.
+  // A stage's first ranks are its first tp group. The other ranks hold copies of that group's
+  // parameters, unless experts are split over other axes.
   const bool by_tp = std::ranges::all_of(parameters, [](const Parameter& parameter) {
     return std::ranges::count(parameter.state().axes, "tp") == std::ssize(parameter.state().axes);
   });

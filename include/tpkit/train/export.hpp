@@ -15,7 +15,7 @@
 namespace tpkit {
 namespace detail {
 
-/// What a run writes into its folder, with weights in `dtype`. `adapter` is the one that it trains.
+/// The files that a run writes, with weights in `dtype`. `adapter` is the trained one, or null.
 inline FolderContent content_of_run(const Checkpoint& original, const Adapter* adapter, DType dtype,
                                     SmallFiles companions) {
   FolderContent content{{adapter ? peft_weights_file : transformers_weights_file, snapshot_file},
@@ -35,14 +35,14 @@ inline Replace what_to_replace(bool overwrite, bool is_own_folder) {
   return overwrite ? Replace::everything : is_own_folder ? Replace::own_files : Replace::nothing;
 }
 
-/// One name for a folder, however it is reached.
+/// The canonical path of `folder`, for comparisons.
 inline Path place_of(const Path& folder) { return weakly_canonical(absolute(folder / ".")) / ""; }
 
-/// The tensors that are exported as they are.
+/// The tensors that are exported unchanged.
 inline TensorMap untrained_tensors(const Checkpoint& original, const std::vector<Shard*>& trained) {
   TensorMap untrained = original.tensors();
   for (const Shard* shard : trained) untrained.erase(shard->name);
-  // A head that is no parameter is a second copy of a tied embedding, and would be out of date.
+  // A stored head that is not a parameter duplicates the tied embedding, and would be stale.
   const auto is_embedding = [](const Shard* shard) {
     return shard->name.ends_with("embed_tokens.weight");
   };
@@ -53,7 +53,7 @@ inline TensorMap untrained_tensors(const Checkpoint& original, const std::vector
   return untrained;
 }
 
-/// Views of a copy of `tensors` that nothing else can change: a file in `folder` with no name.
+/// Copies `tensors` to an unlinked file in `folder`, which nothing can change, and returns views.
 inline TensorMap private_copy(const TensorMap& tensors, const Path& folder) {
   if (tensors.empty()) return {};
   const Path path = folder / concat(".tpkit-", std::random_device{}(), ".partial");
@@ -69,9 +69,9 @@ inline TensorMap private_copy(const TensorMap& tensors, const Path& folder) {
 /// and the copies of the `companion_files`. Call it before training to learn early of a bad
 /// `folder`. It writes nothing and does not communicate.
 ///
-/// Throws a FileError if they would overwrite a file of `original` or one of `other_inputs`; or, by
-/// the rule of `TrainerOptions::overwrite`, what another run left there. `resumed` is the folder of
-/// the snapshot that the run goes on from, if any.
+/// Throws a FileError if those files would overwrite a file of `original`, one of `other_inputs`,
+/// or, subject to `TrainerOptions::overwrite`, another run's output. `resumed` is the folder of the
+/// snapshot that the run resumes, if any.
 inline std::vector<Path> exported_files(const Path& folder, const Checkpoint& original,
                                         std::vector<Path> other_inputs = {},
                                         const Path& resumed = {}, bool overwrite = false) {

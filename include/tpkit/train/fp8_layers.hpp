@@ -18,15 +18,15 @@ struct Fp8Options {
   NameFilter layers = [](std::string_view name) {
     return !detail::block_of(name).empty() && name.find("adaln") == std::string_view::npos;
   };
-  /// Whether each step takes the largest magnitudes over all ranks. If false, each rank scales by
-  /// what it saw itself, and the ranks drift apart.
+  /// Whether each step all-reduces the largest magnitudes (amax) over all ranks. If false, each
+  /// rank scales by its local amax, and the ranks drift apart.
   bool reduce_amax = true;
 };
 
 namespace detail {
 
-/// The delayed scales of a model's FP8 linears. Every rank keeps those of all, other pipeline
-/// stages' too, so that one collective for each direction keeps them in step.
+/// Delayed scaling for a model's FP8 linears. Every rank keeps the scales of all linears, even
+/// other pipeline stages', so that two all-reduces, for forward and backward, synchronise them.
 template <Communicator Comm>
 class Fp8Layers {
  public:
@@ -61,7 +61,7 @@ class Fp8Layers {
     }
   }
 
-  /// Forgets the magnitudes that the current step has seen.
+  /// Discards the amax values recorded in the current step.
   void discard_step() const {
     for (const DelayedScales* scales : {&forward_, &backward_}) {
       const Tensor latest = scales->history().select(1, 0);
@@ -85,7 +85,7 @@ class Fp8Layers {
     return all;
   }
 
-  /// After `tensors` have been written to, between steps: no amax is set, so nothing else changes.
+  /// Call between steps, after writing to `tensors`. No amax is pending, so nothing else changes.
   void refresh() const {
     forward_.update(world_.device());
     backward_.update(world_.device());

@@ -9,15 +9,15 @@
 
 namespace tpkit::detail {
 
-/// Sums gradients into their owners' shards, a bucket at a time while the backward goes on. What
-/// arrives is added to what is there, so a parameter may be reduced any number of times in a step.
-/// Every decision rests on what all ranks of a stage see alike, never on timing.
+/// Reduces gradients into their owners' shards in buckets, overlapping with the backward pass.
+/// Results accumulate, so a parameter may be reduced any number of times in a step. Bucketing
+/// depends only on state that all ranks of a stage share, never on timing.
 template <Communicator Comm>
 class GradientReducer {
  public:
   GradientReducer(Shards<Comm>& shards, Index bucket_bytes)
       : shards_(shards), mesh_(shards.mesh()), bucket_bytes_(bucket_bytes) {
-    // Under fsdp a whole gradient must not wait for later microbatches.
+    // Under fsdp, reduce after every microbatch, so that no unsharded gradient is kept.
     const bool eager = mesh_.axis("fsdp").size() > 1;
     for_each_part(false, [&](const Item& item) {
       item.part->parameter.state().on_gradient = [this, item, eager](bool more_follow) {
@@ -45,13 +45,13 @@ class GradientReducer {
       item.part->parameter.state().open_uses = 0;
     });
     launch(mesh_.stage());
-    // The stages of a pipeline are at different places until now, so tied weights had to wait.
+    // Weights tied across stages are reduced last: until now the stages were at different points.
     for_each_part(true, [&](const Item& item) { bucket_.push_back(item); });
     launch(mesh_.world());
     drain();
   }
 
-  /// Waits for the buckets that have left.
+  /// Waits for the buckets that are in flight.
   void drain() {
     while (!in_flight_.empty()) collect();
   }
@@ -84,7 +84,7 @@ class GradientReducer {
     bucket_.push_back(item);
     bytes_ += item.part->bytes;
     if (bytes_ >= bucket_bytes_) launch(mesh_.stage());
-    if (!in_flight_.empty()) in_flight_.back().first.test();  // MPI moves only when asked.
+    if (!in_flight_.empty()) in_flight_.back().first.test();  // MPI progresses only when polled.
   }
 
   Tensor take_gradient(const Item& item, int rank) const {

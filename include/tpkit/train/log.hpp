@@ -23,8 +23,8 @@ class TrainingLog {
  public:
   /// Opens or creates the log of a run that has taken `steps` steps. Lines of later steps are
   /// dropped, because a run that resumes an earlier snapshot takes those steps again. Throws a
-  /// FileError if the file is another run's log, or a model, unless told to `overwrite` it. `loss`
-  /// is the run's at that step, if it is known, and tells its log from others.
+  /// FileError if the file is another run's log, or a model, unless `overwrite` is set. `loss`, if
+  /// known, is this run's loss at step `steps`, and is used to recognise the run's own log.
   explicit TrainingLog(const Path& path, Index steps = 0, std::optional<double> loss = {},
                        bool overwrite = false)
       : path_(path),
@@ -34,15 +34,15 @@ class TrainingLog {
     if (ftruncate(file_.get(), size_) != 0) detail::fail_with_errno(path, "write it");
   }
 
-  /// How much of the file the constructor would keep, in bytes. Throws as it would, and changes
-  /// nothing.
+  /// How many bytes of the file the constructor would keep. Throws as the constructor would, and
+  /// changes nothing.
   static Index bytes_to_keep(const Path& path, Index steps, std::optional<double> loss,
                              bool overwrite) {
     if (steps > 0 && detail::work_at(path) == "a training log") {
       if (const auto own = own_bytes(detail::MappedFile(path).bytes, steps, loss)) return *own;
     }
     require_replaceable(path, overwrite);
-    // A log is no result that could be made again, so it takes the place of nothing else either.
+    // A log may not replace any other kind of file either: it is never a rerun of that output.
     if (std::error_code missing; !overwrite && is_regular_file(path, missing)) {
       const detail::MappedFile file(path);
       if (!std::string_view("{\"step\": ").starts_with(file.bytes.substr(0, 9)))

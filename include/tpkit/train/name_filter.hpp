@@ -11,7 +11,7 @@
 
 namespace tpkit {
 
-/// Chooses among tensors or layers by name. It must answer alike on all ranks.
+/// Selects tensors or layers by name. It must give the same answer on all ranks.
 using NameFilter = std::function<bool(std::string_view name)>;
 
 /// A filter that chooses the names which match one of `patterns` from end to end. As in a shell,

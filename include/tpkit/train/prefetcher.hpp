@@ -11,7 +11,7 @@
 
 namespace tpkit::detail {
 
-/// A name up to its first part that is a number, as in "model.layers.3"; empty if there is none.
+/// The prefix of `name` through its first numeric part, such as "model.layers.3", or else empty.
 inline std::string_view block_of(std::string_view name) {
   for (std::size_t start = 0, stop = 0; start < name.size(); start = stop + 1) {
     stop = std::min(name.find('.', start), name.size());
@@ -21,8 +21,8 @@ inline std::string_view block_of(std::string_view name) {
   return {};
 }
 
-/// Under fsdp, gathers the parameters of a whole block when one is asked for, and lets go of those
-/// of the block before. Meanwhile it fetches the block that came next in the previous step.
+/// Under fsdp, all-gathers a whole block's parameters when one of them is needed, and frees the
+/// previous block's. It also prefetches the block that came next in the previous training step.
 template <Communicator Comm>
 class Prefetcher {
  public:
@@ -55,7 +55,7 @@ class Prefetcher {
     }
   }
 
-  /// Lets go of all that was gathered, before the weights change.
+  /// Frees all gathered parameters. Call it before the weights change.
   void release() {
     take_prefetch();
     values_.clear();
@@ -81,7 +81,7 @@ class Prefetcher {
             "the gather of " + blocks_[block][0].parameter.name()};
   }
 
-  /// What was fetched ahead, or else nothing.
+  /// Waits for the prefetched block and returns its parameters; empty if there is no prefetch.
   Tensors take_prefetch() {
     std::optional<Pending<Comm>> ahead = std::exchange(ahead_, {});
     return ahead ? ahead->wait() : Tensors{};

@@ -20,12 +20,13 @@ struct DataPosition {
   friend bool operator==(const DataPosition&, const DataPosition&) = default;
 };
 
-/// Deals out the rows of a data set in batches, each row once in an epoch. The order depends only
-/// on the seed and the epoch: not on the batch size, the mesh or the machine. Does not communicate.
+/// Splits the rows (examples) of a data set into batches, each row once per epoch. The order
+/// depends only on the seed and the epoch: not on the batch size, the mesh or the machine. Does not
+/// communicate.
 class RowOrder {
  public:
-  /// The order of a data set of so many `rows`, from `start` on. With a `shuffle` seed each epoch
-  /// has a new order; without one, rows come in turn.
+  /// Iterates over a data set of `rows` examples, from `start` on. With a `shuffle` seed each epoch
+  /// has a new order; without one, the examples stay in order.
   explicit RowOrder(Index rows, std::optional<std::uint64_t> shuffle = {}, DataPosition start = {})
       : rows_(rows), shuffle_(shuffle), position_(start) {
     detail::require(start.epoch >= 0 && Range{0, rows}.contains(start.row), "cannot start at row ",

@@ -26,12 +26,12 @@ void on_first_rank(const Comm& world, const std::function<void()>& action) {
   if (!letters.empty()) throw FileError(std::string(letters.begin(), letters.end()));
 }
 
-/// The folders that a training run saves to, as rank 0 sees them. It knows which are the run's own.
+/// Tracks, on rank 0, which output folders belong to this training run and so may be overwritten.
 class RunFolders {
  public:
   explicit RunFolders(bool overwrite) : overwrite_(overwrite) {}
 
-  /// The run goes on from the snapshot in `folder`, so what it wrote there may be replaced.
+  /// Records that the run resumes the snapshot in `folder`, so it may replace its files there.
   void resumed(const Path& folder) {
     own_snapshots_.insert(place_of(folder));
     own_exports_.insert(place_of(folder));

@@ -11,13 +11,13 @@
 #include "tpkit/train/shards.hpp"
 #include "tpkit/train/snapshot.hpp"
 
-// Between the shards that ranks own and the files of whole tensors.
+// Moves tensors between the ranks' shards and files, which hold whole tensors.
 
 namespace tpkit {
 
 namespace detail {
 
-/// One of the tensors of a shard, and how its name starts in a file.
+/// One of the tensors of a shard, and the prefix of its name in a file.
 struct ShardTensor {
   const char* prefix;
   Tensor Shard::* member;
@@ -65,10 +65,10 @@ void write_shards(const Shards<Comm>& shards, const Path& path, std::span<const 
     }
   }
   if (writer) writer->commit();
-  barrier(world);  // No rank may believe in a file that was not written.
+  barrier(world);  // No rank may return before the file has been written.
 }
 
-/// Throws a FileError unless `snapshot` holds the state of just the `trained` shards.
+/// Throws a FileError unless `snapshot` holds the state of exactly the `trained` shards.
 inline void require_fit(const Snapshot& snapshot, const std::vector<Shard*>& trained) {
   for (const Shard* shard : trained) {
     for (const ShardTensor& kind : optimiser_state)

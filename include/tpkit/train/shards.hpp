@@ -22,14 +22,14 @@
 
 namespace tpkit::detail {
 
-/// One of a model's tensors, as one rank takes part in training it.
+/// One rank's training state for one of a model's tensors.
 struct Shard {
   struct Part {
     Parameter parameter;  ///< Absent if another pipeline rank has it.
     DType dtype;
     Layout used;
     Layout stored;
-    Index bytes;  ///< Of the largest gradient that any rank has.
+    Index bytes;  ///< The size of the largest gradient that any rank has for this part.
     bool used_as_owned;
     bool stored_as_owned;
   };
@@ -44,7 +44,7 @@ struct Shard {
   int dim;                     ///< The dimension along which they are cut.
   std::vector<Ranges> owners;  ///< The indices along `dim` of each position along `axes`.
   Layout owned;
-  std::vector<Part> parts{};  ///< None if this rank has nothing to do with it.
+  std::vector<Part> parts{};  ///< Empty if the tensor is used only by other pipeline ranks.
   bool frozen = false;
 
   // f32, under `owned`. A frozen tensor has none of them.
@@ -97,7 +97,7 @@ class Shards {
         redistribute(mesh_.world(), move, Reduction::sum, "the collection of " + shard.name));
   }
 
-  /// Sends the masters to where they are stored. All ranks must call it.
+  /// Casts the f32 masters and sends them to the ranks that store them. All ranks must call it.
   void publish(Index bucket_bytes) {
     for (const bool spans_stages : {false, true}) {
       std::vector<Move> moves;
@@ -134,7 +134,7 @@ class Shards {
   }
 
  private:
-  /// Which of the `count` rows of its part a rank has.
+  /// Selects which of the `count` weight rows in a rank's part the rank holds.
   using RowChoice = std::function<Range(int rank, Index count)>;
 
   static Shape nothing(const Shape& whole, int dim) { return whole.with(0, 0).with(dim, 0); }
@@ -159,7 +159,7 @@ class Shards {
     return dim == 0 ? by_rows : std::move(by_rows).split(dim, std::move(columns));
   }
 
-  /// `cut(count)`, worked out once for each count: a layout asks again for every rank.
+  /// Memoises `cut(count)`, since building a layout asks for it once per rank.
   static std::function<Range(Index count, int part)> remembering(
       const std::function<Ranges(Index)>& cut) {
     return [cut, known = std::map<Index, Ranges>()](Index count, int part) mutable {
@@ -176,7 +176,7 @@ class Shards {
     };
   }
 
-  /// A rank owns some of the rows that it stores, so that an update has little way to go.
+  /// A rank owns a subset of the weight rows that it stores, so that updates move little data.
   Layout owned_layout(const Shard& shard, bool over_world) const {
     const MeshShape& shape = mesh_.plan().mesh();
     AxisNames copied = other_axes(shape, shard.axes);
@@ -192,8 +192,8 @@ class Shards {
         });
   }
 
-  /// Each index along `first.dim` goes to one position along the tensor's axes that uses it. What
-  /// all or none use is dealt out evenly.
+  /// Assigns each index along `first.dim` to one owner: a position along the tensor's axes that
+  /// uses the index. Indices that all positions use, or none, are divided evenly.
   static std::vector<Ranges> choose_owners(const TensorUses& tensor) {
     const ParameterUse& first = tensor.uses[0];
     const Index extent = tensor.whole[first.dim];

@@ -18,9 +18,9 @@ class Snapshot {
   /// The name of a snapshot's one file in its folder.
   static constexpr const char* file_name = detail::snapshot_file;
 
-  /// Opens the snapshot in `folder`, and reads it through once. Throws a FileError unless it is
-  /// undamaged and this release reads its format. Format version 1 has no checksums to tell damage
-  /// by.
+  /// Opens the snapshot in `folder`, and verifies its checksums. Throws a FileError if it is
+  /// damaged, or if this release cannot read its format. Format version 1 has no checksums, so
+  /// damage to such a file is not detected.
   explicit Snapshot(const Path& folder)
       : path_(folder / file_name), file_(read_safetensors(path_)) {
     const auto found = file_.metadata.find(detail::snapshot_key);
@@ -69,8 +69,8 @@ class Snapshot {
     detail::fail_in(path_.native(), parts...);
   }
 
-  /// Release 0.2 trained an H3 under its file's names, with any of the wrappers that a `Checkpoint`
-  /// now removes.
+  /// Snapshots of H3 from release 0.2 use the model file's tensor names, including any wrapper
+  /// prefixes. `Checkpoint` removes those prefixes, so they are removed here too.
   void unwrap_names() {
     std::map<std::string, TensorMap> by_kind;
     for (const auto& [name, tensor] : std::exchange(file_.tensors, {})) {
@@ -90,8 +90,8 @@ class Snapshot {
   detail::Fingerprint content_;
 };
 
-/// For `require_same`: a step count and checksum that tell `snapshot` from any other, wherever its
-/// file lies.
+/// For `require_same`: a step count and checksum that identify `snapshot`, independently of its
+/// path.
 inline Facts facts_of(const Snapshot& snapshot) {
   return {{"the snapshot", detail::concat("step ", snapshot.header_.steps, " with checksum ",
                                           std::hex, snapshot.content_.value)}};

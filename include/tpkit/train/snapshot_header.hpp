@@ -20,7 +20,7 @@ namespace tpkit {
 struct SnapshotHeader {
   Index steps = 0;  ///< How many steps the run had taken.
   AdamW adamw{};    ///< The optimiser's settings, with the full learning rate.
-  std::optional<double> max_gradient_norm{};  ///< The limit of clipping, if the run clipped.
+  std::optional<double> max_gradient_norm{};  ///< The clipping threshold, if the run clipped.
   std::optional<Fp8Recipe> fp8{};             ///< The recipe, if the run trained in FP8.
   Metadata notes{};                           ///< The `notes` that were given to `Trainer::save`.
   RateSchedule rates{};                       ///< The warm-up and decay of the learning rate.
@@ -29,8 +29,8 @@ struct SnapshotHeader {
   /// By name, the type, shape and a checksum of each frozen tensor. The snapshot does not hold
   /// their values, so a run that resumes it must bring the same tensors.
   Facts frozen{};
-  /// The settings of the model's config that shape its arithmetic, as JSON by key. A run that
-  /// resumes the snapshot must have the same. Absent in the snapshots of releases before 0.3.
+  /// The config settings that affect what the model computes, as JSON by key. A run that resumes
+  /// the snapshot must have equal settings. Absent in the snapshots of releases before 0.3.
   std::optional<Facts> config{};
 };
 
@@ -67,7 +67,7 @@ inline void add_settings(Facts& settings, const Json& config, const std::string&
   }
 }
 
-/// `header` as a file holds it.
+/// Serialises `header` as safetensors metadata.
 inline Metadata metadata_of(const SnapshotHeader& header) {
   Json json{{"version", snapshot_version},
             {"steps", header.steps},

@@ -10,18 +10,18 @@
 #include "tpkit/io/write_adapter.hpp"
 #include "tpkit/train/shard_files.hpp"
 
-// What is different when a trainer's checkpoint has adapters, and it trains the last of them.
+// Support for training an adapter: a trainer whose checkpoint has adapters trains the last one.
 
 namespace tpkit::detail {
 
 /// Where an adapter holds one of a model's parameters.
 struct AdapterTensor {
-  std::string key;         // Of its layer.
-  std::string layer_name;  // As PEFT is to see it.
+  std::string key;         // The layer's key in `Adapter::layers`.
+  std::string layer_name;  // The layer's name in a PEFT file.
   Tensor AdapterLayer::* member;
 };
 
-/// Absent unless the parameter `name` is trained with `adapter`.
+/// Finds the parameter `name` in `adapter`. Absent unless it is trained as part of that adapter.
 inline std::optional<AdapterTensor> find_trained(const Adapter& adapter, std::string_view name) {
   const bool low_rank = name.starts_with(peft_prefix) && name.rfind(".lora_") != std::string::npos;
   const auto [whole_layer, is_bias] = layer_of(name);
@@ -34,8 +34,8 @@ inline std::optional<AdapterTensor> find_trained(const Adapter& adapter, std::st
   return AdapterTensor{layer_key(layer), concat(low_rank ? "" : peft_prefix, layer), member};
 }
 
-/// Whether `layer` holds a weight only because PEFT saves an adapted embedding's or head's, and it
-/// is the one that `base` has.
+/// Whether `layer` holds an unchanged copy of a weight of `base`. PEFT saves such a copy for an
+/// adapted embedding or head.
 inline bool repeats_base_weight(const AdapterLayer& layer, const Checkpoint& base) {
   if (!layer.weight || layer.is_copy) return false;
   return std::ranges::any_of(base.tensors(), [&](const auto& named) {
@@ -45,8 +45,8 @@ inline bool repeats_base_weight(const AdapterLayer& layer, const Checkpoint& bas
   });
 }
 
-/// A copy of the last adapter of `weights` in memory, with each layer named as PEFT is to see it.
-/// Throws a FileError if it has a part that training the model's `shards` would leave behind.
+/// An in-memory copy of the last adapter of `weights`, with PEFT's layer names. Throws a FileError
+/// if the adapter has a tensor that training the model's `shards` could not update.
 template <Communicator Comm>
 Adapter adapter_to_train(const Checkpoint& weights, Shards<Comm>& shards) {
   Adapter adapter = weights.adapters().back();
@@ -85,7 +85,8 @@ Adapter adapter_to_train(const Checkpoint& weights, Shards<Comm>& shards) {
   return adapter;
 }
 
-/// All that the trained adapter is added to, quantised weights too, and its scales.
+/// Summaries of the trained adapter's base (all weights, quantised too, and earlier adapters), and
+/// the trained adapter's LoRA scales.
 inline Facts facts_of_base(const Checkpoint& checkpoint) {
   Facts facts;
   for (const auto& [name, tensor] : checkpoint.tensors())
@@ -99,7 +100,8 @@ inline Facts facts_of_base(const Checkpoint& checkpoint) {
   return facts;
 }
 
-/// Throws a FileError if only one of `snapshot` and the run that trains `names` is of an adapter.
+/// Throws a FileError if `snapshot` trained an adapter and this run (`names`) does not, or vice
+/// versa.
 inline void require_same_kind(const Snapshot& snapshot, const std::vector<std::string>& names) {
   const std::string prefix = concat(optimiser_state[0].prefix, peft_prefix);
   const bool then = std::ranges::any_of(

@@ -33,7 +33,8 @@ class Trainer {
  public:
   /// Takes charge of this rank's `parameters`. They need names, and their f32 masters start as the
   /// tensors of those names in `weights`. A parameter can have one trainer at a time. If `weights`
-  /// has adapters, the last is trained and all else is frozen. The mesh may not be exact.
+  /// has adapters, the last is trained and all else is frozen. The mesh must not be in `exact`
+  /// mode.
   Trainer(const Mesh<Comm>& mesh, const Parameters& parameters, const Checkpoint& weights,
           const TrainerOptions& options = {})
       : mesh_(mesh),
@@ -158,9 +159,10 @@ class Trainer {
     return state;
   }
 
-  /// Call it before the first step, after any `resume`. It throws a FileError now if `save` or
-  /// `export_weights` would refuse `folder` later. It also copies what the export takes from the
-  /// files of `original`, into `folder`, so that nothing which happens to those files spoils it.
+  /// Checks `folder` early: throws a FileError now if `save` or `export_weights` would refuse it
+  /// later. Also copies into `folder` what the export needs from the files of `original`, so that
+  /// later changes to those files cannot affect the export. Call before the first step, after any
+  /// `resume`.
   void claim(const Path& folder, const Checkpoint& original) {
     detail::on_first_rank(mesh_.world(), [&] {
       const detail::FolderContent content = content_of(original, DType::f32);
@@ -182,7 +184,7 @@ class Trainer {
     detail::on_first_rank(mesh_.world(), [&] { folders_.claim_snapshot(folder); });
     TensorMap extra;
     for (const auto& [name, tensor] : fp8_state()) {
-      // What this step has seen so far is not state yet.
+      // The amax of the step in progress is not saved.
       if (name.ends_with(".history")) *tensor.template data<float>() = 0;
       extra["fp8." + name] = tensor;
     }
@@ -239,8 +241,8 @@ class Trainer {
   /// Has rank 0 write a model that transformers and tpkit load into `folder`: `original`, with its
   /// config and its `companion_files`, but with the trained weights, in `dtype`. Frozen tensors are
   /// copied unchanged. If `original` has adapters, the result is a PEFT folder of the trained
-  /// adapter alone. A model or adapter that is there is a FileError, unless this run wrote it or
-  /// the options say to `overwrite` it; none of its files then stays. See `claim`.
+  /// adapter alone. A model or adapter already in `folder` is a FileError, unless this run wrote it
+  /// or `overwrite` is set; then all its files are replaced or removed. See `claim`.
   void export_weights(const Path& folder, const Checkpoint& original, DType dtype = DType::f32) {
     detail::require(is_compute_type(dtype), "weights are exported in f32, bf16 or f16, not ",
                     dtype);
@@ -323,7 +325,7 @@ class Trainer {
     return mesh_.world().rank() == 0 ? all : TensorMap{};
   }
 
-  /// Each element has one owner, so none is counted twice.
+  /// The gradients' squared L2 norm. Each element has one owner, so none is counted twice.
   Tensor squared_norm() {
     Transfer total{device().empty({}, DType::f32), {}};
     for (const detail::Shard& shard : shards_) {
@@ -338,7 +340,7 @@ class Trainer {
     return std::sqrt(to_values<float>(device().download(squares))[0]);
   }
 
-  /// Finds the worst gradient, drops the step and throws.
+  /// Discards the step's gradients, and throws an error that names the one with the largest norm.
   [[noreturn]] void refuse_step() {
     const Tensor own = device().empty({std::ssize(names_)}, DType::f32);
     Index place = 0;
@@ -369,7 +371,7 @@ class Trainer {
   std::optional<detail::Fp8Layers<Comm>> fp8_;
   std::vector<std::string> names_;
   std::vector<std::string> frozen_names_;
-  Facts frozen_;  ///< What a resumed run must bring, since snapshots do not hold it.
+  Facts frozen_;  ///< Summaries of the frozen tensors, which a resumed run must match.
   Index steps_ = 0;
 };
 

@@ -16,7 +16,7 @@ struct TrainerOptions {
   /// If set, gradients are scaled down so that their norm over all parameters is at most this.
   std::optional<double> max_gradient_norm{};
   std::optional<Fp8Options> fp8{};      ///< If set, the linears that it chooses multiply in FP8.
-  Index bucket_bytes = Index{8} << 20;  ///< About how many bytes of gradients travel at a time.
+  Index bucket_bytes = Index{8} << 20;  ///< The approximate size of a gradient bucket, in bytes.
   RateSchedule rates{};                 ///< Scales `adamw.learning_rate` from step to step.
   /// Whether weight decay also applies to one-dimensional tensors: norms and biases.
   bool decay_vectors = true;
