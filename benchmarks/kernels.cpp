@@ -27,9 +27,7 @@ void time_linear(benchmark::State& state, const World& world, const std::string&
   const Linear layer =
       upload(device, Linear{random_weight(random, inner, hidden, format)}, DType::f32);
   const Tensor x = upload(device, uniform(random, {rows, hidden}));
-  const auto* packed = std::get_if<Nvfp4View>(&layer.weight);
-  const std::vector<double> want = dots(
-      x.select(0, rows - 1), packed ? dequantize(device, *packed) : std::get<Tensor>(layer.weight));
+  const std::vector<double> want = dots(x.select(0, rows - 1), dequantize(device, layer.weight));
   expect(compare(linear(device, x, layer).select(0, rows - 1), from_values(want),
                  {.of_largest = 1e-5}));
   measure(

@@ -1,12 +1,11 @@
 // A device of one's own, held to the rules and to the CPU's answers: build/bin/own_device
-// Its row kernels and dense products are plain loops. It borrows the rest from the CPU device, as a
-// new port may while it is under way.
+// Its one kernel is a plain loop, from which `tpkit::generic` makes the others.
 
 #include <algorithm>
+#include <functional>
 #include <iostream>
 #include <limits>
 #include <span>
-#include <variant>
 #include <vector>
 
 #include <tpkit/tpkit.hpp>
@@ -34,7 +33,7 @@ struct LoopLanes {
 class LoopDevice {
  public:
   static constexpr tpkit::Memory memory = tpkit::Memory::host;
-  using Widening = LoopDevice;
+  static constexpr tpkit::Capabilities capabilities() { return {}; }
 
   tpkit::Tensor empty(const tpkit::Shape& shape, tpkit::DType dtype) const {
     return tpkit::host_tensor(shape, dtype);
@@ -46,44 +45,25 @@ class LoopDevice {
   static tpkit::DType weight_dtype(tpkit::DType /*stored*/, tpkit::DType activations) {
     return activations;
   }
+  std::function<void()> prefetch(const std::function<void()>& uploads) const { return uploads; }
 
   void for_rows(tpkit::Index rows, tpkit::Index /*width*/, const auto& kernel) const {
     for (tpkit::Index row = 0; row < rows; ++row) kernel(row, LoopLanes{});
   }
 
-  void matmul(const tpkit::Tensor& out, const tpkit::Matrix& x, const tpkit::Matrix& weight,
-              const tpkit::Tensor& bias) const {
-    const auto* rows = std::get_if<tpkit::Tensor>(&x);
-    const auto* dense = std::get_if<tpkit::Tensor>(&weight);
-    if (rows == nullptr || dense == nullptr) return cpu_.matmul(out, x, weight, bias);
-    const tpkit::Tensor left = tpkit::host_clone(*rows, tpkit::DType::f32);
-    const tpkit::Tensor right = tpkit::host_clone(*dense, tpkit::DType::f32);
-    const tpkit::Rows<float> a(left);
-    const tpkit::Rows<float> b(right);
-    std::vector<float> sums;
-    for (tpkit::Index m = 0; m < out.size(0); ++m) {
-      for (tpkit::Index n = 0; n < out.size(1); ++n) {
-        float total = bias ? bias.data<float>()[n] : 0;
-        for (tpkit::Index k = 0; k < left.size(1); ++k) total += a[m][k] * b[n][k];
-        sums.push_back(total);
-      }
-    }
-    tpkit::host_copy(out, tpkit::from_values(sums, out.shape()));
-  }
-
   void transfer(std::span<const tpkit::Transfer> transfers, tpkit::Reduction reduction) const {
-    cpu_.transfer(transfers, reduction);
+    tpkit::generic::transfer(*this, transfers, reduction);
   }
-  void attention(const tpkit::AttentionProblem& problem) const { cpu_.attention(problem); }
+  void matmul(const tpkit::MatmulProblem& problem) const { tpkit::generic::matmul(*this, problem); }
+  void attention(const tpkit::AttentionProblem& problem) const {
+    tpkit::generic::attention(*this, problem);
+  }
   void attention_gradient(const tpkit::AttentionGradientProblem& problem) const {
-    cpu_.attention_gradient(problem);
+    tpkit::generic::attention_gradient(*this, problem);
   }
-
- private:
-  tpkit::cpu::Device cpu_;
 };
 
-static_assert(tpkit::Device<LoopDevice> && tpkit::WideningDevice<LoopDevice>);
+static_assert(tpkit::Device<LoopDevice>);
 
 /// A seeded layer's probabilities, on the host.
 tpkit::Tensor probabilities_on(const tpkit::Device auto& device) {

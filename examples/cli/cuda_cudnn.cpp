@@ -7,7 +7,6 @@ namespace cli {
 namespace cuda = tpkit::cuda;
 
 cuda::AttentionLibrary cudnn_library() { return cuda::cudnn_library(); }
-cuda::AttentionBackend cudnn_attention() { return cuda::cudnn_attention(); }
 
 CudnnVersions cudnn_versions() {
   return {cudnnGetVersion(), CUDNN_VERSION, CUDNN_FRONTEND_VERSION};

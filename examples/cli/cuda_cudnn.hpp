@@ -7,7 +7,6 @@
 namespace cli {
 
 tpkit::cuda::AttentionLibrary cudnn_library();
-tpkit::cuda::AttentionBackend cudnn_attention();
 
 /// Each as 10000 major + 100 minor + patch.
 struct CudnnVersions {

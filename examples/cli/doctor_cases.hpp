@@ -139,8 +139,7 @@ class KernelCases {
       return {
           quantize_nvfp4(device_, dense, nvfp4_global_scale(device_, largest, dialect), dialect)};
     }
-    const auto rows = quantize_rows(device_, dense, format == "int8" ? DType::i8 : DType::e4m3);
-    return {.weight = rows.codes, .weight_scales = rows.scales};
+    return {quantize_rows(device_, dense, format == "int8" ? DType::i8 : DType::e4m3)};
   }
 
   /// One row and many, which take different kernels.
@@ -150,7 +149,7 @@ class KernelCases {
         const std::string name = format + (quantized ? " weights and inputs" : " weights");
         add("product of " + name, DType::bf16, [this, format, quantized] {
           tpkit::Linear layer = packed(format);
-          layer.full_precision_matrix_mult = !quantized;
+          if (quantized) layer.quantize_input();
           const Tensor x = input(DType::bf16);
           return Tensors{linear(device_, x, layer), linear(device_, x.slice(0, {0, 1}), layer)};
         });

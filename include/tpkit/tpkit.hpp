@@ -15,6 +15,7 @@
 #include "tpkit/layers/cross_attention.hpp"
 #include "tpkit/layers/vocabulary.hpp"
 #include "tpkit/models/h3/final_layer.hpp"
+#include "tpkit/ops/generic.hpp"
 #include "tpkit/ops/softmax.hpp"
 #include "tpkit/ops/top_k.hpp"
 #include "tpkit/partition/segments.hpp"

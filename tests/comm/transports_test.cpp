@@ -183,7 +183,7 @@ TEST_SUITE("mpi") {
   }
 
   TEST_CASE("a long message goes in fragments" * doctest::skip(!mpi::launched())) {
-    const World world = mpi::adopt(MPI_COMM_WORLD, {.max_piece_bytes = 64, .shared_bytes = 0});
+    const World world = mpi::adopt(MPI_COMM_WORLD, {.max_fragment_bytes = 64, .shared_bytes = 0});
     const Tensor bytes = tabulate({1000}, [](Index i) { return i % 251; }, DType::u8);
     CHECK(same_bytes(broadcast(world, world.rank() == 0 ? bytes : host_zeros({1000}, DType::u8), 0),
                      bytes));

@@ -5,23 +5,20 @@
 namespace tests {
 namespace {
 
-template <class X, class Weight>
+template <class Problem>
 struct DeviceMultiplying : cpu::Device {
-  void matmul(const Tensor& /*out*/, X /*x*/, Weight /*weight*/, const Tensor& /*bias*/) const {}
+  void matmul(Problem /*problem*/) const {}
 };
 
 struct DeviceMultiplyingAnything : cpu::Device {
   void matmul(const auto&... /*arguments*/) const {}
 };
 
-static_assert(std::same_as<detail::MatmulOperand, Matrix>);
-static_assert(Device<DeviceMultiplying<const Matrix&, const Matrix&>>);
-static_assert(Device<DeviceMultiplying<Matrix, Matrix>>);
+static_assert(Device<DeviceMultiplying<const MatmulProblem&>>);
+static_assert(Device<DeviceMultiplying<MatmulProblem>>);
 static_assert(Device<DeviceMultiplyingAnything>);
-static_assert(!Device<DeviceMultiplying<const Tensor&, const Tensor&>>);
-static_assert(!Device<DeviceMultiplying<const Tensor&, const Matrix&>>);
-static_assert(!Device<DeviceMultiplying<const Matrix&, const Tensor&>>);
-static_assert(!Device<DeviceMultiplying<const Matrix&, const std::variant<Tensor, Fp8View>&>>);
+static_assert(!Device<DeviceMultiplying<const Tensor&>>);
+static_assert(!Device<DeviceMultiplying<const Matrix&>>);
 
 }  // namespace
 

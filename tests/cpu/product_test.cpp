@@ -1,5 +1,6 @@
 #include "tpkit/cpu/eigen.hpp"
 
+#include "ops/generic_device.hpp"
 #include "support/float64.hpp"
 
 namespace tests {
@@ -24,16 +25,16 @@ std::vector<cpu::Device> every_product_kernel() {
   return devices;
 }
 
-void multiply(const cpu::Device& device, const Tensor& out, const AnyMatrix& x,
-              const AnyMatrix& weight, const Tensor& bias, bool int8 = false) {
-  const WeightedOutput only{out, weight, bias};
-  device.matmul_each(x, {&only, 1}, int8);
+void multiply(const Device auto& device, const Tensor& out, const Matrix& x, const Matrix& weight,
+              const Tensor& bias, bool int8 = false) {
+  const MatmulOutput only{out, weight, bias};
+  device.matmul({x, {&only, 1}, DType::f32, int8});
 }
 
-constexpr int formats = 12;
+constexpr int format_count = 12;
 
 /// int8 or E4M3 with a scale for each row, or for blocks inside which the first column falls.
-std::pair<AnyMatrix, Tensor> random_scaled(Random& random, Index rows, Index columns, int kind) {
+std::pair<Matrix, Tensor> random_scaled(Random& random, Index rows, Index columns, int kind) {
   const bool int8 = kind == 0 || kind == 4;
   const Index high = kind < 2 ? 1 : 5;
   const Index wide =
@@ -43,18 +44,18 @@ std::pair<AnyMatrix, Tensor> random_scaled(Random& random, Index rows, Index col
   const Tensor codes = host_clone(random.integers({rows, columns}, {0, 256}), DType::u8);
   auto* code = codes.data<std::uint8_t>();
   std::replace_if(code, code + codes.count(), [&](int c) { return !int8 && c % 128 == 127; }, 1);
-  return {
-      ScaledView{codes.reinterpret(int8 ? DType::i8 : DType::e4m3), {scales, high, wide, first}},
-      tabulate({rows, columns}, [&](Index i) {
-        const double value = int8 ? (code[i] ^ 128) - 128 : float64::decode(code[i], 4, 3);
-        return value * scales.data<float>()[i / columns / high * scales.size(1) +
-                                            (first + i % columns) / wide];
-      })};
+  return {Matrix::block_scaled(codes.reinterpret(int8 ? DType::i8 : DType::e4m3),
+                               {scales, high, wide, first}),
+          tabulate({rows, columns}, [&](Index i) {
+            const double value = int8 ? (code[i] ^ 128) - 128 : float64::decode(code[i], 4, 3);
+            return value * scales.data<float>()[i / columns / high * scales.size(1) +
+                                                (first + i % columns) / wide];
+          })};
 }
 
 /// Random codes in one of the formats, with the values that they stand for. Where the format allows
 /// it, every other matrix has contiguous columns.
-std::pair<AnyMatrix, Tensor> random_matrix(Random& random, Index rows, Index columns, int format) {
+std::pair<Matrix, Tensor> random_matrix(Random& random, Index rows, Index columns, int format) {
   if (format >= 7) return random_scaled(random, rows, columns, format - 7);
   const auto maybe_turned = [turn = random.uniform() < 0.5](const Tensor& matrix) {
     return turn ? host_clone(matrix.transpose(0, 1), matrix.dtype()).transpose(0, 1) : matrix;
@@ -75,8 +76,8 @@ std::pair<AnyMatrix, Tensor> random_matrix(Random& random, Index rows, Index col
     auto* code = codes.data<std::uint8_t>();
     const auto not_finite = [&](int value) { return value % 128 >= (format == 3 ? 127 : 124); };
     std::replace_if(code, code + codes.count(), not_finite, 1);
-    return {Fp8View{maybe_turned(codes).reinterpret(format == 3 ? DType::e4m3 : DType::e5m2),
-                    GlobalScale::of(0.01F)},
+    return {Matrix::fp8(maybe_turned(codes).reinterpret(format == 3 ? DType::e4m3 : DType::e5m2),
+                        GlobalScale::of(0.01F)),
             tabulate({rows, columns}, [&](Index i) {
               return float64::decode(code[i], exponent_bits, 7 - exponent_bits) * 0.01F;
             })};
@@ -136,7 +137,7 @@ TEST_SUITE("product") {
                                                {0, 5, 5},
                                                {9, 0, 5},
                                                {9, 5, 0}}) {
-      for (int format = 0; format < formats; ++format) {
+      for (int format = 0; format < format_count; ++format) {
         const auto [weight, weight_values] = random_matrix(random, outputs, depth, format);
         const auto [x, x_values] =
             random_matrix(random, rows, depth, random.uniform() < 0.5 ? 0 : format);
@@ -151,6 +152,11 @@ TEST_SUITE("product") {
           const Tensor narrow = device.empty({rows, outputs}, DType::bf16);
           multiply(device, narrow, x, weight, bias);
           CHECK(same_bytes(narrow, host_clone(out, DType::bf16)));
+        }
+        if (rows * outputs * depth < 1000000) {
+          const Tensor out = filled({rows, outputs + 1}, NAN).slice(1, {0, outputs});
+          multiply(GenericDevice(), out, x, weight, bias);
+          CHECK(compare(out, want, {.of_largest = 2e-6}));
         }
       }
     }
@@ -215,18 +221,15 @@ TEST_SUITE("product") {
       cpu::Options alone = device.options();
       alone.threads = 1;
       for (const Index depth : {77, 960, 3333}) {
-        for (int format = 0; format <= formats; ++format) {
-          const bool int8 = format == formats;
-          const AnyMatrix weight = random_matrix(random, 53, depth, int8 ? 4 : format).first;
+        for (int format = 0; format <= format_count; ++format) {
+          const bool int8 = format == format_count;
+          const Matrix weight = random_matrix(random, 53, depth, int8 ? 4 : format).first;
           const Tensor x =
               host_clone(random.normal({41, depth}), format == 1 ? DType::bf16 : DType::f32);
           const auto part_of = [&](const cpu::Device& on, Range tokens, Range outputs) {
             const Tensor out = on.empty({tokens.size(), outputs.size()});
             const Ranges chosen{outputs};
-            const auto select = [&](const auto& held) {
-              return AnyMatrix(detail::select_rows(held, chosen));
-            };
-            multiply(on, out, x.slice(0, tokens), std::visit(select, weight), {}, int8);
+            multiply(on, out, x.slice(0, tokens), detail::select_rows(weight, chosen), {}, int8);
             return out;
           };
           const Tensor whole = part_of(device, {0, 41}, {0, 53});
@@ -250,14 +253,14 @@ TEST_SUITE("product") {
                                           {{8, 9, 10, 3}, false},
                                           {{0, 1, 3, 4}, false}}) {
           const Tensor x = random.normal({rows, 300});
-          std::vector<WeightedOutput> outputs;
+          std::vector<MatmulOutput> outputs;
           std::vector<Tensor> wanted;
           for (const Index width : {131, 0, 7, 290}) {
             const auto [weight, values] = random_matrix(random, width, 300, kinds[outputs.size()]);
             outputs.push_back({filled({rows, width}, NAN), weight, random.normal({width})});
             wanted.push_back(float64::linear(int8 ? in_8_bits(x) : x, values, outputs.back().bias));
           }
-          device.matmul_each(x, outputs, int8);
+          device.matmul({x, outputs, DType::f32, int8});
           for (std::size_t i = 0; i < outputs.size(); ++i)
             CHECK(compare(outputs[i].out, wanted[i], {.of_largest = 2e-6}));
         }
@@ -270,8 +273,8 @@ TEST_SUITE("product") {
       for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
         for (const Index rows : {1, 600}) {
           const Tensor out = filled({rows, 5}, NAN);
-          device.matmul(out, host_tensor({rows, 0}, dtype), host_tensor({5, 0}, dtype),
-                        filled({5}, 3));
+          matmul(device, out, host_tensor({rows, 0}, dtype), host_tensor({5, 0}, dtype),
+                 filled({5}, 3));
           CHECK(same_bytes(out, filled({rows, 5}, 3)));
         }
       }
@@ -286,7 +289,7 @@ TEST_SUITE("product") {
       const Tensor weight = host_clone(random.normal({outputs, depth}), DType::bf16);
       for (const cpu::Device& device : every_product_kernel()) {
         const Tensor out = device.empty({rows, outputs});
-        device.matmul(out, x, weight);
+        matmul(device, out, x, weight);
         CHECK(compare(out, float64::linear(x, weight, {}), {.of_largest = 2e-6}));
       }
     }
@@ -297,7 +300,7 @@ TEST_SUITE("product") {
       const Tensor codes = filled({1, 64}, 1, DType::e4m3);
       codes.data<E4M3>()[20] = E4M3(NAN);
       const Tensor out = device.empty({1, 1});
-      device.matmul(out, filled({1, 64}, 1), Fp8View{codes, GlobalScale::of(1)});
+      matmul(device, out, filled({1, 64}, 1), Matrix::fp8(codes, GlobalScale::of(1)));
       CHECK(std::isnan(*out.data<float>()));
     }
   }
@@ -308,7 +311,7 @@ TEST_SUITE("product") {
                            host_zeros({size, size / 16}, DType::e4m3), GlobalScale::of(1), size};
     for (const cpu::Device& device : every_product_kernel()) {
       for (const Index rows : {1, 8})
-        device.matmul(host_tensor({rows, size}), host_zeros({rows, size}), weight);
+        matmul(device, host_tensor({rows, size}), host_zeros({rows, size}), weight);
       CHECK(device.memory_stats().peak_in_use < size * size * 4 / 8);
     }
   }
@@ -319,7 +322,7 @@ TEST_SUITE("product") {
     };
     const auto result = [](const cpu::Options& options) {
       const Tensor out = host_tensor({8, 2});
-      cpu::Device(options).matmul(out, filled({8, 3}, 1), filled({2, 3}, 1));
+      matmul(cpu::Device(options), out, filled({8, 3}, 1), filled({2, 3}, 1));
       return *out.data<float>();
     };
     CHECK(result({.products = cpu::Products::library, .library = sevens}) == 7);
@@ -336,8 +339,8 @@ TEST_SUITE("product") {
     openblas_set_num_threads(3);
     const int chosen = openblas_get_num_threads();
     const Tensor out = host_tensor({300, 200});
-    cpu::Device({.threads = 2, .products = cpu::Products::library})
-        .matmul(out, filled({300, 400}, 1), filled({200, 400}, 2));
+    matmul(cpu::Device({.threads = 2, .products = cpu::Products::library}), out,
+           filled({300, 400}, 1), filled({200, 400}, 2));
     CHECK(same_bytes(out, filled({300, 200}, 800)));
     CHECK(openblas_get_num_threads() == chosen);
     openblas_set_num_threads(before);
@@ -351,7 +354,7 @@ TEST_SUITE("product") {
 
   TEST_CASE("sizes that do not fit are refused") {
     CHECK_FAILS(InvalidArgument, "cannot multiply 3 inputs by a weight of shape [2, 4]",
-                cpu::Device().matmul(host_tensor({1, 2}), filled({1, 3}, 0), filled({2, 4}, 0)));
+                matmul(cpu::Device(), host_tensor({1, 2}), filled({1, 3}, 0), filled({2, 4}, 0)));
   }
 }
 

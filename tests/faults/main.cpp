@@ -108,7 +108,7 @@ int run(const Cell& cell, [[maybe_unused]] int argc, [[maybe_unused]] char** arg
   if (cell.transport == "mpi") {
     const int rank = mpi::detail::launcher_rank();
     mpi::Options own{.check_agreement = options.check_agreement};
-    if (rank == victim && cell.fault == "other_options") own.max_piece_bytes = 64;
+    if (rank == victim && cell.fault == "other_options") own.max_fragment_bytes = 64;
     return cell.arrives(rank) ? mpi::run(argc, argv, on_cpu, own) : 0;
   }
 #endif

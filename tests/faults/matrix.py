@@ -67,7 +67,7 @@ def disagreement(first, other, transports=ALL):
 
 
 SCATTER = "reduce_scatter along dimension 0 of f32 [4, 8]"
-ADOPT = "adopt(check_agreement = 1, max_piece_bytes = {})"
+ADOPT = "adopt(check_agreement = 1, max_fragment_bytes = {})"
 
 PLACES = {
     "start_up": Place(

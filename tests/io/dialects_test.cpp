@@ -16,12 +16,7 @@ Path reference_layer(const std::string& folder, const std::string& file = "model
   return reference_data("low_precision") / folder / file;
 }
 
-Tensor weight_values(const Linear& linear) {
-  if (const auto* dense = std::get_if<Tensor>(&linear.weight)) return *dense;
-  if (const auto* fp8 = std::get_if<Fp8View>(&linear.weight))
-    return dequantize(cpu::Device(), *fp8);
-  return dequantize(cpu::Device(), std::get<Nvfp4View>(linear.weight));
-}
+Tensor weight_values(const Linear& linear) { return dequantize(cpu::Device(), linear.weight); }
 
 Checkpoint converted(const Checkpoint& from, const Path& path, ConvertOptions options) {
   options.overwrite = true;
@@ -83,8 +78,8 @@ TEST_SUITE("ranks") {
           };
           const Tensor x = host_clone(want.at("input"), DType::f32);
           check_both_cuts(mesh, read(ActivationPrecision::full), x, want.at("output"));
-          if (const Linear full = read(ActivationPrecision::full); !full.pre_quant_scale) {
-            const bool rounds = std::holds_alternative<Nvfp4View>(full.weight);
+          if (const Linear full = read(ActivationPrecision::full); !full.input.pre_quant_scale) {
+            const bool rounds = full.weight.format == formats::nvfp4;
             const Tensor rounded = rounds ? round_to_int8(world.device(), x) : x;
             check_both_cuts(
                 mesh, read(ActivationPrecision::int8), x,
@@ -92,7 +87,7 @@ TEST_SUITE("ranks") {
           }
           // With no stored scale, ComfyUI rounds the one that it computes to the input's type.
           const Linear stored = read(ActivationPrecision::as_stored);
-          const bool computed = !stored.full_precision_matrix_mult && !stored.input_scale;
+          const bool computed = stored.input.rounding == InputRounding::per_tensor;
           check_both_cuts(mesh, stored, computed ? want.at("input") : x,
                           want.at(want.contains("output_w4a4") ? "output_w4a4" : "output"));
         }
@@ -111,7 +106,7 @@ TEST_SUITE("dialects") {
       const TensorMap want =
           read_safetensors(reference_layer(folder, "expected.safetensors")).tensors;
       const Checkpoint checkpoint(reference_layer(folder));
-      const auto view = std::get<Nvfp4View>(read_linear(checkpoint, "layers.0.proj").weight);
+      const auto view = read_linear(checkpoint, "layers.0.proj").weight.as_nvfp4();
       CHECK(compare(dequantize(device, view), want.at("weight_dequant")));
 
       const Checkpoint plain =
@@ -152,8 +147,7 @@ TEST_SUITE("dialects") {
     const auto dialect = [&](const TensorMap& tensors, const Metadata& metadata = {},
                              std::optional<Dialect> given = {}) {
       write_safetensors(folder / "model.safetensors", tensors, metadata);
-      return detail::dialect_of(
-          std::get<Nvfp4View>(read_linear(Checkpoint(folder.path(), {given}), "a").weight));
+      return detail::dialect_of(read_linear(Checkpoint(folder.path(), {given}), "a").weight);
     };
     const TensorMap layer = unmarked_layer();
     CHECK_FAILS(FileError, "opposite orders", dialect(layer));
@@ -279,11 +273,11 @@ TEST_SUITE("dialects") {
       for (const Dialect second : every_dialect) {
         const Linear got =
             read_linear(converted(middle, folder / "2.safetensors", {.dialect = second}), "a");
-        CHECK(detail::dialect_of(std::get<Nvfp4View>(got.weight)) == second);
+        CHECK(detail::dialect_of(got.weight) == second);
         CHECK(compare(weight_values(got), want));
-        CHECK(compare(got.input_scale.value,
+        CHECK(compare(got.input.scale.value,
                       filled({}, second == Dialect::compressed_tensors ? 4 : 0.25F)));
-        CHECK_FALSE(got.full_precision_matrix_mult);
+        CHECK(got.input.quantizes());
       }
     }
     CHECK_FAILS(FileError, "would overwrite an input",

@@ -252,10 +252,10 @@ TEST_SUITE("ranks") {
         const Linear stored = read_linear(checkpoint, std::to_string(layer));
         const Linear shard =
             layer % 2 == 0 ? select_outputs(stored, {mine}) : slice_inputs(stored, mine).linear;
-        CHECK(std::get<Tensor>(shard.weight).owner() ==
+        CHECK(shard.weight.codes.owner() ==
               checkpoint.tensor("0.weight").owner());  // Nothing is staged.
         shards.push_back(upload(device, shard, DType::f32));
-        CHECK(same_bytes(std::get<Tensor>(shards.back().weight),
+        CHECK(same_bytes(shards.back().weight.codes,
                          whole(layer).slice(static_cast<int>(layer % 2), mine)));
       }
       CHECK(device.memory_stats().peak_in_use == Index{16} << 20);

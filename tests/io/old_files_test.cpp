@@ -23,7 +23,7 @@ TEST_CASE("checkpoints that release 0.2 converted to 8 bits give the same logits
                          read_model(WeightSource(checkpoint), families<World>()).statement.schema())
               .empty());
       const Linear layer = read_linear(Checkpoint(file), "model.layers.0.self_attn.q_proj");
-      CHECK(layer.full_precision_matrix_mult == (name == "int8_modelopt" || name == "fp8_experts"));
+      CHECK(layer.input.quantizes() != (name == "int8_modelopt" || name == "fp8_experts"));
     }
   });
 }

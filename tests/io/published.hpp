@@ -71,7 +71,7 @@ inline std::string one_group(const std::string& weights, const std::string& inpu
 inline Tensor applied_weight(Linear layer) {
   const cpu::Device device;
   const Index width = layer.in_features();
-  layer.full_precision_matrix_mult = true;
+  layer.input.rounding = InputRounding::none;
   const Tensor identity = tabulate({width, width}, [&](Index i) { return i % (width + 1) == 0; });
   return linear(device, identity, upload(device, layer, DType::f32)).transpose(0, 1);
 }

@@ -7,8 +7,6 @@
 namespace tests::published {
 namespace {
 
-using detail::InputRounding;
-
 constexpr const char* fp8_rows = R"({"type": "float", "strategy": "channel"})";
 constexpr const char* fp8_tokens = R"({"type": "float", "strategy": "token", "dynamic": true})";
 
@@ -46,14 +44,14 @@ std::vector<Form> known_forms() {
     return R"({"quant_method": "modelopt", "group_size": 8, "quant_algo": ")" + algorithm + "\"}";
   };
   return {
-      {DType::i8, whole, R"({"format": "int8_tensorwise"})", InputRounding::by_token,
+      {DType::i8, whole, R"({"format": "int8_tensorwise"})", InputRounding::per_token,
        "weight_scale", Shape{}, input_scale},
       {DType::i8, rows, R"({"format": "int8_tensorwise", "full_precision_matrix_mult": true})",
        InputRounding::none},
       {.codes = DType::i8,
        .block = rows,
        .settings = R"({"format": "int8_tensorwise", "convrot": true, "convrot_groupsize": 16})",
-       .rounding = InputRounding::by_token,
+       .rounding = InputRounding::per_token,
        .rotation = 16},
       {.codes = fp8,
        .block = whole,
@@ -63,36 +61,36 @@ std::vector<Form> known_forms() {
        .rotation = 4},
       {fp8, rows, "null", InputRounding::none},
       {fp8, rows, one_group(fp8_rows), InputRounding::none},
-      {fp8, rows, one_group(fp8_rows, fp8_tokens), InputRounding::by_token},
-      {fp8, whole, one_group(R"({"type": "float"})", fp8_tokens), InputRounding::none},
+      {fp8, rows, one_group(fp8_rows, fp8_tokens), InputRounding::per_token},
+      {fp8, whole, one_group(R"({"type": "float"})", fp8_tokens), InputRounding::per_token},
       {fp8,
        {5, 8},
        one_group(R"({"type": "float", "strategy": "block", "block_structure": [5, 8]})",
                  R"({"type": "float", "strategy": "group", "group_size": 8, "dynamic": true})"),
-       InputRounding::by_token},
+       InputRounding::per_token},
       {DType::i8, {1, 16}, one_group(R"({"group_size": 16})"), InputRounding::none},
-      {DType::i8, rows, one_group(R"({"strategy": "channel"})", "{}"), InputRounding::as_stored,
+      {DType::i8, rows, one_group(R"({"strategy": "channel"})", "{}"), InputRounding::stored_scale,
        "weight_scale", std::nullopt,
        TensorMap{{"a.input_scale", filled({1}, 0.5F)},
                  {"a.weight_zero_point", host_zeros({12, 1}, DType::i8)}}},
       {fp8,
        {7, 10},
        R"({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [7, 10]})",
-       InputRounding::by_token,
+       InputRounding::per_token,
        "weight_scale_inv"},
       {fp8, whole, R"({"quant_method": "fp8", "activation_scheme": "static"})",
-       InputRounding::as_stored, "weight_scale_inv", Shape{},
+       InputRounding::stored_scale, "weight_scale_inv", Shape{},
        TensorMap{{"a.activation_scale", filled({}, 0.5F)}}},
-      {fp8, whole, R"({"quant_method": "fp8"})", InputRounding::none},
-      {fp8, rows, by_modelopt("FP8_PER_CHANNEL_PER_TOKEN"), InputRounding::by_token, "weight_scale",
-       Shape{12}},
+      {fp8, whole, R"({"quant_method": "fp8"})", InputRounding::per_tensor},
+      {fp8, rows, by_modelopt("FP8_PER_CHANNEL_PER_TOKEN"), InputRounding::per_token,
+       "weight_scale", Shape{12}},
       {fp8,
        {8, 8},
        by_modelopt("fp8_pb_wo"),
        InputRounding::none,
        "weight_scale",
        Shape{2, 1, 4, 1}},
-      {DType::i8, rows, by_modelopt("W8A8_SQ_PER_CHANNEL"), InputRounding::as_stored,
+      {DType::i8, rows, by_modelopt("W8A8_SQ_PER_CHANNEL"), InputRounding::stored_scale,
        "weight_scale", Shape{12}, input_scale},
       {fp8, whole, "null", InputRounding::none, "scale_weight", Shape{},
        TensorMap{{"a.scale_input", filled({}, 1)}, {"scaled_fp8", host_zeros({2}, fp8)}}},
@@ -120,12 +118,11 @@ TEST_SUITE("schemes") {
     for (const Form& form : known_forms()) {
       INFO(form.settings);
       const Linear got = read_linear(form.checkpoint(), "a", Shape{12, 32});
-      CHECK(detail::input_rounding(got) == form.rounding);
+      CHECK(got.input.rounding == form.rounding);
       CHECK(compare(applied_weight(got), form.stored().values, near_float64));
       CHECK(unused_tensors(form.checkpoint(), {{"a.weight", {12, 32}}}).empty());
-      CHECK(detail::input_rounding(
-                read_linear(form.checkpoint({.activations = ActivationPrecision::full}), "a")) ==
-            InputRounding::none);
+      CHECK(read_linear(form.checkpoint({.activations = ActivationPrecision::full}), "a")
+                .input.rounding == InputRounding::none);
     }
   }
 
@@ -151,7 +148,7 @@ TEST_SUITE("schemes") {
                                  : format == WeightFormat::fp8 ? 0.07
                                                                : 0.02;
           CHECK(compare(applied_weight(got), want, {.of_largest = allowed}));
-          CHECK(detail::input_rounding(got) ==
+          CHECK(got.input.rounding ==
                 (report.became_weight_only ? InputRounding::none : form.rounding));
           const bool same_codes = (format == WeightFormat::fp8) == (form.codes == DType::e4m3);
           if (same_codes && dialect == Dialect::compressed_tensors && form.rotation == 1)
@@ -170,27 +167,28 @@ TEST_SUITE("schemes") {
         return read_linear(
             written(source, folder / "a", {.to = WeightFormat::int8, .dialect = dialect}), "a");
       };
-      CHECK(read(Dialect::comfy).input_rotation == group);
-      CHECK(detail::input_rounding(read(Dialect::comfy)) == InputRounding::by_token);
-      CHECK(read(Dialect::compressed_tensors).input_rotation == 0);
+      CHECK(read(Dialect::comfy).input.rotation == group);
+      CHECK(read(Dialect::comfy).input.rounding == InputRounding::per_token);
+      CHECK(read(Dialect::compressed_tensors).input.rotation == 0);
     }
   }
 
   TEST_CASE("a layer follows the closest of the groups of compressed-tensors") {
     const auto rounding = [](const std::string& target) {
-      return detail::input_rounding(
-          read_rows(DType::e4m3,
-                    detail::concat(R"({"quant_method": "compressed-tensors", "config_groups": {)",
-                                   R"("0": {"targets": ["Linear"], "weights": )", fp8_rows, "},",
-                                   R"("1": {"targets": [")", target, R"("], "weights": )", fp8_rows,
-                                   R"(, "input_activations": )", fp8_tokens, "}}}")));
+      return read_rows(
+                 DType::e4m3,
+                 detail::concat(R"({"quant_method": "compressed-tensors", "config_groups": {)",
+                                R"("0": {"targets": ["Linear"], "weights": )", fp8_rows, "},",
+                                R"("1": {"targets": [")", target, R"("], "weights": )", fp8_rows,
+                                R"(, "input_activations": )", fp8_tokens, "}}}"))
+          .input.rounding;
     };
-    CHECK(rounding("a") == InputRounding::by_token);
-    CHECK(rounding("re:.*(a|b)$") == InputRounding::by_token);
+    CHECK(rounding("a") == InputRounding::per_token);
+    CHECK(rounding("re:.*(a|b)$") == InputRounding::per_token);
     CHECK(rounding("re:b") == InputRounding::none);
     for (const char* python : {R"(re:^(?:a|b)\\Z)", R"(re:\\A(?!b)\\w{1,2}\\d*?$)", "re:[^.]+",
                                R"(re:(?s:.*a)\\Z)", R"(re:a\\z)"})
-      CHECK(rounding(python) == InputRounding::by_token);
+      CHECK(rounding(python) == InputRounding::per_token);
     CHECK(rounding(R"(re:a\\\\Z)") == InputRounding::none);
     for (const char* unread : {"re:(", "re:(?<!b)a", "re:(?i)A", "re:[^]]a"})
       CHECK_FAILS(FileError, "cannot read the regular expression", rounding(unread));
@@ -228,7 +226,7 @@ TEST_SUITE("schemes") {
           message_of<FileError>([&text = settings] { read_rows(DType::i8, text); });
       CHECK(Text{got} == message);
     }
-    CHECK(read_rows(DType::i8, "null", {}, {Dialect::modelopt}).input_rotation == 0);
+    CHECK(read_rows(DType::i8, "null", {}, {Dialect::modelopt}).input.rotation == 0);
     CHECK_FAILS(FileError, "its weight_scale is missing",
                 read_linear(Checkpoint(TensorMap{{"a.weight", filled({4, 4}, 1, DType::e4m3)}},
                                        config_with(one_group(fp8_rows))),
@@ -245,16 +243,16 @@ TEST_SUITE("schemes") {
                         {{"_quantization_metadata", header}});
       return read_linear(Checkpoint(folder / "a"), name);
     };
-    CHECK(detail::input_rounding(read(R"({"layers": {"a": "int8_tensorwise"}})")) ==
-          InputRounding::by_token);
+    CHECK(read(R"({"layers": {"a": "int8_tensorwise"}})").input.rounding ==
+          InputRounding::per_token);
     const Linear rotated = read(R"({"format_version": "1.0", "layers": {"a":
         {"format": "int8_tensorwise", "convrot": true, "convrot_groupsize": 4}}})");
-    CHECK(rotated.input_rotation == 4);
+    CHECK(rotated.input.rotation == 4);
     CHECK_FAILS(FileError, "twist is 1",
                 read(R"({"twist": 1, "layers": {"a": "int8_tensorwise"}})"));
   }
 
-  TEST_CASE("FP8 with one scale stays weight-only by default, though its inputs are dynamic") {
+  TEST_CASE("FP8 with one scale rounds its dynamic inputs, unless asked not to") {
     const auto read = [](ActivationPrecision activations) {
       const std::string config =
           R"({"quantization_config": )" +
@@ -265,9 +263,10 @@ TEST_SUITE("schemes") {
           Checkpoint(tensors, Config::parse(config, "config.json"), {.activations = activations}),
           "a");
     };
-    CHECK(std::holds_alternative<Fp8View>(read(ActivationPrecision::as_stored).weight));
-    CHECK(detail::input_rounding(read(ActivationPrecision::as_stored)) == InputRounding::none);
-    CHECK(detail::input_rounding(read(ActivationPrecision::quantized)) == InputRounding::by_token);
+    CHECK(read(ActivationPrecision::full).weight.format == formats::fp8);
+    CHECK(read(ActivationPrecision::full).input.rounding == InputRounding::none);
+    CHECK(read(ActivationPrecision::as_stored).input.rounding == InputRounding::per_token);
+    CHECK(read(ActivationPrecision::quantized).input.rounding == InputRounding::per_token);
   }
 
   TEST_CASE("a rounding of activations that tpkit lacks is refused, unless none is wanted") {
@@ -294,7 +293,7 @@ TEST_SUITE("schemes") {
     CHECK_NOTHROW(read_rows(DType::e4m3, "null", {{"a.k_scale", one}, {"ab.weight", one}}));
     const Tensor smooth = filled({32}, 2);
     CHECK(compare(read_rows(DType::e4m3, "null", {{"a.input_quantizer._pre_quant_scale", smooth}})
-                      .pre_quant_scale,
+                      .input.pre_quant_scale,
                   smooth));
 
     const WeightSource dense(

@@ -11,7 +11,7 @@ inline Linear random_linear(Random& random, Index outputs, Index inputs, double 
 }
 
 inline Tensor apply64(const Tensor& x, const Linear& layer) {
-  return float64::linear(x, std::get<Tensor>(layer.weight), layer.bias);
+  return float64::linear(x, layer.weight.codes, layer.bias);
 }
 
 /// Any factorisation of the ranks, with unequal shares half of the time.

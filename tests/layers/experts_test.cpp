@@ -103,7 +103,7 @@ ExpertsWeights random_mixture(Index experts, Index chosen, Index width, Index fe
 /// Every expert on every token, of which each token then keeps its own.
 Tensor mixture_in_float64(const ExpertsWeights& weights, const Tensor& x) {
   const auto through = [](const Linear& layer, const Tensor& rows) {
-    return float64::linear(rows, std::get<Tensor>(layer.weight), layer.bias);
+    return float64::linear(rows, layer.weight.codes, layer.bias);
   };
   std::vector<std::vector<double>> results;
   for (const MlpWeights& mlp : weights.experts) {
@@ -138,9 +138,9 @@ struct WatchedDevice : cpu::Device {
     ++*downloads;
     return cpu::Device::download(tensor);
   }
-  void matmul(const Tensor& out, const Matrix& x, const Matrix& weight, const Tensor& bias) const {
-    ++*products;
-    cpu::Device::matmul(out, x, weight, bias);
+  void matmul(const MatmulProblem& problem) const {
+    *products += std::ssize(problem.outputs);
+    cpu::Device::matmul(problem);
   }
 
   std::shared_ptr<Index> downloads = std::make_shared<Index>();

@@ -49,12 +49,10 @@ TEST_SUITE("ranks") {
     const Tensor x = random.normal({1, count, 4});
     const auto quantised = [&](const Shape& shape, bool by_token) {
       const Tensor codes = host_clone(random.normal(shape), DType::e4m3);
-      Linear layer{.weight = Fp8View{codes, GlobalScale::of(1)},
-                   .full_precision_matrix_mult = false};
-      if (by_token) {
-        layer.weight = codes;
-        layer.weight_scales = {filled({shape[0], 1}, 0.5F), 1, shape[1]};
-      }
+      Linear layer{by_token
+                       ? Matrix::block_scaled(codes, {filled({shape[0], 1}, 0.5F), 1, shape[1]})
+                       : Matrix::fp8(codes, GlobalScale::of(1))};
+      layer.quantize_input();
       return layer;
     };
     for (const bool by_token : {true, false}) {

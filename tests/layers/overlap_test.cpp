@@ -215,10 +215,10 @@ TEST_SUITE("ranks") {
           layer.weight = quantize_fp8(device, dense, fp8_scale(device, amax(device, dense)));
         },
         [](Linear& layer, const Tensor& dense) {
-          layer.weight = host_clone(dense, DType::e4m3);
           const Shape blocks{detail::ceil_div(dense.size(0), 24),
                              detail::ceil_div(dense.size(1), 24)};
-          layer.weight_scales = {Random(1).normal(blocks, 0.1, 1), 24, 24};
+          layer.weight = Matrix::block_scaled(host_clone(dense, DType::e4m3),
+                                              {Random(1).normal(blocks, 0.1, 1), 24, 24});
         }};
     for (const auto& pack : formats) {
       std::map<std::string, Linear> packed;
@@ -226,7 +226,7 @@ TEST_SUITE("ranks") {
       for (const std::string name : {"q", "kv", "out"}) {
         Tensor& weight = decoded.at(name + ".weight");
         pack(packed[name] = trial.linear(name), weight);
-        weight = dequantize(device, weight_of(packed[name]), DType::f32);
+        weight = dequantize(device, packed[name].weight, DType::f32);
       }
       in_portions({MeshShape{{"sp", 2}}, MeshShape{{"ring", 2}}}, 1, [&](const Mesh<World>& mesh) {
         trial.check_output(mesh,
@@ -265,7 +265,8 @@ TEST_SUITE("ranks") {
         const auto peak = [&](const Tensor& input_scale) {
           const CountingWorld counting{world};
           const Mesh<World> mesh(counting, MeshShape{{axis, 2}}, {.overlap_rows = 16});
-          const Linear in{.weight = filled({1024, 2}, 0.1F), .pre_quant_scale = input_scale};
+          const Linear in{.weight = filled({1024, 2}, 0.1F),
+                          .input = {.pre_quant_scale = input_scale}};
           const Attention layer(mesh, {in, in, in, Linear{filled({2, 1024}, 1)}, 16});
           layer.forward(filled({4, 32, 2}, 1), mesh.tokens(64));
           return counting.own.memory_stats().peak_in_use;

@@ -4,6 +4,7 @@
 #include "tpkit/cpu/run.hpp"
 #include "tpkit/layers/mlp.hpp"
 
+#include "ops/generic_device.hpp"
 #include "support/float64.hpp"
 #include "support/meshes.hpp"
 
@@ -38,10 +39,9 @@ Linear scaled_linear(Random& random, const Shape& shape, const ScaledForm& form)
   const Index columns = form.columns > 0 ? form.columns : shape[1];
   const Tensor scales = tabulate({ceil_div(shape[0], rows), ceil_div(shape[1], columns)},
                                  [&](Index) { return (1 + random.uniform()) / 1000; });
-  return {.weight = codes,
+  return {.weight = Matrix::block_scaled(codes, {scales, rows, columns}),
           .bias = random.normal({shape[0]}),
-          .weight_scales = {scales, rows, columns},
-          .input_rotation = form.rotation};
+          .input = {.rotation = form.rotation}};
 }
 
 Tensor rotated64(const Tensor& x, Index group) {
@@ -76,13 +76,13 @@ struct ScaledTrial {
       : layer(scaled_linear(random, {70, 112}, form)),
         x(random.normal({2, 9, 112})),
         d_out(random.normal({2, 9, 70})) {
-    layer.full_precision_matrix_mult = !quantized_inputs;
+    if (quantized_inputs) layer.quantize_input();
     const Tensor down = random.normal({3, 112}, 0.1);
     const Tensor up = random.normal({70, 3});
     layer.adapters.push_back({down, up, 0.5F, {{0, 70}}, {{0, 70}}});
 
-    const BlockScales& scales = layer.weight_scales;
-    const std::vector<double> codes = to_values<double>(std::get<Tensor>(layer.weight));
+    const BlockScales& scales = layer.weight.scales;
+    const std::vector<double> codes = to_values<double>(layer.weight.codes);
     const std::vector<double> factors = to_values<double>(scales.values);
     const Tensor weight = tabulate({70, 112}, [&](Index i) {
       return at(codes, i) *
@@ -114,13 +114,10 @@ std::vector<ScaledTrial> scaled_trials() {
   return trials;
 }
 
-/// As a device that was written before there were block scales.
-struct WithoutFusing : cpu::Device {};
-
 }  // namespace
 
 TEST_SUITE("models") {
-  TEST_CASE("a scaled linear and its input's gradient match float64, also by the fallback") {
+  TEST_CASE("a scaled linear and its input's gradient match float64, also on the generic kernels") {
     const auto check = [](const auto& device) {
       for (const ScaledTrial& trial : scaled_trials()) {
         const Tape tape(device);
@@ -134,9 +131,8 @@ TEST_SUITE("models") {
         CHECK(compare(tape.gradient(x), trial.d_x, near_float64));
       }
     };
-    static_assert(!FusingDevice<WithoutFusing>);
     check(cpu::Device());
-    check(WithoutFusing());
+    check(GenericDevice());
   }
 
   TEST_CASE("a rank holds little more than its share of a scaled weight") {
@@ -161,8 +157,10 @@ TEST_SUITE("models") {
       const auto layer = [&](float input_scale) {
         return Linear{.weight = quantize_nvfp4(world.device(), random.normal({8, 32}),
                                                GlobalScale::of(0.01F), Dialect::modelopt),
-                      .input_scale = input_scale > 0 ? GlobalScale::of(input_scale) : GlobalScale{},
-                      .full_precision_matrix_mult = false};
+                      .input = input_scale > 0
+                                   ? InputTransform{.rounding = InputRounding::stored_scale,
+                                                    .scale = GlobalScale::of(input_scale)}
+                                   : InputTransform{.rounding = InputRounding::per_tensor}};
       };
       for (const auto& [a, b] : {std::pair{0.F, 0.F}, {0.5F, 0.5F}, {0.5F, 0.3F}, {0.F, 0.3F}}) {
         const std::array whole{layer(a), layer(b)};
@@ -175,10 +173,9 @@ TEST_SUITE("models") {
   }
 
   TEST_CASE("inputs beyond a stored int8 scale saturate at -128 and 127") {
-    const Linear layer{.weight = filled({1, 1}, 1, DType::i8),
-                       .input_scale = GlobalScale::of(1),
-                       .full_precision_matrix_mult = false,
-                       .weight_scales = {filled({1, 1}, 1)}};
+    const Linear layer{
+        .weight = Matrix::block_scaled(filled({1, 1}, 1, DType::i8), {filled({1, 1}, 1)}),
+        .input = {.rounding = InputRounding::stored_scale, .scale = GlobalScale::of(1)}};
     CHECK(compare(linear(cpu::Device(), floats({-300, 300}, {2, 1}), layer),
                   floats({-128, 127}, {2, 1})));
   }
@@ -187,10 +184,10 @@ TEST_SUITE("models") {
     Random random(3);
     Linear layer = scaled_linear(random, {8, 32}, {DType::i8, 1, 0, 16});
     CHECK_FAILS(InvalidArgument, "would split a group of 16", slice_inputs(layer, {0, 8}));
-    layer.input_rotation = 8;
+    layer.input.rotation = 8;
     CHECK_FAILS(InvalidArgument, "a power of 4 that divides its 32 inputs, got 8",
                 select_outputs(layer, {{0, 1}}));
-    layer.weight_scales.rows = 2;
+    layer.weight.scales.rows = 2;
     CHECK_FAILS(InvalidArgument, "has shape [8, 1], expected [4, 1]",
                 select_outputs(layer, {{0, 1}}));
   }

@@ -17,8 +17,10 @@ H3<World> sampling_h3(const World& world, const char* mesh) {
           {.offload = Offload::used_once}};
 }
 
-/// As a user's device, it does not inherit the claim to prefetch.
-struct DeviceWithoutPrefetch : cpu::Device {};
+/// It cannot copy while it computes.
+struct DeviceWithoutPrefetch : cpu::Device {
+  std::function<void()> prefetch(const std::function<void()>& uploads) const { return uploads; }
+};
 
 /// The most blocks on `device` while each of five is used in turn.
 template <class D>
@@ -31,7 +33,7 @@ Index most_blocks_held(const D& device) {
   for (const Index number : {1, 2, 5, 6, 9, 2, 1, 9}) {
     const auto block = store.use(number);
     CHECK(to_values<Index>(*block).back() == number);
-    while (PrefetchingDevice<D> && number != 9 && device.memory_stats().in_use < 2 * bytes)
+    while (std::same_as<D, cpu::Device> && number != 9 && device.memory_stats().in_use < 2 * bytes)
       std::this_thread::yield();
   }
   CHECK(device.memory_stats().in_use == 0);

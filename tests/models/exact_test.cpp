@@ -255,12 +255,11 @@ void check_exact_answers(const std::vector<Path>& folders) {
   });
 }
 
-/// As a user's device, it does not inherit the claim to be exact.
+/// It has no `exact()` of its own, so it does not inherit the claim to be exact.
 struct InexactDevice : cpu::Device {};
 
 /// It claims to be exact, but gives products of many rows to a library.
 struct FalselyExact : cpu::Device {
-  using Exact = FalselyExact;
   FalselyExact exact() const { return *this; }
 };
 
@@ -358,7 +357,8 @@ TEST_SUITE("ranks") {
 
 TEST_CASE("an exact mesh refuses a device that does not claim to be exact") {
   const auto body = [](const auto& world) { const Mesh mesh(world, Plan(), exactly); };
-  CHECK_FAILS(InvalidArgument, "ExactDevice", run_threads(std::vector<InexactDevice>(1), body));
+  CHECK_FAILS(InvalidArgument, "capabilities() include exact",
+              run_threads(std::vector<InexactDevice>(1), body));
 }
 
 TEST_CASE("conformance catches a device that claims to be exact and is not") {
@@ -380,10 +380,10 @@ TEST_CASE("a token with a scale of its own is rounded as a matrix of one row wou
            quantize_fp8(device, weight, fp8_scale(device, largest)),
            quantize_nvfp4(device, weight, nvfp4_global_scale(device, largest, Dialect::comfy),
                           Dialect::comfy)}) {
-    Linear layer{.weight = packed, .full_precision_matrix_mult = false};
+    Linear layer{.weight = packed, .input = {.rounding = InputRounding::per_tensor}};
     Tensors alone;
     for (Index row = 0; row < 4; ++row) alone.push_back(linear(device, x.select(0, row), layer));
-    layer.scale_each_token = true;
+    layer.input.rounding = InputRounding::per_token;
     const Tensor got = linear(device, x, layer);
     for (Index row = 0; row < 4; ++row)
       CHECK(compare(got.select(0, row), detail::at(alone, row), near_float64));

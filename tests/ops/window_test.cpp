@@ -1,13 +1,14 @@
 #include "tpkit/ops/ring_attention.hpp"
 #include "tpkit/testing/conformance.hpp"
 
+#include "ops/generic_device.hpp"
 #include "ops/kernel_cases.hpp"
 #include "support/differences.hpp"
 
 namespace tests {
 namespace {
 
-/// A device from before windows: it has attention of its own, which would not read one.
+/// A faulty device, whose attention ignores the window. It counts its calls.
 struct Windowless : cpu::Device {
   void attention(AttentionProblem problem) const {
     problem.mask.window = 0;
@@ -22,12 +23,6 @@ struct Windowless : cpu::Device {
 
   std::shared_ptr<Index> calls = std::make_shared<Index>();
 };
-
-struct Boastful : Windowless {
-  using Windowed = Boastful;
-};
-
-static_assert(Device<Windowless> && !WindowedDevice<Windowless> && WindowedDevice<Boastful>);
 
 /// Causal attention with a window, and all else drawn at random.
 struct WindowTrial {
@@ -127,22 +122,18 @@ TEST_SUITE("ops") {
     }
   }
 
-  TEST_CASE("a device that knows no windows gets the same answers") {
+  TEST_CASE("the generic attention and its gradients match float64") {
     Random random(2);
     for (int number = 0; number < 20; ++number) {
       const Index queries = random.integer({1, 20});
-      WindowTrial(random, queries, random.integer({0, 30})).check(Windowless());
+      WindowTrial(random, queries, random.integer({0, 30})).check(GenericDevice());
     }
-
-    const Windowless device;
-    const Tensor x = random.normal({8, 1, 4});
-    attention(device, x, x, x, {{.causal = true, .window = 8}});
-    CHECK(*device.calls == 1);
   }
 
-  TEST_CASE("conformance catches a device that claims windows and ignores them") {
+  TEST_CASE("conformance catches a device that ignores windows") {
     CHECK_NOTHROW(detail::check_windows(cpu::Device()));
-    CHECK_FAILS(ConformanceError, "attention honours a window", detail::check_windows(Boastful()));
+    CHECK_FAILS(ConformanceError, "attention honours a window",
+                detail::check_windows(Windowless()));
   }
 
   TEST_CASE("a window must be causal and not negative") {

@@ -70,7 +70,8 @@ TEST_SUITE("quant") {
     CHECK_FALSE(part.full_precision_matrix_mult);
     CHECK_FAILS(
         InvalidArgument,
-        "a cut at input 40 would split an NVFP4 block of 16; the nearest valid cuts are 32 and 48",
+        "a cut at input 40 would split one of NVFP4's blocks of 16; the nearest valid cuts are "
+        "32 and 48",
         slice_nvfp4_inputs(whole, 0, 40));
   }
 
@@ -180,7 +181,7 @@ TEST_SUITE("ranks") {
         const Mesh mesh(world, MeshShape{{"tp", world.size()}});
         const Tensor x = random.normal({2, 7, 24});
         const Tensor gate = host_clone(random.normal({72, 24}), DType::bf16);
-        const Fp8View up =
+        const Matrix up =
             quantize_fp8(world.device(), random.normal({72, 24}), GlobalScale::of(0.01F));
         const Nvfp4View down = quantized(random.normal({24, 72}), Dialect::comfy);
         const Mlp layer(mesh, {Linear{gate}, Linear{up}, Linear{down}});
@@ -205,7 +206,7 @@ TEST_SUITE("ranks") {
         const TokenShare tokens = mesh.tokens(3);
         const auto run = [&](const Matrix& matrix) {
           const RowParallelLinear layer(
-              mesh, Linear{.weight = matrix, .full_precision_matrix_mult = false});
+              mesh, Linear{.weight = matrix, .input = {.rounding = InputRounding::per_tensor}});
           return all_tokens(
               mesh,
               layer.forward(take_ranges(device, x, 0, tokens.gathered).slice(1, layer.inputs()),
@@ -217,7 +218,7 @@ TEST_SUITE("ranks") {
           CHECK(compare(run(view), float64::linear(decoded(quantized(x, dialect)), decoded(view)),
                         {.of_largest = 1e-6}));
         }
-        const Fp8View view = quantize_fp8(device, weight, GlobalScale::of(0.01F));
+        const Matrix view = quantize_fp8(device, weight, GlobalScale::of(0.01F));
         const Tensor rounded =
             dequantize(device, quantize_fp8(device, x, fp8_scale(device, amax(device, x))));
         CHECK(compare(run(view), float64::linear(rounded, dequantize(device, view)),

@@ -38,7 +38,7 @@ TEST_SUITE("model") {
     spec.out = "out";
     const auto rows = [&](LinearPart AttentionWeights::* part) {
       const LinearPart held = spec.weights(WeightSource(file), 1).*part;
-      return to_values<int>(std::get<Tensor>(held.select({0, held.out_features()}).weight));
+      return to_values<int>(held.select({0, held.out_features()}).weight.codes);
     };
     CHECK(rows(&AttentionWeights::k) == std::vector{4, 5});
     spec.order = QkvOrder::interleaved;

@@ -25,7 +25,8 @@ struct MeshOptions {
   /// changes the results.
   bool fp8_wire = false;
   /// Whether a forward pass is bit-identical on every exact mesh, one rank included. No
-  /// floating-point sum then crosses ranks. It needs an `ExactDevice`, and rules out `fp8_wire`.
+  /// floating-point sum then crosses ranks. It needs `Capabilities::exact`, and rules out
+  /// `fp8_wire`.
   bool exact = false;
 };
 
@@ -143,10 +144,10 @@ class Mesh {
       if (!options.exact) return usual;
       detail::require(!options.fp8_wire, "an exact mesh cannot have fp8_wire, which rounds only ",
                       "what crosses ranks");
-      if constexpr (ExactDevice<D>) {
+      if constexpr (detail::is_exact<D>) {
         return usual.exact();
       } else {
-        throw InvalidArgument("an exact mesh needs an ExactDevice, and this device is not one");
+        throw InvalidArgument("an exact mesh needs a device whose capabilities() include exact");
       }
     }
 

@@ -3,7 +3,6 @@
 #include <concepts>
 #include <functional>
 #include <span>
-#include <variant>
 #include <vector>
 
 #include "tpkit/core/backward.hpp"
@@ -94,14 +93,26 @@ struct Rows {
   TPKIT_HOST_DEVICE T* operator[](Index row) const { return data + row * stride; }
 };
 
-struct Fp8View;
-struct Nvfp4View;
+struct MatmulProblem;  // It holds matrices, so it is defined with them, in quant/matmul.hpp.
+
+/// What a device can do beyond the `Device` concept. Each flag promises one more member function.
+struct Capabilities {
+  /// `exact()` returns a device of the same type, pool and queue that keeps to one order of
+  /// arithmetic, as `MeshOptions::exact` needs. Its results do not depend on threads, strides or
+  /// alignment, and:
+  ///
+  /// - an element of a product depends only on its row of each operand and on its bias;
+  /// - a query's attention depends only on the keys that it sees, and on how far each is from the
+  ///   first position that the key mask lets through;
+  /// - `lanes.sum` depends only on its terms and on the `width` given to `for_rows`.
+  bool exact = false;
+  /// `quantize_normed(x, norm, modulation, layer)` returns, in one pass, the `Matrix` to which
+  /// `layer` would quantise `normalize(x, norm, modulation)`. It may decline with `std::nullopt`.
+  /// The layer neither scales nor rotates its input.
+  bool fused_norm = false;
+};
 
 namespace detail {
-
-/// `Matrix`, whose formats are defined two floors up, in quant/. A reference to it needs only their
-/// names.
-using MatmulOperand = std::variant<Tensor, Fp8View, Nvfp4View>;
 
 struct RowKernelArchetype {
   template <class Lanes>
@@ -119,9 +130,13 @@ struct RowKernelArchetype {
 /// - `download(tensor)` returns a contiguous copy on the host.
 /// - `weight_dtype(stored, activations)` is the type in which to hold a weight that a checkpoint
 ///   has as `stored`, for products with activations of the type `activations`.
+/// - `prefetch(uploads)` starts the function `uploads`, which uses the device only to `upload`, and
+///   returns a function that waits for it. The result may be dropped uncalled. A device that cannot
+///   copy while it computes returns `uploads` itself.
 /// - `transfer(transfers, reduction)` carries out each `Transfer`.
-/// - `attention` solves an `AttentionProblem`, and `attention_gradient` an
-///   `AttentionGradientProblem`.
+/// - `matmul`, `attention` and `attention_gradient` solve a `MatmulProblem`, an `AttentionProblem`
+///   and an `AttentionGradientProblem`.
+/// - `capabilities()` is static and constexpr, and returns the device's `Capabilities`.
 ///
 /// `for_rows(rows, width, kernel)` calls `kernel(row, lanes)` for each row; `width` says how much
 /// work a row is. The kernel reaches a row's columns through `lanes`, which is a vector loop on the
@@ -130,79 +145,36 @@ struct RowKernelArchetype {
 ///     lanes.for_each(n, [&](Index i) { ... });         // each i < n once, in any order
 ///     lanes.sum(n, [&](Index i) { return a_float; });  // likewise max; every lane gets the result
 ///
-/// `matmul(out, x, weight, bias)` is out [M, N] = x [M, K] weight [N, K]^T + bias, summed in f32
-/// and rounded once. `out` is f32 or of x's type, with contiguous rows; `bias` is f32 [N] or
-/// absent. `x` and `weight` are each a `Matrix`, with contiguous rows or, unless it is NVFP4,
-/// contiguous columns.
+/// That is the only kernel that a device must write: the functions in `tpkit::generic` make
+/// `transfer`, `matmul`, `attention` and `attention_gradient` from it.
 template <class D>
 concept Device =
     std::copyable<D> &&
     requires(const D device, const Tensor& tensor, DType dtype, std::span<const Transfer> transfers,
-             const detail::MatmulOperand& matrix, const AttentionProblem& problem,
-             const AttentionGradientProblem& gradient) {
+             const std::function<void()>& uploads, const MatmulProblem& product,
+             const AttentionProblem& problem, const AttentionGradientProblem& gradient) {
       { D::memory } -> std::convertible_to<Memory>;
+      { D::capabilities() } -> std::same_as<Capabilities>;
       { device.empty(Shape{}, dtype) } -> std::same_as<Tensor>;
       { device.upload(tensor, dtype) } -> std::same_as<Tensor>;
       { device.download(tensor) } -> std::same_as<Tensor>;
       { device.weight_dtype(/*stored*/ dtype, /*activations*/ dtype) } -> std::same_as<DType>;
+      { device.prefetch(uploads) } -> std::same_as<std::function<void()>>;
       device.transfer(transfers, Reduction::sum);
       device.for_rows(Index{}, Index{}, detail::RowKernelArchetype{});
-      device.matmul(tensor, matrix, matrix, tensor);
+      device.matmul(product);
       device.attention(problem);
       device.attention_gradient(gradient);
     };
 
-/// Optional: a device whose `attention` and `attention_gradient` honour `AttentionMask::window`. It
-/// says so by naming itself, as in `using Windowed = MyDevice;`, so a class that derives from such
-/// a device, and may replace those functions, does not inherit the claim.
-///
-/// Other devices are never given a window. They get the same answers more slowly, from a call for
-/// each query.
-template <class D>
-concept WindowedDevice = Device<D> && std::same_as<typename D::Windowed, D>;
-
-/// Optional: a device whose `matmul` takes a bf16 or f16 weight with f32 rows, even if its
-/// `weight_dtype` prefers f32. It says so with `using Widening = MyDevice;`. Layers that see only a
-/// few rows then keep such weights narrow.
-template <class D>
-concept WideningDevice = Device<D> && std::same_as<typename D::Widening, D>;
-
-/// Optional: a device that can copy weights in while it computes. It says so with
-/// `using Prefetching = MyDevice;`. `prefetch(uploads)` calls the function `uploads`, perhaps on
-/// another thread; `uploads` uses the device only to `upload`. `prefetch` returns a function that
-/// waits for the copies. The uploaded tensors may be used once that function has been called, and
-/// it may be dropped uncalled.
-///
-/// On other devices an offloaded block is fetched when it is needed.
-template <class D>
-concept PrefetchingDevice = Device<D> && std::same_as<typename D::Prefetching, D> &&
-                            requires(const D device, const std::function<void()>& uploads) {
-                              { device.prefetch(uploads) } -> std::same_as<std::function<void()>>;
-                            };
-
-/// Optional: a device that can keep to one order of arithmetic, as `MeshOptions::exact` needs. It
-/// says so with `using Exact = MyDevice;`. `exact()` is a handle on the same pool and queue, whose
-/// results do not depend on threads, strides or alignment, and in which:
-///
-/// - an element of a product depends only on its row of each operand and on its bias;
-/// - a query's attention depends only on the keys that it sees, and on how far each is from the
-///   first position that the key mask lets through;
-/// - `lanes.sum` depends only on its terms and on the `width` given to `for_rows`.
-template <class D>
-concept ExactDevice = Device<D> && std::same_as<typename D::Exact, D> && requires(const D device) {
-  { device.exact() } -> std::same_as<D>;
-};
-
 namespace detail {
 
-template <Device D>
-std::function<void()> prefetch(const D& device, const std::function<void()>& uploads) {
-  if constexpr (PrefetchingDevice<D>) {
-    return device.prefetch(uploads);
-  } else {
-    return uploads;
-  }
-}
+/// A derived device may have replaced kernels, so it does not inherit the claim: `exact()` must
+/// return its own type.
+template <class D>
+inline constexpr bool is_exact = D::capabilities().exact && requires(const D device) {
+  { device.exact() } -> std::same_as<D>;
+};
 
 template <class D>
 void require_on(const D& /*device*/, const Tensor& tensor, std::string_view name) {

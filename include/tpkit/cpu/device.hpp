@@ -9,7 +9,6 @@
 #include "tpkit/cpu/kernel_calls.hpp"
 #include "tpkit/cpu/lanes.hpp"
 #include "tpkit/cpu/transfer.hpp"
-#include "tpkit/quant/int8.hpp"
 
 namespace tpkit::cpu {
 
@@ -17,10 +16,9 @@ namespace tpkit::cpu {
 class Device : public detail::KernelCalls<> {
  public:
   static constexpr Memory memory = Memory::host;  ///< Its tensors are ordinary memory.
-  using Windowed = Device;                        ///< See `WindowedDevice`.
-  using Fusing = Device;                          ///< See `FusingDevice`.
-  using Prefetching = Device;                     ///< See `PrefetchingDevice`.
-  using Exact = Device;                           ///< See `ExactDevice`.
+
+  /// It can keep to one order of arithmetic.
+  static constexpr Capabilities capabilities() { return {.exact = true}; }
 
   /// A device with all the cores that the process may use, and a pool of its own.
   Device() : Device(Options{}) {}
@@ -82,6 +80,13 @@ class Device : public detail::KernelCalls<> {
     for (const Transfer& transfer : transfers) detail::Mover(transfer, reduction).run(workers_);
   }
 
+  /// Solves a `MatmulProblem`. It is a template so that only its callers compile the kernels.
+  template <std::same_as<MatmulProblem> Problem = MatmulProblem>
+  void matmul(const Problem& problem) const {
+    if (detail::has_only_built_in_formats(problem)) return multiply(problem);
+    detail::matmul_as_dense(*this, problem);
+  }
+
   /// Calls `kernel(row, lanes)` for each row, on as many threads as `rows` times `width` is worth.
   template <class Kernel>
   void for_rows(Index rows, Index width, const Kernel& kernel) const {
@@ -96,7 +101,6 @@ class Device : public detail::KernelCalls<> {
   }
 };
 
-static_assert(WindowedDevice<Device> && FusingDevice<Device> && PrefetchingDevice<Device> &&
-              ExactDevice<Device>);
+static_assert(tpkit::Device<Device>);
 
 }  // namespace tpkit::cpu

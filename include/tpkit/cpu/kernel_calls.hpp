@@ -6,6 +6,7 @@
 
 #include "tpkit/core/profile.hpp"
 #include "tpkit/cpu/options.hpp"
+#include "tpkit/quant/matmul.hpp"
 
 namespace tpkit::cpu::detail {
 
@@ -14,31 +15,6 @@ namespace tpkit::cpu::detail {
 template <class Later = void>
 class KernelCalls {
  public:
-  /// See `tpkit::Device`.
-  void matmul(const Tensor& out, const Matrix& x, const Matrix& weight,
-              const Tensor& bias = {}) const {
-    const WeightedOutput only{out, as_any(weight), bias};
-    matmul_each(as_any(x), {&only, 1}, false);
-  }
-
-  void matmul_each(const AnyMatrix& x, std::span<const WeightedOutput> outputs, bool int8) const {
-    if (outputs.empty()) return;
-    Product product(workers_, kernels(), x);
-    for (const auto& [out, weight, bias] : outputs) {
-      require(!int8 || std::holds_alternative<Nvfp4View>(weight),
-              "only NVFP4 weights take inputs in 8 bits");
-      product.add(out, weight, bias);
-    }
-    if (!product.is_uniform()) {
-      for (const WeightedOutput& output : outputs) matmul_each(x, {&output, 1}, int8);
-      return;
-    }
-    const Span span = computing("matmul");
-    if (int8) return product.run(dots_.int8 ? kernels().int8_dots : kernels().int8);
-    if (is_for_library(product)) return product.run(options_.library);
-    product.run(dots_.bf16 && product.is_all_bf16() ? kernels().bf16_dots : kernels().floats);
-  }
-
   void attention(const AttentionProblem& problem) const {
     const Span span = computing("attention");
     const Tensor& q = problem.q;
@@ -103,6 +79,26 @@ class KernelCalls {
     workers_.threads = options_.threads;
     workers_.cores = options_.cores;
     if (options.dot_instructions) dots_ = dot_instructions(options.isa);
+  }
+
+  /// `matmul` for the built-in formats.
+  void multiply(const MatmulProblem& problem) const {
+    if (problem.outputs.empty()) return;
+    const bool int8 = problem.round_x_to_int8;
+    Product product(workers_, kernels(), problem.x);
+    for (const auto& [out, weight, bias] : problem.outputs) {
+      require(!int8 || weight.format == formats::nvfp4, "only NVFP4 weights take inputs in 8 bits");
+      product.add(out, weight, bias);
+    }
+    if (!product.is_uniform()) {
+      for (const MatmulOutput& output : problem.outputs)
+        multiply({problem.x, {&output, 1}, problem.activations, int8});
+      return;
+    }
+    const Span span = computing("matmul");
+    if (int8) return product.run(dots_.int8 ? kernels().int8_dots : kernels().int8);
+    if (is_for_library(product)) return product.run(options_.library);
+    product.run(dots_.bf16 && product.is_all_bf16() ? kernels().bf16_dots : kernels().floats);
   }
 
   Span computing(std::string_view name) const { return {profile_.get(), Activity::compute, name}; }

@@ -14,17 +14,20 @@ namespace tpkit::cpu::detail {
 
 using namespace tpkit::detail;
 
-enum class Format : std::uint8_t { f32, bf16, f16, e4m3, e5m2, i8, nvfp4 };
+/// How the vector kernels read an element: a matrix's format, or a dense one's type.
+enum class Encoding : std::uint8_t { f32, bf16, f16, e4m3, e5m2, i8, nvfp4 };
 
-inline Format format_of(DType dtype) {
+inline Encoding encoding_of(DType dtype) {
   require(is_compute_type(dtype), "expected elements of f32, bf16, f16, got ", dtype);
-  return dtype == DType::f32 ? Format::f32 : dtype == DType::bf16 ? Format::bf16 : Format::f16;
+  return dtype == DType::f32    ? Encoding::f32
+         : dtype == DType::bf16 ? Encoding::bf16
+                                : Encoding::f16;
 }
 
 /// How many bytes of a row hold `count` columns.
-constexpr Index bytes_for(Format format, Index count) {
-  if (format == Format::nvfp4) return count >> 1;
-  return count * (format == Format::f32 ? 4 : format >= Format::e4m3 ? 1 : 2);
+constexpr Index bytes_for(Encoding format, Index count) {
+  if (format == Encoding::nvfp4) return count >> 1;
+  return count * (format == Encoding::f32 ? 4 : format >= Encoding::e4m3 ? 1 : 2);
 }
 
 inline constexpr std::array<float, 256> e4m3_values = [] {
@@ -38,17 +41,35 @@ inline constexpr std::array<float, 256> e4m3_values = [] {
   return values;
 }();
 
-/// A matrix of any format, as the vector kernels read it.
+/// A matrix of any built-in format, as the vector kernels read it.
 struct Operand {
   Operand(const std::byte* first, DType dtype, Index row_count, Index column_count, Index stride)
-      : format(format_of(dtype)),
+      : format(encoding_of(dtype)),
         data(first),
         rows(row_count),
         columns(column_count),
         row_bytes(stride * size_of(dtype)) {}
 
-  explicit Operand(const AnyMatrix& matrix) {
-    tpkit::detail::visit_format([this](const auto& held) { describe(held); }, matrix);
+  explicit Operand(const Matrix& matrix) {
+    require_valid(matrix);
+    locate(matrix.codes);
+    require(!transposed || !matrix.scales.values,
+            "a matrix with block scales needs contiguous rows");
+    columns = matrix.columns;
+    format =
+        matrix.is_dense() ? encoding_of(matrix.codes.dtype()) : encoding_of_codes(matrix.format);
+    if (!matrix.codes.empty()) grid = ScaleGrid(matrix);
+    if (!matrix.global_scale) return;
+    const auto global = load<float>(matrix.global_scale.value.address());
+    const ScaleRule rule = matrix.global_scale.rule;
+    scale = apply_scale(1, global, rule);
+    if (format != Encoding::nvfp4) return;
+    scales = reinterpret_cast<const std::uint8_t*>(matrix.scales.values.address());
+    scale_index = {matrix.scales.layout, matrix.scales.values.stride(0)};
+    nibble_order = matrix.nibble_order;
+    steps.resize(e4m3_values.size());
+    std::ranges::transform(e4m3_values, steps.begin(),
+                           [&](float value) { return apply_scale(value, global, rule); });
   }
 
   const std::byte* row(Index index) const { return data + index * row_bytes; }
@@ -70,11 +91,11 @@ struct Operand {
   /// Whether the kernels for few tokens can read it. They know the blocks that files have.
   bool can_stream() const {
     return !transposed &&
-           (!has_blocks_in_rows() || (format == Format::e4m3 && grid.columns >= nvfp4_block &&
+           (!has_blocks_in_rows() || (format == Encoding::e4m3 && grid.columns >= nvfp4_block &&
                                       std::has_single_bit(to_size(grid.columns))));
   }
 
-  Format format = Format::f32;
+  Encoding format = Encoding::f32;
   const std::byte* data = nullptr;
   Index rows = 0;
   Index columns = 0;
@@ -89,7 +110,6 @@ struct Operand {
 
  private:
   void locate(const Tensor& matrix) {
-    require_dims(matrix, 2, "an operand of a product", "[rows, columns]");
     require(matrix.memory() == Memory::host, "the CPU cannot multiply tensors in device memory");
     transposed = matrix.stride(1) != 1 && matrix.size(1) > 1 && !matrix.empty();
     require(!transposed || matrix.stride(0) == 1 || matrix.size(0) == 1,
@@ -97,52 +117,20 @@ struct Operand {
             " with strides ", matrix.strides());
     data = matrix.address();
     rows = matrix.size(0);
-    columns = matrix.size(1);
     row_bytes = matrix.stride(transposed ? 1 : 0) * size_of(matrix.dtype());
   }
 
-  void describe(const Tensor& matrix) {
-    locate(matrix);
-    format = format_of(matrix.dtype());
-  }
-
-  void describe(const Fp8View& matrix) {
-    require_valid(matrix);
-    locate(matrix.codes);
-    format = matrix.codes.dtype() == DType::e4m3 ? Format::e4m3 : Format::e5m2;
-    scale = load<float>(matrix.scale.value.address());
-  }
-
-  void describe(const ScaledView& matrix) {
-    require_valid(matrix);
-    locate(matrix.codes);
-    require(!transposed, "a matrix with block scales needs contiguous rows");
-    format = matrix.codes.dtype() == DType::i8 ? Format::i8 : Format::e4m3;
-    if (!matrix.codes.empty()) grid = {matrix.scales, columns};
-  }
-
-  void describe(const Nvfp4View& matrix) {
-    require_valid(matrix);
-    locate(matrix.codes);
-    require(!transposed, "an NVFP4 matrix needs contiguous rows");
-    format = Format::nvfp4;
-    columns = matrix.columns;
-    scales = reinterpret_cast<const std::uint8_t*>(matrix.scales.address());
-    scale_index = {matrix.scale_layout, matrix.scales.stride(0)};
-    nibble_order = matrix.nibble_order;
-    const auto global = load<float>(matrix.global_scale.value.address());
-    const ScaleRule rule = matrix.global_scale.rule;
-    scale = apply_scale(1, global, rule);
-    steps.resize(e4m3_values.size());
-    std::ranges::transform(e4m3_values, steps.begin(),
-                           [&](float value) { return apply_scale(value, global, rule); });
+  static Encoding encoding_of_codes(const Format& quantized) {
+    if (quantized.codes == DType::e4m3) return Encoding::e4m3;
+    if (quantized.codes == DType::e5m2) return Encoding::e5m2;
+    return quantized.codes == DType::i8 ? Encoding::i8 : Encoding::nvfp4;
   }
 };
 
 /// Where a kernel's results go: a matrix of f32, bf16 or f16.
 struct Target {
   std::byte* data;
-  Format format;
+  Encoding format;
   Index row_bytes;
   const float* bias;  // One per column, or null.
   float scale = 1;    // Multiplies a result before the bias is added.

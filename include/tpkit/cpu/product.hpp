@@ -18,11 +18,11 @@ namespace detail {
 /// decoded a chunk at a time, so a whole decoded copy never exists.
 class Product {
  public:
-  Product(const Workers& workers, const Kernels& kernels, const AnyMatrix& x)
+  Product(const Workers& workers, const Kernels& kernels, const Matrix& x)
       : workers_(workers), kernels_(kernels), x_(x) {}
 
   /// Adds out = x weight^T + bias to the work.
-  void add(const Tensor& out, const AnyMatrix& weight, const Tensor& bias) {
+  void add(const Tensor& out, const Matrix& weight, const Tensor& bias) {
     Operand operand(weight);
     require(x_.columns == operand.columns, "cannot multiply ", x_.columns,
             " inputs by a weight of shape ", Shape{operand.rows, operand.columns});
@@ -33,8 +33,8 @@ class Product {
       require(bias.is_contiguous(), "a product's bias must be contiguous");
     }
     parts_.push_back({std::move(operand),
-                      {out.address(), format_of(out.dtype()), out.stride(0) * size_of(out.dtype()),
-                       bias ? bias.data<float>() : nullptr}});
+                      {out.address(), encoding_of(out.dtype()),
+                       out.stride(0) * size_of(out.dtype()), bias ? bias.data<float>() : nullptr}});
   }
 
   /// Whether one kernel serves all the weights, with x prepared once. What follows needs that.
@@ -49,7 +49,7 @@ class Product {
   /// Whether it is too small for another library to be worth a call.
   bool is_thin() const { return (x_.rows <= 4 && in_rows()) || x_.columns == 0; }
   bool is_all_bf16() const {
-    return x_.format == Format::bf16 && first().format == Format::bf16 && in_rows();
+    return x_.format == Encoding::bf16 && first().format == Encoding::bf16 && in_rows();
   }
 
   void run(const ProductKernel& kernel) const {
@@ -80,7 +80,7 @@ class Product {
   /// Streaming decodes a weight again for every few tokens, which is cheap unless it is packed and
   /// becomes floats.
   Index most_streamed(const ProductKernel& kernel) const {
-    const bool costly = &kernel == &kernels_.floats && first().format >= Format::e4m3;
+    const bool costly = &kernel == &kernels_.floats && first().format >= Encoding::e4m3;
     return most_streamed_tokens / (costly ? 2 : 1);
   }
 
@@ -177,7 +177,7 @@ class Product {
       return matrix.transposed ? floats.transpose(0, 1) : floats;
     };
     const auto address = reinterpret_cast<std::uintptr_t>(matrix.data);
-    if (matrix.format == Format::f32 && address % alignof(float) == 0 &&
+    if (matrix.format == Encoding::f32 && address % alignof(float) == 0 &&
         matrix.row_bytes >= bytes_for(matrix.format, along.size())) {
       auto* first = const_cast<std::byte*>(matrix.row(lines.start)) + 4 * along.start;
       return turned({first, DType::f32, shape, {matrix.row_bytes / 4, 1}});
@@ -195,7 +195,7 @@ class Product {
     const Tensor x = as_floats(x_, tokens);
     constexpr Index panel_floats = Index{1} << 19;
     const Index most =
-        first().format == Format::f32 ? 1920 : std::max<Index>(panel_floats / x_.columns, 48);
+        first().format == Encoding::f32 ? 1920 : std::max<Index>(panel_floats / x_.columns, 48);
     for_each_share(output_blocks(most, 4), [&](const Part& part, Range outputs, int /*thread*/) {
       const Tensor storage = workers_.allocate({tokens.size(), outputs.size()});
       library(storage, x, as_floats(part.weight, outputs));

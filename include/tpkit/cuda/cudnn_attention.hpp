@@ -170,20 +170,6 @@ class Cudnn {
   std::map<std::vector<Index>, Plan> plans_;
 };
 
-/// Whether `problem` is a `FusedAttention` as it stands.
-inline bool needs_no_staging(const AttentionProblem& problem) {
-  const auto& [out, log_sum_exp, q, k, v, mask, scale, heads_per_kv, first_in_group] = problem;
-  const auto aligned = [](const Tensor& tensor) {
-    const Index strides = tensor.stride(0) | tensor.stride(1) | tensor.stride(2) | tensor.size(3);
-    return strides % 8 == 0 && reinterpret_cast<std::uintptr_t>(tensor.address()) % 16 == 0;
-  };
-  return q.dtype() != DType::f32 && out.dtype() == q.dtype() && !q.empty() && !k.empty() &&
-         q.size(1) > 1 && !mask.key_mask && !mask.sequence_ids && mask.window == 0 &&
-         first_in_group == 0 && q.size(2) == heads_per_kv * k.size(2) && scale > 0 &&
-         (!mask.causal || mask.query_offset >= mask.key_offset) && aligned(q) && aligned(k) &&
-         aligned(v) && aligned(out);
-}
-
 }  // namespace detail
 
 /// For `Options::attention_library`: cuDNN's attention and its backward, with every kind of mask.
@@ -193,16 +179,6 @@ inline AttentionLibrary cudnn_library() {
             const std::string refusal = cudnn.run(fused, stream, allocate);
             detail::require<DeviceError>(refusal.empty(), refusal);
           }};
-}
-
-/// For `Options::attention`: cuDNN's forward attention, unmasked or causal. It is not compared with
-/// tpkit's kernels, and declines in silence. Prefer `cudnn_library`.
-inline AttentionBackend cudnn_attention() {
-  return [cudnn = detail::Cudnn{}](const AttentionProblem& problem, cudaStream_t stream,
-                                   const Allocator& allocate) mutable {
-    return detail::needs_no_staging(problem) &&
-           cudnn.run(detail::fused_form(problem), stream, allocate).empty();
-  };
 }
 
 }  // namespace tpkit::cuda

@@ -8,7 +8,6 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include "tpkit/core/profile.hpp"
-#include "tpkit/cuda/attention/backend.hpp"
 #include "tpkit/cuda/attention/checked_library.cuh"
 #include "tpkit/cuda/attention/forward.cuh"
 #include "tpkit/cuda/attention/gradient.cuh"
@@ -16,7 +15,7 @@
 #include "tpkit/cuda/matmul/normed_input.cuh"
 #include "tpkit/cuda/rows/for_rows.cuh"
 #include "tpkit/cuda/rows/transfer.cuh"
-#include "tpkit/quant/int8.hpp"
+#include "tpkit/quant/matmul.hpp"
 
 namespace tpkit::cuda {
 
@@ -31,9 +30,6 @@ struct Options {
   bool narrow_products = true;
   /// About how much of a packed weight exists in decoded form at a time.
   Index decode_tile_bytes = Index{32} << 20;
-  /// Optional: another forward attention, which is tried first for problems without a window. Its
-  /// results are not checked.
-  AttentionBackend attention{};
   /// Optional: serves attention and its backward where it agrees with tpkit's kernels. See
   /// `cudnn_library`.
   AttentionLibrary attention_library{};
@@ -48,16 +44,9 @@ struct Options {
 class Device {
  public:
   static constexpr Memory memory = Memory::device;  ///< Its tensors are in the GPU's memory.
-  /// Attention honours windows; see `WindowedDevice`.
-  using Windowed = Device;
-  /// It has `matmul_each`; see `FusingDevice`.
-  using Fusing = Device;
-  /// Products take 16-bit weights with f32 rows; see `WideningDevice`.
-  using Widening = Device;
-  /// Uploads can overlap with work; see `PrefetchingDevice`.
-  using Prefetching = Device;
-  /// It can keep to one order of arithmetic; see `ExactDevice`.
-  using Exact = Device;
+
+  /// It can keep to one order of arithmetic, and has `quantize_normed`.
+  static constexpr Capabilities capabilities() { return {.exact = true, .fused_norm = true}; }
 
   /// GPU 0, with the default options.
   Device() : Device(Options{}) {}
@@ -67,7 +56,7 @@ class Device {
       : state_(std::make_shared<State>(options, capability_of(options.gpu))) {}
 
   /// A handle on the same pool and stream that uses neither cuBLASLt nor a library's attention, and
-  /// never splits a sum by the shape of the work. See `ExactDevice`.
+  /// never splits a sum by the shape of the work. See `Capabilities::exact`.
   Device exact() const {
     Device handle = *this;
     handle.exact_ = true;
@@ -110,7 +99,7 @@ class Device {
     return result;
   }
 
-  /// Calls `uploads`, whose copies go in a stream of their own; see `PrefetchingDevice`. It waits
+  /// Calls `uploads`, whose copies go in a stream of their own; see `tpkit::Device`. It waits
   /// for the copies of the last call but one.
   std::function<void()> prefetch(const std::function<void()>& uploads) const {
     return queue()->prefetch(uploads);
@@ -148,39 +137,42 @@ class Device {
     cuda::for_rows(rows, width, kernel, stream());
   }
 
-  /// Queues out [M, N] = x [M, K] weight [N, K]^T + bias, summed in f32; see `tpkit::Device`.
-  void matmul(const Tensor& out, const Matrix& x, const Matrix& weight,
-              const Tensor& bias = {}) const {
-    const WeightedOutput only{out, detail::as_any(weight), bias};
-    multiply(detail::as_any(x), {&only, 1});
-  }
-
-  /// Queues the product of `x` with the weight of each of the `outputs`. With `int8`, `x` is dense
-  /// and is rounded to 8 bits first. See `FusingDevice`.
-  void matmul_each(const AnyMatrix& x, std::span<const WeightedOutput> outputs, bool int8) const {
-    multiply(int8 ? round_to_int8(*this, std::get<Tensor>(x)) : x, outputs);
+  /// Queues the products of `problem`.
+  void matmul(const MatmulProblem& problem) const {
+    if (problem.round_x_to_int8) {
+      return matmul({round_to_int8(*this, problem.x.codes), problem.outputs, problem.activations});
+    }
+    if (!detail::has_only_built_in_formats(problem)) return detail::matmul_as_dense(*this, problem);
+    const Working working(*this, "matmul");
+    const bool narrow = state_->options.narrow_products;
+    const detail::NarrowFormats narrow_formats{.int8 = narrow,
+                                               .fp8 = narrow && compute_capability() >= 89,
+                                               .fp4 = narrow && compute_capability() >= 100};
+    if (!exact_ && !state_->blas)
+      state_->blas = std::make_unique<detail::Blas>(*queue(), state_->options.report);
+    for (const MatmulOutput& output : problem.outputs) {
+      detail::Product(*queue(), exact_ ? nullptr : state_->blas.get(), problem, output)
+          .run(narrow_formats, state_->options.decode_tile_bytes);
+    }
   }
 
   /// Normalises `x` and quantises it for `layer` in one kernel, or declines; see
-  /// `NormFusingDevice`. The exact handle always declines, since only some meshes could use it. It
-  /// is a template so that its kernels are compiled only for layers.
+  /// `Capabilities::fused_norm`. The exact handle always declines, since only some meshes could use
+  /// it. It is a template so that its kernels are compiled only for layers.
   template <std::same_as<Linear> Layer>
-  std::optional<AnyMatrix> quantize_normed(const Tensor& x, const NormWeights& norm,
-                                           const Modulation& modulation, const Layer& layer) const {
+  std::optional<Matrix> quantize_normed(const Tensor& x, const NormWeights& norm,
+                                        const Modulation& modulation, const Layer& layer) const {
     if (exact_ || !detail::fuses_with_norm(x, layer)) return {};
     const Working working(*this, "NormalizeAndQuantize");
     return detail::quantize_normed(*this, x, norm, modulation, layer);
   }
 
-  /// Queues `problem` with the options' backend or library if one takes it, and else with tpkit's
+  /// Queues `problem` with the options' library if that takes it, and else with tpkit's
   /// kernels. The exact handle uses only tpkit's.
   void attention(const AttentionProblem& problem) const {
     const Working working(*this, "attention");
     detail::require_valid(problem);
     if (exact_) return attend_in_one_order(problem);
-    const Allocator allocate = [&](Index bytes) { return empty({bytes}, DType::u8); };
-    const AttentionBackend& backend = state_->options.attention;
-    if (backend && problem.mask.window == 0 && backend(problem, stream(), allocate)) return;
     state_->attention.run(*this, {problem, {}, {}, {}, {}, {}});
   }
 
@@ -251,20 +243,6 @@ class Device {
     if (problem.out.address() != out.address()) transfer({&back, 1}, Reduction::sum);
   }
 
-  void multiply(const AnyMatrix& x, std::span<const WeightedOutput> outputs) const {
-    const Working working(*this, "matmul");
-    const bool narrow = state_->options.narrow_products;
-    const detail::NarrowFormats formats{.int8 = narrow,
-                                        .fp8 = narrow && compute_capability() >= 89,
-                                        .fp4 = narrow && compute_capability() >= 100};
-    if (!exact_ && !state_->blas)
-      state_->blas = std::make_unique<detail::Blas>(*queue(), state_->options.report);
-    for (const auto& [out, weight, bias] : outputs) {
-      detail::Product(*queue(), exact_ ? nullptr : state_->blas.get(), out, x, weight, bias)
-          .run(formats, state_->options.decode_tile_bytes);
-    }
-  }
-
   static int capability_of(int gpu) {
     const int count = gpu_count();
     detail::require<DeviceError>(0 <= gpu && gpu < count, "there is no GPU ", gpu,
@@ -285,7 +263,6 @@ class Device {
   bool exact_ = false;
 };
 
-static_assert(WindowedDevice<Device> && FusingDevice<Device> && WideningDevice<Device> &&
-              PrefetchingDevice<Device> && ExactDevice<Device>);
+static_assert(tpkit::Device<Device>);
 
 }  // namespace tpkit::cuda

@@ -97,6 +97,10 @@ class Checkpoint {
   [[nodiscard]] Checkpoint with_tensors(TensorMap tensors) const {
     Checkpoint changed = *this;
     changed.tensors_ = std::move(tensors);
+    // A matrix goes with its codes.
+    std::erase_if(changed.matrices_, [&](const auto& named) {
+      return changed.find(named.first).address() != named.second.codes.address();
+    });
     return changed;
   }
 
@@ -107,6 +111,21 @@ class Checkpoint {
     return changed;
   }
 
+  /// A copy of this checkpoint in which linears have the host `weights`, in any formats. Each key
+  /// is a name such as "lm_head.weight", and replaces any unquantised tensor of that name.
+  [[nodiscard]] Checkpoint with_matrices(const MatrixMap& weights) const {
+    Checkpoint changed = *this;
+    for (const auto& [name, matrix] : weights) {
+      detail::require_valid(matrix);
+      detail::require(!is_scaled(name), "cannot replace ", name, ", which has scales beside it");
+      changed.tensors_[name] = matrix.codes;
+      changed.matrices_[name] = matrix;
+    }
+    return changed;
+  }
+
+  /// The weights that `with_matrices` has added. Their codes are also among the `tensors`.
+  const MatrixMap& matrices() const { return matrices_; }
   /// Every tensor of a type that `DType` has, by name, from all shards.
   const TensorMap& tensors() const { return tensors_; }
   /// The text entries of the safetensors headers. Of shards that differ, the first read counts.
@@ -186,7 +205,9 @@ class Checkpoint {
     Tensor found = tensor(name);
     if (found.shape() != shape)
       fail("tensor ", name, " has shape ", found.shape(), ", but the model needs ", shape);
-    if (is_integer(found.dtype()) || is_scaled(name)) {
+    const auto matrix = matrices_.find(name);
+    if (is_integer(found.dtype()) || is_scaled(name) ||
+        (matrix != matrices_.end() && !matrix->second.is_dense())) {
       fail("tensor ", name, " is quantised or mistyped (", found.dtype(),
            "), and tpkit can use it only as plain floats");
     }
@@ -226,6 +247,7 @@ class Checkpoint {
   std::string name_;
   CheckpointOptions options_;
   TensorMap tensors_;
+  MatrixMap matrices_;
   detail::OpaqueTensors opaque_;
   Metadata metadata_;
   Config config_;

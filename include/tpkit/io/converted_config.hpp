@@ -19,7 +19,7 @@ class ConvertedConfig {
     // As it fuses experts, transformers drops NVFP4's global scales, and fails on int8.
     misread_experts_ = misread_experts_ || (is_quantized(format) && format != WeightFormat::fp8 &&
                                             layer.find(".experts.") != std::string::npos);
-    smoothed_ = smoothed_ || linear.pre_quant_scale;
+    smoothed_ = smoothed_ || linear.input.pre_quant_scale;
   }
 
   /// The config that the file carries.

@@ -103,6 +103,8 @@ class Converter {
     if (!other_quantizer(checkpoint_.tensors(), checkpoint_.config()).empty() ||
         (quantizing() && looks_like_adapter(checkpoint_.tensors())))
       checkpoint_.fail("cannot convert it");
+    require(checkpoint_.matrices().empty(),
+            "cannot convert the weights of Checkpoint::with_matrices");
     for (const auto& [name, tensor] : checkpoint_.opaque()) {
       if (name.ends_with(".weight") || checkpoint_.is_scaled(name)) checkpoint_.tensor(name);
     }
@@ -153,7 +155,7 @@ class Converter {
     if (options_.roles.at(checkpoint_.contains(weight) ? weight : weight + "_packed") !=
         WeightRole::bulk)
       return "sensitive";
-    if (shape_of(source.weight).count() == 0) return "empty";
+    if (source.weight.shape().count() == 0) return "empty";
     const bool ragged =
         options_.to == WeightFormat::nvfp4 && source.in_features() % nvfp4_block != 0;
     return ragged && dialect_ != Dialect::comfy ? "its inputs are no multiple of 16" : "";
@@ -187,7 +189,7 @@ class Converter {
         source,
         options_.to,
         false,
-        {name, shape_of(source.weight), {}, quantizing() ? reason_to_keep(name, source) : ""}};
+        {name, source.weight.shape(), {}, quantizing() ? reason_to_keep(name, source) : ""}};
 
     const bool can_stay = stored && source.adapters.empty() && encoder_.can_hold(source, *stored);
     if (!layer.report.kept_because.empty()) {
@@ -198,7 +200,8 @@ class Converter {
     layer.keeps_weight = can_stay && layer.format == stored;
     if (!layer.keeps_weight) layer.target = fresh_target(source, layer.format);
     plan_inputs(layer);
-    if (layer.target.pre_quant_scale && quantizing() && dialect_ == Dialect::compressed_tensors) {
+    if (layer.target.input.pre_quant_scale && quantizing() &&
+        dialect_ == Dialect::compressed_tensors) {
       checkpoint_.fail("layer ", name,
                        " has a pre_quant_scale, which compressed-tensors would not apply; choose "
                        "another dialect");
@@ -217,14 +220,15 @@ class Converter {
   /// The layer that new values go into. They take in any rotation and adapters, and a
   /// pre_quant_scale where it would stand in the adapters' way or other tools would miss it.
   Linear fresh_target(const Linear& source, WeightFormat format) const {
-    Linear target{.weight = source.weight};
+    Linear target{Matrix(formats::dense, source.in_features(), source.weight.codes)};
     if (source.adapters.empty() && format != WeightFormat::fp8 && format != WeightFormat::int8)
-      target.pre_quant_scale = source.pre_quant_scale;
+      target.input.pre_quant_scale = source.input.pre_quant_scale;
     if (format != WeightFormat::int8) return target;
-    target.weight_scales = {host_tensor({source.out_features(), 1}), 1, source.in_features()};
+    target.weight.format = formats::int8;
+    target.weight.scales = {host_tensor({source.out_features(), 1}), 1, source.in_features()};
     if (dialect_ != Dialect::comfy) return target;
     for (const Index group : {4, 16, 64, 256}) {
-      if (source.in_features() % group == 0) target.input_rotation = group;
+      if (source.in_features() % group == 0) target.input.rotation = group;
     }
     return target;
   }
@@ -235,18 +239,19 @@ class Converter {
     Linear& target = layer.target;
     const bool same_inputs =
         format_of(source) == layer.format &&
-        static_cast<bool>(source.pre_quant_scale) == static_cast<bool>(target.pre_quant_scale) &&
-        (!source.input_scale || source.input_rotation == target.input_rotation);
-    target.input_scale = same_inputs ? source.input_scale : GlobalScale{};
+        static_cast<bool>(source.input.pre_quant_scale) ==
+            static_cast<bool>(target.input.pre_quant_scale) &&
+        (!source.input.scale || source.input.rotation == target.input.rotation);
+    target.input.scale = same_inputs ? source.input.scale : GlobalScale{};
     // int8 needs no calibration, so a layer can start to.
     const bool asked = layer.format == WeightFormat::int8 &&
                        checkpoint_.options().activations == ActivationPrecision::quantized;
-    target.full_precision_matrix_mult = source.full_precision_matrix_mult;
+    target.input.rounding = InputRounding::none;
     if (!(same_inputs || asked) || !encoder_.can_round_inputs(target, layer.format)) {
-      layer.report.became_weight_only =
-          format_of(source) && quantizing() && !source.full_precision_matrix_mult;
-      target.input_scale = {};
-      target.full_precision_matrix_mult = true;
+      layer.report.became_weight_only = quantizing() && source.input.quantizes();
+      target.input.scale = {};
+    } else if (asked || source.input.quantizes()) {
+      target.quantize_input();
     }
   }
 
@@ -269,16 +274,17 @@ class Converter {
     const auto order = rearrangement_.outputs.find(layer.name);
     if (order == rearrangement_.outputs.end()) return linear;
     Linear moved = select_outputs(linear, order->second);
-    if (strategy_of(linear) == "tensor") moved.weight_scales = linear.weight_scales;
+    if (linear.weight.has_scale_grid() && strategy_of(linear) == "tensor")
+      moved.weight.scales = linear.weight.scales;
     return moved;
   }
 
   /// The values that the layer's new weight stands for, on the device.
   Tensor new_values(const Layer& layer) const {
     Linear source = in_new_order(layer, layer.source);
-    if (layer.target.pre_quant_scale) source.pre_quant_scale = {};
+    if (layer.target.input.pre_quant_scale) source.input.pre_quant_scale = {};
     const Tensor weight = effective_weight(device_, source);
-    const Index group = layer.target.input_rotation;
+    const Index group = layer.target.input.rotation;
     return group == 0 ? weight : hadamard(device_, weight, group);
   }
 
@@ -305,7 +311,7 @@ class Converter {
     Linear result = layer.target;
     if (!is_quantized(layer.format)) {
       const Linear& source = layer.source;
-      if (dense_weight(source) != nullptr && source.adapters.empty()) {
+      if (source.weight.is_dense() && source.adapters.empty()) {
         result.weight = in_new_order(layer, source).weight;
       } else {
         const Tensor weight = new_values(layer);
@@ -316,8 +322,10 @@ class Converter {
       return result;
     }
     const Tensor weight = new_values(layer);
-    quantize_into(device_, result, weight, layer.format, dialect_,
-                  layer.format == WeightFormat::int8 ? Tensor{} : shared_amax(layer, weight));
+    const Tensor largest =
+        layer.format == WeightFormat::int8 ? Tensor{} : shared_amax(layer, weight);
+    result.weight =
+        download_matrix(device_, quantize_weight(device_, weight, layer.format, dialect_, largest));
     const Tensor rounded = stored_values(device_, result);
     measure_merge(layer, weight, rounded);
     report.error = relative_error(device_, rounded, weight);

@@ -27,7 +27,7 @@ struct LayerScheme {
   std::optional<Shape> block{};
   InputScheme inputs = InputScheme::by_stored_scale;
   Index input_group = 0;  ///< Unless 0, a token has a scale for each so many inputs.
-  Index rotation = 0;     ///< See `Linear::input_rotation`.
+  Index rotation = 0;     ///< See `InputTransform::rotation`.
   /// A setting that asks for a rounding of activations which tpkit does not reproduce.
   std::string unfollowed{};
 };

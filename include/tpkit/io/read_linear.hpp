@@ -31,29 +31,33 @@ class LinearReader {
 
   Linear read(const std::optional<Shape>& shape) && {
     const std::string smoothing = spelling({"pre_quant_scale", "input_quantizer._pre_quant_scale"});
-    Linear linear{.bias = take("bias"), .pre_quant_scale = take(smoothing)};
+    Linear linear{.bias = take("bias"),
+                  .input = InputTransform{.pre_quant_scale = take(smoothing)}};
     if (by_comfy_) {
       scheme_ = comfy_scheme(marker_);
     } else {
       require_known_keys(marker_, {"format", "full_precision_matrix_mult"});
       if (is_configured()) scheme_ = configured_scheme(checkpoint_, layer_);
     }
-    if (const std::optional<DType> codes = stored_codes()) {
+    if (const auto given = checkpoint_.matrices().find(name("weight"));
+        given != checkpoint_.matrices().end()) {
+      linear.weight = given->second;
+      weight_only_ = true;
+    } else if (const std::optional<DType> codes = stored_codes()) {
       read_quantized(linear, *codes, shape);
     } else {
       linear.weight = checkpoint_.floats(name("weight"), shape.value_or(matrix("weight").shape()));
       if (scheme_.rotation != 0) fail("its marker says convrot, but its weight is not quantised");
     }
 
-    if (shape && shape_of(linear.weight) != *shape) {
-      fail("its weight has shape ", shape_of(linear.weight), ", but the model needs ", *shape);
+    if (shape && linear.weight.shape() != *shape) {
+      fail("its weight has shape ", linear.weight.shape(), ", but the model needs ", *shape);
     }
     if (linear.bias) checkpoint_.floats(name("bias"), {linear.out_features()});
-    if (linear.pre_quant_scale) checkpoint_.floats(name(smoothing), {linear.in_features()});
-    if (wanted() != ActivationPrecision::as_stored) {
-      linear.full_precision_matrix_mult = wanted() != ActivationPrecision::quantized;
-      linear.int8_inputs = wanted() == ActivationPrecision::int8;
-    }
+    if (linear.input.pre_quant_scale) checkpoint_.floats(name(smoothing), {linear.in_features()});
+    if (wanted() == ActivationPrecision::int8 && linear.weight.format == formats::nvfp4)
+      linear.input.rounding = InputRounding::int8_blocks;
+    if (linear.can_quantize_input() && quantizes_input()) linear.quantize_input();
     return linear;
   }
 
@@ -66,6 +70,11 @@ class LinearReader {
   std::string name(std::string_view suffix) const { return layer_ + '.' + std::string(suffix); }
   bool has(std::string_view suffix) const { return checkpoint_.contains(name(suffix)); }
   ActivationPrecision wanted() const { return checkpoint_.options().activations; }
+
+  bool quantizes_input() const {
+    return wanted() == ActivationPrecision::quantized ||
+           (wanted() == ActivationPrecision::as_stored && !weight_only_);
+  }
 
   /// The one of a tensor's `suffixes` that the layer has, or else the first.
   std::string spelling(std::initializer_list<const char*> suffixes) const {
@@ -143,9 +152,9 @@ class LinearReader {
     if (marker_.flag("full_precision_matrix_mult").value_or(false) ||
         scheme_.inputs == InputScheme::none ||
         (!early_marker.empty() && checkpoint_.tensor(early_marker).count() == 2)) {
-      linear.full_precision_matrix_mult = true;
+      weight_only_ = true;
     }
-    linear.input_rotation = scheme_.rotation;
+    linear.input.rotation = scheme_.rotation;
     if (scheme_.rotation != 0 && linear.in_features() % scheme_.rotation != 0) {
       fail("its convrot_groupsize of ", scheme_.rotation, " does not divide its ",
            linear.in_features(), " inputs");
@@ -178,31 +187,27 @@ class LinearReader {
     const std::string input_scale = spelling({"input_scale", "scale_input", "activation_scale"});
     const bool whole = scales.rows == every_row;
     const Index width = std::max<Index>(codes.size(1), 1);
-    // Release 0.1.0 ran such a layer weight-only, unless it had a stored input scale.
-    if (codes.dtype() == DType::e4m3 && whole && wanted() != ActivationPrecision::quantized &&
-        (scheme_.inputs == InputScheme::by_token || scheme_.inputs == InputScheme::by_tensor))
-      scheme_.inputs = InputScheme::by_stored_scale;
     // Inputs are scaled in the weight's own blocks of columns, or else all at once.
     if (scheme_.inputs == InputScheme::by_token &&
         std::min(scheme_.input_group > 0 ? scheme_.input_group : width, width) !=
             std::min(scales.columns, width)) {
       scheme_.unfollowed = "inputs scaled in other blocks than the weight";
     }
-    if (codes.dtype() == DType::e4m3 && whole && scheme_.inputs != InputScheme::by_token) {
-      linear.weight = Fp8View{codes, GlobalScale::of(to_values<float>(scales.values)[0])};
+    // Inputs with a scale for each token need a grid of scales in the weight too.
+    const bool by_token = scheme_.inputs == InputScheme::by_token && quantizes_input();
+    if (codes.dtype() == DType::e4m3 && whole && !by_token) {
+      linear.weight = Matrix::fp8(codes, GlobalScale::of(to_values<float>(scales.values)[0]));
     } else {
-      linear.weight = codes;
-      linear.weight_scales = scales;
+      linear.weight = Matrix::block_scaled(codes, scales);
       if (scheme_.inputs == InputScheme::by_tensor)
         scheme_.unfollowed = "one dynamic scale for all inputs";
     }
     if (scheme_.inputs == InputScheme::by_token || scheme_.inputs == InputScheme::by_tensor ||
         !scheme_.unfollowed.empty()) {
       taken_.insert(input_scale);  // The layer's own tools pass over it too.
-      linear.full_precision_matrix_mult = false;
     } else {
-      linear.input_scale = scalar(input_scale);
-      linear.full_precision_matrix_mult = !linear.input_scale;
+      linear.input.scale = scalar(input_scale);
+      weight_only_ = !linear.input.scale;
     }
   }
 
@@ -273,8 +278,8 @@ class LinearReader {
     if (to_values<float>(view.global_scale.value)[0] == 0)
       view.scales = host_zeros(scales.shape(), DType::e4m3);
     linear.weight = cropped(view, shape ? *shape : true_shape(view, linear));
-    linear.input_scale = scalar(packed ? "input_global_scale" : "input_scale", rule);
-    linear.full_precision_matrix_mult = !linear.input_scale && dialect != Dialect::comfy;
+    linear.input.scale = scalar(packed ? "input_global_scale" : "input_scale", rule);
+    weight_only_ = !linear.input.scale && dialect != Dialect::comfy;
     if (!scheme_.unfollowed.empty()) taken_.insert("input_scale");  // Of another format.
   }
 
@@ -324,14 +329,15 @@ class LinearReader {
   Shape true_shape(const Nvfp4View& view, const Linear& linear) const {
     const Config recorded = checkpoint_.quantization().shapes.section(layer_);
     return {recorded.size("rows").value_or(linear.bias ? linear.bias.count() : view.rows()),
-            recorded.size("columns").value_or(
-                linear.pre_quant_scale ? linear.pre_quant_scale.count() : view.columns)};
+            recorded.size("columns").value_or(linear.input.pre_quant_scale
+                                                  ? linear.input.pre_quant_scale.count()
+                                                  : view.columns)};
   }
 
   Nvfp4View cropped(Nvfp4View view, const Shape& shape) const {
     if (shape.dims() != 2 || (view.rows() != shape[0] && view.rows() != round_up(shape[0], 16)) ||
         view.columns != round_up(shape[1], 16)) {
-      fail("its codes hold a weight of ", shape_of(view), ", which is not ", shape,
+      fail("its codes hold a weight of ", Matrix(view).shape(), ", which is not ", shape,
            " or that padded to 16");
     }
     view.codes = view.codes.slice(0, {0, shape[0]});
@@ -346,6 +352,7 @@ class LinearReader {
   Config marker_;
   bool by_comfy_;
   LayerScheme scheme_;
+  bool weight_only_ = false;  // Whether the files say to leave the input unrounded.
   std::set<std::string> taken_{"comfy_quant"};
 };
 

@@ -109,28 +109,29 @@ struct AddUpdate {
 /// The values of a host linear's weight as it is stored, in a type that kernels take.
 template <Device D>
 Tensor stored_values(const D& device, const Linear& linear) {
-  if (const Tensor* dense = dense_weight(linear))
-    return upload(device, *dense, is_compute_type(dense->dtype()) ? dense->dtype() : DType::f32);
-  const Linear bare{.weight = linear.weight, .weight_scales = linear.weight_scales};
-  return dequantize(device, weight_of(upload(device, bare, DType::f32)));
+  const Matrix& weight = linear.weight;
+  const DType stored = weight.codes.dtype();
+  if (weight.is_dense())
+    return upload(device, weight.codes, is_compute_type(stored) ? stored : DType::f32);
+  return dequantize(device, upload_matrix(device, weight, DType::f32));
 }
 
 /// The one matrix that does all that a host linear does to its input, but for adding the bias.
 template <Device D>
 Tensor effective_weight(const D& device, const Linear& linear) {
-  if (linear.input_rotation == 0 && !linear.pre_quant_scale && linear.adapters.empty())
+  if (linear.input.rotation == 0 && !linear.input.pre_quant_scale && linear.adapters.empty())
     return stored_values(device, linear);
-  const Tensor* dense = dense_weight(linear);
-  Tensor weight = dense ? device.upload(*dense, DType::f32) : stored_values(device, linear);
+  Tensor weight = linear.weight.is_dense() ? device.upload(linear.weight.codes, DType::f32)
+                                           : stored_values(device, linear);
   const Index rows = weight.size(0);
   const Index width = weight.size(1);
-  if (linear.input_rotation != 0) weight = hadamard(device, weight, linear.input_rotation);
-  if (const Tensor scales = upload(device, linear.pre_quant_scale, DType::f32))
+  if (linear.input.rotation != 0) weight = hadamard(device, weight, linear.input.rotation);
+  if (const Tensor scales = upload(device, linear.input.pre_quant_scale, DType::f32))
     device.for_rows(rows, width, ScaleColumns{Rows<float>(weight), scales.data<float>(), width});
   for (const LowRank& adapter : linear.adapters) {
     const Tensor update = device.empty(weight.shape(), DType::f32);
-    device.matmul(update, Matrix(upload(device, spread(adapter, rows).up, DType::f32)),
-                  Matrix(upload(device, adapter.down.transpose(0, 1), DType::f32)), Tensor{});
+    matmul(device, update, upload(device, spread(adapter, rows).up, DType::f32),
+           upload(device, adapter.down.transpose(0, 1), DType::f32));
     device.for_rows(
         rows, width,
         AddUpdate{Rows<float>(weight), Rows<const float>(update), adapter.scale, width});
@@ -138,25 +139,15 @@ Tensor effective_weight(const D& device, const Linear& linear) {
   return weight;
 }
 
-/// Gives the host linear `into` the device's `weight` in `format`. `largest` is the magnitude that
-/// sets the one scale of FP8 or NVFP4; int8 has a scale for each row.
+/// The device's `weight` in `format`. `largest` is the magnitude that sets the one scale of FP8 or
+/// NVFP4; int8 has a scale for each row.
 template <Device D>
-void quantize_into(const D& device, Linear& into, const Tensor& weight, WeightFormat format,
-                   Dialect dialect, const Tensor& largest) {
-  if (format == WeightFormat::int8) {
-    const ScaledView view = quantize_rows(device, weight, DType::i8);
-    into.weight = device.download(view.codes);
-    into.weight_scales = {device.download(view.scales.values), 1, view.scales.columns};
-  } else if (format == WeightFormat::fp8) {
-    const Fp8View view = quantize_fp8(device, weight, fp8_scale(device, largest));
-    into.weight = Fp8View{device.download(view.codes), {device.download(view.scale.value)}};
-  } else {
-    const GlobalScale scale = nvfp4_global_scale(device, largest, dialect, weight.dtype());
-    Nvfp4View view = quantize_nvfp4(device, weight, scale, dialect);
-    for (Tensor* part : {&view.codes, &view.scales, &view.global_scale.value})
-      *part = device.download(*part);
-    into.weight = view;
-  }
+Matrix quantize_weight(const D& device, const Tensor& weight, WeightFormat format, Dialect dialect,
+                       const Tensor& largest) {
+  if (format == WeightFormat::int8) return quantize_rows(device, weight, DType::i8);
+  if (format == WeightFormat::fp8) return quantize_fp8(device, weight, fp8_scale(device, largest));
+  return quantize_nvfp4(device, weight,
+                        nvfp4_global_scale(device, largest, dialect, weight.dtype()), dialect);
 }
 
 }  // namespace tpkit::detail

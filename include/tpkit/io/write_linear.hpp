@@ -21,9 +21,9 @@ class LinearEncoder {
   /// Whether the dialect's tools would read the codes and scales of `linear` as they are.
   bool can_hold(const Linear& linear, WeightFormat format) const {
     const bool int8 = format == WeightFormat::int8;
-    if (linear.input_rotation != 0 && !(int8 && dialect_ == Dialect::comfy)) return false;
+    if (linear.input.rotation != 0 && !(int8 && dialect_ == Dialect::comfy)) return false;
     if (format == WeightFormat::nvfp4) return true;
-    if (linear.pre_quant_scale) return false;
+    if (linear.input.pre_quant_scale) return false;
     const std::string strategy = strategy_of(linear);
     return dialect_ == Dialect::compressed_tensors || strategy == (int8 ? "channel" : "tensor") ||
            (strategy == "tensor" && dialect_ == Dialect::comfy);
@@ -31,7 +31,7 @@ class LinearEncoder {
 
   /// Whether the dialect can ask for inputs that are rounded as those of `linear` are.
   bool can_round_inputs(const Linear& linear, WeightFormat format) const {
-    const bool stored = static_cast<bool>(linear.input_scale);
+    const bool stored = static_cast<bool>(linear.input.scale);
     if (dialect_ == Dialect::compressed_tensors) return stored || format != WeightFormat::nvfp4;
     if (format == WeightFormat::int8) return !stored && dialect_ == Dialect::comfy;
     return stored || (format == WeightFormat::nvfp4 && dialect_ == Dialect::comfy);
@@ -41,10 +41,10 @@ class LinearEncoder {
   /// quantised. Of the weight and its scales only the shapes count.
   TensorSpecs announce(const std::string& layer, const Linear& linear, WeightFormat format,
                        DType dtype) {
-    const Shape shape = shape_of(linear.weight);
+    const Shape shape = linear.weight.shape();
     const std::string at = layer + '.';
     TensorSpecs specs;
-    if (const Tensor& scale = linear.pre_quant_scale)
+    if (const Tensor& scale = linear.input.pre_quant_scale)
       specs[at + "pre_quant_scale"] = {is_quantized(format) ? scale.dtype() : dtype, scale.shape()};
     if (!is_quantized(format)) {
       specs[at + "weight"] = {dtype, shape};
@@ -73,30 +73,30 @@ class LinearEncoder {
     const std::string at = layer + '.';
     const std::optional<WeightFormat> format = format_of(linear);
     TensorMap tensors;
-    if (linear.pre_quant_scale) tensors[at + "pre_quant_scale"] = linear.pre_quant_scale;
+    if (linear.input.pre_quant_scale)
+      tensors[at + "pre_quant_scale"] = linear.input.pre_quant_scale;
     if (!format) {
-      tensors[at + "weight"] = std::get<Tensor>(linear.weight);
+      tensors[at + "weight"] = linear.weight.codes;
       return tensors;
     }
     const Names names = names_of(*format);
     const ScaleRule rule =
         format == WeightFormat::nvfp4 ? conventions_.rule : ScaleRule::multiplies;
-    if (const auto* view = std::get_if<Nvfp4View>(&linear.weight)) {
-      tensors[at + names.codes] = codes(*view);
+    const Matrix& weight = linear.weight;
+    tensors[at + names.codes] = weight.codes;
+    tensors[at + names.scale] =
+        weight.has_scale_grid()
+            ? host_clone(weight.scales.values, DType::f32).reshape(scale_shape(linear))
+            : scalar(weight.global_scale, rule);
+    if (weight.format == formats::nvfp4) {
+      const Nvfp4View view = weight.as_nvfp4();
+      tensors[at + names.codes] = codes(view);
       tensors[at + "weight_scale"] =
-          gather_scales(view->scales, view->scale_layout, Ranges{{0, view->rows()}},
-                        {0, view->blocks()}, conventions_.scale_layout);
-      tensors[at + names.scale] = scalar(view->global_scale, rule);
-    } else if (const auto* fp8 = std::get_if<Fp8View>(&linear.weight)) {
-      tensors[at + names.codes] = fp8->codes;
-      tensors[at + names.scale] = scalar(fp8->scale, rule);
-    } else {
-      tensors[at + names.codes] = std::get<Tensor>(linear.weight);
-      tensors[at + names.scale] =
-          host_clone(linear.weight_scales.values, DType::f32).reshape(scale_shape(linear));
+          gather_scales(view.scales, view.scale_layout, Ranges{{0, view.rows()}},
+                        {0, view.blocks()}, conventions_.scale_layout);
     }
     if (keeps_input_scale(linear))
-      tensors[at + names.input_scale] = scalar(linear.input_scale, rule);
+      tensors[at + names.input_scale] = scalar(linear.input.scale, rule);
     if (dialect_ == Dialect::comfy) tensors[at + "comfy_quant"] = marker(linear, *format);
     return tensors;
   }
@@ -120,7 +120,7 @@ class LinearEncoder {
 
   /// Only ComfyUI can mark a layer that has an input scale as weight-only.
   bool keeps_input_scale(const Linear& linear) const {
-    return linear.input_scale && (dialect_ == Dialect::comfy || !linear.full_precision_matrix_mult);
+    return linear.input.scale && (dialect_ == Dialect::comfy || linear.input.quantizes());
   }
 
   Index padded_rows(Index rows) const {
@@ -133,7 +133,7 @@ class LinearEncoder {
   Shape scale_shape(const Linear& linear) const {
     if (strategy_of(linear) == "tensor") return scalar_shape();
     const bool modelopt = dialect_ != Dialect::comfy && dialect_ != Dialect::compressed_tensors;
-    return modelopt ? Shape{linear.out_features()} : linear.weight_scales.values.shape();
+    return modelopt ? Shape{linear.out_features()} : linear.weight.scales.values.shape();
   }
 
   Tensor scalar(const GlobalScale& scale, ScaleRule rule) const {

@@ -25,16 +25,16 @@ constexpr bool is_quantized(WeightFormat format) { return format >= WeightFormat
 
 /// Absent for a dense weight.
 inline std::optional<WeightFormat> format_of(const Linear& linear) {
-  if (dense_weight(linear) != nullptr) return {};
-  if (std::holds_alternative<Nvfp4View>(linear.weight)) return WeightFormat::nvfp4;
-  const auto* codes = std::get_if<Tensor>(&linear.weight);
-  return codes != nullptr && codes->dtype() == DType::i8 ? WeightFormat::int8 : WeightFormat::fp8;
+  const Format& format = linear.weight.format;
+  if (format == formats::dense) return {};
+  if (format == formats::nvfp4) return WeightFormat::nvfp4;
+  return format == formats::int8 ? WeightFormat::int8 : WeightFormat::fp8;
 }
 
 /// Which of a weight's elements share a scale, in the words of compressed-tensors.
 inline std::string strategy_of(const Linear& linear) {
-  const BlockScales& scales = linear.weight_scales;
-  if (!scales || scales.rows == every_row) return "tensor";
+  const BlockScales& scales = linear.weight.scales;
+  if (!linear.weight.has_scale_grid() || scales.rows == every_row) return "tensor";
   if (scales.rows > 1) return "block";
   return scales.columns >= linear.in_features() ? "channel" : "group";
 }
@@ -44,9 +44,9 @@ inline std::string comfy_marker_of(const Linear& linear, WeightFormat format) {
                      : format == WeightFormat::int8 ? "int8_tensorwise"
                                                     : "float8_e4m3fn";
   std::string text = concat(R"({"format": ")", name, '"');
-  if (linear.full_precision_matrix_mult) text += R"(, "full_precision_matrix_mult": true)";
-  if (linear.input_rotation != 0)
-    text += concat(R"(, "convrot": true, "convrot_groupsize": )", linear.input_rotation);
+  if (!linear.input.quantizes()) text += R"(, "full_precision_matrix_mult": true)";
+  if (linear.input.rotation != 0)
+    text += concat(R"(, "convrot": true, "convrot_groupsize": )", linear.input.rotation);
   return text + '}';
 }
 
@@ -73,9 +73,9 @@ class SchemeWriter {
     }
     if (layer == "lm_head") ignored_.erase(layer);
     format_ = format;
-    smoothed_ = smoothed_ || linear.pre_quant_scale;
+    smoothed_ = smoothed_ || linear.input.pre_quant_scale;
     Json group{{"weights", weight_rounding(linear)}};
-    if (!linear.full_precision_matrix_mult) {
+    if (linear.input.quantizes()) {
       rounds_inputs_ = true;
       group["input_activations"] = input_rounding(linear);
     }
@@ -123,8 +123,8 @@ class SchemeWriter {
 
   Json weight_rounding(const Linear& linear) const {
     Json rounding = elements();
-    const BlockScales& scales = linear.weight_scales;
-    if (!scales) return rounding;
+    const BlockScales& scales = linear.weight.scales;
+    if (!linear.weight.has_scale_grid()) return rounding;
     const std::string strategy = strategy_of(linear);
     rounding["strategy"] = strategy;
     if (strategy == "group") rounding["group_size"] = scales.columns;
@@ -135,13 +135,13 @@ class SchemeWriter {
   Json input_rounding(const Linear& linear) const {
     Json rounding = elements();
     if (format_ == WeightFormat::nvfp4 && !modelopt_) rounding["dynamic"] = "local";
-    if (linear.input_scale) return rounding;
+    if (linear.input.scale) return rounding;
     rounding["dynamic"] = true;
-    if (!linear.weight_scales) return rounding;
+    if (!linear.weight.has_scale_grid()) return rounding;
     const std::string strategy = strategy_of(linear);
     const bool grouped = strategy == "group" || strategy == "block";
     rounding["strategy"] = grouped ? "group" : "token";
-    if (grouped) rounding["group_size"] = linear.weight_scales.columns;
+    if (grouped) rounding["group_size"] = linear.weight.scales.columns;
     return rounding;
   }
 

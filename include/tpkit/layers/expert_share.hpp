@@ -153,7 +153,7 @@ class ExpertShare {
     }
     const Tensor all = all_reduce(mesh_.replica(), own, Reduction::max);
     for (std::size_t i = 0; i < groups.size(); ++i) {
-      if (input_rounding(groups[i].layer) == InputRounding::by_all_tokens)
+      if (groups[i].layer.input.rounding == InputRounding::per_tensor)
         groups[i].largest = all.select(0, working[i]);
     }
     return groups;

@@ -39,8 +39,8 @@ class Experts {
         renormalize_(weights.renormalize) {
     detail::require(
         share_.count() == placement_.experts() && share_.width() == router_.in_features(),
-        "a router of shape ", detail::shape_of(weights.router.weight), " does not fit ",
-        share_.count(), " experts of width ", share_.width());
+        "a router of shape ", weights.router.weight.shape(), " does not fit ", share_.count(),
+        " experts of width ", share_.width());
     detail::require(1 <= chosen_ && chosen_ <= share_.count(), "a token cannot choose ", chosen_,
                     " of ", share_.count(), " experts");
     // FP8 would change which experts are chosen.

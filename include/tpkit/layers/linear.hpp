@@ -24,7 +24,7 @@ class ReplicatedLinear {
   /// Uploads `whole`, which is on the host. `dtype` is the activations' type. Does not communicate.
   ReplicatedLinear(const Mesh<Comm>& mesh, const Linear& whole, DType dtype = DType::f32)
       : device_(mesh.device()),
-        shape_(detail::shape_of(whole.weight)),
+        shape_(whole.weight.shape()),
         layer_(detail::LinearShare<Comm>::outputs(mesh, whole, {0, shape_[0]}, dtype)),
         dtype_(dtype) {}
 
@@ -74,12 +74,10 @@ class ColumnParallelLinear {
             {{whole, detail::at(mesh.plan().features(whole.out_features()), mesh.tp().rank())}},
             dtype) {}
 
-  /// One linear in f32 that sees only a few rows. A 16-bit weight stays so on a `WideningDevice`.
+  /// One linear in f32 that sees only a few rows. A 16-bit weight stays in 16 bits.
   static ColumnParallelLinear for_few_rows(const Mesh<Comm>& mesh, const Linear& whole) {
     std::optional<DType> stored;
-    const Tensor* dense = detail::dense_weight(whole);
-    if (WideningDevice<typename Comm::Device> && dense && is_compute_type(dense->dtype()))
-      stored = dense->dtype();
+    if (is_compute_type(whole.weight.codes.dtype())) stored = whole.weight.codes.dtype();
     const Range own = detail::at(mesh.plan().features(whole.out_features()), mesh.tp().rank());
     ColumnParallelLinear layer(mesh, std::vector<Part>{});
     layer.parts_ = {detail::LinearShare<Comm>::outputs(mesh, whole, own, DType::f32, stored)};
@@ -99,12 +97,12 @@ class ColumnParallelLinear {
     return detail::gather_and_apply(mesh_, x, tokens, may_cut, ready_for(x, &tokens));
   }
 
-  /// Returns `forward(x, tokens)` of `x` after `norm`. Without tp, a `NormFusingDevice` normalises
-  /// and quantises in one pass. All ranks must call it.
+  /// Returns `forward(x, tokens)` of `x` after `norm`. Without tp, a device with
+  /// `Capabilities::fused_norm` normalises and quantises in one pass. All ranks must call it.
   Tensors forward(const Tensor& x, const TokenShare& tokens, const InputNorm& norm) const {
-    if constexpr (NormFusingDevice<typename Comm::Device>) {
+    if constexpr (Comm::Device::capabilities().fused_norm) {
       if (mesh_.tp().size() == 1 && !detail::recording_of(x) &&
-          std::ranges::all_of(parts_, &detail::LinearShare<Comm>::could_take_codes)) {
+          std::ranges::all_of(parts_, &detail::LinearShare<Comm>::accepts_quantized_input)) {
         detail::require_own_rows(x, tokens);
         Tensors outputs = detail::apply_normed(mesh_.device(), x, norm, local_parts(x));
         if (!outputs.empty()) return outputs;

@@ -10,8 +10,8 @@ namespace tpkit::detail {
 
 /// Whether two layers on the host store the same scale for their inputs.
 inline bool same_input_scale(const Linear& a, const Linear& b) {
-  return a.input_scale.rule == b.input_scale.rule &&
-         to_values<float>(a.input_scale.value) == to_values<float>(b.input_scale.value);
+  return a.input.scale.rule == b.input.scale.rule &&
+         to_values<float>(a.input.scale.value) == to_values<float>(b.input.scale.value);
 }
 
 /// What one rank holds of a linear. A dense weight and adapters are parameters; a quantised weight
@@ -65,8 +65,7 @@ class LinearShare {
 
   /// Whether it may be applied to a few rows at a time: not if ranks must agree on a scale.
   bool treats_rows_alone() const {
-    const InputRounding rounding = input_rounding(fixed_);
-    return rounding != InputRounding::by_all_tokens && rounding != InputRounding::by_split_token;
+    return fixed_.input.rounding != InputRounding::per_tensor && !splits_token_scales(fixed_);
   }
 
   /// Whether it may be applied to `x` in several products. Not on a tape if each product's backward
@@ -79,8 +78,8 @@ class LinearShare {
   /// Whether its `value` may be applied to `x` in slices of the weight, with no work on `x` that
   /// each would repeat.
   bool may_slice(const Tensor& x) const {
-    return may_cut(x) && input_rounding(fixed_) == InputRounding::none &&
-           fixed_.input_rotation == 0 && !fixed_.pre_quant_scale && !has_adapters() &&
+    return may_cut(x) && fixed_.input.rounding == InputRounding::none &&
+           fixed_.input.rotation == 0 && !fixed_.input.pre_quant_scale && !has_adapters() &&
            !trains_in_fp8();
   }
 
@@ -89,7 +88,7 @@ class LinearShare {
   /// Takes the tensor of `other`, which has the `same_input_scale`, so that their input is
   /// quantised once.
   void share_input_scale(const LinearShare& other) {
-    fixed_.input_scale = other.fixed_.input_scale;
+    fixed_.input.scale = other.fixed_.input.scale;
   }
 
   bool has_adapters() const { return !adapters_.empty(); }
@@ -107,8 +106,8 @@ class LinearShare {
   }
 
   /// Whether its weight is quantised, and nothing but the product reads its input.
-  bool could_take_codes() const {
-    return !weight_ && !has_adapters() && fixed_.input_rotation == 0;
+  bool accepts_quantized_input() const {
+    return !weight_ && !has_adapters() && fixed_.input.rotation == 0;
   }
   bool trains_in_fp8() const { return fp8_scales() != nullptr; }
   std::shared_ptr<const Fp8Scales> fp8_scales() const {
@@ -119,9 +118,9 @@ class LinearShare {
   /// of `tokens`, if those are given. All ranks must call it.
   Tensor apply(const Linear& layer, const Tensor& rows, DType dtype,
                const TokenShare* tokens = nullptr) const {
-    const bool by_token = input_rounding(layer) == InputRounding::by_split_token;
+    const bool over_tp = splits_token_scales(layer);
     return apply_linear(mesh_.device(), rows, layer, dtype,
-                        agree_over(by_token ? mesh_.tp() : mesh_.replica()), fp8_scales(),
+                        agree_over(over_tp ? mesh_.tp() : mesh_.replica()), fp8_scales(),
                         dropout_mask(rows, tokens));
   }
 
@@ -202,11 +201,13 @@ class LinearShare {
         own.state().adapts = member_name(whole.name, "weight");
     }
     share.adapters = {};
-    if (mesh.options().exact) share.scale_each_token = true;
-    if (dense_weight(share)) {
-      auto& dense = std::get<Tensor>(share.weight);
-      weight_ = matrix(
-          dense, {member_name(whole.name, "weight"), shape_of(whole.weight), dim, held}, stored);
+    // One scale for all tokens would make a token's bits depend on the others.
+    if (mesh.options().exact && share.input.rounding == InputRounding::per_tensor)
+      share.input.rounding = InputRounding::per_token;
+    if (share.weight.is_dense()) {
+      Tensor& dense = share.weight.codes;
+      weight_ = matrix(dense, {member_name(whole.name, "weight"), whole.weight.shape(), dim, held},
+                       stored);
       weight_.state().of_linear = true;
       dense = dense.slice(0, {});  // Leaves no weight to upload below.
     }

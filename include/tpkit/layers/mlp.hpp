@@ -84,7 +84,7 @@ class Mlp {
   /// all tokens decide one scale.
   static bool may_chunk(const Mesh<Comm>& mesh, const MlpWeights& weights) {
     for (const Linear* layer : {&weights.gate.whole(), &weights.up.whole(), &weights.down}) {
-      const bool together = detail::input_rounding(*layer) == detail::InputRounding::by_all_tokens;
+      const bool together = layer->input.rounding == InputRounding::per_tensor;
       if (together && !mesh.options().exact) return false;
     }
     return mesh.axis("fsdp").size() == 1;

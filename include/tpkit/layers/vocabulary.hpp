@@ -53,7 +53,7 @@ class VocabParallelEmbedding {
       : mesh_(mesh),
         dtype_(dtype),
         padding_id_(options.padding_id),
-        shares_(detail::vocabulary_shares(mesh, detail::shape_of(table)[0])),
+        shares_(detail::vocabulary_shares(mesh, Matrix(table).shape()[0])),
         table_(mesh, table.slice(0, words()),
                {detail::member_name(name, "weight"), table.shape(), 0, {words()}}, dtype,
                mesh.device().weight_dtype(table.dtype(), dtype)) {

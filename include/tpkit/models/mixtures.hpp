@@ -114,7 +114,7 @@ inline Checkpoint with_experts_apart(const Checkpoint& checkpoint) {
     tensors.erase(fused.name + ".down_proj");
     for (const MlpWeights& expert : spec.experts.apart(block, fused)) {
       for (const Linear* view : {&expert.gate.whole(), &expert.up.whole(), &expert.down})
-        tensors[view->name + ".weight"] = *dense_weight(*view);
+        tensors[view->name + ".weight"] = view->weight.codes;
     }
   }
   return checkpoint.with_tensors(std::move(tensors));

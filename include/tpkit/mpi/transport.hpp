@@ -46,7 +46,7 @@ struct Options {
   bool check_agreement = true;
   /// The bytes in a fragment, from 1 to 2^31 - 1. Longer messages are cut into fragments, since MPI
   /// counts in `int`. Must be the same on all ranks.
-  Index max_piece_bytes = Index{1} << 30;
+  Index max_fragment_bytes = Index{1} << 30;
   /// The most shared memory that a rank takes for each communicator whose ranks are all on one
   /// host: 1 MiB, unless TPKIT_SHARED_BYTES gives bytes. Zero turns shared memory off. If ranks
   /// give different values, the smallest is used.
@@ -74,20 +74,21 @@ class Transport {
         device_(std::move(device)),
         options_(options) {
     // Until the ranks are known to cut messages alike, they do not cut them.
-    options_.max_piece_bytes = std::numeric_limits<int>::max();
-    detail::require(
-        options.max_piece_bytes >= 1 && options.max_piece_bytes <= options_.max_piece_bytes,
-        "max_piece_bytes must be from 1 to 2^31 - 1, got ", options.max_piece_bytes);
+    options_.max_fragment_bytes = std::numeric_limits<int>::max();
+    detail::require(options.max_fragment_bytes >= 1 &&
+                        options.max_fragment_bytes <= options_.max_fragment_bytes,
+                    "max_fragment_bytes must be from 1 to 2^31 - 1, got ",
+                    options.max_fragment_bytes);
     detail::require(options.shared_bytes >= 0, "shared_bytes cannot be negative, got ",
                     options.shared_bytes);
     detail::Call call(detail::concat("adopt(check_agreement = ", options.check_agreement,
-                                     ", max_piece_bytes = ", options.max_piece_bytes, ')'));
+                                     ", max_fragment_bytes = ", options.max_fragment_bytes, ')'));
     call.values = {detail::host_number(), options.shared_bytes};
     for (const detail::Call& rank : detail::gather_calls(*this, call)) {
       hosts_->push_back(rank.values[0]);
       options_.shared_bytes = std::min(options_.shared_bytes, rank.values[1]);
     }
-    options_.max_piece_bytes = options.max_piece_bytes;
+    options_.max_fragment_bytes = options.max_fragment_bytes;
     open_window();
   }
 
@@ -115,7 +116,7 @@ class Transport {
       alarm_->listen();  // How NCCL asks after the other ranks.
     alarm_->throw_if_raised();
     if (window_) window_->note(sends, receives);
-    return {group_, alarm_, *pump_, options_.timeout, options_.max_piece_bytes, sends, receives};
+    return {group_, alarm_, *pump_, options_.timeout, options_.max_fragment_bytes, sends, receives};
   }
 
   /// A communicator of the ranks that give this rank's `color`, ordered by `key`. All ranks must

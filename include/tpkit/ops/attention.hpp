@@ -3,8 +3,8 @@
 #include <cmath>
 #include <optional>
 
+#include "tpkit/core/band.hpp"
 #include "tpkit/ops/loss.hpp"
-#include "tpkit/ops/window.hpp"
 #include "tpkit/partition/heads.hpp"
 
 namespace tpkit {
@@ -79,7 +79,7 @@ AttentionProblem attention_problem(const D& device, const Tensor& q, const Tenso
   require_mask(device, mask.key_mask, DType::u8, shape[0], mask.key_offset + keys, "the key mask");
   require_mask(device, mask.sequence_ids, DType::i32, shape[0],
                std::max(mask.key_offset + keys, mask.query_offset + shape[1]), "the sequence ids");
-  // A window that hides nothing would only rule out the kernels that know no windows.
+  // A window that hides nothing would only rule out the faster kernels for no window.
   if (Band(problem).keys_of(shape[1] - 1).start == 0) problem.mask.window = 0;
 
   if (shape[2] > 0) {
@@ -117,9 +117,9 @@ struct QueryGradients {
     if (problem.q.empty() || problem.k.empty()) return;
     const auto batched = [](const Tensor& x) { return x.dims() == 3 ? x.with_batch() : x; };
     problem.log_sum_exp = contiguous(device, log_sum_exp.slice(1, rows));
-    run_attention_gradient(device,
-                           {problem, d_out.slice(1, rows), contiguous(device, delta.slice(1, rows)),
-                            batched(d_qkv[0]), batched(d_qkv[1]), batched(d_qkv[2])});
+    device.attention_gradient(AttentionGradientProblem{
+        problem, d_out.slice(1, rows), contiguous(device, delta.slice(1, rows)), batched(d_qkv[0]),
+        batched(d_qkv[1]), batched(d_qkv[2])});
   }
 };
 
@@ -131,7 +131,7 @@ PartialAttention attend(const D& device, const Tensor& q, const Tensor& k, const
   AttentionProblem problem = inputs;
   problem.out = device.empty(shape, dtype);
   problem.log_sum_exp = device.empty(shape.spliced(-1, 1, {}), DType::f32);
-  if (shape[2] > 0) run_attention(device, problem);
+  if (shape[2] > 0) device.attention(problem);
 
   const PartialAttention result{problem.out, problem.log_sum_exp};
   const auto backward = [=](const Tensors& d) {

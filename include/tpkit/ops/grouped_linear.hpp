@@ -34,10 +34,8 @@ Tensor grouped_linear(const D& device, const Tensor& x, std::span<const LinearGr
     const Tensor rows = x.slice(0, group.rows);
     const auto agree = [&](const Tensor& own) { return group.largest ? group.largest : own; };
     if (in_place) {
-      const WeightedOutput only{out.slice(0, group.rows), weight_of(layer), layer.bias};
-      multiply_each(device,
-                    product_input(device, transformed_input(device, rows, layer), layer, agree),
-                    {&only, 1}, input_rounding(layer) == InputRounding::int8_blocks, x.dtype());
+      const MatmulOutput only{out.slice(0, group.rows), layer.weight, layer.bias};
+      round_and_multiply(device, transformed_input(device, rows, layer), layer, {&only, 1}, agree);
     } else {
       parts.push_back(apply_linear(device, rows, layer, x.dtype(), agree, group.fp8));
     }

@@ -7,10 +7,10 @@
 
 #include "tpkit/comm/collectives.hpp"
 #include "tpkit/ops/dropout.hpp"
-#include "tpkit/ops/product.hpp"
 #include "tpkit/ops/token_rounding.hpp"
 #include "tpkit/quant/delayed_scaling.hpp"
 #include "tpkit/quant/linear.hpp"
+#include "tpkit/quant/quantize_scaled.hpp"
 
 namespace tpkit {
 namespace detail {
@@ -20,38 +20,55 @@ template <Device D>
 Tensor transformed_input(const D& device, const Tensor& x, const Linear& layer) {
   require(x.dims() >= 1 && x.size(-1) == layer.in_features(), "a linear with ", layer.in_features(),
           " inputs was given shape ", x.shape());
-  Tensor rows = as_matrix(device, affine(device, x, layer.pre_quant_scale, {}, x.dtype()));
-  if (layer.input_rotation == 0) return rows;
-  return cast(device, hadamard(device, rows, layer.input_rotation), x.dtype());
+  Tensor rows = as_matrix(device, affine(device, x, layer.input.pre_quant_scale, {}, x.dtype()));
+  if (layer.input.rotation == 0) return rows;
+  return cast(device, hadamard(device, rows, layer.input.rotation), x.dtype());
 }
 
 /// `x` as the product takes it. `agree` turns this rank's largest magnitudes, or the scales that
 /// follow from them, into those to use.
 template <Device D, class Agree>
-AnyMatrix product_input(const D& device, const Tensor& x, const Linear& layer, Agree agree) {
-  const InputRounding rounding = input_rounding(layer);
-  if (rounding == InputRounding::none || rounding == InputRounding::int8_blocks) return x;
-  const GlobalScale& stored = layer.input_scale;
-  if (layer.weight_scales) {
-    const DType codes = std::get<Tensor>(layer.weight).dtype();
-    return stored ? quantize_whole(device, x, codes, stored)
-                  : quantize_like(device, x, codes, layer.weight_scales, [&](const Tensor& own) {
-                      return rounding == InputRounding::by_split_token ? agree(own) : own;
-                    });
+Matrix product_input(const D& device, const Tensor& x, const Linear& layer, Agree agree) {
+  if (!layer.input.quantizes()) return x;
+  const Matrix& weight = layer.weight;
+  const bool stored = layer.input.rounding == InputRounding::stored_scale;
+  if (weight.has_scale_grid()) {
+    if (stored) return quantize_whole(device, x, weight.format.codes, layer.input.scale);
+    return quantize_like(device, x, weight.format.codes, weight.scales, [&](const Tensor& own) {
+      return splits_token_scales(layer) ? agree(own) : own;
+    });
   }
-  const auto quantize = [&](const Tensor& rows, const Tensor& largest) -> AnyMatrix {
-    const auto* weight = std::get_if<Nvfp4View>(&layer.weight);
-    if (!weight) return quantize_fp8(device, rows, stored ? stored : fp8_scale(device, largest));
-    const Dialect dialect = dialect_of(*weight);
+  const auto quantize = [&](const Tensor& rows, const Tensor& largest) -> Matrix {
+    const GlobalScale& scale = layer.input.scale;
+    if (weight.format != formats::nvfp4)
+      return quantize_fp8(device, rows, stored ? scale : fp8_scale(device, largest));
+    const Dialect dialect = dialect_of(weight);
     return quantize_nvfp4(
-        device, rows, stored ? stored : nvfp4_global_scale(device, largest, dialect, rows.dtype()),
+        device, rows, stored ? scale : nvfp4_global_scale(device, largest, dialect, rows.dtype()),
         dialect);
   };
-  if (rounding != InputRounding::by_token)
+  if (layer.input.rounding != InputRounding::per_token)
     return quantize(x, stored ? Tensor{} : agree(amax(device, x)));
   return round_each_row(device, x, [&](const Tensor& rows, const Tensor& largest) {
     return dequantize(device, quantize(rows, largest));
   });
+}
+
+/// Rounds `x` as `layer` does, and multiplies it by the weight of each of the `outputs`.
+template <Device D, class Agree>
+void round_and_multiply(const D& device, const Tensor& x, const Linear& layer,
+                        std::span<const MatmulOutput> outputs, Agree agree) {
+  device.matmul(MatmulProblem{product_input(device, x, layer, agree), outputs, x.dtype(),
+                              layer.input.rounding == InputRounding::int8_blocks});
+}
+
+/// x weight^T + bias, as a new tensor of `dtype`.
+template <Device D>
+Tensor product(const D& device, const Matrix& x, const Matrix& weight, DType dtype,
+               const Tensor& bias = {}) {
+  Tensor out = device.empty({x.shape()[0], weight.shape()[0]}, dtype);
+  tpkit::matmul(device, out, x, weight, bias);
+  return out;
 }
 
 /// x weight^T + bias. With `fp8`, its three products are of FP8 operands.
@@ -59,11 +76,10 @@ template <Device D>
 Tensor dense_product(const D& device, const Tensor& x, const Tensor& weight, const Tensor& bias,
                      DType dtype, const std::shared_ptr<const Fp8Scales>& fp8 = {}) {
   const bool training = recording_of(x) != nullptr;
-  const Matrix input = fp8 ? Matrix(cast_delayed<E4M3>(device, x, fp8->input, training)) : x;
-  Tensor out =
-      product(device, input,
-              fp8 ? Matrix(cast_delayed<E4M3>(device, weight, fp8->weight, training)) : weight,
-              dtype, bias);
+  const Matrix input = fp8 ? cast_delayed<E4M3>(device, x, fp8->input, training) : x;
+  Tensor out = product(device, input,
+                       fp8 ? cast_delayed<E4M3>(device, weight, fp8->weight, training) : weight,
+                       dtype, bias);
   if (!recording_of(std::array<Tensor, 3>{x, weight, bias})) return out;
 
   // The input is kept only for the weight's gradient.
@@ -72,11 +88,11 @@ Tensor dense_product(const D& device, const Tensor& x, const Tensor& weight, con
                          to_weight = needs_gradient(weight),
                          to_bias = needs_gradient(bias)](const Tensor& d) {
     const Matrix d_out =
-        fp8 ? Matrix(cast_delayed<E5M2>(device, d, fp8->gradient, true)) : cast(device, d, narrow);
+        fp8 ? cast_delayed<E5M2>(device, d, fp8->gradient, true) : cast(device, d, narrow);
     Tensors gradients(3);
     if (to_x) {
       const Matrix again =
-          fp8 ? Matrix(cast_delayed<E4M3>(device, saved.get(), fp8->weight, false)) : saved.get();
+          fp8 ? cast_delayed<E4M3>(device, saved.get(), fp8->weight, false) : saved.get();
       gradients[0] = product(device, d_out, transposed(again), DType::f32);
     }
     if (to_weight) gradients[1] = product(device, transposed(d_out), transposed(kept), DType::f32);
@@ -93,10 +109,9 @@ Tensor dense_product(const D& device, const Tensor& x, const Tensor& weight, con
 template <Device D, class Agree>
 Tensor quantized_product(const D& device, const Tensor& x, const Linear& layer, DType dtype,
                          Agree agree) {
-  const WeightedOutput only{device.empty({x.size(0), layer.out_features()}, dtype),
-                            weight_of(layer), layer.bias};
-  multiply_each(device, product_input(device, x.detached(), layer, agree), {&only, 1},
-                input_rounding(layer) == InputRounding::int8_blocks, x.dtype());
+  const MatmulOutput only{device.empty({x.size(0), layer.out_features()}, dtype), layer.weight,
+                          layer.bias};
+  round_and_multiply(device, x.detached(), layer, {&only, 1}, agree);
 
   const auto backward = [device, weight = only.weight, narrow = x.dtype(), to_x = needs_gradient(x),
                          to_bias = needs_gradient(layer.bias)](const Tensor& d) {
@@ -129,30 +144,26 @@ template <Device D, class Agree>
 Tensor apply_linear(const D& device, const Tensor& x, const Linear& layer, DType dtype, Agree agree,
                     const std::shared_ptr<const Fp8Scales>& fp8 = {},
                     const DropoutMask& mask = {}) {
+  require_possible_rounding(layer);
   const Tensor rows = transformed_input(device, x, layer);
-  const Tensor* dense = dense_weight(layer);
-  const Tensor out = dense ? dense_product(device, rows, *dense, layer.bias, dtype, fp8)
-                           : quantized_product(device, rows, layer, dtype, agree);
+  const Tensor out = layer.weight.is_dense()
+                         ? dense_product(device, rows, layer.weight.codes, layer.bias, dtype, fp8)
+                         : quantized_product(device, rows, layer, dtype, agree);
   return add_adapters(device, out, x, layer.adapters, mask)
       .reshape(x.shape().with(-1, layer.out_features()));
 }
 
-/// Whether two layers on a device make the same of an input before they multiply it.
+/// Whether two layers on a device transform and round an input in the same way.
 inline bool round_alike(const Linear& a, const Linear& b) {
-  const InputRounding rounding = input_rounding(a);
-  if (a.pre_quant_scale || b.pre_quant_scale || a.in_features() != b.in_features() ||
-      a.input_rotation != b.input_rotation || rounding != input_rounding(b))
+  if (a.input.pre_quant_scale || b.input.pre_quant_scale || a.in_features() != b.in_features() ||
+      a.input.rotation != b.input.rotation || a.input.rounding != b.input.rounding)
     return false;
-  if (rounding == InputRounding::none || rounding == InputRounding::int8_blocks) return true;
-  if (a.weight.index() != b.weight.index() || a.input_scale.rule != b.input_scale.rule ||
-      a.input_scale.value.address() != b.input_scale.value.address())
-    return false;
-  if (const auto* nvfp4 = std::get_if<Nvfp4View>(&a.weight))
-    return dialect_of(*nvfp4) == dialect_of(std::get<Nvfp4View>(b.weight));
-  return !a.weight_scales ||
-         (a.weight_scales.columns == b.weight_scales.columns &&
-          rounding != InputRounding::by_split_token &&
-          std::get<Tensor>(a.weight).dtype() == std::get<Tensor>(b.weight).dtype());
+  if (!a.input.quantizes()) return true;
+  return a.weight.format == b.weight.format && dialect_of(a.weight) == dialect_of(b.weight) &&
+         a.weight.scales.columns == b.weight.scales.columns &&
+         a.input.scale.rule == b.input.scale.rule &&
+         a.input.scale.value.address() == b.input.scale.value.address() &&
+         !splits_token_scales(a) && !splits_token_scales(b);
 }
 
 /// Whether `layers` all multiply the same form of `x`, and leave no gradient to record.
@@ -167,13 +178,12 @@ template <Device D, class Agree>
 Tensors apply_together(const D& device, const Tensor& x, std::span<const Linear> layers,
                        Agree agree) {
   const Tensor rows = transformed_input(device, x, layers[0]);
-  std::vector<WeightedOutput> outputs;
+  std::vector<MatmulOutput> outputs;
   for (const Linear& layer : layers) {
-    outputs.push_back({device.empty({rows.size(0), layer.out_features()}, x.dtype()),
-                       weight_of(layer), layer.bias});
+    outputs.push_back(
+        {device.empty({rows.size(0), layer.out_features()}, x.dtype()), layer.weight, layer.bias});
   }
-  multiply_each(device, product_input(device, rows, layers[0], agree), outputs,
-                input_rounding(layers[0]) == InputRounding::int8_blocks, x.dtype());
+  round_and_multiply(device, rows, layers[0], outputs, agree);
   Tensors results;
   for (std::size_t i = 0; i < layers.size(); ++i) {
     results.push_back(add_adapters(device, std::exchange(outputs[i].out, {}), x, layers[i].adapters)
@@ -201,7 +211,7 @@ Tensor linear(const D& device, const Tensor& x, const Linear& layer,
 /// Applies `layer` to this rank's `x`, where the ranks of `comm` hold parts of one input. If the
 /// layer quantises its input with no stored scale, the ranks agree on a scale, so that the result
 /// does not depend on their number. The results are not summed over ranks. If the layer is from
-/// `slice_inputs` and has `weight_scales`, the ranks must hold the same tokens. All ranks must call
+/// `slice_inputs` and scales each token, the ranks must hold the same tokens. All ranks must call
 /// it.
 template <Communicator Comm>
 Tensor linear(const Comm& comm, const Tensor& x, const Linear& layer,

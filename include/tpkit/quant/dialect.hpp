@@ -4,7 +4,7 @@
 #include <ostream>
 #include <string_view>
 
-#include "tpkit/quant/nvfp4.hpp"
+#include "tpkit/quant/matrix.hpp"
 
 namespace tpkit {
 
@@ -41,11 +41,11 @@ constexpr Conventions conventions_of(Dialect dialect) {
           dialect == Dialect::compressed_tensors ? ScaleRule::divides : ScaleRule::multiplies};
 }
 
-/// The dialect whose conventions `view` follows, or the nearest.
-inline Dialect dialect_of(const Nvfp4View& view) {
-  if (view.global_scale.rule == ScaleRule::divides) return Dialect::compressed_tensors;
-  if (view.nibble_order == NibbleOrder::high_first) return Dialect::comfy;
-  return view.scale_layout == ScaleLayout::tiled ? Dialect::modelopt_tiled : Dialect::modelopt;
+/// The dialect whose conventions an NVFP4 `matrix` follows, or the nearest.
+inline Dialect dialect_of(const Matrix& matrix) {
+  if (matrix.global_scale.rule == ScaleRule::divides) return Dialect::compressed_tensors;
+  if (matrix.nibble_order == NibbleOrder::high_first) return Dialect::comfy;
+  return matrix.scales.layout == ScaleLayout::tiled ? Dialect::modelopt_tiled : Dialect::modelopt;
 }
 
 }  // namespace detail

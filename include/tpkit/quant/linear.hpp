@@ -7,154 +7,157 @@
 #include <vector>
 
 #include "tpkit/quant/hadamard.hpp"
-#include "tpkit/quant/int8.hpp"
 #include "tpkit/quant/low_rank.hpp"
-#include "tpkit/quant/matrix.hpp"
+#include "tpkit/quant/matmul.hpp"
 
 namespace tpkit {
 
-/// A linear layer's weights and settings: y = rotate(x * pre_quant_scale) weight^T + bias +
-/// adapters(x). It refers to its tensors and copies none of them. Most code uses `Linear`.
-template <class Weight>
-struct BasicLinear {
-  Weight weight{};           ///< [out_features, in_features]
-  Tensor bias{};             ///< [out_features], optional.
+/// How a linear with a quantised weight rounds its input. The last three quantise the input to the
+/// weight's own format (W8A8 or W4A4), and differ in where the scale comes from.
+enum class InputRounding : std::uint8_t {
+  none,          ///< The input stays as it is (weight-only).
+  int8_blocks,   ///< By `round_to_int8`, which is faster on the CPU. Only for an NVFP4 weight.
+  stored_scale,  ///< With `InputTransform::scale`.
+  /// With a scale from the largest magnitude on any rank. Only for a weight with a global scale.
+  per_tensor,
+  /// With a scale for each token, and for each tile of columns if the weight has a grid of scales.
+  per_token,
+};
+
+/// What a linear does to its input x before the product, in the order of the members.
+struct InputTransform {
   Tensor pre_quant_scale{};  ///< [in_features], optional. Multiplies x, as AWQ and SmoothQuant ask.
-  /// The global scale for quantising x. If it is absent, the scale comes from x's largest magnitude
-  /// on any rank or, with `weight_scales`, from that of each token and block of columns.
-  GlobalScale input_scale{};
-  /// With a quantised weight: whether x stays as it is. If false, x is quantised to the weight's
-  /// format.
-  bool full_precision_matrix_mult = true;
-  std::string name{};  ///< Its tensors are called `name`.weight and `name`.bias. Training needs it.
-  /// With an NVFP4 weight: whether x is rounded to 8 bits by `round_to_int8`, whatever
-  /// `full_precision_matrix_mult` says.
-  bool int8_inputs = false;
-  /// Scales by row or by block. If they are present, `weight` is a tensor of i8 or e4m3 codes.
-  BlockScales weight_scales{};
-  Index input_rotation = 0;         ///< Unless 0, x goes through `hadamard` in groups of this size.
+  Index rotation = 0;        ///< Unless 0, x goes through `hadamard` in groups of this size.
+  InputRounding rounding = InputRounding::none;  ///< How x is rounded.
+  GlobalScale scale{};                           ///< For `InputRounding::stored_scale`.
+
+  /// Whether x is quantised to the weight's format.
+  bool quantizes() const { return rounding >= InputRounding::stored_scale; }
+};
+
+/// A linear layer's weights and settings: y = input(x) weight^T + bias + adapters(x). It refers to
+/// its tensors and copies none of them. Layers are built from it.
+struct Linear {
+  Matrix weight{};                  ///< [out_features, in_features], in any format.
+  Tensor bias{};                    ///< [out_features], optional.
+  InputTransform input{};           ///< By default, x is multiplied as it is.
   std::vector<LowRank> adapters{};  ///< Low-rank updates, each added to the output.
-  /// For a layer that would quantise x by its largest magnitude on any rank: whether to round each
-  /// token by its own magnitude instead, back into x's type. The layers of an exact mesh set it.
-  bool scale_each_token = false;
+  std::string name{};  ///< Its tensors are called `name`.weight and `name`.bias. Training needs it.
 
   /// The width of y: the weight's rows.
-  Index out_features() const { return detail::shape_of(weight)[0]; }
+  Index out_features() const { return weight.shape()[0]; }
   /// The width of x: the weight's columns.
-  Index in_features() const { return detail::shape_of(weight)[1]; }
+  Index in_features() const { return weight.shape()[1]; }
 
-  /// `slice_inputs` can cut at multiples of this number: 16 for NVFP4, and whole rotated groups.
+  /// `slice_inputs` can cut at multiples of this number: whole blocks, and whole rotated groups.
   Index input_alignment() const {
-    return std::lcm(detail::column_alignment(weight), std::max<Index>(input_rotation, 1));
+    return std::lcm(weight.format.block_columns, std::max<Index>(input.rotation, 1));
   }
+
+  /// Whether tpkit can quantise an input to the weight's format: FP8, int8 or NVFP4.
+  bool can_quantize_input() const {
+    return !weight.is_dense() && formats::is_built_in(weight.format);
+  }
+
+  /// Makes the layer quantise its input as checkpoints usually mean it: with the stored scale if
+  /// there is one, else per token for a weight with a grid of scales, else per tensor.
+  void quantize_input() {
+    input.rounding = input.scale               ? InputRounding::stored_scale
+                     : weight.has_scale_grid() ? InputRounding::per_token
+                                               : InputRounding::per_tensor;
+  }
+};
+
+/// A linear whose weight is known to be NVFP4, with the fields that its checkpoints have. It
+/// converts to a `Linear`.
+struct Nvfp4Linear {
+  Nvfp4View weight{};                      ///< [out_features, in_features]
+  Tensor bias{};                           ///< [out_features], optional.
+  Tensor pre_quant_scale{};                ///< [in_features], optional. Multiplies the input.
+  GlobalScale input_scale{};               ///< Optional: the global scale for quantising the input.
+  bool full_precision_matrix_mult = true;  ///< If false, the input is quantised to NVFP4 too.
+
+  /// The width of the output: the weight's rows.
+  Index out_features() const { return weight.rows(); }
+  /// The width of the input: the weight's columns.
+  Index in_features() const { return weight.columns; }
 
   /// This layer as a `Linear`, which shares its tensors.
-  template <std::same_as<Matrix> Any>
-  operator BasicLinear<Any>() const {
-    return {weight,
-            bias,
-            pre_quant_scale,
-            input_scale,
-            full_precision_matrix_mult,
-            name,
-            int8_inputs,
-            weight_scales,
-            input_rotation,
-            adapters,
-            scale_each_token};
+  operator Linear() const {
+    Linear linear{weight, bias, InputTransform{.pre_quant_scale = pre_quant_scale}};
+    linear.input.scale = input_scale;
+    if (!full_precision_matrix_mult) linear.quantize_input();
+    return linear;
   }
 };
 
-/// A linear whose weight has any format. Layers are built from it.
-using Linear = BasicLinear<Matrix>;
-/// A linear whose weight is known to be NVFP4. It converts to a `Linear`.
-using Nvfp4Linear = BasicLinear<Nvfp4View>;
-
-/// What `slice_inputs` returns: a linear over some inputs of a larger one.
-template <class Weight>
+/// What `slice_inputs` and `slice_nvfp4_inputs` return: a linear over some inputs of a larger one.
+template <class Layer>
 struct InputSlice {
-  BasicLinear<Weight> linear;  ///< Gives this slice's term of the output. It has no bias.
-  Tensor bias;  ///< The larger linear's, to add once after the sum over slices. May be absent.
+  Layer linear;  ///< Gives this slice's term of the output. It has no bias.
+  Tensor bias;   ///< The larger linear's, to add once after the sum over slices. May be absent.
 };
-
-/// The weight of `linear` as one matrix: a `ScaledView` if it has `weight_scales`. Copies nothing.
-inline AnyMatrix weight_of(const Linear& linear) {
-  if (!linear.weight_scales) return detail::as_any(linear.weight);
-  const auto* codes = std::get_if<Tensor>(&linear.weight);
-  detail::require(codes != nullptr, "a linear with weight_scales needs a tensor of codes");
-  return ScaledView{*codes, linear.weight_scales};
-}
 
 namespace detail {
 
-/// Null if the weight is quantised.
-inline const Tensor* dense_weight(const Linear& linear) {
-  return linear.weight_scales ? nullptr : std::get_if<Tensor>(&linear.weight);
+/// Whether a token's scale depends on columns that other ranks hold.
+inline bool splits_token_scales(const Linear& linear) {
+  return linear.input.rounding == InputRounding::per_token && linear.weight.scales.first_column;
 }
 
-/// How a layer rounds its input, and what the scale of that rounding depends on.
-enum class InputRounding : std::uint8_t {
-  none,
-  int8_blocks,     ///< See `round_to_int8`.
-  as_stored,       ///< The layer's `input_scale`.
-  by_token,        ///< Each token's largest magnitudes.
-  by_split_token,  ///< As `by_token`, but other ranks hold some of a token's columns.
-  by_all_tokens,   ///< The largest magnitude on any rank.
-};
-
-inline InputRounding input_rounding(const Linear& linear) {
-  if (linear.int8_inputs && std::holds_alternative<Nvfp4View>(linear.weight))
-    return InputRounding::int8_blocks;
-  if (linear.full_precision_matrix_mult || dense_weight(linear)) return InputRounding::none;
-  if (linear.input_scale) return InputRounding::as_stored;
-  if (!linear.weight_scales)
-    return linear.scale_each_token ? InputRounding::by_token : InputRounding::by_all_tokens;
-  return linear.weight_scales.first_column ? InputRounding::by_split_token
-                                           : InputRounding::by_token;
+inline void require_possible_rounding(const Linear& linear) {
+  const Matrix& weight = linear.weight;
+  const InputRounding rounding = linear.input.rounding;
+  if (rounding == InputRounding::none) return;
+  require(linear.can_quantize_input() &&
+              (rounding != InputRounding::int8_blocks || weight.format == formats::nvfp4) &&
+              (rounding != InputRounding::per_tensor || weight.format.has_global_scale),
+          "a linear whose weight is ", weight.format.name, " cannot round its input in that way");
+  require(rounding != InputRounding::stored_scale || linear.input.scale,
+          "a linear that rounds with a stored scale needs input.scale");
 }
 
-template <class Weight>
-void require_valid(const BasicLinear<Weight>& linear) {
+inline void require_valid(const Linear& linear) {
+  const InputTransform& input = linear.input;
+  require_valid(linear.weight);
+  require_possible_rounding(linear);
   if (linear.bias) require_shape(linear.bias, {linear.out_features()}, "a linear's bias");
-  if (linear.pre_quant_scale) {
-    require_shape(linear.pre_quant_scale, {linear.in_features()}, "a linear's pre_quant_scale");
-  }
-  if (linear.input_scale) require_scale(linear.input_scale, "a linear's input scale");
-  if (linear.weight_scales) require_valid(std::get<ScaledView>(weight_of(linear)));
-  const Index group = linear.input_rotation;
+  if (input.pre_quant_scale)
+    require_shape(input.pre_quant_scale, {linear.in_features()}, "a linear's pre_quant_scale");
+  if (input.scale) require_scale(input.scale, "a linear's input scale");
+  const Index group = input.rotation;
   require(group == 0 || (is_power_of_4(group) && linear.in_features() % group == 0),
-          "a linear's input_rotation must be a power of 4 that divides its ", linear.in_features(),
+          "a linear's input rotation must be a power of 4 that divides its ", linear.in_features(),
           " inputs, got ", group);
-  for (const LowRank& adapter : linear.adapters) require_valid(adapter, shape_of(linear.weight));
+  for (const LowRank& adapter : linear.adapters) require_valid(adapter, linear.weight.shape());
+}
+
+inline Nvfp4Linear as_nvfp4(const Linear& linear) {
+  return {linear.weight.as_nvfp4(), linear.bias, linear.input.pre_quant_scale, linear.input.scale,
+          !linear.input.quantizes()};
 }
 
 }  // namespace detail
 
 /// The linear that gives the outputs in `ranges` of the host `linear`, in that order, with their
 /// bias, scales and adapters. Never requantises.
-template <class Weight>
-BasicLinear<Weight> select_outputs(BasicLinear<Weight> linear, const Ranges& ranges) {
+inline Linear select_outputs(Linear linear, const Ranges& ranges) {
   detail::require_valid(linear);
   linear.weight = detail::select_rows(linear.weight, ranges);
   if (linear.bias) linear.bias = detail::select_rows(linear.bias, ranges);
-  if (linear.weight_scales)
-    linear.weight_scales = detail::select_rows(linear.weight_scales, ranges);
   for (LowRank& adapter : linear.adapters) adapter = detail::select_outputs(adapter, ranges);
   return linear;
 }
 
 /// The part of the host `linear` that reads the inputs in `range`. Never requantises, so it throws
 /// an InvalidArgument unless the cuts fall on multiples of `input_alignment` or at the end.
-template <class Weight>
-InputSlice<Weight> slice_inputs(BasicLinear<Weight> linear, Range range) {
+inline InputSlice<Linear> slice_inputs(Linear linear, Range range) {
   detail::require_valid(linear);
   linear.weight = detail::slice_columns(linear.weight, range);
-  if (linear.pre_quant_scale) linear.pre_quant_scale = linear.pre_quant_scale.slice(0, range);
-  const Index group = std::max<Index>(linear.input_rotation, 1);
+  if (Tensor& scale = linear.input.pre_quant_scale) scale = scale.slice(0, range);
+  const Index group = std::max<Index>(linear.input.rotation, 1);
   detail::require(range.start % group == 0 && range.stop % group == 0, "the inputs ", range,
                   " would split a group of ", group, " that is rotated together");
-  if (BlockScales& scales = linear.weight_scales)
-    scales.first_column = scales.first_column.value_or(0) + range.start;
   for (LowRank& adapter : linear.adapters) adapter.down = adapter.down.slice(1, range);
   Tensor bias = std::exchange(linear.bias, {});
   return {std::move(linear), std::move(bias)};
@@ -162,41 +165,38 @@ InputSlice<Weight> slice_inputs(BasicLinear<Weight> linear, Range range) {
 
 /// The outputs in `ranges` of a host NVFP4 linear, as `select_outputs` gives them.
 inline Nvfp4Linear select_nvfp4_outputs(const Nvfp4Linear& linear, const Ranges& ranges) {
-  return select_outputs(linear, ranges);
+  return detail::as_nvfp4(select_outputs(linear, ranges));
 }
 
 /// The inputs from `start` up to `stop` of a host NVFP4 linear, as `slice_inputs` gives them.
-inline InputSlice<Nvfp4View> slice_nvfp4_inputs(const Nvfp4Linear& linear, Index start,
-                                                Index stop) {
-  return slice_inputs(linear, {start, stop});
+inline InputSlice<Nvfp4Linear> slice_nvfp4_inputs(const Nvfp4Linear& linear, Index start,
+                                                  Index stop) {
+  return {detail::as_nvfp4(slice_inputs(linear, {start, stop}).linear), linear.bias};
 }
 
 /// A copy of the host `linear` on `device`, for use with activations of type `activations`.
 /// Quantised weights stay packed.
 template <Device D>
-Linear upload(const D& device, const Linear& linear, DType activations) {
+Linear upload(const D& device, Linear linear, DType activations) {
   detail::require_valid(linear);
-  Matrix weight = linear.weight;
-  if (FusingDevice<D> && detail::input_rounding(linear) == detail::InputRounding::int8_blocks) {
-    // Such a product is fast enough to wait for scales that lie far apart.
-    auto& view = std::get<Nvfp4View>(weight);
-    detail::require_valid(view);
-    if (std::exchange(view.scale_layout, ScaleLayout::row_major) == ScaleLayout::tiled)
-      view.scales = untile_scales(view.scales, view.rows(), view.blocks());
+  Matrix& weight = linear.weight;
+  InputTransform& input = linear.input;
+  // An integer product is so fast that it would wait for tiled scales, which lie far apart.
+  if (input.rounding == InputRounding::int8_blocks &&
+      std::exchange(weight.scales.layout, ScaleLayout::row_major) == ScaleLayout::tiled) {
+    weight.scales.values = untile_scales(weight.scales.values, linear.out_features(),
+                                         weight.format.blocks(weight.columns));
   }
-  Linear copy = linear;
-  copy.weight = linear.weight_scales ? upload(device, std::get<Tensor>(weight))
-                                     : detail::upload_matrix(device, weight, activations);
-  copy.weight_scales.values = upload(device, linear.weight_scales.values, DType::f32);
-  copy.bias = upload(device, linear.bias, DType::f32);
-  copy.pre_quant_scale = upload(device, linear.pre_quant_scale, DType::f32);
-  copy.input_scale = detail::upload_scale(device, linear.input_scale);
-  for (LowRank& adapter : copy.adapters) {
+  weight = detail::upload_matrix(device, weight, activations);
+  linear.bias = upload(device, linear.bias, DType::f32);
+  input.pre_quant_scale = upload(device, input.pre_quant_scale, DType::f32);
+  input.scale.value = upload(device, input.scale.value);
+  for (LowRank& adapter : linear.adapters) {
     adapter = detail::spread(adapter, linear.out_features());
     adapter.down = upload(device, adapter.down, activations);
     adapter.up = upload(device, adapter.up, activations);
   }
-  return copy;
+  return linear;
 }
 
 /// One of the projections that a fused linear holds, such as its keys, or else all of a linear.

@@ -1,91 +1,199 @@
 #pragma once
 
+#include <functional>
+#include <map>
+#include <optional>
 #include <span>
-#include <variant>
+#include <string>
+#include <utility>
 
 #include "tpkit/core/device.hpp"
-#include "tpkit/quant/nvfp4.hpp"
-#include "tpkit/quant/scaled.hpp"
+#include "tpkit/quant/format.hpp"
 
-// What every weight format can do: state its shape and alignment, be cut on the host without being
-// requantised, and go to a device. Cuts share memory with the whole wherever the layout allows.
+// A matrix of any format is cut on the host without being requantised. A cut shares memory with the
+// whole wherever the layout allows.
 
 namespace tpkit {
 
-/// A [rows, columns] matrix whose elements are FP8 codes times one scale. It copies nothing.
-struct Fp8View {
-  Tensor codes;       ///< e4m3 or e5m2 [rows, columns], with contiguous rows or columns.
-  GlobalScale scale;  ///< Multiplies every code. Its rule must be `ScaleRule::multiplies`.
+/// The scales of a `Matrix`, each of which multiplies a part of it. See `ScaleKind`.
+struct BlockScales {
+  /// For a grid, floats [tiles down, tiles across], which are contiguous f32 on a device. Per
+  /// block, e4m3 of `nvfp4_scale_shape`.
+  Tensor values{};
+  Index rows = 1;     ///< The height of a grid's tile. Tiles at the matrix's edges may be short.
+  Index columns = 1;  ///< The width of a grid's tile.
+  /// For a grid whose matrix is a slice of a wider one: the column at which the slice starts.
+  /// `values` still covers the whole width, so a cut may fall inside a tile.
+  std::optional<Index> first_column{};
+  ScaleLayout layout = ScaleLayout::row_major;  ///< Only scales per block can be tiled.
 };
 
-/// A dense, FP8 or NVFP4 matrix: what every device's `matmul` takes, for both its operands. It will
-/// never gain an alternative, so a device may visit it.
-using Matrix = std::variant<Tensor, Fp8View, Nvfp4View>;
+/// A matrix [rows, columns] in any `Format`: a weight, or a product's quantised input. An element
+/// is its decoded code times any block scale and any global scale. It refers to its tensors and
+/// copies none of them.
+struct Matrix {
+  Format format = formats::dense;  ///< What the other members hold.
+  Index columns = 0;               ///< Without padding, so the last block may be only partly used.
+  /// [rows, blocks * codes per block]. For a dense matrix, the elements themselves.
+  Tensor codes{};
+  BlockScales scales{};                               ///< If the format has them.
+  GlobalScale global_scale{};                         ///< If the format has one.
+  NibbleOrder nibble_order = NibbleOrder::low_first;  ///< Of NVFP4 codes.
 
-/// A matrix in any format, as a `FusingDevice` takes it. It gains an alternative with each new
-/// format.
-using AnyMatrix = std::variant<Tensor, Fp8View, Nvfp4View, ScaledView>;
+  Matrix() = default;
 
-/// One of the products of a `FusingDevice`'s `matmul_each`: out = x weight^T + bias.
-struct WeightedOutput {
-  Tensor out;        ///< [M, N], to be written: f32 or of x's type, with contiguous rows.
-  AnyMatrix weight;  ///< [N, K], for an x of [M, K].
-  Tensor bias;       ///< f32 [N], or absent.
+  /// A matrix of `width` columns, whose tensors are as the format `kind` says.
+  Matrix(const Format& kind, Index width, Tensor packed, BlockScales by_block = {},
+         GlobalScale overall = {})
+      : format(kind),
+        columns(width),
+        codes(std::move(packed)),
+        scales(std::move(by_block)),
+        global_scale(std::move(overall)) {}
+
+  /// A dense matrix of the `elements` [rows, columns].
+  Matrix(Tensor elements) : columns(width_of(elements)), codes(std::move(elements)) {}
+
+  /// The matrix that `view` describes.
+  Matrix(const Nvfp4View& view)
+      : format(formats::nvfp4),
+        columns(view.columns),
+        codes(view.codes),
+        scales{.values = view.scales, .layout = view.scale_layout},
+        global_scale(view.global_scale),
+        nibble_order(view.nibble_order) {}
+
+  /// The e4m3 or e5m2 `elements` [rows, columns], all multiplied by `scale`.
+  static Matrix fp8(const Tensor& elements, const GlobalScale& scale) {
+    const bool e5m2 = elements.dtype() == DType::e5m2;
+    return {e5m2 ? formats::fp8_e5m2 : formats::fp8, width_of(elements), elements, {}, scale};
+  }
+
+  /// The i8 or e4m3 `elements` [rows, columns], each multiplied by its tile's scale in `grid`.
+  static Matrix block_scaled(const Tensor& elements, const BlockScales& grid) {
+    const bool int8 = elements.dtype() == DType::i8;
+    return {int8 ? formats::int8 : formats::fp8_blocks, width_of(elements), elements, grid};
+  }
+
+  /// [rows, columns]: for a weight, [outputs, inputs].
+  Shape shape() const {
+    detail::require_dims(codes, 2, "a weight", "[outputs, inputs]");
+    return {codes.size(0), columns};
+  }
+
+  /// Whether the matrix is not quantised, so that `codes` holds its elements.
+  bool is_dense() const { return format == formats::dense; }
+  /// Whether `scales` is a `ScaleKind::grid`.
+  bool has_scale_grid() const { return format.scales == ScaleKind::grid; }
+
+  /// The same tensors as an `Nvfp4View`. Throws unless the format is NVFP4.
+  Nvfp4View as_nvfp4() const {
+    detail::require(format == formats::nvfp4, "expected an NVFP4 matrix, got ", format.name);
+    return {codes, scales.values, global_scale, columns, nibble_order, scales.layout};
+  }
+
+ private:
+  static Index width_of(const Tensor& x) { return x.dims() == 2 ? x.size(1) : 0; }
 };
 
-/// Optional: a device with products of its own for every format. `matmul_each(x, outputs, int8)`
-/// does a `matmul` of `x` for each `WeightedOutput`. If `int8` is true, the weights are NVFP4 and
-/// the device multiplies `round_to_int8(x)`. It may then skip the rounding to x's type, and may
-/// give NaN for a negative block scale, which NVFP4 does not allow. A device claims all this by
-/// naming itself: `using Fusing = MyDevice;`.
-///
-/// Other devices get a `matmul` for each output, with a `ScaledView` dequantised tile by tile.
-template <class D>
-concept FusingDevice =
-    Device<D> && std::same_as<typename D::Fusing, D> &&
-    requires(const D device, const AnyMatrix& x, std::span<const WeightedOutput> outputs) {
-      device.matmul_each(x, outputs, /*int8*/ true);
-    };
+/// Weights by name.
+using MatrixMap = std::map<std::string, Matrix, std::less<>>;
 
 namespace detail {
 
-/// Like `std::visit`, but quicker to compile.
-template <std::size_t index = 0, class Function, class... Formats>
-auto visit_format(Function function, const std::variant<Formats...>& matrix) {
-  if constexpr (index + 1 < sizeof...(Formats)) {
-    if (matrix.index() != index) return visit_format<index + 1>(function, matrix);
+inline void require_valid_scales(const Matrix& matrix) {
+  const auto& [values, rows, columns, first_column, layout] = matrix.scales;
+  const Format& format = matrix.format;
+  if (format.scales == ScaleKind::none)
+    return require(!values, "a matrix in the format ", format.name, " has no block scales");
+  if (format.scales == ScaleKind::per_block) {
+    const Index blocks = format.blocks(matrix.columns);
+    require_shape(values, nvfp4_scale_shape(matrix.codes.size(0), blocks, layout),
+                  "the tensor of block scales");
+    const bool packed = layout == ScaleLayout::tiled ? values.is_contiguous()
+                                                     : values.stride(1) == 1 || blocks <= 1;
+    return require(values.dtype() == DType::e4m3 && packed && rows == 1, format.name,
+                   " needs e4m3 scales with contiguous rows, and tiled scales must be contiguous");
   }
-  return function(std::get<index>(matrix));
+  require_dims(values, 2, "the tensor of block scales", "[tiles down, tiles across]");
+  const Index first = first_column.value_or(0);
+  require(rows >= 1 && columns >= 1 && first >= 0 && layout == ScaleLayout::row_major &&
+              columns % format.block_columns == 0 && first % format.block_columns == 0,
+          format.name, " cannot have scales for tiles of ", rows, " x ", columns, " from column ",
+          first);
+  const Index across = ceil_div(first + matrix.columns, columns);
+  require_shape(values,
+                {ceil_div(matrix.codes.size(0), rows),
+                 first_column ? std::max(across, values.size(1)) : across},
+                "the tensor of block scales");
 }
 
-inline Shape shape_of(const Tensor& matrix) {
-  require_dims(matrix, 2, "a weight", "[outputs, inputs]");
-  return matrix.shape();
-}
-inline Shape shape_of(const Fp8View& matrix) { return shape_of(matrix.codes); }
-inline Shape shape_of(const Nvfp4View& matrix) { return {matrix.rows(), matrix.columns}; }
-inline Shape shape_of(const ScaledView& matrix) { return shape_of(matrix.codes); }
-template <class... Formats>
-Shape shape_of(const std::variant<Formats...>& matrix) {
-  return visit_format([](const auto& held) { return shape_of(held); }, matrix);
-}
-
-inline AnyMatrix as_any(const Matrix& matrix) {
-  return visit_format([](const auto& held) { return AnyMatrix(held); }, matrix);
-}
-
-inline void require_valid(const Fp8View& view) {
-  require(shape_of(view).dims() == 2 &&
-              (view.codes.dtype() == DType::e4m3 || view.codes.dtype() == DType::e5m2),
-          "an FP8 matrix needs e4m3 or e5m2 codes, got ", view.codes.dtype());
-  require_scale(view.scale, "an FP8 matrix's scale");
-  require(view.scale.rule == ScaleRule::multiplies, "an FP8 matrix's scale must multiply");
+/// Throws unless the tensors of `matrix` are what its format needs.
+inline void require_valid(const Matrix& matrix) {
+  const Format& format = matrix.format;
+  const Tensor& codes = matrix.codes;
+  require(format.block_columns >= 1 && format.codes_per_block() >= 1, "the format ", format.name,
+          " has empty blocks");
+  require_shape(codes,
+                {matrix.shape()[0], format.blocks(matrix.columns) * format.codes_per_block()},
+                "the tensor of codes");
+  require(codes.dtype() == format.codes || matrix.is_dense(), format.name, " needs codes of ",
+          format.codes, ", got ", codes.dtype());
+  require(format.block_columns == 1 || codes.stride(1) == 1 || codes.empty(), format.name,
+          " needs codes with contiguous rows");
+  require_valid_scales(matrix);
+  const GlobalScale& global = matrix.global_scale;
+  if (!format.has_global_scale)
+    return require(!global, "a matrix in the format ", format.name, " has no global scale");
+  require_scale(global, "a matrix's global scale");
+  require(global.rule == ScaleRule::multiplies || format.scales != ScaleKind::none, "the scale of ",
+          format.name, " must multiply");
 }
 
-/// The columns of `matrix` can be cut at multiples of the result.
-inline Index column_alignment(const Matrix& matrix) {
-  return std::holds_alternative<Nvfp4View>(matrix) ? nvfp4_block : 1;
-}
+/// A grid of `BlockScales` inside a kernel.
+struct ScaleGrid {
+  Rows<float> values;  ///< Null if the matrix has no grid.
+  Index rows = 1;
+  Index columns = 1;
+  Index first_column = 0;
+  Index width = 0;  ///< Of the matrix.
+
+  ScaleGrid() = default;
+  explicit ScaleGrid(const Matrix& matrix) {
+    if (!matrix.has_scale_grid()) return;
+    values = Rows<float>(matrix.scales.values);
+    rows = matrix.scales.rows;
+    columns = matrix.scales.columns;
+    first_column = matrix.scales.first_column.value_or(0);
+    width = matrix.columns;
+  }
+
+  TPKIT_HOST_DEVICE float at(Index row, Index column) const {
+    return values[rows == 1 ? row : row / rows][block_of(column)];
+  }
+
+  TPKIT_HOST_DEVICE Index block_of(Index column) const {
+    return first_column + column < columns ? 0 : (first_column + column) / columns;
+  }
+
+  bool has_one_scale_a_row() const { return block_of(0) == block_of(width - 1); }
+
+  /// Whether each run of `length` codes has one scale.
+  bool keeps_runs_of(Index length) const {
+    return has_one_scale_a_row() || (columns % length == 0 && first_column % length == 0);
+  }
+
+  /// Calls `visit(scale, start, count)` for each run of a row's codes that share a scale.
+  TPKIT_HOST_DEVICE void for_each_run(Index row, auto visit) const {
+    for (Index start = 0; start < width;) {
+      const Index block = (first_column + start) / columns;
+      const Index edge = (block + 1) * columns - first_column;
+      const Index stop = edge < width ? edge : width;
+      visit(values[row / rows][block], start, stop - start);
+      start = stop;
+    }
+  }
+};
 
 /// Several ranges of a tensor's first dimension are copied together; one is a view.
 inline Tensor select_rows(const Tensor& tensor, std::span<const Range> rows) {
@@ -98,92 +206,85 @@ inline Tensor select_rows(const Tensor& tensor, std::span<const Range> rows) {
   return selected;
 }
 
-inline Fp8View select_rows(const Fp8View& matrix, std::span<const Range> rows) {
-  return {select_rows(matrix.codes, rows), matrix.scale};
-}
-
-inline Nvfp4View select_rows(const Nvfp4View& matrix, std::span<const Range> rows) {
-  require_valid(matrix);
-  Nvfp4View part = matrix;
-  part.codes = select_rows(matrix.codes, rows);
-  if (matrix.scale_layout == ScaleLayout::row_major) {
-    part.scales = select_rows(matrix.scales, rows);
-  } else if (rows.size() == 1 && rows[0].start % 128 == 0 &&
-             (rows[0].stop % 128 == 0 || rows[0].stop == matrix.rows())) {
-    part.scales = matrix.scales.slice(0, {rows[0].start, round_up(rows[0].stop, 128)});
-  } else {
-    part.scales = gather_scales(matrix.scales, ScaleLayout::tiled, rows, {0, matrix.blocks()},
-                                ScaleLayout::tiled);
-  }
-  return part;
-}
-
-inline ScaledView select_rows(const ScaledView& matrix, std::span<const Range> rows) {
-  return {select_rows(matrix.codes, rows), select_rows(matrix.scales, rows)};
-}
-
 inline Matrix select_rows(const Matrix& matrix, std::span<const Range> rows) {
-  return visit_format([&](const auto& held) { return Matrix(select_rows(held, rows)); }, matrix);
-}
-
-inline Tensor slice_columns(const Tensor& matrix, Range columns) {
-  return matrix.slice(1, columns);
-}
-
-inline Fp8View slice_columns(const Fp8View& matrix, Range columns) {
-  return {matrix.codes.slice(1, columns), matrix.scale};
-}
-
-inline Nvfp4View slice_columns(const Nvfp4View& matrix, Range columns) {
   require_valid(matrix);
-  require(columns.within({0, matrix.columns}), "the inputs ", columns, " are outside the ",
-          matrix.columns, " of an NVFP4 weight");
-  for (const Index cut : {columns.start, columns.stop}) {
-    const Index below = cut / nvfp4_block * nvfp4_block;
-    require(cut == below || cut == matrix.columns, "a cut at input ", cut,
-            " would split an NVFP4 block of 16; the nearest valid cuts are ", below, " and ",
-            std::min(below + nvfp4_block, matrix.columns));
-  }
-  const Range blocks{ceil_div(columns.start, nvfp4_block), ceil_div(columns.stop, nvfp4_block)};
-  Nvfp4View part = matrix;
-  part.columns = columns.size();
-  part.codes = matrix.codes.slice(1, blocks.scaled(nvfp4_block / 2));
-  if (matrix.scale_layout == ScaleLayout::row_major) {
-    part.scales = matrix.scales.slice(1, blocks);
-  } else if (blocks.size() != matrix.blocks()) {
-    part.scales = gather_scales(matrix.scales, ScaleLayout::tiled, Ranges{{0, matrix.rows()}},
-                                blocks, ScaleLayout::tiled);
+  Matrix part = matrix;
+  part.codes = select_rows(matrix.codes, rows);
+  Tensor& scales = part.scales.values;
+  if (matrix.has_scale_grid()) {
+    // The rows need not be whole tiles, so each gets a copy of its tile's scales.
+    const Tensor all = host_clone(scales, DType::f32);
+    const Index height = std::exchange(part.scales.rows, 1);
+    scales = host_tensor({total_length(rows), all.size(1)});
+    auto* to = scales.data<float>();
+    for (const Index row : indices_of(rows))
+      to = std::copy_n(all.data<float>() + row / height * all.size(1), all.size(1), to);
+  } else if (matrix.scales.layout == ScaleLayout::row_major) {
+    if (scales) scales = select_rows(scales, rows);
+  } else if (rows.size() == 1 && rows[0].start % 128 == 0 &&
+             (rows[0].stop % 128 == 0 || rows[0].stop == matrix.codes.size(0))) {
+    scales = scales.slice(0, {rows[0].start, round_up(rows[0].stop, 128)});
+  } else {
+    scales = gather_scales(scales, ScaleLayout::tiled, rows,
+                           {0, matrix.format.blocks(matrix.columns)}, ScaleLayout::tiled);
   }
   return part;
 }
 
 inline Matrix slice_columns(const Matrix& matrix, Range columns) {
-  return visit_format([&](const auto& held) { return Matrix(slice_columns(held, columns)); },
-                      matrix);
+  require_valid(matrix);
+  const Format& format = matrix.format;
+  require(columns.within({0, matrix.columns}), "the inputs ", columns, " are outside the ",
+          matrix.columns, " of a weight");
+  for (const Index cut : {columns.start, columns.stop}) {
+    const Index below = cut / format.block_columns * format.block_columns;
+    require(cut == below || cut == matrix.columns, "a cut at input ", cut, " would split one of ",
+            format.name, "'s blocks of ", format.block_columns, "; the nearest valid cuts are ",
+            below, " and ", std::min(below + format.block_columns, matrix.columns));
+  }
+  const Range blocks{format.blocks(columns.start), format.blocks(columns.stop)};
+  Matrix part = matrix;
+  part.columns = columns.size();
+  part.codes = matrix.codes.slice(1, blocks.scaled(format.codes_per_block()));
+  Tensor& scales = part.scales.values;
+  if (matrix.has_scale_grid()) {
+    part.scales.first_column =
+        matrix.scales.first_column.value_or(0) + blocks.start * format.block_columns;
+  } else if (matrix.scales.layout == ScaleLayout::row_major) {
+    if (scales) scales = scales.slice(1, blocks);
+  } else if (blocks.size() != format.blocks(matrix.columns)) {
+    scales = gather_scales(scales, ScaleLayout::tiled, Ranges{{0, matrix.codes.size(0)}}, blocks,
+                           ScaleLayout::tiled);
+  }
+  return part;
 }
 
-template <Device D>
-GlobalScale upload_scale(const D& device, const GlobalScale& scale) {
-  return {upload(device, scale.value), scale.rule};
+/// A view of a dense or `Matrix::fp8` matrix with its rows and columns swapped.
+inline Matrix transposed(Matrix matrix) {
+  matrix.columns = matrix.codes.size(0);
+  matrix.codes = matrix.codes.transpose(0, 1);
+  return matrix;
 }
 
 /// A copy on `device`, for use with activations of type `activations`. Packed formats stay packed.
 template <Device D>
-Matrix upload_matrix(const D& device, const Matrix& matrix, DType activations) {
-  if (const auto* fp8 = std::get_if<Fp8View>(&matrix)) {
-    require_valid(*fp8);
-    return Fp8View{upload(device, fp8->codes), upload_scale(device, fp8->scale)};
+Matrix upload_matrix(const D& device, Matrix matrix, DType activations) {
+  require_valid(matrix);
+  const DType stored = matrix.codes.dtype();
+  matrix.codes = device.upload(
+      matrix.codes, matrix.is_dense() ? device.weight_dtype(stored, activations) : stored);
+  matrix.scales.values =
+      upload(device, matrix.scales.values, matrix.has_scale_grid() ? DType::f32 : DType::e4m3);
+  matrix.global_scale.value = upload(device, matrix.global_scale.value);
+  return matrix;
+}
+
+template <Device D>
+Matrix download_matrix(const D& device, Matrix matrix) {
+  for (Tensor* part : {&matrix.codes, &matrix.scales.values, &matrix.global_scale.value}) {
+    if (*part) *part = device.download(*part);
   }
-  if (const auto* nvfp4 = std::get_if<Nvfp4View>(&matrix)) {
-    require_valid(*nvfp4);
-    Nvfp4View copy = *nvfp4;
-    copy.codes = upload(device, nvfp4->codes);
-    copy.scales = upload(device, nvfp4->scales);
-    copy.global_scale = upload_scale(device, nvfp4->global_scale);
-    return copy;
-  }
-  const auto& dense = std::get<Tensor>(matrix);
-  return device.upload(dense, device.weight_dtype(dense.dtype(), activations));
+  return matrix;
 }
 
 }  // namespace detail

@@ -97,22 +97,6 @@ inline void require_scale(const GlobalScale& scale, std::string_view name) {
           " must be one f32");
 }
 
-inline void require_valid(const Nvfp4View& view) {
-  require_dims(view.codes, 2, "an NVFP4 matrix's codes", "[rows, columns / 2]");
-  require(view.codes.dtype() == DType::u8 && view.scales.dtype() == DType::e4m3,
-          "an NVFP4 matrix needs u8 codes and e4m3 scales, got ", view.codes.dtype(), " and ",
-          view.scales.dtype());
-  require_shape(view.codes, {view.rows(), view.blocks() * nvfp4_block / 2}, "the NVFP4 codes");
-  require_shape(view.scales, nvfp4_scale_shape(view.rows(), view.blocks(), view.scale_layout),
-                "the NVFP4 scales");
-  const bool dense = view.scale_layout == ScaleLayout::tiled
-                         ? view.scales.is_contiguous()
-                         : view.scales.stride(1) == 1 || view.blocks() <= 1;
-  require(dense && (view.codes.stride(1) == 1 || view.codes.empty()),
-          "NVFP4 codes and scales need contiguous rows, and tiled scales must be contiguous");
-  require_scale(view.global_scale, "an NVFP4 matrix's global scale");
-}
-
 /// Writes the scales of `rows` x `blocks` of `from` into all of `to`, zeroing its padding.
 inline void copy_scales(const Tensor& to, ScaleLayout to_layout, const Tensor& from,
                         ScaleLayout from_layout, std::span<const Range> rows, Range blocks) {

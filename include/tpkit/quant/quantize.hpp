@@ -1,10 +1,9 @@
 #pragma once
 
-#include "tpkit/core/rows.hpp"
+#include "tpkit/quant/dequantize.hpp"
 #include "tpkit/quant/dialect.hpp"
-#include "tpkit/quant/matrix.hpp"
 
-// Into and out of FP8 and NVFP4, on any device. Arguments are on that device; results are new.
+// Quantising to FP8 and NVFP4, on any device. Arguments are on that device; results are new.
 
 namespace tpkit {
 
@@ -107,35 +106,7 @@ struct QuantizeNvfp4 {
   }
 };
 
-template <class T>
-struct DequantizeNvfp4 {
-  Rows<const std::uint8_t> codes;
-  const E4M3* scales;
-  ScaleIndex scale_index;
-  const float* global_scale;
-  ScaleRule rule;
-  NibbleOrder order;
-  Rows<T> out;
-  Index width;
-
-  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const int first_shift = order == NibbleOrder::low_first ? 0 : 4;
-    lanes.for_each(ceil_div(width, nvfp4_block), [&](Index block) {
-      const float step = apply_scale(scales[scale_index(row, block)], *global_scale, rule);
-      const Index first = block * nvfp4_block;
-      E2M1 unpacked[nvfp4_block];
-      for (Index i = 0; i < nvfp4_block; i += 2) {
-        const int pair = codes[row][(first + i) / 2];
-        unpacked[i].bits = pair >> first_shift & 15;
-        unpacked[i + 1].bits = pair >> (4 - first_shift) & 15;
-      }
-      const Index count = width - first < nvfp4_block ? width - first : nvfp4_block;
-      for (Index i = 0; i < count; ++i) out[row][first + i] = T(unpacked[i] * step);
-    });
-  }
-};
-
-/// out = x * scale or x / scale, in another type: both directions of FP8.
+/// out = x * scale or x / scale, in another type.
 template <class To, class From>
 struct Rescale {
   Rows<const From> x;
@@ -152,13 +123,6 @@ struct Rescale {
     for_elements(lanes, width, one, out[row], x[row]);
   }
 };
-
-template <Device D>
-const float* scale_data(const D& device, const GlobalScale& scale) {
-  require_scale(scale, "a global scale");
-  require_on(device, scale.value, "a global scale");
-  return scale.value.data<float>();
-}
 
 /// The rows of `x`, multiplied or divided by `scale`, as FP8 codes.
 template <class Code, Device D>
@@ -266,48 +230,10 @@ Nvfp4View quantize_nvfp4(const D& device, const Tensor& x, const GlobalScale& sc
 /// The rows of `x` as a new matrix on `device`, of the E4M3 codes of x / scale. Large values
 /// saturate.
 template <Device D>
-Fp8View quantize_fp8(const D& device, const Tensor& x, const GlobalScale& scale) {
-  Fp8View view{detail::rescale<E4M3>(device, x, scale, ScaleRule::divides), scale};
-  detail::require_valid(view);
-  return view;
-}
-
-/// The values of an NVFP4 matrix on `device`, as a new tensor [rows, columns] of `dtype`. They are
-/// computed in f32 and rounded once.
-template <Device D>
-Tensor dequantize(const D& device, const Nvfp4View& view, DType dtype = DType::f32) {
-  detail::require_valid(view);
-  Tensor out = device.empty(detail::shape_of(view), dtype);
-  dispatch(dtype, [&]<class T>(T) {
-    device.for_rows(view.rows(), view.columns,
-                    detail::DequantizeNvfp4<T>{Rows<const std::uint8_t>(view.codes),
-                                               view.scales.data<E4M3>(),
-                                               {view.scale_layout, view.scales.stride(0)},
-                                               detail::scale_data(device, view.global_scale),
-                                               view.global_scale.rule,
-                                               view.nibble_order,
-                                               Rows<T>(out),
-                                               view.columns});
-  });
-  return out;
-}
-
-/// The values of an FP8 matrix on `device`, as a new tensor [rows, columns] of `dtype`. They are
-/// computed in f32 and rounded once.
-template <Device D>
-Tensor dequantize(const D& device, const Fp8View& view, DType dtype = DType::f32) {
-  detail::require_valid(view);
-  Tensor out = device.empty(view.codes.shape(), dtype);
-  const Tensor codes = detail::as_matrix(device, view.codes);
-  detail::dispatch_among<E4M3, E5M2>(codes.dtype(), [&]<class Code>(Code) {
-    dispatch(dtype, [&]<class T>(T) {
-      device.for_rows(out.size(0), out.size(1),
-                      detail::Rescale<T, Code>{Rows<const Code>(codes), Rows<T>(out),
-                                               detail::scale_data(device, view.scale),
-                                               ScaleRule::multiplies, out.size(1)});
-    });
-  });
-  return out;
+Matrix quantize_fp8(const D& device, const Tensor& x, const GlobalScale& scale) {
+  Matrix matrix = Matrix::fp8(detail::rescale<E4M3>(device, x, scale, ScaleRule::divides), scale);
+  detail::require_valid(matrix);
+  return matrix;
 }
 
 }  // namespace tpkit

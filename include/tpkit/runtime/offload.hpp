@@ -84,7 +84,7 @@ class BlockStore {
         const auto read = [&] { block->emplace((*build)(number)); };
         D::memory == Memory::host ? pages.release_during(read) : read();
       };
-      return Fetch{number, block, detail::prefetch(device, uploads)};
+      return Fetch{number, block, device.prefetch(uploads)};
     };
   }
 

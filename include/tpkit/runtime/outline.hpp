@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "tpkit/quant/nvfp4.hpp"
+#include "tpkit/quant/format.hpp"
 #include "tpkit/runtime/statement.hpp"
 
 // A model reduced to the numbers that decide what it costs.
@@ -95,8 +95,7 @@ inline double real(Index count) { return static_cast<double>(count); }
 inline double bytes_on_device(const StatedWeight& weight, DType dtype, WeightDType weight_dtype) {
   const double count = real(weight.shape.count());
   if (!weight.stored) return 4 * count;
-  if (weight.stored == DType::u8) return (0.5 + 1.0 / nvfp4_block) * count;
-  if (size_of(*weight.stored) == 1) return count;
+  if (weight.format != formats::dense) return weight.format.bytes_per_element() * count;
   // See `ColumnParallelLinear::for_few_rows`.
   if (weight.cut == WeightCut::modulations && is_compute_type(*weight.stored))
     return real(size_of(*weight.stored)) * count;
@@ -124,7 +123,8 @@ inline Statement with_bulk_weights(Statement statement, DType stored) {
   for (StatedWeight& weight : statement.weights) {
     if (weight.role != WeightRole::bulk || !weight.stored) continue;
     weight.stored = stored;
-    weight.alignment = stored == DType::u8 && weight.cut != WeightCut::experts ? nvfp4_block : 1;
+    weight.format = detail::format_stored_as(stored);
+    weight.alignment = weight.cut == WeightCut::experts ? 1 : weight.format.block_columns;
   }
   return statement;
 }

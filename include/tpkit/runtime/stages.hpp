@@ -66,7 +66,7 @@ struct StageWork {
 template <Communicator Comm>
 Mesh<Comm> mesh_for_model(const Mesh<Comm>& mesh, bool rounds_inputs) {
   using D = typename Comm::Device;
-  const bool can_fix = ExactDevice<D> && D::memory == Memory::host && !mesh.options().fp8_wire;
+  const bool can_fix = detail::is_exact<D> && D::memory == Memory::host && !mesh.options().fp8_wire;
   return rounds_inputs && can_fix ? mesh.with_fixed_order() : mesh;
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tpkit/io/adapter_updates.hpp"
+#include "tpkit/quant/format.hpp"
 #include "tpkit/quant/weight_role.hpp"
 #include "tpkit/runtime/schema.hpp"
 
@@ -24,6 +25,16 @@ enum class WeightCut : std::uint8_t {
   experts       ///< Each expert goes whole to its own rank.
 };
 
+namespace detail {
+
+/// The format that a file's weight of that type has, as far as its size and alignment go.
+constexpr Format format_stored_as(DType stored) {
+  if (stored == DType::u8) return formats::nvfp4;
+  return size_of(stored) > 1 ? formats::dense : stored == DType::i8 ? formats::int8 : formats::fp8;
+}
+
+}  // namespace detail
+
 /// One tensor that a model has asked for.
 struct StatedWeight {
   /// In place of a piece: the ranks of every stage hold the weight.
@@ -36,8 +47,9 @@ struct StatedWeight {
   WeightCut cut = WeightCut::none;  ///< What ranks divide it by.
   /// The type in the file, with u8 for NVFP4. Absent if the weight is always held in f32.
   std::optional<DType> stored{};
-  bool in_f32 = false;  ///< Whether its inputs are f32, whatever the model's type.
-  Index alignment = 1;  ///< The cuts must fall on multiples of this.
+  bool in_f32 = false;             ///< Whether its inputs are f32, whatever the model's type.
+  Index alignment = 1;             ///< The cuts must fall on multiples of this.
+  Format format = formats::dense;  ///< Of a linear's weight. Plans size a quantised one by it.
 };
 
 /// All that a model asked of a `WeightSource`, in order. A tied weight is listed twice.

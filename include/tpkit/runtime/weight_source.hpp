@@ -119,6 +119,9 @@ class WeightSource {
   Linear linear(const std::string& layer, const Shape& shape, const LinearUse& use = {}) const {
     Linear linear{.name = full_name(layer)};
     const DType type = stored(linear.name);
+    const auto given = checkpoint().matrices().find(linear.name + ".weight");
+    const Format format = given == checkpoint().matrices().end() ? detail::format_stored_as(type)
+                                                                 : given->second.format;
     const bool by_inputs = use.inputs != WeightCut::none && !of_experts_;
     StatedWeight weight{linear.name + ".weight",
                         use.transposed ? Shape{shape[1], shape[0]} : shape,
@@ -127,13 +130,13 @@ class WeightSource {
                         divided_by(by_inputs ? use.inputs : use.outputs),
                         type,
                         use.in_f32,
-                        by_inputs && type == DType::u8 ? nvfp4_block : 1};
+                        by_inputs ? format.block_columns : 1,
+                        format};
     if (state_->reads && !use.transposed && !changed(weight.name, weight.shape)) {
       linear = read_linear(checkpoint(), linear.name, shape);
       if (by_inputs) weight.alignment = linear.input_alignment();
       state_->statement.weights.push_back(weight);
-      if (detail::input_rounding(linear) != detail::InputRounding::none)
-        state_->statement.rounds_inputs = true;
+      if (linear.input.rounding != InputRounding::none) state_->statement.rounds_inputs = true;
     } else {
       linear.weight = use.transposed ? floats(weight).transpose(0, 1) : floats(weight);
     }

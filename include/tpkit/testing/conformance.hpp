@@ -5,9 +5,9 @@
 
 namespace tpkit {
 
-/// Tries a communicator against the rules that tpkit relies on, and its device against each
-/// optional capability that the device claims. Throws a ConformanceError that names the first rule
-/// broken. All ranks must call it; three or more ranks test the most.
+/// Tries a communicator and its device against the rules that tpkit relies on. Throws a
+/// ConformanceError that names the first rule broken. All ranks must call it; three or more ranks
+/// test the most.
 template <Communicator Comm>
 void check_conformance(const Comm& comm) {
   detail::check_communicator(comm);

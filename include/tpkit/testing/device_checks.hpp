@@ -8,17 +8,16 @@
 #include <vector>
 
 #include "tpkit/core/random.hpp"
-#include "tpkit/quant/int8.hpp"
-#include "tpkit/quant/matrix.hpp"
+#include "tpkit/quant/matmul.hpp"
 #include "tpkit/testing/compare.hpp"
 #include "tpkit/testing/conformance_error.hpp"
 
-// Whether a device has the optional capabilities that it claims.
+// The rules of the device contract that a new kernel most easily misses.
 
 namespace tpkit::detail {
 
 /// With equal scores and a window of two, the fourth query averages the last two values.
-template <WindowedDevice D>
+template <Device D>
 void check_windows(const D& device) {
   const auto heads = [&](const std::vector<float>& numbers) {
     return upload(device, from_values(numbers, {1, std::ssize(numbers), 1, 1}));
@@ -27,7 +26,7 @@ void check_windows(const D& device) {
   const auto expect = [&](const Tensor& got, const Tensor& want, std::string_view rule) {
     require<ConformanceError>(
         compare(device.download(got), device.download(want), {.absolute = 1e-3}).passed(),
-        "the device is a WindowedDevice, but this is broken: ", rule);
+        "the device breaks this rule:  ", rule);
   };
   const AttentionMask mask{.causal = true, .query_offset = 3, .window = 2};
   const Tensor values = heads({1, 2, 4, 8});
@@ -42,29 +41,29 @@ void check_windows(const D& device) {
   expect(d_v, heads({0, 0, 1, 1}), "attention_gradient honours a window");
 }
 
-template <FusingDevice D>
-void check_fusing(const D& device) {
+template <Device D>
+void check_formats(const D& device) {
   const auto row = [&](float a, float b) {
     return upload(device, from_values<float>({a, b}, {1, 2}));
   };
   const Tensor out = zeros(device, {1, 2});
-  const auto expect = [&](const AnyMatrix& x, const AnyMatrix& weight, bool int8, float want,
+  const auto expect = [&](const Matrix& x, const Matrix& weight, bool int8, float want,
                           std::string_view what) {
-    const std::array<WeightedOutput, 2> outputs{
-        WeightedOutput{out.slice(1, {0, 1}), weight, {}},
-        WeightedOutput{out.slice(1, {1, 2}), weight, upload(device, from_values<float>({100}))}};
-    device.matmul_each(x, outputs, int8);
+    const std::array<MatmulOutput, 2> outputs{
+        MatmulOutput{out.slice(1, {0, 1}), weight, {}},
+        MatmulOutput{out.slice(1, {1, 2}), weight, upload(device, from_values<float>({100}))}};
+    device.matmul(MatmulProblem{x, outputs, DType::f32, int8});
     const std::vector<float> got = to_values<float>(device.download(out));
     require<ConformanceError>(
-        std::abs(got[0] - want) < 1e-3 && std::abs(got[1] - 100 - want) < 1e-3,
-        "the device is a FusingDevice, but for ", what, " matmul_each gave ", join(got), " for ",
-        want, " and ", want + 100);
+        std::abs(got[0] - want) < 1e-3 && std::abs(got[1] - 100 - want) < 1e-3, "for ", what,
+        " the device's matmul gave ", join(got), " for ", want, " and ", want + 100);
   };
   expect(row(1, 10), row(1, 2), false, 21, "floats");
 
   // Its scales are the last two of three.
-  const ScaledView scaled{upload(device, from_values<std::int8_t>({3, -1}, {1, 2})),
-                          {upload(device, from_values<float>({9, 2, 5}, {1, 3})), 1, 2, 3}};
+  const Matrix scaled =
+      Matrix::block_scaled(upload(device, from_values<std::int8_t>({3, -1}, {1, 2})),
+                           {upload(device, from_values<float>({9, 2, 5}, {1, 3})), 1, 2, 3});
   expect(row(1, 10), scaled, false, -44, "a weight with block scales");
   expect(scaled, scaled, false, 61, "two matrices with block scales");
 
@@ -77,41 +76,42 @@ void check_fusing(const D& device) {
   expect(row(127, 2.4F), packed, true, 121, "inputs in 8 bits");
 }
 
-template <WideningDevice D>
-void check_widening(const D& device) {
+template <Device D>
+void check_mixed_types(const D& device) {
   const Tensor row = from_values<float>({1 + 0x1p-12F, 10}, {1, 2});  // Not exact in 16 bits.
   for (const DType dtype : {DType::bf16, DType::f16}) {
     const Tensor out = zeros(device, {1, 1});
-    device.matmul(out, Matrix(upload(device, row)),
-                  Matrix(upload(device, from_values<float>({4096, 2}, {1, 2}), dtype)), Tensor{});
+    matmul(device, out, upload(device, row),
+           upload(device, from_values<float>({4096, 2}, {1, 2}), dtype));
     const float got = to_values<float>(device.download(out))[0];
-    require<ConformanceError>(got == 4117, "the device is a WideningDevice, but f32 times ", dtype,
-                              " gave ", got, " for 4117");
+    require<ConformanceError>(got == 4117, "the device's matmul of f32 times ", dtype, " gave ",
+                              got, " for 4117");
   }
 }
 
-template <PrefetchingDevice D>
+template <Device D>
 void check_prefetching(const D& device) {
   const Tensor given = from_values<float>({1, 2, 3});
   Tensor fetched;
   const std::function<void()> uploads = [&] { fetched = upload(device, given); };
   device.prefetch(uploads)();
   require<ConformanceError>(fetched && compare(device.download(fetched), given).passed(),
-                            "the device is a PrefetchingDevice, but an upload did not arrive");
+                            "an upload that the device prefetched did not arrive");
 }
 
-template <ExactDevice D>
+template <Device D>
 void check_exact(const D& usual) {
   const D device = usual.exact();
   Random random(1);
   const auto expect = [&](const Tensor& alone, const Tensor& among, std::string_view what) {
     require<ConformanceError>(compare(device.download(alone), device.download(among)).passed(),
-                              "the device is an ExactDevice, but ", what, " depends on the others");
+                              "the device claims to be exact, but ", what,
+                              " depends on the others");
   };
   const Tensor x = upload(device, random.normal({37, 300}));
   const auto product = [&](Range rows, Range outputs) {
     Tensor out = device.empty({rows.size(), outputs.size()}, DType::f32);
-    device.matmul(out, Matrix(x.slice(0, rows)), Matrix(x.slice(0, outputs)), Tensor{});
+    matmul(device, out, x.slice(0, rows), x.slice(0, outputs));
     return out;
   };
   expect(product({5, 6}, {3, 20}), product({0, 37}, {0, 37}).slice(0, {5, 6}).slice(1, {3, 20}),
@@ -131,11 +131,11 @@ void check_exact(const D& usual) {
 
 template <Device D>
 void check_device(const D& device) {
-  if constexpr (WindowedDevice<D>) check_windows(device);
-  if constexpr (FusingDevice<D>) check_fusing(device);
-  if constexpr (WideningDevice<D>) check_widening(device);
-  if constexpr (PrefetchingDevice<D>) check_prefetching(device);
-  if constexpr (ExactDevice<D>) check_exact(device);
+  check_windows(device);
+  check_formats(device);
+  check_mixed_types(device);
+  check_prefetching(device);
+  if constexpr (is_exact<D>) check_exact(device);
 }
 
 }  // namespace tpkit::detail

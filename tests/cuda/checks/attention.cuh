@@ -274,12 +274,6 @@ TPKIT_CHECK(attention, keys_before_every_window_are_not_read) {
   expect_close(values_of(device, out), expected, 2 * rounding_of(given.dtype), "a window");
 }
 
-TPKIT_CHECK(attention, backends_are_not_given_windows) {
-  const auto serves_nothing = [](const auto&...) { return true; };
-  expect_attention(cuda::Device({.gpu = device.gpu(), .attention = serves_nothing}),
-                   {.queries = 9, .causal = true, .window = 3});
-}
-
 TPKIT_CHECK(attention, survives_huge_scores) {
   for (const DType dtype : {DType::f32, DType::bf16}) {
     expect_attention(device, {.dtype = dtype, .queries = 20, .scale = 8});
@@ -287,12 +281,11 @@ TPKIT_CHECK(attention, survives_huge_scores) {
 }
 
 #ifdef TPKIT_HAS_CUDNN
-TPKIT_CHECK(cudnn, serves_what_it_can_and_declines_the_rest) {
-  int served = 0;
-  const auto counting = [&served, cudnn = cli::cudnn_attention()](const auto&... arguments) {
-    return cudnn(arguments...) && ++served > 0;
-  };
-  const cuda::Device gpu({.gpu = device.gpu(), .attention = counting});
+TPKIT_CHECK(cudnn, serves_plain_and_causal_problems) {
+  int declined = 0;
+  cuda::AttentionLibrary cudnn = cli::cudnn_library();
+  cudnn.report = [&](const std::string&) { ++declined; };
+  const cuda::Device gpu({.gpu = device.gpu(), .attention_library = cudnn});
   expect_attention(gpu, {.head_dim = 128, .queries = 300, .keys = 517, .heads = 2, .scale = 0.1F});
   expect_attention(gpu, {.dtype = DType::f16,
                          .head_dim = 64,
@@ -303,7 +296,7 @@ TPKIT_CHECK(cudnn, serves_what_it_can_and_declines_the_rest) {
                          .causal = true,
                          .gap = 8});
   expect_attention(gpu, {.head_dim = 64, .causal = true, .query_offset = 80});
-  expect(served == 3, "cuDNN served ", served, " of 3 problems");
+  expect(declined == 0, "cuDNN gave ", declined, " reasons to decline");
   expect_all_masks(gpu, {.head_dim = 64});
 }
 #endif

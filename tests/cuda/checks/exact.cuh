@@ -5,7 +5,7 @@
 #include "checks/attention.cuh"
 #include "checks/matmul.cuh"
 
-// What an `ExactDevice` promises, byte for byte.
+// What `Capabilities::exact` promises, byte for byte.
 
 namespace tpkit::checks {
 
@@ -27,12 +27,10 @@ inline Tensor misaligned(const cuda::Device& device, const Tensor& x) {
 }
 
 /// Some `rows` of a matrix whose scales, if it has any, are stored by row.
-inline AnyMatrix rows_of(AnyMatrix matrix, Range rows) {
-  const auto cut = [&](auto&... parts) { ((parts = parts.slice(0, rows)), ...); };
-  if (auto* dense = std::get_if<Tensor>(&matrix)) cut(*dense);
-  if (auto* fp8 = std::get_if<Fp8View>(&matrix)) cut(fp8->codes);
-  if (auto* nvfp4 = std::get_if<Nvfp4View>(&matrix)) cut(nvfp4->codes, nvfp4->scales);
-  if (auto* scaled = std::get_if<ScaledView>(&matrix)) cut(scaled->codes, scaled->scales.values);
+inline Matrix rows_of(Matrix matrix, Range rows) {
+  for (Tensor* part : {&matrix.codes, &matrix.scales.values}) {
+    if (*part) *part = part->slice(0, rows);
+  }
   return matrix;
 }
 
@@ -51,8 +49,7 @@ TPKIT_CHECK(exact, products_are_right) {
     }
   }
   Known lone = known_dense(device, 1, 9, DType::bf16, 0);  // Aligned, but for its stride.
-  lone = {std::get<Tensor>(lone.matrix).slice(1, {0, 8}),
-          Values(lone.values.begin(), lone.values.end() - 1)};
+  lone = {lone.matrix.codes.slice(1, {0, 8}), Values(lone.values.begin(), lone.values.end() - 1)};
   expect_product(exact, lone, lone, DType::f32);
   const Known x = known_dense(device, 3, 64, DType::bf16, 0);
   expect_product(exact, x, known_nvfp4(device, 9, 64, nvfp4_forms[1]), DType::f32);
@@ -66,11 +63,10 @@ TPKIT_CHECK(exact, a_product_is_the_same_among_any_rows_and_outputs) {
   constexpr Index depth = 160;
   const cuda::Device exact = device.exact();
   const Tensor bias = upload(device, random_tensor({outputs}, DType::f32, 1));
-  const auto product = [&](const AnyMatrix& x, const AnyMatrix& weight, Range of_x,
-                           Range of_weight) {
-    const WeightedOutput only{exact_empty(device, {of_x.size(), of_weight.size()}, DType::f32),
-                              rows_of(weight, of_weight), bias.slice(0, of_weight)};
-    exact.matmul_each(rows_of(x, of_x), {&only, 1}, /*int8*/ false);
+  const auto product = [&](const Matrix& x, const Matrix& weight, Range of_x, Range of_weight) {
+    const MatmulOutput only{exact_empty(device, {of_x.size(), of_weight.size()}, DType::f32),
+                            rows_of(weight, of_weight), bias.slice(0, of_weight)};
+    exact.matmul({rows_of(x, of_x), {&only, 1}});
     return only.out;
   };
   const auto dense = [&](Index count, DType dtype) {
@@ -91,18 +87,19 @@ TPKIT_CHECK(exact, a_product_is_the_same_among_any_rows_and_outputs) {
         {known_fp8(device, rows, depth), known_fp8(device, outputs, depth)},
         {known_nvfp4(device, rows, depth, {}), known_nvfp4(device, outputs, depth, {})}}) {
     const std::string formats =
-        concat(" of formats ", x.matrix.index(), " and ", weight.matrix.index());
+        concat(" of formats ", x.matrix.format.name, " and ", weight.matrix.format.name);
     const Tensor all = product(x.matrix, weight.matrix, {0, rows}, {0, outputs});
-    const auto expect_part = [&](const AnyMatrix& input, Range of_x, Range of_weight) {
+    const auto expect_part = [&](const Matrix& input, Range of_x, Range of_weight) {
       expect_same_bytes(device, product(input, weight.matrix, of_x, of_weight),
                         all.slice(0, of_x).slice(1, of_weight),
                         concat("taking rows ", of_x, formats));
     };
     expect_part(x.matrix, {65, 66}, {3, 40});
     expect_part(x.matrix, {7, 26}, {69, 70});
-    if (const auto* plain = std::get_if<Tensor>(&x.matrix)) {
-      expect_part(misaligned(device, *plain), {1, 4}, {0, 9});
-      expect_part(contiguous(device, plain->transpose(0, 1)).transpose(0, 1), {2, 5}, {0, 9});
+    if (x.matrix.is_dense()) {
+      const Tensor& plain = x.matrix.codes;
+      expect_part(misaligned(device, plain), {1, 4}, {0, 9});
+      expect_part(contiguous(device, plain.transpose(0, 1)).transpose(0, 1), {2, 5}, {0, 9});
     }
   }
 }
@@ -179,9 +176,8 @@ TPKIT_CHECK(exact, a_query_is_the_same_in_any_call) {
 
 TPKIT_CHECK(exact, attention_is_right_and_asks_no_library) {
   int asked = 0;
-  const cuda::Device gpu({.gpu = device.gpu(),
-                          .attention = [&](const auto&...) { return ++asked > 0; },
-                          .attention_library = {"a library", [&](const auto&...) { ++asked; }}});
+  const cuda::Device gpu(
+      {.gpu = device.gpu(), .attention_library = {"a library", [&](const auto&...) { ++asked; }}});
   expect_attention(gpu.exact(), {.queries = 9, .gap = 1});
   expect_attention(gpu.exact(), {.queries = 1, .keys = 200, .key_mask = true});
   expect_attention(gpu.exact(), {.dtype = DType::f32, .head_dim = 12, .queries = 1, .keys = 200});

@@ -11,6 +11,7 @@
 #include "checks/attention_gradient.cuh"
 #include "checks/attention_library.cuh"
 #include "checks/exact.cuh"
+#include "checks/generic.cuh"
 #include "checks/instructions.cuh"
 #include "checks/manual.cuh"
 #include "checks/matmul.cuh"

@@ -6,7 +6,7 @@ namespace tpkit::checks {
 
 /// A matrix on the device, and its elements in float64.
 struct Known {
-  AnyMatrix matrix;
+  Matrix matrix;
   Values values;
 };
 
@@ -27,7 +27,7 @@ inline Known known_fp8(const cuda::Device& device, Index rows, Index columns, In
   Known known = known_dense(device, rows, columns, dtype, gap, transposed);
   for (double& value : known.values) value *= 0.37F;
   const GlobalScale scale{upload(device, GlobalScale::of(0.37F).value)};
-  return {Fp8View{std::get<Tensor>(known.matrix), scale}, known.values};
+  return {Matrix::fp8(known.matrix.codes, scale), known.values};
 }
 
 struct Nvfp4Form {
@@ -89,16 +89,16 @@ inline Known known_scaled(const cuda::Device& device, Index rows, Index columns,
     at(values, i) *=
         scales.data<float>()[i / columns / block[0] * across + (first + i % columns) / block[1]];
   }
-  return {ScaledView{exact_copy(device, stored),
-                     {exact_copy(device, scales), block[0], block[1], first}},
+  return {Matrix::block_scaled(exact_copy(device, stored),
+                               {exact_copy(device, scales), block[0], block[1], first}),
           values};
 }
 
 inline void expect_product(const cuda::Device& device, const Known& x, const Known& weight,
                            DType dtype, double accumulation = 0) {
-  const Index rows = detail::shape_of(x.matrix)[0];
-  const Index outputs = detail::shape_of(weight.matrix)[0];
-  const Index depth = detail::shape_of(x.matrix)[1];
+  const Index rows = x.matrix.shape()[0];
+  const Index outputs = weight.matrix.shape()[0];
+  const Index depth = x.matrix.shape()[1];
   for (const Tensor& bias : {Tensor{}, random_tensor({outputs}, DType::f32, 5)}) {
     Values expected;
     for (Index i = 0; i < rows * outputs; ++i) {
@@ -108,10 +108,10 @@ inline void expect_product(const cuda::Device& device, const Known& x, const Kno
       expected.push_back(sum);
     }
     const Tensor out = exact_empty(device, {rows, outputs}, dtype);
-    const WeightedOutput only{out, weight.matrix, exact_copy(device, bias)};
-    device.matmul_each(x.matrix, {&only, 1}, /*int8*/ false);
+    const MatmulOutput only{out, weight.matrix, exact_copy(device, bias)};
+    device.matmul({x.matrix, {&only, 1}});
     expect_close(values_of(device, out), expected, rounding_of(dtype) + accumulation,
-                 concat("formats ", x.matrix.index(), " and ", weight.matrix.index(), ": ",
+                 concat("formats ", x.matrix.format.name, " and ", weight.matrix.format.name, ": ",
                         Shape{rows, depth}, " times ", outputs, " outputs in ", dtype));
   }
 }
@@ -258,10 +258,8 @@ TPKIT_CHECK(matmul, transposed_mixed_types) {
 TPKIT_CHECK(matmul, dequantize_and_arrange_scales) {
   const auto expect_decoded = [&](const Known& known) {
     for (const DType dtype : compute_types) {
-      const Tensor out = exact_empty(device, detail::shape_of(known.matrix), dtype);
-      const auto* fp8 = std::get_if<Fp8View>(&known.matrix);
-      cuda::dequantize(out, fp8 ? Matrix(*fp8) : std::get<Nvfp4View>(known.matrix),
-                       device.stream());
+      const Tensor out = exact_empty(device, known.matrix.shape(), dtype);
+      cuda::dequantize(out, known.matrix, device.stream());
       expect_close(values_of(device, out), known.values, rounding_of(dtype),
                    concat("decoded to ", dtype));
     }
@@ -271,8 +269,8 @@ TPKIT_CHECK(matmul, dequantize_and_arrange_scales) {
   expect_decoded(known_nvfp4(device, 5, 21, nvfp4_forms[1]));
   expect_decoded(known_nvfp4(device, 5, 80, nvfp4_forms[2]));
 
-  const auto plain = std::get<Nvfp4View>(known_nvfp4(device, 133, 96, {}).matrix);
-  const auto tiled = std::get<Nvfp4View>(known_nvfp4(device, 133, 96, nvfp4_forms[1]).matrix);
+  const auto plain = known_nvfp4(device, 133, 96, {}).matrix.as_nvfp4();
+  const auto tiled = known_nvfp4(device, 133, 96, nvfp4_forms[1]).matrix.as_nvfp4();
   for (const auto& [from, to] : {std::pair(plain, tiled), std::pair(tiled, plain)}) {
     const Tensor out = exact_empty(device, to.scales.shape(), DType::e4m3);
     cuda::arrange_scales(out, to.scale_layout, from, device.stream());
@@ -284,15 +282,16 @@ TPKIT_CHECK(matmul, refuses_what_it_cannot_multiply) {
   const Tensor x = device.empty({2, 4});
   const Tensor out = device.empty({2, 2});
   expect_throw<InvalidArgument>("[2, 4] by the transpose of [2, 2]",
-                                [&] { device.matmul(out, x, out); });
+                                [&] { matmul(device, out, x, out); });
   expect_throw<InvalidArgument>("f32, bf16 or f16, got e4m3",
-                                [&] { device.matmul(out, x, device.empty({2, 4}, DType::e4m3)); });
-  expect_throw<InvalidArgument>("host memory", [&] { device.matmul(out, x, host_tensor({2, 4})); });
+                                [&] { matmul(device, out, x, device.empty({2, 4}, DType::e4m3)); });
+  expect_throw<InvalidArgument>("host memory",
+                                [&] { matmul(device, out, x, host_tensor({2, 4})); });
   expect_throw<InvalidArgument>("contiguous rows or columns", [&] {
-    device.matmul(out, x, device.empty({2, 4, 2}).select(2, 0));
+    matmul(device, out, x, device.empty({2, 4, 2}).select(2, 0));
   });
   expect_throw<InvalidArgument>("output of a product needs contiguous rows",
-                                [&] { device.matmul(out.transpose(0, 1), x, x); });
+                                [&] { matmul(device, out.transpose(0, 1), x, x); });
 }
 
 }  // namespace tpkit::checks

@@ -17,26 +17,22 @@ inline std::vector<Linear> quantising_layers(const cuda::Device& device, Index o
     return host_clone(random_tensor({outputs, columns}, DType::f32, 1, 3), dtype);
   };
   const auto scaled = [&](DType dtype, Index block) {
-    return Linear{.weight = codes(width, dtype),
-                  .weight_scales = {
-                      random_tensor({outputs, detail::ceil_div(width, block)}, DType::f32, 2, 0.1),
-                      1, block}};
+    const Shape tiles{outputs, detail::ceil_div(width, block)};
+    return Linear{Matrix::block_scaled(codes(width, dtype),
+                                       {random_tensor(tiles, DType::f32, 2, 0.1), 1, block})};
   };
-  Nvfp4View nvfp4 = std::get<Nvfp4View>(known_nvfp4(device, outputs, width, nvfp4_forms[1]).matrix);
-  for (Tensor* part : {&nvfp4.codes, &nvfp4.scales, &nvfp4.global_scale.value})
-    *part = device.download(*part);
+  const Matrix nvfp4 =
+      detail::download_matrix(device, known_nvfp4(device, outputs, width, nvfp4_forms[1]).matrix);
   std::vector<Linear> layers{
-      Linear{nvfp4}, Linear{Fp8View{codes(width, DType::e4m3), GlobalScale::of(0.1F)}},
+      Linear{nvfp4}, Linear{Matrix::fp8(codes(width, DType::e4m3), GlobalScale::of(0.1F))},
       scaled(DType::i8, width), scaled(DType::i8, width), scaled(DType::e4m3, width / 2)};
-  for (Index i = 0; i < 3; ++i) at(layers, i).input_scale = GlobalScale::of(0.02F);
-  for (Linear& layer : layers) layer.full_precision_matrix_mult = false;
+  for (Index i = 0; i < 3; ++i) at(layers, i).input.scale = GlobalScale::of(0.02F);
+  for (Linear& layer : layers) layer.quantize_input();
   return layers;
 }
 
-inline Tensors codes_and_scales(const AnyMatrix& matrix) {
-  if (const auto* nvfp4 = std::get_if<Nvfp4View>(&matrix)) return {nvfp4->codes, nvfp4->scales};
-  if (const auto* fp8 = std::get_if<Fp8View>(&matrix)) return {fp8->codes, fp8->scale.value};
-  return {std::get<ScaledView>(matrix).codes, std::get<ScaledView>(matrix).scales.values};
+inline Tensors codes_and_scales(const Matrix& matrix) {
+  return {matrix.codes, matrix.scales.values ? matrix.scales.values : matrix.global_scale.value};
 }
 
 TPKIT_CHECK(pointwise, a_fused_norm_gives_the_same_codes) {
@@ -49,14 +45,14 @@ TPKIT_CHECK(pointwise, a_fused_norm_gives_the_same_codes) {
     const Modulation modulation{{table.select(0, 0), tags}, {table.select(0, 1), tags}};
     for (const Linear& host : quantising_layers(device, 2, width)) {
       const Linear layer = upload(device, host, dtype);
-      const std::optional<AnyMatrix> fused = device.quantize_normed(x, norm, modulation, layer);
-      if (!fused) return expect(false, "format ", weight_of(layer).index(), " was not fused");
+      const std::optional<Matrix> fused = device.quantize_normed(x, norm, modulation, layer);
+      if (!fused) return expect(false, "format ", layer.weight.format.name, " was not fused");
       const Tensors got = codes_and_scales(*fused);
       const Tensors expected = codes_and_scales(detail::product_input(
           device, normalize(device, x, norm, modulation), layer, std::identity{}));
       for (std::size_t i = 0; i < 2; ++i)
         expect_same_bytes(device, got[i], expected[i],
-                          concat("fusing format ", fused->index(), " in ", dtype));
+                          concat("fusing format ", fused->format.name, " in ", dtype));
     }
   }
 }
@@ -72,7 +68,8 @@ TPKIT_CHECK(pointwise, a_block_leaves_its_norms_to_its_linears) {
                                     upload(gpu, from_values<Index>({1, 0, 1, 1, 0})));
     std::vector<Linear> layers = quantising_layers(gpu, 32, 32);
     layers.push_back(layers[1]);
-    layers.back().input_scale = {};  // All tokens decide its scale, so it cannot be fused.
+    // All tokens decide its scale, so it cannot be fused.
+    layers.back().input = {.rounding = InputRounding::per_tensor};
     for (const Linear& w : layers) {
       const BlockWeights weights{.attention = {.q = w, .k = w, .v = w, .out = w, .head_dim = 8},
                                  .mlp = {.gate = w, .up = w, .down = w}};

@@ -220,7 +220,7 @@ TPKIT_CHECK(pointwise, quantize_and_dequantize) {
   const GlobalScale scale{upload(device, GlobalScale::of(0x1p-6F).value)};
   const float* scale_data = scale.value.data<float>();
 
-  const Fp8View fp8{exact_empty(device, {rows, width}, DType::e4m3), scale};
+  const Matrix fp8 = Matrix::fp8(exact_empty(device, {rows, width}, DType::e4m3), scale);
   cuda::quantize_fp8(fp8.codes.data<E4M3>(), x.data(), scale_data, rows, width, device.stream());
   cuda::dequantize(back.tensor, fp8, device.stream());
   const auto to_e4m3 = [](double value) {

@@ -17,7 +17,7 @@ TPKIT_CHECK(device, only_downloads_wait_and_repeats_allocate_nothing) {
     const Tensor mixed = device.empty(x.shape(), DType::bf16);
     device.attention({mixed, device.empty({1, 40, 1}), x, x, x, {}, 1, 1, 0});
     Tensor out = zeros(device, {40, 40}, DType::bf16);
-    device.matmul(out, mixed.reshape({40, 32}), x.reshape({40, 32}), zeros(device, {40}));
+    matmul(device, out, mixed.reshape({40, 32}), x.reshape({40, 32}), zeros(device, {40}));
     return out;
   };
   pass();

@@ -9,10 +9,10 @@ namespace tpkit::checks {
 
 TPKIT_CHECK(matmul, few_rows_take_one_launch_and_many_take_narrow_tensor_cores) {
   const auto counted = [&](const Known& x, const Known& weight) {
-    const WeightedOutput only{device.empty({detail::shape_of(x.matrix)[0], 24}, DType::bf16),
-                              weight.matrix, upload(device, host_zeros({24}))};
+    const MatmulOutput only{device.empty({x.matrix.shape()[0], 24}, DType::bf16), weight.matrix,
+                            upload(device, host_zeros({24}))};
     simulator::reset(simulator::settings());
-    device.matmul_each(x.matrix, {&only, 1}, /*int8*/ false);
+    device.matmul({x.matrix, {&only, 1}});
     device.synchronize();
     return simulator::counters();
   };

@@ -119,17 +119,17 @@ inline void time_weight_gradient(const cuda::Device& device) {
   const Tensor x = qkv.select(1, 1).transpose(0, 1);
   const Tensor out = device.empty({x.size(0), x.size(0)});
   const auto flop = static_cast<double>(2 * timed.tokens * out.count());
-  report(device, "weight gradient", "TFLOP/s", flop, [&] { device.matmul(out, d_out, x); });
+  report(device, "weight gradient", "TFLOP/s", flop, [&] { matmul(device, out, d_out, x); });
   expect_product_sample(device, out, d_out, x);
 
   const auto in_fp8 = [&](DType dtype) {
-    return Fp8View{timed_qkv(device, dtype).flatten(2, 3).select(1, 0).transpose(0, 1),
-                   {upload(device, GlobalScale::of(1).value)}};
+    return Matrix::fp8(timed_qkv(device, dtype).flatten(2, 3).select(1, 0).transpose(0, 1),
+                       {upload(device, GlobalScale::of(1).value)});
   };
-  const Fp8View d_out_codes = in_fp8(DType::e5m2);
-  const Fp8View x_codes = in_fp8(DType::e4m3);
+  const Matrix d_out_codes = in_fp8(DType::e5m2);
+  const Matrix x_codes = in_fp8(DType::e4m3);
   report(device, "FP8 weight gradient", "TFLOP/s", flop,
-         [&] { device.matmul(out, d_out_codes, x_codes); });
+         [&] { matmul(device, out, d_out_codes, x_codes); });
   expect_product_sample(device, out, d_out_codes.codes, x_codes.codes);
 }
 
@@ -156,7 +156,7 @@ inline void time_one_row(const cuda::Device& device) {
   const auto time = [&](const std::string& name, const Matrix& matrix, Index bytes,
                         const Tensor& dense) {
     report(device, name, "TB/s", static_cast<double>(bytes),
-           [&] { device.matmul(out, x, matrix); });
+           [&] { matmul(device, out, x, matrix); });
     const Values row = values_of(device, x);
     const Values first = values_of(device, dense.select(0, 0));
     expect_close(values_of(device, out.slice(1, {0, 1})),

@@ -49,7 +49,7 @@ struct AsLoaded : Kind {
     Kind::join(totals, ordered);
   }
 
-  struct Reader : RowReader<Format::nvfp4> {
+  struct Reader : RowReader<Encoding::nvfp4> {
     using RowReader::RowReader;
     [[gnu::always_inline]] Floats vector(Index at, Index part) const { return as_loaded(at, part); }
   };

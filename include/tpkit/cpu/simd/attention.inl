@@ -72,8 +72,8 @@ class Attender : AttentionBlocks {
       for (Index d = 0; d < head_dim; d += lanes) {
         store(row + d, total == 0 ? Floats{} : load_floats(row + d) / total);
       }
-      encode({column_in(problem.out, p * panel + i), format_of(problem.out.dtype()), 0, nullptr}, 0,
-             0, head_dim, row);
+      encode({column_in(problem.out, p * panel + i), encoding_of(problem.out.dtype()), 0, nullptr},
+             0, 0, head_dim, row);
       *reinterpret_cast<float*>(column_in(problem.log_sum_exp, p * panel + i)) =
           state.top[i] / log2_of_e + std::log(total);
     }

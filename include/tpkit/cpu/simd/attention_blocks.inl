@@ -203,7 +203,7 @@ class AttentionBlocks {
 
   Operand as_scored(Operand rows) const {
     if (in_pairs_) {
-      rows.format = Format::f32;
+      rows.format = Encoding::f32;
       rows.columns /= 2;
     }
     return rows;

@@ -64,7 +64,7 @@ void regroup(const Operand& matrix, Range rows, Range steps, const Chains& out) 
         std::ranges::fill(words[i], Floats{});
       float* link = out.data + group * out.group_step + half;
       Index first = steps.start;
-      if (matrix.format == Format::f32 && held == std::min(lanes, out.rows) &&
+      if (matrix.format == Encoding::f32 && held == std::min(lanes, out.rows) &&
           row + lanes <= matrix.rows) {
         const Index whole = intersect(steps, {0, Kind::whole_steps(matrix)}).size();
         regroup_stored(matrix.row(row) + 4 * first * Kind::step, matrix.row_bytes,

@@ -91,7 +91,7 @@ class Streamer {
  private:
   static constexpr Index head_start = 2048;  // In bytes, for prefetching.
   /// A step of NVFP4 is only 8 bytes. Four share a prefetch, and the finding of their scales.
-  static constexpr bool in_fours = std::is_base_of_v<RowReader<Format::nvfp4>, Reader>;
+  static constexpr bool in_fours = std::is_base_of_v<RowReader<Encoding::nvfp4>, Reader>;
   /// Whether a step, even of 4-bit codes, is two lines of the cache.
   static constexpr bool has_long_steps = Kind::step / 2 > 64;
   static constexpr Floats no_sums[tile_outputs] = {};
@@ -224,13 +224,13 @@ template <class Kind>
 void stream_floats(const ProductTask& task) {
   if (task.weight.has_blocks_in_rows()) return stream<Kind, BlockScaledReader>(task);
   switch (task.weight.format) {
-    case Format::f32: return stream<Kind, RowReader<Format::f32>>(task);
-    case Format::bf16: return stream<Kind, RowReader<Format::bf16>>(task);
-    case Format::f16: return stream<Kind, RowReader<Format::f16>>(task);
-    case Format::e4m3: return stream<Kind, RowReader<Format::e4m3>>(task);
-    case Format::e5m2: return stream<Kind, RowReader<Format::e5m2>>(task);
-    case Format::i8: return stream<Kind, RowReader<Format::i8>>(task);
-    case Format::nvfp4: return stream<AsLoaded<Kind>>(task);
+    case Encoding::f32: return stream<Kind, RowReader<Encoding::f32>>(task);
+    case Encoding::bf16: return stream<Kind, RowReader<Encoding::bf16>>(task);
+    case Encoding::f16: return stream<Kind, RowReader<Encoding::f16>>(task);
+    case Encoding::e4m3: return stream<Kind, RowReader<Encoding::e4m3>>(task);
+    case Encoding::e5m2: return stream<Kind, RowReader<Encoding::e5m2>>(task);
+    case Encoding::i8: return stream<Kind, RowReader<Encoding::i8>>(task);
+    case Encoding::nvfp4: return stream<AsLoaded<Kind>>(task);
   }
 }
 

@@ -10,19 +10,19 @@ constexpr Index e2m1_lane(Index column) {
 }
 
 /// One row of an operand, as floats.
-template <Format format>
+template <Encoding format>
 class RowReader {
  public:
   /// Columns and blocks count from column `first`. All that it reads must share that column's
   /// scale, unless it is NVFP4.
   RowReader(const Operand& matrix, Index row, Index first = 0)
       : data_(matrix.row(row) + bytes_for(format, first)), first_block_(first / block_columns) {
-    if constexpr (format == Format::nvfp4) {
+    if constexpr (format == Encoding::nvfp4) {
       scales_ = matrix.scales + matrix.scale_index.row_start(row);
       four_scales_ = matrix.scale_index.in_row(4);
       steps_ = matrix.steps.data();
       order_ = matrix.nibble_order;
-    } else if constexpr (format >= Format::e4m3) {
+    } else if constexpr (format >= Encoding::e4m3) {
       scale_ = *matrix.scale_at(row, first);
     }
   }
@@ -30,13 +30,13 @@ class RowReader {
   /// Vector number `part` of a whole block.
   [[gnu::always_inline]] Floats vector(Index block, Index part) const {
     const std::byte* from = start(block) + part * bytes_for(format, lanes);
-    if constexpr (format == Format::f32) return load_floats(from);
-    if constexpr (format == Format::bf16) return load_bf16(from);
-    if constexpr (format == Format::f16) return load_f16(from);
-    if constexpr (format == Format::e4m3) return load_e4m3(from, scale_);
-    if constexpr (format == Format::e5m2) return load_e5m2(from) * scale_;
-    if constexpr (format == Format::i8) return load_i8(from) * scale_;
-    if constexpr (format == Format::nvfp4)
+    if constexpr (format == Encoding::f32) return load_floats(from);
+    if constexpr (format == Encoding::bf16) return load_bf16(from);
+    if constexpr (format == Encoding::f16) return load_f16(from);
+    if constexpr (format == Encoding::e4m3) return load_e4m3(from, scale_);
+    if constexpr (format == Encoding::e5m2) return load_e5m2(from) * scale_;
+    if constexpr (format == Encoding::i8) return load_i8(from) * scale_;
+    if constexpr (format == Encoding::nvfp4)
       return shuffled<e2m1_lane>(as_loaded(block, part), each_lane);
   }
 
@@ -46,13 +46,13 @@ class RowReader {
   }
 
   float scalar(Index k) const {
-    if constexpr (format == Format::f32) return load<float>(data_ + 4 * k);
-    if constexpr (format == Format::bf16) return load<BFloat16>(data_ + 2 * k);
-    if constexpr (format == Format::f16) return load<Float16>(data_ + 2 * k);
-    if constexpr (format == Format::e4m3) return load<E4M3>(data_ + k) * scale_;
-    if constexpr (format == Format::e5m2) return load<E5M2>(data_ + k) * scale_;
-    if constexpr (format == Format::i8) return load<std::int8_t>(data_ + k) * scale_;
-    if constexpr (format == Format::nvfp4) {
+    if constexpr (format == Encoding::f32) return load<float>(data_ + 4 * k);
+    if constexpr (format == Encoding::bf16) return load<BFloat16>(data_ + 2 * k);
+    if constexpr (format == Encoding::f16) return load<Float16>(data_ + 2 * k);
+    if constexpr (format == Encoding::e4m3) return load<E4M3>(data_ + k) * scale_;
+    if constexpr (format == Encoding::e5m2) return load<E5M2>(data_ + k) * scale_;
+    if constexpr (format == Encoding::i8) return load<std::int8_t>(data_ + k) * scale_;
+    if constexpr (format == Encoding::nvfp4) {
       const auto* codes = reinterpret_cast<const std::uint8_t*>(data_);
       return E2M1::from_bits(nvfp4_code(codes, k, order_)) * step(k / block_columns);
     }
@@ -107,7 +107,7 @@ class BlockScaledReader {
   int shift_;
 };
 
-template <Format format>
+template <Encoding format>
 [[gnu::always_inline]] inline void decode_run(const RowReader<format>& reader, Index count,
                                               float* __restrict out) {
   const Index blocks = count / block_columns;
@@ -119,7 +119,7 @@ template <Format format>
   for (Index k = blocks * block_columns; k < count; ++k) out[k] = reader.scalar(k);
 }
 
-template <Format format>
+template <Encoding format>
 void decode_as(const Operand& matrix, Range rows, Range columns, float* out, Index stride) {
   for (Index first = columns.start; first < columns.stop;) {
     const Index count = std::min(matrix.run_from(first), columns.stop - first);
@@ -134,13 +134,13 @@ void decode_as(const Operand& matrix, Range rows, Range columns, float* out, Ind
 [[gnu::noinline]] inline void decode_rows(const Operand& matrix, Range rows, Range columns,
                                           float* out, Index stride) {
   switch (matrix.format) {
-    case Format::f32: return decode_as<Format::f32>(matrix, rows, columns, out, stride);
-    case Format::bf16: return decode_as<Format::bf16>(matrix, rows, columns, out, stride);
-    case Format::f16: return decode_as<Format::f16>(matrix, rows, columns, out, stride);
-    case Format::e4m3: return decode_as<Format::e4m3>(matrix, rows, columns, out, stride);
-    case Format::e5m2: return decode_as<Format::e5m2>(matrix, rows, columns, out, stride);
-    case Format::i8: return decode_as<Format::i8>(matrix, rows, columns, out, stride);
-    case Format::nvfp4: return decode_as<Format::nvfp4>(matrix, rows, columns, out, stride);
+    case Encoding::f32: return decode_as<Encoding::f32>(matrix, rows, columns, out, stride);
+    case Encoding::bf16: return decode_as<Encoding::bf16>(matrix, rows, columns, out, stride);
+    case Encoding::f16: return decode_as<Encoding::f16>(matrix, rows, columns, out, stride);
+    case Encoding::e4m3: return decode_as<Encoding::e4m3>(matrix, rows, columns, out, stride);
+    case Encoding::e5m2: return decode_as<Encoding::e5m2>(matrix, rows, columns, out, stride);
+    case Encoding::i8: return decode_as<Encoding::i8>(matrix, rows, columns, out, stride);
+    case Encoding::nvfp4: return decode_as<Encoding::nvfp4>(matrix, rows, columns, out, stride);
   }
 }
 
@@ -162,8 +162,9 @@ TPKIT_VECTORIZED void encode_as(const Target& target, Index row, Index first, In
 
 [[gnu::noinline]] inline void encode(const Target& target, Index row, Index first, Index count,
                                      const float* values) {
-  if (target.format == Format::f32) return encode_as<float>(target, row, first, count, values);
-  if (target.format == Format::bf16) return encode_as<BFloat16>(target, row, first, count, values);
+  if (target.format == Encoding::f32) return encode_as<float>(target, row, first, count, values);
+  if (target.format == Encoding::bf16)
+    return encode_as<BFloat16>(target, row, first, count, values);
   encode_as<Float16>(target, row, first, count, values);
 }
 

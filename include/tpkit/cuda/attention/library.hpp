@@ -6,7 +6,7 @@
 #include <string>
 
 #include "tpkit/core/band.hpp"
-#include "tpkit/cuda/attention/backend.hpp"
+#include "tpkit/cuda/runtime/error.hpp"
 
 namespace tpkit::cuda {
 namespace detail {
@@ -14,6 +14,9 @@ namespace detail {
 inline void print_note(const std::string& message) { std::cerr << "note: " + message + '\n'; }
 
 }  // namespace detail
+
+/// Gives a workspace of `bytes` in device memory, for the current call.
+using Allocator = std::function<Tensor(Index bytes)>;
 
 /// Attention, or its backward, in the form that libraries of fused kernels take. Nothing is empty,
 /// every input is finite, and the band leaves each query a key. All but `log_sum_exp` and `bias`

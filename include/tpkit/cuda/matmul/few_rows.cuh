@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <variant>
 
 #include "tpkit/cuda/matmul/packed.cuh"
 
@@ -168,7 +167,7 @@ inline constexpr int resident_blocks<FewRows<T, Reader>> = 3;
 
 /// Queues out = x weight^T + bias and returns true, if that is a product for this kernel. `out` is
 /// not empty.
-inline bool multiply_few_rows(const Tensor& out, const Tensor& x, const AnyMatrix& weight,
+inline bool multiply_few_rows(const Tensor& out, const Tensor& x, const Matrix& weight,
                               const Tensor& bias, cudaStream_t stream) {
   const bool wide = out.dtype() == DType::f32;
   if (x.size(0) > few_rows || !is_compute_type(x.dtype()) || (!wide && out.dtype() != x.dtype()) ||
@@ -190,16 +189,14 @@ inline bool multiply_few_rows(const Tensor& out, const Tensor& x, const AnyMatri
     return true;
   };
 
-  const Scale global(global_scale_of(weight));
-  if (const auto* nvfp4 = std::get_if<Nvfp4View>(&weight)) {
-    return rows_aligned(nvfp4->codes, 16) &&
-           start(Nvfp4Reader{{Nvfp4Codes(*nvfp4), Nvfp4Scales(*nvfp4), global}});
-  }
-  const Tensor codes = elements_of(weight);
-  const ScaleGrid grid = grid_of(weight);
-  if (std::holds_alternative<Tensor>(weight) || codes.stride(1) != 1 || !rows_aligned(codes, 16) ||
+  const Tensor& codes = weight.codes;
+  const ScaleGrid grid(weight);
+  const Scale global(weight.global_scale);
+  if (weight.is_dense() || codes.stride(1) != 1 || !rows_aligned(codes, 16) ||
       !grid.keeps_runs_of(16))
     return false;
+  if (weight.format == formats::nvfp4)
+    return start(Nvfp4Reader{{Nvfp4Codes(weight), Nvfp4Scales(weight), global}});
   if (codes.dtype() == DType::i8)
     return start(ByteReader<std::int8_t>{Rows<const std::int8_t>(codes), grid, global});
   return codes.dtype() == DType::e4m3 &&

@@ -1,13 +1,13 @@
 #pragma once
 
 #include <algorithm>
-#include <variant>
 
 #include "tpkit/cuda/matmul/blas.hpp"
 #include "tpkit/cuda/matmul/few_rows.cuh"
 #include "tpkit/cuda/matmul/product_kernels.cuh"
 #include "tpkit/cuda/matmul/tiled_product.cuh"
 #include "tpkit/cuda/rows/transfer.cuh"
+#include "tpkit/quant/matmul.hpp"
 
 namespace tpkit::cuda::detail {
 
@@ -18,70 +18,72 @@ struct NarrowFormats {
   bool fp4;
 };
 
-/// One call of `matmul`. Global scales are applied to the sums, not to the operands: a code times
-/// its block scale is exact in every compute type, so decoding adds no error of its own. The scales
-/// of a `ScaledView` are the exception: if it is decoded, its elements are rounded.
+/// One product of `matmul`. Global scales are applied to the sums, not to the operands: a code
+/// times its block scale is exact in every compute type, so decoding adds no error of its own. A
+/// grid of scales is the exception: if such a matrix is decoded, its elements are rounded.
 ///
 /// Without `blas`, every product is decoded and goes to `multiply_by_tiles`, whose order is fixed.
 class Product {
  public:
-  Product(const Queue& queue, Blas* blas, const Tensor& out, const AnyMatrix& x,
-          const AnyMatrix& weight, const Tensor& bias)
-      : queue_(queue), blas_(blas), out_(out), x_(x), weight_(weight), bias_(bias) {
-    require_on_gpu(x, "the input of a product");
-    require_on_gpu(weight, "the weight of a product");
-    require_on_gpu(out, "the output of a product");
-    depth_ = shape_of(x)[1];
-    require(shape_of(weight)[1] == depth_, "cannot multiply ", shape_of(x), " by the transpose of ",
-            shape_of(weight));
-    require_shape(out, {shape_of(x)[0], shape_of(weight)[0]}, "the output of a product");
-    require(out.empty() || !is_transposed(out),
-            "the output of a product needs contiguous rows, got strides ", out.strides());
-    require(is_compute_type(out.dtype()), "a product gives f32, bf16 or f16, not ", out.dtype());
-    if (bias) {
-      require_on_gpu(bias, "the bias");
-      require_shape(bias, {out.size(1)}, "the bias");
-      require(bias.is_contiguous(), "the bias must be contiguous");
+  Product(const Queue& queue, Blas* blas, const MatmulProblem& problem, const MatmulOutput& output)
+      : queue_(queue),
+        blas_(blas),
+        out_(output.out),
+        x_(problem.x),
+        weight_(output.weight),
+        bias_(output.bias),
+        activations_(problem.activations),
+        depth_(problem.x.columns) {
+    require_on_gpu(x_, "the input of a product");
+    require_on_gpu(weight_, "the weight of a product");
+    require_on_gpu(out_, "the output of a product");
+    require(weight_.columns == depth_, "cannot multiply ", x_.shape(), " by the transpose of ",
+            weight_.shape());
+    require_shape(out_, {x_.shape()[0], weight_.shape()[0]}, "the output of a product");
+    require(out_.empty() || !is_transposed(out_),
+            "the output of a product needs contiguous rows, got strides ", out_.strides());
+    require(is_compute_type(out_.dtype()), "a product gives f32, bf16 or f16, not ", out_.dtype());
+    if (bias_) {
+      require_on_gpu(bias_, "the bias");
+      require_shape(bias_, {out_.size(1)}, "the bias");
+      require(bias_.is_contiguous(), "the bias must be contiguous");
     }
   }
 
-  void run(NarrowFormats formats, Index tile_bytes) const {
+  void run(NarrowFormats narrow, Index tile_bytes) const {
     if (out_.empty()) return;
     if (depth_ == 0) return finish({});
-    const auto* rows = std::get_if<Tensor>(&x_);
-    if (blas_ && rows && multiply_few_rows(out_, *rows, weight_, bias_, stream())) return;
+    if (blas_ && x_.is_dense() && multiply_few_rows(out_, x_.codes, weight_, bias_, stream()))
+      return;
     const Tensor factors = combined_scales();
     const auto* alpha = reinterpret_cast<const float*>(factors.address());
-    if (blas_ && has_tensor_cores(formats) && multiply_narrow(alpha)) return;
+    if (blas_ && has_tensor_cores(narrow) && multiply_narrow(alpha)) return;
     multiply_decoded(alpha, tile_bytes);
   }
 
  private:
-  template <class Format>
-  bool both() const {
-    return std::holds_alternative<Format>(x_) && std::holds_alternative<Format>(weight_);
-  }
-
-  bool has_tensor_cores(NarrowFormats formats) const {
-    if (both<Nvfp4View>()) return formats.fp4;
-    if (!both<Fp8View>() && !both<ScaledView>()) return false;
-    const DType x = elements_of(x_).dtype();
-    const DType weight = elements_of(weight_).dtype();
-    if (!grid_of(x_).has_one_scale_a_row() || !grid_of(weight_).has_one_scale_a_row()) return false;
+  bool has_tensor_cores(NarrowFormats narrow) const {
+    if (x_.is_dense() || weight_.is_dense() || x_.format.scales != weight_.format.scales)
+      return false;
+    if (weight_.format == formats::nvfp4) return narrow.fp4;
+    const DType x = x_.codes.dtype();
+    const DType weight = weight_.codes.dtype();
+    if (!ScaleGrid(x_).has_one_scale_a_row() || !ScaleGrid(weight_).has_one_scale_a_row())
+      return false;
     constexpr Index most_int8_terms = (Index{1} << 17) - 1;  // Whose sum fits 32 bits.
     if (x == DType::i8 || weight == DType::i8)
-      return formats.int8 && x == weight && depth_ <= most_int8_terms;
+      return narrow.int8 && x == weight && depth_ <= most_int8_terms;
     // cuBLASLt has every pairing of FP8 types but E5M2 with itself.
-    return formats.fp8 && (x == DType::e4m3 || weight == DType::e4m3);
+    return narrow.fp8 && (x == DType::e4m3 || weight == DType::e4m3);
   }
 
   cudaStream_t stream() const { return queue_.stream().get(); }
 
   Tensor combined_scales() const {
-    if (!global_scale_of(x_) && !global_scale_of(weight_)) return {};
+    if (!x_.global_scale && !weight_.global_scale) return {};
     Tensor factors = queue_.empty({2}, DType::f32);
-    const CombineScales kernel{factors.data<float>(), Scale(global_scale_of(x_)),
-                               Scale(global_scale_of(weight_))};
+    const CombineScales kernel{factors.data<float>(), Scale(x_.global_scale),
+                               Scale(weight_.global_scale)};
     for_rows(1, 2, kernel, stream());
     return factors;
   }
@@ -99,13 +101,13 @@ class Product {
     const Index outputs = out_.size(1);
     const Tensor scales = scaled ? queue_.empty({outputs}, DType::f32) : Tensor{};
     if (scaled)
-      for_rows(1, outputs, ListRowScales{scales.data<float>(), grid_of(weight_), outputs},
+      for_rows(1, outputs, ListRowScales{scales.data<float>(), ScaleGrid(weight_), outputs},
                stream());
     dispatch(out_.dtype(), [&]<class T>(T) {
       const FinishSums<T> kernel{Rows<T>(out_),
                                  Rows<const float>(sums ? sums.reinterpret(DType::f32) : sums),
                                  sums && sums.dtype() == DType::i32,
-                                 scaled ? grid_of(x_) : ScaleGrid(),
+                                 scaled ? ScaleGrid(x_) : ScaleGrid(),
                                  scaled ? scales.data<float>() : nullptr,
                                  bias_ ? bias_.data<float>() : nullptr,
                                  outputs};
@@ -115,25 +117,26 @@ class Product {
 
   /// cuBLASLt multiplies operands of one type: that of the dense ones, or f32 if theirs differ.
   DType operand_type() const {
-    const auto* x = std::get_if<Tensor>(&x_);
-    const auto* weight = std::get_if<Tensor>(&weight_);
-    for (const Tensor* dense : {x, weight}) {
-      if (dense == nullptr || is_compute_type(dense->dtype())) continue;
-      fail("a dense operand of a product must be f32, bf16 or f16, got ", dense->dtype());
+    for (const Matrix* operand : {&x_, &weight_}) {
+      require(!operand->is_dense() || is_compute_type(operand->codes.dtype()),
+              "a dense operand of a product must be f32, bf16 or f16, got ",
+              operand->codes.dtype());
     }
-    if (x && weight) return x->dtype() == weight->dtype() ? x->dtype() : DType::f32;
-    if (x || weight) return (x ? x : weight)->dtype();
-    if (const auto* scaled = std::get_if<ScaledView>(&x_)) return scaled->source;
-    if (std::holds_alternative<ScaledView>(weight_)) return DType::f32;
+    const DType x = x_.codes.dtype();
+    const DType weight = weight_.codes.dtype();
+    if (x_.is_dense()) return weight_.is_dense() && weight != x ? DType::f32 : x;
+    if (weight_.is_dense()) return weight;
+    if (x_.has_scale_grid()) return activations_;
+    if (weight_.has_scale_grid()) return DType::f32;
     return out_.dtype() == DType::f32 ? DType::bf16 : out_.dtype();
   }
 
-  static bool is_dense(const AnyMatrix& matrix, DType type) {
-    return std::holds_alternative<Tensor>(matrix) && std::get<Tensor>(matrix).dtype() == type;
+  static bool is_dense(const Matrix& matrix, DType type) {
+    return matrix.is_dense() && matrix.codes.dtype() == type;
   }
 
-  Tensor decoded(const AnyMatrix& matrix, Range rows, DType type) const {
-    const Index columns = shape_of(matrix)[1];
+  Tensor decoded(const Matrix& matrix, Range rows, DType type) const {
+    const Index columns = matrix.columns;
     Tensor out = queue_.empty({rows.size(), round_up(columns, 8)}, type).slice(1, {0, columns});
     decode(out, matrix, rows.start, {}, stream());
     return out;
@@ -141,11 +144,11 @@ class Product {
 
   /// The `rows` of `matrix` as a tensor of `type`, without its global scale. What is stored by
   /// column stays so: it is read along its memory, and cuBLASLt takes it either way.
-  Tensor dense(const AnyMatrix& matrix, Range rows, DType type) const {
-    const Tensor elements = elements_of(matrix);
-    if (is_dense(matrix, type)) return elements.slice(0, rows);
-    if (!elements || !is_transposed(elements)) return decoded(matrix, rows, type);
-    return decoded(elements.slice(0, rows).transpose(0, 1), {0, depth_}, type).transpose(0, 1);
+  Tensor dense(Matrix matrix, Range rows, DType type) const {
+    if (is_dense(matrix, type)) return matrix.codes.slice(0, rows);
+    if (matrix.scales.values || !is_transposed(matrix.codes)) return decoded(matrix, rows, type);
+    matrix.codes = matrix.codes.slice(0, rows);
+    return decoded(transposed(matrix), {0, depth_}, type).transpose(0, 1);
   }
 
   /// A weight is decoded a tile of rows at a time, so that no whole copy of it exists.
@@ -221,19 +224,19 @@ class Product {
   /// Returns false, having written nothing, if cuBLASLt has no algorithm for it.
   bool multiply_narrow(const float* alpha) const {
     const Index columns = round_up(out_.size(1), 8);  // It writes runs of 16 bytes.
-    const bool scaled = both<ScaledView>();
+    const bool scaled = weight_.has_scale_grid();
     Tensor sums = sums_for(!scaled && columns == out_.size(1) && rows_aligned(out_, 16), columns);
-    if (scaled && elements_of(x_).dtype() == DType::i8) sums = sums.reinterpret(DType::i32);
+    if (scaled && x_.codes.dtype() == DType::i8) sums = sums.reinterpret(DType::i32);
     bool done = false;
-    if (const auto* nvfp4 = std::get_if<Nvfp4View>(&weight_)) {
+    if (weight_.format == formats::nvfp4) {
       // Either nibble order gives the same sums, if both operands have it: x takes the weight's.
-      const Nvfp4View x = padded(std::get<Nvfp4View>(x_), sums.size(0), nvfp4->nibble_order);
-      const Nvfp4View weight = padded(*nvfp4, columns, nvfp4->nibble_order);
+      const Nvfp4View x = padded(x_.as_nvfp4(), sums.size(0), weight_.nibble_order);
+      const Nvfp4View weight = padded(weight_.as_nvfp4(), columns, weight_.nibble_order);
       done = blas_->multiply(BlasMatrix(sums), BlasMatrix(x.codes, x.scales),
                              BlasMatrix(weight.codes, weight.scales), alpha);
     } else {
-      const Tensor x = padded(elements_of(x_), sums.size(0));
-      const Tensor weight = padded(elements_of(weight_), columns);
+      const Tensor x = padded(x_.codes, sums.size(0));
+      const Tensor weight = padded(weight_.codes, columns);
       done = blas_->multiply(BlasMatrix(sums), BlasMatrix(x), BlasMatrix(weight), alpha);
     }
     if (done) finish(sums, scaled);
@@ -243,9 +246,10 @@ class Product {
   const Queue& queue_;
   Blas* blas_;
   const Tensor& out_;
-  const AnyMatrix& x_;
-  const AnyMatrix& weight_;
+  const Matrix& x_;
+  const Matrix& weight_;
   const Tensor& bias_;
+  DType activations_;
   Index depth_;
 };
 

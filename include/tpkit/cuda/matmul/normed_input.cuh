@@ -33,29 +33,30 @@ inline constexpr int resident_blocks<ForRows<NormalizeAndQuantize<T>>> = 3;
 
 /// Gives `kernel` the quantiser for the input of `layer`, and returns the matrix that it will fill.
 template <class T, class D>
-AnyMatrix aim(NormalizeAndQuantize<T>& kernel, const D& device, const Shape& shape,
-              const Linear& layer) {
-  const GlobalScale& stored = layer.input_scale;
-  if (const auto* weight = std::get_if<Nvfp4View>(&layer.weight)) {
-    Nvfp4View view = empty_nvfp4(device, shape, stored, dialect_of(*weight));
-    kernel.nvfp4 = nvfp4_quantizer<T>(device, {}, view, dialect_of(*weight));
+Matrix aim(NormalizeAndQuantize<T>& kernel, const D& device, const Shape& shape,
+           const Linear& layer) {
+  const Matrix& weight = layer.weight;
+  const GlobalScale& scale = layer.input.scale;
+  if (weight.format == formats::nvfp4) {
+    const Nvfp4View view = empty_nvfp4(device, shape, scale, dialect_of(weight));
+    kernel.nvfp4 = nvfp4_quantizer<T>(device, {}, view, dialect_of(weight));
     return view;
   }
-  const BlockScales& like = layer.weight_scales;
-  const DType type = like ? std::get<Tensor>(layer.weight).dtype() : DType::e4m3;
-  const Tensor codes = device.empty(shape, type);
-  const BlockScales scales =
-      stored ? as_one_block(stored, shape)
-             : BlockScales{device.empty({shape[0], like.values.size(1)}), 1, like.columns};
-  const ScaleGrid grid(scales, shape[1]);
+  const bool stored = layer.input.rounding == InputRounding::stored_scale;
+  const DType type = weight.format == formats::int8 ? DType::i8 : DType::e4m3;
+  const BlockScales& like = weight.scales;
+  const Matrix input = empty_block_scaled(
+      device, shape, type,
+      stored ? as_one_block(scale, shape)
+             : BlockScales{device.empty({shape[0], like.values.size(1)}), 1, like.columns});
+  const ScaleGrid grid(input);
   if (!stored) kernel.scales = {{}, grid, largest_code(type)};
   if (type == DType::i8) {
-    kernel.int8 = {{}, Rows<std::int8_t>(codes), grid};
+    kernel.int8 = {{}, Rows<std::int8_t>(input.codes), grid};
   } else {
-    kernel.fp8 = {{}, Rows<E4M3>(codes), grid};
+    kernel.fp8 = {{}, Rows<E4M3>(input.codes), grid};
   }
-  if (like) return ScaledView{codes, scales, dtype_of<T>};
-  return Fp8View{codes, stored};
+  return weight.has_scale_grid() ? input : Matrix::fp8(input.codes, scale);
 }
 
 inline Index bytes_of_row(const Tensor& x) {
@@ -64,18 +65,20 @@ inline Index bytes_of_row(const Tensor& x) {
 
 /// Not if the scales need other rows or ranks, or if few blocks would fit on a multiprocessor.
 inline bool fuses_with_norm(const Tensor& x, const Linear& layer) {
-  const InputRounding rounding = input_rounding(layer);
-  const bool by_token = rounding == InputRounding::by_token && layer.weight_scales;
-  return (rounding == InputRounding::as_stored || by_token) && bytes_of_row(x) <= Index{32} << 10;
+  const InputRounding rounding = layer.input.rounding;
+  const bool per_token = rounding == InputRounding::per_token && layer.weight.has_scale_grid() &&
+                         !splits_token_scales(layer);
+  return (rounding == InputRounding::stored_scale || per_token) && bytes_of_row(x) <= Index{32}
+                                                                                          << 10;
 }
 
-/// See `NormFusingDevice`, for a `layer` that `fuses_with_norm`.
+/// See `Capabilities::fused_norm`, for a `layer` that `fuses_with_norm`.
 template <class D>
-AnyMatrix quantize_normed(const D& device, const Tensor& x, const NormWeights& norm,
-                          const Modulation& modulation, const Linear& layer) {
+Matrix quantize_normed(const D& device, const Tensor& x, const NormWeights& norm,
+                       const Modulation& modulation, const Linear& layer) {
   const Index row_bytes = bytes_of_row(x);
   const Tensor matrix = as_matrix(device, x);
-  AnyMatrix result;
+  Matrix result;
   dispatch(x.dtype(), [&]<class T>(T type) {
     NormalizeAndQuantize<T> kernel{norm_inputs(device, x, matrix, norm, modulation)(type),
                                    row_bytes};

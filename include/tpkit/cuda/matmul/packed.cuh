@@ -1,7 +1,5 @@
 #pragma once
 
-#include <variant>
-
 #include "tpkit/cuda/rows/for_rows.cuh"
 #include "tpkit/quant/matrix.hpp"
 
@@ -27,8 +25,8 @@ struct Nvfp4Codes {
   Rows<std::uint8_t> bytes;
   bool high_first;
 
-  explicit Nvfp4Codes(const Nvfp4View& view)
-      : bytes(view.codes), high_first(view.nibble_order == NibbleOrder::high_first) {}
+  explicit Nvfp4Codes(const Matrix& matrix)
+      : bytes(matrix.codes), high_first(matrix.nibble_order == NibbleOrder::high_first) {}
 
   __device__ std::uint8_t operator()(Index row, Index column) const {
     const bool high = ((column & 1) != 0) != high_first;
@@ -40,8 +38,9 @@ struct Nvfp4Scales {
   const E4M3* data;
   ScaleIndex index;
 
-  explicit Nvfp4Scales(const Nvfp4View& view)
-      : data(view.scales.data<E4M3>()), index{view.scale_layout, view.scales.stride(0)} {}
+  explicit Nvfp4Scales(const Matrix& matrix)
+      : data(matrix.scales.values.data<E4M3>()),
+        index{matrix.scales.layout, matrix.scales.values.stride(0)} {}
 
   __device__ E4M3 operator()(Index row, Index block) const { return data[index(row, block)]; }
 };
@@ -117,58 +116,29 @@ struct Decode {
 template <class T, class Decoder>
 inline constexpr int resident_blocks<ForRows<Decode<T, Decoder>>> = 4;
 
-/// The tensor that has one element for each of the matrix's. Absent for NVFP4.
-inline Tensor elements_of(const AnyMatrix& matrix) {
-  if (const auto* dense = std::get_if<Tensor>(&matrix)) return *dense;
-  if (const auto* fp8 = std::get_if<Fp8View>(&matrix)) return fp8->codes;
-  if (const auto* scaled = std::get_if<ScaledView>(&matrix)) return scaled->codes;
-  return {};
+inline void require_on_gpu(const Matrix& matrix, std::string_view name) {
+  require_on_gpu(matrix.codes, name);
+  tpkit::detail::require_valid(matrix);
+  if (matrix.scales.values) require_on_gpu(matrix.scales.values, name);
+  if (matrix.global_scale) require_on_gpu(matrix.global_scale.value, name);
 }
 
-inline GlobalScale global_scale_of(const AnyMatrix& matrix) {
-  if (const auto* nvfp4 = std::get_if<Nvfp4View>(&matrix)) return nvfp4->global_scale;
-  if (const auto* fp8 = std::get_if<Fp8View>(&matrix)) return fp8->scale;
-  return {};
-}
-
-inline ScaleGrid grid_of(const AnyMatrix& matrix) {
-  const auto* scaled = std::get_if<ScaledView>(&matrix);
-  return scaled ? ScaleGrid(scaled->scales, scaled->codes.size(1)) : ScaleGrid();
-}
-
-inline void require_on_gpu(const AnyMatrix& matrix, std::string_view name) {
-  if (const auto* nvfp4 = std::get_if<Nvfp4View>(&matrix)) {
-    tpkit::detail::require_valid(*nvfp4);
-    for (const Tensor& part : {nvfp4->codes, nvfp4->scales}) require_on_gpu(part, name);
-  } else if (const auto* fp8 = std::get_if<Fp8View>(&matrix)) {
-    tpkit::detail::require_valid(*fp8);
-    require_on_gpu(fp8->codes, name);
-  } else if (const auto* scaled = std::get_if<ScaledView>(&matrix)) {
-    tpkit::detail::require_valid(*scaled);
-    require_on_gpu(scaled->codes, name);
-    return require_on_gpu(scaled->scales.values, name);
-  } else {
-    return require_on_gpu(std::get<Tensor>(matrix), name);
-  }
-  require_on_gpu(global_scale_of(matrix).value, name);
-}
-
-/// Fills `out` from the rows of `packed` from `first_row` on, with `global` for its own scale. A
-/// plain tensor holds FP8 codes, or 16-bit elements that go to f32.
-inline void decode(const Tensor& out, const AnyMatrix& packed, Index first_row, Scale global,
+/// Fills `out` from the rows of `packed` from `first_row` on, with `global` in place of its global
+/// scale. Its format is built in. If it is dense, it has 16-bit elements and `out` is f32.
+inline void decode(const Tensor& out, const Matrix& packed, Index first_row, Scale global,
                    cudaStream_t stream) {
   const auto run = [&]<class T, class Decoder>(T, const Decoder& decoder) {
     const Decode<T, Decoder> kernel{Rows<T>(out), decoder, first_row, out.size(1),
-                                    rows_aligned(out, 16) && grid_of(packed).keeps_runs_of(8)};
+                                    rows_aligned(out, 16) && ScaleGrid(packed).keeps_runs_of(8)};
     for_rows(out.size(0), out.size(1) / 4, kernel, stream);
   };
-  if (const auto* nvfp4 = std::get_if<Nvfp4View>(&packed)) {
-    const Nvfp4Decoder decoder{Nvfp4Codes(*nvfp4), Nvfp4Scales(*nvfp4), global};
+  if (packed.format == formats::nvfp4) {
+    const Nvfp4Decoder decoder{Nvfp4Codes(packed), Nvfp4Scales(packed), global};
     return dispatch(out.dtype(), [&](auto type) { run(type, decoder); });
   }
-  const Tensor codes = elements_of(packed);
+  const Tensor& codes = packed.codes;
   dispatch_among<E4M3, E5M2, std::int8_t, BFloat16, Float16>(codes.dtype(), [&]<class Code>(Code) {
-    const ElementDecoder<Code> decoder{StridedCodes<Code>(codes), grid_of(packed), global};
+    const ElementDecoder<Code> decoder{StridedCodes<Code>(codes), ScaleGrid(packed), global};
     if constexpr (sizeof(Code) == 1) {
       dispatch(out.dtype(), [&](auto type) { run(type, decoder); });
     } else {
@@ -244,16 +214,16 @@ struct ArrangeScales {
 
 }  // namespace detail
 
-/// Queues the decoding of an FP8 or NVFP4 matrix into `out`: f32, bf16 or f16, of its shape, with
-/// contiguous rows. The tensors must stay valid until `stream` has passed the call.
+/// Queues the decoding of an FP8, int8 or NVFP4 matrix into `out`: f32, bf16 or f16, of its shape,
+/// with contiguous rows. The tensors must stay valid until `stream` has passed the call.
 inline void dequantize(const Tensor& out, const Matrix& packed, cudaStream_t stream) {
   using namespace detail;
-  require(!std::holds_alternative<Tensor>(packed), "a dense matrix needs no dequantising");
-  const AnyMatrix matrix = as_any(packed);
-  require_on_gpu(matrix, "the matrix to dequantise");
+  require(!packed.is_dense() && formats::is_built_in(packed.format),
+          "expected an FP8, int8 or NVFP4 matrix to dequantise, got ", packed.format.name);
+  require_on_gpu(packed, "the matrix to dequantise");
   require_on_gpu(out, "the dequantised matrix");
-  require_shape(out, shape_of(packed), "the dequantised matrix");
-  decode(out, matrix, 0, Scale(global_scale_of(matrix)), stream);
+  require_shape(out, packed.shape(), "the dequantised matrix");
+  decode(out, packed, 0, Scale(packed.global_scale), stream);
 }
 
 /// Queues the tiling or untiling of the block scales of `from`. `out` is contiguous, has the

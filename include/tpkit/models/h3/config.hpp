@@ -158,14 +158,14 @@ inline std::optional<std::string> h3_prefix(const Checkpoint& checkpoint) {
 
 /// A weight's shape without the zeros that pad NVFP4 to multiples of 16.
 inline Shape unpadded_shape(const Linear& linear) {
-  Shape shape = shape_of(linear.weight);
-  const auto* view = std::get_if<Nvfp4View>(&linear.weight);
-  if (view == nullptr || shape.count() == 0) return shape;
-  const Rows<const std::uint8_t> codes(view->codes);
+  Shape shape = linear.weight.shape();
+  const Matrix& weight = linear.weight;
+  if (weight.format != formats::nvfp4 || shape.count() == 0) return shape;
+  const Rows<const std::uint8_t> codes(weight.codes);
   const auto all_zero = [&](Range rows, Range columns) {
     for (Index row = rows.start; row < rows.stop; ++row) {
       for (Index column = columns.start; column < columns.stop; ++column) {
-        if ((nvfp4_code(codes[row], column, view->nibble_order) & 7) != 0) return false;
+        if ((nvfp4_code(codes[row], column, weight.nibble_order) & 7) != 0) return false;
       }
     }
     return true;
