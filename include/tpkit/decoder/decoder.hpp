@@ -153,40 +153,6 @@ class Decoder {
 
   const typename Comm::Device& device() const { return mesh_.device(); }
 
-  /// `Stages::loss`, plus any load-balancing loss. `stage` reports its routers to the `Balance`.
-  float with_balance(
-      Index batch, const BackwardOptions& options,
-      const std::function<Tensors(const StageWork&, Tensors, Balance*)>& stage) const {
-    std::unique_ptr<Balance> balance;
-    const bool training = options.schedule != ScheduleKind::forward_only;
-    const float weight = options.balance_loss.value_or(training ? spec_.experts.balance_loss : 0);
-    if (weight != 0) {
-      detail::require(weight > 0 && weight < 1e38,
-                      "the weight of the load-balancing loss must be finite and not negative, got ",
-                      weight);
-      detail::require(spec_.experts.count > 0, "a load-balancing loss needs a model with experts");
-      balance = std::make_unique<Balance>(mesh_, spec_.experts.count, spec_.experts.chosen, weight,
-                                          options.scale);
-    }
-    const bool in_one_go = options.microbatches == 1 && mesh_.pp().size() == 1;
-    const auto pass = [&](ScheduleKind schedule) {
-      BackwardOptions now = options;
-      now.schedule = schedule;
-      const float loss = stages_.loss(batch, now, [&](StageWork work, Tensors x) {
-        work.training = training;  // Also in the pass that only counts choices.
-        x = stage(work, std::move(x), balance.get());
-        if (balance && in_one_go && work.output) balance->settle();
-        return x;
-      });
-      if (!balance) return loss;
-      balance->settle();
-      return loss + balance->loss();
-    };
-    // Count all the routers' choices first: the load-balancing gradient needs the whole batch's.
-    if (balance && !in_one_go && training) pass(ScheduleKind::forward_only);
-    return pass(options.schedule);
-  }
-
   Range valid_positions() const {
     using Limits = std::numeric_limits<Index>;
     return spec_.names.positions.empty() ? Range{Limits::min(), Limits::max()}
@@ -341,7 +307,7 @@ float Decoder<Comm>::backward(const DecoderInputs& inputs, const Tensor& labels,
   const Tensor targets = Tensor::borrow(next.data(), shape);
   const TokenShare tokens = token_share(shape[1]);
 
-  return with_balance(shape[0], options, [&](const StageWork& work, Tensors x, Balance* balance) {
+  const auto stage = [&](const StageWork& work, Tensors x, Balance* balance) {
     x = run(work, std::move(x), {batch.slice(work.rows), batch.length}, nullptr, balance);
     if (!work.output) return x;
     const Tensor losses = held(head_).losses(own_logits(x[0], work.with_rows(tokens)),
@@ -352,7 +318,8 @@ float Decoder<Comm>::backward(const DecoderInputs& inputs, const Tensor& labels,
     if (!mesh_.fixed_order()) return Tensors{sum(device(), own, weight)};
     const Tensor all = all_tokens(mesh_, own.unflatten(1, {own.size(1), 1}), tokens);
     return Tensors{stages_.term_of(sum(device(), all, weight))};
-  });
+  };
+  return detail::loss_with_balance(mesh_, stages_, spec_.experts, shape[0], options, stage);
 }
 
 template <Communicator Comm>

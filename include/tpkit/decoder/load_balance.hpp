@@ -1,9 +1,13 @@
 #pragma once
 
+#include <memory>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "tpkit/layers/experts.hpp"
+#include "tpkit/runtime/experts_spec.hpp"
+#include "tpkit/runtime/stages.hpp"
 
 namespace tpkit::detail {
 
@@ -115,5 +119,40 @@ class LoadBalance {
   Tensor slopes_;
   double loss_ = 0;
 };
+
+/// `Stages::loss`, plus any load-balancing loss. `stage(work, x, balance)` runs one stage, and
+/// reports its routers to the `LoadBalance` unless that is null.
+template <Communicator Comm, class Stage>
+float loss_with_balance(const Mesh<Comm>& mesh, const Stages<Comm>& stages,
+                        const ExpertsSpec& experts, Index batch, const BackwardOptions& options,
+                        const Stage& stage) {
+  std::unique_ptr<LoadBalance<Comm>> balance;
+  const bool training = options.schedule != ScheduleKind::forward_only;
+  const float weight = options.balance_loss.value_or(training ? experts.balance_loss : 0);
+  if (weight != 0) {
+    require(weight > 0 && weight < 1e38,
+            "the weight of the load-balancing loss must be finite and not negative, got ", weight);
+    require(experts.count > 0, "a load-balancing loss needs a model with experts");
+    balance = std::make_unique<LoadBalance<Comm>>(mesh, experts.count, experts.chosen, weight,
+                                                  options.scale);
+  }
+  const bool in_one_go = options.microbatches == 1 && mesh.pp().size() == 1;
+  const auto pass = [&](ScheduleKind schedule) {
+    BackwardOptions now = options;
+    now.schedule = schedule;
+    const float loss = stages.loss(batch, now, [&](StageWork work, Tensors x) {
+      work.training = training;  // Also in the pass that only counts choices.
+      x = stage(work, std::move(x), balance.get());
+      if (balance && in_one_go && work.output) balance->settle();
+      return x;
+    });
+    if (!balance) return loss;
+    balance->settle();
+    return loss + balance->loss();
+  };
+  // Count all the routers' choices first: the load-balancing gradient needs the whole batch's.
+  if (balance && !in_one_go && training) pass(ScheduleKind::forward_only);
+  return pass(options.schedule);
+}
 
 }  // namespace tpkit::detail
