@@ -188,7 +188,7 @@ class WordChooser {
             [comm](const Tensor& own, const Ranges& places, Agreement agreement) {
               const Layout whole(own.shape().with(1, places.back().stop));
               const std::array move{Move{own, Layout(whole).split(1, places), whole}};
-              return Pending(comm, move, Reduction::sum, "choosing words", agreement).wait()[0];
+              return Pending(comm, move, Reduction::sum, "choosing tokens", agreement).wait()[0];
             }) {}
 
   /// i64 [rows] on the device: each row's token id, or -1 if the row's logits are not finite. Does
@@ -227,7 +227,7 @@ class WordChooser {
         sampling_(sampling),
         sharpness_(static_cast<float>(1 / std::clamp(sampling.temperature, 1e-30, 1e30))),
         gather_(std::move(gather)) {
-    require(total_length(shares) <= 1 << 24, "cannot choose among more than 2^24 words");
+    require(total_length(shares) <= 1 << 24, "cannot choose among more than 2^24 tokens");
   }
 
   /// All-gathers `own` by columns. All ranks have equal widths or, given `most`, the smaller of
@@ -371,7 +371,7 @@ Tensor choose_words(const D& device, const Tensor& logits, const Sampling& sampl
                     const std::vector<Index>& positions, DType model_dtype = DType::f32,
                     const std::vector<std::vector<Index>>& earlier = {}) {
   detail::require_valid(sampling);
-  detail::require_dims(logits, 2, "the logits", "[rows, words]");
+  detail::require_dims(logits, 2, "the logits", "[rows, vocabulary]");
   return detail::checked_words(
       device.download(detail::WordChooser<D>(device, logits, sampling).choose(positions, earlier)),
       model_dtype);
