@@ -12,9 +12,9 @@
 
 namespace tpkit {
 
-/// What an adapter does to one layer. To a linear's output it adds scale * up (down x), and to an
-/// embedding the same with a one-hot x. It may also replace the layer's tensors, or add to them.
-/// Its tensors are on the host, and each may be absent.
+/// What an adapter does to one layer. To a linear's output it adds scale * up(down(x)); for an
+/// embedding, x is one-hot. It may also replace the layer's tensors, or add to them. Its tensors
+/// are on the host, and each may be absent.
 struct AdapterLayer {
   std::string name{};          ///< The layer's name, as the adapter's file spells it.
   Tensor down{};               ///< [rank, inputs], also known as A.
@@ -28,13 +28,13 @@ struct AdapterLayer {
   /// are. They are then a copy of the layer, and no longer tied to any other.
   bool is_copy = false;
   bool of_embedding = false;  ///< Whether `down` and `up` are for an embedding.
-  /// For one expert of an adapter on fused experts, the name that the file has for all of them.
+  /// If this is one expert of an adapter on fused experts: the fused layer's name in the file.
   std::string fused_as{};
 };
 
 namespace detail {
 
-/// How PEFT starts the names of an adapter's tensors, and so those of the adapter in training.
+/// PEFT's prefix for an adapter's tensor names. The adapter being trained uses it too.
 inline constexpr std::string_view peft_prefix = "base_model.model.";
 
 inline constexpr std::array adapter_members{&AdapterLayer::down,
@@ -64,7 +64,7 @@ inline constexpr std::array<std::pair<std::string_view, Tensor AdapterLayer::*>,
                      {".lora_B.default.bias", &AdapterLayer::bias_difference},
                      {".alpha", nullptr}}};
 
-/// What the names that different writers give a layer have in common.
+/// A layer's name in a form that all writers agree on: no known prefix, and underscores for dots.
 inline std::string layer_key(std::string_view name) {
   constexpr std::array<std::string_view, 9> prefixes{
       peft_prefix,        "pretrained_model.", "model.",     "language_model.",  "text_model.",
@@ -91,13 +91,13 @@ struct Adapter {
   std::string title{};  ///< Names the adapter in error messages.
   /// The adapted layers, under keys that leave out each writer's prefix. Look one up with `find`.
   std::map<std::string, AdapterLayer, std::less<>> layers{};
-  /// Whether the rows of a fused q, k and v go head by head. Otherwise all of q comes first.
+  /// Whether a fused QKV weight's rows are interleaved by head. Otherwise all of q comes first.
   bool interleaved_qkv = false;
   std::vector<Path> files{};  ///< The files that the adapter was read from, if any.
   /// While the adapter is trained, each input of its linears is dropped with this probability.
   float dropout = 0;
-  /// How far a replaced tensor moves from the model's towards the adapter's, and the factor of each
-  /// difference. The layers' `scale` includes it already.
+  /// The adapter's strength. A replaced tensor becomes lerp(model's, adapter's, strength), and each
+  /// difference is multiplied by it. The layers' `scale` includes it already.
   float strength = 1;
   std::vector<std::string>
       modules_to_save{};  ///< PEFT's list, which names the layers that are copies.

@@ -9,12 +9,12 @@
 
 namespace tpkit {
 
-/// All that a checkpoint's adapters change in its model, under the model's own names. A `Statement`
-/// works it out, and `convert` merges it into the weights.
+/// Everything that a checkpoint's adapters change in its model, under the model's own names. A
+/// `Statement` collects these updates, and `convert` merges them into the weights.
 struct AdapterUpdates {
   /// What is added to the weight of each layer.
   std::map<std::string, std::vector<LowRank>, std::less<>> low_rank{};
-  TensorMap tensors{};  ///< Host tensors that take the place of the checkpoint's, or join them.
+  TensorMap tensors{};  ///< Host tensors that replace the checkpoint's, or are new.
   /// The keys of the config that change with them, such as `tie_word_embeddings`.
   detail::Json settings = detail::Json::object();
 

@@ -24,7 +24,7 @@ enum class ActivationPrecision : std::uint8_t {
   int8,       ///< As `full`, but NVFP4 layers round inputs to 8 bits, which is faster on the CPU.
 };
 
-/// How to open a `Checkpoint`: what its files leave unsaid, and what to add to them.
+/// How to open a `Checkpoint`: settings that its files do not record, and adapters to add.
 struct CheckpointOptions {
   std::optional<Dialect> dialect{};  ///< Assumed for layers whose dialect the files do not tell.
   /// Overrides what the files say about quantising each layer's input.
@@ -63,8 +63,8 @@ class Checkpoint {
  public:
   /// Opens `path`: a safetensors file, an index of shards, or a folder that holds either. Also
   /// reads the config.json beside the weights. If `path` is a folder that holds a PEFT adapter too,
-  /// that is the first of the `adapters`, as in transformers. Names lose what torch.compile, DDP
-  /// and FSDP put before them. Throws a FileError.
+  /// that is the first of the `adapters`, as in transformers. The prefixes that torch.compile, DDP
+  /// and FSDP add to tensor names are removed. Throws a FileError.
   explicit Checkpoint(const Path& path, const CheckpointOptions& options = {}) : options_(options) {
     open(path);
   }
@@ -97,7 +97,7 @@ class Checkpoint {
   [[nodiscard]] Checkpoint with_tensors(TensorMap tensors) const {
     Checkpoint changed = *this;
     changed.tensors_ = std::move(tensors);
-    // A matrix goes with its codes.
+    // Drop each matrix whose codes tensor was replaced or removed.
     std::erase_if(changed.matrices_, [&](const auto& named) {
       return changed.find(named.first).address() != named.second.codes.address();
     });
@@ -128,7 +128,7 @@ class Checkpoint {
   const MatrixMap& matrices() const { return matrices_; }
   /// Every tensor of a type that `DType` has, by name, from all shards.
   const TensorMap& tensors() const { return tensors_; }
-  /// The text entries of the safetensors headers. Of shards that differ, the first read counts.
+  /// The text entries of the safetensors headers. If shards disagree, the first one read wins.
   const Metadata& metadata() const { return metadata_; }
   /// The config.json beside the weights, or the one inside a converted file. Empty if there is
   /// none.
@@ -142,8 +142,8 @@ class Checkpoint {
     return !inside && detail::is_present(beside) ? Config::read(beside)
                                                  : json_metadata(detail::generation_key);
   }
-  /// Whether this is a converted file under a name of its own, which may lie in another model's
-  /// folder.
+  /// Whether this is a converted file with a non-standard name (not model.safetensors, say), which
+  /// may lie in another model's folder.
   bool is_guest() const {
     return metadata_.contains(detail::version_key) && !detail::speaks_for_folder(files_.at(0));
   }

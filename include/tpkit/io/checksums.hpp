@@ -9,10 +9,10 @@
 #include "tpkit/comm/agreement.hpp"
 #include "tpkit/io/safetensors.hpp"
 
-// A safetensors file that can tell when it is damaged. One more tensor holds a checksum of the
+// Safetensors files with checksums, to detect corruption. One extra tensor holds a checksum of the
 // header, and then one of each other tensor, in the order of their names.
 //
-// The checksum is `Fingerprint`. Each of its rounds can be undone, so a change within one 8-byte
+// The checksum is `Fingerprint`. Each of its rounds is invertible, so a change within one 8-byte
 // word, such as a flipped bit, always changes the result.
 
 namespace tpkit {

@@ -6,8 +6,8 @@
 
 #include "tpkit/io/checkpoint.hpp"
 
-// A model's folder also holds its tokenizer, its chat template and the ids at which it stops.
-// Other tools need these companions beside any weights that are made from the model.
+// A model's folder also holds its tokenizer, its chat template and its end-of-sequence ids. Other
+// tools need these companion files beside any weights that are made from the model.
 
 namespace tpkit {
 

@@ -20,14 +20,14 @@ inline void require_known_rounding(const Config& config) {
     one_of(config, "actorder", {"weight", "static"});
 }
 
-/// How a group rounds its weights or its inputs.
+/// How a config group quantises its weights or its inputs.
 class RoundingArguments {
  public:
   explicit RoundingArguments(Config config) : config_(std::move(config)) {
     require_known_rounding(config_);
   }
 
-  /// Absent for elements that tpkit has no codes for.
+  /// The type of the quantised values, with u8 for NVFP4. Absent if tpkit does not support it.
   std::optional<DType> codes() const {
     const bool floats = one_of(config_, "type", {"int", "float"}) == "float";
     const Index bits = config_.size("num_bits").value_or(8);
@@ -107,7 +107,7 @@ inline void read_input_rounding(const Config& config, LayerScheme& scheme) {
   }
 }
 
-/// Refuses what would change the meaning of all weights.
+/// Refuses settings that would change the meaning of all weights, such as transforms or sparsity.
 inline void require_plain_compression(const Config& settings) {
   require_known_keys(
       settings, {"quant_method", "config_groups", "format", "sparsity_config", "transform_config",

@@ -163,7 +163,7 @@ class Config {
     return found == value_->end() || found->is_null() ? nullptr : &*found;
   }
 
-  /// What `read` makes of each item under `key`, given as a config that holds it under that key.
+  /// Applies `read` to each item of the list under `key`, wrapped as the config {key: item}.
   template <class Read, class T = typename std::invoke_result_t<Read, Config>::value_type>
   std::vector<T> each(std::string_view key, Read read) const {
     std::vector<T> values;

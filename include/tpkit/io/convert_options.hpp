@@ -18,19 +18,19 @@ struct ConvertedLayer {
   std::string name;             ///< The layer's, without ".weight".
   Shape shape;                  ///< Of its weight: [outputs, inputs], without padding.
   std::optional<double> error;  ///< If the layer was quantised: its weight's relative RMS error.
-  std::string kept_because;     ///< Why the layer was spared quantising; empty if it was not.
+  std::string kept_because;  ///< Why the layer was left unquantised; empty if it was not skipped.
   /// Whether the layer used to quantise its input, in a way that the new format or dialect cannot
   /// express, and no longer does.
   bool became_weight_only = false;
 };
 
-/// What `convert` is to write, and whom it tells as it goes.
+/// What `convert` is to write, and its callbacks.
 struct ConvertOptions {
   WeightFormat to = WeightFormat::nvfp4;  ///< The format of the new file's linears.
   /// Whose names and layouts quantised layers get. By default, the model's `usual_dialect`.
   std::optional<Dialect> dialect{};
-  /// Layers whose name contains one of these strings are not quantised, as sensitive ones are not.
-  /// A string that matches no layer is an error.
+  /// Layers whose name contains one of these strings are skipped when quantising, like sensitive
+  /// layers. A string that matches no layer is an error.
   std::vector<std::string> keep{};
   /// The true shapes of weights, by tensor name, for files that pad them without saying so.
   std::map<std::string, Shape, std::less<>> shapes{};
@@ -50,7 +50,7 @@ struct ConvertOptions {
 
 namespace detail {
 
-/// What a family wants changed in its files.
+/// Changes that a model family needs in a converted file: reordered weight rows, and metadata.
 struct Rearrangement {
   std::map<std::string, Ranges, std::less<>> outputs{};  ///< By layer, its rows in their new order.
   Metadata notes{};

@@ -4,7 +4,7 @@
 
 #include "tpkit/io/convert_options.hpp"
 
-// The config and the header's notes of a converted file.
+// Builds the config and the safetensors metadata of a converted file.
 
 namespace tpkit::detail {
 
@@ -22,7 +22,7 @@ class ConvertedConfig {
     smoothed_ = smoothed_ || linear.input.pre_quant_scale;
   }
 
-  /// The config that the file carries.
+  /// The config that is embedded in the file's metadata.
   Config own() const {
     Json json = source_.config().json();
     for (const char* key : {"quantization_config", "compression_config"}) json.erase(key);
@@ -39,8 +39,9 @@ class ConvertedConfig {
     return Config::parse(to_text(json), source_.config().file());
   }
 
-  /// The config to put beside the file. transformers passes over scales that it does not expect,
-  /// and over an unknown quant_method, but it stops at a quantization_config that names no method.
+  /// The config to put beside the file. transformers silently ignores unexpected scales and an
+  /// unknown quant_method, but fails on a quantization_config with no method, so that prevents
+  /// misreading.
   Config for_other_tools() const {
     Json json = own().json();
     Json& scheme = json["quantization_config"];
@@ -54,8 +55,8 @@ class ConvertedConfig {
     } else if (dialect_ == Dialect::compressed_tensors && misread_experts_) {
       json[guard_key] = experts_guard;
     } else if (dialect_ != Dialect::compressed_tensors && options_.to != WeightFormat::nvfp4) {
-      // The codes have the weights' shapes. ModelOpt's engines need the method, but take 8 bits
-      // only together with scales for the inputs.
+      // 8-bit codes have the weights' shapes, so transformers would load them. ModelOpt's engines
+      // need quant_method, but run 8-bit weights only together with input scales.
       if (scheme_.rounds_inputs()) {
         json[guard_key] = guard;
       } else {
@@ -85,12 +86,12 @@ class ConvertedConfig {
   bool drops_kv_scheme() const { return !kv_cache_scheme(source_).is_null() && !keeps_kv_scheme(); }
 
  private:
-  // transformers refuses an attention that it does not have, and other engines bring their own.
+  // transformers refuses an unknown attn_implementation, while other engines ignore the key.
   static constexpr const char* guard_key = "attn_implementation";
   static constexpr const char* guard = "none, since transformers cannot read ModelOpt's weights";
   static constexpr const char* experts_guard = "none, since transformers cannot read these experts";
 
-  /// The cache's scales have other names in each dialect.
+  /// Kept only if the dialect stays, since each dialect names the KV cache's scales differently.
   bool keeps_kv_scheme() const {
     if (!quantized_ || dialect_ == Dialect::comfy) return false;
     const Json scheme = kv_cache_scheme(source_);

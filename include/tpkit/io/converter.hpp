@@ -89,7 +89,8 @@ class Converter {
   struct Layer {
     std::string name;
     Linear source;
-    /// As it will be written. Unless it `keeps_weight`, its weight and scales only have the shapes.
+    /// The layer to write. Unless `keeps_weight`, its weight and scales are only shape
+    /// placeholders.
     Linear target;
     WeightFormat format;
     bool keeps_weight;
@@ -98,7 +99,7 @@ class Converter {
 
   bool quantizing() const { return is_quantized(options_.to); }
 
-  /// Copying their tensors would lose the config that explains them.
+  /// Refuses unsupported quantisers and adapters: a copy would lose the config that explains them.
   void refuse_other_kinds() const {
     if (!other_quantizer(checkpoint_.tensors(), checkpoint_.config()).empty() ||
         (quantizing() && looks_like_adapter(checkpoint_.tensors())))
@@ -108,18 +109,18 @@ class Converter {
     for (const auto& [name, tensor] : checkpoint_.opaque()) {
       if (name.ends_with(".weight") || checkpoint_.is_scaled(name)) checkpoint_.tensor(name);
     }
-    // Reading a quantised linear checks the config, but some methods leave none to read.
+    // Reading a quantised linear checks the config, but some methods leave no readable linear.
     const Config settings = quantization_settings(checkpoint_);
     if (settings.has("quant_method") && has_integer_matrix(checkpoint_.tensors()))
       quantization_method(checkpoint_);
     if (settings.text("quant_method") == "compressed-tensors") require_plain_compression(settings);
   }
 
-  /// Weights that lie on a format's grid already fall back onto it, unless an update is large.
+  /// Weights that were already quantised round back to their old values, unless an update is large.
   void require_updates_to_survive() const {
     constexpr double least = 0.9;
-    // By format, so that a large update of a layer that stays in floats hides no loss in the
-    // others.
+    // Checked per format, so that a large update to an unquantised layer cannot hide a loss in the
+    // quantised ones.
     for (const auto& [format, merged] : merged_) {
       if (merged.kept >= least * merged.whole) continue;
       fail(
@@ -130,7 +131,7 @@ class Converter {
     }
   }
 
-  /// Notes how much of what the adapters add to a layer is in its `rounded` values.
+  /// Records how much of the adapters' update to a layer survives in its `rounded` values.
   void measure_merge(const Layer& layer, const Tensor& wanted, const Tensor& rounded) {
     if (layer.source.adapters.empty()) return;
     Layer bare = layer;
@@ -217,8 +218,8 @@ class Converter {
     layers_.push_back(std::move(layer));
   }
 
-  /// The layer that new values go into. They take in any rotation and adapters, and a
-  /// pre_quant_scale where it would stand in the adapters' way or other tools would miss it.
+  /// The target layer for a weight that is encoded anew. Any rotation and adapters are folded into
+  /// the weight. So is a pre_quant_scale, if there are adapters or if other tools would ignore it.
   Linear fresh_target(const Linear& source, WeightFormat format) const {
     Linear target{Matrix(formats::dense, source.in_features(), source.weight.codes)};
     if (source.adapters.empty() && format != WeightFormat::fp8 && format != WeightFormat::int8)
@@ -233,7 +234,8 @@ class Converter {
     return target;
   }
 
-  /// A layer goes on quantising its input if its format stays and the dialect can say how.
+  /// A layer keeps quantising its input if its format is unchanged and the dialect can express
+  /// that.
   void plan_inputs(Layer& layer) const {
     const Linear& source = layer.source;
     Linear& target = layer.target;
@@ -243,7 +245,7 @@ class Converter {
             static_cast<bool>(target.input.pre_quant_scale) &&
         (!source.input.scale || source.input.rotation == target.input.rotation);
     target.input.scale = same_inputs ? source.input.scale : GlobalScale{};
-    // int8 needs no calibration, so a layer can start to.
+    // int8 needs no calibration, so input quantisation can be turned on while converting.
     const bool asked = layer.format == WeightFormat::int8 &&
                        checkpoint_.options().activations == ActivationPrecision::quantized;
     target.input.rounding = InputRounding::none;

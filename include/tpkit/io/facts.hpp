@@ -38,7 +38,7 @@ inline std::string summary_of(const Adapter& adapter) {
   for (const auto& [key, layer] : adapter.layers) {
     std::string text = key;
     for (const auto member : adapter_members) {
-      // Snapshots store this summary, and it never had the weight that PEFT saves beside a LoRA.
+      // Snapshots store this summary, so keep omitting the base weight that PEFT saves with a LoRA.
       const bool left_out = member == &AdapterLayer::weight && layer.down;
       if (layer.*member && !left_out) text += summary_of(layer.*member, weight_sample_bytes);
     }

@@ -28,7 +28,7 @@ using Path = std::filesystem::path;
 
 namespace detail {
 
-/// Throws a FileError that starts with the file's name. Names inside it may come from the file.
+/// Throws a FileError that starts with the file's name. Text from the file is made printable.
 template <class... Parts>
 [[noreturn]] void fail_in(std::string_view file, const Parts&... parts) {
   throw FileError(printable(concat(file, ": ", parts...)));
@@ -85,7 +85,7 @@ inline std::set<std::string> names_in(const Path& folder) {
   return names;
 }
 
-/// The deleter by which a tensor's owner is known to be a mapped file.
+/// The deleter of a mapped file. Its type identifies a tensor's owner as a mapping.
 struct Unmap {
   std::size_t size;
   Path path;
@@ -98,8 +98,8 @@ inline bool is_mapping(const std::shared_ptr<const void>& owner) {
   return std::get_deleter<Unmap>(owner) != nullptr;
 }
 
-/// If `owner` is a mapped file, takes what has been read of it out of this process's memory. It is
-/// mapped again when touched.
+/// If `owner` is a mapped file, drops its pages from this process's resident memory. They are paged
+/// in again when touched.
 inline void release_pages(const std::shared_ptr<const void>& owner) {
   if (const Unmap* mapping = std::get_deleter<Unmap>(owner))
     madvise(const_cast<void*>(owner.get()), mapping->size, MADV_DONTNEED);

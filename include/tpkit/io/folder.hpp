@@ -42,7 +42,7 @@ inline constexpr std::array companion_names{generation_config_file,
                                             "chat_template.json",
                                             "additional_chat_templates"};
 
-/// Whether `file` has a name under which a library loads the weights of its folder.
+/// Whether `file` has one of the standard names that libraries load a folder's weights from.
 inline bool speaks_for_folder(const Path& file) {
   return file.filename() == transformers_weights_file || file.filename() == diffusers_weights_file;
 }
@@ -139,9 +139,9 @@ inline bool same_model(const Config& a, const Config& b) {
 
 namespace detail {
 
-/// The config of a converted folder. Other tools read the one `beside` the weights, and users edit
-/// it, so it counts if it is of the same family as the file's `own`, which tells how they are
-/// stored.
+/// The config of a converted folder. Users edit the config.json `beside` the weights, which other
+/// tools read, so it wins if it is of the same family as the file's embedded config, `own`. The
+/// keys that say how the weights are stored always come from `own`.
 inline Config as_edited(const Config& own, const Config& beside) {
   const auto family = [](const Config& config) {
     return std::pair(config.text("model_type"), config.text("_class_name"));

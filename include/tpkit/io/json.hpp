@@ -21,7 +21,7 @@ struct JsonLimits {
   static constexpr int depth = 64;
   Index bytes;
   Index values;
-  /// Whether its keys are tensors. Their longest lists are shapes.
+  /// Whether the keys are tensor names, so that no list is longer than a shape.
   bool of_tensors = false;
 };
 
@@ -35,8 +35,8 @@ inline void refuse_lfs_pointer(std::string_view bytes, std::string_view file) {
   }
 }
 
-/// Parsing takes tens of bytes for each byte of text, so limits are checked before it starts. If
-/// the text lies in a `mapping`, even that stays out of memory.
+/// Parsing takes tens of bytes of memory per byte of text, so the limits are checked first. If the
+/// text lies in a `mapping`, its pages are released as the check proceeds.
 void require_within(const JsonLimits& limits, std::string_view text, std::string_view file,
                     const MappedFile* mapping = nullptr);
 
@@ -117,7 +117,7 @@ TPKIT_INLINE void require_within(const JsonLimits& limits, std::string_view text
   }
 }
 
-/// Replaces the words that Python writes but JSON lacks.
+/// Replaces Infinity and NaN, which Python writes but JSON lacks.
 inline std::string standard_json(std::string_view text) {
   std::string clean;
   std::size_t copied = 0;

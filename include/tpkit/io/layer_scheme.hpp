@@ -11,24 +11,24 @@
 
 namespace tpkit::detail {
 
-/// How a quantised layer's writer wants its inputs rounded.
+/// How a quantised layer's files say to quantise its inputs.
 enum class InputScheme : std::uint8_t {
   none,
-  by_stored_scale,  ///< Not at all if the layer has no such scale.
+  by_stored_scale,  ///< A static scale. No quantising if the layer has no such scale.
   by_tensor,
   by_token,
 };
 
 /// What a marker or a config says of one quantised layer, beyond what its tensors show.
 struct LayerScheme {
-  bool stated = false;           ///< Whether a marker or a config speaks of the layer.
+  bool stated = false;           ///< Whether a marker or a config describes the layer.
   std::optional<DType> codes{};  ///< e4m3, i8, or u8 for NVFP4.
   /// The rows and columns that share a scale, unless those are whole rows or the whole weight.
   std::optional<Shape> block{};
   InputScheme inputs = InputScheme::by_stored_scale;
-  Index input_group = 0;  ///< Unless 0, a token has a scale for each so many inputs.
+  Index input_group = 0;  ///< Unless 0, the number of a token's inputs that share a scale.
   Index rotation = 0;     ///< See `InputTransform::rotation`.
-  /// A setting that asks for a rounding of activations which tpkit does not reproduce.
+  /// Names a setting, if any, for an activation quantisation that tpkit does not implement.
   std::string unfollowed{};
 };
 

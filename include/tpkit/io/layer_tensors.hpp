@@ -12,7 +12,7 @@
 
 namespace tpkit::detail {
 
-/// What makes up a layer, but for its bias, in any format and dialect.
+/// The name suffixes of a linear's tensors, except its bias, in all formats and dialects.
 inline constexpr std::array<std::string_view, 18> weight_suffixes{
     "weight",
     "weight_packed",

@@ -18,7 +18,7 @@ inline bool looks_like_adapter(const TensorMap& tensors) {
   const auto of_adapter = [](const auto& named) {
     return std::ranges::any_of(adapter_endings, [&](const auto& known) {
       const auto& [ending, member] = known;
-      // PEFT may put an adapter's own name before the last word.
+      // PEFT may put an adapter's own name before ".weight".
       return (member == &AdapterLayer::down || member == &AdapterLayer::up) &&
              ending.ends_with(".weight") &&
              named.first.find(ending.substr(0, ending.rfind('.') + 1)) != std::string::npos;
@@ -53,8 +53,8 @@ inline std::string other_quantizer(const TensorMap& tensors, const Config& confi
   return has(".qweight") ? "AWQ or GPTQ" : "";
 }
 
-/// For a snapshot, an adapter or an unread quantisation: what the file is and what to do about it.
-/// Else empty.
+/// For a snapshot, an adapter or an unsupported quantisation: a message that says what the file is
+/// and what to do about it. Otherwise empty.
 inline std::string other_kind(const TensorMap& tensors, const Metadata& metadata,
                               const Config& config) {
   if (metadata.contains(snapshot_key)) {

@@ -7,14 +7,14 @@
 
 #include "tpkit/io/companions.hpp"
 
-// The one rule of every writer: a model, an adapter, a snapshot or a training log that is there is
-// replaced only by the run that resumes it, or when the user says to overwrite it. A plain result,
-// such as logits, is simply written again.
+// The overwrite rule for all writers. An existing model, adapter, snapshot or training log ("work")
+// is replaced only by the run that resumes it, or when the user asks to overwrite it. A plain
+// result, such as logits, is simply written again.
 
 namespace tpkit {
 namespace detail {
 
-/// What a file of this name is to the folder that it lies in. Empty for any other name.
+/// The kind of work that a file's `name` implies, such as "a snapshot". Empty for other names.
 inline std::string_view work_named(const std::string& name) {
   if (name == snapshot_file) return "a snapshot";
   if (name == peft_config_file || name.starts_with("adapter_model.") ||
@@ -45,7 +45,7 @@ inline bool is_log_line(const Json& line) {
   return line.contains("step") && line["step"].is_number();
 }
 
-/// What the content of a file shows it to be. Empty for a result, or for what tpkit does not know.
+/// The kind of work that a file's content shows. Empty for a plain result or an unknown file.
 inline std::string_view work_inside(const Path& path) {
   const MappedFile file(path);
   const std::string_view bytes = file.bytes;
@@ -56,7 +56,7 @@ inline std::string_view work_inside(const Path& path) {
     const WholeSafetensors all = parse_safetensors(bytes, path.native(), &file);
     if (all.metadata.contains(snapshot_key)) return "a snapshot";
 
-    // Of results, only gradients have the dotted names that weights have.
+    // Among plain results, only gradients have dotted names as weights do.
     const bool has_weights = std::ranges::any_of(all.tensors, [](const auto& named) {
       return named.first.find('.') != std::string::npos && !named.first.starts_with("grad.");
     });
@@ -67,7 +67,7 @@ inline std::string_view work_inside(const Path& path) {
   }
 }
 
-/// What would be lost with the file at `path`. Empty if that is only a result, or nothing.
+/// The kind of work that overwriting `path` would lose. Empty for a plain result or no file.
 inline std::string_view work_at(const Path& path) {
   if (std::error_code missing; !is_regular_file(path, missing)) return "";
   const Path target = link_target(path);
@@ -82,13 +82,13 @@ inline std::string_view work_at(const Path& path) {
       ", or pass --overwrite");
 }
 
-/// False for a link to nothing, through which a file may be written without loss.
+/// Whether `path` exists. False for a dangling link, which can be written through without loss.
 inline bool leads_somewhere(const Path& path) {
   std::error_code ignored;
   return std::filesystem::exists(path, ignored);
 }
 
-/// The files that make `folder` a model, an adapter or a run. The most telling comes first.
+/// The files that make `folder` a model, an adapter or a run: snapshot, then weights, then JSON.
 inline std::vector<Path> work_in(const Path& folder) {
   std::vector<Path> files;
   if (!is_folder(folder / ".")) return files;
@@ -104,8 +104,8 @@ inline std::vector<Path> work_in(const Path& folder) {
   return files;
 }
 
-/// The models in `folder` under names of their own. They are never removed, but may need its
-/// config.
+/// The model files in `folder` with non-standard names. They are never removed, but may depend on
+/// the folder's config.
 inline std::vector<Path> other_models_in(const Path& folder) {
   std::vector<Path> files;
   if (!is_folder(folder / ".")) return files;
@@ -117,7 +117,7 @@ inline std::vector<Path> other_models_in(const Path& folder) {
   return files;
 }
 
-/// Writing goes through links, and leave to overwrite a folder does not reach into another model's.
+/// Writes follow links, and permission to overwrite a folder does not extend to another model's.
 inline void refuse_link_to_other_model(const Path& file) {
   const Path home = link_target(file).parent_path();
   if (same_place(home / ".", file.parent_path() / ".")) return;
@@ -141,7 +141,7 @@ struct FolderContent {
   }
 };
 
-/// Who may replace what is there.
+/// Which existing files may be replaced.
 enum class Replace : std::uint8_t {
   nothing,
   own_files,  ///< The files of the same names, which an earlier save of the same run wrote.
@@ -149,8 +149,8 @@ enum class Replace : std::uint8_t {
 };
 
 /// Throws a FileError if putting `content` into `folder` would lose one of the `inputs`, or work
-/// that may not be replaced. Returns the files of another model, which must go; `spared` is none of
-/// them. Changes nothing.
+/// that may not be replaced. Returns the old model's leftover files, which must be removed;
+/// `spared` is never among them. Changes nothing.
 inline std::vector<Path> claim_folder(const Path& folder, const FolderContent& content,
                                       const std::vector<Path>& inputs, Replace replace,
                                       const Path& spared = {}) {
@@ -161,7 +161,7 @@ inline std::vector<Path> claim_folder(const Path& folder, const FolderContent& c
           lost,
           [](const Path& file) { return work_named(file.filename()) != "a model's config"; }) ||
       (!lost.empty() && !other_models_in(folder).empty());
-  // Another model's tokenizer goes with it, if the new model brings a whole one of its own.
+  // The old model's tokenizer is removed too, if the new model brings its own.
   const bool brings_tokenizer = std::ranges::any_of(content.small, [](const auto& file) {
     return is_companion(file.first) && file.first != generation_config_file;
   });
@@ -178,7 +178,7 @@ inline std::vector<Path> claim_folder(const Path& folder, const FolderContent& c
     return content.is_there(folder, file.lexically_relative(folder));
   });
   for (const Path& file : lost) refuse_to_overwrite(file, inputs);
-  // With no weights beside it, the same model's config is no work of its own.
+  // A config of this same model, with no weights beside it, may be replaced.
   std::erase_if(lost, [&](const Path& file) {
     return !has_weights && file.filename() == config_file && content.small.contains(config_file) &&
            same_model(Config::read(file), Config::parse(content.small.at(config_file), ""));
@@ -210,9 +210,10 @@ inline void finish_folder(const Path& folder, const FolderContent& content,
 
 }  // namespace detail
 
-/// Call it before the work whose result is to be the one file `path`. Throws a FileError if that
-/// would replace a model, an adapter, a snapshot, a tokenizer or a training log, unless told to
-/// `overwrite`; or if the new file's name would make it a part of the model in its folder.
+/// Call it before computing a result that will be written to the single file `path`. Throws a
+/// FileError if that would replace a model, an adapter, a snapshot, a tokenizer or a training log,
+/// unless `overwrite` is set; or if the new file's name would make it part of the model in its
+/// folder.
 inline void require_replaceable(const Path& path, bool overwrite = false) {
   if (const std::string_view work = detail::work_at(path); !work.empty() && !overwrite)
     detail::refuse_to_replace(path, work);

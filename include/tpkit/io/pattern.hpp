@@ -32,12 +32,12 @@ class Pattern {
 #if TPKIT_DEFINITIONS
 
 TPKIT_INLINE std::optional<Pattern> Pattern::parse(const std::string& source) try {
-#ifdef __GLIBCXX__  // It would otherwise backtrack without a limit.
+#ifdef __GLIBCXX__  // libstdc++ would otherwise backtrack without a limit.
   constexpr auto syntax = std::regex::nosubs | std::regex_constants::__polynomial;
 #else
   constexpr auto syntax = std::regex::nosubs;
 #endif
-  constexpr std::size_t longest = 4096;  // The compiler recurses.
+  constexpr std::size_t longest = 4096;  // std::regex compiles recursively.
   if (source.size() > longest) return {};
   // Python spells the anchors otherwise, and fnmatch adds a flag that matters only for line breaks.
   // ECMAScript would give another meaning to the escapes that it lacks, and to a ] that opens a

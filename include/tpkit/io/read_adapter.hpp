@@ -94,7 +94,7 @@ class AdapterReader {
     return Config::parse(to_text(plain), title);
   }
 
-  /// Without what PEFT, or a pipeline of diffusers, puts before it.
+  /// `name` without the prefix that PEFT, or a pipeline of diffusers, adds.
   static std::string module_name(std::string_view name) {
     for (const std::string_view prefix : {peft_prefix, std::string_view("transformer.")}) {
       if (name.starts_with(prefix)) return std::string(name.substr(prefix.size()));
@@ -118,14 +118,15 @@ class AdapterReader {
       name.erase(at, name.rfind('.') - at);
       if (file_.tensors.contains(name)) return;
     }
-    // Some writers of Wan's adapters call the difference of a block's table so.
+    // Some writers of Wan adapters use this suffix for the difference of a block's modulation
+    // table.
     if (name.ends_with(".diff_m")) name.replace(name.rfind('.'), name.size(), ".modulation.diff");
     for (const auto& [ending, member] : adapter_endings) {
       if (!name.ends_with(ending)) continue;
       AdapterLayer& layer = layer_for(name.substr(0, name.size() - ending.size()), member, name);
       if (member) layer.*member = tensor;
       if (ending.starts_with(".lora_embedding")) layer.of_embedding = true;
-      // Only DiffSynth writes this, and it alone keeps the original release's order.
+      // Only DiffSynth writes this ending, and only it keeps the original release's qkv order.
       if (ending.ends_with(".default.weight")) adapter_.interleaved_qkv = true;
       return;
     }
@@ -163,7 +164,7 @@ class AdapterReader {
     if (!config_) return;
     const LayerSetting ranks(*config_, "r", "rank_pattern");
     for (const auto& [key, whole] : std::map(adapter_.layers)) {
-      // The wrapper of down_proj goes round that of gate_up_proj.
+      // PEFT nests the wrapper of gate_up_proj inside that of down_proj.
       const bool inner = whole.name.ends_with(".experts.base_layer");
       if (!whole.down || (!inner && !whole.name.ends_with(".experts"))) continue;
       const std::string experts = inner ? whole.name.substr(0, whole.name.rfind('.')) : whole.name;
@@ -212,7 +213,7 @@ class AdapterReader {
       return to_values<double>(alpha->second)[0] / rank;
     }
     if (config_ && alphas_) {
-      // A router is a parameter to PEFT, and its patterns then see the whole name.
+      // PEFT treats a router as a parameter, so its patterns see the name with ".weight".
       std::string name = module_name(peft_target(layer));
       if (is_within(name + ".weight", config_->texts("target_parameters")) ||
           (is_router(name) && alphas_->lists(name + ".weight")))

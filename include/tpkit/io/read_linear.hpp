@@ -17,7 +17,7 @@
 namespace tpkit {
 namespace detail {
 
-/// As `BlockScales::rows`: one scale serves the whole weight.
+/// A value for `BlockScales::rows` that means one scale for the whole weight.
 inline constexpr Index every_row = Index{1} << 40;
 
 class LinearReader {
@@ -76,13 +76,14 @@ class LinearReader {
            (wanted() == ActivationPrecision::as_stored && !weight_only_);
   }
 
-  /// The one of a tensor's `suffixes` that the layer has, or else the first.
+  /// The first of the alternative `suffixes` that the layer has a tensor for, or else the first
+  /// one.
   std::string spelling(std::initializer_list<const char*> suffixes) const {
     const auto* found = std::ranges::find_if(suffixes, [&](const char* one) { return has(one); });
     return found == suffixes.end() ? *suffixes.begin() : *found;
   }
 
-  /// Absent if the layer has no such tensor. One that is never taken is refused in the end.
+  /// The layer's tensor, or an absent one. Marks it used; `refuse_the_rest` rejects unused tensors.
   Tensor take(const std::string& suffix) {
     taken_.insert(suffix);
     return checkpoint_.find(name(suffix));
@@ -129,7 +130,7 @@ class LinearReader {
     return {};
   }
 
-  /// Whether the configs speak for this layer. They may be stale if its weight is plain.
+  /// Whether the quantisation configs apply to this layer. They may be stale for a plain weight.
   bool is_configured() const {
     const bool scaled = checkpoint_.is_scaled(name("weight"));
     return stored_codes() ? scaled || !is_exempt(checkpoint_, layer_) : scaled;
@@ -204,7 +205,7 @@ class LinearReader {
     }
     if (scheme_.inputs == InputScheme::by_token || scheme_.inputs == InputScheme::by_tensor ||
         !scheme_.unfollowed.empty()) {
-      taken_.insert(input_scale);  // The layer's own tools pass over it too.
+      taken_.insert(input_scale);  // The tools that wrote the layer ignore it too.
     } else {
       linear.input.scale = scalar(input_scale);
       weight_only_ = !linear.input.scale;

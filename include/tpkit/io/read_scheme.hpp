@@ -9,8 +9,8 @@
 #include "tpkit/io/layer_tensors.hpp"
 #include "tpkit/quant/hadamard.hpp"
 
-// Finds the marker or config that speaks for a layer, and reads it. Every key is followed, known to
-// be harmless, or refused.
+// Finds and reads the marker or config that describes a layer's quantisation. Every key is either
+// applied, known to be harmless, or refused.
 
 namespace tpkit::detail {
 

@@ -116,7 +116,7 @@ Tensor stored_values(const D& device, const Linear& linear) {
   return dequantize(device, upload_matrix(device, weight, DType::f32));
 }
 
-/// The one matrix that does all that a host linear does to its input, but for adding the bias.
+/// One matrix equivalent to a host linear without its bias: folds in rotation, scales and adapters.
 template <Device D>
 Tensor effective_weight(const D& device, const Linear& linear) {
   if (linear.input.rotation == 0 && !linear.input.pre_quant_scale && linear.adapters.empty())

@@ -50,7 +50,7 @@ struct OpaqueTensor {
   Shape shape;
   Tensor bytes;
 
-  /// What to tell whoever needs the values of this tensor, which is called `name`.
+  /// The error message for code that needs the values of this tensor, which is called `name`.
   std::string refusal(std::string_view name) const {
     return concat("tensor ", name, " is ", dtype, ", which tpkit does not compute with");
   }
@@ -201,7 +201,7 @@ inline std::string_view header_text(std::string_view bytes, std::string_view fil
   return bytes.substr(8, length);
 }
 
-/// Throws InvalidArgument, which the caller gives a place.
+/// Throws an InvalidArgument, to which the caller adds the names of the file and the tensor.
 inline HeaderEntry parse_entry(const Json& entry) {
   const auto numbers = [&](const char* key) {
     require(entry.contains(key) && entry[key].is_array(), "it has no list \"", key, '"');

@@ -85,7 +85,7 @@ void unwrap_names(Map& named) {
   };
   for (const std::string_view outer :
        {"module.", "_forward_module.", "pretrained_model.", "model."}) {
-    // "model." is also the model's own, but not twice.
+    // A single "model." may be the model's own prefix; only a doubled one is a wrapper's.
     const std::string_view sign = outer == "model." ? "model.model." : outer;
     if (std::ranges::none_of(named, start_with(sign)) ||
         !std::ranges::all_of(named, start_with(outer)))

@@ -24,7 +24,7 @@ inline std::string peft_name(const AdapterLayer& layer, Tensor AdapterLayer::* m
                 member == &AdapterLayer::bias ? ".bias" : ".weight");
 }
 
-/// One pair of matrices for the `experts` of a layer, as `AdapterReader` takes it apart.
+/// Fuses the `experts` of a layer into one pair of matrices, undoing `AdapterReader`'s split.
 inline AdapterLayer fused_again(const std::vector<const AdapterLayer*>& experts) {
   const AdapterLayer& first = *experts[0];
   const Index count = std::ssize(experts);
@@ -54,9 +54,9 @@ inline TensorMap peft_tensors(const Adapter& adapter) {
   return tensors;
 }
 
-/// What PEFT is to load the base model from: its id if it lies in Hugging Face's cache, or else its
-/// folder as seen from the working one. Null for a file that transformers would not take from
-/// there, and if the base has adapters of its own, which PEFT would leave out.
+/// PEFT's `base_model_name_or_path`: the model's id if it lies in Hugging Face's cache, or else its
+/// folder relative to the working directory. Null if transformers would not load this file from
+/// that folder, or if the base has adapters of its own, which PEFT would leave out.
 inline Json base_model_name(const Checkpoint& base) {
   if (base.files().empty() || base.config().empty() || base.is_guest() ||
       base.adapters().size() > 1)
@@ -76,8 +76,8 @@ inline Json base_model_name(const Checkpoint& base) {
 
 inline bool is_expert(const AdapterLayer& layer) { return is_within(layer.name, {"experts"}); }
 
-/// How `target_modules` is to name `layer`. transformers renames a decoder's prefix and its routers
-/// and fuses its experts as it loads them, and PEFT follows only if the name is short enough.
+/// The name of `layer` for `target_modules`. On loading, transformers renames a decoder's prefix
+/// and routers and fuses its experts, and PEFT still finds the layer only by a short enough name.
 inline std::string short_target(const AdapterLayer& layer, bool of_decoder) {
   const std::string name = peft_target(layer).substr(peft_prefix.size());
   if (!of_decoder) return name;
@@ -97,7 +97,7 @@ inline Json peft_config(const Adapter& adapter, const Checkpoint& base) {
   std::map<std::string, std::set<std::string>> lists;
   std::vector<const AdapterLayer*> low_rank;
   for (const auto& [key, layer] : adapter.layers) {
-    // The first layer gives the usual rank, and PEFT takes that for experts that it has to fuse.
+    // The first layer sets the default rank, which PEFT uses for experts that it has to fuse.
     if (layer.down) low_rank.insert(is_expert(layer) ? low_rank.begin() : low_rank.end(), &layer);
   }
   for (const AdapterLayer* layer : low_rank) {

@@ -12,7 +12,7 @@
 
 namespace tpkit::detail {
 
-/// Every layer is announced first, since a file's header comes before its tensors.
+/// Encodes layers for a file. `announce` every layer first, since the header precedes the tensors.
 class LinearEncoder {
  public:
   explicit LinearEncoder(Dialect dialect)

@@ -31,7 +31,7 @@ inline std::optional<WeightFormat> format_of(const Linear& linear) {
   return format == formats::int8 ? WeightFormat::int8 : WeightFormat::fp8;
 }
 
-/// Which of a weight's elements share a scale, in the words of compressed-tensors.
+/// Which of a weight's elements share a scale, as a compressed-tensors "strategy".
 inline std::string strategy_of(const Linear& linear) {
   const BlockScales& scales = linear.weight.scales;
   if (!linear.weight.has_scale_grid() || scales.rows == every_row) return "tensor";
@@ -50,7 +50,7 @@ inline std::string comfy_marker_of(const Linear& linear, WeightFormat format) {
   return text + '}';
 }
 
-/// How the cache is quantised, as the checkpoint's configs say. Null if it is not.
+/// How the KV cache is quantised, as the checkpoint's configs say. Null if it is not.
 inline Json kv_cache_scheme(const Checkpoint& checkpoint) {
   for (const Config& settings : {quantization_settings(checkpoint),
                                  checkpoint.quantization().file.section("quantization")}) {
@@ -91,7 +91,7 @@ class SchemeWriter {
     for (const auto& [text, layers] : groups_) {
       Json group = try_parse_json(text);
       group["targets"] = groups_.size() > 1 ? Json(layers) : Json::array({"Linear"});
-      // transformers would otherwise expect weight-only integers to be packed into words.
+      // transformers would otherwise expect weight-only integers to be packed into int32.
       if (!modelopt_) group["format"] = packing(group.contains("input_activations"));
       const std::string name = concat("group_", scheme["config_groups"].size());
       scheme["config_groups"][name] = group;

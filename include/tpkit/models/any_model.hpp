@@ -48,8 +48,8 @@ class AnyModel {
     return forward_(inputs, progress);
   }
 
-  /// Makes the model ready to `denoise` a `request` of whole host tensors. Throws an
-  /// InvalidArgument if the model does not sample. All ranks must call it.
+  /// Prepares the model to `denoise` a `request` of whole host tensors. Throws an InvalidArgument
+  /// if the model is not one that samples clips. All ranks must call it.
   Denoiser denoiser(const TensorMap& request, const ClipOptions& options,
                     const Progress& progress = {}) const {
     detail::require(denoiser_ != nullptr, "the model makes no clips");
@@ -58,11 +58,11 @@ class AnyModel {
 
   /// This rank's parts of the weights that can be trained.
   const Parameters& parameters() const { return parameters_; }
-  /// What this rank holds of the model, and of a sequence of so many `tokens`.
+  /// How much of the model, and of a sequence of length `tokens`, this rank holds.
   RankShare share(Index tokens) const { return share_(tokens); }
 
-  /// The model as a `Decoder`, to generate or to train on words. Throws an InvalidArgument if it is
-  /// none.
+  /// The model as a `Decoder`, for generation or language-model training. Throws an InvalidArgument
+  /// if the model is not a decoder.
   const Decoder<Comm>& decoder() const {
     detail::require(decoder_ != nullptr, "the model is no decoder");
     return *decoder_;

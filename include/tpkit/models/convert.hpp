@@ -10,8 +10,8 @@
 #include "tpkit/models/h3/rearrange.hpp"
 #include "tpkit/models/mixtures.hpp"
 
-// Converts the checkpoint of any model. Where the model's own statement of its weights is not at
-// hand, their roles are guessed from the names that well-known models use.
+// Converts the checkpoint of any model. Weights that the model's `Statement` gives no role for get
+// a role guessed from the names that well-known models use.
 
 namespace tpkit {
 
@@ -36,12 +36,12 @@ inline WeightRole role_of(const std::string& name, const ConvertOptions& options
   const auto stated =
       options.roles.find(name.ends_with(".weight_packed") ? layer + ".weight" : name);
   if (stated != options.roles.end()) return stated->second;
-  // Angles and interpolation magnify any rounding of these.
+  // Rope angles and interpolation magnify any rounding of these tensors.
   if (name.ends_with("inv_freq") || name.ends_with("adaln_t_table")) return WeightRole::exact;
   return is_sensitive(layer) ? WeightRole::sensitive : WeightRole::bulk;
 }
 
-/// `checkpoint` with the whole tensors and the settings that its adapters change.
+/// `checkpoint` with the tensors and config settings that its adapters replace.
 inline Checkpoint with_updates(const Checkpoint& checkpoint, const AdapterUpdates& updates) {
   require(checkpoint.adapters().empty() || !updates.empty(),
           "merging the checkpoint's adapters takes ConvertOptions::updates, from the Statement of "
@@ -77,16 +77,17 @@ inline Dialect usual_dialect(const Checkpoint& checkpoint) {
 
 /// Rewrites a checkpoint of any model as one safetensors file, holding one layer in memory at a
 /// time. Layers that are already in the target format are only rearranged, if the dialect can hold
-/// them and no adapter is merged into them. Newly quantised ones are weight-only, and fused experts
-/// are taken apart for that. The file appears whole or not at all, and carries the model's config.
+/// them and no adapter is merged into them. Newly quantised layers are weight-only, and fused
+/// experts are unfused to be quantised. The file is written atomically, and embeds the model's
+/// config.
 ///
 /// The output's folder is created. If the file is named model.safetensors or
 /// diffusion_pytorch_model.safetensors, the folder also gets the config and the `companion_files`.
 /// Throws a FileError before any work if that would lose a model, and `options` do not say to
 /// `overwrite`. Throws an InvalidArgument if rounding would lose a tenth of the adapters' update.
 ///
-/// Returns the config for other tools, which makes transformers refuse weights that it would
-/// misread.
+/// Returns the config for other tools. If transformers would misread the weights, this config makes
+/// it refuse to load them.
 template <Device D>
 Config convert(const D& device, const Checkpoint& original, const Path& output,
                const ConvertOptions& options) {

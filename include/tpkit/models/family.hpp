@@ -12,19 +12,19 @@
 
 namespace tpkit {
 
-/// What a check has learnt about inputs that a model can take.
+/// The result of checking a model's inputs.
 struct CheckedInputs {
-  Index tokens = 0;                     ///< The length of each row's sequence.
-  std::vector<std::string> warnings{};  ///< What is valid, but hardly what was meant.
+  Index tokens = 0;                     ///< The sequence length of each batch item.
+  std::vector<std::string> warnings{};  ///< About inputs that are valid, but probably mistakes.
 };
 
-/// The checks of a model's clips that need no built model. Both throw an InvalidArgument for a clip
-/// that the model cannot make.
+/// Checks of clip requests that need no built model. Both throw an InvalidArgument for a clip that
+/// the model cannot make.
 struct ClipSummary {
-  /// Checks what is to go to `AnyModel::denoiser`, and counts the clip's tokens.
+  /// Checks the arguments for `AnyModel::denoiser`, and counts the clip's tokens.
   std::function<CheckedInputs(const TensorMap& request, const ClipOptions& options)> check_request;
-  /// Checks a `size`, and counts the tokens of such a clip with `prompt` tokens of text and so many
-  /// `keyframes`.
+  /// Checks a `size`, and counts the tokens of a clip of that size, given the number of `prompt`
+  /// tokens and of `keyframes`.
   std::function<CheckedInputs(const ClipSize& size, Index prompt, Index keyframes)> check_size;
 };
 
@@ -35,15 +35,15 @@ struct ModelSummary {
   Statement statement;  ///< Every weight that the model asks for.
   /// Throws an InvalidArgument if the model cannot take these inputs.
   std::function<CheckedInputs(const TensorMap& inputs)> check_inputs;
-  /// Makes random inputs, by name, for a sequence of so many `tokens`.
+  /// Makes random inputs, by name, for a sequence of length `tokens`.
   std::function<TensorMap(Index tokens, std::uint64_t seed)> seeded_inputs;
   std::optional<DecoderSpec> decoder{};  ///< Absent unless the model is a decoder.
   std::vector<std::string> notes{};      ///< For the user: what was assumed about the checkpoint.
-  std::vector<std::string> warnings{};   ///< For the user: what was passed over in the checkpoint.
+  std::vector<std::string> warnings{};   ///< For the user: what was ignored in the checkpoint.
   std::optional<ClipSummary> clips{};    ///< Absent unless the model samples clips.
 };
 
-/// A summary, and the way to build the model on one kind of communicator.
+/// A model's summary, and a function that builds the model on one kind of communicator.
 template <Communicator Comm>
 struct Blueprint : ModelSummary {
   /// Builds this rank's part of the model. Each rank of the mesh calls it.
@@ -56,8 +56,8 @@ struct Family {
   std::string name;  ///< The model_type or _class_name of its configs.
   /// Reads the source's config and asks the source for the weights, usually through `describe`.
   std::function<Blueprint<Comm>(const WeightSource&)> read;
-  /// Optional: whether a checkpoint is of this family, whatever its config says. It is asked before
-  /// any family's `name` is compared.
+  /// Optional: whether a checkpoint is of this family, whatever its config says. `find_family`
+  /// tries this before it compares any family's `name`.
   std::function<bool(const Checkpoint&)> recognises{};
   /// The keys of `CheckpointOptions::hints` that the family follows. `read_model` refuses others.
   std::vector<std::string> hints{};
@@ -73,7 +73,7 @@ inline Config text_config(const Config& config) {
   return Config::parse(to_text(outer), config.file()).with_defaults(config.section("text_config"));
 }
 
-/// Names a key that adds noise or a further loss when other libraries train the model, if any does.
+/// An error message if the config enables dropout, noise or an extra loss in training; else empty.
 inline std::string training_refusal(const Config& config) {
   for (const std::string& key : config.keys_besides({"router_aux_loss_coef"})) {
     const auto in_key = [&](const char* part) { return key.find(part) != std::string::npos; };
@@ -96,8 +96,8 @@ struct DecoderFamily {
   std::string title;  ///< Its name for people, such as "Qwen3".
   /// Describes the model of a config.json, and refuses the settings that it does not follow.
   std::function<DecoderSpec(const Config&)> spec;
-  /// Optional: whether a checkpoint is of this family, whatever its config says. It is asked before
-  /// any family's `name` is compared.
+  /// Optional: whether a checkpoint is of this family, whatever its config says. `find_family`
+  /// tries this before it compares any family's `name`.
   std::function<bool(const Checkpoint&)> recognises{};
 
   /// The `spec` of the checkpoint's config, fitted to its tensors. Throws a FileError if there is
@@ -141,7 +141,7 @@ ModelSummary describe(const std::string& title, const ModelConfig& config,
   return {title, config.sizes(), source.statement(), check, seeded};
 }
 
-/// A family of decoders as an entry among families of any kind. Its output is "logits".
+/// Wraps a `DecoderFamily` as a `Family`, for `read_model`. The model's output is "logits".
 template <Communicator Comm>
 Family<Comm> family_of(const DecoderFamily& family) {
   const auto read = [family](const WeightSource& source) {
@@ -162,8 +162,8 @@ Family<Comm> family_of(const DecoderFamily& family) {
 }
 
 /// The entry of `families` that the checkpoint belongs to, or null. `Entry` is a `Family` or a
-/// `DecoderFamily`. Tensors that a family recognises count before the config, which may be that of
-/// another file in the folder. A multimodal model belongs to the family of its `text_config`.
+/// `DecoderFamily`. `recognises` takes precedence over the config, which may belong to another file
+/// in the folder. A multimodal model belongs to the family of its `text_config`.
 template <class Entry>
 const Entry* find_family(const Checkpoint& checkpoint, const std::vector<Entry>& families) {
   for (const Entry& family : families) {

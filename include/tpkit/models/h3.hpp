@@ -14,7 +14,7 @@
 
 namespace tpkit {
 
-/// The loss of some `rows` of a batch, as one element, from the outputs for those rows.
+/// Computes a scalar loss for the batch items `rows`, from the outputs for those items.
 using H3Loss = std::function<Tensor(const H3Outputs& outputs, Range rows)>;
 
 /// MiniMax-H3, the video and audio diffusion transformer, on any mesh.
@@ -73,10 +73,10 @@ class H3 {
     return stages_.loss(inputs.hidden_states.size(0), options, stage);
   }
 
-  /// Works out all that a clip's steps share: the refined text, the rotations, and each block's
-  /// modulation for the whole schedule, which `progress` counts. Noise that the request leaves out
-  /// comes from `seed`. The streams are "latents" and "audio_latents". The result shares this
-  /// model's weights, and may outlive it. All ranks must call it.
+  /// Precomputes what a clip's steps share: the refined text, the rotary embeddings, and each
+  /// block's modulation for the whole schedule, which `progress` counts. Noise that the request
+  /// leaves out comes from `seed`. The streams are "latents" and "audio_latents". The result shares
+  /// this model's weights, and may outlive it. All ranks must call it.
   Denoiser denoiser(const H3Request& request, const ClipSize& size, const H3Schedule& schedule,
                     std::uint64_t seed = 0, const Progress& progress = {}) const {
     const H3Clip clip = request.checked_clip(config_, size);
@@ -124,7 +124,7 @@ class H3 {
     H3Schedule schedule;
     AttentionInputs attention;
     Tensor kinds;
-    Tensor fixed_rows{};  ///< The rank's text and keyframes, as the first block takes them.
+    Tensor fixed_rows{};  ///< This rank's text and keyframe tokens, embedded for the first block.
     std::map<Index, Tensor> modulations{};  ///< By block: f32 [steps, kinds, 6, hidden].
   };
 
@@ -152,7 +152,8 @@ class H3 {
 
   const typename Comm::Device& device() const { return mesh_.device(); }
 
-  /// A stage's input layers and blocks. It carries one tensor, [batch, own tokens, hidden].
+  /// Runs a stage's input layers and blocks. Stages pass on one tensor, [batch, own tokens,
+  /// hidden].
   Tensors run(const StageWork& work, Tensors x, const H3Inputs& inputs,
               const detail::H3Packing& packing) const {
     const TokenShare tokens = work.with_rows(token_share(packing.total));
@@ -179,7 +180,7 @@ class H3 {
                           config_.rope_frequencies)};
   }
 
-  /// The embeddings of some times -> f32 [times * 3 tags, 6 * hidden]
+  /// A block's modulation, from timestep embeddings: f32 [timesteps * 3 tags, 6 * hidden].
   Tensor modulation(Index block, const Tensor& time) const {
     const Tensor own = modulations_.use(block)->forward_gathered(time)[0];
     return all_gather_along_dim(mesh_.tp(), own, -1, mesh_.plan().features(18 * config_.hidden))
@@ -233,7 +234,7 @@ class H3 {
       const H3Outputs outputs = held(final_).forward(x[0].select(0, 0), times, video, audio);
       return Tensors{outputs.video, outputs.audio};
     });
-    // Every stage cuts the tokens alike, so a rank needs only the rows of its twin in the last.
+    // All stages split the tokens alike, so a rank needs only its last-stage counterpart's output.
     return {stages_.from_output(own, 0, latents[0].shape(), DType::f32),
             stages_.from_output(own, 1, latents[1].shape(), DType::f32)};
   }

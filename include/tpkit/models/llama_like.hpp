@@ -31,9 +31,9 @@ inline Rope read_rope(const Config& config, Index head_dim) {
                     config.positive("rope_theta").value_or(10000));
 }
 
-/// Gives a `window` to the blocks that the config's `layer_types` calls sliding_attention or, if it
-/// has no such list, to those that `otherwise` chooses by their number from 0. With no `window`,
-/// all blocks see all earlier keys.
+/// Gives a sliding `window` to the blocks that the config's `layer_types` calls sliding_attention
+/// or, if it has no such list, to the blocks for whose number (from 0) `otherwise` is true. With no
+/// `window`, all blocks see all earlier keys.
 ///
 /// It sets the spec's `local_span` and `is_local`. Call it after setting `span.rope`, which it
 /// copies for those blocks. Throws a FileError if `layer_types` does not fit the model or the
@@ -72,8 +72,8 @@ inline void refuse_other_decoders(const Config& config) {
   }
 }
 
-/// transformers passes over keys that it does not know, and files are full of them. But code that
-/// comes with a model may use them, so they are refused if there is such code, and else reported.
+/// transformers ignores unknown config keys, and files are full of them. A model's custom code
+/// (`auto_map`) may use them, so they are refused if there is such code, and else only reported.
 inline std::vector<std::string> warnings_of_unknown_keys(
     const Config& config, const std::vector<std::string>& own_keys = {}) {
   std::vector<std::string> keys = config.keys_besides(

@@ -12,7 +12,7 @@ namespace tpkit {
 namespace detail {
 
 /// For families in which transformers gives all blocks the same `window`, whatever `layer_types`
-/// says. The model was then trained in one way or the other, and nothing tells which.
+/// says. A `layer_types` that disagrees is refused, since nothing tells which was used in training.
 inline void use_one_window(DecoderSpec& spec, const Config& config, std::optional<Index> window) {
   const char* followed = window ? "sliding_attention" : "full_attention";
   for (const std::string& type : config.texts("layer_types")) {
@@ -23,7 +23,7 @@ inline void use_one_window(DecoderSpec& spec, const Config& config, std::optiona
   use_windows(spec, config, window, [](Index) { return true; });
 }
 
-/// The counts of a mixture, under either of the names that transformers gives them.
+/// The number of experts (`num_experts` or `num_local_experts`), top-k and the balance loss.
 inline ExpertsSpec read_expert_counts(const Config& config, Index usual, Index usually_chosen) {
   const std::optional<Index> local = config.size("num_local_experts", 0);
   const Index count = config.size("num_experts", 0).value_or(local.value_or(usual));
@@ -84,8 +84,8 @@ inline DecoderSpec mixtral_spec(const Config& file) {
 
 namespace detail {
 
-/// `checkpoint` with any fused experts of these families apart, as their published files have them:
-/// each is then a linear, which can be quantised. The new tensors are views of the old.
+/// `checkpoint` with these families' fused experts split into separate linears, as in the published
+/// files, so that they can be quantised. The new tensors are views of the old.
 inline Checkpoint with_experts_apart(const Checkpoint& checkpoint) {
   const std::string type = checkpoint.config().text("model_type").value_or("");
   const auto is_fused = [](const auto& named) { return named.first.ends_with(".gate_up_proj"); };

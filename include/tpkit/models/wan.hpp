@@ -13,7 +13,7 @@
 
 namespace tpkit {
 
-/// The loss of some `rows` of a batch, as one element, from the output for those rows.
+/// Computes a scalar loss for the batch items `rows`, from the output for those items.
 using WanLoss = std::function<Tensor(const Tensor& sample, Range rows)>;
 
 /// Wan, the video diffusion transformer, on any mesh. Patches, time and the final layer stay f32.
@@ -24,7 +24,7 @@ class Wan {
   struct Block : TransformerBlock<Comm> {
     std::optional<Norm<Comm>> cross_norm;  ///< Of the cross-attention's input, if there is one.
     CrossAttention<Comm> cross;            ///< From the video's tokens to the text.
-    Parameter table;  ///< [1, 6, hidden]: what the block adds to the modulation that all share.
+    Parameter table;  ///< [1, 6, hidden]: the block's offset to the shared modulation.
 
     /// This rank's parts of all the block's weights.
     Parameters parameters() const {
@@ -74,7 +74,8 @@ class Wan {
   }
 
  private:
-  /// What stages pass on: own tokens, the whole text, and a row of each table per distinct time.
+  /// What stages pass on: own tokens, the whole text, and per distinct timestep its embedding and
+  /// its modulation.
   enum Carried : std::uint8_t { rows, text, time, modulation };
 
   Wan(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const WanWeights& all,
@@ -120,7 +121,7 @@ class Wan {
     const Tensor tags = upload(device(), times.tags);
     if (work.input) x = embed(inputs, times.values, tokens, work.tape);
 
-    // Frames, height and width share a head's pairs; frames take what is left over.
+    // Frames, height and width divide a head's rope pairs; frames get any remainder.
     const Index pairs = config_.head_dim / 6;
     const AttentionInputs shared{grid_rotation(device(), grid, tokens.gathered,
                                                {config_.head_dim / 2 - 2 * pairs, pairs, pairs},

@@ -22,7 +22,7 @@ struct WanWeights {
     BlockWeights plain;  ///< The self-attention and the MLP, whose norms have no weights.
     std::optional<NormWeights> cross_norm;  ///< Of the cross-attention's input, if there is one.
     AttentionWeights cross;                 ///< From the video's tokens to the text.
-    Tensor table;  ///< [1, 6, hidden]: what the block adds to the modulation that all share.
+    Tensor table;            ///< [1, 6, hidden]: the block's offset to the shared modulation.
     std::string table_name;  ///< In the checkpoint.
   };
 
@@ -34,7 +34,7 @@ struct WanWeights {
   Linear text_in;     ///< The text embedder's first linear.
   Linear text_out;    ///< The text embedder's second linear.
   std::vector<Block> blocks{};  ///< All the model's blocks, in order.
-  Tensor final_table{};  ///< [1, 2, hidden]: the last norm's shift and scale, less the time's part.
+  Tensor final_table{};  ///< [1, 2, hidden]: the last norm's shift and scale, before adding time.
   Linear out{};          ///< From a token to the values of its patch.
   bool rounds_inputs = false;  ///< Whether some linear quantises its input.
 };
@@ -201,8 +201,8 @@ struct WanConfig {
   }
 
  private:
-  /// Such files mostly come alone. Only the heads do not show in the shapes, and every released Wan
-  /// has them 128 wide.
+  /// Files with the original names usually have no config, so sizes come from the tensors' shapes.
+  /// Only the number of heads does not show there; every released Wan has a head_dim of 128.
   static WanConfig read_original(const Checkpoint& checkpoint, const std::string& prefix) {
     const auto length = [&](const char* name) { return checkpoint.tensor(prefix + name).count(); };
     const auto inputs = [&](const char* layer) {
@@ -245,7 +245,7 @@ struct WanConfig {
 /// diffusers.
 struct WanInputs {
   Tensor hidden_states{};          ///< [batch, channels, frames, height, width]
-  Tensor timestep{};               ///< [batch] or [batch, tokens]. A batch of 1 serves all rows.
+  Tensor timestep{};               ///< [batch] or [batch, tokens]. A batch of 1 is broadcast.
   Tensor encoder_hidden_states{};  ///< [batch, text tokens, text_width]
 
   /// The members by their names in a file, for `inputs_from`.
@@ -288,7 +288,7 @@ struct WanInputs {
   /// The number of patches in one video, after the checks of `checked_grid`.
   Index checked_tokens(const WanConfig& config) const { return checked_grid(config).count(); }
 
-  /// Views of some rows of the batch.
+  /// Views of the batch items in the range `rows`.
   WanInputs slice(Range rows) const {
     return {hidden_states.slice(0, rows),
             timestep.size(0) == 1 ? timestep : timestep.slice(0, rows),

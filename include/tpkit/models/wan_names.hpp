@@ -50,7 +50,7 @@ struct WanNames {
   }
 };
 
-/// What starts all names, if the checkpoint is a Wan in that naming.
+/// The prefix of all tensor names, if the checkpoint is a Wan in that naming.
 inline std::optional<std::string> wan_prefix(const Checkpoint& checkpoint, bool original) {
   const std::string known = WanNames::of(original).modulation + ".bias";
   for (const auto& [name, tensor] : checkpoint.tensors()) {

@@ -12,21 +12,21 @@
 #include "tpkit/io/tensor_names.hpp"
 #include "tpkit/quant/low_rank.hpp"
 
-// Which of an adapter's layers go where in a model.
+// Matches an adapter's layers to a model's.
 
 namespace tpkit {
 
-/// Another name by which adapters know some outputs of a model's linear, as when their library
-/// keeps q, k and v apart and the checkpoint fuses them.
+/// Another name by which adapters know some outputs of a model's linear, as when the adapter's
+/// library keeps q, k and v separate and the checkpoint fuses them.
 struct LayerAlias {
-  std::string name;    ///< The name of the other linear, as adapters have it.
-  Index out_features;  ///< All the outputs of the other linear.
-  Ranges outputs;  ///< The outputs of the model's linear that the other holds, in ascending order.
-  Ranges rows;     ///< Where each of the `outputs` is among those of the other linear.
+  std::string name;    ///< The name of the adapter's linear.
+  Index out_features;  ///< The number of outputs of the adapter's linear.
+  Ranges outputs;      ///< The model linear's outputs that the alias covers, in ascending order.
+  Ranges rows;         ///< The weight row of each of those `outputs` in the adapter's linear.
   /// In place of `rows`, for an adapter with `interleaved_qkv`.
   std::optional<Ranges> interleaved_rows{};
 
-  /// Another `name` for the whole of a layer that has so many `outputs`.
+  /// An alias `name` for a whole layer that has `outputs` output features.
   static LayerAlias whole(std::string name, Index outputs = 0) {
     return {std::move(name), outputs, {{0, outputs}}, {{0, outputs}}};
   }
@@ -38,7 +38,7 @@ using LayerAliases = std::multimap<std::string, LayerAlias, std::less<>>;
 
 namespace detail {
 
-/// Hands out what some adapters hold for each layer, and notices what is left over.
+/// Looks up the adapters' tensors for each layer, and tracks which of them stay unused.
 class AdapterMatcher {
  public:
   LayerAliases aliases;
@@ -48,7 +48,7 @@ class AdapterMatcher {
                                const Shape& shape, bool of_embedding = false) {
     std::vector<LowRank> found;
     for (const Adapter& adapter : adapters) {
-      // Only the last one can be trained, and the others' parameters need other names.
+      // Only the last adapter can be trained; the others' parameters need distinct prefixes.
       const bool last = &adapter == &adapters.back();
       const std::string prefix =
           last ? std::string(peft_prefix) : concat("adapter", &adapter - adapters.data() + 1, '.');
@@ -69,8 +69,8 @@ class AdapterMatcher {
     return found;
   }
 
-  /// What `adapters` make of the model's tensor `name`; absent if none replaces it or adds to it.
-  /// `stored` gives the checkpoint's values, and is called only if they count.
+  /// The model's tensor `name` with `adapters` applied; absent if no adapter replaces it or adds to
+  /// it. `stored` returns the checkpoint's values, and is called only if they are needed.
   Tensor changed(const std::vector<Adapter>& adapters, const std::string& name, const Shape& shape,
                  const std::function<Tensor()>& stored) {
     const auto [layer, is_bias] = layer_of(name);
@@ -99,7 +99,7 @@ class AdapterMatcher {
   void require_all_used(const std::vector<Adapter>& adapters) const {
     for (const Adapter& adapter : adapters) {
       std::vector<std::string> unused;
-      std::size_t elsewhere = 0;  // PEFT's targets often catch a vision tower's layers too.
+      std::size_t elsewhere = 0;  // PEFT's targets often match a vision tower's layers too.
       for (const auto& [key, layer] : adapter.layers) {
         const auto is_left = [&, &own = layer](auto member) {
           return own.*member && !used_.contains(&(own.*member));

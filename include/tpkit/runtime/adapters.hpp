@@ -13,17 +13,17 @@ namespace tpkit {
 
 /// The size and the layers of a `new_adapter`.
 struct NewAdapterOptions {
-  Index rank = 8;                 ///< The width between each layer's two matrices: PEFT's `r`.
+  Index rank = 8;                 ///< The LoRA rank: PEFT's `r`.
   std::optional<double> alpha{};  ///< Updates are scaled by alpha / rank; by 1 if it is absent.
-  /// Chooses the linears whose whole name is one of these, or ends in a dot and one of these, as
-  /// PEFT's `target_modules` does. If empty, the blocks' own linears.
+  /// Selects the linears whose full name is a target, or ends in a dot and a target, as PEFT's
+  /// `target_modules` does. If empty, selects the blocks' linears (`WeightRole::bulk`).
   std::vector<std::string> targets{};
-  std::uint64_t seed = 0;  ///< Decides the noise. Give all ranks the same.
+  std::uint64_t seed = 0;  ///< Seeds the initialisation. Must be equal on all ranks.
   float dropout = 0;       ///< See `Adapter::dropout`.
 };
 
-/// An adapter to train, for the model that made `statement`. It starts as PEFT's do, with uniform
-/// noise in `down` and zeros in `up`, so that it changes nothing yet.
+/// A new LoRA adapter to train, for the model whose weights `statement` lists. As in PEFT, `down`
+/// starts as uniform noise and `up` as zeros, so that the adapter changes nothing yet.
 inline Adapter new_adapter(const Statement& statement, const NewAdapterOptions& options = {}) {
   const Index rank = options.rank;
   const double alpha = options.alpha.value_or(static_cast<double>(rank));

@@ -16,7 +16,7 @@ struct ExpertsSpec {
   /// The experts in one block; 0 if the model has none. Usually `num_experts` or
   /// `num_local_experts`.
   Index count = 0;
-  Index chosen = 0;  ///< The experts that each token takes. Usually `num_experts_per_tok`.
+  Index chosen = 0;  ///< Experts per token (top-k). Usually `num_experts_per_tok`.
   /// Whether the router's probabilities of a token's chosen experts are scaled to add up to one.
   /// Usually `norm_topk_prob`.
   bool renormalize = true;
@@ -26,7 +26,7 @@ struct ExpertsSpec {
   /// One expert, with its names after "experts.N.". Its features are usually
   /// `moe_intermediate_size`.
   MlpSpec expert{};
-  /// The weight with which training adds the load-balancing loss, unless it is told another.
+  /// The coefficient of the load-balancing loss, unless `BackwardOptions::balance_loss` is set.
   /// Usually `router_aux_loss_coef` if `output_router_logits` is set, and else 0.
   float balance_loss = 0;
 
@@ -35,8 +35,7 @@ struct ExpertsSpec {
     return block.checkpoint().contains(block.full_name("mlp.gate.weight")) ? "mlp" : layer;
   }
 
-  /// Asks the source of a `block` for the router and all the experts, for tokens of `width`
-  /// features.
+  /// Reads the router and all the experts from the source of a `block`. `width` is the hidden size.
   ExpertsWeights weights(const WeightSource& block, Index width) const {
     const bool adapted = !block.checkpoint().adapters().empty();
     if (adapted) block.add_aliases(aliases(block, width));
@@ -61,7 +60,7 @@ struct ExpertsSpec {
       }
     }
     if (!adapted) return all;
-    // An adapter needs each expert as linears of its own.
+    // Adapters need the experts unfused into separate linears.
     std::vector<MlpWeights> views = apart(block, all.fused);
     const auto has_adapter = [](const MlpWeights& one) {
       return !one.gate.whole().adapters.empty() || !one.up.whole().adapters.empty() ||

@@ -5,8 +5,8 @@
 
 #include "tpkit/core/host.hpp"
 
-// Checks of a model's inputs, which are host tensors. Each throws an InvalidArgument that has the
-// input's `name` and the numbers.
+// Checks of a model's inputs, which are host tensors. Each throws an InvalidArgument that gives the
+// input's `name` and the offending numbers.
 
 namespace tpkit {
 
@@ -16,8 +16,8 @@ template <class... Parts>
   detail::fail(parts...);
 }
 
-/// The values of a host `input`. Throws an InvalidArgument that has its `name`, unless it holds
-/// integers of that `shape`, each within `valid`.
+/// The values of a host `input`. Throws an InvalidArgument that mentions `name`, unless the input
+/// holds integers of that `shape`, each within `valid`.
 inline std::vector<Index> checked_indices(const Tensor& input, const Shape& shape, Range valid,
                                           std::string_view name) {
   detail::require_shape(input, shape, name);
@@ -30,9 +30,9 @@ inline std::vector<Index> checked_indices(const Tensor& input, const Shape& shap
   return values;
 }
 
-/// The shape of `input`. Throws an InvalidArgument that has its `name`, unless it holds floats and
-/// has the sizes in `pattern` where those are not -1. `meaning` names the dimensions for that
-/// message, as in "[batch, tokens, width]".
+/// The shape of `input`. Throws an InvalidArgument that mentions `name`, unless the input holds
+/// floats and matches `pattern`, in which -1 is any size. `meaning` names the dimensions for the
+/// error message, as in "[batch, tokens, width]".
 inline Shape checked_floats(const Tensor& input, Shape pattern, std::string_view name,
                             std::string_view meaning) {
   detail::require_dims(input, pattern.dims(), name, meaning);

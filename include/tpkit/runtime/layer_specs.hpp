@@ -21,8 +21,8 @@ struct NormSpec {
   bool bias = false;      ///< Whether the layer has a ".bias" as well as its ".weight".
   float gain_offset = 0;  ///< The gain is this plus the stored weight: 1 in Gemma, and otherwise 0.
 
-  /// Asks `source` for `layer`.weight and any `layer`.bias, both [width]. `cut` tells plans what tp
-  /// divides them by.
+  /// Asks `source` for `layer`.weight and any `layer`.bias, both [width]. `cut` tells the planner
+  /// how tp splits these tensors.
   NormWeights weights(const WeightSource& source, const std::string& layer, Index width,
                       WeightCut cut = WeightCut::none) const {
     return {source.tensor(layer + ".weight", {width}, cut),
@@ -34,7 +34,7 @@ struct NormSpec {
   }
 };
 
-/// The order of the rows of a linear that holds q, k and v.
+/// The order of the weight rows in a fused QKV linear.
 enum class QkvOrder : std::uint8_t {
   stacked,      ///< All of q, then all of k, then all of v, as in GPT-2 and Phi-3.
   interleaved,  ///< For each KV head in turn: the q heads that read it, then its k, then its v.
@@ -50,10 +50,10 @@ struct AttentionSpec {
   Index kv_heads = 0;
   /// The width of one head. Usually `head_dim`, or else `hidden_size` / `num_attention_heads`.
   Index head_dim = 0;
-  /// The names of the three linears that give q, k and v, from "self_attn.q_proj" on; or of one
-  /// that holds all three in some `order`, such as Phi-3's "self_attn.qkv_proj".
+  /// The names of the q, k and v projections, such as "self_attn.q_proj"; or the name of one fused
+  /// linear that holds all three in some `order`, such as Phi-3's "self_attn.qkv_proj".
   std::vector<std::string> qkv{};
-  std::string out{};  ///< The name of the linear that joins the heads, such as "self_attn.o_proj".
+  std::string out{};  ///< The name of the output projection, such as "self_attn.o_proj".
   /// Whether the `qkv` linears have biases. If not, a file that has one is refused. Usually
   /// `attention_bias`.
   bool qkv_bias = false;
@@ -63,20 +63,20 @@ struct AttentionSpec {
   std::vector<std::string> head_norms{};
   /// The epsilon and gain offset of the `head_norms`, which must be RMS norms with no bias.
   NormSpec head_norm{};
-  /// Whether each of the `head_norms` takes all of a token's heads as one row, with a gain for each
-  /// output of its linear, as in OLMo 2. If not, it takes each head alone, with one gain of
-  /// [head_dim] for all, as in Qwen3.
+  /// Whether each of the `head_norms` normalises all of a token's heads together, with a gain for
+  /// each output of its linear, as in OLMo 2. If not, each head is normalised separately, and the
+  /// heads share one gain of [head_dim], as in Qwen3.
   bool norms_span_heads = false;
   /// Multiplies the products of q and k before the softmax. If absent, 1 / sqrt(`head_dim`).
   std::optional<float> scale{};
-  QkvOrder order = QkvOrder::stacked;  ///< The order of the rows, if `qkv` names one linear.
+  QkvOrder order = QkvOrder::stacked;  ///< The weight rows' order, if `qkv` is one linear.
   /// Whether the file holds these linears as [inputs, outputs], as GPT-2's Conv1D layers are. They
   /// can then be neither quantised nor trained.
   bool transposed = false;
 
-  /// Asks `source` for the layer's tensors, for tokens of `width` features. The result is not
-  /// causal and has no window. Throws an InvalidArgument if the sizes or the counts of names cannot
-  /// be.
+  /// Reads the layer's tensors from `source`. `width` is the hidden size. The result is not causal
+  /// and has no window. Throws an InvalidArgument if the head sizes, or the numbers of names in
+  /// `qkv` or `head_norms`, are invalid.
   AttentionWeights weights(const WeightSource& source, Index width) const {
     detail::require(heads >= 1 && kv_heads >= 1 && heads % kv_heads == 0 && head_dim >= 1,
                     "attention cannot have ", heads, " heads of ", head_dim, " over ", kv_heads,
@@ -113,7 +113,7 @@ struct AttentionSpec {
 
   /// Three lists: the outputs that are q, k and v, in a linear that holds all three in `order`.
   std::vector<Ranges> fused_rows() const {
-    // Stacked, they lie as those of a single, wide KV head would.
+    // The stacked order is the interleaved order with a single, wide KV head.
     const Index groups = order == QkvOrder::stacked ? 1 : kv_heads;
     const Index q = heads / groups * head_dim;
     const Index kv = kv_heads / groups * head_dim;
@@ -144,8 +144,8 @@ struct MlpSpec {
   /// The name of the linear whose result is activated, such as "mlp.gate_proj". Empty in a plain
   /// MLP. If it equals `up`, that one linear holds both, as Phi-3's "mlp.gate_up_proj" does.
   std::string gate{};
-  std::string up{};    ///< The name of the linear that widens a token, such as "mlp.up_proj".
-  std::string down{};  ///< The name of the linear that narrows it again, such as "mlp.down_proj".
+  std::string up{};    ///< The name of the up projection, such as "mlp.up_proj".
+  std::string down{};  ///< The name of the down projection, such as "mlp.down_proj".
   /// Whether all the linears have biases. If not, a file that has one is refused. Usually
   /// `mlp_bias`.
   bool bias = false;
@@ -157,7 +157,7 @@ struct MlpSpec {
   /// can then be neither quantised nor trained.
   bool transposed = false;
 
-  /// Asks `source` for the layer's tensors, for tokens of `width` features.
+  /// Reads the layer's tensors from `source`. `width` is the hidden size.
   MlpWeights weights(const WeightSource& source, Index width) const {
     const auto inward = [&](const std::string& layer, Index outputs) {
       return source.linear(

@@ -10,7 +10,7 @@
 
 namespace tpkit {
 
-/// What files call one member of a model's struct of inputs.
+/// Maps a tensor's name in a file to one member of a model's struct of inputs.
 template <class Inputs>
 struct InputName {
   const char* name;         ///< The tensor's name in a file or a `TensorMap`.
@@ -24,7 +24,7 @@ using InputNames = std::vector<InputName<Inputs>>;
 
 namespace detail {
 
-/// Whether an input changes no result: what tokenizers and data sets give beside a model's inputs.
+/// Whether an input is safe to ignore: an extra that tokenizers and data sets commonly add.
 inline bool is_harmless_input(const std::string& name, const Tensor& tensor) {
   if (name == "token_type_ids")
     return std::ranges::none_of(to_values<Index>(tensor), std::identity{});
@@ -35,9 +35,9 @@ inline bool is_harmless_input(const std::string& name, const Tensor& tensor) {
 
 }  // namespace detail
 
-/// Picks a model's inputs out of `tensors` by `Inputs::names()`. Throws an InvalidArgument if one
-/// that is not optional is missing, or if a tensor has an unknown name: a misspelt mask would
-/// otherwise be left out in silence. `labels`, and what tokenizers add, are passed over.
+/// Picks a model's inputs out of `tensors` by `Inputs::names()`. Throws an InvalidArgument if a
+/// required input is missing, or if a tensor has an unknown name: a misspelt mask would otherwise
+/// be silently dropped. `labels`, and the extras that tokenizers add, are ignored.
 template <class Inputs>
 Inputs inputs_from(TensorMap tensors) {
   Inputs inputs;

@@ -16,12 +16,12 @@
 
 namespace tpkit {
 
-/// Which weights stay in the checkpoint, and are fetched to the device for each use. Each choice
-/// includes the one before it. The answer is the same, but an offloaded model cannot be trained.
+/// Which weights stay in the checkpoint, and are fetched to the device for each use. Each level
+/// includes the previous one. Results do not change, but an offloaded model cannot be trained.
 enum class Offload : std::uint8_t {
   none,       ///< All weights stay on the device.
-  used_once,  ///< Those that sampling needs once for a whole clip, such as the modulations'.
-  blocks,     ///< Those of every block.
+  used_once,  ///< Weights that sampling needs only once per clip, such as the modulations'.
+  blocks,     ///< The weights of every block.
 };
 
 namespace detail {
@@ -35,11 +35,11 @@ class CheckpointPages {
     }
   }
 
-  /// Runs `read`, and keeps the pages that it touches from adding up in this process's memory.
+  /// Runs `read` while releasing the mapped pages periodically, so that resident memory stays low.
   void release_during(const std::function<void()>& read) const {
     if (mappings_.empty()) return read();
     std::future<void> releasing;
-    std::promise<void> reading;  // Its end, also by an exception, stops the loop.
+    std::promise<void> reading;  // Its destruction, also by an exception, stops the loop.
     releasing = std::async(std::launch::async, [this, over = reading.get_future()] {
       for (bool last = false; !last;) {
         last = over.wait_for(std::chrono::milliseconds(20)) == std::future_status::ready;
@@ -55,8 +55,8 @@ class CheckpointPages {
 
 }  // namespace detail
 
-/// A rank's blocks, by their number in the model. Either all are on the device, or each
-/// is built again for each use. A cheap handle, for one thread at a time.
+/// A rank's blocks, by their number in the model. Either all stay on the device, or all are
+/// offloaded and rebuilt for each use. A cheap handle, for one thread at a time.
 template <class Block>
 class BlockStore {
  public:
@@ -70,9 +70,9 @@ class BlockStore {
     for (const Index number : state_->numbers) state_->resident.emplace(number, build(number));
   }
 
-  /// Offloads the blocks with these `numbers`, and builds none yet. `build` copies a block from
-  /// `checkpoint` to `device`, and does nothing else there. It is kept, and may run on another
-  /// thread, so it must hold copies of what it needs.
+  /// Offloads the blocks with these `numbers`, and builds none yet. `build` must copy a block from
+  /// `checkpoint` to `device` and do no other device work. `build` is stored, and may run on
+  /// another thread, so it must capture by value.
   template <Device D>
   BlockStore(std::vector<Index> numbers, Build build, const D& device,
              const Checkpoint& checkpoint) {
@@ -100,9 +100,9 @@ class BlockStore {
   /// The parameters of the blocks that stay on the device.
   Parameters parameters() const { return parameters_of(state_->resident); }
 
-  /// Block `number`, to be used now. An offloaded one is on the device for as long as the result
-  /// lives, and the next one is fetched meanwhile. Throws an InvalidArgument if the rank has no
-  /// such block. Does not communicate.
+  /// Block `number`, to be used now. An offloaded block stays on the device for as long as the
+  /// result lives, and the next block is prefetched meanwhile. Throws an InvalidArgument if the
+  /// rank has no such block. Does not communicate.
   std::shared_ptr<const Block> use(Index number) const {
     std::shared_ptr<const Block> block = get(number);
     const auto next = std::ranges::find(numbers(), number) + 1;

@@ -11,13 +11,13 @@
 namespace tpkit {
 
 /// The bytes of some weights on a rank, as a function of its share: a fixed part, and a part for
-/// each head, feature, word or expert that the rank holds.
+/// each head, feature, vocabulary entry or expert that the rank holds.
 struct WeightBytes {
-  double whole = 0;           ///< Of the weights that are not cut.
+  double whole = 0;           ///< For the weights that are not split.
   double per_head = 0;        ///< For each query head.
   double per_kv_head = 0;     ///< For each KV head.
   double per_feature = 0;     ///< For each feature of the MLP.
-  double per_word = 0;        ///< For each word of the vocabulary.
+  double per_word = 0;        ///< For each vocabulary entry.
   double per_modulation = 0;  ///< For each feature of a block's modulation.
   double per_expert = 0;      ///< For each expert.
 
@@ -43,7 +43,7 @@ struct WeightBytes {
 /// The mixtures of experts that some blocks have in place of the MLP.
 struct ExpertsOutline {
   Index count = 0;              ///< The experts in one block; 0 if the model has none.
-  Index chosen = 0;             ///< The experts that each token takes.
+  Index chosen = 0;             ///< The number of experts per token (top-k).
   Index features = 0;           ///< The inner width of each expert.
   std::vector<Index> blocks{};  ///< The numbers of the blocks with experts, in ascending order.
 };
@@ -57,7 +57,7 @@ struct ModelOutline {
   Index kv_heads = 0;        ///< The key and value heads of one block.
   Index head_dim = 0;        ///< The width of one head.
   Index features = 0;        ///< The inner width of the MLP; 0 if all blocks have experts.
-  Index rotated_pairs = 0;   ///< The pairs of each head's channels that a rope turns.
+  Index rotated_pairs = 0;   ///< The channel pairs per head that the rope rotates.
   Index words = 0;           ///< The size of the vocabulary; 0 if there is none.
   Index modulations = 0;     ///< Features of a block's modulation for one timestep, if tp cuts it.
   Index outputs = 0;         ///< The width of each token's result.
@@ -66,10 +66,10 @@ struct ModelOutline {
   /// The weights' formats let tp cut the MLP only at multiples of this many features.
   Index feature_alignment = 1;
   bool causal = false;  ///< Whether a query sees no later keys.
-  bool tied = false;    ///< Whether the first piece's weights also serve the last.
+  bool tied = false;    ///< Whether the output layers share the input layers' weights.
   /// The weights of the input layers, of each block, and of the output layers.
   std::vector<WeightBytes> pieces{};
-  /// The work of each piece, by which stages are cut; see `piece_costs`.
+  /// The compute cost of each piece, for balancing pipeline stages; see `piece_costs`.
   std::vector<double> costs{};
   double on_every_stage = 0;  ///< The bytes of further weights that the ranks of all stages hold.
   bool gated = true;          ///< Whether the MLP has a gate.
@@ -78,7 +78,7 @@ struct ModelOutline {
   std::vector<Index> windows{};   ///< Each block's attention window; 0 or absent for none.
   Index input_blocks = 0;         ///< Blocks among the input layers, such as a text refiner's.
   ExpertsOutline experts{};       ///< Empty if no block has experts.
-  bool irregular = false;  ///< Whether some blocks differ from these sizes, so no plan would hold.
+  bool irregular = false;  ///< Whether some blocks differ from these sizes, which rules out plans.
 
   /// The number of blocks, once `outline_of` has filled in `pieces`.
   Index blocks() const { return std::ssize(pieces) - 2; }
@@ -89,7 +89,7 @@ using WeightDType = DType (*)(DType stored, DType activations);
 
 namespace detail {
 
-/// Costs are reckoned in doubles, which are exact up to 2^53 and do not overflow.
+/// Costs are computed in doubles, which are exact up to 2^53 and do not overflow.
 inline double real(Index count) { return static_cast<double>(count); }
 
 inline double bytes_on_device(const StatedWeight& weight, DType dtype, WeightDType weight_dtype) {
@@ -118,7 +118,7 @@ inline WeightBytes divided(double bytes, WeightCut cut, const ModelOutline& mode
 }  // namespace detail
 
 /// What `statement` would be if the blocks' linears were `stored` in another type, with u8 for
-/// NVFP4. It plans a conversion before it is made.
+/// NVFP4. Use it to plan for a converted model without converting it.
 inline Statement with_bulk_weights(Statement statement, DType stored) {
   for (StatedWeight& weight : statement.weights) {
     if (weight.role != WeightRole::bulk || !weight.stored) continue;

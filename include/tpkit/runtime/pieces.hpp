@@ -4,7 +4,8 @@
 
 #include "tpkit/partition/ranges.hpp"
 
-// A model as a line of pieces: its input layers, each block, and its output layers.
+// A model as a sequence of pieces, the units of a pipeline: input layers, each block, output
+// layers.
 
 namespace tpkit {
 
@@ -19,7 +20,7 @@ inline std::vector<double> piece_costs(double input, Index blocks, double block,
 
 namespace detail {
 
-/// The pieces of each of `count` stages.
+/// The range of pieces in each of `count` pipeline stages.
 inline Ranges stages_of(const std::vector<double>& costs, Index count) {
   require(count <= std::ssize(costs), "cannot cut a model into ", count,
           " stages without an empty one: it has ", costs.size(),

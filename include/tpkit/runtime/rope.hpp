@@ -14,7 +14,7 @@ namespace tpkit {
 /// What a scaled rope does besides changing its frequencies.
 struct RopeScaling {
   float magnitude = 1;  ///< Multiplies the cosines and sines.
-  /// The `factor` of transformers' "dynamic" rope, whose waves slow down once a sequence is longer
+  /// The `factor` of transformers' "dynamic" rope, whose frequencies drop once a sequence is longer
   /// than `length`. With 0 the frequencies are fixed.
   double growth = 0;
   /// The longest sequence that a dynamic rope leaves unchanged. Usually `max_position_embeddings`.
@@ -23,18 +23,18 @@ struct RopeScaling {
   friend bool operator==(const RopeScaling&, const RopeScaling&) = default;
 };
 
-/// The rotary position embedding of a sequence of words.
+/// The rotary position embedding of a sequence of tokens.
 struct Rope {
-  /// The angle for each position, in radians, of each pair of a head's channels; see
-  /// `rotary_frequencies`. With n of them, channel i pairs with channel i + n, and the channels
-  /// from 2 n on stay as they are: fewer than head_dim / 2 make a partial rope. If empty, nothing
-  /// turns.
+  /// The frequency of each pair of a head's channels, in radians per position; see
+  /// `rotary_frequencies`. With n frequencies, channel i pairs with channel i + n, and channels
+  /// from 2 * n on are unchanged: n below head_dim / 2 makes a partial rope. If empty, nothing is
+  /// rotated.
   std::vector<float> frequencies{};
   RopeScaling scaling{};  ///< By default there is none.
 
   /// The rope that `settings` describes, which is the section `rope_scaling` or `rope_parameters`
-  /// of a `config` in transformers' format, and may be empty. `theta` serves if the section has no
-  /// `rope_theta`. `read_rope` finds both for the usual config.
+  /// of a `config` in transformers' format, and may be empty. `theta` is used if the section has no
+  /// `rope_theta`. For the usual config, `read_rope` finds both `settings` and `theta`.
   ///
   /// It follows the types default, linear, dynamic, yarn and llama3. Any other type, an unknown
   /// key, and a `partial_rotary_factor` other than 1 are refused with a FileError.
@@ -46,7 +46,7 @@ struct Rope {
   Rotation rotation(const D& device, Tensor positions, Index length) const {
     if (frequencies.empty()) return {};
     detail::require_dims(positions, 2, "positions", "[batch, tokens]");
-    // Rows are mostly alike, and then one table serves them all.
+    // Batch items usually have equal positions, and can then share one table.
     const std::vector<float> all = to_values<float>(positions);
     if (!all.empty() && std::equal(all.begin() + positions.size(1), all.end(), all.begin()))
       positions = positions.select(0, 0);
@@ -91,7 +91,7 @@ struct RopeScaler {
     return config.positive(length_key).value_or(settings.positive(length_key).value_or(longest()));
   }
 
-  /// Slows wave j by `factor`, but for the share `kept(j)` of it.
+  /// Blends frequency j, with weight `kept(j)`, and that frequency divided by `factor`.
   void slow_down(double factor, auto kept) {
     for (std::size_t j = 0; j < rope.frequencies.size(); ++j) {
       const double share = std::clamp<double>(kept(j), 0, 1);
@@ -100,7 +100,7 @@ struct RopeScaler {
     }
   }
 
-  /// Blends by how often a wave turns within the original length.
+  /// Blends by the number of full rotations that a frequency makes within the original length.
   void llama3() {
     const double factor = needed("factor");
     const double low = needed("low_freq_factor");
@@ -111,7 +111,7 @@ struct RopeScaler {
     });
   }
 
-  /// Blends by the wave's number, between those that turn beta_fast and beta_slow times.
+  /// Blends by frequency index, between the frequencies with beta_fast and beta_slow rotations.
   void yarn(double theta) {
     const bool implied = !settings.has("factor") && settings.has(length_key);
     const double factor = implied ? longest() / original_length() : needed("factor");

@@ -18,8 +18,8 @@ namespace tpkit {
 /// The name and shape of each tensor of a model, as an unquantised checkpoint holds them.
 using Schema = std::map<std::string, Shape, std::less<>>;
 
-/// Seeded f32 host tensors for all of `schema`, scaled to keep activations near unit size. One seed
-/// gives the same on every rank.
+/// Random f32 host tensors for all of `schema`, scaled to keep activations near unit size. A given
+/// `seed` yields identical tensors on every rank.
 inline TensorMap random_weights(const Schema& schema, std::uint64_t seed) {
   Random random(seed);
   TensorMap tensors;
@@ -33,7 +33,7 @@ inline TensorMap random_weights(const Schema& schema, std::uint64_t seed) {
 
 namespace detail {
 
-/// Calls `visit(name, known)` for each tensor beside a matrix of `schema` that the schema lacks.
+/// Calls `visit(name, known)` for each tensor outside `schema` in the layer of a `schema` matrix.
 inline void visit_beside_weights(const Checkpoint& checkpoint, const Schema& schema,
                                  const std::function<void(const std::string&, bool)>& visit) {
   for (const auto& [weight, shape] : schema) {
@@ -50,7 +50,7 @@ inline void visit_beside_weights(const Checkpoint& checkpoint, const Schema& sch
 
 /// Whether an unread tensor is known to change no result.
 inline bool is_harmless_extra(const Checkpoint& checkpoint, const std::string& name) {
-  // Buffers that the config also gives, and the head that repeats a tied embedding.
+  // Buffers that can be recomputed from the config, and a head that duplicates a tied embedding.
   constexpr std::array endings{"inv_freq", ".position_ids", ".masked_bias", "._extra_state",
                                "lm_head.weight"};
   const auto found = checkpoint.tensors().find(name);
@@ -84,7 +84,7 @@ inline std::vector<std::string> unused_tensors(const Checkpoint& checkpoint, con
 
 namespace detail {
 
-/// Throws a FileError for unread tensors that lie beside a weight, in a numbered block, or under a
+/// Throws a FileError for unread tensors in a weight's layer, in a numbered block, or under a
 /// module that the model reads from, unless their names begin with one of `passed_over`.
 inline void refuse_unread(const Checkpoint& checkpoint, const Schema& schema,
                           const std::vector<std::string>& passed_over) {

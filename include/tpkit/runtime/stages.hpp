@@ -28,12 +28,12 @@ struct ModelOptions {
 /// How a model's `backward` works through a batch. Only `scale` and `balance_loss` change the
 /// gradients.
 struct BackwardOptions {
-  /// How many parts a replica's rows are cut into. They may be uneven, or empty.
+  /// The number of microbatches per replica. They may be uneven, or empty.
   Index microbatches = 1;
   /// The order of the microbatches' forwards and backwards.
   ScheduleKind schedule = ScheduleKind::one_f_one_b;
-  bool recompute = false;  ///< Whether to keep only each block's input, and run the block again.
-  float scale = 1;         ///< Multiplies the gradients, as when several batches make one step.
+  bool recompute = false;  ///< Activation checkpointing: whether to keep only each block's input.
+  float scale = 1;         ///< Multiplies the gradients, as for gradient accumulation.
   Pass pass = Pass::last;  ///< Whether more batches follow before the parameters are updated.
   /// The weight of the load-balancing loss of a decoder's experts; by default
   /// `ExpertsSpec::balance_loss`. With several microbatches or a pipeline it costs a further
@@ -46,8 +46,8 @@ struct StageWork {
   bool input = false;   ///< Whether to run the input layers.
   Range blocks{};       ///< The numbers of the blocks to run.
   bool output = false;  ///< Whether to run the output layers.
-  Range rows{};         ///< The rows of the batch to work on, when a loss is computed.
-  Tape tape{};  ///< The input layers put their inputs on it. It records only for a backward.
+  Range rows{};         ///< The range of batch items to work on, when a loss is computed.
+  Tape tape{};          ///< The autograd tape for the input layers. Records only for a backward.
   /// For `Stages::through_blocks`: whether to keep only the blocks' inputs.
   bool recompute = false;
   Progress progress{};    ///< For `Stages::through_blocks`: counts the blocks run.
@@ -60,9 +60,9 @@ struct StageWork {
   }
 };
 
-/// The mesh to build a model on. A layer that `rounds_inputs` turns a last bit's difference into a
-/// whole code's, which later layers magnify. On the CPU such a model therefore adds in a fixed
-/// order, and gets the one-rank answer.
+/// The mesh to build a model on. If a layer quantises its inputs (`rounds_inputs`), a last-bit
+/// difference can become a whole quantisation step, which later layers magnify. On the CPU such a
+/// model therefore sums in a fixed order, so that every mesh gives the single-rank result.
 template <Communicator Comm>
 Mesh<Comm> mesh_for_model(const Mesh<Comm>& mesh, bool rounds_inputs) {
   using D = typename Comm::Device;
@@ -102,8 +102,7 @@ class Stages {
   bool holds_output() const { return holds(blocks_ + 1); }
 
   /// This rank's blocks, each made by `build(number)` from the `checkpoint`. They are offloaded if
-  /// the constructor's `offload` includes `kind`, so see `BlockStore` for what `build` must keep
-  /// to.
+  /// the constructor's `offload` includes `kind`, so `build` must meet `BlockStore`'s requirements.
   template <class Build, class Block = std::invoke_result_t<Build, Index>>
   BlockStore<Block> own_blocks(const Checkpoint& checkpoint, const Progress& progress, Build build,
                                Offload kind = Offload::blocks) const {
@@ -119,8 +118,9 @@ class Stages {
             }};
   }
 
-  /// Replaces `carried[0]` by `block(index, carried)` for each block of `work`. A backward may call
-  /// `block` again, so it must hold copies of what it needs, and tensors on a tape must be carried.
+  /// Replaces `carried[0]` by `block(index, carried)` for each block of `work`. A backward may
+  /// recompute `block`, so it must capture by value, and get every tensor that needs a gradient
+  /// through `carried`.
   Tensors through_blocks(const StageWork& work, Tensors carried,
                          const std::function<Tensor(Index, const Tensors&)>& block) const {
     for (Index index = work.blocks.start; index < work.blocks.stop; ++index) {
@@ -141,8 +141,8 @@ class Stages {
     return result;
   }
 
-  /// Gives the ranks of every stage `results[index]` of `forward`, which has that `shape` and
-  /// `dtype`. All ranks must call it.
+  /// Broadcasts `results[index]` of `forward` from the last stage to all stages. It has that
+  /// `shape` and `dtype`. All ranks must call it.
   Tensor from_output(const Tensors& results, Index index, const Shape& shape, DType dtype) const {
     const Comm& pp = mesh_.pp();
     const Tensor x = holds_output() ? detail::checked_at(results, index, "result")
@@ -150,17 +150,17 @@ class Stages {
     return pp.size() == 1 ? x : broadcast(pp, x, pp.size() - 1);
   }
 
-  /// This rank's term of a `loss` that all the ranks of its replica have worked out whole, so that
-  /// the replica's terms add up to it.
+  /// This rank's term of a `loss` that every rank of its replica has computed in full. The terms of
+  /// the replica's ranks add up to `loss`.
   Tensor term_of(const Tensor& loss) const {
     const Comm& replica = mesh_.replica();
-    // Equal parts would not add up to the same bits again.
+    // In a fixed order rank 0 takes it all: equal fractions would not sum back bit for bit.
     const float all_or_nothing = replica.rank() == 0 ? 1 : 0;
     return sum(mesh_.device(), loss,
                mesh_.fixed_order() ? all_or_nothing : 1 / static_cast<float>(replica.size()));
   }
 
-  /// Runs this replica's rows of a batch of `batch` rows through the stages. In the last stage,
+  /// Runs this replica's part of a batch of `batch` items through the stages. In the last stage,
   /// `run` returns one tensor: this rank's term of the loss. Returns the sum of all ranks' terms,
   /// and unless the schedule is forward only, adds that sum's gradient to the parameters. All ranks
   /// must call it.

@@ -14,7 +14,7 @@
 
 namespace tpkit {
 
-/// What a weight is divided by among ranks, so that plans can count each rank's bytes.
+/// How a weight is split among ranks, so that the planner can count each rank's bytes.
 enum class WeightCut : std::uint8_t {
   none,         ///< Each rank holds all of it.
   heads,        ///< tp divides it by query heads.
@@ -37,28 +37,29 @@ constexpr Format format_stored_as(DType stored) {
 
 /// One tensor that a model has asked for.
 struct StatedWeight {
-  /// In place of a piece: the ranks of every stage hold the weight.
+  /// The value of `piece` for a weight that the ranks of every pipeline stage hold.
   static constexpr Index every_piece = -1;
 
   std::string name;                         ///< Its whole name in an unquantised checkpoint.
   Shape shape;                              ///< Of the whole tensor, unquantised.
-  WeightRole role = WeightRole::sensitive;  ///< How much rounding it can take.
-  Index piece = 0;  ///< 0 for the input layers, 1 + its number for a block, then the output layers.
-  WeightCut cut = WeightCut::none;  ///< What ranks divide it by.
+  WeightRole role = WeightRole::sensitive;  ///< How much quantisation it tolerates.
+  Index piece = 0;  ///< 0 for the input layers, n + 1 for block n, and last the output layers.
+  WeightCut cut = WeightCut::none;  ///< How it is split among ranks.
   /// The type in the file, with u8 for NVFP4. Absent if the weight is always held in f32.
   std::optional<DType> stored{};
   bool in_f32 = false;             ///< Whether its inputs are f32, whatever the model's type.
-  Index alignment = 1;             ///< The cuts must fall on multiples of this.
+  Index alignment = 1;             ///< Split boundaries must be multiples of this.
   Format format = formats::dense;  ///< Of a linear's weight. Plans size a quantised one by it.
 };
 
-/// All that a model asked of a `WeightSource`, in order. A tied weight is listed twice.
+/// A record of every weight that a model asked a `WeightSource` for, in order. A tied weight is
+/// listed twice.
 struct Statement {
   std::vector<StatedWeight> weights{};  ///< Each tensor, biases and gains included.
   Schema linears{};          ///< By the name of each linear layer, its [outputs, inputs].
   AdapterUpdates updates{};  ///< What the checkpoint's adapters change.
   std::vector<std::string>
-      passed_over{};           ///< How the names of tensors start that it knowingly skips.
+      passed_over{};           ///< Name prefixes of the tensors that the model knowingly skips.
   bool rounds_inputs = false;  ///< Whether a linear that was read quantises its input.
 
   /// The shape of each of the `weights`, by name.
@@ -69,7 +70,7 @@ struct Statement {
     return by_name(&StatedWeight::role);
   }
 
-  /// A function that tells whether the layer of some name is a block's own linear, for
+  /// A predicate on layer names that selects the blocks' linears (`WeightRole::bulk`), for
   /// `Fp8Options::layers`.
   std::function<bool(std::string_view layer)> bulk_layers() const {
     return [all = roles()](std::string_view layer) {

@@ -22,9 +22,9 @@ struct LinearUse {
   bool transposed = false;
 };
 
-/// Where a model gets its weights. The model asks for each by name and shape, and gets the whole of
-/// it on the host, as a view that copies nothing. The source keeps a `Statement` of what was asked,
-/// from which checks, plans and conversions follow. A cheap handle, whose copies share that record.
+/// Where a model gets its weights. The model asks for each by name and shape, and gets the whole
+/// tensor on the host, as a view that copies nothing. The source records the requests in a
+/// `Statement`, which checks, plans and conversions use. A cheap handle; copies share that record.
 class WeightSource {
  public:
   /// A source of the checkpoint's tensors. Asking for one that is missing or misshapen throws a
@@ -41,7 +41,7 @@ class WeightSource {
   const Checkpoint& checkpoint() const { return state_->checkpoint; }
   /// Whether the source gives the checkpoint's values, and not only `shapes`.
   bool has_values() const { return state_->reads; }
-  /// All that has been asked so far of this source, its copies and those derived from it.
+  /// The weights requested so far from this source, its copies and the sources derived from it.
   const Statement& statement() const { return state_->statement; }
 
   /// A source of the same weights, with a statement of its own that is still empty.
@@ -55,8 +55,9 @@ class WeightSource {
     return part;
   }
 
-  /// A source whose weights belong to that `piece`: 0 for the input layers, as in a new source, and
-  /// blocks + 1 for the output layers; or `StatedWeight::every_piece`.
+  /// A source whose weights are recorded under the pipeline `piece`: 0 (the default) for the input
+  /// layers, n + 1 for block n, the block count + 1 for the output layers, or
+  /// `StatedWeight::every_piece`.
   WeightSource for_piece(Index piece) const {
     WeightSource part = *this;
     part.piece_ = piece;
@@ -94,7 +95,7 @@ class WeightSource {
                    found ? found.dtype() : DType::bf16});
   }
 
-  /// The table `layer`.weight of an embedding, [words, width].
+  /// The table `layer`.weight of an embedding, [vocabulary, width].
   Tensor embedding(const std::string& layer, const Shape& shape) const {
     const std::string name = full_name(layer);
     return floats(
@@ -152,7 +153,7 @@ class WeightSource {
     return adapted(std::move(linear));
   }
 
-  /// `linear`, which has its whole name, with the checkpoint's adapters for it.
+  /// Attaches the checkpoint's adapters to `linear`, whose `name` must be its full name.
   Linear adapted(Linear linear) const {
     linear.adapters = state_->matcher.updates(checkpoint().adapters(), linear.name,
                                               {linear.out_features(), linear.in_features()});
@@ -160,8 +161,8 @@ class WeightSource {
     return linear;
   }
 
-  /// For a checkpoint with adapters: has them start from the host `values` for the tensor with the
-  /// whole `name`, in place of the checkpoint's own.
+  /// For a checkpoint with adapters: replaces the tensor whose full name is `name` by the host
+  /// `values`, before the adapters are applied.
   void replace(const std::string& name, const Tensor& values) const {
     state_->replaced[name] = values;
   }
@@ -175,7 +176,7 @@ class WeightSource {
   /// those layers.
   void add_aliases(LayerAliases aliases) const { state_->matcher.aliases.merge(aliases); }
 
-  /// Notes that the tensors whose whole names begin with `start` play no part in the result.
+  /// Marks the tensors whose full names begin with `start` as deliberately unread.
   void pass_over(const std::string& start) const { state_->statement.passed_over.push_back(start); }
 
   /// Throws a FileError that names what the model has left unread, if that could change its result:
@@ -210,7 +211,7 @@ class WeightSource {
     return checkpoint().tensor(layer + ".weight").dtype();
   }
 
-  /// The values of the tensor `name` if they are not the checkpoint's, and else an absent tensor.
+  /// The tensor `name` if adapters or `replace` change it, and otherwise an absent tensor.
   Tensor changed(const std::string& name, const Shape& shape, bool is_stored = true) const {
     TensorMap& known = state_->statement.updates.tensors;
     if (checkpoint().adapters().empty()) return {};
@@ -249,7 +250,7 @@ class WeightSource {
 };
 
 /// Throws a FileError if a config asks for more `blocks` than the checkpoint has tensors. Call it
-/// before making anything of that size. With no tensors to go by, the limit is 1000.
+/// before allocating anything per block. If the checkpoint has no tensors, the limit is 1000.
 inline void require_blocks(const Checkpoint& checkpoint, Index blocks) {
   constexpr Index most = 1000;
   const Index tensors = std::ssize(checkpoint.tensors());

@@ -6,18 +6,18 @@
 #include "tpkit/models/h3/names.hpp"
 #include "tpkit/runtime/layer_specs.hpp"
 
-// An adapter of H3 may be in either naming, whichever the checkpoint has.
+// An adapter for H3 may use either `H3Naming`, regardless of which one the checkpoint uses.
 
 namespace tpkit::detail {
 
-/// Where a naming keeps one projection, such as a block's keys.
+/// The layer and weight rows that hold one projection, such as a block's k, in one naming.
 struct H3Place {
   std::string layer;
   Index out_features;
   Ranges rows;
 };
 
-/// The places of all projections, in an order that does not depend on `names`. `Config` is
+/// The places of all projections, in an order that does not depend on `naming`. `Config` is
 /// `H3Config`.
 template <class Config>
 std::vector<H3Place> h3_places(const Config& config, H3Naming naming, const std::string& prefix,

@@ -7,7 +7,7 @@
 #include "tpkit/diffusion/denoising.hpp"
 #include "tpkit/diffusion/patches.hpp"
 
-// Where the rows of an H3 clip lie in the sequence, and at what times. Plain data, on the host.
+// The layout of an H3 clip's tokens in the sequence, and its noise schedule. Plain host data.
 
 namespace tpkit {
 
@@ -31,12 +31,12 @@ class H3Clip {
   const ClipSize& size() const { return size_; }
   /// The video latents' frames, height and width.
   Shape grid() const { return {size_.frames / 17 * 5 + 2, size_.height / 16, size_.width / 16}; }
-  /// The audio latents in each of the two stereo channels: 40 for a second of 24 frames.
+  /// The number of audio latents per stereo channel: 40 per second, which is 24 frames.
   Index audio_length() const { return (5 * size_.frames + 1) / 3; }
 
   /// The prompt's tokens, which start the sequence.
   Range text() const { return {0, text_tokens_}; }
-  /// The tokens of the given frames: one latent frame's for each.
+  /// The keyframes' tokens: one latent frame's worth for each keyframe.
   Range keyframes() const {
     return after(text(), (Index{given_.first} + Index{given_.last}) * frame_rows());
   }
@@ -106,7 +106,7 @@ class H3Clip {
 
   static Range after(Range before, Index count) { return {before.stop, before.stop + count}; }
 
-  /// A video's row is a patch of 2 x 2 latents.
+  /// A view of `latents` in token order. A video token is a patch of 2 x 2 latents.
   static Tensor in_row_order(const Tensor& latents) {
     if (latents.dims() == 3) return latents.transpose(1, 2);
     const Tensor video = latents.select(0, 0);
@@ -117,7 +117,8 @@ class H3Clip {
 
   Index frame_rows() const { return size_.height / 32 * (size_.width / 32); }
 
-  /// Along an axis of so many `latents`. A frame of any shape is centred and has an area of 32^2.
+  /// Patch coordinates on an axis `latents` long. Any frame is centred and scaled to an area of
+  /// 32^2.
   std::vector<double> patch_places(Index latents) const {
     const auto length = static_cast<double>(latents);
     const double extent = length / std::sqrt(static_cast<double>(grid()[1] * grid()[2]));
@@ -134,7 +135,7 @@ class H3Clip {
 
 /// The noise levels of a clip, before each step and after the last.
 struct H3Schedule {
-  /// The share of a keyframe that is picture. The rest is noise.
+  /// The weight of the picture in a noised keyframe. The rest is noise.
   static constexpr float keyframe_time = 0.999F;
 
   std::vector<float> video;  ///< The video's levels, from 1 to 0.

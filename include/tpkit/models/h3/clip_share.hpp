@@ -9,8 +9,8 @@
 
 namespace tpkit::detail {
 
-/// A rank's tokens of a clip. Tokens of one kind have the same modulation at every step; the kinds
-/// are H3's three tags, and keyframes.
+/// A rank's tokens of a clip. At each step, tokens of one kind share a modulation; the kinds are
+/// H3's three tags (video, text and audio), and keyframes.
 template <Communicator Comm>
 class H3ClipShare {
  public:
@@ -20,16 +20,17 @@ class H3ClipShare {
   const H3Clip& clip() const { return clip_; }
   const TokenShare& tokens() const { return tokens_; }
 
-  /// This rank's rows of a `part` of the clip, counted from the part's start.
+  /// This rank's tokens within a `part` of the clip, counted from the part's start.
   Range rows_of(Range part) const { return rows_within(tokens_.own, part); }
 
-  /// Where those rows are among all that the rank has, with the index of their timestep.
+  /// Where this rank's tokens of `part` lie among all its tokens, tagged with timestep index
+  /// `time`.
   Segment segment(Range part, Index time) const {
     const Index start = rows_of({0, part.start}).size();
     return {start, start + rows_of(part).size(), time};
   }
 
-  /// This rank's rows of a `part`, on the device, from all its `rows` on the host.
+  /// Uploads this rank's tokens of a `part`, given the host `rows` of all the part's tokens.
   Tensor scatter(const Tensor& rows, Range part) const {
     return upload(mesh_.device(), rows.slice(0, rows_of(part)));
   }
@@ -52,8 +53,8 @@ class H3ClipShare {
     return scatter(from_values(all), {0, clip_.tokens()});
   }
 
-  /// A modulation has a row for each tag at each of the `H3Schedule::times` of so many `steps`.
-  /// This lists the row of each kind at each step, as i64 [steps * kinds] on the device.
+  /// A modulation table has a row for each tag at each of the `H3Schedule::times` of each step.
+  /// Returns the table row of each token kind at each step, as i64 [steps * kinds] on the device.
   Tensor modulation_rows(Index steps) const {
     std::vector<Index> rows;
     for (Index step = 0; step < steps; ++step) {

@@ -24,16 +24,16 @@ struct H3Config {
   Index layers = 50;     ///< The number of main blocks.
   /// The number of blocks that refine the text before it joins the rest.
   Index refiner_layers = 2;
-  Index video_width = 96;   ///< The values in a video row: the latents' channels times a patch.
-  Index audio_width = 32;   ///< The values in an audio row.
-  Index text_width = 5120;  ///< The width of the text encoder's output.
+  Index video_width = 96;        ///< Values per video token: latent channels times the patch size.
+  Index audio_width = 32;        ///< Values per audio token.
+  Index text_width = 5120;       ///< The width of the text encoder's output.
   Index time_frequencies = 256;  ///< The width of a time's `sinusoids`.
   Index time_hidden = 5376;      ///< The inner width of the time embedder.
   /// The width of a time's embedding, from which modulations are projected.
   Index time_width = 2688;
   /// The rows of the table that some files have in place of the time embedder; 0 if there is none.
   Index time_table_rows = 0;
-  /// Each of time, height and width turns one pair of a head's channels at each of these.
+  /// The rope's frequencies. Time, height and width each rotate one channel pair per frequency.
   std::vector<float> rope_frequencies = rotary_frequencies(16, 10000);
   float norm_epsilon = 1e-5F;             ///< Of the two norms of each block.
   float qk_norm_epsilon = 1e-5F;          ///< Of the norms of q and k.
@@ -47,11 +47,11 @@ struct H3Config {
   /// Reads each setting from config.json if it is there, and otherwise from the tensors' shapes.
   static H3Config read(const Checkpoint& checkpoint);
 
-  /// Reads a config.json with no tensors to go by, so the naming is diffusers'.
+  /// Reads a config.json without any tensors, and assumes diffusers' naming.
   static H3Config read(const Config& json);
 
-  /// Asks `source` for every weight of the model. A fused qkv_proj whose order nothing tells is a
-  /// FileError.
+  /// Asks `source` for every weight of the model. Throws a FileError if the row order of a fused
+  /// qkv_proj cannot be determined.
   detail::H3Weights weights(const WeightSource& source) const;
 
   /// The name and shape of each of the model's tensors, as for `random_weights`.
@@ -115,7 +115,7 @@ inline detail::H3Weights H3Config::weights(const WeightSource& source) const {
   for (Index index = 0; index < layers; ++index) {
     const WeightSource from = source.block(names.blocks, index);
     all.blocks.push_back(block(from));
-    // Two fifths of the released model's weights, so they are cut like any others.
+    // Modulations are two fifths of the released model's weights, so tp splits them too.
     all.modulations.push_back(
         from.linear("adaln_proj.linear", {18 * hidden, time_width},
                     {.bias = true, .outputs = WeightCut::modulations, .in_f32 = true}));
@@ -147,7 +147,7 @@ inline bool has_prefix(const Checkpoint& checkpoint, std::string_view prefix) {
   return next != checkpoint.tensors().end() && next->first.starts_with(prefix);
 }
 
-/// What precedes the name of a tensor that both namings have.
+/// The prefix of the tensors' names, found from a tensor that both namings have. Absent if not H3.
 inline std::optional<std::string> h3_prefix(const Checkpoint& checkpoint) {
   constexpr std::string_view known = "token_refiner.final_norm.weight";
   for (const auto& [name, tensor] : checkpoint.tensors()) {
@@ -194,7 +194,7 @@ inline void read_h3_shapes(H3Config& config, const Checkpoint& checkpoint) {
   config.refiner_layers = count_blocks(true);
   config.hidden = length(names.final_norm + ".weight");
   config.head_dim = std::max<Index>(length(first + names.q_norm + ".weight"), 1);
-  // A dead neuron looks like padding, so every block has a say.
+  // A dead neuron looks like padding, so take the largest size over all blocks.
   config.heads = config.ffn = 0;
   for (const std::string& block : names.all_blocks(config.layers, config.refiner_layers)) {
     const auto shape = [&](const std::string& name) {
@@ -252,7 +252,7 @@ inline void read_h3_settings(H3Config& config, const Config& json) {
   epsilon(config.final_norm_epsilon, "final_norm_eps");
 }
 
-/// A single file often lies in a folder whose config.json is another model's.
+/// The config, or an empty one if it is not H3's: single files often lie in other models' folders.
 inline Config h3_settings(const Checkpoint& checkpoint) {
   const Config& json = checkpoint.config();
   const std::string kind =

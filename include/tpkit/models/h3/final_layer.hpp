@@ -13,14 +13,14 @@ namespace tpkit {
 /// What an `H3FinalLayer` is built from: whole weights on the host.
 struct H3FinalWeights {
   H3TimeWeights time{};  ///< Turn timesteps into the input of `modulation`.
-  NormWeights norm{};    ///< Of each row, before it is modulated.
+  NormWeights norm{};    ///< The norm of each token, before it is modulated.
   Linear modulation{};   ///< [2 * hidden, time width]: gives the norm's shift, then its scale.
   Linear video{};        ///< The video's head, [video width, hidden].
   Linear audio{};        ///< The sound's head, [audio width, hidden].
 };
 
-/// The rows of the packed sequence that an output is read from, in order, each with the index of
-/// its timestep.
+/// The tokens (rows) of the packed sequence that an output is read from, in order, each with the
+/// index of its timestep.
 struct H3Rows {
   /// From the rows' numbers, and as many indices into the timesteps.
   H3Rows(std::vector<Index> which, std::vector<Index> timestep_indices)
@@ -70,9 +70,9 @@ class H3FinalLayer {
     return {project(video_, x, table, video), project(audio_, x, table, audio)};
   }
 
-  /// The outputs for the `video` and `audio` rows of a sequence, of which `x` [..., own tokens,
-  /// hidden] holds this rank's `tokens`. Every rank gets both outputs whole; only they travel,
-  /// being far narrower than the rows. All ranks must call it.
+  /// The outputs for the `video` and `audio` tokens of a sequence, of which `x` [..., own tokens,
+  /// hidden] holds this rank's `tokens`. Every rank gets both outputs whole. Only the outputs are
+  /// all-gathered, since they are far narrower than the hidden states. All ranks must call it.
   H3Outputs forward_sequence_parallel(const Tensor& x, const TokenShare& tokens,
                                       std::span<const float> timesteps, const H3Rows& video,
                                       const H3Rows& audio) const {
@@ -92,7 +92,7 @@ class H3FinalLayer {
   }
 
  private:
-  /// Who holds a token, and as which of its rows.
+  /// The rank that holds a token, and the token's local index there.
   struct Place {
     int rank;
     Index row;

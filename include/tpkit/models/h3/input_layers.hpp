@@ -8,7 +8,7 @@
 
 namespace tpkit::detail {
 
-/// For a `BlockStore` of the usual blocks.
+/// Returns the `build` function for a `BlockStore` of `TransformerBlock`s.
 template <Communicator Comm>
 auto block_builder(const Mesh<Comm>& mesh, const std::vector<BlockWeights>& all, DType dtype) {
   return [mesh, all, dtype](Index index) {
@@ -16,7 +16,7 @@ auto block_builder(const Mesh<Comm>& mesh, const std::vector<BlockWeights>& all,
   };
 }
 
-/// From H3's video, audio and text rows to the one sequence that its blocks work on.
+/// Embeds H3's video, audio and text tokens, and packs them into the one sequence for its blocks.
 template <Communicator Comm>
 class H3InputLayers {
  public:
@@ -67,7 +67,8 @@ class H3InputLayers {
   Tensor video(const Tensor& rows) const { return cast(device(), video_in_.forward(rows), dtype_); }
   Tensor audio(const Tensor& rows) const { return cast(device(), audio_in_.forward(rows), dtype_); }
 
-  /// All the host `rows` -> [batch, text rows, hidden], whole on every rank.
+  /// Embeds and refines all the host text tokens: [batch, text tokens, hidden], whole on every
+  /// rank.
   Tensor text(const Tensor& rows, const Tape& tape = {},
               std::optional<Index> training_row = {}) const {
     TokenShare tokens = mesh_.tokens(rows.size(1));

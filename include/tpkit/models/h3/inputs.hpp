@@ -11,7 +11,7 @@
 namespace tpkit {
 
 /// The inputs of one pass of H3: whole host tensors, the same on every rank, named as in diffusers.
-/// Video, audio and text rows are packed into one sequence of S tokens.
+/// Video, audio and text rows, one per token, are packed into one sequence of S tokens.
 struct H3Inputs {
   Tensor hidden_states{};          ///< [batch, video rows, video_width]
   Tensor audio_hidden_states{};    ///< [batch, audio rows, audio_width]
@@ -38,7 +38,7 @@ struct H3Inputs {
             {"position_ids", &H3Inputs::position_ids}};
   }
 
-  /// A warning for each timestep outside 0 to 1, which is valid but hardly what was meant.
+  /// A warning for each timestep outside 0 to 1, which is valid but probably a mistake.
   std::vector<std::string> warnings() const {
     std::vector<std::string> all;
     for (const float time : to_values<float>(timestep)) {
@@ -52,7 +52,7 @@ struct H3Inputs {
   /// and the model.
   Index checked_tokens(const H3Config& config) const;
 
-  /// Views of some rows of the batch.
+  /// Views of the batch items in the range `rows`.
   H3Inputs slice(Range rows) const {
     H3Inputs part = *this;
     for (Tensor* states :
@@ -124,7 +124,7 @@ struct H3Packing {
                             "timestep_indices");
     tags = checked_indices(inputs.token_tags, {total}, {0, 3}, "token_tags");
     require_shape(inputs.position_ids, {total, 3}, "position_ids");
-    // One such value would make every output NaN, with no word of why.
+    // One non-finite position would make every output NaN, with no explanation.
     for (const float position : to_values<float>(inputs.position_ids))
       require(std::isfinite(position), "position_ids holds ", position);
   }

@@ -6,7 +6,7 @@
 
 #include "tpkit/runtime/layer_specs.hpp"
 
-// A fused qkv_proj has two row orders with one name and shape.
+// A fused qkv_proj has two possible row orders, which neither its name nor its shape tells apart.
 
 namespace tpkit::detail {
 
@@ -36,7 +36,7 @@ inline bool is_of_comfy(const Checkpoint& checkpoint) {
          });
 }
 
-/// Other files are often saved into the folder of the original release.
+/// Whether config.json belongs to these weights. Other files often lie in the release's folder.
 inline bool config_is_its_own(const Checkpoint& checkpoint) {
   const bool converted = checkpoint.metadata().contains(version_key);
   if (converted || checkpoint.tensors().empty() || checkpoint.files().empty()) return true;
@@ -48,7 +48,7 @@ inline bool config_is_its_own(const Checkpoint& checkpoint) {
   }
 }
 
-/// What the checkpoint's own record says, or else its hints, its writer or its config.
+/// The qkv order, from the first of these that tells it: metadata, hints, writer, config.
 inline QkvEvidence qkv_evidence(const Checkpoint& checkpoint) {
   const auto order_in = [](const Metadata& notes, const char* key) -> std::optional<QkvOrder> {
     const auto found = notes.find(key);
@@ -61,7 +61,7 @@ inline QkvEvidence qkv_evidence(const Checkpoint& checkpoint) {
   const std::optional<QkvOrder> hinted = order_in(hints, "qkv-order");
   if (!hinted && hints.contains("qkv-order"))
     fail("qkv-order is stacked or interleaved, not ", hints.at("qkv-order"));
-  // Converting may have moved the rows since the hint was true.
+  // The metadata overrides the hint, since converting may have reordered the rows.
   if (const auto recorded = order_in(checkpoint.metadata(), qkv_order_key))
     return {recorded, "as the converted file records"};
   if (hinted) return {hinted, "as asked"};

@@ -7,8 +7,8 @@
 
 namespace tpkit::detail {
 
-/// Puts a fused qkv_proj into the order in which other tools will read the converted file:
-/// ComfyUI its own formats, and the original code a plain file with its config.
+/// Reorders a fused qkv_proj for the tool that will read the converted file: stacked for ComfyUI's
+/// quantised formats, and interleaved for an unquantised file with the original release's config.
 inline Rearrangement h3_rearrangement(const Checkpoint& checkpoint, WeightFormat to,
                                       Dialect dialect) {
   const std::optional<std::string> prefix = h3_prefix(checkpoint);
@@ -24,7 +24,7 @@ inline Rearrangement h3_rearrangement(const Checkpoint& checkpoint, WeightFormat
   if (wanted == stored) return result;
 
   const H3Config config = H3Config::read(checkpoint);
-  // Either order transposes the other's grid of heads and of q, k and v.
+  // Going from one order to the other transposes the grid of heads by (q, k, v).
   const Index across = stored == QkvOrder::stacked ? config.heads : 3;
   Ranges rows;
   for (Index column = 0; column < across; ++column) {

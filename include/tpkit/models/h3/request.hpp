@@ -61,10 +61,10 @@ struct H3LatentShapes {
   Shape keyframe;
 };
 
-/// The rows of a checked request that are not text, f32 [rows, width] on the host.
+/// The non-text tokens of a checked request, each f32 [tokens, width] on the host.
 struct H3RequestRows {
   H3RequestRows(const H3Request& request, const H3LatentShapes& shapes, std::uint64_t seed) {
-    // Each tensor has a seed of its own, so that giving one leaves the others as they were.
+    // Each tensor has its own seed, so that supplying one does not change the others' noise.
     Random seeds(seed);
     const auto noise = [&](const Tensor& given, const Shape& shape) {
       Random own(to_size(seeds.integer({0, std::numeric_limits<Index>::max()})));
