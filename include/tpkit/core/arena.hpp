@@ -9,9 +9,9 @@
 
 namespace tpkit::detail {
 
-/// Cuts blocks out of a few long segments of memory, and joins freed neighbours, so that what one
-/// size has used serves any other. A block goes to the first hole that it fits. That keeps to
-/// memory that has been used before, and puts a repeated pass where the first one was.
+/// Allocates blocks from a few long segments of memory, and coalesces freed neighbours, so that
+/// freed memory serves any size. Allocation is first-fit, which prefers memory that has been
+/// touched before, and gives a repeated pass the same addresses as the first.
 class Arena {
  public:
   /// Adds a segment after the others. The caller still owns it.
@@ -64,7 +64,7 @@ class Arena {
     return bytes;
   }
 
-  /// The bytes that have been part of a block, and are not now.
+  /// The bytes that were allocated at some time, and are free now.
   Index freed() const {
     Index bytes = 0;
     for (const Segment& segment : segments_) {
@@ -77,8 +77,8 @@ class Arena {
   struct Segment {
     std::byte* start;
     Index size;
-    Ranges holes;       // In order, and never side by side.
-    Index reached = 0;  // No block has ended later.
+    Ranges holes;       // Sorted, and never adjacent.
+    Index reached = 0;  // The high-water mark of allocations.
 
     bool contains(const void* block) const {
       constexpr std::less<const void*> before;

@@ -20,12 +20,12 @@ class Band {
   explicit Band(const AttentionProblem& problem)
       : Band(problem.mask, problem.q.size(1), problem.k.size(1)) {}
 
-  /// The keys that `query` sees. Neither end falls as `query` rises.
+  /// The keys that `query` sees. Neither end decreases as `query` increases.
   TPKIT_HOST_DEVICE Range keys_of(Index query) const {
     return {clamped(query + oldest_, keys_), clamped(query + newest_ + 1, keys_)};
   }
 
-  /// The queries that see `key`. Neither end falls as `key` rises.
+  /// The queries that see `key`. Neither end decreases as `key` increases.
   TPKIT_HOST_DEVICE Range queries_of(Index key) const {
     return {clamped(key - newest_, queries_), clamped(key - oldest_ + 1, queries_)};
   }
@@ -33,7 +33,7 @@ class Band {
   bool hides_all() const { return queries_ == 0 || keys_of(0).start == keys_of(queries_ - 1).stop; }
   bool hides_none() const { return keys_of(queries_ - 1).start == 0 && keys_of(0).stop == keys_; }
 
-  /// The latest key that `query` would see, if the keys went on without end on both sides.
+  /// The last key that `query` would see, not clamped to the keys that exist.
   TPKIT_HOST_DEVICE Index edge_of(Index query) const { return query + newest_; }
 
   /// Whether the query with that `edge` sees `key`, in one comparison. For calls of at most 2^30

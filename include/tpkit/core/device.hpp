@@ -51,7 +51,7 @@ struct AttentionProblem {
   /// The query heads in a group, which read one KV head. Query head h reads KV head
   /// (first_in_group + h) / heads_per_kv.
   Index heads_per_kv;
-  /// How far into its group q's first head is, since a rank's share may start inside a group.
+  /// The index of q's first head within its group, since a rank's share may start inside a group.
   Index first_in_group;
 };
 
@@ -169,8 +169,8 @@ concept Device =
 
 namespace detail {
 
-/// A derived device may have replaced kernels, so it does not inherit the claim: `exact()` must
-/// return its own type.
+/// A derived device may have replaced kernels, so it does not inherit `Capabilities::exact`: its
+/// `exact()` must return its own type.
 template <class D>
 inline constexpr bool is_exact = D::capabilities().exact && requires(const D device) {
   { device.exact() } -> std::same_as<D>;

@@ -4,10 +4,10 @@
 
 #include "tpkit/core/base.hpp"
 
-// Loops of a row kernel that name the arrays they touch, so that lanes which have `in_runs` can
-// move several elements with one instruction. The function is called as `function(i, arrays...)`,
-// perhaps on copies of some elements, and must use `i` only to index them. It reads the const
-// arrays, which may be null, and sets element i of the others.
+// Loops of a row kernel that name the arrays they touch, so that lanes which have `in_runs` can use
+// vector loads and stores. The function is called as `function(i, arrays...)`, perhaps on copies of
+// some elements, and must use `i` only to index the arrays. It reads the const arrays, which may be
+// null, and sets element i of the others.
 
 namespace tpkit::detail {
 

@@ -40,7 +40,7 @@ __device__ inline float from_e4m3(std::uint16_t bits) {
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(bits));
   return from_f16(static_cast<std::uint16_t>(halves));
 #else
-  // In a half, these bits are the value over 256.
+  // Read as an f16, these bits are the value divided by 256.
   const int magnitude = bits & 0x7f;
   const int half = magnitude == 0x7f ? 0x7fff : (bits & 0x80) << 8 | magnitude << 7;
   return from_f16(static_cast<std::uint16_t>(half)) * 256;

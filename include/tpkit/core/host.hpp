@@ -36,7 +36,7 @@ class Runs {
     return (dim >= outer_ ? tensor.stride(dim) : 1) * size_of(tensor.dtype());
   }
 
-  /// How many runs, from this one on, lie `gap` bytes apart.
+  /// How many runs, from `run` on, start `gap(tensor)` bytes apart.
   Index evenly_spaced_from(Index run) const {
     return outer_ == 0 ? 1 : shape_[outer_ - 1] - run % shape_[outer_ - 1];
   }

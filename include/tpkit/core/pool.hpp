@@ -28,8 +28,8 @@ namespace detail {
 /// Keeps freed blocks for reuse, so that a repeated pass asks the system for nothing. `System` has
 /// `allocate(bytes)` and `release(block)`. Blocks keep the pool alive and any thread may free them.
 ///
-/// A freed block waits for a request of its size. Blocks of `arena_from` bytes or more share an
-/// `Arena` instead, which suits only a system whose memory costs nothing until it is used.
+/// A freed block is cached for a request of its size class. Blocks of `arena_from` bytes or more
+/// share an `Arena` instead, which suits only a system whose untouched memory costs nothing.
 template <class System>
 class Pool : public std::enable_shared_from_this<Pool<System>> {
  public:
@@ -84,13 +84,13 @@ class Pool : public std::enable_shared_from_this<Pool<System>> {
 
   void* from_arena(Index size) {
     if (void* const block = arena_.take(size)) return block;
-    // Doubling keeps the segments few, so that most holes can join.
+    // Doubling keeps the segments few, so that most holes can coalesce.
     const auto [start, bytes] = from_system(size, std::max(size, arena_.size()));
     arena_.add(start, bytes);
     return arena_.take(size);
   }
 
-  /// `wanted` bytes and that number, or only those `needed` if memory is short.
+  /// Allocates `wanted` bytes, or only `needed` if memory is short. Returns the block and its size.
   std::pair<void*, Index> from_system(Index needed, Index wanted) {
     // Shapes that keep changing would otherwise leave a block of every size behind.
     constexpr Index always_kept = Index{64} << 20;

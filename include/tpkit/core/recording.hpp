@@ -20,7 +20,7 @@ struct Node {
   Index count;
   bool differentiable;
   Tensor gradient{};                 ///< f32 [count], once one has arrived.
-  std::function<Tensor()> reload{};  ///< Set if the value is better fetched again than kept.
+  std::function<Tensor()> reload{};  ///< If set, the value is refetched instead of saved.
 };
 
 /// Where a tensor's gradient goes. Unlike the tensor, it keeps no elements alive.
@@ -50,7 +50,7 @@ struct GradientSlot {
   bool is_whole;
 };
 
-/// A tape's steps, and as much of its device as summing gradients takes.
+/// A tape's steps, and the few device operations that it needs to sum gradients.
 struct Recording {
   std::function<Tensor(const Shape&)> empty;
   std::function<void(const Tensor& to, Tensors terms)> sum;
@@ -65,7 +65,7 @@ struct Recording {
     return total;
   }
 
-  /// total += term, where `total` is contiguous or absent. Memory that others see is not written.
+  /// total += term, where `total` is contiguous or absent. In place only if `total` is not shared.
   void accumulate(Tensor& total, const Tensor& term) const {
     if (!total) {
       total = term.is_contiguous() ? term : summed(term.shape(), {term});
@@ -93,7 +93,7 @@ struct Recording {
     sum(slot.view(), {slot.view(), gradient});
   }
 
-  /// What has arrived for a slot, or else zeros.
+  /// The gradient accumulated for `slot`, or zeros if there is none.
   Tensor arrived(const GradientSlot& slot) const {
     return slot.link.node->gradient ? slot.view() : summed(slot.shape, {});
   }

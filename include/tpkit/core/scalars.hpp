@@ -25,8 +25,8 @@ TPKIT_HOST_DEVICE constexpr std::uint32_t round_off(std::uint32_t bits, std::uin
   return (bits + (1U << (count - 1)) - 1 + ((bits >> count) & 1)) >> count;
 }
 
-/// A binary float. The codes are magnitudes: `largest_code` is the largest finite one, and values
-/// too large and NaN become `overflow_code` and `nan_code`.
+/// A binary float. The codes are bit patterns without the sign: `largest_code` is the largest
+/// finite one, and values too large and NaN become `overflow_code` and `nan_code`.
 template <class Bits, std::uint32_t exponent_bits, std::uint32_t mantissa_bits,
           std::uint32_t largest_code, std::uint32_t overflow_code, std::uint32_t nan_code>
 struct SmallFloat {
@@ -77,7 +77,7 @@ struct SmallFloat {
   static constexpr std::uint32_t infinity_code = ((1U << exponent_bits) - 1) << mantissa_bits;
   static constexpr std::uint32_t sign_position = exponent_bits + mantissa_bits;
   static constexpr std::uint32_t dropped = 23 - mantissa_bits;
-  /// float's exponent bias less this format's.
+  /// float's exponent bias minus this format's.
   static constexpr std::uint32_t rebias = 128 - (1U << (exponent_bits - 1));
 };
 

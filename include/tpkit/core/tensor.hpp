@@ -22,7 +22,7 @@ namespace detail {
 
 struct Node;
 
-/// The value on a tape that a tensor is part of, and the element of it where the tensor starts.
+/// The tape node that a tensor is a view of, and the view's offset in it, in elements.
 struct Link {
   std::shared_ptr<Node> node;
   Index offset = 0;

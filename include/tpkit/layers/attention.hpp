@@ -10,13 +10,13 @@ namespace tpkit {
 
 /// What one pass gives every attention layer. Each member is optional, and on the device.
 struct AttentionInputs {
-  Rotation rotation{};    ///< Of q and k, for the rank's gathered tokens.
+  Rotation rotation{};    ///< The rotary tables of q and k, for the rank's gathered tokens.
   Tensor key_mask{};      ///< As in `AttentionMask`, for all tokens, cached ones included.
   Tensor sequence_ids{};  ///< As in `AttentionMask`, for all tokens, cached ones included.
 };
 
-/// Self-attention on any mesh: tp cuts the heads, sp trades tokens for a further cut of the heads,
-/// and the ring passes keys between the ranks that still hold different tokens.
+/// Self-attention on any mesh: tp shards the heads, sp (Ulysses) reshards tokens into a further
+/// split of the heads, and the ring passes keys between the ranks that still hold different tokens.
 template <Communicator Comm>
 class Attention {
  public:
@@ -71,9 +71,9 @@ class Attention {
     return {heads_.queries(qkv[0], rotation), heads_.keys(qkv[1], rotation), heads_.values(qkv[2])};
   }
 
-  /// Attends from the other tp members' tokens first, so that their sums travel while this rank
-  /// attends from its own. The gather has checked that the members agree; another check would make
-  /// those with early tokens wait for those with late ones.
+  /// Attends from the other tp members' tokens first, so that their reduce-scatter overlaps with
+  /// attention for this rank's own. The all-gather has checked that the members agree; another
+  /// check would make members with early tokens wait for those with late ones.
   Tensor by_queries(const Tensor& q, const Tensor& k, const Tensor& v, const TokenShare& tokens,
                     AttentionOptions options) const {
     return out_.forward_by_rows(q.flatten(-2, -1), tokens, Agreement::assumed, [&](Range rows) {
@@ -82,7 +82,7 @@ class Attention {
     });
   }
 
-  /// `parallel_attention`, with each projection drawn into its loop if that is worth while.
+  /// `parallel_attention`, with each projection also run per chunk of heads if `worth_slicing`.
   Tensor by_heads(const AttentionRoute& route, const Tensor& x, const TokenShare& tokens,
                   const Rotation& rotation, const AttentionOptions& options,
                   const InputNorm* norm) const {
@@ -104,7 +104,7 @@ class Attention {
                                                       const Rotation& rotation,
                                                       const InputNorm* norm) const {
     const Index features = heads_.query_features().size() + 2 * heads_.kv_features().size();
-    // Off a tape, all the slices of k and v share one pass over `x`, and so do those of q.
+    // Without a tape, all slices of k and v share one pass over `x`, and all slices of q another.
     const Index products =
         std::ssize(route.portions) * (detail::recording_of(x) ? 3 * mesh_.sp().size() : 2);
     if (heads_.norms_span_heads() || !qkv_.may_slice(x) ||

@@ -27,14 +27,14 @@ struct AttentionWeights {
   NormWeights q_norm{};
   NormWeights k_norm{};  ///< An optional norm of the keys, of the kinds that `q_norm` may be.
   std::optional<float> scale{};  ///< Multiplies the scores; 1 / sqrt(head_dim) by default.
-  /// Unless 0, a query sees only so many keys, its own included. Needs `causal`.
+  /// A sliding window: unless 0, a query sees this many keys, its own included. Needs `causal`.
   Index window = 0;
 };
 
 namespace detail {
 
-/// The heads that this rank projects, and the way from the projections' outputs to attention's
-/// inputs.
+/// The heads that this rank projects, and the reshape, q/k norm and rotation that turn the
+/// projections' outputs into attention's inputs.
 template <Communicator Comm>
 class AttentionHeads {
  public:
@@ -83,8 +83,8 @@ class AttentionHeads {
     Parameter gain;
     float epsilon;
     float gain_offset;
-    Index across = 0;  // If it spans heads: the features of all ranks,
-    Range counted{};   // the local ones that this rank adds to their sum,
+    Index across = 0;  // For a norm across heads: the features of all ranks,
+    Range counted{};   // the local features that this rank adds to the sum of squares,
     Ranges owners{};   // and the heads that each tp member adds.
   };
 
@@ -128,7 +128,7 @@ class AttentionHeads {
     if (!mesh_.fixed_order())
       return all_reduce(mesh_.tp(), sum_squares(device, counted, qk.across));
 
-    // No mesh cuts a head, so sums by head are the same on all.
+    // No mesh splits a head, so per-head sums are the same on every mesh.
     const Tensor by_head = all_gather_along_dim(
         mesh_.tp(), sum_squares(device, split_heads(counted), qk.across), -1, qk.owners);
     const auto backward = [device, shape = by_head.shape()](const Tensor& d) {

@@ -5,8 +5,8 @@
 
 #include "tpkit/comm/mesh.hpp"
 
-// How attention will cross the ranks, decided before any tensor moves. The layers follow the route,
-// and the planner counts its messages.
+// How attention will communicate, decided before any tensor moves. The layers follow the route, and
+// the planner counts its messages.
 
 namespace tpkit {
 
@@ -16,22 +16,22 @@ enum class KeyAccess : std::uint8_t {
   ring,             ///< Blocks of keys pass round the ring, and their results are merged.
   gathered,         ///< Every ring member gathers all the keys, so no results are merged.
   cached,           ///< The keys are in a cache that the ring's members share by position.
-  cached_by_heads,  ///< They share it by heads, so no results are merged.
+  cached_by_heads,  ///< The cache is sharded by heads instead, so no results are merged.
 };
 
-/// One portion of the heads: a run, perhaps empty, of each sp member's.
+/// A portion, or chunk, of the heads: one range, perhaps empty, of each sp member's heads.
 using HeadPortion = std::vector<HeadShare>;
 
-/// The way that one pass of attention takes through the mesh. The same on all ranks with the same
-/// place along tp.
+/// How one pass of attention communicates over the mesh. The same on all ranks with the same tp
+/// coordinate.
 struct AttentionRoute {
   HeadShare heads{};  ///< The heads of the tp member, which q, k and v have on the way in.
-  /// The heads in portions, so that one travels while its neighbours are computed.
+  /// The heads in chunks, so that one chunk's transfer overlaps with its neighbours' compute.
   std::vector<HeadPortion> portions{};
   KeyAccess keys = KeyAccess::local;  ///< How each portion's queries reach the keys.
-  Index ring_portions = 1;  ///< The most portions that a run of heads goes round the ring in.
-  /// Whether to attend from a few queries at a time, so that tp's sum of the output projection
-  /// travels meanwhile. Only where tp alone communicates.
+  Index ring_portions = 1;  ///< The most chunks that a range of heads goes round the ring in.
+  /// Whether to attend from a chunk of queries at a time, overlapping with tp's reduce-scatter of
+  /// the output projection. Only where tp alone communicates.
   bool by_queries = false;
 };
 
@@ -49,9 +49,9 @@ namespace detail {
 
 inline constexpr Index most_head_portions = 9;
 
-/// Cuts `share` between KV heads into `count` runs. Nothing covers the start of the first portion
-/// or the end of the last, so if `tapered` those have one KV head, and their neighbours half as
-/// many more as the rest.
+/// Cuts `share` into `count` ranges of whole KV heads. The first and last transfers overlap no
+/// compute, so if `tapered` those ranges get one KV head. Every range gets one, and the remaining
+/// heads are shared in the ratio 0 : 1 : 2 : ... : 2 : 1 : 0.
 inline std::vector<HeadShare> runs_of_heads(HeadShare share, Index count, bool tapered) {
   std::vector<HeadShare> runs;
   const Range kv = share.kv();
@@ -70,7 +70,7 @@ inline std::vector<HeadShare> runs_of_heads(HeadShare share, Index count, bool t
   return runs;
 }
 
-/// Cuts the `heads` of each sp member alike, into at most `most` portions.
+/// Cuts the `heads` of every sp member into the same number of chunks, at most `most`.
 inline std::vector<HeadPortion> head_portions(const std::vector<HeadShare>& heads, Index most,
                                               bool tapered) {
   Index count = 1;
@@ -111,8 +111,8 @@ inline AttentionRoute attention_route(const Plan& plan, const AttentionPass& pas
           .by_queries = tp > 1 && sp * ring == 1 && rows > 0 && !pass.on_gpu && !pass.fixed_order};
 }
 
-/// The route on `mesh` for so many `rows`, the batch size times the tokens of the whole sequence.
-/// `heads` are this rank's along tp. Does not communicate.
+/// The route on `mesh` for `rows` tokens: the batch size times the whole sequence's length. `heads`
+/// are this rank's along tp. Does not communicate.
 template <Communicator Comm>
 AttentionRoute attention_route(const Mesh<Comm>& mesh, HeadShare heads, Index rows,
                                bool cached = false) {

@@ -15,9 +15,9 @@ namespace tpkit {
 /// When listing the members in braces, name their types, as in `AttentionWeights{...}`: if a later
 /// one throws, g++ 12 destroys bare nested braces twice.
 struct BlockWeights {
-  NormWeights attention_norm{};  ///< Of the attention's input.
+  NormWeights attention_norm{};  ///< Normalises the attention's input.
   AttentionWeights attention{};  ///< The block's first half.
-  NormWeights mlp_norm{};        ///< Of the MLP's input.
+  NormWeights mlp_norm{};        ///< Normalises the MLP's input.
   MlpWeights mlp{};              ///< The block's second half.
 };
 
@@ -29,7 +29,7 @@ struct BlockModulation {
   TaggedRows mlp_gate{};          ///< Multiplies the MLP's result before it is added.
 
   /// Views an f32 `table` [tags, 6, width] of shift, scale and gate for the attention and then for
-  /// the MLP. `tags` says which of its rows each of the rank's own tokens takes.
+  /// the MLP. `tags` gives the table's row for each of the rank's own tokens.
   static BlockModulation from_table(const Tensor& table, const Tensor& tags) {
     detail::require_shape(table, {table.size(0), 6, table.size(-1)}, "a block's modulation table");
     const auto part = [&](Index index) { return TaggedRows{table.select(1, index), tags}; };
@@ -37,7 +37,7 @@ struct BlockModulation {
   }
 };
 
-/// The norms around a block's two halves. An absent one leaves its rows as they are.
+/// The norms around a block's two halves. An absent norm is the identity.
 struct BlockNorms {
   std::optional<NormWeights> before_attention{};  ///< Of the attention's input.
   std::optional<NormWeights> after_attention{};  ///< Of the attention's result, before it is added.

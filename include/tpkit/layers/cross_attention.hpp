@@ -9,7 +9,7 @@
 namespace tpkit {
 
 /// Attention from a sequence to a context that every rank has whole, such as a prompt's text. tp
-/// cuts the heads. Along sp and ring there is nothing to exchange: each rank projects the context
+/// shards the heads. Along sp and ring there is nothing to exchange: each rank projects the context
 /// for its own heads, and attends from its own tokens.
 template <Communicator Comm>
 class CrossAttention {
@@ -37,8 +37,8 @@ class CrossAttention {
   /// context width], in the type of `x`. The optional `key_mask`, u8 [batch, context tokens], hides
   /// the tokens at which it holds 0. All ranks must call it.
   ///
-  /// The gradient of `context` is this rank's term of a sum over the ranks. That suits a context
-  /// which every rank computes itself, as with a `ReplicatedLinear`: a trainer adds the terms up.
+  /// The gradient of `context` is only this rank's partial sum. That suits a context which every
+  /// rank computes itself, as with a `ReplicatedLinear`: a trainer sums the gradients over ranks.
   Tensor forward(const Tensor& x, const TokenShare& tokens, const Tensor& context,
                  const Tensor& key_mask = {}) const {
     if (x.dims() == 2 && context.dims() == 2)

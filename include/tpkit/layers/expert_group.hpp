@@ -19,7 +19,7 @@ class ExpertGroup {
   const Mesh<Comm>& mesh() const { return mesh_; }
   /// The options that the group was made with.
   const ExpertOptions& options() const { return options_; }
-  /// The names of the axes that the experts are dealt over.
+  /// The names of the axes that the experts are spread over.
   const std::vector<std::string>& axes() const { return axes_; }
   /// The ranks that differ from this one only along `axes()`.
   const Comm& comm() const { return comm_; }

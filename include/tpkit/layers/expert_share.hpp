@@ -71,10 +71,10 @@ class ExpertShare {
   Index width() const { return width_; }
   Parameters parameters() const { return parameters_of(fused_gate_up_, fused_down_, linears_); }
 
-  /// [rows, width] -> [rows, width]: each row through its expert. All ranks must call it.
+  /// [rows, width] -> [rows, width]: each routed token through its expert. All ranks must call it.
   Tensor forward(Tensor x, const Ranges& rows_of_experts) const {
     std::vector<Index> working = own_;
-    // Under fsdp, ranks with other tokens fetch each weight together.
+    // Under fsdp, gathering a weight is a collective, so experts with no tokens cannot be skipped.
     if (mesh_.axis("fsdp").size() == 1)
       std::erase_if(working, [&](Index expert) { return at(rows_of_experts, expert).empty(); });
     const std::array<Groups, 3> groups = fused_down_ ? views_of_fused(x, working, rows_of_experts)
@@ -119,7 +119,7 @@ class ExpertShare {
         if (std::ranges::binary_search(working, expert)) {
           groups[projection].push_back({at(rows, expert), share.value(x), share.fp8_scales()});
         } else if (recording_of(x)) {
-          share.value(x);  // A trainer must meet the same gradients in one order on all ranks.
+          share.value(x);  // A trainer needs the gradients in the same order on all ranks.
         }
       }
     }
@@ -141,7 +141,7 @@ class ExpertShare {
     return groups;
   }
 
-  /// If inputs are quantised by their largest magnitude, the copies of an expert agree on it.
+  /// For inputs quantised per tensor: max-reduces each expert's input amax over the replica.
   Groups scaled(const Tensor& x, Groups groups, const std::vector<Index>& working) const {
     if (!scales_by_all_tokens_) return groups;
     const auto& device = mesh_.device();

@@ -14,7 +14,7 @@ namespace tpkit {
 struct ExpertsWeights {
   Linear router{};                    ///< [experts, width]
   std::vector<MlpWeights> experts{};  ///< All of one shape, in any formats. Empty if fused.
-  FusedExperts fused{};               ///< In place of `experts`.
+  FusedExperts fused{};               ///< An alternative to `experts`.
   Index chosen = 1;                   ///< How many experts each token takes.
   bool renormalize = true;            ///< Whether the weights of a token's experts add up to one.
 };
@@ -23,9 +23,9 @@ struct ExpertsWeights {
 /// there is one, and the i64 `choices` [batch, own tokens, chosen]. Both are on the device.
 using RouterObserver = std::function<void(const Tensor& logits, const Tensor& choices)>;
 
-/// A mixture of experts, for a block's feed-forward slot. Each token takes the experts to which the
-/// router's softmax gives most, and adds up their results with those weights. The router works in
-/// f32. Each expert lives whole on one rank of the `group`.
+/// A mixture of experts, for a block's feed-forward slot. Each token goes to the top `chosen`
+/// experts by the router's softmax, and sums their results weighted by those probabilities. The
+/// router works in f32. Each expert lives whole on one rank of the `group`.
 template <Communicator Comm>
 class Experts {
  public:
@@ -55,7 +55,7 @@ class Experts {
   Parameters parameters() const { return parameters_of(router_, share_); }
 
   /// [batch, own tokens, width] -> [batch, own tokens, width]. All ranks must call it. The host
-  /// waits once, for the counts of the tokens.
+  /// synchronises with the device once, to read how many tokens go to each expert.
   Tensor forward(const Tensor& x, const TokenShare& tokens,
                  const RouterObserver& observer = {}) const {
     detail::require_own_rows(x, tokens);

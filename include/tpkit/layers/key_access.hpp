@@ -9,18 +9,18 @@
 #include "tpkit/layers/kv_cache.hpp"
 #include "tpkit/ops/ring_attention.hpp"
 
-// Each `KeyAccess`. The functions take this ring member's tokens, and all members must call them.
+// Implements each `KeyAccess`. Inputs hold this ring member's tokens; all members must call.
 
 namespace tpkit::detail {
 
 using Qkv = std::array<Tensor, 3>;
 
-/// For each ring member, the places in `step` of the keys that it keeps. That depends only on a
-/// key's position, so the members' loads are even whatever the sizes of the steps.
+/// For each ring member, the keys of `step` that it caches, counted from the step's start. The
+/// owner depends only on a key's position, so the members' loads are even for any step sizes.
 ///
-/// Positions are dealt in rounds, each cut by `weights`. A round is up to an eighth of what came
-/// before it, so a member's ranges number O(log length); and up to a quarter of the window, so that
-/// every window spans several.
+/// Positions are assigned in rounds, each split by `weights`. A round's length is at most an eighth
+/// of its starting position, so a member has O(log length) ranges. It is also at most a quarter of
+/// the window, so every window spans several rounds.
 inline std::vector<Ranges> key_keepers(Range step, Index window, std::span<const double> weights) {
   const std::size_t shortest = 2 * std::bit_ceil(weights.size());
   std::vector<Ranges> kept(weights.size());
@@ -52,8 +52,8 @@ void append_over_ring(const Mesh<Comm>& mesh, const Tensor& k, const Tensor& v,
                window);
 }
 
-/// Attends to the cache and to the step's own keys, which join the cache. This rank has all the
-/// tokens of both, and `options` has no offsets.
+/// Appends the step's keys to the cache, and attends to the cache. This rank has all the step's and
+/// the cache's tokens, and `options` has no offsets.
 template <Device D>
 Tensor attend_with_own_cache(const D& device, const Qkv& qkv, AttentionOptions options,
                              KvCache& cache) {
@@ -76,13 +76,13 @@ Tensor attend_with_cache(const Mesh<Comm>& mesh, const Qkv& qkv, const TokenShar
   AttentionMask& mask = options.mask;
   const Index past = mask.query_offset = cache.length();
   Ranges own = at(tokens.ring, ring.rank());
-  if (past == 0) {  // A first step is spread evenly as it is.
+  if (past == 0) {  // The prefill's keys are already spread evenly, so they stay put.
     const Tensor out = ring_attention(ring, q, k, v, tokens.ring, tokens.ring, options).out;
     cache.append(device, k, v, own, tokens.total, mask.window);
     return cast(device, out, q.dtype());
   }
 
-  // The step's keys are used where they were made: there they lie in at most two ranges.
+  // Attend to the step's keys before moving them: here they form at most two ranges.
   for (Range& range : own) range = range.shifted(past);
   const PartialAttention result = attend_where_keys_are(
       ring, q, tokens.ring, {{cache.keys(), cache.values(), cache.positions()}, {k, v, own}},
@@ -110,8 +110,8 @@ Tensor attend_to_gathered_keys(const Mesh<Comm>& mesh, const Qkv& qkv, const Tok
   return results.size() == 1 ? results[0] : concatenate(mesh.device(), results, 1);
 }
 
-/// Gathering a cache at every step would cost too much, so the members trade tokens for `heads`, as
-/// sp does, and each keeps all the keys of its own.
+/// Gathering a cache at every step would cost too much, so the members reshard from tokens to
+/// `heads`, as sp does, and each caches all the keys of its own heads.
 template <Communicator Comm>
 Tensor attend_with_cache_by_heads(const Mesh<Comm>& mesh, const Qkv& qkv, const TokenShare& tokens,
                                   HeadShare heads, AttentionOptions options, KvCache& cache) {

@@ -15,8 +15,8 @@ class KvCache {
   /// An empty cache with a rewind of 0.
   KvCache() = default;
 
-  /// An empty cache that, even with a window, keeps enough keys to be cut back to `rewind` tokens
-  /// before the start of the last step.
+  /// An empty cache that, even with a sliding window, keeps enough keys for `truncate` to go back
+  /// `rewind` tokens before the start of the last step.
   explicit KvCache(Index rewind) : rewind_(rewind) {
     detail::require(rewind >= 0, "a KV cache's rewind cannot be negative, got ", rewind);
   }
@@ -30,8 +30,8 @@ class KvCache {
   /// How many tokens all ranks together have seen, which is the position of the next token.
   Index length() const { return length_; }
 
-  /// The least length but 0 that `truncate` accepts, or 0 if no key was dropped. It is the same on
-  /// all ranks, and never after the start of the last step.
+  /// The smallest nonzero length that `truncate` accepts, or 0 if no key was dropped. It is the
+  /// same on all ranks, and never after the start of the last step.
   Index earliest_cut() const { return first_kept_ == 0 ? 0 : first_kept_ + window_ - 1; }
 
   /// The positions of the tokens that this rank holds.
@@ -42,8 +42,8 @@ class KvCache {
   /// A view of the values, shaped like `keys()`. Needs an `append` first.
   Tensor values() const { return storage_.select(0, 1).slice(1, held_rows()); }
 
-  /// Records a step of `count` more tokens, of which `k` and `v` are those at the rising
-  /// `positions` among them. `window` is the layer's, as in `AttentionMask`.
+  /// Records a step of `count` more tokens. `k` and `v` hold this rank's tokens, at the ascending
+  /// `positions`, counted from the step's start. `window` is the layer's, as in `AttentionMask`.
   template <Device D>
   void append(const D& device, const Tensor& k, const Tensor& v, const Ranges& positions,
               Index count, Index window = 0) {
@@ -70,7 +70,7 @@ class KvCache {
   }
 
   /// Forgets the tokens from position `length` on, which must be 0 or lie from `earliest_cut()` to
-  /// `length()`. Otherwise it throws and changes nothing. All ranks must cut alike.
+  /// `length()`. Otherwise it throws and changes nothing. All ranks must pass the same length.
   void truncate(Index length) {
     if (length == 0) return void(*this = KvCache(rewind_));
     detail::require(0 < length && length <= length_, "cannot cut a KV cache of ", length_,
@@ -97,8 +97,8 @@ class KvCache {
     positions_ = positions_in({first_kept_, length_});
   }
 
-  /// Returns the rows for `k`. The held rows move along the buffer as keys come and go. At its end
-  /// they are copied to a new one, with half as many to spare, so a token costs O(1) copies.
+  /// Returns the buffer's slots for `k`. The cached tokens slide along the buffer as keys come and
+  /// go. At its end they are copied to a new buffer with 50% spare, so a token costs O(1) copies.
   template <Device D>
   Range make_room(const D& device, const Tensor& k) {
     const Range held = held_rows();
@@ -116,7 +116,7 @@ class KvCache {
   Index first_row_ = 0;
   Ranges positions_;
   Index length_ = 0;
-  Index first_kept_ = 0;  // All ranks have dropped the positions before it.
+  Index first_kept_ = 0;  // All ranks have dropped the positions before this one.
   Index window_ = 0;
   Index rewind_ = 0;
 };

@@ -17,7 +17,7 @@
 
 namespace tpkit {
 
-/// A linear that every rank holds whole and applies to its own rows.
+/// A linear that every rank holds whole and applies to its own tokens.
 template <Communicator Comm>
 class ReplicatedLinear {
  public:
@@ -45,14 +45,14 @@ class ReplicatedLinear {
   DType dtype_;
 };
 
-/// Linears that read one input, such as q, k and v, with each one's outputs cut over tp.
+/// Linears that read one input, such as q, k and v, with each one's outputs sharded over tp.
 template <Communicator Comm>
 class ColumnParallelLinear {
  public:
   /// One of the linears, and this rank's share of it.
   struct Part {
     LinearPart whole;  ///< On the host, in any format.
-    Range outputs;     ///< Those of `whole` that this rank computes.
+    Range outputs;     ///< The output features of `whole` that this rank computes.
   };
 
   /// Uploads this rank's outputs of each of `parts`. `dtype` is the activations' type. Does not
@@ -74,7 +74,7 @@ class ColumnParallelLinear {
             {{whole, detail::at(mesh.plan().features(whole.out_features()), mesh.tp().rank())}},
             dtype) {}
 
-  /// One linear in f32 that sees only a few rows. A 16-bit weight stays in 16 bits.
+  /// One linear in f32 for inputs of only a few rows. A 16-bit weight stays in 16 bits.
   static ColumnParallelLinear for_few_rows(const Mesh<Comm>& mesh, const Linear& whole) {
     std::optional<DType> stored;
     if (is_compute_type(whole.weight.codes.dtype())) stored = whole.weight.codes.dtype();
@@ -111,8 +111,8 @@ class ColumnParallelLinear {
     return forward(normalize(mesh_.device(), x, norm.weights, norm.modulation), tokens);
   }
 
-  /// [..., in_features] -> per part, [..., own outputs], for rows that every tp member already has.
-  /// Dropout needs to know which `tokens` those are. All ranks must call it.
+  /// [..., in_features] -> per part, [..., own outputs], for an input that every tp member already
+  /// has. Dropout needs to know which `tokens` the input holds. All ranks must call it.
   Tensors forward_gathered(const Tensor& x, const TokenShare* tokens = nullptr) const {
     return ready_for(x, tokens)(x);
   }
@@ -152,11 +152,11 @@ class ColumnParallelLinear {
   std::vector<detail::LinearShare<Comm>> parts_;
 };
 
-/// A linear with its inputs cut over tp. Partial sums travel in f32; the bias is added once, after
-/// their sum, and the result is rounded once.
+/// A linear with its inputs sharded over tp. Partial sums are reduce-scattered in f32; the bias is
+/// added once, after their sum, and the result is rounded once.
 ///
-/// On an exact mesh there are no partial sums. The weight is cut by its outputs instead, the
-/// members gather their inputs, and they trade the outputs for their own tokens.
+/// On an exact mesh there are no partial sums. The weight is sharded by outputs instead: the
+/// members all-gather their inputs, and an all-to-all gives each its own tokens' outputs.
 template <Communicator Comm>
 class RowParallelLinear {
  public:
@@ -204,16 +204,16 @@ class RowParallelLinear {
     return with_bias(detail::sum_over_tp(mesh_, term, tokens), x.dtype());
   }
 
-  /// Whether the sum over tp of such an `x` goes in portions, which travel while other rows are
-  /// multiplied.
+  /// Whether the reduce-scatter over tp for this `x` is cut into chunks of tokens, which overlap
+  /// with the matmuls of other chunks.
   bool overlaps(const Tensor& x, const TokenShare& tokens) const {
     return !is_exact() && layer_.may_cut(x) && !layer_.drops(&tokens) &&
            detail::cuts_of_sum(mesh_, x, tokens) > 0;
   }
 
-  /// `forward` of an input that `input_of(rows)` makes as it is needed, so that the sums hide that
-  /// work too. The input has the batch, type and tape of `like`, which must be one that `overlaps`.
-  /// All ranks must call it.
+  /// `forward` of an input that `input_of(rows)` computes for a range of tokens on demand, so that
+  /// the reduce-scatter overlaps with that work too. The input has the batch, type and tape of
+  /// `like`, for which `overlaps` must be true. All ranks must call it.
   Tensor forward_by_rows(const Tensor& like, const TokenShare& tokens, Agreement agreement,
                          const std::function<Tensor(Range)>& input_of) const {
     detail::require(overlaps(like, tokens), "this linear does not sum such an input in portions");

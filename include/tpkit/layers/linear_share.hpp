@@ -34,7 +34,7 @@ class LinearShare {
     return {mesh, whole, slice_inputs(whole, range).linear, 1, {range}, dtype};
   }
 
-  /// None of `part`, for a rank that never applies it. It lists the same parameters, empty.
+  /// An empty share of `part`, for a rank that never applies it. It lists the same parameters.
   static LinearShare nothing(const Mesh<Comm>& mesh, const LinearPart& part, DType dtype) {
     Linear whole = part.whole();
     whole.adapters = adapters_within(whole, part.places({0, part.out_features()}));
@@ -63,20 +63,20 @@ class LinearShare {
     return layer;
   }
 
-  /// Whether it may be applied to a few rows at a time: not if ranks must agree on a scale.
+  /// Whether it may be applied to a few tokens at a time: not if ranks must agree on a scale.
   bool treats_rows_alone() const {
     return fixed_.input.rounding != InputRounding::per_tensor && !splits_token_scales(fixed_);
   }
 
-  /// Whether it may be applied to `x` in several products. Not on a tape if each product's backward
-  /// would gather the weight again, or move its FP8 scales on.
+  /// Whether it may be applied to `x` in several matmuls. Not on a tape if each matmul's backward
+  /// would gather the weight again, or advance its delayed FP8 scales.
   bool may_cut(const Tensor& x) const {
     return treats_rows_alone() &&
            !(recording_of(x) && (mesh_.axis("fsdp").size() > 1 || trains_in_fp8()));
   }
 
-  /// Whether its `value` may be applied to `x` in slices of the weight, with no work on `x` that
-  /// each would repeat.
+  /// Whether its `value` may be applied to `x` in slices of the weight, without each slice
+  /// repeating some work on `x`, such as quantising it.
   bool may_slice(const Tensor& x) const {
     return may_cut(x) && fixed_.input.rounding == InputRounding::none &&
            fixed_.input.rotation == 0 && !fixed_.input.pre_quant_scale && !has_adapters() &&
@@ -85,19 +85,19 @@ class LinearShare {
 
   Index input_alignment() const { return fixed_.input_alignment(); }
 
-  /// Takes the tensor of `other`, which has the `same_input_scale`, so that their input is
-  /// quantised once.
+  /// Reuses the input scale tensor of `other`, which has the `same_input_scale`, so that their
+  /// shared input is quantised once.
   void share_input_scale(const LinearShare& other) {
     fixed_.input.scale = other.fixed_.input.scale;
   }
 
   bool has_adapters() const { return !adapters_.empty(); }
-  /// Whether dropout applies in the pass over `tokens`. It must then see all their rows at once.
+  /// Whether dropout applies in the pass over `tokens`. If so, the tokens cannot be chunked.
   bool drops(const TokenShare* tokens) const {
     return has_dropout() && tokens && tokens->training_row;
   }
 
-  /// Throws if `x` is a training pass's, for a caller that cannot tell which tokens its rows are.
+  /// Throws if dropout would apply to `x`. For callers that do not know its tokens' positions.
   void refuse_dropout(const Tensor& x) const {
     if (!has_dropout() || !recording_of(x)) return;
     fail("tpkit cannot apply dropout to the adapter of ", adapters_.back().down.state().adapts,
@@ -114,8 +114,8 @@ class LinearShare {
     return weight_ ? weight_.state().fp8 : nullptr;
   }
 
-  /// The outputs of `rows` in `dtype`, where `layer` is the `value`. `rows` are the gathered ones
-  /// of `tokens`, if those are given. All ranks must call it.
+  /// Applies `layer`, the result of `value`, to `rows`, and returns `dtype`. If `tokens` is given,
+  /// `rows` holds its gathered tokens. All ranks must call it.
   Tensor apply(const Linear& layer, const Tensor& rows, DType dtype,
                const TokenShare* tokens = nullptr) const {
     const bool over_tp = splits_token_scales(layer);
@@ -161,8 +161,8 @@ class LinearShare {
             .first_column = down.share.held[0].start};
   }
 
-  /// The adapters of `whole` that add to some of `outputs`, each made to cover all of them. Every
-  /// rank lists the same ones, whatever its share.
+  /// The adapters of `whole` that add to some of `outputs`, each widened to cover all `outputs`.
+  /// Every rank lists the same adapters, whatever its share.
   static std::vector<LowRank> adapters_within(const Linear& whole, const Ranges& outputs) {
     require_valid(whole);
     std::vector<LowRank> within;

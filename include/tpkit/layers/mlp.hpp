@@ -13,7 +13,7 @@ struct MlpWeights {
   LinearPart gate{};                         ///< [features, width]. Absent in a plain MLP.
   LinearPart up{};                           ///< [features, width]
   Linear down{};                             ///< [width, features]
-  Activation activation = Activation::silu;  ///< Of the gate's outputs, or else of `up`'s.
+  Activation activation = Activation::silu;  ///< Applied to the gate's outputs, or else to `up`'s.
 };
 
 namespace detail {
@@ -45,9 +45,9 @@ class Mlp {
   /// This rank's parts of the projections.
   Parameters parameters() const { return parameters_of(up_, down_); }
 
-  /// [batch, own tokens, width] -> [batch, own tokens, width]. A long sequence goes in chunks, so
-  /// that its wide inner activations never exist at once. Any `norm` is applied to `x` first. All
-  /// ranks must call it.
+  /// [batch, own tokens, width] -> [batch, own tokens, width]. A long sequence runs in chunks of
+  /// tokens, so that its wide inner activations never all exist at once. Any `norm` is applied to
+  /// `x` first. All ranks must call it.
   Tensor forward(const Tensor& x, const TokenShare& tokens, const InputNorm* norm = nullptr) const {
     const Index chunks = detail::mlp_chunks(total_length(tokens.gathered), mesh_.tp().size());
     // A tape would keep every chunk.
@@ -59,7 +59,7 @@ class Mlp {
       const auto rows_among = [&](Index count) {
         return detail::at(balanced_ranges(count, chunks, EmptyShares::allow), chunk);
       };
-      TokenShare part = tokens;  // Some rows of every member.
+      TokenShare part = tokens;  // Some tokens of every tp member.
       part.gathered = {};
       for (Range& member : part.tp) {
         const Range rows = rows_among(member.size()).shifted(member.start);
@@ -80,8 +80,8 @@ class Mlp {
  private:
   using Parts = std::vector<typename ColumnParallelLinear<Comm>::Part>;
 
-  /// Whether tokens may go in chunks: not if fsdp would gather the weights for each chunk, or if
-  /// all tokens decide one scale.
+  /// Whether tokens may go in chunks: not if fsdp would gather the weights for each chunk, or if an
+  /// input's quantisation scale depends on all tokens.
   static bool may_chunk(const Mesh<Comm>& mesh, const MlpWeights& weights) {
     for (const Linear* layer : {&weights.gate.whole(), &weights.up.whole(), &weights.down}) {
       const bool together = layer->input.rounding == InputRounding::per_tensor;

@@ -5,7 +5,7 @@
 
 namespace tpkit {
 
-/// An RMS or layer norm. Every rank holds its parameters and applies it to its own rows.
+/// An RMS or layer norm. Every rank holds its parameters and applies it to its own tokens.
 template <Communicator Comm>
 class Norm {
  public:

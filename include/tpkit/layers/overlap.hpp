@@ -10,13 +10,13 @@
 #include "tpkit/layers/transit.hpp"
 #include "tpkit/ops/wire.hpp"
 
-// The exchanges of tp together with the linears next to them. Given enough rows, they go in
-// portions, so that some travel while others are multiplied.
+// tp's all-gather and reduce-scatter, fused with the linears next to them. Given enough tokens,
+// they go in portions (chunks of tokens), so that transfers overlap with matmuls.
 
 namespace tpkit::detail {
 
-/// How many times over a rank has the rows that make a portion worth while. The same on all ranks
-/// of a replica.
+/// Tokens per rank over the whole batch, divided by `overlap_rows`; zero if overlap is off. The
+/// same on all ranks of a replica.
 template <Communicator Comm>
 Index portions_of_rows(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
   const Index least = mesh.options().overlap_rows;
@@ -24,13 +24,13 @@ Index portions_of_rows(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare
   return x.shape().spliced(-2, 2, {tokens.total}).count() / mesh.replica().size() / least;
 }
 
-/// A GPU runs a kernel in waves of a hundred tiles or more, and each portion ends in a wave that is
-/// partly idle. Beyond the fewest portions that overlap, it gets only such as fill about four
+/// A GPU runs a kernel in waves of a hundred tiles or more, and each chunk ends in a partly idle
+/// wave. So a GPU gets the fewest chunks that overlap, and more only if each fills about four
 /// waves.
 template <Communicator Comm>
 inline constexpr bool runs_in_waves = Comm::Device::memory == Memory::device;
 
-/// How many portions a tp member's rows travel in; zero if the exchange is not cut at all.
+/// How many chunks a tp member's tokens are sent in; zero if the exchange is not chunked at all.
 struct RowCuts {
   Index gather;
   Index sum;
@@ -43,7 +43,7 @@ struct RowCuts {
   }
 };
 
-/// Cuts each of `shares` into `cuts`. A portion has one range of every share.
+/// Cuts each of `shares` into `cuts` ranges. Chunk i of the result has range i of every share.
 inline std::vector<Ranges> row_portions(const Ranges& shares, Index cuts) {
   std::vector<Ranges> portions(to_size(cuts));
   for (const Range share : shares) {
@@ -54,14 +54,14 @@ inline std::vector<Ranges> row_portions(const Ranges& shares, Index cuts) {
   return portions;
 }
 
-/// The layout of `whole` in which rank r holds the rows of rank r + `turn`.
+/// The layout of `whole` in which rank r holds the tokens of rank r + `turn`.
 inline Layout rows_of_later_rank(const Shape& whole, Ranges shares, int turn) {
   std::rotate(shares.begin(), shares.begin() + turn, shares.end());
   return Layout(whole).split(-2, shares);
 }
 
-/// `apply` of the rows of all tp members, which it treats one by one. In portions, it starts on
-/// this rank's own rows.
+/// All-gathers `x` over tp and calls `apply`, which must treat each token independently. When
+/// chunked, it starts on this rank's own tokens while the others' arrive.
 template <Communicator Comm>
 Tensors gather_and_apply(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens,
                          bool may_cut, const std::function<Tensors(const Tensor&)>& apply) {
@@ -92,7 +92,7 @@ Tensors gather_and_apply(const Mesh<Comm>& mesh, const Tensor& x, const TokenSha
     for (int turn = 1; turn < tp.size(); ++turn) {
       const Tensor rows = arriving.front().wait()[0];
       arriving.pop_front();
-      // A member is asked for one portion at a time: of several, MPI may finish none until late.
+      // One chunk in flight per member: with several, MPI may finish none until late.
       if (cut + 1 < cuts) start(turn, cut + 1);
       at(results, 1 + (turn - 1) * cuts + cut) = apply(wire.decode(rows));
     }
@@ -108,15 +108,15 @@ Tensors gather_and_apply(const Mesh<Comm>& mesh, const Tensor& x, const TokenSha
   return joined;
 }
 
-/// How many portions each member's rows go in, in a sum over tp; zero if the sum is not cut.
+/// How many chunks each member's tokens go in, in tp's reduce-scatter; zero if it is not chunked.
 template <Communicator Comm>
 Index cuts_of_sum(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
   if (mesh.tp().size() == 1) return 0;
   return RowCuts::of(portions_of_rows(mesh, x, tokens), runs_in_waves<Comm>).sum;
 }
 
-/// This rank's rows of a sum over tp, where `term_of(rows)` is its term for some of the gathered
-/// rows. It leaves its own rows for last, and adds the terms in the order of the ranks.
+/// A chunked reduce-scatter over tp. `term_of(rows)` computes this rank's partial sum for a range
+/// of the gathered tokens. Its own tokens come last, and the partial sums are added in rank order.
 template <Communicator Comm>
 Tensor sum_in_portions(const Mesh<Comm>& mesh, const TokenShare& tokens, Index cuts,
                        Agreement agreement, const std::function<Tensor(Range)>& term_of) {

@@ -12,8 +12,8 @@
 #include "tpkit/layers/transit.hpp"
 #include "tpkit/ops/wire.hpp"
 
-// Attention along a route. While one portion of the heads travels, its neighbours are made,
-// attended with and used.
+// Attention along a route, pipelined over portions (chunks) of the heads. One chunk's transfer
+// overlaps with projecting, attending and consuming its neighbours.
 
 namespace tpkit {
 namespace detail {
@@ -25,7 +25,7 @@ inline Ranges end_to_end(Ranges ranges) {
   return ranges;
 }
 
-/// Places in a `Qkv`.
+/// Index ranges in a `Qkv`.
 inline constexpr Range q_part{0, 1};
 inline constexpr Range kv_parts{1, 3};
 
@@ -50,8 +50,8 @@ struct PlacedHeads {
 /// Gives q, k and v, a portion of the heads at a time.
 template <Device D>
 struct HeadSource {
-  Wire<D> wire;  ///< What `take` encodes for.
-  Ranges steps;  ///< The parts of a `Qkv` that are made together, in the order to take them in.
+  Wire<D> wire;  ///< The transfer format that `take` encodes its tensors in.
+  Ranges steps;  ///< The parts of a `Qkv` that are computed together, in the order to `take` them.
   std::function<std::vector<PlacedHeads>(Range parts, Index portion)> take;
 };
 
@@ -63,7 +63,7 @@ Wire<typename Comm::Device> wire_of_sp(const Mesh<Comm>& mesh, const Tensor& exa
   return {mesh.device(), mesh.options().fp8_wire && mesh.sp().size() > 1, example};
 }
 
-/// Cuts the portions out of `whole`, and lets go of it after the last.
+/// A source that slices each chunk out of `whole`, and releases `whole` after the last chunk.
 template <Communicator Comm>
 HeadSource<typename Comm::Device> whole_heads(const Mesh<Comm>& mesh, const AttentionRoute& route,
                                               Qkv whole) {
@@ -95,8 +95,8 @@ inline void for_each_run(const AttentionRoute& route, Index portion, const Tenso
   }
 }
 
-/// Ulysses: for each portion, trades this rank's tokens for its heads, applies `attend(qkv, heads)`
-/// and trades back.
+/// Ulysses: for each chunk, an all-to-all from tokens to heads, then `attend(qkv, heads)`, then an
+/// all-to-all back.
 template <Communicator Comm>
 void attend_over_sp(const Comm& sp, const AttentionRoute& route,
                     const HeadSource<typename Comm::Device>& source, const HeadSink& sink,
@@ -135,8 +135,8 @@ void attend_over_sp(const Comm& sp, const AttentionRoute& route,
 
   for (Index i = 0; i < count + 3; ++i) {
     const bool attends = 1 <= i && i <= count;
-    // With no projection to do meanwhile, one portion is asked for at a time: of several in flight,
-    // MPI may finish none until late.
+    // With no projection to overlap, only one chunk is kept in flight: with several, MPI may finish
+    // none until late.
     std::optional<Qkv> qkv;
     if (attends && source.steps.size() == 1) qkv = receive();
     if (i < count) {

@@ -7,14 +7,14 @@
 #include "tpkit/layers/attention_heads.hpp"
 #include "tpkit/layers/parallel_attention.hpp"
 
-// The linears before and after attention, a portion of the heads at a time. In a short sequence
-// they are most of the work, so only they can hide the exchanges of sp and of the ring.
+// The linears before and after attention, one chunk of heads at a time. In a short sequence they
+// are most of the work, so only they are long enough to overlap with sp's and the ring's transfers.
 
 namespace tpkit::detail {
 
-/// Whether a projection of so many `features` is worth cutting into `products`, each of which makes
-/// a pass of its own over the rows. With tp the projections cover tp's exchanges instead, and in a
-/// fixed order their sums may not be cut.
+/// Whether a projection with this many `features` is worth cutting into `products` matmuls, each of
+/// which reads all the tokens again. With tp the projections overlap with tp's exchanges instead,
+/// and with `fixed_order` their sums may not be split.
 template <Communicator Comm>
 bool worth_slicing(const Mesh<Comm>& mesh, Index features, Index products) {
   return !runs_in_waves<Comm> && mesh.tp().size() == 1 && !mesh.fixed_order() &&
@@ -61,7 +61,7 @@ HeadSource<typename Comm::Device> projected_heads(const Mesh<Comm>& mesh,
   return {wire, {kv_parts, q_part}, take};
 }
 
-/// No backward reads a product's output, so the first of the `terms` may be written over.
+/// Sums `terms` in place into the first, which is safe since no backward reads a matmul's output.
 template <Device D>
 Tensor sum_into_first(const D& device, const Tensors& terms) {
   if (terms.size() == 1) return terms[0];

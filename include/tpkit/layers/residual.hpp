@@ -12,7 +12,7 @@ namespace tpkit::detail {
 template <Communicator Comm>
 class Residual {
  public:
-  /// If it is given a norm, it must apply that to `x` first.
+  /// If the layer is given a `norm`, it must apply that to `x` first.
   using Layer = std::function<Tensor(const Tensor& x, const InputNorm* norm)>;
 
   Residual(const Mesh<Comm>& mesh, const std::optional<NormWeights>& before,
@@ -22,12 +22,12 @@ class Residual {
     if (after) after_.emplace(mesh, *after);
   }
 
-  /// In the order of their use.
+  /// The parameters of the norms and of `layer`, in the order of their use.
   Parameters parameters_with(const auto& layer) const {
     return parameters_of(before_, layer, after_);
   }
 
-  /// A layer that `fuses_norm` is left to apply the first norm, if the device gains by that.
+  /// With `fuses_norm`, the layer applies the first norm itself, if the device can fuse it.
   Tensor forward(const Tensor& x, const Layer& layer, bool fuses_norm, const Modulation& by = {},
                  const TaggedRows& gate = {}) const {
     require(before_ || (!by.shift && !by.scale), "a block cannot modulate a norm that it lacks");

@@ -7,8 +7,8 @@
 #include "tpkit/ops/indexing.hpp"
 
 // Between layers a rank holds its own tokens, as [batch, own tokens, width]. Inside a layer it
-// holds the "gathered" tokens of its whole tp group. A `TokenShare` lists both; these move between
-// them.
+// holds the "gathered" tokens of its whole tp group. A `TokenShare` lists both sets, and the
+// functions here convert between them.
 
 namespace tpkit {
 
@@ -23,7 +23,7 @@ Tensor own_tokens(const Mesh<Comm>& mesh, const Tensor& whole, const TokenShare&
 
 namespace detail {
 
-/// The positions of each rank of a replica.
+/// The token positions that each rank of a replica holds between layers.
 template <Communicator Comm>
 std::vector<Ranges> token_owners(const Mesh<Comm>& mesh, const TokenShare& tokens) {
   return mesh.plan().token_owners(tokens.total, tokens.order);

@@ -11,12 +11,12 @@
 
 namespace tpkit::detail {
 
-/// A `Pending` whose gradient is left in flight too. On a tape, starting and waiting are each the
-/// other's backward, so the gradient travels during the backward of whatever was done between them.
+/// A `Pending` whose backward is asynchronous too. The backward of `wait` starts the gradient's
+/// exchange and the constructor's backward waits for it, so it overlaps with the work in between.
 ///
-/// Of a series of these, only the one that `opens` it checks that the ranks agree, and in the
-/// backward the one that `closes` it: a later check would queue behind the payload, and stall the
-/// work.
+/// In a series of transits, only the first (`opens`) checks that the ranks agree, and in the
+/// backward only the last (`closes`): a later check would queue behind the payload, and stall the
+/// compute.
 template <Communicator Comm>
 class Transit {
  public:
@@ -61,8 +61,8 @@ class Transit {
     Comm comm;
     std::string name;
     bool checks;
-    std::vector<Move> moves{};          // Of the inputs that need a gradient,
-    std::vector<std::size_t> places{};  // and where those are among all.
+    std::vector<Move> moves{};          // The reverse moves of the inputs that need a gradient,
+    std::vector<std::size_t> places{};  // and those inputs' indices.
     std::optional<Pending<Comm>> pending{};
   };
 

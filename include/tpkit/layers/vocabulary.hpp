@@ -10,7 +10,7 @@
 namespace tpkit {
 namespace detail {
 
-/// Each tp member's words.
+/// Each tp member's range of token ids.
 template <Communicator Comm>
 Ranges vocabulary_shares(const Mesh<Comm>& mesh, Index words) {
   return weighted_ranges(words, mesh.plan().weights("tp"));
@@ -37,17 +37,17 @@ Tensor upload_ids(const Mesh<Comm>& mesh, const Tensor& ids, const TokenShare& t
 /// What an embedding does beyond looking rows up.
 struct EmbeddingOptions {
   float scale = 1;                    ///< Multiplies the rows that are looked up.
-  std::optional<Index> padding_id{};  ///< A word whose row gets no gradient from the lookup.
+  std::optional<Index> padding_id{};  ///< A token id whose row gets no gradient from the lookup.
   /// Low-rank updates of the table, as of a linear whose inputs are one-hot: `down` is [rank,
-  /// words] and `up` [width, rank].
+  /// vocabulary] and `up` [width, rank].
   std::vector<LowRank> adapters{};
 };
 
-/// An embedding table with its words cut over tp.
+/// An embedding table with its vocabulary sharded over tp.
 template <Communicator Comm>
 class VocabParallelEmbedding {
  public:
-  /// `table` is [words, width] on the host. As a parameter it is called `name`.weight.
+  /// `table` is [vocabulary, width] on the host. As a parameter it is called `name`.weight.
   VocabParallelEmbedding(const Mesh<Comm>& mesh, const Tensor& table, DType dtype = DType::f32,
                          const std::string& name = {}, const EmbeddingOptions& options = {})
       : mesh_(mesh),
@@ -71,18 +71,18 @@ class VocabParallelEmbedding {
                     from_values(std::vector(detail::to_size(table.size(1)), options.scale)));
   }
 
-  /// The words whose rows this rank holds.
+  /// The token ids whose embeddings this rank holds.
   Range words() const { return detail::at(shares_, mesh_.tp().rank()); }
-  /// The number of words on all ranks together.
+  /// The vocabulary size, over all ranks together.
   Index vocabulary() const { return shares_.back().stop; }
 
-  /// This rank's rows of the table, [own words, width].
+  /// This rank's rows of the table, [own vocabulary, width].
   const Parameter& table() const { return table_; }
   /// The `table`, and this rank's part of any adapters.
   Parameters parameters() const { return parameters_of(table_, adapters_); }
 
-  /// Looks up this rank's tokens of `ids`, which are all the integers [batch, tokens], on the host.
-  /// The result is [batch, own tokens, width], and on `tape`. All ranks must call it.
+  /// Looks up this rank's tokens. `ids` holds the whole sequence's token ids, [batch, tokens] on
+  /// the host. The result is [batch, own tokens, width], and on `tape`. All ranks must call it.
   Tensor forward(const Tensor& ids, const TokenShare& tokens, const Tape& tape = {}) const {
     const Tensor mine =
         tape.constant(detail::upload_ids(mesh_, ids, tokens, {0, vocabulary()}, "input_ids"));
@@ -119,12 +119,12 @@ class VocabParallelEmbedding {
   Tensor scale_;
 };
 
-/// An output projection with its words cut over tp. All ranks must call the functions that take
-/// tensors.
+/// An output projection (LM head) with its vocabulary sharded over tp. All ranks must call the
+/// functions that take tensors.
 template <Communicator Comm>
 class VocabParallelHead {
  public:
-  /// Uploads this rank's words of `whole` [words, width], which is on the host. `dtype` is the
+  /// Uploads this rank's rows of `whole` [vocabulary, width], which is on the host. `dtype` is the
   /// activations' type. Does not communicate.
   VocabParallelHead(const Mesh<Comm>& mesh, const Linear& whole, DType dtype = DType::f32)
       : mesh_(mesh),
@@ -137,20 +137,20 @@ class VocabParallelHead {
         shares_(detail::vocabulary_shares(mesh, embedding.vocabulary())),
         layer_(mesh, embedding.table()) {}
 
-  /// The words whose logits this rank computes.
+  /// The token ids whose logits this rank computes.
   Range words() const { return detail::at(shares_, mesh_.tp().rank()); }
-  /// Each tp member's `words`.
+  /// Each tp member's range of token ids; see `words()`.
   const Ranges& shares() const { return shares_; }
   /// This rank's rows of the weight unless it is quantised, of the bias and of any adapters.
   Parameters parameters() const { return layer_.parameters(); }
 
   /// Returns this rank's logits: [batch, own tokens, width] -> f32 [batch, gathered tokens, own
-  /// words].
+  /// vocabulary].
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {
     return layer_.forward(detail::gather_over_tp(mesh_, x, tokens), DType::f32, &tokens);
   }
 
-  /// Gathers the `logits` that `forward` returned into f32 [batch, tokens, words], on every rank.
+  /// Gathers the `logits` of `forward` into f32 [batch, tokens, vocabulary], on every rank.
   Tensor all_logits(const Tensor& logits, const TokenShare& tokens) const {
     const std::vector<Ranges> owners = detail::token_owners(mesh_, tokens);
     std::vector<Ranges> rows;
@@ -171,7 +171,7 @@ class VocabParallelHead {
 
   /// Returns each token's cross entropy, f32 [batch, gathered tokens], from the `logits` that
   /// `forward` returned and all `labels` [batch, tokens], on the host. A negative label gives zero.
-  /// The logits stay where they are, but on an exact mesh each token's come together.
+  /// The logits stay sharded, except that an exact mesh brings each token's logits to one rank.
   Tensor losses(const Tensor& logits, const Tensor& labels, const TokenShare& tokens) const {
     const Range valid{std::numeric_limits<Index>::min(), shares_.back().stop};
     const Tensor ids = detail::upload_ids(mesh_, labels, tokens, valid, "labels");

@@ -10,8 +10,8 @@
 
 namespace tpkit::mpi::detail {
 
-/// Carries the news that a rank has failed or returned, on a communicator of its own. One serves
-/// all communicators split from the same `world`, whose ranks are those meant here.
+/// Notifies ranks that one has failed or returned, on a separate MPI communicator. One alarm serves
+/// all communicators split from the same `world`, and ranks here are those of `world`.
 class Alarm {
  public:
   Alarm(MPI_Comm world, Seconds timeout) : handle_(Handle::duplicate(world, timeout)) {}
@@ -49,7 +49,7 @@ class Alarm {
     }
   }
 
-  /// Takes in the news. Returns the failure of the lowest rank heard from so far.
+  /// Receives pending notices. Returns the failure of the lowest rank heard from so far.
   const std::optional<Failure>& listen() {
     int arrived = 0;
     MPI_Status status;
@@ -71,7 +71,7 @@ class Alarm {
     return failure_;
   }
 
-  /// Throws if, by the news taken in so far, a rank has failed or has returned too soon.
+  /// Throws if the notices received so far say that a rank has failed or has returned too soon.
   void throw_if_raised() const {
     if (failure_) throw failure_->error();
     for (const auto& [peer, theirs] : returned_)

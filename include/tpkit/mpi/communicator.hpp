@@ -62,7 +62,7 @@ inline Communicator start(int& argc, char**& argv, const Options& options) {
   return world;
 }
 
-/// Runs `body`, and returns this rank's own failure if it has one: not the echo of another's.
+/// Runs `body`, and returns this rank's own failure, if any. A peer's failure does not count.
 inline std::optional<std::string> own_failure(
     const Communicator& world, const std::function<void(const Communicator&)>& body) {
   Alarm& alarm = world.alarm();

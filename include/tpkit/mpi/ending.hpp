@@ -23,8 +23,8 @@ inline int launcher_rank() {
   return 0;
 }
 
-/// Ranks that cannot agree on who speaks take turns. The launcher ends the job when the first
-/// exits, which takes it a second or two, and so before the next has spoken.
+/// A delay by rank, so that one error is printed even when ranks cannot coordinate. The launcher
+/// ends the job a second or two after the first rank exits, and so before the next one prints.
 inline Seconds turn(int place) { return Seconds(3) * std::min(place, 2); }
 
 inline Watchdog watch_over(std::string_view operation, int rank, Seconds timeout) {
@@ -54,7 +54,7 @@ inline bool completes(MPI_Request& request, Alarm& alarm) {
   std::_Exit(1);  // MPICH's can return before its launcher has acted.
 }
 
-/// Where all ranks meet at the end; `cause` is this rank's own failure, if any. Ranks often fail
+/// The final collective of a job; `cause` is this rank's own failure, if any. Ranks often fail
 /// together, on the same bad input, so only the lowest of them prints. Returns the exit status.
 inline int conclude(Alarm& alarm, const std::optional<std::string>& cause, Seconds timeout) {
   const Handle& world = alarm.handle();
@@ -91,7 +91,7 @@ class ExitTrap {
   ~ExitTrap() { armed() = nullptr; }
 
  private:
-  /// An exit handler takes no arguments.
+  /// A static, because an exit handler takes no arguments.
   static std::atomic<Alarm*>& armed() {
     static std::atomic<Alarm*> alarm = nullptr;
     return alarm;

@@ -59,7 +59,7 @@ class Handle {
     if (unmatched == 0) MPI_Comm_free(&comm_);
   }
 
-  /// A private copy of `comm`, so that tpkit's messages never meet its owner's.
+  /// A private copy of `comm`, so that tpkit's messages never match its owner's.
   static MPI_Comm duplicate(MPI_Comm comm, Seconds timeout) {
     require_running();
     require(comm != MPI_COMM_NULL, "cannot adopt MPI_COMM_NULL");
@@ -77,8 +77,8 @@ class Handle {
     }
   }
 
-  /// The ranks of `comm` that share this one's host. MPI's own call has no deadline, so the ranks
-  /// first meet in one that has.
+  /// The ranks of `comm` on this rank's host. MPI_Comm_split_type has no deadline, so the ranks
+  /// first synchronise in `duplicate`, which has one.
   static MPI_Comm on_host(MPI_Comm comm, Seconds timeout) {
     const Handle all(duplicate(comm, timeout));
     MPI_Comm shared = MPI_COMM_NULL;

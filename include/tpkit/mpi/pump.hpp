@@ -11,8 +11,8 @@
 
 namespace tpkit::mpi::detail {
 
-/// MPI moves a large message only during its own calls. While a rank computes with one under way,
-/// this thread makes such calls for it.
+/// A progress thread. MPI moves a large message only during MPI calls, so while a rank computes
+/// with one in flight, this thread makes such calls for it.
 class Pump : public std::enable_shared_from_this<Pump> {
  public:
   /// Shorter messages leave at once, and waking the thread would cost more than they take.
@@ -43,7 +43,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
       asleep_ = true;
       changed_.wait(lock, stop, [this] { return users_ > 0; });
       asleep_ = false;
-      // Most exchanges are waited for at once, and are over before the first pause is.
+      // Most exchanges are waited for at once, and finish within this first pause.
       changed_.wait_for(lock, stop, pause, [] { return false; });
       constexpr int unused_tag = 32767;
       int found = 0;

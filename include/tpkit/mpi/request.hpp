@@ -26,7 +26,7 @@ struct Group {
   std::vector<int> members;
 };
 
-/// Gives up the core between two looks at what a rank waits for, since ranks may outnumber cores.
+/// Yields the core between two polls, since ranks may outnumber cores.
 inline void rest(bool waited_long) {
   std::this_thread::yield();
   if (waited_long) std::this_thread::sleep_for(std::chrono::microseconds(100));
@@ -85,8 +85,8 @@ class Request {
     std::size_t done = 0;
   };
 
-  /// MPI cannot take a message back, and may touch its buffer during any later call. An unfinished
-  /// exchange therefore keeps its buffers for good.
+  /// MPI cannot cancel a message, and may touch its buffer during any later call. An unfinished
+  /// exchange therefore leaks its buffers on purpose.
   struct FreeIfFinished {
     void operator()(State* state) const {
       if (state->done == state->requests.size()) delete state;

@@ -14,10 +14,10 @@
 
 namespace tpkit::mpi::detail {
 
-/// Zeroed memory that the processes of a host share, through a file in /dev/shm. It stands in for
-/// MPI_Win_allocate_shared, which has no deadline, hangs or raises SIGBUS where /dev/shm is short,
-/// and can only be freed by all ranks at once. Here no step waits for another process, and one that
-/// fails only says so.
+/// Zeroed memory that the processes of a host share, through a file in /dev/shm. It replaces
+/// MPI_Win_allocate_shared, which has no deadline, hangs or raises SIGBUS when /dev/shm is nearly
+/// full, and can only be freed by all ranks at once. Here no step waits for another process, and a
+/// step that fails just returns an error.
 class Segment {
  public:
   explicit Segment(Index bytes) : bytes_(bytes) {}
@@ -28,7 +28,7 @@ class Segment {
     if (data_ != nullptr) munmap(data_, to_size(bytes_));
   }
 
-  /// Makes the file, and returns the number by which others `open` it; or zero.
+  /// Creates the file, and returns the number by which others `open` it; zero on failure.
   Index create() {
     Index number = 0;
     if (getentropy(&number, sizeof number) != 0 || number == 0) return 0;
@@ -36,7 +36,7 @@ class Segment {
         ::open(path_of(number).c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
     if (file_ < 0) return 0;
     created_ = path_of(number);
-    // MPI's own files there grow as they are used, and it dies if they cannot.
+    // Leave room: MPI's own files in /dev/shm grow with use, and MPI dies if they cannot.
     struct statvfs space{};
     const bool has_room =
         fstatvfs(file_, &space) == 0 && to_size(bytes_) <= space.f_bavail * space.f_frsize / 8;
@@ -57,7 +57,7 @@ class Segment {
   }
 
   /// Closes and removes the file, once all ranks have mapped it. The memory then has no name, and
-  /// goes with the last process.
+  /// is freed when the last process unmaps it.
   void close_file() {
     if (file_ >= 0) close(std::exchange(file_, -1));
     if (!created_.empty()) unlink(std::exchange(created_, {}).c_str());

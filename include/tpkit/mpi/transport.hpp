@@ -73,7 +73,7 @@ class Transport {
         alarm_(std::make_shared<detail::Alarm>(comm, options.timeout)),
         device_(std::move(device)),
         options_(options) {
-    // Until the ranks are known to cut messages alike, they do not cut them.
+    // Do not fragment messages until the ranks have agreed on the fragment size.
     options_.max_fragment_bytes = std::numeric_limits<int>::max();
     detail::require(options.max_fragment_bytes >= 1 &&
                         options.max_fragment_bytes <= options_.max_fragment_bytes,
@@ -113,7 +113,7 @@ class Transport {
     detail::require_messages(sends, rank(), size());
     detail::require_messages(receives, rank(), size());
     if (sends.empty() && receives.empty())
-      alarm_->listen();  // How NCCL asks after the other ranks.
+      alarm_->listen();  // NCCL polls for failed ranks with an empty exchange.
     alarm_->throw_if_raised();
     if (window_) window_->note(sends, receives);
     return {group_, alarm_, *pump_, options_.timeout, options_.max_fragment_bytes, sends, receives};
@@ -122,7 +122,7 @@ class Transport {
   /// A communicator of the ranks that give this rank's `color`, ordered by `key`. All ranks must
   /// call it.
   Transport split(int color, int key) const {
-    // MPI_Comm_split has no deadline, so the ranks first meet in an exchange that has one.
+    // MPI_Comm_split has no deadline, so the ranks first synchronise in an exchange that has one.
     const detail::Split split(*this, group_->members, color, key);
     std::optional<detail::Watchdog> watchdog;
     if (alarm_->owns_process)
@@ -140,7 +140,7 @@ class Transport {
   /// Makes the waits of all the job's ranks throw a PeerError that quotes `reason`.
   void abort(const std::string& reason) const { alarm_->raise(reason); }
 
-  /// What carries the news that a rank has failed or returned. Only `run` needs it.
+  /// The channel that reports that a rank has failed or returned. Only `run` needs it.
   detail::Alarm& alarm() const { return *alarm_; }
 
  private:

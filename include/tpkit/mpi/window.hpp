@@ -16,12 +16,12 @@ namespace tpkit::mpi::detail {
 
 /// The `SharedWindow` of a group whose ranks are all on one host.
 ///
-/// Ranks meet by counting themselves into one shared word. A rank that has waited a while calls the
-/// meeting off, and all then send messages instead. So whatever holds a rank up, be it a failure,
-/// an early return or a `receive`, is found and named just as it is between hosts.
+/// A meeting is a barrier on one shared atomic counter. A rank that has waited a while cancels it,
+/// and all ranks fall back to messages. So whatever delays a rank, be it a failure, an early return
+/// or a `receive`, is detected and reported just as it is between hosts.
 class Window final : public SharedWindow {
  public:
-  /// Each rank brings at most `bytes`.
+  /// Each rank contributes at most `bytes` of shared memory.
   Window(std::shared_ptr<const Group> group, std::shared_ptr<Alarm> alarm, Seconds timeout,
          Index bytes)
       : group_(std::move(group)),
@@ -74,8 +74,8 @@ class Window final : public SharedWindow {
     ++meetings_;
   }
 
-  /// Keeps a sum that is zero while every message has been posted at both ends. A meeting must not
-  /// overtake one that has not: as messages, the ranks' calls would meet it and name the fault.
+  /// Updates a checksum that is zero while every message is posted at both ends. Otherwise the
+  /// barrier is cancelled, so that the calls go as messages, hit the stray one and report it.
   void note(std::span<const Message> sends, std::span<const Message> receives) {
     const auto weight = [](int sender, int receiver) {
       Fingerprint pair;
@@ -94,8 +94,8 @@ class Window final : public SharedWindow {
 
   static constexpr Index line = 128;  // Processors fetch cache lines in pairs.
   static constexpr Index least_box_bytes = 4096;
-  static constexpr Index most_box_bytes = 256 << 10;  // What is being read then stays in a cache.
-  // The state is the meeting's number, above the count of those who have come or `called_off`.
+  static constexpr Index most_box_bytes = 256 << 10;  // Small enough to stay in a CPU cache.
+  // The state's high bits number the meeting; its low bits count arrivals, or are `called_off`.
   static constexpr unsigned count_bits = 16;
   static constexpr std::uint64_t called_off = (1U << count_bits) - 1;
 
@@ -103,14 +103,14 @@ class Window final : public SharedWindow {
     return std::min((bytes - 2 * line) / (2 * Index{ranks - 1}) / line * line, most_box_bytes);
   }
 
-  // A rank's part has a line that only rank 0's uses, a line for its seat, and then its outboxes.
+  // A rank's part: a cache line of shared state (rank 0's only), one for its seat, its outboxes.
   Word word(int rank, Index offset) const {
     return Word(*reinterpret_cast<std::uint64_t*>(segment_.data() + rank * part_bytes_ + offset));
   }
   Word unmatched() const { return word(0, sizeof(std::uint64_t)); }
   Word seat(int rank) const { return word(rank, line); }
 
-  /// A pair has two boxes in turn, so a sender fills one while the other is still being read.
+  /// Double-buffered: a sender fills one box while the other is still being read.
   std::byte* box(int sender, int receiver, Index meeting) const {
     const Index place = 2 * Index{receiver < sender ? receiver : receiver - 1} + (meeting & 1);
     return segment_.data() + sender * part_bytes_ + 2 * line + place * box_bytes_;
@@ -120,8 +120,8 @@ class Window final : public SharedWindow {
     return state >> count_bits == number_ && (state & called_off) != called_off;
   }
 
-  /// Counts this rank in, unless the meeting is off. The last to come opens the next meeting. After
-  /// one that was off, the first does: by then the messages have shown that all know.
+  /// Counts this rank in, unless the meeting is cancelled. The last arrival opens the next meeting.
+  /// After a cancelled one the first arrival does: by then the fallback messages have told all.
   bool arrive(bool may_call_off) {
     std::uint64_t state = word(0, 0).load();
     const std::uint64_t previous = number_;
@@ -178,8 +178,8 @@ class Window final : public SharedWindow {
   Index box_bytes_;
   Index part_bytes_;
   Segment segment_;
-  std::uint64_t number_ = ~std::uint64_t{0};  // Of the last meeting that this rank came to.
-  Index meetings_ = 0;                        // That took place.
+  std::uint64_t number_ = ~std::uint64_t{0};  // The last meeting that this rank entered.
+  Index meetings_ = 0;                        // Successful meetings so far.
 };
 
 }  // namespace tpkit::mpi::detail

@@ -106,12 +106,12 @@ class Communicator {
       std::vector<Tensor> buffers{};
       std::vector<std::pair<Tensor, Tensor>> to_host{};
       std::optional<detail::Event> done{};
-      Index number = 0;  // Among the channel's operations.
+      Index number = 0;  // The exchange's number among the channel's operations.
       std::optional<Bypass::Request> aside{};
       std::set<int> aside_peers{};  // By their rank in the job.
 
-      /// A peer that has returned may be held up in its clean-up by this rank's kernels. The host
-      /// communicator has then not heard of it, so the session must be asked too.
+      /// A peer that has returned may be blocked in its clean-up by this rank's kernels. The host
+      /// communicator then does not know of the return yet, so poll the session too.
       void wait_aside(const detail::Call* call = nullptr) {
         if (!aside) return;
         const Seconds timeout = group->options.timeout;
@@ -132,7 +132,8 @@ class Communicator {
         done.reset();
       }
 
-      /// The pool reuses a freed buffer at once, so even an abandoned exchange must come first.
+      /// The pool reuses a freed buffer at once, so later work must wait even for a dropped
+      /// exchange.
       ~Flight() {
         detail::ignoring_errors([&] { join(); });
       }
@@ -289,7 +290,7 @@ class Communicator {
         std::make_shared<Group>(group_->device, group_->options, group_->session,
                                 closed > 0 ? &session.reopen(split.group, closed) : nullptr));
     if (const auto& bypass = group_->bypass) part.group_->bypass = bypass->split(color, key);
-    // NCCL may write the new handle from a thread of its own, up to when the parent has settled.
+    // NCCL may write the new handle from its own thread, until the parent's call completes.
     ncclComm_t made = nullptr;
     session.submit(group_->channel, "split", [&] {
       detail::check(ncclCommSplit(group_->channel.handle, closed > 0 ? NCCL_SPLIT_NOCOLOR : color,
@@ -349,8 +350,8 @@ class Communicator {
 
   void join(const ncclUniqueId& id, int rank, int ranks) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    // Only then can a call be given up. It costs a thread for each exchange, which the variable
-    // NCCL_COMM_BLOCKING=1 saves.
+    // Only a non-blocking call can time out. That costs a thread for each exchange, which the
+    // variable NCCL_COMM_BLOCKING=1 saves.
     config.blocking = 0;
     detail::Channel& channel = group_->channel;
     group_->session->submit(channel, "start-up", [&] {

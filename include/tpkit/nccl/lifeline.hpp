@@ -19,8 +19,8 @@ using namespace tpkit::detail;
 /// A second way to reach the ranks. NCCL itself does not tell them that one has failed or returned,
 /// nor whom an exchange is waiting for.
 ///
-/// Each rank sends each other one note, with its tally: when it is done with NCCL, when its
-/// deadline passes, or in answer to such a note. Until then the lifeline carries nothing.
+/// Each rank sends every other rank one note, with its message counts: when it is done with NCCL,
+/// when its deadline passes, or in answer to such a note. Until then the lifeline is idle.
 class Lifeline {
  public:
   enum class State : std::uint8_t { waiting, returned, failed };
@@ -75,9 +75,9 @@ class Lifeline {
     fail<PeerError>("rank ", peer, " failed while rank ", rank_, " was still waiting for it");
   }
 
-  /// Asks the ranks how far they are. Returns the peers in `awaited` that have not matched its
-  /// messages, or do not answer within a second. If all of those answer, they are waiting
-  /// themselves, and it returns the ranks that do not answer, if there are any.
+  /// Asks all ranks for their message counts. Returns the peers in `awaited` that have not matched
+  /// this rank's messages, or do not answer within a second. If all those peers answer, they are
+  /// blocked themselves, and it returns the ranks that do not answer instead, if there are any.
   std::set<int> roll_call(const Tally& awaited, const Tally& posted) {
     tell(State::waiting, posted);
     const Clock::time_point deadline = deadline_after(Seconds(1));

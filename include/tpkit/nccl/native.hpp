@@ -7,8 +7,8 @@
 
 namespace tpkit::nccl::detail {
 
-/// A redistribution that is one of NCCL's own collectives. Every rank comes to the same conclusion,
-/// since it rests on the layouts alone.
+/// A redistribution that is one of NCCL's own collectives. Every rank picks the same one, since the
+/// choice depends on the layouts alone.
 class NativeCollective {
  public:
   static std::optional<NativeCollective> of(const Move& move, Reduction reduction, int ranks) {
@@ -34,7 +34,7 @@ class NativeCollective {
 
  private:
   enum class Kind : std::uint8_t { all_gather, reduce_scatter, all_reduce };
-  /// `even`: rank r holds the r-th of equal stretches of the tensor's memory.
+  /// `even`: rank r holds the r-th of equal, contiguous parts of the tensor's memory.
   enum class Cut : std::uint8_t { whole, even, other };
 
   NativeCollective(Kind kind, ncclDataType_t type) : kind_(kind), type_(type) {}

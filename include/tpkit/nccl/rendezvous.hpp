@@ -64,8 +64,8 @@ ncclUniqueId shared_id(const Host& host) {
   return load<ncclUniqueId>(bytes.address());
 }
 
-/// Between ranks of one process NCCL may reach straight into a peer's buffers, and stream-ordered
-/// memory is closed to other GPUs until it is opened to them.
+/// Between ranks of one process NCCL may access a peer's buffers directly, but other GPUs cannot
+/// access a stream-ordered memory pool until they are granted access.
 template <Communicator Host>
 void open_memory_to_threads(const Host& host, int gpu) {
   using cuda::detail::check;
@@ -86,8 +86,8 @@ void open_memory_to_threads(const Host& host, int gpu) {
   }
 }
 
-/// Rank 0 makes the id and writes it to a file, which the others wait for. It removes the file when
-/// this object goes: keep it until NCCL has started, by when all have read it.
+/// Rank 0 makes the id and writes it to a file, which the others wait for. The destructor removes
+/// the file: keep this object until NCCL has started, by when all ranks have read the id.
 class Rendezvous {
  public:
   Rendezvous(const std::filesystem::path& file, int rank, Seconds timeout) {
@@ -108,7 +108,7 @@ class Rendezvous {
     require<FileError>(!exists(std::filesystem::symlink_status(file, error)),
                        "the rendezvous file ", file, " exists already; each job needs a new one");
     id_ = new_id();
-    // Readers never see half of it.
+    // Write and then rename, so that readers never see a partial file.
     const std::filesystem::path draft = file.string() + ".partial";
     const bool written =
         std::ofstream(draft, std::ios::binary).write(id_.internal, sizeof(id_)).flush().good();

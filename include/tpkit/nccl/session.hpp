@@ -58,7 +58,7 @@ struct Channel {
     std::optional<Call> call{};  ///< Known once it has been waited for.
   };
 
-  /// What the oldest operation is part of or, if that is not known, the first that it holds up.
+  /// Describes the oldest operation's call or, if that is unknown, the first known call after it.
   std::string held_up() const {
     for (const Operation& operation : operations) {
       if (operation.call) return operation.call->description();
@@ -96,8 +96,8 @@ class Session final : public cuda::detail::Monitor {
     if (failure_ && !reported_) queue_->fail_next_wait(failure_);
   }
 
-  /// For ranks that are threads, which all give the same flag. One's abort waits for the others'
-  /// kernels, so their watchdogs end those even while their own threads are busy.
+  /// For ranks that are threads, which all pass the same flag. One rank's abort waits for the
+  /// others' kernels, so their watchdogs abort those kernels even while their own threads are busy.
   void share_process(std::shared_ptr<std::atomic<bool>> aborting) {
     const std::lock_guard lock(mutex_);
     aborting_ = std::move(aborting);
@@ -129,7 +129,7 @@ class Session final : public cuda::detail::Monitor {
     return channel;
   }
 
-  /// Runs `calls`, which may use NCCL, and waits until NCCL has taken them in on `channel`. Only
+  /// Runs `calls`, which may use NCCL, and waits until NCCL has enqueued them on `channel`. Only
   /// then is their work in its stream. A failure ends the session.
   template <class Calls>
   void submit(Channel& channel, std::string_view what, Calls calls, const Tally& awaited = {}) {
@@ -156,7 +156,7 @@ class Session final : public cuda::detail::Monitor {
     return awaited;
   }
 
-  /// Puts the work that `stream` has just been given under the deadline.
+  /// Starts the deadline for the work just queued on `stream`.
   Event track(Channel& channel, const Stream& stream, Tally awaited) {
     return guarded([&] {
       channel.operations.push_back({Event(stream), Clock::now(), std::move(awaited)});
@@ -165,7 +165,7 @@ class Session final : public cuda::detail::Monitor {
     });
   }
 
-  /// Says what the channel's operation `number`, counted from one, is part of.
+  /// Records that the channel's operation `number`, counted from one, is part of `call`.
   void name(Channel& channel, Index number, const Call& call) {
     const std::lock_guard lock(mutex_);
     const Index place = std::ssize(channel.operations) - 1 - (channel.tracked - number);
@@ -221,7 +221,7 @@ class Session final : public cuda::detail::Monitor {
     channel.closed = true;
     reported_ = was_reported || (unwinding && failure_);
     if (!last) return;
-    // Telling fails if a peer has aborted the host communicator, and NCCL must end all the same.
+    // Sending the note fails if a peer aborted the host communicator, but NCCL must still end.
     if (lifeline_) ignoring_errors([&] { lifeline_->tell(Lifeline::State::failed, posted_); });
     abort_together(take_handles());
   }
@@ -278,7 +278,7 @@ class Session final : public cuda::detail::Monitor {
     return alike;
   }
 
-  /// A failing peer's clean-up may wait for this rank's kernels, so they end before it says why.
+  /// A failing peer's clean-up may wait for this rank's kernels: abort them, then await its error.
   void require_peers_alive(Lifeline& lifeline) {
     lifeline.require_alive(posted_);
     const std::optional<int> peer = lifeline.failing_peer(posted_);
@@ -288,7 +288,7 @@ class Session final : public cuda::detail::Monitor {
     lifeline.await_cause(*peer, timeout_);
   }
 
-  /// Latest first, which is one order for all ranks.
+  /// Destroys the newest communicator first, which gives the same order on all ranks.
   void destroy_all() {
     // Before finalising, which may wait for the other ranks.
     guarded([&] {
@@ -359,7 +359,7 @@ class Session final : public cuda::detail::Monitor {
     while (!never.wait_for(lock, stop, std::chrono::milliseconds(100), over)) {
       try {
         cuda::detail::check(cudaSetDevice(queue_->stream().gpu()), "cudaSetDevice");
-        // The rank's own thread goes first if it can, since it can ask who is missing.
+        // Let the rank's own thread time out first, since it can ask which peer is missing.
         if (const Channel* late = overdue(timeout_ + Seconds(0.5))) {
           fail_timeout(late->in_job(), timeout_, peers_of(late->operations.front().awaited),
                        late->held_up());

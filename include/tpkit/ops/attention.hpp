@@ -18,7 +18,7 @@ struct AttentionOptions {
   std::optional<HeadShare> heads{};
 };
 
-/// Attention over some of the keys, with what it takes to merge in the others.
+/// Attention over some of the keys, with the log-sum-exp needed to merge in the other keys.
 struct PartialAttention {
   Tensor out;          ///< f32, shaped like q.
   Tensor log_sum_exp;  ///< f32, shaped like q without its last dimension; -infinity for no keys.
@@ -94,7 +94,7 @@ AttentionProblem attention_problem(const D& device, const Tensor& q, const Tenso
   return problem;
 }
 
-/// What the backward of attention needs to know about each query. All have a batch.
+/// What the backward of attention needs for each query. Every tensor has a batch dimension.
 struct QueryGradients {
   Tensor d_out;
   Tensor delta;
@@ -111,7 +111,8 @@ struct QueryGradients {
             batched(result.log_sum_exp)};
   }
 
-  /// Adds what comes of `problem`, whose queries are `rows` of these, to the three gradients.
+  /// Adds the gradients of `problem`, whose queries are the range `rows` of this object's, to
+  /// `d_qkv`.
   template <Device D>
   void add_to(const Tensors& d_qkv, const D& device, AttentionProblem problem, Range rows) const {
     if (problem.q.empty() || problem.k.empty()) return;

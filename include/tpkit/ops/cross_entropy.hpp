@@ -7,7 +7,8 @@
 namespace tpkit {
 namespace detail {
 
-/// Per row of one share of the vocabulary: the log-sum-exp, and the label's logit if it is there.
+/// For each token, over one vocabulary shard: the log-sum-exp, and the label's logit if it is
+/// there.
 struct SummariseLogits {
   Rows<const float> logits;
   const Index* labels;
@@ -48,7 +49,7 @@ struct SummariseBackward {
   }
 };
 
-/// From all ranks' summaries of a row: its loss or, given `d_losses`, their gradient.
+/// From all ranks' summaries of a token: its loss or, given `d_losses`, the summaries' gradient.
 struct CombineSummaries {
   Rows<const float> summaries;
   const Index* labels;
@@ -105,9 +106,9 @@ Tensor combine(const D& device, const Tensor& summaries, const Tensor& labels) {
 
 }  // namespace detail
 
-/// f32 [...]: each row's cross entropy, where the ranks of `comm` share the vocabulary. `logits` is
-/// f32 [..., words.size()], this rank's `words`; `labels` is contiguous i64 [...], each a word or,
-/// for a loss of zero, negative. All ranks must call it, and all get the result.
+/// f32 [...]: each token's cross entropy, with the vocabulary sharded over `comm`. `logits` is f32
+/// [..., words.size()], for this rank's token ids `words`. `labels` is contiguous i64 [...]: token
+/// ids, or negative for a loss of zero. All ranks must call it, and all get the result.
 template <Communicator Comm>
 Tensor cross_entropy(const Comm& comm, const Tensor& logits, const Tensor& labels, Range words) {
   const auto& device = comm.device();

@@ -31,12 +31,12 @@ template <Communicator Comm>
 struct WayBack {
   Comm comm;
   Tape tape;
-  Shape shape;  ///< Of the tokens.
+  Shape shape;  ///< The shape of the dispatched input.
   bool sums_at_home;
-  RowTraffic traffic;       ///< Of the choices if `sums_at_home`, else of the tokens.
-  SortedChoices by_expert;  ///< Of the tokens on the rank that weighs the results.
+  RowTraffic traffic;       ///< Counts choices if `sums_at_home`, else tokens.
+  SortedChoices by_expert;  ///< The choices on the rank that weights and sums the results.
   Tensor weights;           ///< The weights of the choices in `by_expert`.
-  SortedChoices by_rank;    ///< Of this rank's own tokens.
+  SortedChoices by_rank;    ///< This rank's own tokens, sorted by destination rank.
 };
 
 /// A rank's choices, counted and sorted on the device, and all ranks' counts on the host.
@@ -51,12 +51,12 @@ class ChoiceCounter {
                   : sort_choices(comm.device(), choices, {column(1), experts_, comm.size(), true});
   }
 
-  /// Sorts the choices of the tokens that have arrived, passing over other ranks' experts.
+  /// Sorts the choices of the tokens that have arrived, skipping other ranks' experts.
   SortedChoices by_own_expert(const Tensor& arrived) const {
     return sort_choices(comm_.device(), arrived, {column(2), experts_, experts_, false});
   }
 
-  /// As `ExpertTraffic` takes them. All ranks must call it, and all refuse the same faults.
+  /// All-gathers the counts for `ExpertTraffic`. All ranks must call it; all throw the same errors.
   std::vector<std::vector<Index>> exchange() const {
     const Tensor checks = table_.slice(0, {3 * experts_, table_.size(0)});
     const Tensor own = concatenate(comm_.device(), {by_expert.counts, by_rank.counts, checks}, 0);
@@ -83,8 +83,8 @@ class ChoiceCounter {
   SortedChoices by_rank;
 
  private:
-  /// Three columns, which give each expert itself, its rank, and itself if it is this rank's. Then
-  /// follow the number of choices and a fingerprint of the placement.
+  /// Three lookup tables by expert: its own number, its rank, and its number if it is local (else
+  /// -1). Then follow the number of choices and a fingerprint of the placement.
   Tensor table(const ExpertPlacement& placement, Index choices) const {
     std::vector<Index> numbers = indices_of(Ranges{{0, experts_}});
     numbers.insert(numbers.end(), placement.ranks.begin(), placement.ranks.end());
@@ -110,8 +110,8 @@ class ChoiceCounter {
 /// The tokens that have come to one rank's experts.
 template <Communicator Comm>
 struct Dispatched {
-  /// [choices, width]: a token for each choice of one of the rank's experts. They are in the order
-  /// of the experts, then of the ranks that they came from, then of the tokens there.
+  /// [choices, width]: a token for each choice of one of the rank's experts, sorted by expert, then
+  /// by source rank, then by the token's order on that rank.
   Tensor rows;
   Ranges rows_of_experts;    ///< Each expert's range of `rows`; empty for those of other ranks.
   std::vector<Index> loads;  ///< How many `rows` each rank has.

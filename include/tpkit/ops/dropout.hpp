@@ -19,7 +19,7 @@ TPKIT_HOST_DEVICE inline std::uint64_t scramble(std::uint64_t bits) {
 struct DropoutMask {
   float rate = 0;
   std::uint64_t seed = 0;
-  Tensor rows{};           ///< i64 [rows] on the device: a number of its own for each row.
+  Tensor rows{};           ///< i64 [rows] on the device: a unique id for each row of the input.
   Index first_column = 0;  ///< Where this rank's columns start among all.
 };
 

@@ -7,7 +7,7 @@
 
 namespace tpkit {
 
-/// One vector per token, chosen from a table: how modulation reaches the rows of a segment.
+/// One vector per token, looked up in a table by the token's tag. Modulation and gates use it.
 struct TaggedRows {
   Tensor table{};  ///< f32 [tags, width], with contiguous rows.
   /// i64 [tokens] or [batch, tokens]: each token's row of `table`; see `segment_tags`.
@@ -43,7 +43,7 @@ struct TagLookup {
   }
 };
 
-/// The gradient of the table of `rows`, from f32 terms [..., tokens, width]. Absent if they are.
+/// The gradient of `rows.table`, from f32 `terms` [..., tokens, width]. Absent if `terms` is.
 template <Device D>
 Tensor sum_by_tag(const D& device, const Tensor& terms, const TaggedRows& rows) {
   if (!terms) return terms;

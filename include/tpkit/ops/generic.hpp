@@ -47,7 +47,7 @@ struct Assign {
   }
 };
 
-/// Folds `from` into `total`. A NaN wins a maximum, and a sum of integers wraps round.
+/// Reduces `from` into `total`. A maximum propagates NaN, and a sum of integers wraps round.
 template <class Wide, class T>
 struct Fold {
   StridedRows<Wide> total;
@@ -197,7 +197,7 @@ struct AttendByQuery {
   }
 };
 
-/// Its rows are those of q, which get `d_q`, and then those of k, which get `d_k` and `d_v`.
+/// The kernel's rows are q's rows, which get `d_q`, and then k's, which get `d_k` and `d_v`.
 struct AttendBackward {
   Scores scores;
   Index q_rows;

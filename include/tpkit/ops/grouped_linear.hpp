@@ -13,7 +13,7 @@ struct LinearGroup {
   Range rows;
   Linear layer;
   std::shared_ptr<const Fp8Scales> fp8{};  ///< If it is being trained in FP8.
-  /// For a layer that scales its input by the largest magnitude, if that is not among `rows`.
+  /// For per-tensor input quantisation: the amax to use, if not that of `rows` alone.
   Tensor largest{};
 };
 

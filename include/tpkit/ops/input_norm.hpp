@@ -7,8 +7,8 @@
 #include "tpkit/ops/linear.hpp"
 #include "tpkit/ops/norm.hpp"
 
-// A norm that is left to the linears after it, so that a device can quantise their input as it
-// normalises, and never write the normalised rows.
+// A norm fused into the linears after it, so that a device can quantise their input as it
+// normalises, and never write the normalised activations.
 
 namespace tpkit {
 
@@ -20,7 +20,7 @@ struct InputNorm {
 
 namespace detail {
 
-/// `norm` for some `tokens` of those that it covers.
+/// `norm` restricted to the range `tokens` of its input.
 template <Device D>
 InputNorm of_tokens(const D& device, InputNorm norm, Range tokens) {
   for (TaggedRows* rows : {&norm.modulation.shift, &norm.modulation.scale}) {

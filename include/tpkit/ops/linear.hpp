@@ -15,7 +15,7 @@
 namespace tpkit {
 namespace detail {
 
-/// `x` as the weight's columns expect it.
+/// `x` as a matrix, after the layer's `pre_quant_scale` and Hadamard rotation, if any.
 template <Device D>
 Tensor transformed_input(const D& device, const Tensor& x, const Linear& layer) {
   require(x.dims() >= 1 && x.size(-1) == layer.in_features(), "a linear with ", layer.in_features(),
@@ -25,8 +25,8 @@ Tensor transformed_input(const D& device, const Tensor& x, const Linear& layer) 
   return cast(device, hadamard(device, rows, layer.input.rotation), x.dtype());
 }
 
-/// `x` as the product takes it. `agree` turns this rank's largest magnitudes, or the scales that
-/// follow from them, into those to use.
+/// `x`, quantised as the layer's matmul needs. `agree` turns this rank's largest magnitudes, or the
+/// scales that follow from them, into those that all ranks use.
 template <Device D, class Agree>
 Matrix product_input(const D& device, const Tensor& x, const Linear& layer, Agree agree) {
   if (!layer.input.quantizes()) return x;
@@ -71,7 +71,7 @@ Tensor product(const D& device, const Matrix& x, const Matrix& weight, DType dty
   return out;
 }
 
-/// x weight^T + bias. With `fp8`, its three products are of FP8 operands.
+/// x weight^T + bias. With `fp8`, the forward matmul and both backward ones have FP8 operands.
 template <Device D>
 Tensor dense_product(const D& device, const Tensor& x, const Tensor& weight, const Tensor& bias,
                      DType dtype, const std::shared_ptr<const Fp8Scales>& fp8 = {}) {
@@ -104,8 +104,8 @@ Tensor dense_product(const D& device, const Tensor& x, const Tensor& weight, con
   return record(out, {x, weight, bias}, backward, fetches ? IfUnused::run : IfUnused::skip);
 }
 
-/// x weight^T + bias for a quantised `layer`. Its weight gets no gradient, and that of `x` passes
-/// through any rounding as if there were none.
+/// x weight^T + bias for a quantised `layer`. Its weight gets no gradient, and the gradient of `x`
+/// passes straight through any rounding.
 template <Device D, class Agree>
 Tensor quantized_product(const D& device, const Tensor& x, const Linear& layer, DType dtype,
                          Agree agree) {
@@ -126,7 +126,7 @@ Tensor quantized_product(const D& device, const Tensor& x, const Linear& layer, 
   return record(only.out, {x, layer.bias}, backward);
 }
 
-/// `out` plus what the uploaded `adapters` make of `x`. The `mask` is for one that has dropout.
+/// `out` plus the outputs of the uploaded `adapters` for `x`. `mask` is for an adapter's dropout.
 template <Device D>
 Tensor add_adapters(const D& device, Tensor out, const Tensor& x, std::span<const LowRank> adapters,
                     DropoutMask mask = {}) {
@@ -166,7 +166,7 @@ inline bool round_alike(const Linear& a, const Linear& b) {
          !splits_token_scales(a) && !splits_token_scales(b);
 }
 
-/// Whether `layers` all multiply the same form of `x`, and leave no gradient to record.
+/// Whether `layers` all transform and quantise `x` alike, and `x` is on no tape.
 inline bool share_input(const Tensor& x, std::span<const Linear> layers) {
   return !layers.empty() && !recording_of(x) && std::ranges::all_of(layers, [&](const Linear& one) {
     return round_alike(one, layers[0]);

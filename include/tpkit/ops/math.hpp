@@ -38,7 +38,7 @@ TPKIT_HOST_DEVICE inline float exponential(float x) {
 
 TPKIT_HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 
-/// The share of a standard normal distribution that lies below `z`, to 2e-7.
+/// The standard normal CDF at `z`, to 2e-7.
 TPKIT_HOST_DEVICE inline float normal_distribution(float z) {
 #ifdef __CUDA_ARCH__
   return normcdff(z);

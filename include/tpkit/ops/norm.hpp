@@ -85,7 +85,7 @@ struct NormInputs {
       };
       for_elements(lanes, width, one, out, in, weight, bias, scale, shift);
     };
-    // g++ takes three tests out of a loop, and with one left in it does not vectorise.
+    // g++ unswitches at most three conditions per loop, and a fourth would stop vectorisation.
     if (scale)
       return loop([](float value, const float* by, Index i) { return value * (1 + by[i]); });
     loop([](float value, const float* /*by*/, Index /*i*/) { return value; });
@@ -107,7 +107,7 @@ struct NormalizeBackward {
   NormInputs<T> norm;
   Rows<const float> d_out;
   Rows<float> d_x;
-  Rows<float> for_weight;  // Like the next two: optional, and each row's term of that gradient.
+  Rows<float> for_weight;  // Like the next two: optional; each row's term of that gradient.
   Rows<float> for_bias;
   Rows<float> for_scale;
 

@@ -25,29 +25,29 @@ struct ParameterShare {
 
 namespace detail {
 
-/// The rows that each member of the fsdp axis keeps of `rows`.
+/// Each fsdp member's range of a parameter's `rows`.
 inline Ranges fsdp_shares(const Plan& plan, Index rows) {
   return weighted_ranges(rows, plan.weights("fsdp"));
 }
 
 struct ParameterState {
   ParameterShare share;
-  Shape shape;     ///< Of the value.
-  DType dtype;     ///< Of the value, once it is being trained.
+  Shape shape;     ///< The shape of the value: the rank's part, once gathered.
+  DType dtype;     ///< The value's type, once it is being trained.
   bool of_linear;  ///< Whether it is a matrix that could be multiplied in FP8.
   Tensor stored;   ///< This rank's rows of the value.
   Tensor gradient{};
-  Index open_uses = 0;               ///< On tapes that have yet to pass them backward.
+  Index open_uses = 0;               ///< Uses on tapes whose backward has yet to run.
   std::function<Tensor()> gather{};  ///< Under fsdp, gets the value.
-  /// A trainer's. Called when `open_uses` falls to zero.
+  /// A trainer's hook, called when `open_uses` falls to zero.
   std::function<void(bool more_follow)> on_gradient{};
   std::shared_ptr<const Fp8Scales> fp8{};
-  bool frozen = false;  ///< By a trainer. No gradient is computed for it.
+  bool frozen = false;  ///< Set by a trainer. No gradient is then computed.
   /// For an adapter, the weight that it adds to. Under fsdp they are gathered together.
   std::string adapts{};
-  /// For an expert's, the axes along which `share.held` differs in place of tp.
+  /// For an expert's parameter: the axes along which `share.held` differs, instead of tp.
   std::vector<std::string> axes{};
-  Index steps = 0;  ///< That its trainer has taken. Dropout draws a new mask for each.
+  Index steps = 0;  ///< The trainer's steps so far. Dropout draws a new mask for each.
 };
 
 }  // namespace detail

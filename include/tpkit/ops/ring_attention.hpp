@@ -18,8 +18,8 @@
 namespace tpkit {
 namespace detail {
 
-/// The mask of one call over the `keys` laid end to end, all of which are in the band of all the
-/// `queries`. Both are positions in `mask`'s tables.
+/// The mask for one attention call over the concatenated `keys`, none of which the causal mask or
+/// the window hides from any of the `queries`. Both are positions in `mask`'s tables.
 template <Device D>
 AttentionMask without_gaps(const D& device, const AttentionMask& mask, Range queries, Ranges keys) {
   const auto gathered = [&](const Tensor& table, DType dtype, std::string_view name) {
@@ -35,8 +35,8 @@ AttentionMask without_gaps(const D& device, const AttentionMask& mask, Range que
 }
 
 /// Calls `visit(rows, options)` for each block of `keys` that a query at the positions `queries`
-/// may see: its rows among all of them, and the options for that block. A block is one range, or
-/// any number of neighbouring ranges of which the causal mask and the window hide nothing.
+/// may see. `rows` is the block's range in the concatenated keys. A block is one range, or any
+/// number of neighbouring ranges of which the causal mask and the window hide nothing.
 template <Device D, class Visit>
 void for_each_visible(const D& device, Range queries, const Ranges& keys,
                       const AttentionOptions& options, Visit visit) {
@@ -62,7 +62,7 @@ void for_each_visible(const D& device, Range queries, const Ranges& keys,
   visit_those_before(total_length(keys));
 }
 
-/// Results for different queries (`dim` is -3) or heads (-2), as one.
+/// Concatenates the results for different queries (`dim` is -3) or heads (-2).
 template <Device D>
 PartialAttention joined(const D& device, const std::vector<PartialAttention>& parts, int dim) {
   if (parts.size() == 1) return parts[0];
@@ -103,7 +103,7 @@ class AttentionAccumulator {
     }
   }
 
-  /// After at least one `add`.
+  /// Call it after at least one `add`.
   PartialAttention result() const {
     std::vector<PartialAttention> sums;
     for (const Run& run : runs_) {
@@ -123,7 +123,7 @@ class AttentionAccumulator {
   D device_;
   AttentionOptions options_;
   std::vector<Run> runs_;
-  Tensor no_keys_;  // For queries that never see one.
+  Tensor no_keys_;  // An empty tensor, for queries that see no key.
 };
 
 /// The layout of `x` when rank r holds the tokens at `positions[r]`.
@@ -133,7 +133,7 @@ inline Layout layout_of_tokens(const Tensor& x, const std::vector<Ranges>& posit
   return Layout(x.shape().with(-3, extent)).split(-3, positions);
 }
 
-/// Starts sending `kv` to the rank `distance` on, and receiving those of the `positions`.
+/// Starts sending `kv` to rank (this + `distance`), and receiving the k and v at `positions`.
 template <Communicator Comm>
 Shift<Comm> shift_keys(const Comm& comm, const Call& call, int distance, Tensors kv,
                        const Ranges& positions) {
@@ -145,7 +145,7 @@ Shift<Comm> shift_keys(const Comm& comm, const Call& call, int distance, Tensors
   return {comm, call, distance, std::move(kv), std::move(arriving)};
 }
 
-/// This rank's keys and values, setting out round the ring. Rank r holds those at `keys[r]`.
+/// One trip of all ranks' keys and values round the ring. Rank r starts with those at `keys[r]`.
 template <Communicator Comm>
 class KeyRound {
  public:
@@ -192,14 +192,14 @@ class KeyRound {
   std::unique_ptr<Shift<Comm>> next_;
 };
 
-/// Ring attention for one portion of the heads, in three steps between which a rank may do other
-/// work. The backward of each step undoes it: `finish` sends the keys round again, `attend` sends
-/// each block's gradients home, and the constructor waits for the last of them.
+/// Ring attention for one chunk of heads, in three steps between which a rank may do other work. In
+/// the backward, `finish` sends the keys round again, `attend` sends each block's gradients to the
+/// block's owner, and the constructor waits for the last of those gradients.
 template <Communicator Comm>
 class RingPortion {
  public:
-  /// Starts sending k and v. Of a series of portions, only the one that `opens` it checks that the
-  /// ranks agree, and in the backward the one that `closes` it.
+  /// Starts sending k and v. In a series of chunks, only the first (`opens`) checks that the ranks
+  /// agree, and in the backward only the last (`closes`).
   RingPortion(const Comm& comm, const Tensors& kv, const std::vector<Ranges>& keys, bool opens,
               bool closes)
       : round_(comm, {kv[0].detached(), kv[1].detached()}, keys, opens),
@@ -251,10 +251,10 @@ class RingPortion {
     std::unique_ptr<KeyRound<Comm>> again{};
     std::unique_ptr<Shift<Comm>> homeward{};
 
-    /// The gradients of k and v that are on their way home, if any are.
+    /// Waits for the gradients of this rank's k and v that are in flight, if any are.
     Tensors collect() { return homeward ? std::exchange(homeward, {})->wait() : Tensors(2); }
 
-    /// The gradients of q, k and v, but for what is left to `collect`.
+    /// The gradients of q, k and v, without the terms still in flight, which `collect` returns.
     Tensors differentiate(const Tensor& q, const QueryGradients& outputs, const Ranges& queries,
                           const AttentionOptions& options) {
       const auto& device = comm.device();
@@ -298,7 +298,7 @@ struct RingWork {
   std::function<void(Index, const PartialAttention&)> use;
 };
 
-/// Ring attention in `count` portions. One sets out before the one ahead of it is attended to.
+/// Ring attention in `count` chunks. Each starts its transfer before the previous one attends.
 template <Communicator Comm>
 void attend_round(const Comm& comm, const Ranges& queries, const std::vector<Ranges>& keys,
                   Index count, const RingWork& work) {
@@ -319,9 +319,9 @@ void attend_round(const Comm& comm, const Ranges& queries, const std::vector<Ran
 }  // namespace detail
 
 /// Attends from this rank's queries to every rank's keys. Rank r holds the queries at the positions
-/// `queries[r]` and the keys at `keys[r]`, any of which may be empty. Keys and values travel round
-/// the ring, the next block while this one is used, in up to `portions` runs of KV heads. All ranks
-/// must call it.
+/// `queries[r]` and the keys at `keys[r]`, any of which may be empty. Keys and values pass round
+/// the ring in up to `portions` chunks of KV heads, and each block's transfer overlaps with
+/// attention to the previous block. All ranks must call it.
 template <Communicator Comm>
 PartialAttention ring_attention(const Comm& comm, const Tensor& q, const Tensor& k, const Tensor& v,
                                 const std::vector<Ranges>& queries, const std::vector<Ranges>& keys,

@@ -19,16 +19,16 @@ enum class Pairing : std::uint8_t {
   neighbours,  ///< 2 i and 2 i + 1
 };
 
-/// A rotary embedding's tables, on the device. It turns pair i of every head by a token's angle i.
-/// Channels after the last pair stay as they are.
+/// A rotary embedding's tables, on the device. It rotates pair i of every head by a token's angle
+/// i. Channels after the last pair stay as they are.
 struct Rotation {
   Tensor cos{};  ///< f32 [tokens, pairs] or [batch, tokens, pairs]. Absent: no rotation.
   Tensor sin{};  ///< Shaped and typed like `cos`.
   Pairing pairing = Pairing::halves;  ///< Which two channels each angle turns.
 };
 
-/// The usual frequencies of a rope that turns `count` pairs of channels: theta^(-j / count) for j
-/// below `count`.
+/// The usual RoPE frequencies for `count` pairs of channels: theta^(-j / count) for j below
+/// `count`.
 inline std::vector<float> rotary_frequencies(Index count, double theta) {
   std::vector<float> frequencies;
   for (Index j = 0; j < count; ++j) {
@@ -128,8 +128,8 @@ struct HeadInputs {
             sin + angles};
   }
 
-  /// Turns `in` by the head's angles times `direction`, which is 1 or -1, after the head's norm if
-  /// `normed`.
+  /// Rotates `in` by the head's angles times `direction`, which is 1 or -1, after the head's norm
+  /// if `normed`.
   template <class Element>
   TPKIT_HOST_DEVICE void turn(Element* to, const Element* in, bool normed, const Head& by,
                               float direction, auto lanes) const {
@@ -190,7 +190,7 @@ struct RotateBackward {
   const float* d_out;
   float* d_x;
   float* for_gain;         // With a gain: each element's term of its gradient.
-  float* for_mean_square;  // With a mean square: each head's.
+  float* for_mean_square;  // With a mean square: each head's term of its gradient.
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     const auto head = inputs.head(row, lanes);

@@ -6,7 +6,7 @@
 namespace tpkit {
 namespace detail {
 
-/// The function from a column of the row `in` to its softmax.
+/// Returns a function that maps a column index to the softmax of the row `in` at that column.
 template <class T>
 TPKIT_HOST_DEVICE auto softmax_of_row(const T* in, Index width, auto lanes) {
   const float largest = lanes.max(width, [&](Index i) -> float { return in[i]; });

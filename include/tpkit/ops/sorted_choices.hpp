@@ -2,8 +2,8 @@
 
 #include "tpkit/ops/sums.hpp"
 
-// Each row of a matrix has made some choices. These functions sort the choices into groups, copy
-// the rows into that order and add them up again, all on the device.
+// Each row (token) has chosen some experts. These functions sort the choices into groups, by expert
+// or by rank, copy the rows into that order and sum them back per token, all on the device.
 
 namespace tpkit::detail {
 
@@ -26,7 +26,7 @@ struct ChoiceGroups {
   }
 };
 
-/// A counting sort in three steps. The choices are cut into runs, which are counted side by side.
+/// A counting sort in three steps. The choices are cut into runs, which are counted in parallel.
 struct ChoiceSort {
   static constexpr Index rows_in_run = 64;
 
@@ -62,7 +62,7 @@ struct CountChoices : ChoiceSort {
   }
 };
 
-/// Turns each tally into the sum of those of the earlier runs, and finds where the groups start.
+/// An exclusive prefix sum of each group's tallies over the runs. Also finds where groups start.
 struct SumTallies : ChoiceSort {
   TPKIT_HOST_DEVICE void operator()(Index /*only_row*/, auto lanes) const {
     lanes.for_each(groups.count, [&](Index group) {

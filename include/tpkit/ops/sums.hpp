@@ -68,12 +68,12 @@ Tensor sum_all(const D& device, const Tensor& x, RowSum sum = {}) {
 
 /// Which row of a table each row of a matrix belongs to.
 struct RowTargets {
-  const Index* indices = nullptr;  ///< Row r has index number r % `count`. None: all have 0.
+  const Index* indices = nullptr;  ///< Row r maps to indices[r % count]; to 0 if null.
   Index count = 1;
-  Range held{0, 1};            ///< The indices that the table holds; other rows are passed over.
+  Range held{0, 1};            ///< The indices that the table holds; other rows are skipped.
   bool table_per_run = false;  ///< Whether each run of `count` rows has a table of its own.
 
-  /// Negative if there is none.
+  /// The table's row for `row`, or -1 if there is none.
   TPKIT_HOST_DEVICE Index operator()(Index row) const {
     const Index index = indices ? indices[row % count] : 0;
     if (index < held.start || index >= held.stop) return -1;
@@ -81,7 +81,7 @@ struct RowTargets {
   }
 };
 
-/// A task adds some of the rows into its own copy of some of the table, so no two write one place.
+/// A task adds some rows into its own copy of part of the table, so no two tasks write one place.
 struct AddRows {
   Rows<const float> x;
   Rows<float> out;
@@ -107,14 +107,14 @@ struct AddRows {
   }
 };
 
-/// f32 [table_rows, width]: for each row of a table, the sum of its rows of f32 x [..., width].
+/// A scatter-add of the rows of f32 x [..., width], by `targets`, into f32 [table_rows, width].
 template <Device D>
 Tensor sum_rows_into(const D& device, const Tensor& x, const RowTargets& targets,
                      Index table_rows) {
   const Tensor matrix = as_matrix(device, x);
   const Index rows = matrix.size(0);
   const Index width = matrix.size(1);
-  // Small tables are summed in copies, and large ones are dealt out among the tasks.
+  // Tasks sum a small table in private copies, and split a large table's rows between them.
   const Index chunk = 64 * std::max<Index>(table_rows, 1);
   const Index chunks = std::max<Index>(ceil_div(rows, chunk), 1);
   const Index groups = std::clamp<Index>(table_rows / 16, 1, 128);

@@ -12,9 +12,9 @@ namespace tpkit {
 /// so, a trainer may wait with reducing their gradients. It never changes the result.
 enum class Pass : std::uint8_t { last, more_follow };
 
-/// Records one forward pass, to run it backward once. Put the pass's inputs on it with `watch` or
-/// `constant`. Whatever is computed from them is then on it too, and layers add their parameters.
-/// `upload`, `download`, `copy` and `Tensor::detached` leave it.
+/// Records one forward pass, to run it backward once. Put the pass's inputs on the tape with
+/// `watch` or `constant`. Whatever is computed from them is recorded too, and layers add their
+/// parameters. The results of `upload`, `download`, `copy` and `Tensor::detached` are on no tape.
 ///
 /// Across ranks, what is differentiated is the sum of the losses that they pass to `backward`. All
 /// ranks that communicated while recording must call it.
@@ -100,8 +100,8 @@ class Tape {
   std::shared_ptr<detail::Recording> recording_;
 };
 
-/// Returns `forward(inputs)`, but keeps only the inputs for the backward, which runs it again.
-/// Every tensor on the tape that it reads must be among `inputs`. It may communicate.
+/// Activation checkpointing: returns `forward(inputs)`, keeps only the inputs, and reruns `forward`
+/// in the backward. `forward` may communicate, and may read no tensor on the tape but its `inputs`.
 template <Device D>
 Tensor recompute(const D& device, const Tensors& inputs,
                  const std::function<Tensor(const Tensors&)>& forward) {

@@ -3,8 +3,8 @@
 #include "tpkit/ops/loss.hpp"
 #include "tpkit/quant/quantize.hpp"
 
-// Rounding to a format that has one scale for a whole matrix, so that no row's result depends on
-// the other rows.
+// Per-token rounding to a format that has one scale for a whole matrix, so that no token's result
+// depends on the other tokens.
 
 namespace tpkit::detail {
 

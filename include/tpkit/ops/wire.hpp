@@ -2,8 +2,8 @@
 
 #include "tpkit/quant/quantize.hpp"
 
-// Activations in FP8 for the length of an exchange. Each row travels as its E4M3 codes and then its
-// own f32 scale, so ranks need agree on nothing, and the result does not depend on their number.
+// Activations in FP8 while they are exchanged. Each row travels as its E4M3 codes and then its own
+// f32 scale, so ranks share no scale, and the result does not depend on the number of ranks.
 
 namespace tpkit::detail {
 
@@ -44,7 +44,7 @@ struct DecodeFromWire {
 template <Device D>
 class Wire {
  public:
-  /// What is on a tape always travels as it is.
+  /// If `example` is on a tape, the activations are never encoded, whatever `fp8` says.
   Wire(const D& device, bool fp8, const Tensor& example)
       : device_(device), dtype_(example.dtype()), fp8_(fp8 && !recording_of(example)) {}
 

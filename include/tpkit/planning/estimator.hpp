@@ -249,8 +249,7 @@ class Estimator {
     for (std::size_t r = 0; r < ring.size(); ++r) {
       const Ranges gathered = weighted_ranges(ring[r].size(), sp);
       for (std::size_t s = 0; s < sp.size(); ++s) {
-        const Index turn =
-            ring[r].size() - ring[r].size() / 2;  // Where a zigzag's late part starts.
+        const Index turn = ring[r].size() - ring[r].size() / 2;  // Zigzag's turning point.
         if (r + 1 < ring.size() && gathered[s].start < turn && turn < gathered[s].stop) {
           tokens_in_two_runs_ += gathered[s].size();
         }
