@@ -18,7 +18,7 @@ struct ConvertedLayer {
   std::string name;             ///< The layer's, without ".weight".
   Shape shape;                  ///< Of its weight: [outputs, inputs], without padding.
   std::optional<double> error;  ///< If the layer was quantised: its weight's relative RMS error.
-  std::string kept_because;  ///< Why the layer was left unquantised; empty if it was not skipped.
+  std::string kept_because;     ///< Why quantising skipped the layer; empty if it did not.
   /// Whether the layer used to quantise its input, in a way that the new format or dialect cannot
   /// express, and no longer does.
   bool became_weight_only = false;
