@@ -90,6 +90,22 @@ TEST_SUITE("models") {
     });
   }
 
+  TEST_CASE("a tied head is exported once whatever a family calls it") {
+    cpu::run_threads(1, [](const World& world) {
+      const Checkpoint llama(fixture("llama_tied"));
+      TensorMap tensors = llama.tensors();
+      tensors["output.weight"] = tensors["model.embed_tokens.weight"];
+      const Checkpoint twice(tensors, llama.config());
+      DecoderSpec spec = llama_spec(llama.config());
+      spec.names.head = "output";
+      const Mesh mesh(world, Plan());
+      const Decoder model(mesh, twice, spec.fitted_to(twice));
+      const TemporaryFolder folder;
+      Trainer(mesh, model.parameters(), twice).export_weights(folder.path(), twice);
+      CHECK(Checkpoint(folder.path()).tensors().size() == llama.tensors().size());
+    });
+  }
+
   TEST_CASE("exported_files lists what an export writes, and spares other inputs") {
     cpu::run_threads(1, [](const World& world) {
       const TemporaryFolder folder;

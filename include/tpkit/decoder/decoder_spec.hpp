@@ -1,12 +1,12 @@
 #pragma once
 
-#include <cstring>
 #include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "tpkit/decoder/block_spec.hpp"
+#include "tpkit/io/facts.hpp"
 #include "tpkit/runtime/outline.hpp"
 #include "tpkit/runtime/pieces.hpp"
 
@@ -154,7 +154,7 @@ struct DecoderSpec {
     const Tensor table = checkpoint.find(fitted.embedding_name() + ".weight");
     const Tensor head = checkpoint.find(fitted.names.head + ".weight");
     const bool has_head = head || checkpoint.contains(fitted.names.head + ".weight_packed");
-    fitted.tied = tied && (!has_head || !table || are_copies(table, head));
+    fitted.tied = tied && (!has_head || !table || detail::are_copies(table, head));
     if (fitted.tied && has_head && !table) fitted.names.stored_embedding = fitted.names.head;
     // If tokens were added before fine-tuning, the resized embedding is saved with the adapter.
     for (const Adapter& adapter : checkpoint.adapters()) {
@@ -282,12 +282,6 @@ struct DecoderSpec {
       source.replace(name + ".weight", table);
     source.note_setting("tie_word_embeddings", false);
     return true;
-  }
-
-  static bool are_copies(const Tensor& a, const Tensor& b) {
-    return !a.empty() && a.shape() == b.shape() && a.dtype() == b.dtype() && a.is_contiguous() &&
-           b.is_contiguous() &&
-           std::memcmp(a.address(), b.address(), detail::to_size(a.bytes())) == 0;
   }
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <limits>
 #include <string>
 #include <string_view>
@@ -31,6 +32,13 @@ inline std::string summary_of(const Tensor& tensor, Index sample) {
   return concat(tensor.dtype(), ' ', tensor.shape(), " with checksum ", std::hex, checksum.value);
 }
 
+/// Whether two host tensors have the same type, shape and bytes. False if either is absent.
+inline bool are_copies(const Tensor& a, const Tensor& b) {
+  return a && b && !a.empty() && a.shape() == b.shape() && a.dtype() == b.dtype() &&
+         a.is_contiguous() && b.is_contiguous() &&
+         std::memcmp(a.address(), b.address(), to_size(a.bytes())) == 0;
+}
+
 /// One text that tells `adapter` from others.
 inline std::string summary_of(const Adapter& adapter) {
   Fingerprint checksum;
@@ -44,6 +52,7 @@ inline std::string summary_of(const Adapter& adapter) {
     }
     checksum.add(text);
     checksum.add(std::bit_cast<std::uint32_t>(layer.scale));
+    if (!layer.down) checksum.add(std::bit_cast<std::uint32_t>(adapter.strength));
   }
   return concat(adapter.layers.size(), " layers with checksum ", std::hex, checksum.value);
 }

@@ -86,14 +86,13 @@ struct Module {
       : forward(detail::on_lists<Tensor>(std::function(std::move(function)))),
         parameters(std::move(used)) {}
 
-  /// From a layer such as `Norm` or `ReplicatedLinear`.
+  /// A module that holds a copy of a `layer` with one input, such as a `Norm` or a
+  /// `ReplicatedLinear`.
   template <class Layer>
     requires requires(const Layer layer, Tensor x) {
       layer.forward(x);
       layer.parameters();
     }
-  /// A module that holds a copy of a `layer` with one input, such as a `Norm` or a
-  /// `ReplicatedLinear`.
   Module(const Layer& layer)
       : Module([layer](const Tensor& x) { return layer.forward(x); }, layer.parameters()) {}
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "tpkit/io/facts.hpp"
 #include "tpkit/io/overwriting.hpp"
 #include "tpkit/io/write_adapter.hpp"
 #include "tpkit/train/shard_files.hpp"
@@ -39,17 +40,18 @@ inline Replace what_to_replace(bool overwrite, bool is_own_folder) {
 inline Path place_of(const Path& folder) { return weakly_canonical(absolute(folder / ".")) / ""; }
 
 /// The tensors that are exported unchanged.
-inline TensorMap untrained_tensors(const Checkpoint& original, const std::vector<Shard*>& trained) {
+inline TensorMap untrained_tensors(const Checkpoint& original, const std::vector<Shard*>& trained,
+                                   const Facts& frozen) {
   TensorMap untrained = original.tensors();
   for (const Shard* shard : trained) untrained.erase(shard->name);
   // A stored head that is not a parameter duplicates the tied embedding, and would be stale.
-  const auto is_embedding = [](const Shard* shard) {
-    return shard->name.ends_with("embed_tokens.weight");
-  };
-  const auto embedding = std::ranges::find_if(trained, is_embedding);
-  if (embedding != trained.end() && (*embedding)->of_linear)
-    std::erase_if(untrained,
-                  [](const auto& named) { return named.first.ends_with("lm_head.weight"); });
+  std::erase_if(untrained, [&](const auto& named) {
+    const bool in_block = named.first.find_first_of("0123456789") != std::string::npos;
+    return !in_block && !frozen.contains(named.first) &&
+           std::ranges::any_of(trained, [&](const Shard* shard) {
+             return shard->of_linear && are_copies(original.find(shard->name), named.second);
+           });
+  });
   return untrained;
 }
 

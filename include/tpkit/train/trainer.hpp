@@ -273,7 +273,7 @@ class Trainer {
   };
 
   TensorMap untrained(const Checkpoint& original) const {
-    return adapter_ ? TensorMap{} : detail::untrained_tensors(original, shards_.trained());
+    return adapter_ ? TensorMap{} : detail::untrained_tensors(original, shards_.trained(), frozen_);
   }
 
   detail::FolderContent content_of(const Checkpoint& original, DType dtype) const {
