@@ -227,6 +227,7 @@ class CommandTest(ProgramTest):
             *ROOT.glob("examples/*.?pp"),
             ROOT / "tests/manual/snippets.hpp",
             ROOT / "tests/decoder/own_mixer_test.cpp",
+            ROOT / "tests/models/own_format_test.cpp",
             ROOT / "tests/cuda/checks/manual.cuh",
         ]
         compiled = "".join("".join(path.read_text().split()) for path in sources)
