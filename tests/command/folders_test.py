@@ -111,10 +111,10 @@ class FoldersTest(ProgramTest):
 
     def test_a_router_s_alpha_goes_by_its_parameter_s_name(self):
         base = FIXTURES / "experts/qwen3_moe"
-        experts, width = load(base / "model.safetensors")["model.layers.0.mlp.gate.weight"][1]
+        experts, width = load(base / "model.safetensors")["model.layers.1.mlp.gate.weight"][1]
         adapter = self.folder / "adapter"
         adapter.mkdir()
-        stem = "base_model.model.model.layers.0.mlp.gate"
+        stem = "base_model.model.model.layers.1.mlp.gate"
         pair = {
             f"{stem}.lora_A.weight": floats([0.1 * (i % 3) for i in range(width)], 1, width),
             f"{stem}.lora_B.weight": floats(list(range(experts)), experts, 1),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <filesystem>
 #include <optional>
@@ -215,7 +216,10 @@ class AdapterReader {
     if (config_ && alphas_) {
       // PEFT treats a router as a parameter, so its patterns see the name with ".weight".
       std::string name = module_name(peft_target(layer));
-      if (is_within(name + ".weight", config_->texts("target_parameters")) ||
+      const auto names_it = [&](const std::string& target) {
+        return concat('.', name, ".weight").ends_with('.' + target);
+      };
+      if (std::ranges::any_of(config_->texts("target_parameters"), names_it) ||
           (is_router(name) && alphas_->lists(name + ".weight")))
         name += ".weight";
       return alphas_->of(name) / (config_->flag("use_rslora") == true ? std::sqrt(rank) : rank);
