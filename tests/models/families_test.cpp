@@ -206,11 +206,13 @@ TEST_SUITE("models") {
 
   TEST_CASE("unknown keys, and those that only training would miss, are told") {
     CHECK(altered("qwen3", R"("attention_dropout": 0.0, "_note": 1)").warnings.empty());
-    CHECK(altered("qwen3", R"("attention_dropout": 0.0)").decoder->training_refusal.empty());
+    const auto refusal = [](const char* setting) {
+      return altered("qwen3", setting).decoder.value_or(DecoderSpec{}).training_refusal;
+    };
+    CHECK(refusal(R"("attention_dropout": 0.0)").empty());
     CHECK(Text{altered("qwen3", R"("clip_qkv": 8)").warnings.at(0)} ==
           "unknown config key clip_qkv");
-    CHECK(Text{altered("qwen3", R"("attention_dropout": 0.1)").decoder->training_refusal} ==
-          "attention_dropout is 0.1");
+    CHECK(Text{refusal(R"("attention_dropout": 0.1)")} == "attention_dropout is 0.1");
   }
 
   TEST_CASE("a family's statement is its file's tensors, and chooses what is quantised") {

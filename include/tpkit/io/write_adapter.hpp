@@ -79,7 +79,7 @@ inline bool is_expert(const AdapterLayer& layer) { return is_within(layer.name, 
 /// The name of `layer` for `target_modules`. On loading, transformers renames a decoder's prefix
 /// and routers and fuses its experts, and PEFT still finds the layer only by a short enough name.
 inline std::string short_target(const AdapterLayer& layer, bool of_decoder) {
-  const std::string name = peft_target(layer).substr(peft_prefix.size());
+  std::string name = peft_target(layer).substr(peft_prefix.size());
   if (!of_decoder) return name;
   const std::size_t blocks = name.find("layers.");
   const bool by_leaf = layer.fused_as.empty() && (is_expert(layer) || is_router(name));

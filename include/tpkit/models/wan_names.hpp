@@ -54,8 +54,7 @@ struct WanNames {
 inline std::optional<std::string> wan_prefix(const Checkpoint& checkpoint, bool original) {
   const std::string known = WanNames::of(original).modulation + ".bias";
   for (const auto& [name, tensor] : checkpoint.tensors()) {
-    const std::string prefix =
-        name.substr(0, name.ends_with(known) ? name.size() - known.size() : 0);
+    std::string prefix = name.substr(0, name.ends_with(known) ? name.size() - known.size() : 0);
     if (name.ends_with(known) && checkpoint.contains(prefix + "patch_embedding.weight"))
       return prefix;
   }
