@@ -126,7 +126,8 @@ PLACES = {
         },
     ),
     "snapshot": Place(
-        r"(the collection of w of f32 \[4, 8\]|barrier)", {**FAILURES, "none": Fault("")}
+        r"(all_gather along dimension 0 of u8 \[-1\]|the collection of w of f32 \[4, 8\]|barrier)",
+        {**FAILURES, "none": Fault("")},
     ),
     "conformance": Place("", {"none": Fault("")}),
 }
