@@ -35,7 +35,7 @@ void print_model(const Job& job) {
             << " heads of " << sizes.head_dim
             << (sizes.causal ? text(" over ", sizes.kv_heads, " KV heads") : "")
             << feed_forward_text(sizes)
-            << (sizes.words > 0 ? text(", vocabulary ", sizes.words) : "") << '\n';
+            << (sizes.vocabulary > 0 ? text(", vocabulary ", sizes.vocabulary) : "") << '\n';
   for (const std::string& note : job.model.notes) std::cout << note << '\n';
   std::cout.flush();
 }

@@ -223,7 +223,7 @@ TEST_SUITE("ranks") {
       const TokenShare tokens = mesh.tokens(1);
       for (const Index words : {7, 50257}) {
         const VocabParallelHead head(mesh, Linear{filled({words, 2}, 0)});
-        CHECK(head.words().size() == words / 2 + 1 - world.rank());
+        CHECK(head.own_ids().size() == words / 2 + 1 - world.rank());
         const Tensor logits = head.forward(own_tokens(mesh, filled({1, 1, 2}, 1), tokens), tokens);
         CHECK(head.all_logits(logits, tokens).shape() == Shape{1, 1, words});
         CHECK(compare(head.losses(logits, filled({1, 1}, 6, DType::i64), tokens),

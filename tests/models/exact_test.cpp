@@ -166,7 +166,7 @@ void try_decoder(std::uint64_t seed, std::string (*drawn_family)(ExactTrial&)) {
   const Blueprint<World> blueprint = trial.model_of(drawn_decoder(trial, drawn_family(trial)));
   const Index batch = trial.between(1, 3);
   const Index length = trial.between(4, seed % 2 == 0 ? 20 : 210);
-  const Tensor ids = trial.random.integers({batch, length}, {0, blueprint.sizes.words});
+  const Tensor ids = trial.random.integers({batch, length}, {0, blueprint.sizes.vocabulary});
   const Tensor last_row = ids.slice(0, {batch - 1, batch});
   const Index prefix = trial.between(1, length - 3);
   const Index padding = trial.between(1, 100);

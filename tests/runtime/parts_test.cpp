@@ -57,7 +57,7 @@ TEST_SUITE("model") {
     const ModelOutline planned =
         outline(WeightSource::shapes(Checkpoint(TensorMap{}, stored.config())));
     for (const ModelOutline& model : {read, planned}) {
-      CHECK(model.pieces.at(0).per_word == 2 * 20);
+      CHECK(model.pieces.at(0).per_token_id == 2 * 20);
       CHECK(model.pieces.at(1).per_head == 2 * 2 * 6 * 20);
       CHECK(model.pieces.at(1).per_feature == 2 * 3 * 20);
       CHECK(model.pieces.at(1).whole == 4 * (4 * 20 + 2 * 6));

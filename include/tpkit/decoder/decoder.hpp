@@ -335,22 +335,22 @@ Tensor Decoder<Comm>::next(const DecoderInputs& inputs, DecoderCache& cache,
   detail::require_valid(sampling);
   const Tensors logits = last_logits(inputs, cache);
   const std::vector<Index> positions = cache.next_positions();
-  Tensor words;
+  Tensor ids;
   if (head_ && logits[0].size(1) == 1) {
-    words = detail::WordChooser<typename Comm::Device>(mesh_.tp(), logits[0].select(1, 0),
-                                                       head_->shares(), sampling)
-                .choose(positions, sampling.repetition_penalty != 1
-                                       ? cache.token_ids()
-                                       : std::vector<std::vector<Index>>());
+    ids = detail::IdChooser<typename Comm::Device>(mesh_.tp(), logits[0].select(1, 0),
+                                                   head_->shares(), sampling)
+              .choose(positions, sampling.repetition_penalty != 1
+                                     ? cache.token_ids()
+                                     : std::vector<std::vector<Index>>());
   } else {
-    words = upload(device(), from_values(std::vector<Index>(positions.size(), -1)));
+    ids = upload(device(), from_values(std::vector<Index>(positions.size(), -1)));
   }
   if (mesh_.tp().size() < mesh_.replica().size() || mesh_.pp().size() > 1) {
     // Only one tp group has the last token.
-    words = stages_.from_output({all_reduce(mesh_.replica(), words, Reduction::max)}, 0,
-                                words.shape(), DType::i64);
+    ids = stages_.from_output({all_reduce(mesh_.replica(), ids, Reduction::max)}, 0, ids.shape(),
+                              DType::i64);
   }
-  return detail::checked_words(device().download(words), dtype_);
+  return detail::checked_ids(device().download(ids), dtype_);
 }
 
 template <Communicator Comm>

@@ -183,7 +183,7 @@ struct DecoderSpec {
     if (shares_table) {
       last.embedding(embedding_name(), {vocabulary, hidden});  // The last stage holds it too.
     } else {
-      all.head = last.linear(names.head, {vocabulary, hidden}, {.outputs = WeightCut::words});
+      all.head = last.linear(names.head, {vocabulary, hidden}, {.outputs = WeightCut::vocabulary});
     }
     for (Index index = layers; index < layers + std::min<Index>(drafting_layers, 64); ++index)
       source.pass_over(body.block(names.blocks, index).full_name(""));
@@ -207,7 +207,7 @@ struct DecoderSpec {
         .head_dim = attention.head_dim,
         .features = mlp.features,
         .rotated_pairs = std::ssize(span.rope.frequencies),
-        .words = vocabulary,
+        .vocabulary = vocabulary,
         .outputs = vocabulary,
         .causal = true,
         .tied = tied,

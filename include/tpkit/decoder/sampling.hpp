@@ -84,20 +84,20 @@ struct DrawLimits {
 };
 
 /// Writes a row's best candidate. NaN scores as infinity.
-struct BestWord {
+struct BestCandidate {
   Rows<const float> logits;
   Rows<float> scores;
   DrawLimits limits;
   const Index* keys;
   float sharpness;
   float least_score;  // Before the noise: the logarithm of min-p.
-  Index first_word;
+  Index first_id;
   Rows<float> out;
   Index width;
 
   TPKIT_HOST_DEVICE float noise(Index row, Index i) const {
     const std::uint64_t bits = scramble(static_cast<std::uint64_t>(keys[row]) ^
-                                        scramble(static_cast<std::uint64_t>(first_word + i)));
+                                        scramble(static_cast<std::uint64_t>(first_id + i)));
     // Large noise comes from values near zero, where floats are finest.
     const float uniform = fminf(static_cast<float>((bits >> 1) | 1) * 0x1p-63F, 1 - 0x1p-24F);
     return -logf(-log1pf(-uniform));
@@ -123,7 +123,7 @@ struct BestWord {
     });
     lanes.for_each(1, [&](Index) {
       out[row][0] = best;
-      out[row][1] = width == 0 ? 0 : static_cast<float>(first_word) + place;
+      out[row][1] = width == 0 ? 0 : static_cast<float>(first_id) + place;
       out[row][2] = width == 0 ? none : in[static_cast<Index>(place)];
     });
   }
@@ -134,7 +134,7 @@ struct BestOffer {
   Rows<const float> offers;
   Index width;
   Rows<float> winners;
-  Index* words;
+  Index* ids;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     lanes.for_each(1, [&](Index) {
@@ -142,13 +142,13 @@ struct BestOffer {
       for (Index i = 3; i < width; i += 3) top = offers[row][i] > *top ? offers[row] + i : top;
       for (Index i = 0; i < 3; ++i) winners[row][i] = top[i];
       const Candidate winner = Candidate::at(top);
-      words[row] = winner.is_finite() ? static_cast<Index>(winner.id) : -1;
+      ids[row] = winner.is_finite() ? static_cast<Index>(winner.id) : -1;
     });
   }
 };
 
 /// Writes each token's probability, scaled so that the likeliest token has `top_weight`.
-struct WeighWords {
+struct WeighTokens {
   Rows<const float> logits;
   DrawLimits limits;
   float sharpness;
@@ -169,21 +169,20 @@ struct WeighWords {
 
 /// Chooses one token id for each row of logits.
 template <Device D>
-class WordChooser {
+class IdChooser {
  public:
   /// All-gathers a matrix by columns; the ranges say which columns each rank contributes.
   using Gather = std::function<Tensor(const Tensor&, const Ranges&, Agreement)>;
 
   /// For logits over the whole vocabulary.
-  WordChooser(const D& device, const Tensor& logits, const Sampling& sampling)
-      : WordChooser(device, logits, {{0, logits.size(-1)}}, 0, sampling,
-                    [](const Tensor& own, const Ranges&, Agreement) { return own; }) {}
+  IdChooser(const D& device, const Tensor& logits, const Sampling& sampling)
+      : IdChooser(device, logits, {{0, logits.size(-1)}}, 0, sampling,
+                  [](const Tensor& own, const Ranges&, Agreement) { return own; }) {}
 
   /// For logits whose vocabulary is split over `comm` as in `shares`. All ranks must call `choose`.
   template <Communicator Comm>
-  WordChooser(const Comm& comm, const Tensor& logits, const Ranges& shares,
-              const Sampling& sampling)
-      : WordChooser(
+  IdChooser(const Comm& comm, const Tensor& logits, const Ranges& shares, const Sampling& sampling)
+      : IdChooser(
             comm.device(), logits, shares, comm.rank(), sampling,
             [comm](const Tensor& own, const Ranges& places, Agreement agreement) {
               const Layout whole(own.shape().with(1, places.back().stop));
@@ -199,7 +198,7 @@ class WordChooser {
             " rows of logits");
     if (sampling_.repetition_penalty != 1) penalize(earlier);
     const Winners greedy = best({});
-    if (sampling_.temperature == 0) return greedy.words;
+    if (sampling_.temperature == 0) return greedy.ids;
 
     likeliest_ = greedy.candidates;
     std::vector<Index> keys(positions.size());
@@ -209,21 +208,21 @@ class WordChooser {
     }
     keys_ = upload(device_, from_values(keys));
     const Tensor least = top_k_bound();
-    return best(sampling_.top_p == 1 ? least : top_p_bound(least)).words;
+    return best(sampling_.top_p == 1 ? least : top_p_bound(least)).ids;
   }
 
  private:
   struct Winners {
     Tensor candidates;
-    Tensor words;
+    Tensor ids;
   };
 
-  WordChooser(const D& device, const Tensor& logits, const Ranges& shares, int rank,
-              const Sampling& sampling, Gather gather)
+  IdChooser(const D& device, const Tensor& logits, const Ranges& shares, int rank,
+            const Sampling& sampling, Gather gather)
       : device_(device),
         logits_(as_matrix(device, logits)),
         shares_(shares),
-        first_word_(at(shares, rank).start),
+        first_id_(at(shares, rank).start),
         sampling_(sampling),
         sharpness_(static_cast<float>(1 / std::clamp(sampling.temperature, 1e-30, 1e30))),
         gather_(std::move(gather)) {
@@ -256,7 +255,7 @@ class WordChooser {
       std::vector<bool> seen(to_size(own.size()));
       Index next = row * width;
       for (const Index id : at(earlier, row)) {
-        const Index column = id - first_word_;
+        const Index column = id - first_id_;
         if (!own.contains(column) || seen[to_size(column)]) continue;
         seen[to_size(column)] = true;
         at(distinct, next++) = column;
@@ -280,8 +279,8 @@ class WordChooser {
     const Index width = logits_.size(1);
     const Tensor weights = device_.empty(logits_.shape(), DType::f32);
     device_.for_rows(rows(), width,
-                     WeighWords{Rows<const float>(logits_), limits(least), sharpness_,
-                                Rows<float>(weights), width});
+                     WeighTokens{Rows<const float>(logits_), limits(least), sharpness_,
+                                 Rows<float>(weights), width});
     const Index strips = std::clamp<Index>(width / 64, 1, 256);
     const Tensor tallies = device_.empty({rows(), strips * digit_values}, DType::i64);
     const Tensor searches = zeros(device_, {rows(), 2}, DType::i64);
@@ -313,23 +312,23 @@ class WordChooser {
     const Tensor scores = device_.empty(logits_.shape(), DType::f32);
     const Tensor own = device_.empty({rows(), 3}, DType::f32);
     device_.for_rows(rows(), logits_.size(1),
-                     BestWord{Rows<const float>(logits_), Rows<float>(scores), limits(least),
-                              keys_ ? keys_.data<Index>() : nullptr, sharpness_,
-                              static_cast<float>(std::log(sampling_.min_p)), first_word_,
-                              Rows<float>(own), logits_.size(1)});
+                     BestCandidate{Rows<const float>(logits_), Rows<float>(scores), limits(least),
+                                   keys_ ? keys_.data<Index>() : nullptr, sharpness_,
+                                   static_cast<float>(std::log(sampling_.min_p)), first_id_,
+                                   Rows<float>(own), logits_.size(1)});
     const Tensor all = gathered(own);
     const Tensor candidates = device_.empty({rows(), 3}, DType::f32);
-    const Tensor words = device_.empty({rows()}, DType::i64);
-    device_.for_rows(rows(), all.size(1),
-                     BestOffer{Rows<const float>(all), all.size(1), Rows<float>(candidates),
-                               words.data<Index>()});
-    return {candidates, words};
+    const Tensor ids = device_.empty({rows()}, DType::i64);
+    device_.for_rows(
+        rows(), all.size(1),
+        BestOffer{Rows<const float>(all), all.size(1), Rows<float>(candidates), ids.data<Index>()});
+    return {candidates, ids};
   }
 
   D device_;
   Tensor logits_;
   Ranges shares_;
-  Index first_word_;
+  Index first_id_;
   Sampling sampling_;
   float sharpness_;
   Gather gather_;
@@ -350,13 +349,12 @@ inline void require_valid(const Sampling& sampling) {
 }
 
 /// The token ids as i64 [rows, 1]. Throws an Error if any is -1. `dtype` is the model's.
-inline Tensor checked_words(const Tensor& on_host, DType dtype) {
-  const std::vector<Index> words = to_values<Index>(on_host);
-  const auto failed = std::ranges::find(words, -1);
-  require<Error>(failed == words.end(), "the logits of row ", failed - words.begin(),
-                 " are not finite",
+inline Tensor checked_ids(const Tensor& on_host, DType dtype) {
+  const std::vector<Index> ids = to_values<Index>(on_host);
+  const auto failed = std::ranges::find(ids, -1);
+  require<Error>(failed == ids.end(), "the logits of row ", failed - ids.begin(), " are not finite",
                  dtype == DType::f16 ? "; f16 overflows easily, try bf16 or f32" : "");
-  return from_values(words, {std::ssize(words), 1});
+  return from_values(ids, {std::ssize(ids), 1});
 }
 
 }  // namespace detail
@@ -372,8 +370,8 @@ Tensor choose_words(const D& device, const Tensor& logits, const Sampling& sampl
                     const std::vector<std::vector<Index>>& earlier = {}) {
   detail::require_valid(sampling);
   detail::require_dims(logits, 2, "the logits", "[rows, vocabulary]");
-  return detail::checked_words(
-      device.download(detail::WordChooser<D>(device, logits, sampling).choose(positions, earlier)),
+  return detail::checked_ids(
+      device.download(detail::IdChooser<D>(device, logits, sampling).choose(positions, earlier)),
       model_dtype);
 }
 

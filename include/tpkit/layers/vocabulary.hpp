@@ -12,8 +12,8 @@ namespace detail {
 
 /// Each tp member's range of token ids.
 template <Communicator Comm>
-Ranges vocabulary_shares(const Mesh<Comm>& mesh, Index words) {
-  return weighted_ranges(words, mesh.plan().weights("tp"));
+Ranges vocabulary_shares(const Mesh<Comm>& mesh, Index vocabulary) {
+  return weighted_ranges(vocabulary, mesh.plan().weights("tp"));
 }
 
 /// The gathered tokens' entries of a host tensor [batch, tokens] of integers, on the device.
@@ -54,16 +54,16 @@ class VocabParallelEmbedding {
         dtype_(dtype),
         padding_id_(options.padding_id),
         shares_(detail::vocabulary_shares(mesh, Matrix(table).shape()[0])),
-        table_(mesh, table.slice(0, words()),
-               {detail::member_name(name, "weight"), table.shape(), 0, {words()}}, dtype,
+        table_(mesh, table.slice(0, own_ids()),
+               {detail::member_name(name, "weight"), table.shape(), 0, {own_ids()}}, dtype,
                mesh.device().weight_dtype(table.dtype(), dtype)) {
     for (const LowRank& adapter : options.adapters) {
       const auto named = [&](const char* member) {
         return detail::member_name(adapter.name, member);
       };
       adapters_.push_back(
-          {Parameter(mesh, adapter.down.slice(1, words()),
-                     {named("lora_embedding_A"), adapter.down.shape(), 1, {words()}}, DType::f32),
+          {Parameter(mesh, adapter.down.slice(1, own_ids()),
+                     {named("lora_embedding_A"), adapter.down.shape(), 1, {own_ids()}}, DType::f32),
            Parameter(mesh, adapter.up, named("lora_embedding_B")), adapter.scale});
     }
     if (options.scale == 1) return;
@@ -72,7 +72,7 @@ class VocabParallelEmbedding {
   }
 
   /// The token ids whose embeddings this rank holds.
-  Range words() const { return detail::at(shares_, mesh_.tp().rank()); }
+  Range own_ids() const { return detail::at(shares_, mesh_.tp().rank()); }
   /// The vocabulary size, over all ranks together.
   Index vocabulary() const { return shares_.back().stop; }
 
@@ -88,7 +88,7 @@ class VocabParallelEmbedding {
         tape.constant(detail::upload_ids(mesh_, ids, tokens, {0, vocabulary()}, "input_ids"));
     const auto& device = mesh_.device();
     const auto look_up = [&](const Tensor& table) {
-      return take_rows(device, table, mine.flatten(0, 1), words().start, padding_id_);
+      return take_rows(device, table, mine.flatten(0, 1), own_ids().start, padding_id_);
     };
     Tensor rows = look_up(table_.value(mine));
     for (const auto& [down, up, scale] : adapters_) {
@@ -129,7 +129,7 @@ class VocabParallelHead {
   VocabParallelHead(const Mesh<Comm>& mesh, const Linear& whole, DType dtype = DType::f32)
       : mesh_(mesh),
         shares_(detail::vocabulary_shares(mesh, whole.out_features())),
-        layer_(detail::LinearShare<Comm>::outputs(mesh, whole, words(), dtype)) {}
+        layer_(detail::LinearShare<Comm>::outputs(mesh, whole, own_ids(), dtype)) {}
 
   /// A head that is tied to an embedding on the same mesh, and shares its table's memory.
   VocabParallelHead(const Mesh<Comm>& mesh, const VocabParallelEmbedding<Comm>& embedding)
@@ -138,8 +138,8 @@ class VocabParallelHead {
         layer_(mesh, embedding.table()) {}
 
   /// The token ids whose logits this rank computes.
-  Range words() const { return detail::at(shares_, mesh_.tp().rank()); }
-  /// Each tp member's range of token ids; see `words()`.
+  Range own_ids() const { return detail::at(shares_, mesh_.tp().rank()); }
+  /// Each tp member's range of token ids; see `own_ids()`.
   const Ranges& shares() const { return shares_; }
   /// This rank's rows of the weight unless it is quantised, of the bias and of any adapters.
   Parameters parameters() const { return layer_.parameters(); }
@@ -176,12 +176,12 @@ class VocabParallelHead {
     const Range valid{std::numeric_limits<Index>::min(), shares_.back().stop};
     const Tensor ids = detail::upload_ids(mesh_, labels, tokens, valid, "labels");
     const Comm& tp = mesh_.tp();
-    if (!mesh_.fixed_order() || tp.size() == 1) return cross_entropy(tp, logits, ids, words());
+    if (!mesh_.fixed_order() || tp.size() == 1) return cross_entropy(tp, logits, ids, own_ids());
 
-    const Tensor own_ids =
+    const Tensor own_labels =
         contiguous(mesh_.device(), ids.slice(1, detail::at(tokens.tp, tp.rank())));
     const Tensor own =
-        cross_entropy(mesh_.alone(), all_to_all(tp, logits, -1, shares_, -2, tokens.tp), own_ids,
+        cross_entropy(mesh_.alone(), all_to_all(tp, logits, -1, shares_, -2, tokens.tp), own_labels,
                       {0, shares_.back().stop});
     return all_gather_along_dim(tp, own, -1, tokens.tp);
   }

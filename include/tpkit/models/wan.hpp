@@ -151,7 +151,7 @@ class Wan {
     const Tensor own = tape.constant(
         upload(device(), to_patches(inputs.hidden_states, config_.patch, tokens.own), DType::f32));
     const Linear projection{patches_.value(own).flatten(1, -1), patch_bias_.value(own)};
-    const Tensor words = tape.constant(upload(device(), inputs.encoder_hidden_states, dtype_));
+    const Tensor prompt = tape.constant(upload(device(), inputs.encoder_hidden_states, dtype_));
     const Tensor waves =
         tape.constant(upload(device(), sinusoids(times, config_.time_frequencies)));
     const auto after = [&](Activation activation, const Tensor& x, const auto& layer) {
@@ -159,7 +159,7 @@ class Wan {
     };
     const Tensor embedded = after(Activation::silu, time_[0].forward(waves), time_[1]);
     return {cast(device(), linear(device(), own, projection), dtype_),
-            after(Activation::gelu_tanh, text_[0].forward(words), text_[1]), embedded,
+            after(Activation::gelu_tanh, text_[0].forward(prompt), text_[1]), embedded,
             after(Activation::silu, embedded, time_[2])};
   }
 

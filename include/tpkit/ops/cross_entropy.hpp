@@ -13,15 +13,15 @@ struct SummariseLogits {
   Rows<const float> logits;
   const Index* labels;
   Rows<float> out;
-  Range words;
+  Range own_ids;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     const float* in = logits[row];
-    const Index width = words.stop - words.start;
+    const Index width = own_ids.stop - own_ids.start;
     const float largest = lanes.max(width, [&](Index i) { return in[i]; });
     const float top = largest == negative_infinity() ? 0 : largest;
     const float total = lanes.sum(width, [&](Index i) { return exponential(in[i] - top); });
-    const Index label = labels[row] - words.start;
+    const Index label = labels[row] - own_ids.start;
     lanes.for_each(1, [&](Index) {
       out[row][0] = top + logf(total);
       out[row][1] = 0 <= label && label < width ? in[label] : 0;
@@ -35,17 +35,17 @@ struct SummariseBackward {
   Rows<const float> summaries;
   Rows<const float> d_summaries;
   Rows<float> d_logits;
-  Range words;
+  Range own_ids;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     const float* in = logits[row];
-    const Index width = words.stop - words.start;
+    const Index width = own_ids.stop - own_ids.start;
     const float log_sum = summaries[row][0] == negative_infinity() ? 0 : summaries[row][0];
     const float d_log_sum = d_summaries[row][0];
     float* to = d_logits[row];
     lanes.for_each(width, [&](Index i) { to[i] = d_log_sum * exponential(in[i] - log_sum); });
-    if (labels[row] < words.start || labels[row] >= words.stop) return;
-    lanes.for_each(1, [&](Index) { to[labels[row] - words.start] += d_summaries[row][1]; });
+    if (labels[row] < own_ids.start || labels[row] >= own_ids.stop) return;
+    lanes.for_each(1, [&](Index) { to[labels[row] - own_ids.start] += d_summaries[row][1]; });
   }
 };
 
@@ -75,17 +75,17 @@ struct CombineSummaries {
 };
 
 template <Device D>
-Tensor summarise(const D& device, const Tensor& logits, const Tensor& labels, Range words) {
+Tensor summarise(const D& device, const Tensor& logits, const Tensor& labels, Range own_ids) {
   const Tensor out = device.empty({logits.size(0), 2}, DType::f32);
   device.for_rows(
-      logits.size(0), words.size(),
-      SummariseLogits{Rows<const float>(logits), labels.data<Index>(), Rows<float>(out), words});
+      logits.size(0), own_ids.size(),
+      SummariseLogits{Rows<const float>(logits), labels.data<Index>(), Rows<float>(out), own_ids});
   return record(out, {logits}, [=](const Tensor& d) {
     const Tensor d_logits = device.empty(logits.shape(), DType::f32);
     device.for_rows(
-        logits.size(0), words.size(),
+        logits.size(0), own_ids.size(),
         SummariseBackward{Rows<const float>(logits), labels.data<Index>(), Rows<const float>(out),
-                          Rows<const float>(d), Rows<float>(d_logits), words});
+                          Rows<const float>(d), Rows<float>(d_logits), own_ids});
     return Tensors{d_logits};
   });
 }
@@ -107,18 +107,18 @@ Tensor combine(const D& device, const Tensor& summaries, const Tensor& labels) {
 }  // namespace detail
 
 /// f32 [...]: each token's cross entropy, with the vocabulary sharded over `comm`. `logits` is f32
-/// [..., words.size()], for this rank's token ids `words`. `labels` is contiguous i64 [...]: token
-/// ids, or negative for a loss of zero. All ranks must call it, and all get the result.
+/// [..., own_ids.size()], for this rank's token ids `own_ids`. `labels` is contiguous i64 [...]:
+/// token ids, or negative for a loss of zero. All ranks must call it, and all get the result.
 template <Communicator Comm>
-Tensor cross_entropy(const Comm& comm, const Tensor& logits, const Tensor& labels, Range words) {
+Tensor cross_entropy(const Comm& comm, const Tensor& logits, const Tensor& labels, Range own_ids) {
   const auto& device = comm.device();
   const Tensor matrix = detail::as_matrix(device, logits);
   const Shape shape = logits.shape().spliced(-1, 1, {});
-  detail::require_shape(logits, logits.shape().with(-1, words.size()), "the logits");
+  detail::require_shape(logits, logits.shape().with(-1, own_ids.size()), "the logits");
   detail::require_shape(labels, shape, "the labels");
   detail::parameter_data<Index>(device, labels, shape, "the labels");
-  const Tensor all = all_gather_along_dim(comm, detail::summarise(device, matrix, labels, words), 1,
-                                          detail::even_shares(comm, 2 * Index{comm.size()}));
+  const Tensor all = all_gather_along_dim(comm, detail::summarise(device, matrix, labels, own_ids),
+                                          1, detail::even_shares(comm, 2 * Index{comm.size()}));
   return detail::combine(device, all, labels);
 }
 

@@ -91,7 +91,8 @@ class Estimator {
                             0,
                             mixtures == 0 ? 0 : member.mixture.experts};
         visit(cost);
-        const double head = is_last(stage) ? 2 * share.gathered * share.hidden * column.words : 0;
+        const double head =
+            is_last(stage) ? 2 * share.gathered * share.hidden * column.vocabulary : 0;
         const double arithmetic = of_blocks.arithmetic + head;
         const double handed_on = is_last(stage) ? 0 : share.rows();
         slowest = std::max(slowest, arithmetic);
@@ -135,7 +136,7 @@ class Estimator {
     HeadShare heads;
     std::vector<HeadShare> sp_heads;
     Range features;
-    double words;
+    double vocabulary;
     double modulations;
     double outputs;  // Output features of the down projections, if sharded by output.
     Index group_kv_heads = 0;
@@ -143,7 +144,7 @@ class Estimator {
     double bytes_of(const WeightBytes& bytes) const {
       return bytes.whole + bytes.per_head * real(heads.query.size()) +
              bytes.per_kv_head * real(heads.kv().size()) +
-             bytes.per_feature * real(features.size()) + bytes.per_word * words +
+             bytes.per_feature * real(features.size()) + bytes.per_token_id * vocabulary +
              bytes.per_modulation * modulations;
     }
   };
@@ -211,14 +212,14 @@ class Estimator {
     const std::vector<HeadShare> heads = plan.tp_heads(all_heads(model_.heads, model_.kv_heads),
                                                        model_.head_dim, model_.head_alignment);
     const Ranges features = plan.features(model_.features, model_.feature_alignment);
-    const Ranges words = weighted_ranges(model_.words, plan.weights("tp"));
+    const Ranges vocabulary = weighted_ranges(model_.vocabulary, plan.weights("tp"));
     const Ranges modulations = plan.features(model_.modulations);
     const Ranges outputs = plan.features(model_.hidden);
     for (std::size_t i = 0; i < heads.size(); ++i) {
       Column column{heads[i],
                     plan.sp_heads(heads[i]),
                     features[i],
-                    real(words[i].size()),
+                    real(vocabulary[i].size()),
                     real(modulations[i].size()),
                     real(outputs[i].size())};
       for (const HeadShare share : column.sp_heads) column.group_kv_heads += share.kv().size();
@@ -334,7 +335,8 @@ class Estimator {
     }
     all.two_modulations = all.two_modulations * two_of(blocks.size());
     all.two_blocks = all.each_pass * two_of(blocks.size());
-    if (model_.tied && stages_.size() == 1) all.resident.per_word = model_.pieces[0].per_word;
+    if (model_.tied && stages_.size() == 1)
+      all.resident.per_token_id = model_.pieces[0].per_token_id;
     return all;
   }
 
@@ -366,11 +368,11 @@ class Estimator {
       return latents + std::max({blocks, last, 2 * result});
     }
     double end = stages_.size() > 1 ? 2 * result : 0;
-    if (is_last(stage) && model_.words > 0) {
+    if (is_last(stage) && model_.vocabulary > 0) {
       // Gathering logits needs a staging buffer, unless they are consecutive whole-vocabulary rows.
       const double buffered =
           share.tp > 1 ? share.total : share.gathered + real(tokens_in_two_runs_);
-      end = std::max(end, rows + result + buffered * real(model_.words) * 4);
+      end = std::max(end, rows + result + buffered * real(model_.vocabulary) * 4);
     } else if (is_last(stage)) {
       end = std::max(end, rows + 2 * std::max(result, share.own * share.hidden * 4));
     }

@@ -17,7 +17,7 @@ struct WeightBytes {
   double per_head = 0;        ///< For each query head.
   double per_kv_head = 0;     ///< For each KV head.
   double per_feature = 0;     ///< For each feature of the MLP.
-  double per_word = 0;        ///< For each vocabulary entry.
+  double per_token_id = 0;    ///< For each vocabulary entry.
   double per_modulation = 0;  ///< For each feature of a block's modulation.
   double per_expert = 0;      ///< For each expert.
 
@@ -27,7 +27,7 @@ struct WeightBytes {
     per_head += other.per_head;
     per_kv_head += other.per_kv_head;
     per_feature += other.per_feature;
-    per_word += other.per_word;
+    per_token_id += other.per_token_id;
     per_modulation += other.per_modulation;
     per_expert += other.per_expert;
     return *this;
@@ -35,8 +35,9 @@ struct WeightBytes {
 
   /// Every member times `factor`.
   WeightBytes operator*(double factor) const {
-    return {whole * factor,    per_head * factor,       per_kv_head * factor, per_feature * factor,
-            per_word * factor, per_modulation * factor, per_expert * factor};
+    return {whole * factor,       per_head * factor,     per_kv_head * factor,
+            per_feature * factor, per_token_id * factor, per_modulation * factor,
+            per_expert * factor};
   }
 };
 
@@ -58,7 +59,7 @@ struct ModelOutline {
   Index head_dim = 0;        ///< The width of one head.
   Index features = 0;        ///< The inner width of the MLP; 0 if all blocks have experts.
   Index rotated_pairs = 0;   ///< The channel pairs per head that the rope rotates.
-  Index words = 0;           ///< The size of the vocabulary; 0 if there is none.
+  Index vocabulary = 0;      ///< The size of the vocabulary; 0 if there is none.
   Index modulations = 0;     ///< Features of a block's modulation for one timestep, if tp cuts it.
   Index outputs = 0;         ///< The width of each token's result.
   /// The weights' formats let tp cut the heads only at multiples of this many channels.
@@ -110,7 +111,7 @@ inline WeightBytes divided(double bytes, WeightCut cut, const ModelOutline& mode
           each_of(WeightCut::heads, model.heads),
           each_of(WeightCut::kv_heads, model.kv_heads),
           each_of(WeightCut::features, model.features),
-          each_of(WeightCut::words, model.words),
+          each_of(WeightCut::vocabulary, model.vocabulary),
           each_of(WeightCut::modulations, model.modulations),
           each_of(WeightCut::experts, model.experts.count)};
 }

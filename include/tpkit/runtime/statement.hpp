@@ -20,7 +20,7 @@ enum class WeightCut : std::uint8_t {
   heads,        ///< tp divides it by query heads.
   kv_heads,     ///< tp divides it by KV heads.
   features,     ///< tp divides it by the MLP's features.
-  words,        ///< tp divides it by the vocabulary.
+  vocabulary,   ///< tp divides it by the vocabulary.
   modulations,  ///< tp divides it by the features of a block's modulation.
   experts       ///< Each expert goes whole to its own rank.
 };

@@ -98,8 +98,8 @@ class WeightSource {
   /// The table `layer`.weight of an embedding, [vocabulary, width].
   Tensor embedding(const std::string& layer, const Shape& shape) const {
     const std::string name = full_name(layer);
-    return floats(
-        {name + ".weight", shape, WeightRole::sensitive, piece_, WeightCut::words, stored(name)});
+    return floats({name + ".weight", shape, WeightRole::sensitive, piece_, WeightCut::vocabulary,
+                   stored(name)});
   }
 
   /// What the checkpoint's adapters add to the embedding `layer`, for `EmbeddingOptions`.
