@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "tpkit/comm/mesh.hpp"
+#include "tpkit/layers/overlap.hpp"
 
 // How attention will communicate, decided before any tensor moves. The layers follow the route, and
 // the planner counts its messages.
@@ -95,9 +95,9 @@ inline AttentionRoute attention_route(const Plan& plan, const AttentionPass& pas
                          : ring == 1 ? KeyAccess::local
                                      : (merges ? KeyAccess::ring : KeyAccess::gathered);
 
-  const Index rows = pass.cached || pass.overlap_rows == 0
-                         ? 0
-                         : pass.rows / (Index{tp} * sp * ring) / pass.overlap_rows;
+  const Index rows =
+      pass.cached ? 0
+                  : detail::portions_of_rows(pass.rows, Index{tp} * sp * ring, pass.overlap_rows);
   // A GPU's tile is 128 queries of a head, so by default this leaves each portion 512 tiles.
   const Index filling =
       std::clamp<Index>(rows * tp * pass.heads.query.size() / 256, 2, detail::most_head_portions);
@@ -116,9 +116,8 @@ inline AttentionRoute attention_route(const Plan& plan, const AttentionPass& pas
 template <Communicator Comm>
 AttentionRoute attention_route(const Mesh<Comm>& mesh, HeadShare heads, Index rows,
                                bool cached = false) {
-  return attention_route(mesh.plan(),
-                         {heads, rows, cached, mesh.fixed_order(), mesh.options().overlap_rows,
-                          Comm::Device::memory == Memory::device});
+  return attention_route(mesh.plan(), {heads, rows, cached, mesh.fixed_order(),
+                                       mesh.options().overlap_rows, detail::runs_in_waves<Comm>});
 }
 
 }  // namespace tpkit

@@ -167,16 +167,18 @@ class RowParallelLinear {
       : mesh_(mesh),
         inputs_(inputs),
         outputs_(mesh.fixed_order() ? mesh.plan().features(whole.out_features()) : Ranges{}),
-        layer_(is_exact() ? detail::LinearShare<Comm>::outputs(mesh, whole, own(outputs_), dtype)
-                          : detail::LinearShare<Comm>::inputs(mesh, whole, own(inputs), dtype)),
-        bias_(mesh, is_exact() ? Tensor{} : whole.bias, detail::member_name(whole.name, "bias")) {}
+        layer_(mesh_.fixed_order()
+                   ? detail::LinearShare<Comm>::outputs(mesh, whole, own(outputs_), dtype)
+                   : detail::LinearShare<Comm>::inputs(mesh, whole, own(inputs), dtype)),
+        bias_(mesh, mesh_.fixed_order() ? Tensor{} : whole.bias,
+              detail::member_name(whole.name, "bias")) {}
 
   /// From this rank's `inputs` alone. Throws InvalidArgument on an exact mesh with tp, which needs
   /// every member's.
   RowParallelLinear(const Mesh<Comm>& mesh, const Linear& whole, Range inputs,
                     DType dtype = DType::f32)
       : RowParallelLinear(mesh, whole, Ranges(detail::to_size(mesh.tp().size()), inputs), dtype) {
-    detail::require(!is_exact() || mesh.tp().size() == 1,
+    detail::require(!mesh_.fixed_order() || mesh.tp().size() == 1,
                     "on an exact mesh a RowParallelLinear needs the inputs of every tp member");
   }
 
@@ -194,7 +196,7 @@ class RowParallelLinear {
   /// [batch, gathered tokens, own inputs] -> [batch, own tokens, out_features]. All ranks must call
   /// it.
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {
-    if (is_exact()) return by_outputs(x, tokens);
+    if (mesh_.fixed_order()) return by_outputs(x, tokens);
     detail::require_gathered_rows(x, tokens);
     if (overlaps(x, tokens))
       return forward_by_rows(x, tokens, Agreement::checked,
@@ -207,8 +209,8 @@ class RowParallelLinear {
   /// Whether the reduce-scatter over tp for this `x` is cut into chunks of tokens, which overlap
   /// with the matmuls of other chunks.
   bool overlaps(const Tensor& x, const TokenShare& tokens) const {
-    return !is_exact() && layer_.may_cut(x) && !layer_.drops(&tokens) &&
-           detail::cuts_of_sum(mesh_, x, tokens) > 0;
+    return !mesh_.fixed_order() && layer_.may_cut(x) && !layer_.drops(&tokens) &&
+           detail::RowCuts::of(mesh_, x, tokens).sum > 0;
   }
 
   /// `forward` of an input that `input_of(rows)` computes for a range of tokens on demand, so that
@@ -221,7 +223,7 @@ class RowParallelLinear {
     const auto term_of = [&](Range rows) {
       return layer_.apply(layer, input_of(rows), DType::f32);
     };
-    const Index cuts = detail::cuts_of_sum(mesh_, like, tokens);
+    const Index cuts = detail::RowCuts::of(mesh_, like, tokens).sum;
     return with_bias(detail::sum_in_portions(mesh_, tokens, cuts, agreement, term_of),
                      like.dtype());
   }
@@ -242,8 +244,6 @@ class RowParallelLinear {
   }
 
  private:
-  bool is_exact() const { return mesh_.fixed_order(); }
-
   Range own(const Ranges& shares) const {
     detail::require(std::ssize(shares) == mesh_.tp().size(), shares.size(),
                     " shares of a linear were given for ", mesh_.tp().size(), " tp members");

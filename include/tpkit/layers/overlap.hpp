@@ -17,11 +17,8 @@ namespace tpkit::detail {
 
 /// Tokens per rank over the whole batch, divided by `overlap_rows`; zero if overlap is off. The
 /// same on all ranks of a replica.
-template <Communicator Comm>
-Index portions_of_rows(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
-  const Index least = mesh.options().overlap_rows;
-  if (least == 0) return 0;
-  return x.shape().spliced(-2, 2, {tokens.total}).count() / mesh.replica().size() / least;
+constexpr Index portions_of_rows(Index rows, Index ranks, Index overlap_rows) {
+  return overlap_rows == 0 ? 0 : rows / ranks / overlap_rows;
 }
 
 /// A GPU runs a kernel in waves of a hundred tiles or more, and each chunk ends in a partly idle
@@ -40,6 +37,15 @@ struct RowCuts {
     if (rows == 0) return {0, 0};
     if (in_waves) return {1, rows >= 32 ? 2 : 1};
     return {rows >= 4 ? 2 : 1, std::min<Index>(rows, 4)};
+  }
+
+  /// For a layer whose input is `x`. Without tp there is no exchange to cut.
+  template <Communicator Comm>
+  static RowCuts of(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
+    if (mesh.tp().size() == 1) return {0, 0};
+    const Index rows = x.shape().spliced(-2, 2, {tokens.total}).count();
+    return of(portions_of_rows(rows, mesh.replica().size(), mesh.options().overlap_rows),
+              runs_in_waves<Comm>);
   }
 };
 
@@ -69,9 +75,8 @@ Tensors gather_and_apply(const Mesh<Comm>& mesh, const Tensor& x, const TokenSha
   require_own_rows(x, tokens);
   const Wire wire(mesh.device(), mesh.options().fp8_wire && tp.size() > 1, x);
   const Tensor mine = wire.encode(x);
-  const Index cuts = RowCuts::of(portions_of_rows(mesh, x, tokens), runs_in_waves<Comm>).gather;
-  if (tp.size() == 1 || !may_cut || cuts == 0)
-    return apply(wire.decode(gather_over_tp(mesh, mine, tokens)));
+  const Index cuts = RowCuts::of(mesh, x, tokens).gather;
+  if (!may_cut || cuts == 0) return apply(wire.decode(gather_over_tp(mesh, mine, tokens)));
 
   const Shape whole = mine.shape().with(-2, total_length(tokens.gathered));
   const Range own = at(tokens.tp, tp.rank());
@@ -106,13 +111,6 @@ Tensors gather_and_apply(const Mesh<Comm>& mesh, const Tensor& x, const TokenSha
     joined.push_back(concatenate(mesh.device(), rows, -2));
   }
   return joined;
-}
-
-/// How many chunks each member's tokens go in, in tp's reduce-scatter; zero if it is not chunked.
-template <Communicator Comm>
-Index cuts_of_sum(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
-  if (mesh.tp().size() == 1) return 0;
-  return RowCuts::of(portions_of_rows(mesh, x, tokens), runs_in_waves<Comm>).sum;
 }
 
 /// A chunked reduce-scatter over tp. `term_of(rows)` computes this rank's partial sum for a range

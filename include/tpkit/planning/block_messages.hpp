@@ -5,40 +5,40 @@
 
 #include "tpkit/layers/attention_route.hpp"
 #include "tpkit/layers/mlp.hpp"
+#include "tpkit/planning/costs.hpp"
 #include "tpkit/runtime/outline.hpp"
 
 namespace tpkit::detail {
+
+/// What the ranks at one tp coordinate hold.
+struct Column {
+  AttentionRoute route;
+  std::vector<HeadShare> sp_heads;
+  Range features;
+  Index vocabulary;
+  Index modulations;
+  Index outputs;  // Output features of the down projections, if sharded by output.
+  Index group_kv_heads = 0;
+};
 
 /// Counts the messages that ranks send in a block, agreement checks included. It mirrors the layers
 /// step by step, and tests compare its counts with those of the real layers.
 class BlockMessages {
  public:
-  /// What decides the count, beside the model and the plan.
-  struct Pass {
-    Index tokens;
-    Index context;
-    bool modulates;  ///< Whether a block computes its modulation in this pass.
-    bool exact;
-  };
-
-  BlockMessages(const ModelOutline& model, const Plan& plan, const Pass& pass)
+  /// `columns` has one for each tp member. All the arguments but `plan` must outlive this.
+  BlockMessages(const ModelOutline& model, const Plan& plan, const Workload& work,
+                const std::vector<Column>& columns)
       : model_(model),
+        work_(work),
+        columns_(columns),
         mesh_(plan.mesh()),
-        pass_(pass),
         tp_(plan.weights("tp")),
         sp_(plan.weights("sp")),
-        heads_(plan.tp_heads(all_heads(model.heads, model.kv_heads), model.head_dim,
-                             model.head_alignment)),
-        features_(plan.features(model.features, model.feature_alignment)),
-        outputs_(plan.features(model.hidden)),
-        modulations_(plan.features(model.modulations)),
-        ring_(weighted_ranges(pass.tokens, plan.weights("ring"))),
+        ring_(weighted_ranges(work.tokens, plan.weights("ring"))),
         full_blocks_(portions_in(ring_, 1)),
-        cuts_(RowCuts::of(
-            pass.tokens / (mesh_.ranks() / mesh_.size("pp")) / MeshOptions{}.overlap_rows, false)) {
-    for (const HeadShare share : heads_)
-      routes_.push_back(attention_route(plan, {share, pass.tokens, false, pass.exact}));
-  }
+        cuts_(RowCuts::of(portions_of_rows(work.tokens, mesh_.ranks() / mesh_.size("pp"),
+                                           MeshOptions{}.overlap_rows),
+                          /*in_waves*/ false)) {}
 
   /// The messages that `rank` sends in one block. If not `has_mlp`, the MLP or experts are left
   /// out.
@@ -48,7 +48,7 @@ class BlockMessages {
     const int r = mesh_.coordinate(rank, "ring");
     const Ranges gathered = weighted_ranges(at(ring_, r).size(), sp_);
     return over_tp(t, weighted_ranges(at(gathered, s).size(), tp_), has_mlp) +
-           to_attend(at(routes_, t), s, r, gathered);
+           to_attend(at(columns_, t).route, s, r, gathered);
   }
 
  private:
@@ -72,37 +72,37 @@ class BlockMessages {
   Index around_pair(int t, const Ranges& own, Range inner) const {
     const Index first = to_gather(at(own, t).size(), std::max<Index>(cuts_.gather, 1)) +
                         agreement_messages(mesh_.size("tp"));
-    if (!pass_.exact) return first + portions_of_others(own, t, std::max<Index>(cuts_.sum, 1));
+    if (!work_.exact) return first + portions_of_others(own, t, std::max<Index>(cuts_.sum, 1));
     return first + to_gather(total_length(own) * inner.size()) +
-           (at(outputs_, t).empty() ? 0 : portions_of_others(own, t, 1));
+           (at(columns_, t).outputs == 0 ? 0 : portions_of_others(own, t, 1));
   }
 
   /// The messages of the norms of q and k, over `queries` and `keys` tokens respectively.
   Index by_norms(int t, Index queries, Index keys) const {
     if (!model_.norms_span_heads) return 0;
-    if (!pass_.exact) {
+    if (!work_.exact) {
       return all_reduce_messages(4 * queries, mesh_.size("tp")) +
              all_reduce_messages(4 * keys, mesh_.size("tp"));
     }
-    return to_gather(queries * at(heads_, t).query.size()) +
-           to_gather(keys * at(heads_, t).owned_kv().size());
+    return to_gather(queries * at(columns_, t).route.heads.query.size()) +
+           to_gather(keys * at(columns_, t).route.heads.owned_kv().size());
   }
 
   Index over_tp(int t, const Ranges& own, bool has_mlp) const {
     const Index gathered = total_length(own);
-    const Index attention = around_pair(t, own, at(heads_, t).query);
+    const Index attention = around_pair(t, own, at(columns_, t).route.heads.query);
     Index messages = attention + by_norms(t, gathered, gathered);
     // A reduce-scatter that overlaps with attention skips the agreement check.
-    if (at(routes_, t).by_queries) messages -= agreement_messages(mesh_.size("tp"));
-    if (model_.cross_attention) messages += attention + by_norms(t, gathered, pass_.context);
-    if (pass_.modulates && model_.modulations > 0)
-      messages += to_gather(at(modulations_, t).size());
+    if (at(columns_, t).route.by_queries) messages -= agreement_messages(mesh_.size("tp"));
+    if (model_.cross_attention) messages += attention + by_norms(t, gathered, work_.context);
+    if (work_.steps == 0 && model_.modulations > 0)  // A clip computes its modulation beforehand.
+      messages += to_gather(at(columns_, t).modulations);
     const Index chunks = has_mlp ? mlp_chunks(gathered, std::ssize(own)) : 0;
     for (Index chunk = 0; chunk < chunks; ++chunk) {
       Ranges rows;
       for (const Range share : own)
         rows.push_back({0, (share.size() + chunks - 1 - chunk) / chunks});
-      messages += around_pair(t, rows, at(features_, t));
+      messages += around_pair(t, rows, at(columns_, t).features);
     }
     return messages;
   }
@@ -133,18 +133,14 @@ class BlockMessages {
   }
 
   const ModelOutline& model_;
+  const Workload& work_;
+  const std::vector<Column>& columns_;
   MeshShape mesh_;
-  Pass pass_;
   std::vector<double> tp_;
   std::vector<double> sp_;
-  std::vector<HeadShare> heads_;
-  Ranges features_;
-  Ranges outputs_;
-  Ranges modulations_;
   Ranges ring_;
   Index full_blocks_;  // The number of non-empty blocks in the ring.
   RowCuts cuts_;
-  std::vector<AttentionRoute> routes_;  // One for each tp member.
 };
 
 }  // namespace tpkit::detail

@@ -27,7 +27,7 @@ struct BlockShare {
   double outputs;              // this rank has this many outputs,
   double all_q, all_features;  // and reads all the input features.
   double head_dim;
-  bool overlaps;  // Whether it has enough tokens to overlap exchanges with compute.
+  bool by_queries;  // As in `AttentionRoute`.
   bool has_mlp = true;
 
   /// The block without its MLP, for a block that has experts instead.
@@ -132,7 +132,6 @@ struct BlockShare {
                : attending + (ring > 1 ? in_ring : attended);
     // With tp alone, attention and the output projection run chunk by chunk, so q, k and v stay
     // live.
-    const bool by_queries = overlaps && !exact && tp > 1 && sp == 1 && ring == 1;
     const double narrowing =
         (by_queries ? projected : mixed) + held_by_narrowing(projected_q, all_q);
     const double attention = std::max({projected + rotated, mixing, narrowing});

@@ -32,8 +32,7 @@ inline std::vector<int> divisors_of(int number) {
 inline PlanCost estimate(const ModelOutline& model, const Plan& plan, const Workload& work = {}) {
   const Ranges stages = detail::stages_of(model.costs, plan.mesh().size("pp"));
   const detail::Estimator estimator(model, plan, work, stages);
-  const detail::BlockMessages messages(model, plan,
-                                       {work.tokens, work.context, work.steps == 0, work.exact});
+  const detail::BlockMessages messages(model, plan, work, estimator.columns());
   PlanCost cost;
   cost.total = estimator.run([&](RankCost rank) {
     if (!rank.blocks.empty())

@@ -6,10 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "tpkit/layers/mlp.hpp"
 #include "tpkit/planning/block_messages.hpp"
 #include "tpkit/planning/block_share.hpp"
-#include "tpkit/planning/costs.hpp"
 #include "tpkit/planning/experts_cost.hpp"
 #include "tpkit/planning/hosts.hpp"
 #include "tpkit/runtime/outline.hpp"
@@ -70,7 +68,12 @@ class Estimator {
             cost_of_blocks(hosts, rank, blocks.size() - mixtures, mixtures, seen);
         const double active = activations(share, stage, of_blocks.peak);
         const auto bytes_of = [&](const WeightBytes& bytes) {
-          return column.bytes_of(bytes) + bytes.per_expert * real(member.mixture.experts);
+          const HeadShare heads = column.route.heads;
+          return bytes.whole + bytes.per_head * real(heads.query.size()) +
+                 bytes.per_kv_head * real(heads.kv().size()) + bytes.per_feature * share.features +
+                 bytes.per_token_id * real(column.vocabulary) +
+                 bytes.per_modulation * real(column.modulations) +
+                 bytes.per_expert * real(member.mixture.experts);
         };
         // Weights fetched before the blocks run count only by how far they raise the peak.
         const double fetched =
@@ -92,7 +95,7 @@ class Estimator {
                             mixtures == 0 ? 0 : member.mixture.experts};
         visit(cost);
         const double head =
-            is_last(stage) ? 2 * share.gathered * share.hidden * column.vocabulary : 0;
+            is_last(stage) ? 2 * share.gathered * share.hidden * real(column.vocabulary) : 0;
         const double arithmetic = of_blocks.arithmetic + head;
         const double handed_on = is_last(stage) ? 0 : share.rows();
         slowest = std::max(slowest, arithmetic);
@@ -120,6 +123,8 @@ class Estimator {
     return result;
   }
 
+  const std::vector<Column>& columns() const { return columns_; }
+
   /// The messages that `rank` sends per block, averaged over the non-empty range `blocks`.
   Index messages_per_block(const BlockMessages& messages, int rank, Range blocks) const {
     const Index mixtures = mixtures_among(blocks);
@@ -131,24 +136,6 @@ class Estimator {
   }
 
  private:
-  /// What the ranks at one tp coordinate hold.
-  struct Column {
-    HeadShare heads;
-    std::vector<HeadShare> sp_heads;
-    Range features;
-    double vocabulary;
-    double modulations;
-    double outputs;  // Output features of the down projections, if sharded by output.
-    Index group_kv_heads = 0;
-
-    double bytes_of(const WeightBytes& bytes) const {
-      return bytes.whole + bytes.per_head * real(heads.query.size()) +
-             bytes.per_kv_head * real(heads.kv().size()) +
-             bytes.per_feature * real(features.size()) + bytes.per_token_id * vocabulary +
-             bytes.per_modulation * modulations;
-    }
-  };
-
   /// A stage's weights. A rank holds at most two offloaded blocks of each kind at a time.
   struct StageWeights {
     WeightBytes resident{};
@@ -216,25 +203,24 @@ class Estimator {
     const Ranges modulations = plan.features(model_.modulations);
     const Ranges outputs = plan.features(model_.hidden);
     for (std::size_t i = 0; i < heads.size(); ++i) {
-      Column column{heads[i],
+      Column column{attention_route(plan, {heads[i], work_.tokens, /*cached*/ false, work_.exact}),
                     plan.sp_heads(heads[i]),
                     features[i],
-                    real(vocabulary[i].size()),
-                    real(modulations[i].size()),
-                    real(outputs[i].size())};
+                    vocabulary[i].size(),
+                    modulations[i].size(),
+                    outputs[i].size()};
       for (const HeadShare share : column.sp_heads) column.group_kv_heads += share.kv().size();
       columns_.push_back(std::move(column));
     }
   }
 
-  /// The KV heads of `heads` divided by those of its longest chunk: an effective chunk count.
-  static double portions_by_longest(HeadShare heads, Index most) {
-    const Index kv = std::max<Index>(heads.kv().size(), 1);
-    if (kv <= most || most == 1) return real(std::min(kv, most));
-    Index longest = 1;
-    for (const HeadShare run : runs_of_heads(heads, most, true))
-      longest = std::max(longest, run.kv().size());
-    return real(kv) / real(longest);
+  /// The KV heads of an sp `member` divided by those of its longest chunk: an effective chunk
+  /// count.
+  static double portions_by_longest(const Column& column, std::size_t member) {
+    Index longest = 0;
+    for (const HeadPortion& runs : column.route.portions)
+      longest = std::max(longest, runs[member].kv().size());
+    return longest == 0 ? 1 : real(column.sp_heads[member].kv().size()) / real(longest);
   }
 
   /// Computes the token counts that `Plan::tokens` would give, for all ranks at once.
@@ -243,9 +229,6 @@ class Estimator {
     const std::vector<double> sp = plan.weights("sp");
     const Ranges ring = weighted_ranges(work_.tokens, plan.weights("ring"));
     const auto features = [&](Index heads) { return real(heads) * real(model_.head_dim); };
-    const bool overlaps =
-        work_.tokens / (mesh_.ranks() / mesh_.size("pp")) >= MeshOptions{}.overlap_rows;
-    const Index most_portions = overlaps ? most_head_portions : 1;
     members_.reserve(tp.size() * sp.size() * ring.size());
     for (std::size_t r = 0; r < ring.size(); ++r) {
       const Ranges gathered = weighted_ranges(ring[r].size(), sp);
@@ -268,26 +251,26 @@ class Estimator {
                                .gathered = real(gathered[s].size()),
                                .own = real(at(own, t).size()),
                                .next_ringed = real(ring[(r + 1) % ring.size()].size()),
-                               .projected_q = features(column.heads.query.size()),
-                               .projected_kv = features(column.heads.kv().size()),
+                               .projected_q = features(column.route.heads.query.size()),
+                               .projected_kv = features(column.route.heads.kv().size()),
                                .q = features(heads.query.size()),
                                .kv = features(heads.kv().size()),
                                .group_kv = features(column.group_kv_heads),
-                               .portions = portions_by_longest(heads, most_portions),
+                               .portions = portions_by_longest(column, s),
                                .hidden = real(model_.hidden),
                                .features = real(column.features.size()),
-                               .modulations = timesteps_of_pass() * column.modulations,
+                               .modulations = timesteps_of_pass() * real(column.modulations),
                                .element = real(size_of(model_.dtype)),
                                .mlp_inputs = model_.gated ? 2.0 : 1.0,
                                .context = model_.cross_attention ? real(work_.context) : 0,
                                .spanning_norms = model_.norms_span_heads,
                                .mlp_chunks = real(mlp_chunks(gathered[s].size(), std::ssize(tp))),
                                .exact = work_.exact,
-                               .outputs = column.outputs,
+                               .outputs = real(column.outputs),
                                .all_q = features(model_.heads),
                                .all_features = real(model_.features),
                                .head_dim = real(model_.head_dim),
-                               .overlaps = overlaps}});
+                               .by_queries = column.route.by_queries}});
         }
       }
     }
