@@ -11,7 +11,8 @@
 
 namespace tpkit::detail {
 
-/// Per row: the dot products of a - origin with b - origin and with itself.
+/// Per row, the three members of a `Projection`: the dot products of a - origin with b - origin
+/// and with itself, and that of origin with itself.
 template <class Origin, class B>
 struct ChangeDots {
   Rows<const Origin> origin;
@@ -24,56 +25,24 @@ struct ChangeDots {
     const auto from = [&](const auto* x, Index i) { return float{x[i]} - float{origin[row][i]}; };
     const float both = lanes.sum(width, [&](Index i) { return from(a[row], i) * from(b[row], i); });
     const float own = lanes.sum(width, [&](Index i) { return from(a[row], i) * from(a[row], i); });
-    lanes.for_each(2, [&](Index i) { out[row][i] = i == 0 ? both : own; });
+    const Origin* start = origin[row];
+    const float size = lanes.sum(width, [&](Index i) { return float{start[i]} * start[i]; });
+    lanes.for_each(3, [&](Index i) { out[row][i] = i == 0 ? both : i == 1 ? own : size; });
   }
 };
-
-/// Per row: the sum of squares of got - want, and of want.
-template <class T>
-struct SquaredError {
-  Rows<const float> got;
-  Rows<const T> want;
-  Rows<float> out;
-  Index width;
-
-  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const float* a = got[row];
-    const T* b = want[row];
-    const float wrong = lanes.sum(width, [&](Index i) { return (a[i] - b[i]) * (a[i] - b[i]); });
-    const float total = lanes.sum(width, [&](Index i) { return float{b[i]} * b[i]; });
-    lanes.for_each(2, [&](Index i) { out[row][i] = i == 0 ? wrong : total; });
-  }
-};
-
-template <Device D>
-double column_sum(const D& device, const Tensor& matrix, Index column) {
-  const std::vector<double> rows = to_values<double>(device.download(matrix.select(1, column)));
-  return std::reduce(rows.begin(), rows.end());
-}
-
-template <Device D>
-double relative_error(const D& device, const Tensor& got, const Tensor& want) {
-  const Tensor squares = device.empty({want.size(0), 2}, DType::f32);
-  dispatch(want.dtype(), [&]<class T>(T) {
-    device.for_rows(want.size(0), want.size(1),
-                    SquaredError<T>{Rows<const float>(got), Rows<const T>(want),
-                                    Rows<float>(squares), want.size(1)});
-  });
-  const double wrong = column_sum(device, squares, 0);
-  return wrong == 0 ? 0 : std::sqrt(wrong / column_sum(device, squares, 1));
-}
 
 /// kept / whole is the share of a wanted change that an actual change contains.
 struct Projection {
   double kept = 0;
   double whole = 0;
+  double before = 0;  ///< The sum of squares of what was changed.
 };
 
 /// Projects the change from `before` to `got` onto the change from `before` to the f32 `wanted`.
 template <Device D>
 Projection project_change(const D& device, const Tensor& before, const Tensor& wanted,
                           const Tensor& got) {
-  const Tensor sums = device.empty({wanted.size(0), 2}, DType::f32);
+  const Tensor sums = device.empty({wanted.size(0), 3}, DType::f32);
   dispatch(before.dtype(), [&]<class Before>(Before) {
     dispatch(got.dtype(), [&]<class Got>(Got) {
       device.for_rows(
@@ -82,7 +51,18 @@ Projection project_change(const D& device, const Tensor& before, const Tensor& w
                                   Rows<const Got>(got), Rows<float>(sums), wanted.size(1)});
     });
   });
-  return {column_sum(device, sums, 0), column_sum(device, sums, 1)};
+  const auto total = [&](Index column) {
+    const std::vector<double> rows = to_values<double>(device.download(sums.select(1, column)));
+    return std::reduce(rows.begin(), rows.end());
+  };
+  return {total(0), total(1), total(2)};
+}
+
+/// The RMS of `got` - `want`, over that of `want`. `got` is f32.
+template <Device D>
+double relative_error(const D& device, const Tensor& got, const Tensor& want) {
+  const Projection change = project_change(device, want, got, got);
+  return change.whole == 0 ? 0 : std::sqrt(change.whole / change.before);
 }
 
 struct ScaleColumns {

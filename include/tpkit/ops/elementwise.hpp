@@ -100,7 +100,7 @@ Tensor affine(const D& device, const Tensor& x, const Tensor& scale, const Tenso
   return record(out, {matrix, bias}, backward).reshape(x.shape());
 }
 
-/// Multiplies each row by its own factor, and by `scale`.
+/// Multiplies each row by `scale`, and by its own factor unless `factors` is null.
 template <class To, class From>
 struct ScaleEachRow {
   Rows<const From> x;
@@ -110,20 +110,8 @@ struct ScaleEachRow {
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const float factor = factors[row] * scale;
+    const float factor = factors ? factors[row] * scale : scale;
     const auto one = [&](Index i, To* to, const From* in) { to[i] = To(in[i] * factor); };
-    for_elements(lanes, width, one, out[row], x[row]);
-  }
-};
-
-struct Times {
-  Rows<const float> x;
-  Rows<float> out;
-  float factor;
-  Index width;
-
-  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const auto one = [&](Index i, float* to, const float* in) { to[i] = in[i] * factor; };
     for_elements(lanes, width, one, out[row], x[row]);
   }
 };
@@ -134,7 +122,8 @@ Tensor times(const D& device, const Tensor& x, float factor) {
   if (factor == 1) return x;
   const Tensor out = device.empty(x.shape(), DType::f32);
   device.for_rows(x.size(0), x.size(1),
-                  Times{Rows<const float>(x), Rows<float>(out), factor, x.size(1)});
+                  ScaleEachRow<float, float>{Rows<const float>(x), nullptr, factor,
+                                             Rows<float>(out), x.size(1)});
   return record(out, {x},
                 [device, factor](const Tensor& d) { return Tensors{times(device, d, factor)}; });
 }

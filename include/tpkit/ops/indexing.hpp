@@ -18,13 +18,10 @@ struct TakeRows {
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    T* to = out[row];
-    if (const Index source = sources(row); source >= 0) {
-      const T* in = x[source];
-      lanes.for_each(width, [&](Index i) { to[i] = in[i]; });
-    } else {
-      lanes.for_each(width, [&](Index i) { to[i] = T(0.F); });
-    }
+    const Index source = sources(row);
+    if (source < 0) return lanes.for_each(width, [&](Index i) { out[row][i] = T(0.F); });
+    const auto same = [](Index i, T* to, const T* from) { to[i] = from[i]; };
+    for_elements(lanes, width, same, out[row], x[source]);
   }
 };
 

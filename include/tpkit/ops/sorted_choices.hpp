@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tpkit/ops/sums.hpp"
+#include "tpkit/ops/indexing.hpp"
 
 // Each row (token) has chosen some experts. These functions sort the choices into groups, by expert
 // or by rank, copy the rows into that order and sum them back per token, all on the device.
@@ -10,7 +10,7 @@ namespace tpkit::detail {
 /// A stable sort of choices by their groups. Choice j of row r has the number r * slots + j.
 struct SortedChoices {
   Tensor places;   ///< i64 [rows, slots]: each choice's place in the order; -1 if it has no group.
-  Tensor sources;  ///< i64: the number of the choice at each place, and then unused elements.
+  Tensor sources;  ///< i64: the row that made the choice at each place, and then unused elements.
   Tensor counts;   ///< i64 [groups]
 };
 
@@ -88,7 +88,7 @@ struct PlaceChoices : ChoiceSort {
       if (places[choice] < 0) return;
       const Index group = groups.of(choices[choice]);
       places[choice] += starts[group] + tallies[run][group];
-      sources[places[choice]] = choice;
+      sources[places[choice]] = choice / slots;
     });
   }
 };
@@ -117,20 +117,6 @@ SortedChoices sort_choices(const D& device, const Tensor& choices, const ChoiceG
   device.for_rows(runs, in_run, PlaceChoices{sort});
   return sorted;
 }
-
-template <class T>
-struct DispatchRows {
-  Rows<const T> x;
-  const Index* sources;
-  Index slots;
-  Rows<T> out;
-  Index width;
-
-  TPKIT_HOST_DEVICE void operator()(Index place, auto lanes) const {
-    const auto same = [](Index i, T* to, const T* from) { to[i] = from[i]; };
-    for_elements(lanes, width, same, out[place], x[sources[place] / slots]);
-  }
-};
 
 template <class T>
 struct CombineRows {
@@ -190,10 +176,9 @@ template <Device D>
 Tensor copy_to_places(const D& device, const Tensor& x, const SortedChoices& order, Index count) {
   const Index width = x.size(1);
   const Tensor out = device.empty({count, width}, x.dtype());
+  const RowTargets sources{order.sources.data<Index>(), count, {0, x.size(0)}};
   dispatch_among<float, BFloat16, Float16, Index>(x.dtype(), [&]<class T>(T) {
-    device.for_rows(count, width,
-                    DispatchRows<T>{Rows<const T>(x), order.sources.data<Index>(),
-                                    order.places.size(1), Rows<T>(out), width});
+    device.for_rows(count, width, TakeRows<T>{Rows<const T>(x), Rows<T>(out), sources, width});
   });
   return record(out, {x},
                 [device, order](const Tensor& d) { return Tensors{sum_by_row(device, d, order)}; });
