@@ -184,6 +184,14 @@ void require_on(const D& /*device*/, const Tensor& tensor, std::string_view name
                                           : "device memory; download it first");
 }
 
+/// Carries out one `Transfer`, and returns `to`.
+template <class D>
+Tensor reduce_into(const D& device, Tensor to, Tensors from, Reduction reduction = Reduction::sum) {
+  const Transfer transfer{std::move(to), std::move(from)};
+  device.transfer({&transfer, 1}, reduction);
+  return transfer.to;
+}
+
 }  // namespace detail
 
 /// Copies the elements of `from` into `to`. Both are on `device`, with one shape and type and any
@@ -192,16 +200,13 @@ template <Device D>
 void copy(const D& device, const Tensor& to, const Tensor& from) {
   detail::require_shape(from, to.shape(), "the source of a copy");
   detail::require(to.dtype() == from.dtype(), "cannot copy ", from.dtype(), " to ", to.dtype());
-  const Transfer transfer{to, {from}};
-  device.transfer({&transfer, 1}, Reduction::sum);
+  detail::reduce_into(device, to, {from});
 }
 
 /// A new, contiguous tensor of zeros on `device`.
 template <Device D>
 Tensor zeros(const D& device, const Shape& shape, DType dtype = DType::f32) {
-  const Transfer transfer{device.empty(shape, dtype), {}};
-  device.transfer({&transfer, 1}, Reduction::sum);
-  return transfer.to;
+  return detail::reduce_into(device, device.empty(shape, dtype), {});
 }
 
 /// `tensor` itself if it is contiguous, or else a contiguous copy on `device`. Gradients pass

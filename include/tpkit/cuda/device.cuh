@@ -108,13 +108,7 @@ class Device {
   /// A contiguous copy of `tensor` in pinned host memory. Waits for all queued work.
   Tensor download(const Tensor& tensor) const {
     detail::require_on_gpu(tensor, "the tensor to download");
-    Tensor packed = tensor;
-    if (!tensor.is_contiguous()) {
-      packed = empty(tensor.shape(), tensor.dtype());
-      const Transfer pack{packed, {tensor}};
-      transfer({&pack, 1}, Reduction::sum);
-    }
-    Tensor result = queue()->copy_to_pinned(packed);
+    Tensor result = queue()->copy_to_pinned(contiguous(*this, tensor.detached()));
     synchronize();
     return result;
   }
@@ -231,16 +225,13 @@ class Device {
     if (!detail::suits_tensor_cores(problem))
       return detail::plain_attention(problem, /*splits*/ 1, nullptr, stream());
     for (Tensor* heads : {&problem.q, &problem.k, &problem.v}) {
-      if (detail::rows_aligned(*heads, 16)) continue;
-      const Transfer align{empty(heads->shape(), heads->dtype()), {*heads}};
-      transfer({&align, 1}, Reduction::sum);
-      *heads = align.to;
+      if (!detail::rows_aligned(*heads, 16))
+        *heads = detail::reduce_into(*this, empty(heads->shape(), heads->dtype()), {*heads});
     }
     const Tensor out = problem.out;
     if (!detail::rows_aligned(out, 16)) problem.out = empty(out.shape(), out.dtype());
     detail::attention_on_tensor_cores(problem, stream());
-    const Transfer back{out, {problem.out}};
-    if (problem.out.address() != out.address()) transfer({&back, 1}, Reduction::sum);
+    if (problem.out.address() != out.address()) copy(*this, out, problem.out);
   }
 
   static int capability_of(int gpu) {

@@ -65,9 +65,7 @@ HeadSource<typename Comm::Device> projected_heads(const Mesh<Comm>& mesh,
 template <Device D>
 Tensor sum_into_first(const D& device, const Tensors& terms) {
   if (terms.size() == 1) return terms[0];
-  const Transfer sum{terms[0].detached(), terms};
-  device.transfer({&sum, 1}, Reduction::sum);
-  return record(Tensors{sum.to}, terms,
+  return record(Tensors{reduce_into(device, terms[0].detached(), terms)}, terms,
                 [count = terms.size()](const Tensors& d) { return Tensors(count, d[0]); })[0];
 }
 

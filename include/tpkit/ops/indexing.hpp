@@ -50,10 +50,8 @@ Tensor take_rows(const D& device, const Tensor& x, const Tensor& indices, Index 
   const auto backward = [device, sources, frozen, kept = indices, shape = x.shape(),
                          count = matrix.size(0)](const Tensor& d) {
     const Tensor d_x = detail::sum_rows_into(device, d, sources, count);
-    if (frozen && sources.held.contains(*frozen)) {
-      const Transfer clear{d_x.reshape(shape).select(-2, *frozen - sources.held.start), {}};
-      device.transfer({&clear, 1}, Reduction::sum);
-    }
+    if (frozen && sources.held.contains(*frozen))
+      detail::reduce_into(device, d_x.reshape(shape).select(-2, *frozen - sources.held.start), {});
     return Tensors{d_x, {}};
   };
   return record(out, {matrix, indices}, backward);

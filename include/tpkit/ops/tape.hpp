@@ -31,8 +31,7 @@ class Tape {
       : recording_(std::make_shared<detail::Recording>(detail::Recording{
             [device](const Shape& shape) { return device.empty(shape, DType::f32); },
             [device](const Tensor& to, Tensors terms) {
-              const Transfer transfer{to, std::move(terms)};
-              device.transfer({&transfer, 1}, Reduction::sum);
+              detail::reduce_into(device, to, std::move(terms));
             },
             [device](const Tensor& host) { return device.upload(host, DType::f32); }})) {}
 

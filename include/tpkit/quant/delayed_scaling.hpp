@@ -77,10 +77,7 @@ struct UpdateScales {
 /// The codes of `x` times its scale. If `observe`, this step's amax is raised to that of `x`.
 template <class Code, Device D>
 Matrix cast_delayed(const D& device, const Tensor& x, const DelayedScale& state, bool observe) {
-  if (observe) {
-    const Transfer raise{state.amax, {state.amax, amax(device, x)}};
-    device.transfer({&raise, 1}, Reduction::max);
-  }
+  if (observe) reduce_into(device, state.amax, {state.amax, amax(device, x)}, Reduction::max);
   return Matrix::fp8(rescale<Code>(device, x, {state.scale}, ScaleRule::multiplies),
                      {state.inverse});
 }

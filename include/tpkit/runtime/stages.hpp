@@ -173,13 +173,13 @@ class Stages {
     Ranges microbatches = balanced_ranges(rows.size(), options.microbatches, EmptyShares::allow);
     for (Range& part : microbatches) part = part.shifted(rows.start);
     const auto& device = mesh_.device();
-    Transfer total{device.empty({}, DType::f32), {}};
+    Tensors terms;
     step(options, microbatches, {}, run, [&](Tensors& last) {
-      total.from.push_back(detail::checked_at(last, 0, "loss").detached());
+      terms.push_back(detail::checked_at(last, 0, "loss").detached());
       last[0] = sum(device, last[0], options.scale);
     });
-    device.transfer({&total, 1}, Reduction::sum);
-    return to_values<float>(device.download(all_reduce(mesh_.world(), total.to)))[0];
+    const Tensor total = detail::reduce_into(device, device.empty({}, DType::f32), terms);
+    return to_values<float>(device.download(all_reduce(mesh_.world(), total)))[0];
   }
 
  private:

@@ -116,11 +116,9 @@ class GradientReducer {
   void add_to(Shard& shard, Tensor gradient) const {
     if (shard.gradient) {
       const bool alone = shard.gradient.owner().use_count() == 1;
-      const Transfer sum{
-          alone ? shard.gradient : mesh_.device().empty(gradient.shape(), DType::f32),
-          {shard.gradient, gradient}};
-      mesh_.device().transfer({&sum, 1}, Reduction::sum);
-      gradient = sum.to;
+      const Tensor sum =
+          alone ? shard.gradient : mesh_.device().empty(gradient.shape(), DType::f32);
+      gradient = reduce_into(mesh_.device(), sum, {shard.gradient, gradient});
     }
     shard.gradient = std::move(gradient);
   }

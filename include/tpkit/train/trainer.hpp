@@ -327,13 +327,13 @@ class Trainer {
 
   /// The gradients' squared L2 norm. Each element has one owner, so none is counted twice.
   Tensor squared_norm() {
-    Transfer total{device().empty({}, DType::f32), {}};
+    Tensors terms;
     for (const detail::Shard& shard : shards_) {
       if (shard.gradient)
-        total.from.push_back(detail::sum_all(device(), shard.gradient, {.square = true}));
+        terms.push_back(detail::sum_all(device(), shard.gradient, {.square = true}));
     }
-    device().transfer({&total, 1}, Reduction::sum);
-    return all_reduce(mesh_.world(), total.to);
+    return all_reduce(mesh_.world(),
+                      detail::reduce_into(device(), device().empty({}, DType::f32), terms));
   }
 
   float root_of(const Tensor& squares) const {
