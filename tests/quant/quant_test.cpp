@@ -77,8 +77,8 @@ TEST_SUITE("quant") {
 
   TEST_CASE("tiled scales follow cuBLASLt's layout, with zeroed padding") {
     const Tensor scales = tabulate({130, 29}, [](Index i) { return 1 + i % 113; }, DType::u8);
-    const Tensor tiled = filled({256, 32}, 0x7f, DType::u8);
-    tile_scales(tiled, scales);
+    const Tensor tiled = tile_scales(scales);
+    CHECK(tiled.shape() == Shape{256, 32});
     std::vector<int> want(std::size_t{256} * 32);
     for (Index r = 0; r < 130; ++r) {
       for (Index b = 0; b < 29; ++b) {

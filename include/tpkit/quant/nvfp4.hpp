@@ -97,16 +97,15 @@ inline void require_scale(const GlobalScale& scale, std::string_view name) {
           " must be one f32");
 }
 
-/// Writes the scales of `rows` x `blocks` of `from` into all of `to`, zeroing its padding.
-inline void copy_scales(const Tensor& to, ScaleLayout to_layout, const Tensor& from,
-                        ScaleLayout from_layout, std::span<const Range> rows, Range blocks) {
-  require(to.memory() == Memory::host && from.memory() == Memory::host,
+/// The scales of `rows` x `blocks` of `from`, as a new host tensor with zeros in its padding.
+inline Tensor gather_scales(const Tensor& from, ScaleLayout from_layout,
+                            std::span<const Range> rows, Range blocks, ScaleLayout to_layout) {
+  require(from.memory() == Memory::host,
           "NVFP4 scales are rearranged in host memory; download them first");
-  require_shape(to, nvfp4_scale_shape(total_length(rows), blocks.size(), to_layout), "the scales");
-  require(to.is_contiguous() && size_of(to.dtype()) == 1 && size_of(from.dtype()) == 1,
-          "scales are single bytes, and are written to contiguous memory");
-  if (to.empty()) return;
-  std::memset(to.address(), 0, to_size(to.bytes()));
+  require(size_of(from.dtype()) == 1, "scales are single bytes, got ", from.dtype());
+  Tensor to =
+      host_zeros(nvfp4_scale_shape(total_length(rows), blocks.size(), to_layout), from.dtype());
+  if (to.empty()) return to;
   const ScaleIndex target{to_layout, to.size(1)};
   const ScaleIndex source{from_layout, from.stride(0)};
   for_each_range(rows, [&](Range range, Range local) {
@@ -118,33 +117,17 @@ inline void copy_scales(const Tensor& to, ScaleLayout to_layout, const Tensor& f
       }
     }
   });
-}
-
-inline Tensor gather_scales(const Tensor& from, ScaleLayout from_layout,
-                            std::span<const Range> rows, Range blocks, ScaleLayout to_layout) {
-  Tensor to =
-      host_tensor(nvfp4_scale_shape(total_length(rows), blocks.size(), to_layout), from.dtype());
-  copy_scales(to, to_layout, from, from_layout, rows, blocks);
   return to;
 }
 
 }  // namespace detail
 
-/// Writes the row-major host `scales` [rows, blocks] into `tiled`, and zeros into its padding.
-/// `tiled` is a contiguous host tensor of the tiled `nvfp4_scale_shape`.
-inline void tile_scales(const Tensor& tiled, const Tensor& scales) {
-  detail::require_dims(scales, 2, "the scales", "[rows, blocks]");
-  const Tensor dense = scales.stride(1) == 1 ? scales : host_clone(scales, scales.dtype());
-  detail::copy_scales(tiled, ScaleLayout::tiled, dense, ScaleLayout::row_major,
-                      Ranges{{0, scales.size(0)}}, {0, scales.size(1)});
-}
-
 /// The row-major host `scales` [rows, blocks] as a new host tensor in `ScaleLayout::tiled`.
 inline Tensor tile_scales(const Tensor& scales) {
-  Tensor tiled = host_tensor(nvfp4_scale_shape(scales.size(0), scales.size(-1), ScaleLayout::tiled),
-                             scales.dtype());
-  tile_scales(tiled, scales);
-  return tiled;
+  detail::require_dims(scales, 2, "the scales", "[rows, blocks]");
+  return detail::gather_scales(detail::host_contiguous(scales), ScaleLayout::row_major,
+                               Ranges{{0, scales.size(0)}}, {0, scales.size(1)},
+                               ScaleLayout::tiled);
 }
 
 /// The contiguous host scales `tiled` as a new, row-major host tensor [rows, blocks].
