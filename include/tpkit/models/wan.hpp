@@ -99,7 +99,7 @@ class Wan {
     }
     if (!stages_.holds_output()) return;
     final_table_ = {mesh_, all.final_table,
-                    config_.prefix + detail::WanNames::of(config_.original_names).final_table};
+                    config_.prefix + detail::WanNames{config_.original_names}.final_table};
     out_.emplace(mesh_, all.out);
   }
 

@@ -110,7 +110,7 @@ struct WanConfig {
   WanWeights weights(const WeightSource& whole) const {
     if (!whole.checkpoint().adapters().empty()) whole.add_aliases(aliases());
     const WeightSource source = whole.under(prefix);
-    const auto names = detail::WanNames::of(original_names);
+    const detail::WanNames names{original_names};
     const Index width = hidden();
     const AttentionSpec attention{
         .heads = heads,
@@ -158,7 +158,7 @@ struct WanConfig {
   /// Each layer's names in diffusers and in the original release, since an adapter may have either.
   LayerAliases aliases() const {
     using Names = detail::WanNames;
-    const std::array both{Names::of(original_names), Names::of(!original_names)};
+    const std::array both{Names{original_names}, Names{!original_names}};
     LayerAliases all;
     const auto add = [&](Index outputs, const std::function<std::string(const Names&)>& name) {
       for (const Names& names : both)

@@ -22,7 +22,7 @@ struct H3Place {
 template <class Config>
 std::vector<H3Place> h3_places(const Config& config, H3Naming naming, const std::string& prefix,
                                QkvOrder order) {
-  const H3Names names(naming, prefix);
+  const H3Names names{naming, prefix};
   std::vector<H3Place> places;
   const auto whole = [&](const std::string& layer, Index outputs) {
     places.push_back({layer, outputs, {{0, outputs}}});

@@ -84,7 +84,7 @@ inline detail::H3Weights H3Config::weights(const WeightSource& source) const {
                              ? detail::known_qkv_order(checkpoint)
                              : detail::qkv_evidence(checkpoint).order.value_or(QkvOrder::stacked);
   if (!checkpoint.adapters().empty()) source.add_aliases(detail::h3_aliases(*this, order));
-  const detail::H3Names names(naming, prefix);
+  const detail::H3Names names{naming, prefix};
   const AttentionSpec attention{.heads = heads,
                                 .kv_heads = heads,
                                 .head_dim = head_dim,
@@ -181,7 +181,7 @@ inline Shape unpadded_shape(const Linear& linear) {
 }
 
 inline void read_h3_shapes(H3Config& config, const Checkpoint& checkpoint) {
-  const H3Names names(config.naming, config.prefix);
+  const H3Names names{config.naming, config.prefix};
   const auto length = [&](const std::string& name) { return checkpoint.tensor(name).count(); };
   const auto linear = [&](const std::string& name) { return read_linear(checkpoint, name); };
   const auto count_blocks = [&](bool refiner) {
@@ -263,7 +263,7 @@ inline Config h3_settings(const Checkpoint& checkpoint) {
 
 inline std::vector<float> h3_frequencies(const Checkpoint& checkpoint, const H3Config& config) {
   const Config json = h3_settings(checkpoint);
-  const std::string name = H3Names(config.naming, config.prefix).frequencies;
+  const std::string name = H3Names{config.naming, config.prefix}.frequencies;
   const Tensor stored = checkpoint.find(name);
   if (!stored && json.empty())
     checkpoint.fail("the rotary frequencies need a config.json beside it, or the tensor ", name);

@@ -31,7 +31,7 @@ inline Rearrangement h3_rearrangement(const Checkpoint& checkpoint, WeightFormat
     for (Index place = column; place < 3 * config.heads; place += across)
       rows.push_back(Range{place, place + 1}.scaled(config.head_dim));
   }
-  const H3Names names(config.naming, config.prefix);
+  const H3Names names{config.naming, config.prefix};
   for (const auto& [name, tensor] : checkpoint.tensors()) {
     if (const std::string layer = name.substr(0, name.rfind('.')); layer.ends_with(names.qkv[0]))
       result.outputs[layer] = rows;
