@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <memory>
 #include <new>
@@ -167,6 +168,14 @@ namespace detail {
 inline Tensor host_contiguous(const Tensor& tensor) {
   const bool in_place = tensor.is_contiguous() && tensor.memory() == Memory::host;
   return in_place ? tensor : host_clone(tensor, tensor.dtype());
+}
+
+/// Whether a host tensor holds no infinity and no NaN.
+inline bool is_finite(const Tensor& tensor) {
+  const Tensor wide =
+      tensor.dtype() == DType::f32 ? host_contiguous(tensor) : host_clone(tensor, DType::f32);
+  return std::ranges::all_of(std::span(wide.data<float>(), to_size(wide.count())),
+                             [](float value) { return std::isfinite(value); });
 }
 
 }  // namespace detail

@@ -204,8 +204,7 @@ class Decoder {
       if (positions_)
         x[0] = add(device(), x[0], positions_->forward(inputs.position_ids, tokens, work.tape));
     }
-    const Tensor positions =
-        detail::select_rows(inputs.position_ids.transpose(0, 1), tokens.gathered).transpose(0, 1);
+    const Tensor positions = detail::select_rows(inputs.position_ids, tokens.gathered, 1);
     std::vector<Rotation> rotations;
     for (const Rope& rope : ropes_) rotations.push_back(rotation(rope, positions, inputs.length));
     SublayerInputs shared{tokens,

@@ -56,14 +56,11 @@ class LoadBalance {
         tallies_(zeros(mesh.device(), {TallyChoices::rows, 2 * experts}, DType::i64)) {}
 
   /// An observer for the routers of one microbatch of `batch` items. `mask` is their attention
-  /// mask, [batch, tokens] on the host, or absent. The observer counts tokens until `settle` is
-  /// called.
+  /// mask of zeros and ones, [batch, tokens] on the host, or absent. The observer counts tokens
+  /// until `settle` is called.
   RouterObserver observer(const Tensor& mask, Index batch, const TokenShare& tokens) {
     std::vector<Index> counted(to_size(batch * total_length(tokens.own)), 1);
-    if (mask) {
-      counted = to_values<Index>(select_rows(mask.transpose(0, 1), tokens.own).transpose(0, 1));
-      for (Index& flag : counted) flag = flag != 0 ? 1 : 0;
-    }
+    if (mask) counted = to_values<Index>(select_rows(mask, tokens.own, 1));
     return [this, flags = upload(mesh_.device(), from_values(counted))](
                const Tensor& logits, const Tensor& choices) { observe(logits, choices, flags); };
   }

@@ -113,6 +113,10 @@ inline Path find_weights(const Path& folder) {
   fail_in(folder.native(), "it holds no .safetensors file");
 }
 
+/// The keys of a config that `convert` sets, to say how the weights are stored.
+inline constexpr std::array storage_keys{"quantization_config", "compression_config",
+                                         "attn_implementation"};
+
 /// Tells transformers and diffusers the type in which to load the weights.
 inline void set_stored_dtype(Json& config, const char* dtype) {
   for (const char* key : {"dtype", "torch_dtype"}) {
@@ -129,8 +133,7 @@ inline void set_stored_dtype(Json& config, const char* dtype) {
 /// conversion do.
 inline bool same_model(const Config& a, const Config& b) {
   const auto model_part = [](detail::Json json) {
-    for (const char* key : {"quantization_config", "compression_config", "attn_implementation"})
-      json.erase(key);
+    for (const char* key : detail::storage_keys) json.erase(key);
     detail::set_stored_dtype(json, "");
     return json;
   };
@@ -149,7 +152,7 @@ inline Config as_edited(const Config& own, const Config& beside) {
   if (own.empty() || beside.empty() || family(own) != family(beside) || same_model(own, beside))
     return own;
   Json json = beside.json();
-  for (const char* key : {"quantization_config", "compression_config", "attn_implementation"}) {
+  for (const char* key : storage_keys) {
     json.erase(key);
     if (own.has(key)) json[key] = own.json().at(key);
   }

@@ -66,9 +66,7 @@ void write_profile(const Comm& world, const Path& path) {
     lines.append(reinterpret_cast<const char*>(bytes.address()), detail::to_size(bytes.bytes()));
   }
   lines.replace(lines.size() - 2, 2, "\n]}\n").insert(0, "{\"traceEvents\": [\n");
-  detail::AtomicFile file(path);
-  file.write(0, lines.data(), std::ssize(lines));
-  file.commit();
+  detail::write_file(path, lines);
 }
 
 }  // namespace tpkit

@@ -37,7 +37,7 @@ namespace detail {
 class AdapterReader {
  public:
   explicit AdapterReader(const Path& path)
-      : path_(is_directory(path, ignored_) ? weights_in(path) : path),
+      : path_(is_folder(path) ? weights_in(path) : path),
         file_(read_whole_safetensors(path_)),
         adapter_{.title = path_.native(),
                  .interleaved_qkv = file_.metadata.contains(interleaved_key),
@@ -72,7 +72,7 @@ class AdapterReader {
 
   Path weights_in(const Path& folder) {
     for (const char* name : {peft_weights_file, diffusers_adapter_file}) {
-      if (exists(symlink_status(folder / name, ignored_))) return folder / name;
+      if (is_present(folder / name)) return folder / name;
     }
     if (exists(folder / "adapter_model.bin", ignored_))
       fail_in(folder.native(), "adapter_model.bin is a pickle; save the adapter as safetensors");

@@ -22,22 +22,21 @@ class LinearShare {
   /// The outputs `range` of `part`, with their bias. A dense weight is held as `stored`, if given.
   static LinearShare outputs(const Mesh<Comm>& mesh, const LinearPart& part, Range range,
                              DType dtype, std::optional<DType> stored = {}) {
-    Linear whole = part.whole();
-    whole.adapters = adapters_within(whole, part.places({0, part.out_features()}));
+    const Linear whole = with_own_adapters(part);
     const Ranges held = part.places(range);
     return {mesh, whole, select_outputs(whole, held), 0, held, dtype, stored};
   }
 
   /// The inputs `range` of `whole`, with no bias.
-  static LinearShare inputs(const Mesh<Comm>& mesh, Linear whole, Range range, DType dtype) {
-    whole.adapters = adapters_within(whole, {{0, whole.out_features()}});
+  static LinearShare inputs(const Mesh<Comm>& mesh, const Linear& linear, Range range,
+                            DType dtype) {
+    const Linear whole = with_own_adapters(linear);
     return {mesh, whole, slice_inputs(whole, range).linear, 1, {range}, dtype};
   }
 
   /// An empty share of `part`, for a rank that never applies it. It lists the same parameters.
   static LinearShare nothing(const Mesh<Comm>& mesh, const LinearPart& part, DType dtype) {
-    Linear whole = part.whole();
-    whole.adapters = adapters_within(whole, part.places({0, part.out_features()}));
+    const Linear whole = with_own_adapters(part);
     return {mesh, whole, select_outputs(whole, {}), 0, {}, dtype, {}, true};
   }
 
@@ -161,18 +160,19 @@ class LinearShare {
             .first_column = down.share.held[0].start};
   }
 
-  /// The adapters of `whole` that add to some of `outputs`, each widened to cover all `outputs`.
-  /// Every rank lists the same adapters, whatever its share.
-  static std::vector<LowRank> adapters_within(const Linear& whole, const Ranges& outputs) {
+  /// The linear that holds `part`, with only the adapters that add to some of the part's outputs,
+  /// each widened to cover them all. Every rank lists the same adapters, whatever its share.
+  static Linear with_own_adapters(const LinearPart& part) {
+    Linear whole = part.whole();
     require_valid(whole);
-    std::vector<LowRank> within;
-    for (const LowRank& adapter : whole.adapters) {
+    const Ranges outputs = part.places({0, part.out_features()});
+    for (const LowRank& adapter : std::exchange(whole.adapters, {})) {
       const Index covered = total_length(select_outputs(adapter, outputs).outputs);
       if (covered == 0) continue;
-      within.push_back(covered == total_length(outputs) ? adapter
-                                                        : spread(adapter, whole.out_features()));
+      whole.adapters.push_back(
+          covered == total_length(outputs) ? adapter : spread(adapter, whole.out_features()));
     }
-    return within;
+    return whole;
   }
 
   LinearShare(const Mesh<Comm>& mesh, const Linear& whole, Linear share, int dim,

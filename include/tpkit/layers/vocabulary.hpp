@@ -28,8 +28,7 @@ Tensor upload_ids(const Mesh<Comm>& mesh, const Tensor& ids, const TokenShare& t
     require(valid.contains(at(values, i)), name, '[', i / tokens.total, ", ", i % tokens.total,
             "] is ", at(values, i), ", outside the vocabulary of ", valid.stop);
   }
-  return upload(mesh.device(), select_rows(ids.transpose(0, 1), tokens.gathered).transpose(0, 1),
-                DType::i64);
+  return upload(mesh.device(), select_rows(ids, tokens.gathered, 1), DType::i64);
 }
 
 }  // namespace detail

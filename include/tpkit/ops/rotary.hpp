@@ -61,10 +61,11 @@ Rotation rotation_by(const D& device, const Tensor& angles, float magnitude = 1,
 }
 
 /// The rotation for host `positions` [..., tokens, axes]: each axis in turn takes one pair per
-/// frequency. Pass the tokens' true positions, not their places in a shard.
+/// frequency. Pass the tokens' true positions, not their places in a shard. `magnitude` is as in
+/// `rotation_by`.
 template <Device D>
-Rotation make_rotation(const D& device, const Tensor& positions,
-                       std::span<const float> frequencies) {
+Rotation make_rotation(const D& device, const Tensor& positions, std::span<const float> frequencies,
+                       float magnitude = 1) {
   detail::require(positions.dims() >= 2, "positions have shape ", positions.shape(),
                   ", expected [..., tokens, axes]");
   std::vector<float> angles;
@@ -72,7 +73,7 @@ Rotation make_rotation(const D& device, const Tensor& positions,
     for (const float frequency : frequencies) angles.push_back(position * frequency);
   }
   const Shape shape = positions.shape().with(-1, positions.size(-1) * std::ssize(frequencies));
-  return rotation_by(device, Tensor::borrow(angles.data(), shape));
+  return rotation_by(device, Tensor::borrow(angles.data(), shape), magnitude);
 }
 
 /// The RMS norm that `normalize_and_rotate` applies to each head of q or k. Its tensors are on the

@@ -195,13 +195,13 @@ struct ScaleGrid {
   }
 };
 
-/// Several ranges of a tensor's first dimension are copied together; one is a view.
-inline Tensor select_rows(const Tensor& tensor, std::span<const Range> rows) {
-  if (rows.size() <= 1) return tensor.slice(0, rows.empty() ? Range{} : rows[0]);
-  for (const Range range : rows) tensor.slice(0, range);  // Checks it before allocating.
-  Tensor selected = host_tensor(tensor.shape().with(0, total_length(rows)), tensor.dtype());
+/// Several ranges of a host tensor's dimension `dim` are copied together; one is a view.
+inline Tensor select_rows(const Tensor& tensor, std::span<const Range> rows, int dim = 0) {
+  if (rows.size() <= 1) return tensor.slice(dim, rows.empty() ? Range{} : rows[0]);
+  for (const Range range : rows) tensor.slice(dim, range);  // Checks it before allocating.
+  Tensor selected = host_tensor(tensor.shape().with(dim, total_length(rows)), tensor.dtype());
   for_each_range(rows, [&](Range range, Range local) {
-    host_copy(selected.slice(0, local), tensor.slice(0, range));
+    host_copy(selected.slice(dim, local), tensor.slice(dim, range));
   });
   return selected;
 }

@@ -50,14 +50,8 @@ struct Rope {
     const std::vector<float> all = to_values<float>(positions);
     if (!all.empty() && std::equal(all.begin() + positions.size(1), all.end(), all.begin()))
       positions = positions.select(0, 0);
-    const std::vector<float> waves = frequencies_for(length);
-    std::vector<float> angles;
-    for (const float position : to_values<float>(positions)) {
-      for (const float frequency : waves) angles.push_back(position * frequency);
-    }
-    Shape shape = positions.shape();
-    shape.push_back(std::ssize(waves));
-    return rotation_by(device, Tensor::borrow(angles.data(), shape), scaling.magnitude);
+    return make_rotation(device, positions.unflatten(-1, {positions.size(-1), 1}),
+                         frequencies_for(length), scaling.magnitude);
   }
 
   friend bool operator==(const Rope&, const Rope&) = default;

@@ -15,12 +15,9 @@ namespace tpkit {
 /// model's type, for the advice.
 inline void require_finite(const TensorMap& outputs, DType activations) {
   for (const auto& [name, tensor] : outputs) {
-    if (tensor.dtype() != DType::f32) continue;
-    const std::span values(tensor.data<float>(), detail::to_size(tensor.count()));
     detail::require<NotFiniteError>(
-        std::ranges::all_of(values, [](float value) { return std::isfinite(value); }),
-        "the output ", name, " is not all finite",
-        activations == DType::f16 ? "; f16 overflows easily, try bf16" : "");
+        tensor.dtype() != DType::f32 || detail::is_finite(tensor), "the output ", name,
+        " is not all finite", activations == DType::f16 ? "; f16 overflows easily, try bf16" : "");
   }
 }
 

@@ -7,16 +7,15 @@
 #include <utility>
 #include <vector>
 
+#include "tpkit/io/tensor_names.hpp"
 #include "tpkit/ops/parameter.hpp"
 
 namespace tpkit::detail {
 
 /// The prefix of `name` through its first numeric part, such as "model.layers.3", or else empty.
 inline std::string_view block_of(std::string_view name) {
-  for (std::size_t start = 0, stop = 0; start < name.size(); start = stop + 1) {
-    stop = std::min(name.find('.', start), name.size());
-    if (stop > start && name.find_first_not_of("0123456789", start) >= stop)
-      return name.substr(0, stop);
+  for (const std::string_view component : components_of(name)) {
+    if (is_number(component)) return {name.data(), component.data() + component.size()};
   }
   return {};
 }

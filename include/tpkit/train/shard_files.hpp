@@ -30,12 +30,9 @@ inline constexpr std::array weights_alone{ShardTensor{"", &Shard::master}};
 
 /// Throws a NotFiniteError unless the host tensor `name`, which is meant for `path`, is finite.
 inline void require_finite(const Tensor& host, const std::string& name, const Path& path) {
-  const Tensor wide =
-      host.dtype() == DType::f32 ? host_contiguous(host) : host_clone(host, DType::f32);
-  require<NotFiniteError>(std::ranges::all_of(std::span(wide.data<float>(), to_size(wide.count())),
-                                              [](float value) { return std::isfinite(value); }),
-                          printable(path.native()), " was not written: ", printable(name),
-                          " is not finite in ", host.dtype());
+  require<NotFiniteError>(is_finite(host), printable(path.native()),
+                          " was not written: ", printable(name), " is not finite in ",
+                          host.dtype());
 }
 
 /// Rank 0 writes the `wanted` tensors of each trained shard, whole and in `dtype`, and the `extra`

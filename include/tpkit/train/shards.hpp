@@ -80,10 +80,7 @@ class Shards {
     const bool at_home = mesh_.pp().rank() == shard.home;
     if (!at_home) return mesh_.device().empty(nothing(shard.whole, shard.dim), DType::f32);
     Tensor part = select_rows(whole, shard.owned.share(rank, 0));
-    if (shard.dim > 0) {
-      part = select_rows(part.transpose(0, shard.dim), shard.owned.share(rank, shard.dim))
-                 .transpose(0, shard.dim);
-    }
+    if (shard.dim > 0) part = select_rows(part, shard.owned.share(rank, shard.dim), shard.dim);
     return upload(mesh_.device(), part, DType::f32);
   }
 

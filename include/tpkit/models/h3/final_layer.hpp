@@ -76,9 +76,7 @@ class H3FinalLayer {
   H3Outputs forward_sequence_parallel(const Tensor& x, const TokenShare& tokens,
                                       std::span<const float> timesteps, const H3Rows& video,
                                       const H3Rows& audio) const {
-    detail::require(x.dims() >= 2 && x.size(-2) == total_length(tokens.own),
-                    "the final layer was given shape ", x.shape(), " on a rank that owns ",
-                    total_length(tokens.own), " tokens");
+    detail::require_own_rows(x, tokens);
     std::vector<Place> places(detail::to_size(tokens.total));
     int rank = 0;
     for (const Ranges& share : detail::token_owners(mesh_, tokens)) {

@@ -94,8 +94,7 @@ class H3InputLayers {
 
   /// The `rows` of host `states` [batch, rows, width], in f32 on the device.
   Tensor upload_rows(const Tensor& states, const Ranges& rows, const Tape& tape) const {
-    return tape.constant(
-        upload(device(), select_rows(states.transpose(0, 1), rows).transpose(0, 1), DType::f32));
+    return tape.constant(upload(device(), select_rows(states, rows, 1), DType::f32));
   }
 
   Mesh<Comm> mesh_;
