@@ -29,7 +29,7 @@ void check_both_cuts(const Mesh<World>& mesh, const Linear& whole, const Tensor&
                      const Tensor& want) {
   const TokenShare tokens = mesh.tokens(x.size(0));
   // The input's own type decides how it is quantised; the sums are wanted in f32.
-  const Linear columns = ColumnParallelLinear(mesh, whole).part(0);
+  const Linear columns = ColumnParallelLinear(mesh, whole).local_parts({})[0];
   const Tensor gathered = all_tokens(mesh, own_tokens(mesh, x, tokens), tokens);
   CHECK(
       compare(all_gather_along_dim(mesh.tp(), linear(mesh.tp(), gathered, columns, DType::f32), 1),

@@ -166,7 +166,7 @@ TEST_SUITE("models") {
         const std::array whole{layer(a), layer(b)};
         const ColumnParallelLinear<World> both(Mesh(world, MeshShape()),
                                                {{whole[0], {0, 8}}, {whole[1], {0, 8}}});
-        CHECK(detail::share_input(x, std::array{both.part(0), both.part(1)}) == (a == b));
+        CHECK(detail::share_input(x, both.local_parts(x)) == (a == b));
         CHECK(same_bytes(both.forward_gathered(x)[1], linear(world.device(), x, whole[1])));
       }
     });

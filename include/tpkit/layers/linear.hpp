@@ -84,8 +84,6 @@ class ColumnParallelLinear {
     return layer;
   }
 
-  /// This rank's share of part number `index`, on the device. All ranks along fsdp must call it.
-  Linear part(Index index) const { return detail::checked_at(parts_, index, "part").value(); }
   /// This rank's share of each part's weight unless it is quantised, bias and adapters.
   Parameters parameters() const { return parameters_of(parts_); }
 
