@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <span>
 
 #include "tpkit/core/profile.hpp"
 #include "tpkit/cpu/options.hpp"

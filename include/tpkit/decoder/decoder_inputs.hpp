@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <string>
-#include <vector>
 
 #include "tpkit/core/random.hpp"
 #include "tpkit/runtime/input_checks.hpp"

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <vector>
 
 #include "tpkit/decoder/token_history.hpp"
 #include "tpkit/quant/matrix.hpp"

@@ -4,7 +4,6 @@
 #include <iterator>
 #include <map>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "tpkit/models/family.hpp"

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <vector>
 
 #include "tpkit/models/mistral.hpp"
 #include "tpkit/models/qwen.hpp"

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <numeric>
-#include <utility>
 #include <vector>
 
 #include "tpkit/comm/collectives.hpp"

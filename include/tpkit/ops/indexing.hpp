@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "tpkit/ops/sums.hpp"
-#include "tpkit/partition/ranges.hpp"
 
 namespace tpkit {
 namespace detail {

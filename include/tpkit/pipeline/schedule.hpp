@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <ostream>
-#include <tuple>
 #include <vector>
 
 #include "tpkit/partition/ranges.hpp"

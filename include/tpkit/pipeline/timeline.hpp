@@ -4,7 +4,6 @@
 #include <cmath>
 #include <deque>
 #include <map>
-#include <optional>
 #include <ostream>
 #include <set>
 #include <string>

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "tpkit/partition/experts.hpp"
-#include "tpkit/partition/plan.hpp"
 
 // What the cost model is given, and what it gives back.
 

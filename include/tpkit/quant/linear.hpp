@@ -1,7 +1,6 @@
 #pragma once
 
 #include <numeric>
-#include <span>
 #include <string>
 #include <utility>
 #include <vector>

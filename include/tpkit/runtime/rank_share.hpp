@@ -1,7 +1,6 @@
 #pragma once
 
 #include "tpkit/partition/heads.hpp"
-#include "tpkit/partition/ranges.hpp"
 
 namespace tpkit {
 

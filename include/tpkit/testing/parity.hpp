@@ -4,7 +4,6 @@
 #include <map>
 #include <string>
 
-#include "tpkit/comm/collectives.hpp"
 #include "tpkit/comm/mesh.hpp"
 #include "tpkit/testing/compare.hpp"
 

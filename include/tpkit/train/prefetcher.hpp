@@ -1,9 +1,7 @@
 #pragma once
 
-#include <algorithm>
 #include <map>
 #include <optional>
-#include <string>
 #include <utility>
 #include <vector>
 

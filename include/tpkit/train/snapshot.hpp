@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "tpkit/io/checksums.hpp"
 #include "tpkit/io/folder.hpp"

@@ -14,7 +14,6 @@
 #include <utility>
 #include <vector>
 
-#include "tpkit/core/host.hpp"
 #include "tpkit/core/pool.hpp"
 #include "tpkit/cuda/runtime/stream.hpp"
 

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <optional>
 #include <span>
-#include <vector>
 
 #include "tpkit/diffusion/sinusoids.hpp"
 #include "tpkit/layers/linear.hpp"
