@@ -6,7 +6,7 @@ if(TARGET tpkit_compiled)
   return()
 endif()
 
-set(tpkit_sources models.cpp layers.cpp kernels.cpp)
+set(tpkit_sources models.cpp kernels.cpp)
 list(TRANSFORM tpkit_sources PREPEND ${tpkit_source_dir}/)
 add_library(tpkit_compiled STATIC EXCLUDE_FROM_ALL ${tpkit_sources})
 add_library(tpkit::compiled ALIAS tpkit_compiled)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tpkit/compiled/kernels.hpp"
+#include "tpkit/compiled/rows.hpp"
 #include "tpkit/ops/loss.hpp"
 #include "tpkit/pipeline/run_schedule.hpp"
 #include "tpkit/tpkit.hpp"

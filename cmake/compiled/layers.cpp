@@ -1,3 +1,0 @@
-#include "tpkit/compiled/layers.hpp"
-
-TPKIT_LAYER_INSTANCES()
