@@ -39,20 +39,14 @@ target_link_libraries(tpkit_plain_tests PRIVATE tpkit::eigen tpkit_warnings tpki
 target_compile_options(tpkit_plain_tests PRIVATE -O1)
 tpkit_test(cpu.plain tpkit_plain_tests)
 
-tpkit_example(ulysses)
-if(TARGET tpkit::mpi)
-  tpkit_example(parity)
-  tpkit_example(pipeline_1f1b)
-endif()
-
 file(GLOB scripts CONFIGURE_DEPENDS command/*_test.py)
 foreach(script ${scripts})
   tpkit_script_test(${script})
 endforeach()
 
-add_subdirectory(adoption)
 add_subdirectory(cuda)
 add_subdirectory(faults)
+add_subdirectory(adoption)
 if(CMAKE_CXX_FLAGS MATCHES fuzzer)
   add_subdirectory(fuzz)
 endif()

@@ -8,10 +8,7 @@ else()
   tpkit_skipped_test(package "this build makes no package")
 endif()
 
-foreach(example nvfp4_mlp own_communicator own_device generation_loop gpt2 starcoder2 sample_clip
-                text_adapter video_adapter)
-  tpkit_example(${example})
-endforeach()
+include(Examples.cmake)
 tpkit_script_test(examples_test.py)
 
 if(NOT TARGET tpkit::dlpack)

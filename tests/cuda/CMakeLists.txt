@@ -9,11 +9,13 @@ endif()
 
 set(CMAKE_CUDA_FLAGS_RELEASE -O0)  # It applies to the host code alone.
 
-add_executable(tpkit_gpu_checks checks/main.cu)
+add_executable(tpkit_gpu_checks checks/all.cu checks/main.cpp)
 target_include_directories(tpkit_gpu_checks PRIVATE .)
 target_link_libraries(tpkit_gpu_checks PRIVATE
   tpkit::nccl tpkit_attention_kernels $<TARGET_NAME_IF_EXISTS:tpkit_command_cudnn>)
-target_compile_options(tpkit_gpu_checks PRIVATE $<$<BOOL:${TPKIT_WERROR}>:--Werror=all-warnings>)
+target_compile_options(tpkit_gpu_checks PRIVATE
+  $<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${TPKIT_WERROR}>>:--Werror=all-warnings>)
+set_target_properties(tpkit_gpu_checks PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 foreach(kernels attention streaming)
   set(gate tpkit_${kernels}_kernels)
@@ -29,11 +31,21 @@ set_target_properties(tpkit_attention_kernels tpkit_streaming_kernels PROPERTIES
 
 find_program(TPKIT_CUOBJDUMP cuobjdump
   HINTS ${CUDAToolkit_BIN_DIR} ${PROJECT_BINARY_DIR}/cuda-tools/nvidia/cu13/bin)
+# Each object is disassembled once, for all the tests that read it.
+if(TPKIT_CUOBJDUMP)
+  foreach(kernels attention streaming)
+    tpkit_test(cuda.disassemble.${kernels} ${CMAKE_CURRENT_SOURCE_DIR}/disassemble.sh
+      ${TPKIT_CUOBJDUMP} $<TARGET_OBJECTS:tpkit_${kernels}_kernels> ${kernels}.sass)
+    set_tests_properties(cuda.disassemble.${kernels} PROPERTIES FIXTURES_SETUP ${kernels}.sass)
+  endforeach()
+endif()
+
 function(tpkit_machine_code_test name kernels)
   list(LENGTH TPKIT_CUDA_ARCHITECTURES architectures)
   if(TPKIT_CUOBJDUMP)
     tpkit_test(cuda.machine_code.${name} ${CMAKE_CURRENT_SOURCE_DIR}/check_machine_code.sh
-      ${TPKIT_CUOBJDUMP} $<TARGET_OBJECTS:tpkit_${kernels}_kernels> ${architectures} ${ARGN})
+      ${kernels}.sass ${architectures} ${ARGN})
+    set_tests_properties(cuda.machine_code.${name} PROPERTIES FIXTURES_REQUIRED ${kernels}.sass)
   else()
     tpkit_skipped_test(cuda.machine_code.${name} "cuobjdump was not found")
   endif()
@@ -85,27 +97,28 @@ target_compile_options(tpkit_simt PRIVATE -O2 -fno-sanitize=all)
 function(tpkit_add_simulator name)
   add_library(${name} STATIC $<TARGET_OBJECTS:tpkit_simt>
     simulator/cublaslt.cpp simulator/machine.cpp simulator/nccl.cpp simulator/runtime.cpp)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON)
+  # g++ takes the sources of a unity build for headers.
+  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   target_include_directories(${name} PUBLIC simulator/shadow .)
   target_include_directories(${name} SYSTEM PUBLIC ${TPKIT_NCCL_INCLUDE_DIR})
   target_link_libraries(${name} PUBLIC tpkit_headers CUDA::cublasLt tpkit_warnings)
-  target_compile_options(${name} PUBLIC -Wno-unknown-pragmas -fno-strict-aliasing ${ARGN})
-  target_link_options(${name} PUBLIC ${ARGN})
+  target_compile_options(${name} PUBLIC -Wno-unknown-pragmas -fno-strict-aliasing)
 endfunction()
 
-# The checks under a sanitizer. Optimising them would take longer than it saves. clang-tidy reads
-# the sources once, where they are `linted`.
-function(tpkit_add_simulated_checks suffix sanitizers linted)
-  set(program tpkit_simulated_checks_${suffix})
-  tpkit_add_simulator(tpkit_simulator_${suffix}
-    -O0 -g1 -fsanitize=${sanitizers} -fno-sanitize-recover=all)
-  add_executable(${program} simulated_checks.cpp)
-  target_link_libraries(${program} PRIVATE tpkit_simulator_${suffix})
-  set_target_properties(${program} tpkit_simulator_${suffix} PROPERTIES
-    EXPORT_COMPILE_COMMANDS ${linted})
-endfunction()
-
-tpkit_add_simulated_checks(asan address,undefined ON)
-tpkit_add_simulated_checks(tsan thread OFF)
+# The checks under a sanitizer.
+foreach(sanitizer asan tsan)
+  tpkit_add_simulator(tpkit_simulator_${sanitizer})
+  target_link_libraries(tpkit_simulator_${sanitizer} PRIVATE tpkit_${sanitizer})
+  target_sources(tpkit_sanitized_${sanitizer} PRIVATE simulated_checks.cpp)
+  # The simulator's headers come first, since they stand in for some of tpkit's.
+  target_include_directories(tpkit_sanitized_${sanitizer} BEFORE PRIVATE simulator/shadow)
+  target_link_libraries(tpkit_sanitized_${sanitizer} PUBLIC tpkit_simulator_${sanitizer})
+  add_executable(tpkit_simulated_checks_${sanitizer} checks/main.cpp)
+  target_link_libraries(tpkit_simulated_checks_${sanitizer} PRIVATE tpkit_sanitized_${sanitizer})
+endforeach()
+set_target_properties(tpkit_simulator_tsan tpkit_simulated_checks_tsan PROPERTIES
+  EXPORT_COMPILE_COMMANDS OFF)
 
 foreach(group attention device exact gradient instructions matmul nccl pointwise simulator staged
               transfer)
@@ -122,7 +135,14 @@ tpkit_test(cuda.tsan.ranks tpkit_simulated_checks_tsan nccl/ staged/)
 
 # The command, on simulated GPUs.
 
-tpkit_add_simulator(tpkit_simulator -O1)
+tpkit_add_simulator(tpkit_simulator)
+target_compile_options(tpkit_simulator PUBLIC -O1)
+# The kernels' fmaf is otherwise a call into the C library, which gives the same bits slowly.
+include(CheckCXXSourceRuns)
+check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"fma\"); }" TPKIT_HOST_HAS_FMA)
+if(TPKIT_HOST_HAS_FMA)
+  target_compile_options(tpkit_simulator PUBLIC -mfma -ffp-contract=off)
+endif()
 set_target_properties(tpkit_simulator PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 add_executable(tpkit_simulated simulated_command.cpp)
 target_include_directories(tpkit_simulated PRIVATE ${PROJECT_SOURCE_DIR}/examples)

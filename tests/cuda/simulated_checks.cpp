@@ -1,2 +1,2 @@
 // The checks' own source, for a C++ compiler.
-#include "checks/main.cu"
+#include "checks/all.cu"

@@ -4,7 +4,7 @@ Usage: matrix.py PROGRAM threads|nccl
        matrix.py PROGRAM mpi LAUNCHER...
 TPKIT_CELLS, a regular expression, picks some of the cells by their names, "place/fault".
 
-Rank 2 of 3 is the one that fails. main.cpp holds the faults, and places.hpp the places.
+Rank 2 of 3 is the one that fails. cells.cpp holds the faults, and places.hpp the places.
 """
 
 import os

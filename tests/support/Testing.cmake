@@ -9,29 +9,40 @@ target_compile_definitions(tpkit_doctest INTERFACE
   DOCTEST_CONFIG_SUPER_FAST_ASSERTS TPKIT_FIXTURES="${tpkit_tests_dir}/fixtures")
 target_compile_options(tpkit_doctest PRIVATE -O0)
 
-# The tests and the examples are compiled alike, so that they can share one precompiled header.
 add_library(tpkit_test_settings INTERFACE)
 target_link_libraries(tpkit_test_settings INTERFACE
-  tpkit::compiled tpkit_program tpkit::eigen $<TARGET_NAME_IF_EXISTS:tpkit::dlpack> tpkit_doctest)
+  tpkit::compiled tpkit_program tpkit::eigen $<TARGET_NAME_IF_EXISTS:tpkit::dlpack>)
 target_compile_options(tpkit_test_settings INTERFACE -Og)
 
-add_library(tpkit_test_main OBJECT support/main.cpp)
-target_link_libraries(tpkit_test_main PRIVATE tpkit_test_settings)
-target_precompile_headers(tpkit_test_main PRIVATE <doctest/doctest.h> <tpkit/all.hpp>)
-
-function(tpkit_use_test_settings target)
-  target_link_libraries(${target} PRIVATE tpkit_test_settings)
-  target_precompile_headers(${target} REUSE_FROM tpkit_test_main)
-endfunction()
-
-# A program of doctest cases, with the arguments of add_executable. It is one translation unit, since
+# A program of doctest cases, with the options of add_executable. It is one translation unit, since
 # most of a test's compile time goes on library code that other tests instantiate too.
 function(tpkit_test_program target)
-  add_executable(${target} ${ARGN})
+  add_executable(${target} ${ARGN} ${tpkit_tests_dir}/support/main.cpp)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-  target_link_libraries(${target} PRIVATE tpkit_test_main)
-  tpkit_use_test_settings(${target})
+  target_link_libraries(${target} PRIVATE tpkit_test_settings tpkit_doctest)
 endfunction()
+
+# tpkit_sanitized_NAME is all that runs under some sanitizers: the fault matrix and the GPU's checks.
+# It is one translation unit too, and optimising it would take longer than it saves. It has no OpenMP,
+# whose threads ThreadSanitizer cannot follow.
+function(tpkit_add_sanitized name sanitizers)
+  add_library(tpkit_${name} INTERFACE)
+  target_compile_options(tpkit_${name} INTERFACE -O0 -g1)
+  if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
+    target_compile_options(tpkit_${name} INTERFACE -fsanitize=${sanitizers} -fno-sanitize-recover=all)
+    target_link_options(tpkit_${name} INTERFACE -fsanitize=${sanitizers})
+  endif()
+  add_library(tpkit_sanitized_${name} OBJECT EXCLUDE_FROM_ALL)
+  set_target_properties(tpkit_sanitized_${name} PROPERTIES UNITY_BUILD ON)
+  target_link_libraries(tpkit_sanitized_${name} PUBLIC tpkit_${name} tpkit_headers tpkit_warnings)
+endfunction()
+
+tpkit_add_sanitized(asan address,undefined)
+if(TARGET tpkit::nccl OR NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
+  tpkit_add_sanitized(tsan thread)
+  # clang-tidy reads the sources once.
+  set_target_properties(tpkit_sanitized_tsan PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endif()
 
 # Lets MPI run as root and with more ranks than cores, on this machine only.
 set(TPKIT_TEST_ENVIRONMENT TPKIT_TIMEOUT=120
@@ -39,6 +50,8 @@ set(TPKIT_TEST_ENVIRONMENT TPKIT_TIMEOUT=120
   PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe OMPI_MCA_hwloc_base_binding_policy=none
   OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
   OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_odls_base_sigkill_timeout=0)
+# OpenMP's idle threads would otherwise spin on cores that other tests need.
+list(APPEND TPKIT_TEST_ENVIRONMENT OMP_WAIT_POLICY=passive)
 
 set(TPKIT_TEST_SECONDS 600)
 if(CMAKE_CXX_FLAGS MATCHES -fsanitize)
@@ -56,9 +69,31 @@ function(tpkit_skipped_test name reason)
   tpkit_test(${name} sh -c "echo 'skipped: ${reason}' && exit 77")
 endfunction()
 
+# Loading cuBLASLt takes longer than most runs of the command do. A test that starts many programs,
+# and multiplies nothing on a GPU, loads a stand-in whose functions all abort.
+if(TARGET tpkit::nccl)
+  set(soname libcublasLt.so.${CUDAToolkit_VERSION_MAJOR})
+  file(CONFIGURE OUTPUT no_cublaslt.map CONTENT "${soname} { global: cublasLt*; };\n")
+  add_library(tpkit_no_cublaslt SHARED support/no_cublaslt.cpp)
+  target_link_options(tpkit_no_cublaslt PRIVATE
+    LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/no_cublaslt.map)
+  set_target_properties(tpkit_no_cublaslt PROPERTIES
+    OUTPUT_NAME cublasLt SOVERSION ${CUDAToolkit_VERSION_MAJOR} EXPORT_COMPILE_COMMANDS OFF
+    LIBRARY_OUTPUT_DIRECTORY no_cublaslt)
+endif()
+
+function(tpkit_without_cublaslt name)
+  if(TARGET tpkit_no_cublaslt)
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT_MODIFICATION
+      LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:tpkit_no_cublaslt>)
+  endif()
+endfunction()
+
 function(tpkit_mpi_test name processes)
   if(TARGET tpkit::mpi)
     tpkit_test(${name} ${gate} ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${processes} ${ARGN})
+    # A rank that waits yields its core, and beside another test would be slow to get it back.
+    set_tests_properties(${name} PROPERTIES PROCESSORS ${processes})
   else()
     tpkit_skipped_test(${name} "MPI was not found")
   endif()
@@ -72,7 +107,8 @@ function(tpkit_test_folder folder)
   cmake_parse_arguments(with "MPI;REFERENCE" "" "" ${ARGN})
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cpp)
   target_sources(tpkit_tests PRIVATE ${sources})
-  tpkit_test_program(tpkit_test_${folder} EXCLUDE_FROM_ALL ${sources})
+  tpkit_test_program(tpkit_test_${folder} EXCLUDE_FROM_ALL)
+  target_sources(tpkit_test_${folder} PRIVATE ${sources})
   set_target_properties(tpkit_test_${folder} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
   set(program $<TARGET_FILE:tpkit_tests> --source-file=*/tests/${folder}/*)
@@ -98,9 +134,7 @@ function(tpkit_script_test script)
              TPKIT_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY} TPKIT_BUILD=${PROJECT_BINARY_DIR}
              TPKIT_MPIRUN=$<$<TARGET_EXISTS:tpkit::mpi>:${MPIEXEC_EXECUTABLE}>
              ${Python3_EXECUTABLE} -B ${script})
-endfunction()
-
-function(tpkit_example name)
-  add_executable(${name} ${PROJECT_SOURCE_DIR}/examples/${name}.cpp)
-  tpkit_use_test_settings(${name})
+  if(NOT name MATCHES "^(doctor|package)$")
+    tpkit_without_cublaslt(${name})
+  endif()
 endfunction()

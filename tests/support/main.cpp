@@ -1,6 +1,7 @@
 #include <iostream>
 
-#include "tpkit/cpu/run.hpp"
+// First in each program of tests, so that all of them know what tpkit::compiled holds.
+#include "tpkit/all.hpp"
 
 #include "support/support.hpp"
 

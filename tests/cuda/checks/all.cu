@@ -1,9 +1,3 @@
-// tpkit_gpu_checks [PREFIX...]   runs the checks whose names start with a prefix, or all of them
-// tpkit_gpu_checks --list        prints their names
-// tpkit_gpu_checks --gpus        prints how many GPUs there are
-// tpkit_gpu_checks --time        prints timings as lines of JSON
-// tpkit_gpu_checks --nccl FILE   is one rank of a job, placed by RANK, WORLD_SIZE and LOCAL_RANK
-
 #include <chrono>
 #include <iostream>
 
@@ -13,6 +7,7 @@
 #include "checks/exact.cuh"
 #include "checks/generic.cuh"
 #include "checks/instructions.cuh"
+#include "checks/main.hpp"
 #include "checks/manual.cuh"
 #include "checks/matmul.cuh"
 #include "checks/normed_input.cuh"
@@ -77,8 +72,7 @@ bool all_pass(const std::vector<std::string>& prefixes) {
 
 }  // namespace
 
-int main(int argc, char** argv) try {
-  const std::vector<std::string> arguments(argv + 1, argv + argc);
+int run_checks(const std::vector<std::string>& arguments) {
   const std::string first = arguments.empty() ? "" : arguments[0];
   const int gpus = tpkit::cuda::gpu_count();
   if (first == "--list") {
@@ -93,7 +87,4 @@ int main(int argc, char** argv) try {
     return 1;
   }
   return 0;
-} catch (const std::exception& error) {
-  std::cerr << "error: " << error.what() << '\n';
-  return 1;
 }
