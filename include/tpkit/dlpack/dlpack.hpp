@@ -6,35 +6,13 @@
 #include <dlpack/dlpack.h>
 
 #include "tpkit/core/tensor.hpp"
+#include "tpkit/dlpack/codes.hpp"
 
 // Between tensors and DLPack, which PyTorch, JAX and CuPy speak. No element is copied. On a GPU,
 // ordering the two libraries' streams is up to the caller.
 
 namespace tpkit::dlpack {
 namespace detail {
-
-using namespace tpkit::detail;
-
-/// DLPack's code for `dtype`. Some are bare numbers, since an older DLPack has no names for FP8 and
-/// bool.
-constexpr std::uint8_t code_of(DType dtype) {
-  if (dtype == DType::bf16) return kDLBfloat;
-  if (dtype == DType::boolean) return 6;
-  if (dtype == DType::e4m3) return 10;
-  if (dtype == DType::e5m2) return 12;
-  return !is_integer(dtype) ? kDLFloat : dtype >= DType::u8 ? kDLUInt : kDLInt;
-}
-
-inline DType dtype_from(DLDataType type) {
-  for (std::size_t index = 0; index < dtype_names.size(); ++index) {
-    const auto dtype = static_cast<DType>(index);
-    if (type.code == code_of(dtype) && type.bits == 8 * size_of(dtype) && type.lanes == 1) {
-      return dtype;
-    }
-  }
-  fail("tpkit has no type for DLPack's code ", int{type.code}, " with ", int{type.bits},
-       " bits and ", type.lanes, " lanes");
-}
 
 inline Memory memory_from(DLDevice device) {
   if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return Memory::host;
@@ -57,7 +35,7 @@ inline Tensor view(const DLTensor& source, std::shared_ptr<const void> owner) {
   }
   auto* data = static_cast<std::byte*>(source.data);
   return {data == nullptr ? data : data + source.byte_offset,
-          dtype_from(source.dtype),
+          dtype_from(source.dtype.code, source.dtype.bits, source.dtype.lanes),
           shape,
           strides,
           memory_from(source.device),

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "tpkit/comm/host_window.hpp"
 #include "tpkit/comm/split.hpp"
 #include "tpkit/mpi/alarm.hpp"
 #include "tpkit/mpi/gpus.hpp"
@@ -25,12 +26,6 @@ struct Group {
   Handle handle;
   std::vector<int> members;
 };
-
-/// Yields the core between two polls, since ranks may outnumber cores.
-inline void rest(bool waited_long) {
-  std::this_thread::yield();
-  if (waited_long) std::this_thread::sleep_for(std::chrono::microseconds(100));
-}
 
 /// Messages in flight.
 class Request {

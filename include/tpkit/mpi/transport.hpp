@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <charconv>
 #include <limits>
 #include <memory>
 #include <optional>
@@ -9,21 +8,10 @@
 #include <vector>
 
 #include "tpkit/mpi/ending.hpp"
-#include "tpkit/mpi/window.hpp"
+#include "tpkit/mpi/request.hpp"
 
 namespace tpkit::mpi {
 namespace detail {
-
-inline Index default_shared_bytes() {
-  const char* setting = std::getenv("TPKIT_SHARED_BYTES");
-  if (setting == nullptr || *setting == '\0') return Index{1} << 20;
-  const std::string_view text = setting;
-  Index bytes = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), bytes);
-  require(error == std::errc{} && end == text.data() + text.size() && bytes >= 0,
-          "TPKIT_SHARED_BYTES must be a number of bytes, got \"", printable(text), '"');
-  return bytes;
-}
 
 /// A hash of the host's name, which is the same on the ranks of one host.
 inline Index host_number() {
@@ -150,12 +138,13 @@ class Transport {
     const auto is_here = [&](int member) {
       return detail::at(*hosts_, member) == detail::at(*hosts_, group_->in_job());
     };
-    if (!detail::Window::is_worth_having(options_.shared_bytes, size()) ||
-        !std::ranges::all_of(group_->members, is_here))
-      return;
-    auto window =
-        std::make_shared<detail::Window>(group_, alarm_, options_.timeout, options_.shared_bytes);
-    if (window->set_up(*this)) window_ = std::move(window);
+    if (!std::ranges::all_of(group_->members, is_here)) return;
+    const auto check = [alarm = alarm_] {
+      detail::require_running();
+      alarm->throw_if_raised();
+    };
+    window_ = detail::HostWindow::open(*this, group_->members, options_.shared_bytes,
+                                       {[alarm = alarm_] { alarm->listen(); }, check});
   }
 
   std::shared_ptr<const detail::Group> group_;
@@ -164,7 +153,7 @@ class Transport {
   std::shared_ptr<detail::RouteCache> routes_ = std::make_shared<detail::RouteCache>();
   // The `host_number` of each of the job's ranks.
   std::shared_ptr<std::vector<Index>> hosts_ = std::make_shared<std::vector<Index>>();
-  std::shared_ptr<detail::Window> window_;
+  std::shared_ptr<detail::HostWindow> window_;
   D device_;
   Options options_;
 };

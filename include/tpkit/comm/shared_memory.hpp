@@ -10,20 +10,20 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include "tpkit/mpi/handles.hpp"
+#include "tpkit/core/range.hpp"
 
-namespace tpkit::mpi::detail {
+namespace tpkit::detail {
 
-/// Zeroed memory that the processes of a host share, through a file in /dev/shm. It replaces
-/// MPI_Win_allocate_shared, which has no deadline, hangs or raises SIGBUS when /dev/shm is nearly
+/// Zeroed memory that the processes of a host share, through a file in /dev/shm. It needs no
+/// MPI. MPI_Win_allocate_shared has no deadline, hangs or raises SIGBUS when /dev/shm is nearly
 /// full, and can only be freed by all ranks at once. Here no step waits for another process, and a
 /// step that fails just returns an error.
-class Segment {
+class SharedMemory {
  public:
-  explicit Segment(Index bytes) : bytes_(bytes) {}
-  Segment(const Segment&) = delete;
-  Segment& operator=(const Segment&) = delete;
-  ~Segment() {
+  explicit SharedMemory(Index bytes) : bytes_(bytes) {}
+  SharedMemory(const SharedMemory&) = delete;
+  SharedMemory& operator=(const SharedMemory&) = delete;
+  ~SharedMemory() {
     close_file();
     if (data_ != nullptr) munmap(data_, to_size(bytes_));
   }
@@ -36,7 +36,7 @@ class Segment {
         ::open(path_of(number).c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
     if (file_ < 0) return 0;
     created_ = path_of(number);
-    // Leave room: MPI's own files in /dev/shm grow with use, and MPI dies if they cannot.
+    // Leave room: others' files in /dev/shm grow with use, and MPI dies if its own cannot.
     struct statvfs space{};
     const bool has_room =
         fstatvfs(file_, &space) == 0 && to_size(bytes_) <= space.f_bavail * space.f_frsize / 8;
@@ -76,4 +76,4 @@ class Segment {
   std::byte* data_ = nullptr;
 };
 
-}  // namespace tpkit::mpi::detail
+}  // namespace tpkit::detail
