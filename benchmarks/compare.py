@@ -1,6 +1,6 @@
 """Runs tpkit and its peers in turn, and prints tables of ratios. `./dev bench` calls this.
 
-Usage: compare.py [speed] [overlap] [training] [jobs] [exact] [experts] [compiling]
+Usage: compare.py [speed] [overlap] [training] [jobs] [exact] [experts] [compiling] [python]
                   [--rounds N] [--chart FILE.svg]
 
 Without a part named it runs `speed`. `overlap` needs root, for a network namespace of its own.
@@ -14,7 +14,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from programs import duration, mpirun, print_heading, print_row, torch_seconds, tpkit_seconds
+from programs import (
+    duration,
+    mpirun,
+    print_heading,
+    print_row,
+    torch_seconds,
+    torchrun,
+    tpkit_seconds,
+)
 
 BLOCK_FLOP = 2 * 1024 * 5376 * (4 * 7168 + 3 * 14336) + 4 * 1024**2 * 7168
 LINEAR_FLOP = 2 * 1024 * 5376 * 7168
@@ -183,6 +191,7 @@ def main() -> None:
         "jobs": lambda: jobs.compare(arguments.rounds),
         "exact": lambda: exact.compare(arguments.rounds),
         "compiling": compiling.compare,
+        "python": lambda: print(torchrun(2, "from_python.py", str(arguments.rounds))),
     }
     parts["decoding"] = parts["jobs"]
     parser = argparse.ArgumentParser(usage=__doc__)

@@ -45,17 +45,20 @@ def tpkit_seconds(case: str, launcher: Sequence[str] = (), threads: int = 1) -> 
     return {"wall": run["real_time"] / 1000, "waiting": run.get("waiting_ms", 0) / 1000}
 
 
-def torch_seconds(case: str, ranks: int) -> float:
+def torchrun(ranks: int, script: str, *arguments: str) -> str:
     launcher = [sys.executable, "-m", "torch.distributed.run", "--master_addr=127.0.0.1"]
-    report = output_of(
+    return output_of(
         *launcher,
         f"--nproc_per_node={ranks}",
-        HERE / "torch_peer.py",
-        case,
+        HERE / script,
+        *arguments,
         OMP_NUM_THREADS="1",
         GLOO_SOCKET_IFNAME="lo",
     )
-    return float(json.loads(report.splitlines()[-1])[case])
+
+
+def torch_seconds(case: str, ranks: int) -> float:
+    return float(json.loads(torchrun(ranks, "torch_peer.py", case).splitlines()[-1])[case])
 
 
 def duration(seconds: float) -> str:
