@@ -121,7 +121,7 @@ TEST_SUITE("mpi" * doctest::skip(!mpi::launched())) {
     CHECK(world.window() == nullptr);
     CHECK_NOTHROW(check_conformance(world));
     const auto quarter = static_cast<Index>(std::filesystem::space("/dev/shm").capacity / 4);
-    CHECK(mpi::detail::Segment(quarter).create() == 0);
+    CHECK(detail::SharedMemory(quarter).create() == 0);
     CHECK_FAILS(InvalidArgument, "shared_bytes cannot be negative",
                 mpi::adopt(MPI_COMM_WORLD, {.shared_bytes = -1}));
   }
