@@ -28,7 +28,7 @@ struct type_caster<std::vector<T>> : list_caster<std::vector<T>, T> {
 
 /// A caster for a struct that is `count` indices.
 template <class Struct, std::size_t count>
-struct indices_caster {
+struct IndicesCaster {
   using Indices = std::array<tpkit::Index, count>;
   NB_TYPE_CASTER(Struct, const_name("tuple[int, ...]"))
 
@@ -46,9 +46,9 @@ struct indices_caster {
 };
 
 template <>
-struct type_caster<tpkit::Range> : indices_caster<tpkit::Range, 2> {};
+struct type_caster<tpkit::Range> : IndicesCaster<tpkit::Range, 2> {};
 template <>
-struct type_caster<tpkit::Segment> : indices_caster<tpkit::Segment, 3> {};
+struct type_caster<tpkit::Segment> : IndicesCaster<tpkit::Segment, 3> {};
 
 }  // namespace nanobind::detail
 

@@ -37,7 +37,7 @@ class Replays {
     if (const auto recipe = found == recipes_.end() ? nullptr : found->second)
       return replay(*recipe, operands);
 
-    const nb::object decision = decide_(function, args, kwargs);
+    nb::object decision = decide_(function, args, kwargs);
     if (!decision.type().is(names_.on_shares)) return decision;
     nb::object result = decision.attr("run")();
     if (is_new) remember(decision, result, std::move(operands));
@@ -154,7 +154,7 @@ class Replays {
       if (nb::getattr(x, names_.suspect).is(Py_True)) return false;
     } else if (!is_a(x, names_.tensor)) {
       operands.add(PyFloat_Check(x.ptr()) && PyFloat_AS_DOUBLE(x.ptr()) == 0 ? 1 : 0);
-      return true;
+      return PyIndex_Check(x.ptr()) == 0;  // A rule would read NumPy's integers.
     }
     const nb::handle value = operands.values.back();
     const bool needs_gradient =
@@ -163,11 +163,14 @@ class Replays {
     operands.add(reinterpret_cast<std::intptr_t>(nb::getattr(value, names_.dtype).ptr()));
     const nb::object shape = nb::getattr(x, names_.shape);
     operands.add(PyTuple_GET_SIZE(shape.ptr()));
+    bool is_scalar = true;  // A rule may read a tensor of one element as a size.
     for (const nb::handle size : nb::borrow<nb::tuple>(shape)) {
       if (!PyLong_CheckExact(size.ptr())) return false;
-      operands.add(PyLong_AsLongLong(size.ptr()));
+      const std::int64_t length = PyLong_AsLongLong(size.ptr());
+      operands.add(length);
+      is_scalar = is_scalar && length == 1;
     }
-    return true;
+    return !is_scalar;
   }
 
   /// How to make `x` from operands like these. Nothing if it holds a value that a rule computed.
@@ -218,8 +221,8 @@ class Replays {
 
   nb::object replay(const Recipe& recipe, const Operands& operands) const {
     const nb::object args = make(recipe.args, operands);
-    const nb::object kwargs =
-        recipe.kwargs.items->empty() ? nb::object() : make(recipe.kwargs, operands);
+    const bool has_kwargs = recipe.kwargs.items && !recipe.kwargs.items->empty();
+    const nb::object kwargs = has_kwargs ? make(recipe.kwargs, operands) : nb::object();
     const nb::object local =
         nb::steal(PyObject_Call(recipe.function.ptr(), args.ptr(), kwargs.ptr()));
     if (!local.is_valid()) throw nb::python_error();

@@ -29,7 +29,7 @@ from tpkit.partitions import (
     range_lengths,
     weighted_ranges,
 )
-from tpkit.pretrained import from_pretrained
+from tpkit.pretrained import from_pretrained, save_pretrained
 from tpkit.sequence_parallel import SequenceParallelContext
 from tpkit.sharded import ShardedTensor
 
@@ -68,6 +68,7 @@ __all__ = [
     "parallelize",
     "range_lengths",
     "reduce_scatter_along_dim",
+    "save_pretrained",
     "select_nvfp4_outputs",
     "slice_nvfp4_inputs",
     "weighted_ranges",

@@ -19,24 +19,27 @@ from tpkit.shares import Split, proportional
 _SAMPLES = 64
 
 
-def named_tensors(tree: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors in nested lists, tuples and mappings, each with its path."""
-    if isinstance(tree, torch.Tensor):
+def named_values(tree: object, name: str = "") -> Iterator[tuple[str, Any]]:
+    """What nested lists, tuples and mappings hold, each with its path."""
+    if not isinstance(tree, (Mapping, list, tuple)):
         yield name, tree
-    elif isinstance(tree, (Mapping, list, tuple)):
-        for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from named_tensors(item, f"{name}.{key}" if name else str(key))
+        return
+    for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+        yield from named_values(item, f"{name}.{key}" if name else str(key))
 
 
 def require_same(group: Group, what: str, named: Iterable[tuple[str, Any]], hint: str) -> None:
-    """Raises `MismatchError` on all ranks unless their tensors agree.
+    """Raises `MismatchError` on all ranks unless their plain tensors, numbers and texts agree.
 
-    Shapes, types and integers must be equal. Floats are compared at 64 places, and may differ by
-    the rounding of unlike devices.
+    A tensor of more than 64 floats is compared at 64 places, and may differ by 2%, since unlike
+    devices round differently. All else must be equal.
     """
-    tensors = {
-        name: x.detach() for name, x in named if type(x) in (torch.Tensor, torch.nn.Parameter)
-    }
+    tensors = {}
+    for name, x in named:
+        if type(x) in (torch.Tensor, torch.nn.Parameter):
+            tensors[name] = x.detach()
+        elif isinstance(x, (int, float, str)):
+            tensors[name] = torch.tensor(zlib.crc32(repr(x).encode()), device="cpu")
     summaries = {name: _summary(x) for name, x in tensors.items()}
     digests = [
         _digest(f"{name} {x.dtype} {x.shape}", summaries[name]) for name, x in tensors.items()
@@ -50,7 +53,7 @@ def require_same(group: Group, what: str, named: Iterable[tuple[str, Any]], hint
         except MismatchError as error:
             raise MismatchError(f"in {what}, {error}; {hint}") from None
         if len(set(values)) > 1 and not (
-            x.is_floating_point() and _are_close(group, summaries[name])
+            x.is_floating_point() and x.numel() > _SAMPLES and _are_close(group, summaries[name])
         ):
             other = next(rank for rank, value in enumerate(values) if value != values[0])
             raise MismatchError(
@@ -72,7 +75,7 @@ def _summary(x: torch.Tensor) -> torch.Tensor:
 
 def _digest(text: str, x: torch.Tensor) -> int:
     # A copy on the host and with no gaps.
-    data = torch.empty(x.shape, dtype=x.dtype).copy_(x)
+    data = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x)
     return zlib.crc32(ctypes.string_at(data.data_ptr(), data.nbytes), zlib.crc32(text.encode()))
 
 

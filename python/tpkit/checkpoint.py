@@ -21,7 +21,7 @@ from tpkit.stored import StoredTensors
 def full_state_dict(
     owner: nn.Module | torch.optim.Optimizer, *, only_rank: int | None = None
 ) -> State:
-    """The `state_dict()` of a split model or of its optimiser, whole and on the host.
+    """A copy of the `state_dict()` of a split model or of its optimiser, whole and on the host.
 
     All ranks must call it. With `only_rank`, the other ranks keep nothing and get an empty dict.
     """
@@ -33,7 +33,7 @@ def full_state_dict(
             return x
         if id(x) not in gathered:
             whole = gather(x.detach())
-            gathered[id(x)] = whole.cpu() if keeps else None
+            gathered[id(x)] = whole.to("cpu", copy=not isinstance(x, Sharded)) if keeps else None
         return gathered[id(x)]
 
     state = owner.state_dict(keep_vars=True) if isinstance(owner, nn.Module) else owner.state_dict()
@@ -118,7 +118,7 @@ def _ties(state: State, stored: StoredTensors) -> dict[str, str]:
         first.setdefault(id(state[key]), key)
     ties = {key: first[id(x)] for key, x in state.items() if first[id(x)] != key}
     for key, twin in ties.items():
-        if key in stored.files and not stored.first_row(key).equal(stored.first_row(twin)):
+        if key in stored.files and not stored.are_equal(key, twin):
             raise ValueError(f"the model ties {key} to {twin}, but they differ in {stored.path}")
     return ties
 

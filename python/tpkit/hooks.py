@@ -5,15 +5,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.utils._pytree import tree_leaves, tree_map
 
-from tpkit.agreement import named_tensors, random_states, require_same
 from tpkit.cuts import Tokens
-from tpkit.group import Group
 from tpkit.sharded import Axis, Sharded
+from tpkit.sharded.gathering import GatheredView
 from tpkit.sharded.layouts import common, is_tensor, part, whole
 from tpkit.sharded.tensor import wrap
 
@@ -22,13 +20,15 @@ Tree = TypeVar("Tree")
 
 def gather(tree: Tree) -> Tree:
     """`tree` with each sharded tensor in it made a plain, whole one. All ranks must call it."""
-    if not any([isinstance(x, Sharded) for x in tree_leaves(tree)]):
+    if not any([isinstance(x, (Sharded, GatheredView)) for x in tree_leaves(tree)]):
         return tree
     gathered: Tree = tree_map(_plain, tree)
     return gathered
 
 
 def _plain(x: Any) -> Any:
+    if isinstance(x, GatheredView):
+        return x.plain()
     return _plain(whole(x, x.axis)) if isinstance(x, Sharded) else x
 
 
@@ -36,54 +36,17 @@ def gather_output(module: nn.Module) -> None:
     module.register_forward_hook(lambda _module, _args, output: gather(output))
 
 
-def _wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *bound: Any) -> None:
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *bound: Any) -> None:
     """Not a hook, since PEFT calls `forward` itself. A partial, so that it can be deep-copied."""
     forward = module.forward
     module.forward = functools.update_wrapper(functools.partial(wrapper, forward, *bound), forward)
-
-
-def guard_model(model: nn.Module, group: Group, axes: list[Axis]) -> None:
-    """Makes `model` check that the ranks call it alike, and return whole outputs."""
-    _wrap_forward(model, _run_model, type(model).__name__, group, axes)
-
-
-class _TuplesAsLists(torch.overrides.TorchFunctionMode):
-    """`torch.compile` sees sharded tensors in `cat([a, b])`, but not in `cat((a, b))`."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.cat, torch.concat, torch.stack) and args:
-            args = (list(args[0]), *args[1:])
-        return func(*args, **kwargs or {})
-
-
-def _run_model(
-    forward: Any, name: str, group: Group, axes: list[Axis], /, *args: Any, **kwargs: Any
-) -> Any:
-    if torch.compiler.is_dynamo_compiling():
-        with _TuplesAsLists():
-            return gather(forward(*args, **kwargs))
-    inputs = list(named_tensors({"args": args, **dict(sorted(kwargs.items()))}))
-    require_same(group, f"a call of {name}", inputs, "every rank must pass the same whole inputs")
-    device = inputs[0][1].device if inputs else torch.device("cpu")
-    before = random_states(device)
-    try:
-        outputs = gather(forward(*args, **kwargs))
-    finally:
-        for axis in axes:
-            axis.last_input = None
-    after = random_states(device)
-    drawn = [("the generator's state", a) for a, b in zip(before, after) if not a.equal(b)]
-    if drawn:
-        hint = "give torch.manual_seed the same seed on every rank"
-        require_same(group, f"the random numbers of {name}", drawn, hint)
-    return outputs
 
 
 def split_tokens(module: nn.Module, axis: Axis, tokens: Tokens) -> None:
     """Makes `module` divide the `tokens` of its inputs along `axis`."""
     names = list(inspect.signature(module.forward).parameters)
     places = {name: names.index(name) for name in tokens.arguments or names[:1]}
-    _wrap_forward(module, _run_on_tokens, axis, places, tokens.dim)
+    wrap_forward(module, _run_on_tokens, axis, places, tokens.dim)
 
 
 def _run_on_tokens(
@@ -111,7 +74,7 @@ def _divided(x: Any, axis: Axis, dim: int | None) -> Any:
 def keep_tokens_local(experts: nn.Module, axis: Axis) -> None:
     """Makes transformers' experts work on a rank's own tokens. They sort their tokens by expert,
     for which the tokens would otherwise be gathered."""
-    _wrap_forward(experts, _run_experts, experts, axis)
+    wrap_forward(experts, _run_experts, experts, axis)
 
 
 def _run_experts(forward: Any, experts: nn.Module, axis: Axis, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.library import EffectType
 
+from tpkit.errors import UnsupportedError
 from tpkit.group import Group, link_of
 from tpkit.partitions import Ranges
 from tpkit.shares import Split, constant, length
@@ -36,6 +37,8 @@ class Move(NamedTuple):
         name, group, source, target, exchanges, _ = self
         if not exchanges:
             return x if target is None else take(x, target.dim, target.shares[group.rank])
+        if torch.autograd.forward_ad._current_level >= 0:
+            raise UnsupportedError(f"forward-mode differentiation through {name}")
         if torch.compiler.is_dynamo_compiling():
             moved: torch.Tensor = _exchange(x, group.name, name, _as_text(source, target))
             return moved

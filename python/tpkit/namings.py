@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tpkit.sharded import Sharded
+from tpkit.sharded.layouts import memory_of
 
 State = dict[str, Any]
 
@@ -18,7 +18,10 @@ def as_stored(model: Any, state: State, keys: Set[str]) -> State:
         if not missing[-1]:
             return views
     fewest = min(missing, key=len)
-    raise ValueError(f"the checkpoint lacks {fewest[0]}, and {len(fewest) - 1} more tensors")
+    raise ValueError(
+        f"the checkpoint lacks {fewest[0]} ({len(fewest)} tensors in all); if the model's "
+        "library can load it, do that and then call parallelize"
+    )
 
 
 def _candidates(model: Any, state: State) -> Iterator[State]:
@@ -42,7 +45,7 @@ def _candidates(model: Any, state: State) -> Iterator[State]:
 
 
 def _memory(x: Any) -> int:
-    return int((x.to_local() if isinstance(x, Sharded) else x).untyped_storage()._cdata)
+    return int(memory_of(x)._cdata)
 
 
 class _KeepViews(torch.overrides.TorchFunctionMode):

@@ -8,10 +8,11 @@ import torch.distributed as dist
 from torch import nn
 
 from tpkit import _native, hooks, plans
-from tpkit.agreement import require_same, seed_alike
+from tpkit.agreement import seed_alike
 from tpkit.cuts import Plan, Rowwise, Segments, Tokens
 from tpkit.errors import UnsupportedError
 from tpkit.group import Group, group_of, link_of
+from tpkit.guard import Guard
 from tpkit.moves import take
 from tpkit.sharded import Axis, Sharded
 from tpkit.sharded.tensor import shard_in_place
@@ -64,8 +65,8 @@ def parallelize(
                 f"{type(inner).__name__} ships no plan for {name}, and its modules do not have the "
                 "usual names; pass plan="
             )
-    hint = "load the same checkpoint, or set the same seed before building the model"
-    require_same(ranks, "the model's weights", model.named_parameters(), hint)
+    guard = Guard(inner, ranks, tp_axis)
+    guard.compare_weights()
 
     seed_alike(ranks)
     if linears and tp_axis:
@@ -84,7 +85,7 @@ def parallelize(
                 hooks.keep_tokens_local(experts, sp_axis)
     if (head := plans.embedding_of(inner, "output")) is not None:
         hooks.gather_output(head)  # Once, for both the loss and the logits that are returned.
-    hooks.guard_model(inner, ranks, [axis for axis in (tp_axis, sp_axis) if axis])
+    guard.install()
     inner._tpkit_is_split = True
     return model
 
@@ -125,10 +126,11 @@ def _require_supported(model: Any, plan: Plan) -> None:
         if getattr(module, "_tpkit_is_split", False) or getattr(module, "_parallel_config", None):
             raise UnsupportedError(f"{name or kind} is split already")
         if getattr(getattr(module, "_hf_hook", None), "offload", False):
-            raise UnsupportedError(f"{name or kind} is offloaded; offload after splitting instead")
+            raise UnsupportedError(f"{name or kind} is offloaded, so its weights cannot be read")
         if isinstance(module, torch.jit.ScriptModule):
             raise UnsupportedError(f"{name or kind} is TorchScript, which tpkit cannot see into")
-        attention = vars(getattr(module, "config", module)).get("_attn_implementation_internal")
+        config = getattr(getattr(module, "config", None), "__dict__", {})
+        attention = config.get("_attn_implementation_internal")
         if attention not in (None, "sdpa", "eager"):
             raise UnsupportedError(
                 f'{kind} uses attn_implementation="{attention}"; load it with "sdpa" or "eager"'

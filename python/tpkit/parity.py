@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from tpkit.agreement import named_tensors
+from tpkit.agreement import named_values
 from tpkit.errors import ParityError
 from tpkit.group import group_of, link_of
 from tpkit.hooks import gather
@@ -39,8 +39,8 @@ def check_parity(
             function is called under one seed on all ranks.
         inputs: The model's keyword arguments, its positional ones, or its one tensor.
         backward: Whether to compare the parameters' gradients too, of a random loss.
-        tolerance: Each element may differ by `tolerance * (1 + abs(expected))`. For a gradient, the
-            1 is raised to its largest element. By default 1e-4, or 2e-2 if the model has 16 bits.
+        tolerance: Each element may differ by `tolerance * (1 + abs(expected))`. For a gradient, its
+            largest element takes the place of the 1. By default 1e-4, or 2e-2 in 16 bits.
         split: What splits the model. It is called as `split(model, group=group, **options)`.
 
     Returns:
@@ -86,7 +86,11 @@ def _run(model: nn.Module, inputs: Any, device: torch.device | str, backward: bo
     inputs = [inputs] if isinstance(inputs, torch.Tensor) else inputs
     with torch.set_grad_enabled(backward):
         outputs = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
-    results = {name: x for name, x in named_tensors(outputs, "output") if x.is_floating_point()}
+    results = {
+        name: x
+        for name, x in named_values(outputs, "output")
+        if torch.is_tensor(x) and x.is_floating_point()
+    }
     if not results:
         raise ValueError(f"{type(model).__name__} returned no tensor of floats to compare")
     generator = torch.Generator().manual_seed(0)
@@ -111,6 +115,11 @@ def _compare(
     """The first failure, if any; the largest absolute, relative and scaled differences."""
     failures = [f"{name} is on one side only" for name in sorted(found.keys() ^ expected.keys())]
     absolute = relative = worst = 0.0
+    # A gradient that should be zero is rounding noise, so it is measured against the others.
+    peaks = [
+        float(x.abs().max()) for name, x in expected.items() if "gradient" in name and x.numel()
+    ]
+    least_scale = min(1.0, max([1e-30, *peaks]) / 10)
     for name in (name for name in expected if name in found):
         got, want = found[name].double(), expected[name].double()
         if got.shape != want.shape:
@@ -119,7 +128,7 @@ def _compare(
             failures.append(f"{name} is not finite")
         elif want.numel():
             difference, largest = (got - want).abs(), float(want.abs().max())
-            floor = 1.0 if name.startswith("output") else max(1.0, largest)
+            floor = 1.0 if name.startswith("output") else max(least_scale, largest)
             scaled = float((difference / (floor + want.abs())).max())
             absolute, worst = max(absolute, float(difference.max())), max(worst, scaled)
             relative = max(relative, float(difference.max()) / max(largest, tolerance))

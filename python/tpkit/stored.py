@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,11 @@ from tpkit.sharded import Sharded
 
 # The pages of a file count as a rank's memory until it is closed, so it is reopened this often.
 _CHUNK_ELEMENTS = 2 << 20
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def _rows_at_once(shape: Sequence[int]) -> int:
+    return max(_CHUNK_ELEMENTS // max(math.prod(shape[1:]), 1), 1)
 
 
 class StoredTensors:
@@ -54,13 +59,24 @@ class StoredTensors:
     def require_fit(self, key: str, target: Any) -> None:
         if self.shapes[key] != list(target.shape):
             raise ValueError(f"{key} has shape {self.shapes[key]}, expected {list(target.shape)}")
-        if target.is_floating_point() and self.types[key] not in ("F64", "F32", "F16", "BF16"):
+        if target.is_floating_point() and self.types[key] not in _FLOATS:
             raise UnsupportedError(f"{key} is quantised, as {self.types[key]}")
 
-    def first_row(self, key: str) -> torch.Tensor:
-        with self._open(self.files[key]) as opened:
-            row: torch.Tensor = opened.get_slice(key)[:1].clone()
-        return row
+    def are_equal(self, key: str, other: str) -> bool:
+        shape = self.shapes[key]
+        if shape != self.shapes[other] or not shape:
+            return shape == self.shapes[other]
+        rows = _rows_at_once(shape)
+        for start in range(0, shape[0], rows):
+            chunk = slice(start, min(start + rows, shape[0]))
+            with self._open(self.files[key]) as first, self._open(self.files[other]) as second:
+                if not first.get_slice(key)[chunk].equal(second.get_slice(other)[chunk]):
+                    return False
+        return True
+
+    def float_type(self) -> torch.dtype | None:
+        """The type of the first tensor of floats."""
+        return next((_FLOATS[kind] for kind in self.types.values() if kind in _FLOATS), None)
 
     def read_into(self, key: str, target: Any) -> None:
         if target.ndim == 0:
@@ -72,7 +88,7 @@ class StoredTensors:
         if isinstance(target, Sharded):
             dim, local = target.cut.dim % len(shape), target.local
             ranges = target.cut.shares[target.axis.group.rank]
-        rows = max(_CHUNK_ELEMENTS // max(math.prod(shape[1:]), 1), 1)
+        rows = _rows_at_once(shape)
         pieces = local.split([stop - start for start, stop in ranges], dim) if ranges else ()
         for (start, stop), piece in zip(ranges, pieces):
             index = [slice(0, len(piece)), *[slice(None)] * (len(shape) - 1)]

@@ -230,8 +230,15 @@ def test_ranks_that_disagree_are_named():
         model(input_ids=torch.tensor([[5, 6, 7 + rank]]))
     with pytest.raises(tpkit.MismatchError, match=r"\[1, 2\].*\[1, 3\]"):
         model(input_ids=torch.tensor([[5] * (2 + rank)]))
+    with pytest.raises(tpkit.MismatchError, match="args.0 differs"):
+        model.model(torch.tensor([[5 + rank]]))
+    with pytest.raises(tpkit.MismatchError, match="logits_to_keep differs"):
+        model(torch.tensor([[5, 6]]), logits_to_keep=rank)
     with pytest.raises(IndexError):
         model(input_ids=torch.tensor([[101]]))
     torch.manual_seed(rank)
     with pytest.raises(tpkit.MismatchError, match="manual_seed"):
         model.train()(input_ids=torch.tensor([[5, 6, 7]]))
+    model.scale = nn.Parameter(torch.full([1], 1 + rank / 100))
+    with pytest.raises(tpkit.MismatchError, match="scale differs"):
+        model(torch.tensor([[5]]))

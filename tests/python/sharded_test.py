@@ -6,6 +6,7 @@ import math
 import os
 import random
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -73,7 +74,7 @@ def written(x, index, value):
 
 
 def through_a_view(x, shape):
-    x = x.clone(memory_format=torch.contiguous_format)
+    x = x.detach().clone(memory_format=torch.contiguous_format)
     x.view(shape)[0].mul_(3)
     return x
 
@@ -96,7 +97,9 @@ def step(rng, shape, other):
             lambda x: 1 - F.silu(x) / 2,
             lambda x: x.reshape(new),
             lambda x: x.flatten(dim).unsqueeze(dim).squeeze(0).unsqueeze(0),
-            lambda x: x.permute(order).transpose(0, dim),
+            lambda x: x.permute(order).transpose(0, dim).movedim(dim, -1),
+            lambda x: x.tensor_split([1, n], dim)[0].narrow(dim, -1, 1).ravel(),
+            lambda x: x.unfold(dim, 1, 1).squeeze(-1),
             lambda x: x.expand(2, *shape).repeat(1, *[n if d == dim else 1 for d in range(ndim)]),
             lambda x: x.repeat_interleave(n, dim),
             lambda x: x[index],
@@ -237,6 +240,31 @@ def test_a_parameter_acts_as_the_whole():
     assert_close(tpkit.gather(gradient), plain.bias.grad)
 
 
+@on_ranks(2)
+def test_writes_and_sizes_in_unusual_forms():
+    def program(y):
+        torch.ops.aten.mul_.Tensor(y, torch.tensor(3.0))
+        y.narrow(-1, -2, 2).zero_()
+        y.movedim(0, 1)[1].add_(1)
+        sizes = [torch.tensor(2), torch.tensor(3), numpy.int64(2), numpy.int64(4)]
+        views = [y[:1].expand(size, -1) for size in sizes]
+        others = [y.squeeze(0, 1), torch.reshape(input=y, shape=[-1]), y.type_as(other=y)]
+        return tpkit.gather([*views, *others, torch.cat([torch.tensor([]), y.bfloat16()])])
+
+    with torch.no_grad():
+        assert_close(*[program(linear(seeded(3, 4))) for linear in split_linear()])
+
+
+@on_ranks(2)
+def test_an_activation_keeps_its_gradient_when_a_view_moves_it():
+    gradients = []
+    for linear in split_linear():
+        y = linear(seeded(3, 4))[:, :4]
+        loss = y.square().sum() + y.reshape(3, 2, 2).sin().sum()
+        gradients.append(tpkit.gather(torch.autograd.grad(loss, y)))
+    assert_close(*gradients)
+
+
 class Doubling(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: 2 * x)
     backward = staticmethod(lambda ctx, gradient: 2 * gradient)
@@ -249,6 +277,9 @@ def test_what_would_see_only_a_share_is_refused():
     for call, words in (
         (lambda: torch.save(split.state_dict(), io.BytesIO()), "full_state_dict"),
         (lambda: y[1:].view(2, 1, 5).transpose(0, 2).reshape(2, 5).zero_(), "had to be moved"),
+        (lambda: split.bias.data[3].fill_(5), "view of a gathered copy"),
+        (lambda: y.diagonal()[1:].zero_(), "view of a gathered copy"),
+        (lambda: dist.all_reduce(y), "to_local"),
         (lambda: y.data_ptr(), "no rank has all"),
         (lambda: Doubling.apply(y), "torch.autograd.Function takes"),
         (lambda: Doubling.apply(split.bias) + 1, "torch.autograd.Function returns"),

@@ -151,10 +151,9 @@ def test_lora(adapter_first, mesh, tmp_path):
         torch.manual_seed(4)
         logs.append(train(model.train(), OPTIMIZERS["adamw"](model.parameters())))
     close(logs[1], logs[0])
-    if dist.get_rank() == 0:  # An adapter is whole on every rank.
-        split.save_pretrained(tmp_path)
-        saved = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
-        close(saved, peft.get_peft_model_state_dict(plain))
+    tpkit.save_pretrained(split, tmp_path)
+    saved = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
+    close(saved, peft.get_peft_model_state_dict(plain))
     close(tpkit.full_state_dict(split.merge_and_unload()), plain.merge_and_unload().state_dict())
 
 
@@ -210,13 +209,17 @@ def test_load_shares_then_save_the_whole(kind, tmp_path):
     dist.barrier()
     split = tpkit.from_pretrained(transformers.AutoModelForCausalLM, tmp_path / "in", tp=3)
     close(split(**tiny_decoders.inputs()).logits, plain(**tiny_decoders.inputs()).logits)
-    state = tpkit.full_state_dict(split, only_rank=0)
-    if dist.get_rank() == 0:
-        split.save_pretrained(tmp_path / "out", state_dict=state)
-        saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-        assert_close(saved.state_dict(), plain.state_dict(), rtol=0, atol=0)
-    else:
-        assert state == {}
+    tpkit.save_pretrained(split, tmp_path / "out")
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert_close(saved.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    before = tpkit.full_state_dict(split)
+
+    for model in (plain, split):  # The fused step finds its weights by their device, in C++.
+        optimizer, scaler = OPTIMIZERS["fused"](model.parameters()), torch.amp.GradScaler("cpu")
+        scaler.scale(model(**tiny_decoders.inputs()).loss).backward()
+        scaler.step(optimizer)
+    close(tpkit.full_state_dict(split), plain.state_dict())
+    assert_close(before, saved.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", ["Flux2Transformer2DModel", "WanTransformer3DModel"])
@@ -231,7 +234,9 @@ def test_load_and_save_a_diffusers_model(name, tmp_path):
         tpkit.from_pretrained(family, tmp_path, **options),
         family.from_pretrained(tmp_path, **options),
     )
-    assert_close(tpkit.full_state_dict(split), plain.state_dict(), rtol=0, atol=0)
+    tpkit.save_pretrained(split, tmp_path / "out")
+    saved = family.from_pretrained(tmp_path / "out", dtype=torch.bfloat16)
+    assert_close(saved.state_dict(), plain.state_dict(), rtol=0, atol=0)
     assert_close(dict(split.named_buffers()), dict(plain.named_buffers()), rtol=0, atol=0)
 
 
@@ -254,6 +259,25 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     with pytest.raises(ValueError, match="cannot read"):
         tpkit.load_checkpoint(split, file)
     assert_close(tpkit.full_state_dict(split), plain.state_dict(), rtol=0, atol=0)
+
+
+@on_ranks(4)
+def test_data_parallel_replicas():
+    rank, ids = dist.get_rank(), tiny_decoders.inputs()["input_ids"]
+    replica = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
+    across = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
+    plain, split = pair(tiny_decoders.build("llama"), group=replica)
+    plain(ids, labels=ids).loss.backward()
+    split(ids[rank // 2][None], labels=ids[rank // 2][None]).loss.backward()
+    for p, q in zip(split.parameters(), plain.parameters()):
+        own = p.grad.to_local() if isinstance(p, tpkit.ShardedTensor) else p.grad
+        dist.all_reduce(own, dist.ReduceOp.AVG, across)
+        close(tpkit.gather(p.grad), q.grad)
+    wrapped = torch.nn.parallel.DistributedDataParallel(
+        split, process_group=across, init_sync=False
+    )
+    with pytest.raises(tpkit.UnsupportedError, match="DistributedDataParallel"):
+        wrapped(ids)
 
 
 def test_a_rank_needs_little_more_memory_than_its_share(tmp_path):

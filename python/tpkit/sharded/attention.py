@@ -106,7 +106,8 @@ def _own_random_numbers(axis: Axis, device: torch.device) -> Iterator[None]:
         if is_host:
             torch.default_generator.manual_seed(seed)
         else:
-            torch.get_device_module(device).manual_seed(seed)
+            with torch.accelerator.device_index(device.index):
+                torch.get_device_module(device).manual_seed(seed)
         yield
 
 

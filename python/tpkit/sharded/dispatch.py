@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.utils._pytree import tree_leaves, tree_map
 
 from tpkit import _native
 from tpkit.errors import UnsupportedError
-from tpkit.sharded.layouts import is_tensor, part, require_writable, whole
+from tpkit.sharded.gathering import OPERATORS, on_whole
 from tpkit.sharded.tensor import (
     Axis,
     Sharded,
@@ -54,21 +53,12 @@ Rule = Callable[..., Any]
 """Takes a `Call` and the operation's arguments. Returns the result, or an `OnShares`, or
 `NotImplemented` to have the operands gathered."""
 
-_AUGMENTED = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
-_WRITING = frozenset(["__setitem__", *(f"__i{name}__" for name in _AUGMENTED)])
-_OPERATORS = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
-
-
-def writes_in_place(name: str, kwargs: dict[str, Any]) -> bool:
-    """Whether the operation changes its first tensor."""
-    return name in _WRITING or (name[-1] == "_" and name[-2] != "_") or bool(kwargs.get("inplace"))
-
 
 def install(rules: dict[str, Rule]) -> None:
     """Makes the sharded classes follow `rules`, which are keyed by PyTorch's names."""
 
     def decide(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = str(function) if isinstance(function, _OPERATORS) else function.__name__
+        name = str(function) if isinstance(function, OPERATORS) else function.__name__
         if name == "__get__":  # Some attribute that `Sharded` does not list.
             name = function.__self__.__name__
             if name.startswith(("is_", "_")):
@@ -77,10 +67,15 @@ def install(rules: dict[str, Rule]) -> None:
         assert axis is not None
         call, rule = Call(function, name, axis), rules.get(name)
         if rule is not None and "out" not in kwargs and "axis" not in kwargs:
-            result = rule(call, *args, **kwargs)
+            try:
+                result = rule(call, *args, **kwargs)
+            except TypeError as error:
+                if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                    raise
+                result = NotImplemented  # The rule does not take this form of the arguments.
             if result is not NotImplemented:
                 return result
-        return _on_whole(call, args, kwargs)
+        return on_whole(function, name, axis, args, kwargs)
 
     def traced(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = decide(function, args, kwargs)
@@ -152,29 +147,3 @@ def _require_gradient_kept(x: Any, name: str) -> None:
             f"which {name} uses, and its gradient would be lost; apply the function to "
             "tpkit.gather(tensor), or if it is checkpointing, pass use_reentrant=False"
         )
-
-
-def _on_whole(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Runs the operation on gathered tensors, and copies back whatever it wrote to."""
-    axis = call.axis
-    whole_args, whole_kwargs = tree_map(lambda x: whole(x, axis), (args, kwargs))
-    written, changed = kwargs.get("out"), whole_kwargs.get("out")
-    if writes_in_place(call.name, kwargs):
-        written, changed = _first((args, kwargs)), _first((whole_args, whole_kwargs))
-    result = call.function(*whole_args, **whole_kwargs)
-    for x, gathered in zip(tree_leaves(written), tree_leaves(changed)):
-        if axis.holds(x):
-            require_writable(x, call.name)
-            if gathered.shape != x.shape:
-                raise UnsupportedError(f"{call.name}, which changes a sharded tensor's shape")
-            # torch.nn.init writes to parameters without being under no_grad yet.
-            with torch.set_grad_enabled(
-                torch.is_grad_enabled() and not (x.is_leaf and x.requires_grad)
-            ):
-                x.local.copy_(part(gathered, axis, x.cut))
-    return written if result is changed and written is not None else result
-
-
-def _first(arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
-    args, kwargs = arguments
-    return args[0] if args else next(value for value in kwargs.values() if is_tensor(value))

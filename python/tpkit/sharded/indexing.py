@@ -86,9 +86,9 @@ def _at(x: Any, dim: int, item: Any) -> Any:
 
 def narrow(call: Call, input: Any, dim: int, start: int, length: int) -> Any:
     size = input.shape[dim]
-    if is_tensor(start) or not (-size <= start and 0 <= length <= size - start % (size + 1)):
-        return NotImplemented
     first = start + size if start < 0 else start
+    if is_tensor(start) or not 0 <= first <= first + length <= size:
+        return NotImplemented
     return _at(input, dim, slice(first, first + length))
 
 
@@ -117,6 +117,14 @@ def split(call: Call, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     )
 
 
+def tensor_split(call: Call, input: Any, indices: Any, dim: int = 0) -> Any:
+    if not isinstance(indices, (list, tuple)):
+        return NotImplemented
+    return tuple(
+        [_at(input, dim, slice(*ends)) for ends in itertools.pairwise([None, *indices, None])]
+    )
+
+
 def unbind(call: Call, input: Any, dim: int = 0) -> Any:
     dim, cut = from_end(dim, input.ndim), input.cut
     if dim == cut.dim:
@@ -133,10 +141,14 @@ def cat(call: Call, tensors: Sequence[Any], dim: int = 0) -> Any:
     axis = call.axis
     lead = [x for x in tensors if axis.holds(x)][0]
     # A cache starts from an empty vector, which `cat` takes whatever the other shapes.
-    tensors = [x for x in tensors if x.ndim == lead.ndim or x.shape != (0,)]
+    tensors = [
+        x for x in tensors if x.ndim == lead.ndim or x.shape != (0,) or x.dtype != lead.dtype
+    ]
     dim = from_end(dim, lead.ndim)
+    if any([x.ndim != lead.ndim for x in tensors]):
+        return NotImplemented
     if dim != lead.cut.dim:
-        if any([x.ndim != lead.ndim or x.size(lead.cut.dim) != lead.cut.size for x in tensors]):
+        if any([x.size(lead.cut.dim) != lead.cut.size for x in tensors]):
             return NotImplemented
         parts = [part(x, axis, lead.cut) for x in tensors]
         return OnShares(torch.cat, (parts, dim), {}, lead, lead.cut)
@@ -155,6 +167,7 @@ RULES: dict[str, Rule] = {
     "narrow": narrow,
     "select": lambda call, input, dim, index: _at(input, dim, index),
     **dict.fromkeys(("split", "split_with_sizes", "chunk"), split),
+    "tensor_split": tensor_split,
     "unbind": unbind,
     **dict.fromkeys(("cat", "concat", "concatenate"), cat),
     "stack": lambda call, tensors, dim=0: torch.cat([x.unsqueeze(dim) for x in tensors], dim),

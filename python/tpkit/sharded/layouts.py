@@ -90,24 +90,32 @@ def without_copies(x: Any) -> tuple[Any, Split]:
 def recut(x: Any, cut: Split) -> Any:
     """Moves `x` to a `cut` of which some view can be taken.
 
-    An activation is moved in place, so that writing to the view still changes it. Other views of
-    it are left behind, which `require_writable` notices.
+    It is moved in place if autograd allows, so that writing to the view still changes it. If it or
+    another view of it is left behind, `require_writable` notices.
     """
-    with torch.set_grad_enabled(torch.is_grad_enabled() or x.grad_fn is not None):
-        moved = wrap(part(x, x.axis, cut).clone(), x.axis, cut)
+    moved = wrap(part(x, x.axis, cut).clone(), x.axis, cut)
     if not torch.compiler.is_dynamo_compiling():
-        old, new = x.to_local().untyped_storage(), moved.to_local().untyped_storage()
-        old.tpkit_twin, new.tpkit_twin = StorageWeakRef(new), StorageWeakRef(old)
-    if not isinstance(x, torch.nn.Parameter):
+        mark_as_twins(x, moved)
+    if not (x.requires_grad or isinstance(x, torch.nn.Parameter)):
         x.local, x.cut = moved.local, cut
     return moved
+
+
+def memory_of(x: Any) -> Any:
+    return (x.to_local() if isinstance(x, Sharded) else x).untyped_storage()
+
+
+def mark_as_twins(a: Any, b: Any) -> None:
+    """Notes that two tensors are copies, where on one rank they would share their memory."""
+    first, second = memory_of(a), memory_of(b)
+    first.tpkit_twin, second.tpkit_twin = StorageWeakRef(second), StorageWeakRef(first)
 
 
 def require_writable(x: Any, name: str) -> None:
     """Refuses to change `x` if it should share its memory with a live tensor, but is a copy."""
     if torch.compiler.is_dynamo_compiling():
         return
-    twin = getattr(x.to_local().untyped_storage(), "tpkit_twin", None)
+    twin = getattr(memory_of(x), "tpkit_twin", None)
     if twin is not None and not twin.expired():
         raise UnsupportedError(
             f"{name} writes to a view that had to be moved between ranks, so the tensor that it "

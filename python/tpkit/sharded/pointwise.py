@@ -6,7 +6,8 @@ import torch
 from torch.utils._pytree import tree_map
 
 from tpkit.errors import UnsupportedError
-from tpkit.sharded.dispatch import Call, OnShares, Rule, writes_in_place
+from tpkit.sharded.dispatch import Call, OnShares, Rule
+from tpkit.sharded.gathering import writes_in_place
 from tpkit.sharded.layouts import is_tensor, operand, require_writable, whole
 from tpkit.sharded.tensor import Sharded, wrap
 
@@ -51,9 +52,14 @@ def _is_broadcast(x: Any, operands: list[Any]) -> bool:
     return x.cut.size == 1 and any([y.ndim >= -dim and y.shape[dim] != 1 for y in operands])
 
 
+def _own(x: Any) -> Any:
+    return x.to_local() if isinstance(x, Sharded) else x
+
+
 def conversion(call: Call, x: Any, *args: Any, **kwargs: Any) -> Any:
     """`to` and its kin, whose other tensor only gives a type and a device."""
-    args = tuple([y.to_local() if isinstance(y, Sharded) else y for y in args])
+    args = tuple([_own(y) for y in args])
+    kwargs = {key: _own(y) for key, y in kwargs.items()}
     if not call.axis.holds(x):
         return call.function(x, *args, **kwargs)
     if not args and not kwargs:  # `type()` names the type.
@@ -63,7 +69,7 @@ def conversion(call: Call, x: Any, *args: Any, **kwargs: Any) -> Any:
 
 def metadata(call: Call, *args: Any, **kwargs: Any) -> Any:
     """Questions about types and devices, which the share can answer."""
-    return call.function(*[x.to_local() if isinstance(x, Sharded) else x for x in args], **kwargs)
+    return call.function(*[_own(x) for x in args], **kwargs)
 
 
 def dropout(
@@ -102,6 +108,9 @@ def foreach(call: Call, *args: Any, **kwargs: Any) -> Any:
 def gradients(call: Call, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     """`torch.autograd.grad`, with respect to the shares."""
     axis = call.axis
+    for x in inputs:
+        if axis.holds(x):
+            x.require_whole_gradient("torch.autograd.grad")
     outputs, args, kwargs = tree_map(lambda x: whole(x, axis), (outputs, args, kwargs))
     found = call.function(
         outputs, [x.local if axis.holds(x) else x for x in inputs], *args, **kwargs

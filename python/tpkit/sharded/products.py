@@ -28,7 +28,9 @@ def _common_input(x: Any, axis: Axis) -> Any:
     if not (torch.is_grad_enabled() and x.requires_grad) or torch.compiler.is_dynamo_compiling():
         return common(x, axis)
     last = axis.last_input
-    if last is None or last[0] is not x or last[1] != x._version:
+    if last is None:
+        return common(x, axis)
+    if last[0] is not x or last[1] != x._version:
         last = axis.last_input = (x, x._version, common(x, axis))
     return last[2]
 

@@ -55,6 +55,12 @@ def along(call: Call, *args: Any, **kwargs: Any) -> Any:
     return rewrap(result) if is_tensor(result) else type(result)([rewrap(y) for y in result])
 
 
+def _one(x: Any) -> torch.Tensor:
+    """An element like those of `x`, on which an operation shows the type that autocast gives it."""
+    one: torch.Tensor = x.to_local().new_ones(1)
+    return one
+
+
 def _in_two_stages(x: Any, dims: list[int], keepdim: bool, reduce: Any) -> Any:
     """Reduces each share in float32 or better, and then the ranks' results."""
     local, cut = without_copies(x)
@@ -64,11 +70,13 @@ def _in_two_stages(x: Any, dims: list[int], keepdim: bool, reduce: Any) -> Any:
     ranks = x.axis.group.size
     results = wrap(mine, x.axis, Split(cut.dim, ranks, proportional(ranks, (1.0,) * ranks)))
     result = reduce(whole(results, x.axis), dims, keepdim)
-    return result.to(x.dtype) if x.is_floating_point() else result
+    return result.to(reduce(_one(x), [0], True).dtype)
 
 
 def _sum(call: Call, x: Any, dims: list[int], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not kwargs.keys() <= {"dim", "keepdim"}:
+    if not kwargs.keys() <= {"dim", "keepdim"} or (
+        call.name == "mean" and not x.is_floating_point()
+    ):
         return NotImplemented
     keepdim = _argument(args, kwargs, 2, "keepdim", False)
     if call.name == "sum":
@@ -83,7 +91,7 @@ def _norm(
 ) -> Any:
     order = _argument(args, kwargs, 1, "ord", kwargs.get("p", 2))
     order = 2 if order in ("fro", None) else order
-    if isinstance(order, str) or order < 1 or kwargs.get("dtype") or x.is_complex():
+    if isinstance(order, str) or order < 1 or kwargs.get("dtype") or args[4:] or x.is_complex():
         return NotImplemented
     keepdim = _argument(args, kwargs, 3, "keepdim", False)
     return _in_two_stages(
@@ -133,7 +141,7 @@ def _normalization(
         ).rsqrt()
     )
     y = y if weight is None else y * weight
-    return (y if bias is None else y + bias).to(x.dtype)
+    return (y if bias is None else y + bias).to(call.function(_one(x), [1]).dtype)
 
 
 def layer_norm(

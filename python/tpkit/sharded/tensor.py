@@ -23,7 +23,7 @@ class Axis:
 
     def __init__(self, group: Group, weights: tuple[float, ...], inner: Group | None) -> None:
         self.group, self.weights, self.inner = group, weights, inner
-        # A linear's input, its version, and the view of it whose gradient is summed over the ranks.
+        # While a model runs: a linear's input, its version, and its `common` view. Else None.
         self.last_input: tuple[Any, int, Any] | None = None
 
     def split(self, dim: int, size: int) -> Split:
@@ -64,6 +64,10 @@ class Sharded:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.numel() * int(self.local.itemsize)
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -83,6 +87,17 @@ class Sharded:
     @data.setter
     def data(self, value: Any) -> None:
         self.local.data = self._part_of(value)
+        self.match_shell()
+
+    def match_shell(self) -> None:
+        """Gives the shell the share's device and type, by which optimisers' C++ groups weights."""
+        with torch._C.DisableTorchFunctionSubclass():
+            shell = (vars(torch._C.TensorBase)[name].__get__(self) for name in ("device", "dtype"))
+            if tuple(shell) != (self.local.device, self.local.dtype):
+                fresh = new_shell(device=self.local.device, dtype=self.local.dtype)
+                torch._C._swap_tensor_impl(self, fresh)  # type: ignore[arg-type]
+            # A gradient for the shell, from a function that tpkit did not see, is then an error.
+            torch.Tensor.requires_grad_(self, self.requires_grad and self.local.is_leaf)  # type: ignore[arg-type]
 
     @property
     def grad(self) -> Any:
@@ -105,9 +120,7 @@ class Sharded:
         self.local.requires_grad_(requires_grad)
         if not self.local.is_leaf or not isinstance(self, torch.Tensor):
             return self
-        # A gradient for the empty shell, from a function that tpkit did not see, is then an error.
-        with torch._C.DisableTorchFunctionSubclass():
-            torch.Tensor.requires_grad_(self, requires_grad)
+        self.match_shell()
         overlaps = owned(self.cut.shares) != self.cut.shares
         if requires_grad and overlaps and not self.local._backward_hooks:
             # Each copy of a KV head's weights gets the whole gradient, and so the same update.
@@ -117,9 +130,16 @@ class Sharded:
             )
         return self
 
-    def register_hook(self, hook: Callable[[Any], Any]) -> Any:
+    def require_whole_gradient(self, name: str) -> None:
         if not self.local.is_leaf and owned(self.cut.shares) != self.cut.shares:
-            raise UnsupportedError("register_hook on KV heads that two ranks share")
+            raise UnsupportedError(f"{name} for keys or values, whose heads two ranks hold")
+
+    def retain_grad(self) -> None:
+        self.require_whole_gradient("retain_grad")
+        self.local.retain_grad()
+
+    def register_hook(self, hook: Callable[[Any], Any]) -> Any:
+        self.require_whole_gradient("register_hook")
         axis, cut = self.axis, self.cut
         template = wrap(self.local.new_empty(()).expand(self.local.shape), axis, cut)
 
@@ -136,7 +156,10 @@ class Sharded:
         from tpkit.sharded.layouts import part  # It builds on this module.
 
         if value.shape != self.shape:
-            raise UnsupportedError(f"changing the shape of a sharded tensor to {list(value.shape)}")
+            raise UnsupportedError(
+                f"a sharded tensor cannot take the shape {list(value.shape)}; "
+                "resize it before the split"
+            )
         with torch.no_grad():
             mine = part(value, self.axis, self.cut)
         return mine if self.axis.holds(value) else mine.clone()
@@ -171,7 +194,7 @@ def _ask_local(name: str) -> property:
 
 for _name in (
     *("dtype", "device", "layout", "itemsize", "is_cpu", "is_cuda", "is_meta", "is_sparse"),
-    *("is_nested", "is_quantized", "is_leaf", "grad_fn", "retains_grad", "retain_grad", "_version"),
+    *("is_nested", "is_quantized", "is_leaf", "grad_fn", "retains_grad", "_version"),
     *("dim", "ndimension", "element_size", "is_floating_point", "is_complex", "get_device"),
     *("new_tensor", "is_pinned", "is_inference"),
 ):
@@ -188,8 +211,8 @@ class ShardedTensor(Sharded, torch.Tensor):  # type: ignore[misc, override]
     @classmethod
     def __torch_dispatch__(cls, operator: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
         raise UnsupportedError(
-            f"{operator} was reached by a way that tpkit does not see, such as torch.tensor() or "
-            "TorchScript; give it tpkit.gather(tensor)"
+            f"{operator} was reached by a way that tpkit does not see, such as torch.tensor(), "
+            "TorchScript or DistributedDataParallel; give it tpkit.gather(tensor)"
         )
 
 
@@ -210,7 +233,7 @@ def wrap(local: Any, axis: Axis, cut: Split) -> Any:
     if torch.compiler.is_dynamo_compiling():
         whole: Sharded = Traced()
     else:
-        whole = new_shell()
+        whole = new_shell(device=local.device, dtype=local.dtype)
         if is_in_function():
             whole.made_in_function = True
     shape = list(local.shape)

@@ -149,6 +149,15 @@ def permute(call: Call, input: Any, *args: Any, **kwargs: Any) -> Any:
     return OnShares(torch.permute, (input.local, order), {}, input, cut)
 
 
+def movedim(call: Call, input: Any, source: int, destination: int) -> Any:
+    if not (isinstance(source, int) and isinstance(destination, int)):
+        return NotImplemented
+    order = list(range(-input.ndim, 0))
+    order.remove(from_end(source, input.ndim))
+    order.insert(from_end(destination, input.ndim) + input.ndim, source)
+    return permute(call, input, order)
+
+
 def expand(call: Call, x: Any, *args: Any, **kwargs: Any) -> Any:
     sizes = _listed(args, kwargs)
     if not call.axis.holds(x) or sizes[x.cut.dim] not in (-1, x.cut.size):
@@ -197,6 +206,9 @@ RULES: dict[str, Rule] = {
     "unsqueeze": unsqueeze,
     "transpose": transpose,
     "swapaxes": transpose,
+    "swapdims": transpose,
+    "movedim": movedim,
+    "ravel": lambda call, input: reshape(input, [-1]),
     "t": lambda call, input: input.transpose(0, -1),
     "permute": permute,
     "expand": expand,
