@@ -13,7 +13,7 @@ namespace tpkit::detail {
 /// The prefix of `name` through its first numeric part, such as "model.layers.3", or else empty.
 inline std::string_view block_of(std::string_view name) {
   for (const std::string_view component : components_of(name)) {
-    if (is_number(component)) return {name.data(), component.data() + component.size()};
+    if (is_number(component)) return {name.begin(), component.end()};
   }
   return {};
 }
