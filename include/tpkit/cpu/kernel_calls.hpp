@@ -5,6 +5,7 @@
 
 #include "tpkit/core/profile.hpp"
 #include "tpkit/cpu/options.hpp"
+#include "tpkit/cpu/packed_keys.hpp"
 #include "tpkit/quant/matmul.hpp"
 
 namespace tpkit::cpu::detail {
@@ -32,13 +33,14 @@ class KernelCalls {
     const bool in_pairs = dots_.bf16 && q.dtype() == DType::bf16 &&
                           problem.k.dtype() == DType::bf16 && q.size(3) % 2 == 0;
     const auto attend = in_pairs ? kernels().attend_with_dots : kernels().attend;
+    const PackedKeys packed(problem);
     // With few queries a thread takes neighbouring KV heads, whose keys lie side by side.
     const Index tasks = groups * blocks;
     const Index lots = blocks == 1 ? std::min(tasks, Index{4} * team) : tasks;
     workers_.run(lots, team, [&](Index lot, int thread) {
       for (Index index = tasks * lot / lots; index < tasks * (lot + 1) / lots; ++index) {
         const Index first = (blocks - 1 - index % blocks) * block;  // Late causal ones cost most.
-        const AttentionTask task = task_of(problem, index / blocks, {first, first + block});
+        const AttentionTask task = task_of(problem, packed, index / blocks, {first, first + block});
         if (!task.heads.empty()) attend(task, Rows<float>(scratch)[thread]);
       }
     });
@@ -53,10 +55,11 @@ class KernelCalls {
     const Index block = round_up(ceil_div(most_columns / 4, problem.heads_per_kv), kernels().panel);
     const Tensor scratch = scratch_for(
         problem, block, std::min<Index>(team, q.size(0) * problem.k.size(2)), /*backward*/ true);
+    const PackedKeys packed(problem);
     // One thread takes all that is added to a KV head, so the order of the sums is fixed.
     workers_.run(q.size(0) * problem.k.size(2), team, [&](Index group, int thread) {
       for (Index first = 0; first < q.size(1); first += block) {
-        const AttentionTask task = task_of(problem, group, {first, first + block});
+        const AttentionTask task = task_of(problem, packed, group, {first, first + block});
         if (task.heads.empty()) return;
         kernels().differentiate(task, gradient, Rows<float>(scratch)[thread]);
       }
@@ -120,12 +123,15 @@ class KernelCalls {
   }
 
   /// `group` counts the KV heads of all batch items.
-  static AttentionTask task_of(const AttentionProblem& problem, Index group, Range queries) {
+  static AttentionTask task_of(const AttentionProblem& problem, const PackedKeys& packed,
+                               Index group, Range queries) {
     const Index kv_head = group % problem.k.size(2);
     const Range heads = Range{kv_head, kv_head + 1}.scaled(problem.heads_per_kv);
-    return {problem, group / problem.k.size(2), kv_head,
-            intersect(heads.shifted(-problem.first_in_group), {0, problem.q.size(2)}),
-            intersect(queries, {0, problem.q.size(1)})};
+    const Index batch = group / problem.k.size(2);
+    queries = intersect(queries, {0, problem.q.size(1)});
+    return {problem, batch,
+            kv_head, intersect(heads.shifted(-problem.first_in_group), {0, problem.q.size(2)}),
+            queries, packed.keys_of(batch, queries)};
   }
 
   /// A row for each thread, for tasks of up to so many `queries`.

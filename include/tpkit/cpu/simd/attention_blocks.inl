@@ -117,9 +117,10 @@ class AttentionBlocks {
   /// Blocks end at fixed distances from a row's first token, so a query's sums depend neither on
   /// the other queries nor on any padding before them.
   Range next_block(Index first) const {
-    first = std::max({first, states[0].visible[0].start, origin_});
+    first = std::max({first, states[0].visible[0].start, task.keys.start, origin_});
     const Index end = first + key_block - (first - origin_) % key_block;
-    return {first, std::max(first, std::min(end, states[panels - 1].visible[panel - 1].stop))};
+    const Index last = std::min(states[panels - 1].visible[panel - 1].stop, task.keys.stop);
+    return {first, std::max(first, std::min(end, last))};
   }
 
   void load_keys(Range block) {

@@ -54,6 +54,7 @@ struct AttentionTask {
   Index kv_head;
   Range heads;
   Range queries;
+  Range keys;  // Covers the keys of the queries' packed sequences.
 };
 
 /// Rows of x as a kernel wants them: in tiles of a few tokens, `stride` bytes apart.
