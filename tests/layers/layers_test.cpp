@@ -232,6 +232,55 @@ TEST_SUITE("ranks") {
     });
   }
 
+  TEST_CASE("losses in chunks, of only the labels that count, are those of all the logits") {
+    Random random(5);
+    const Linear weights{random.normal({11, 6}), random.normal({11})};
+    const Tensor x = random.normal({2, 7, 6});
+    const std::vector<Index> ids{-1, -1, 3, 10, 0, -1, -1, -1, -100, 7, 7, 2, -1, -1};
+    std::vector<double> want;
+    for (Index row = 0; row < 14; ++row) {
+      const std::vector<double> in = to_values<double>(x.flatten(0, 1).select(0, row));
+      std::vector<double> logits = to_values<double>(weights.bias);
+      double total = 0;
+      for (Index id = 0; id < 11; ++id) {
+        double& logit = detail::at(logits, id);
+        logit = std::inner_product(in.begin(), in.end(),
+                                   weights.weight.codes.data<float>() + 6 * id, logit);
+        total += std::exp(logit);
+      }
+      const Index label = detail::at(ids, row);
+      want.push_back(label < 0 ? 0 : std::log(total) - detail::at(logits, label));
+    }
+    on_ranks(6, [&](const World& world) {
+      // The first and the last sp member have no label that counts.
+      for (const bool exact : {false, true}) {
+        const Mesh mesh(world, Plan({{"tp", 2}, {"sp", 3}}, {1, 1, 2, 1, 1, 1}), {.exact = exact});
+        const TokenShare tokens = mesh.tokens(7);
+        const auto results = [&](Index most_logits) {
+          const VocabParallelHead head(mesh, weights);
+          const Tape tape(mesh.device());
+          const Tensor own = tape.watch(contiguous(mesh.device(), own_tokens(mesh, x, tokens)));
+          const Tensor labels = from_values(ids, {2, 7});
+          const Tensor losses = most_logits == 0
+                                    ? head.losses(head.forward(own, tokens), labels, tokens)
+                                    : head.forward_losses(own, labels, tokens, most_logits);
+          tape.backward(sum(mesh.device(), losses));
+          return Tensors{losses, tape.gradient(own), head.parameters()[0].gradient(),
+                         head.parameters()[1].gradient()};
+        };
+        const Tensors whole = results(0);
+        for (const Index most_logits : {1, 14, 1000}) {
+          const Tensors got = results(most_logits);
+          CHECK(compare(got[0], from_values(want, {2, 7}).slice(1, tokens.gathered[0]),
+                        {1e-5, 1e-6}));
+          CHECK(to_values<float>(got[0]) == to_values<float>(whole[0]));
+          for (std::size_t i = 1; i < got.size(); ++i)
+            CHECK(compare(got[i], whole[i], {1e-5, 1e-6}));
+        }
+      }
+    });
+  }
+
   TEST_CASE("an embedding and its tied head work with more ranks than words") {
     on_ranks(5, [](const World& world) {
       const Mesh mesh = tensor_parallel(world);

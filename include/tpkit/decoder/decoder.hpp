@@ -309,8 +309,8 @@ float Decoder<Comm>::backward(const DecoderInputs& inputs, const Tensor& labels,
   const auto stage = [&](const StageWork& work, Tensors x, Balance* balance) {
     x = run(work, std::move(x), {batch.slice(work.rows), batch.length}, nullptr, balance);
     if (!work.output) return x;
-    const Tensor losses = held(head_).losses(own_logits(x[0], work.with_rows(tokens)),
-                                             targets.slice(0, work.rows), tokens);
+    const Tensor losses = held(head_).forward_losses(
+        held(norm_).forward(x[0]), targets.slice(0, work.rows), work.with_rows(tokens));
     // Every rank of a tp group has these losses, so each sums only those of its own tokens.
     const Tensor own = losses.slice(1, detail::at(tokens.tp, mesh_.tp().rank()));
     const float weight = 1 / static_cast<float>(std::max<Index>(counted, 1));

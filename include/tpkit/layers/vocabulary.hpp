@@ -16,10 +16,9 @@ Ranges vocabulary_shares(const Mesh<Comm>& mesh, Index vocabulary) {
   return weighted_ranges(vocabulary, mesh.plan().weights("tp"));
 }
 
-/// The gathered tokens' entries of a host tensor [batch, tokens] of integers, on the device.
-template <Communicator Comm>
-Tensor upload_ids(const Mesh<Comm>& mesh, const Tensor& ids, const TokenShare& tokens, Range valid,
-                  std::string_view name) {
+/// The gathered tokens' entries of a host tensor [batch, tokens] of integers, which are checked.
+inline Tensor gathered_ids(const Tensor& ids, const TokenShare& tokens, Range valid,
+                           std::string_view name) {
   require_dims(ids, 2, name, "[batch, tokens]");
   require_shape(ids, {ids.size(0), tokens.total}, name);
   require(is_integer(ids.dtype()), name, " must hold integers, got ", ids.dtype());
@@ -28,7 +27,7 @@ Tensor upload_ids(const Mesh<Comm>& mesh, const Tensor& ids, const TokenShare& t
     require(valid.contains(at(values, i)), name, '[', i / tokens.total, ", ", i % tokens.total,
             "] is ", at(values, i), ", outside the vocabulary of ", valid.stop);
   }
-  return upload(mesh.device(), select_rows(ids, tokens.gathered, 1), DType::i64);
+  return select_rows(ids, tokens.gathered, 1);
 }
 
 }  // namespace detail
@@ -83,9 +82,9 @@ class VocabParallelEmbedding {
   /// Looks up this rank's tokens. `ids` holds the whole sequence's token ids, [batch, tokens] on
   /// the host. The result is [batch, own tokens, width], and on `tape`. All ranks must call it.
   Tensor forward(const Tensor& ids, const TokenShare& tokens, const Tape& tape = {}) const {
-    const Tensor mine =
-        tape.constant(detail::upload_ids(mesh_, ids, tokens, {0, vocabulary()}, "input_ids"));
     const auto& device = mesh_.device();
+    const Tensor mine = tape.constant(upload(
+        device, detail::gathered_ids(ids, tokens, {0, vocabulary()}, "input_ids"), DType::i64));
     const auto look_up = [&](const Tensor& table) {
       return take_rows(device, table, mine.flatten(0, 1), own_ids().start, padding_id_);
     };
@@ -172,20 +171,89 @@ class VocabParallelHead {
   /// `forward` returned and all `labels` [batch, tokens], on the host. A negative label gives zero.
   /// The logits stay sharded, except that an exact mesh brings each token's logits to one rank.
   Tensor losses(const Tensor& logits, const Tensor& labels, const TokenShare& tokens) const {
-    const Range valid{std::numeric_limits<Index>::min(), shares_.back().stop};
-    const Tensor ids = detail::upload_ids(mesh_, labels, tokens, valid, "labels");
-    const Comm& tp = mesh_.tp();
-    if (!mesh_.fixed_order() || tp.size() == 1) return cross_entropy(tp, logits, ids, own_ids());
+    const Tensor ids = upload(mesh_.device(), gathered_labels(labels, tokens), DType::i64);
+    const Tensor rows = contiguous(mesh_.device(), logits).flatten(0, -2);
+    return row_losses(rows, ids.flatten(0, 1)).reshape(ids.shape());
+  }
 
-    const Tensor own_labels =
-        contiguous(mesh_.device(), ids.slice(1, detail::at(tokens.tp, tp.rank())));
-    const Tensor own =
-        cross_entropy(mesh_.alone(), all_to_all(tp, logits, -1, shares_, -2, tokens.tp), own_labels,
-                      {0, shares_.back().stop});
-    return all_gather_along_dim(tp, own, -1, tokens.tp);
+  /// `losses(forward(x, tokens), labels, tokens)`, with logits only for the labels that count. A
+  /// rank has about `most_logits` of them at a time; if there are more, the backward makes them
+  /// again.
+  Tensor forward_losses(const Tensor& x, const Tensor& labels, const TokenShare& tokens,
+                        Index most_logits = Index{1} << 26) const {
+    if (!layer_.treats_rows_alone() || layer_.trains_in_fp8() || layer_.drops(&tokens))
+      return losses(forward(x, tokens), labels, tokens);  // These need all tokens in one product.
+
+    const Tensor gathered = gathered_labels(labels, tokens);
+    std::vector<Index> counted;  // The rows whose label counts,
+    std::vector<Index> ids;      // their labels,
+    std::vector<Index> places;   // and each row's place among them, or -1.
+    for (const Index id : to_values<Index>(gathered)) {
+      places.push_back(id < 0 ? -1 : std::ssize(ids));
+      if (id < 0) continue;
+      counted.push_back(std::ssize(places) - 1);
+      ids.push_back(id);
+    }
+    const auto& device = mesh_.device();
+    const auto on_device = [&](const auto& values) { return upload(device, from_values(values)); };
+    const Tensor all = contiguous(device, detail::gather_over_tp(mesh_, x, tokens)).flatten(0, -2);
+    const Tensor kept =
+        losses_in_chunks(take_rows(device, all, on_device(counted)), on_device(ids), most_logits);
+    return take_rows(device, kept.reshape({kept.count(), 1}), on_device(places))
+        .reshape(gathered.shape());
   }
 
  private:
+  Tensor gathered_labels(const Tensor& labels, const TokenShare& tokens) const {
+    const Range valid{std::numeric_limits<Index>::min(), shares_.back().stop};
+    return detail::gathered_ids(labels, tokens, valid, "labels");
+  }
+
+  /// f32 [rows], from this rank's `logits` [rows, own vocabulary] and the rows' labels.
+  Tensor row_losses(const Tensor& logits, const Tensor& ids) const {
+    const Comm& tp = mesh_.tp();
+    if (!mesh_.fixed_order() || tp.size() == 1) return cross_entropy(tp, logits, ids, own_ids());
+
+    const Ranges rows = weighted_ranges(ids.count(), mesh_.plan().weights("tp"));
+    const Tensor own =
+        cross_entropy(mesh_.alone(), all_to_all(tp, logits, 1, shares_, 0, rows),
+                      ids.slice(0, detail::at(rows, tp.rank())), {0, shares_.back().stop});
+    return all_gather_along_dim(tp, own, 0, rows);
+  }
+
+  /// `row_losses` from the hidden states `x` [rows, width].
+  Tensor losses_in_chunks(const Tensor& x, const Tensor& ids, Index most_logits) const {
+    // The weights are inputs of each chunk, so that they are gathered once and get one gradient.
+    Linear layer = layer_.value(x);
+    Tensors inputs{{}, {}};
+    for (Tensor* weight : weights_in(layer)) inputs.push_back(std::exchange(*weight, {}));
+    const auto of_chunk = [self = *this, layer](const Tensors& given) {
+      Linear whole = layer;
+      auto next = given.begin() + 2;
+      for (Tensor* weight : weights_in(whole)) *weight = *next++;
+      return self.row_losses(self.layer_.apply(whole, given[0], DType::f32), given[1]);
+    };
+
+    const Index widest = std::ranges::max(range_lengths(shares_));
+    const Index chunks = detail::ceil_div(ids.count(), std::max<Index>(most_logits / widest, 1));
+    Tensors losses;
+    for (const Range rows :
+         balanced_ranges(ids.count(), std::max<Index>(chunks, 1), EmptyShares::allow)) {
+      inputs[0] = x.slice(0, rows);
+      inputs[1] = ids.slice(0, rows);
+      losses.push_back(chunks > 1 ? recompute(mesh_.device(), inputs, of_chunk) : of_chunk(inputs));
+    }
+    return concatenate(mesh_.device(), losses, 0);
+  }
+
+  /// The tensors of `layer` that may be on a tape.
+  static std::vector<Tensor*> weights_in(Linear& layer) {
+    std::vector<Tensor*> weights{&layer.weight.codes, &layer.bias};
+    for (LowRank& adapter : layer.adapters)
+      weights.insert(weights.end(), {&adapter.down, &adapter.up});
+    return weights;
+  }
+
   Mesh<Comm> mesh_;
   Ranges shares_;
   detail::LinearShare<Comm> layer_;
