@@ -58,19 +58,28 @@ SettingFlags merged_flags(const TrainOptions& options, const SnapshotHeader& sav
   return flags;
 }
 
+/// The step that completes the job's epochs, when `done` steps have brought it to its `start`.
+Index end_of_epochs(const TrainJob& job, Index done, Index epochs) {
+  if (epochs <= job.start.epoch) return done;
+  const auto steps_for = [&](Index rows) { return (rows + job.batch - 1) / job.batch; };
+  const Index rows = job.input.examples.rows();
+  return done + steps_for(rows - job.start.row) + (epochs - job.start.epoch - 1) * steps_for(rows);
+}
+
 /// Decides where this call and the whole run end.
 void settle_length(TrainJob& job, Index done, std::ostream& warnings) {
   RateSchedule& rates = job.settings.rates;
+  if (job.options.epochs) rates.total_steps = end_of_epochs(job, done, *job.options.epochs);
   if (!job.options.steps && rates.total_steps == 0)
-    throw InvalidArgument("--steps is required, or else --total-steps (see --help)");
+    throw InvalidArgument("--steps is required, or else --total-steps or --epochs (see --help)");
   job.last_step = job.options.steps ? done + *job.options.steps : std::max(done, rates.total_steps);
   if (job.last_step <= rates.total_steps) return;
 
   // A decay that is under way keeps its end, so that resuming never bends its curve.
   const bool was_decaying =
       job.snapshot && job.snapshot->header().rates.decay != RateDecay::constant;
-  const bool fixed =
-      job.options.settings.contains("--total-steps") || (was_decaying && rates.total_steps > 0);
+  const bool fixed = job.options.epochs || job.options.settings.contains("--total-steps") ||
+                     (was_decaying && rates.total_steps > 0);
   if (!fixed) {
     rates.total_steps = job.last_step;
   } else if (rates.decay != RateDecay::constant && job.last_step > done) {
@@ -124,6 +133,7 @@ Facts facts_of_training(const TrainJob& job) {
   Facts facts = job.options.settings;
   if (job.snapshot) facts.merge(facts_of(*job.snapshot));
   if (job.options.steps) facts["--steps"] = text(*job.options.steps);
+  if (job.options.epochs) facts["--epochs"] = text(*job.options.epochs);
   if (job.validation) facts["--validation"] = job.validation->checksum;
   if (!job.options.save.empty()) facts["--save"] = "it";
   if (!job.options.forget.empty()) facts["--forget"] = comma_list(job.options.forget);
@@ -178,11 +188,11 @@ TrainJob prepare_training(const TrainOptions& options, const std::string& input,
   if (const auto loss = nlohmann::json::parse(note_of(saved, loss_note), nullptr, false);
       loss.is_number())
     job.last_loss = loss.get<double>();
+  job.batch = job.settings.batch.value_or(job.input.examples.rows());
+  job.start = start_in_data(job, saved, warnings);
   settle_length(job, saved.steps, warnings);
   job.dtype = job.settings.precision == Precision::f32 ? DType::f32 : DType::bf16;
   job.trainer = trainer_options(job.settings, saved);
-  job.batch = job.settings.batch.value_or(job.input.examples.rows());
-  job.start = start_in_data(job, saved, warnings);
   if (job.settings.validate_every && !job.validation)
     warnings << "warning: the snapshot's run was validated, but this call has no --validation\n";
 

@@ -115,6 +115,8 @@ std::vector<std::string> add_settings_as_text(CLI::App& app, SettingFlags& flags
 void add_train_flags(CLI::App& train, TrainOptions& own) {
   add_count<Index>(train, "--steps", own.steps, 1, most_steps,
                    "How many steps this call takes; by default all up to --total-steps");
+  add_count<Index>(train, "--epochs", own.epochs, 1, most_steps,
+                   "Sets --total-steps to the step that completes so many passes over the input");
   CLI::Option* validation =
       train
           .add_option("--validation", own.validation, "Like --input; its loss is shown at the end")
@@ -130,6 +132,7 @@ void add_train_flags(CLI::App& train, TrainOptions& own) {
       train.add_option("--resume", own.resume, "Go on from the snapshot in this folder")
           ->type_name("DIR");
   const std::vector<std::string> settings = add_settings_as_text(train, own.settings);
+  train.get_option("--epochs")->excludes(train.get_option("--total-steps"));
   train.get_option("--save-every")->needs(save);
   train.get_option("--validate-every")->needs(validation);
   train

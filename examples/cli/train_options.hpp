@@ -56,6 +56,7 @@ using SettingFlags = std::map<std::string, std::string, std::less<>>;
 
 struct TrainOptions {
   std::optional<tpkit::Index> steps;
+  std::optional<tpkit::Index> epochs;
   std::string validation;
   std::string log;
   std::string save;

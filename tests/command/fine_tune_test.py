@@ -98,6 +98,17 @@ class FineTuneTest(ProgramTest):
                 self.assertRegex(result.stdout, r"step 6  loss .* validation loss \d\.\d{4}\n")
                 self.assert_log_is_pytorch_s(FIXTURES / name)
 
+    def test_epochs_set_the_end_of_the_run_and_of_its_decay(self):
+        self.train(*RECIPE, "--total-steps", 8)  # 10 rows take 4 steps of 3.
+        rates = self.logged("learning_rate")
+        self.train(*RECIPE, "--epochs", 2)
+        self.assertEqual(self.logged("learning_rate"), rates)
+        # After 3 rows, batches of 2 need 4 more steps, and then 5 for an epoch.
+        self.train(*RECIPE, "--epochs", 2, "--steps", 1, *self.save)
+        for epochs in (2, 1):
+            self.train(*self.resume, "--epochs", epochs, "--batch", 2, *self.save)
+            self.assertEqual(self.logged("step"), list(range(1, 11)))
+
     def resumes_on_other_meshes(self, **launch):
         common = (*VALIDATION, *self.save)
         first = (*RECIPE, "--total-steps", 9, "--validate-every", 3, "--recompute")
