@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -14,9 +13,10 @@ _USUAL_COLWISE = re.compile(
     r"(^|\.)((q|k|v|qkv|q_b|kv_b|gate|up|gate_up|add_[qkv])_proj|to_(q|k|v|qkv|kv|added_q?kv)"
     r"|net\.0\.proj|linear_in|c_attn|c_fc|fc1|w[13])$"
 )
+# With adaLN's modulations, which are a third of some diffusion models.
 _USUAL_ROWWISE = re.compile(
     r"(^|\.)((o|down|c)_proj|(attn|attention)\.out_proj|to_out(\.0)?|to_add_out|net\.2|linear_out"
-    r"|fc2|w2)$"
+    r"|fc2|w2|norm(1|1_context)?\.linear|(img|txt)_mod\.1)$"
 )
 _KEYS_OR_VALUES = re.compile(r"(^|_)(k|v|key|value)(_proj)?$")
 _STREAMS = ("hidden_states", "encoder_hidden_states", "audio_hidden_states")
@@ -106,7 +106,8 @@ class TensorPlan:
         kind = Rowwise if self._is_rowwise(name) else Colwise
         path, size = self._owner(name), self._size(name)
         owner, module = self._model.get_submodule(path), weighted(self._model.get_submodule(name))
-        inside = [n for n in _linears(owner, path) if n in self._styles and self._owner(n) == path]
+        below = (other for other, _ in owner.named_modules(prefix=path) if other in self._styles)
+        inside = [other for other in below if self._owner(other) == path]
         inner = next((self._size(other) for other in inside if self._is_rowwise(other)), 0)
 
         if not isinstance(style, str):  # diffusers' packed styles.
@@ -139,10 +140,6 @@ def _text(style: Any) -> str:
 
 def _join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix + name
-
-
-def _linears(owner: nn.Module, path: str) -> Iterator[str]:
-    return (name for name, _ in owner.named_modules(prefix=path))
 
 
 def _number(owner: object, *names: str) -> int:
@@ -230,5 +227,6 @@ def token_plan(model: nn.Module, plan: Plan | None) -> dict[str, Tokens]:
     for name, module in model.named_modules():
         kinds = [kind.__name__ for kind in type(module).__mro__]
         if name not in found and (kinds[0] in blocks or "GradientCheckpointingLayer" in kinds):
-            found[name] = Tokens()
+            first, *others = inspect.signature(module.forward).parameters
+            found[name] = Tokens((first, *[other for other in others if other.endswith("_seq")]))
     return found

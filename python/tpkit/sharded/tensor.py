@@ -180,7 +180,8 @@ class Sharded:
     def _refuse_memory(self, *_: object, **__: object) -> NoReturn:
         raise UnsupportedError(
             f"the memory of a sharded tensor {list(self.shape)} was asked for, but no rank has all "
-            "of it; save tpkit.full_state_dict(model), or give a kernel tpkit.gather(tensor)"
+            "of it; save with tpkit.save_pretrained or tpkit.full_state_dict, and give a kernel "
+            "tpkit.gather(tensor)"
         )
 
     data_ptr = untyped_storage = storage = as_strided = __dlpack__ = __reduce_ex__ = _refuse_memory
