@@ -14,6 +14,7 @@ from tpkit.sharded import Axis, Sharded
 from tpkit.sharded.gathering import GatheredView
 from tpkit.sharded.layouts import common, is_tensor, part, whole
 from tpkit.sharded.tensor import wrap
+from tpkit.shares import Split
 
 Tree = TypeVar("Tree")
 
@@ -69,6 +70,24 @@ def _divided(x: Any, axis: Axis, dim: int | None) -> Any:
         dim = 1 if x.ndim == 3 else sizes.index(max(sizes))
     cut = axis.split(dim % x.ndim - x.ndim, x.shape[dim])
     return wrap(part(x, axis, cut).clone(), axis, cut)
+
+
+def route_alike(experts: nn.Module, axis: Axis) -> None:
+    """Gives all ranks the first rank's choice of experts. Unlike devices may break a near tie
+    differently, and the ranks would then add up the terms of different tokens."""
+    wrap_forward(experts, _run_on_first_choices, axis)
+
+
+def _run_on_first_choices(forward: Any, axis: Axis, /, *args: Any, **kwargs: Any) -> Any:
+    def of_first_rank(x: Any) -> Any:
+        if not is_tensor(x) or x.is_floating_point() or x.ndim == 0:
+            return x
+        size = x.shape[-1]
+        cut = Split(-1, size, (((0, size),), *[()] * (axis.group.size - 1)))
+        return whole(wrap(part(x, axis, cut), axis, cut), axis)
+
+    named = {key: of_first_rank(x) for key, x in kwargs.items()}
+    return forward(*[of_first_rank(x) for x in args], **named)
 
 
 def keep_tokens_local(experts: nn.Module, axis: Axis) -> None:

@@ -65,6 +65,7 @@ def parallelize(
                 f"{type(inner).__name__} ships no plan for {name}, and its modules do not have the "
                 "usual names; pass plan="
             )
+    link_of(ranks).agree("parallelize with a plan", repr([*cuts.values(), entries]))
     guard = Guard(inner, ranks, tp_axis)
     guard.compare_weights()
 
@@ -77,6 +78,8 @@ def parallelize(
             )
         for name in linears.gathered:
             hooks.gather_output(inner.get_submodule(name))
+        for experts in plans.experts_of(inner).values():
+            hooks.route_alike(experts, tp_axis)
     if sp_axis:
         for name, tokens in entries.items():
             hooks.split_tokens(inner.get_submodule(name), sp_axis, tokens)
@@ -94,11 +97,9 @@ def mesh_axes(
     ranks: Group, tp: int | None, sp: int | None, shares: list[float]
 ) -> tuple[Axis | None, Axis | None]:
     """The tp and sp axes of this rank. One of size 1 is None."""
-    sizes = (
-        (ranks.size, 1)
-        if tp is None and sp is None
-        else (1 if tp is None else tp, 1 if sp is None else sp)
-    )
+    if tp is None:
+        tp = ranks.size if sp is None else 1
+    sizes = (tp, 1 if sp is None else sp)
     if min(sizes) < 1 or sizes[0] * sizes[1] != ranks.size:
         raise ValueError(
             f"tp={sizes[0]} and sp={sizes[1]} do not make the group's {ranks.size} ranks"

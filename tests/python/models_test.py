@@ -136,6 +136,17 @@ def test_sp_divides_the_tokens(name):
     assert (counts["all_to_all"], counts["all_gather"]) == (4 * 4, 1)
 
 
+@on_ranks(2)
+def test_a_rank_that_routes_differently_follows_the_first():
+    model, inputs = case("mixtral")
+    expected = model(**inputs).logits
+    if dist.get_rank() == 1:
+        router = model.model.layers[0].mlp.gate
+        router.register_forward_hook(lambda *call: (*call[2][:2], call[2][2].roll(1, 0)))
+    found = tpkit.parallelize(model)(**inputs).logits
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
 class Mixer(nn.Module):
     """A model with names of its own, which mixes tokens by other means than attention."""
 
@@ -219,6 +230,8 @@ def test_ranks_that_disagree_are_named():
     rank = dist.get_rank()
     with pytest.raises(tpkit.MismatchError, match="tp=2.*sp=2"):
         tpkit.parallelize(own_model(), **{["tp", "sp"][rank]: 2})
+    with pytest.raises(tpkit.MismatchError, match="with a plan"):
+        tpkit.parallelize(own_model(), plan={"*.wide": ["colwise", "rowwise"][rank]})
     torch.manual_seed(rank)
     with pytest.raises(tpkit.MismatchError, match="0.wide.weight differs"):
         tpkit.parallelize(own_model(), plan=OWN_PLAN)

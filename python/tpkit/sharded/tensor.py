@@ -205,8 +205,9 @@ for _name in (
 class ShardedTensor(Sharded, torch.Tensor):  # type: ignore[misc, override]
     """The `torch.Tensor` that a split model's parameters and activations are.
 
-    Its own storage is empty. It has the whole tensor's shape, and any operation on it gives the
-    whole tensor's result, provided that all ranks make the call. `to_local()` is this rank's share.
+    It has the whole tensor's shape, and any operation on it gives the whole tensor's result,
+    provided that all ranks make the call. `to_local()` is this rank's share. PyTorch's C++ sees
+    only its shell: a tensor with no elements.
     """
 
     @classmethod
