@@ -1,11 +1,11 @@
 #pragma once
 
 #include <functional>
-#include <future>
 #include <span>
 
 #include "tpkit/core/device.hpp"
 #include "tpkit/core/profile.hpp"
+#include "tpkit/cpu/background.hpp"
 #include "tpkit/cpu/kernel_calls.hpp"
 #include "tpkit/cpu/lanes.hpp"
 #include "tpkit/cpu/transfer.hpp"
@@ -62,10 +62,9 @@ class Device : public detail::KernelCalls<> {
   /// A contiguous copy of `tensor`.
   Tensor download(const Tensor& tensor) const { return upload(tensor, tensor.dtype()); }
 
-  /// Calls `uploads` on another thread, and returns a function that waits for it and throws what it
-  /// threw. Dropping that function waits too, so `uploads` never outlives it.
+  /// Calls `uploads` on another thread, and returns a function that waits for it.
   std::function<void()> prefetch(const std::invocable auto& uploads) const {
-    return [job = std::async(std::launch::async, uploads).share()] { job.get(); };
+    return detail::in_background(uploads);
   }
 
   /// The type in which to keep a weight. Under f32 activations a 16-bit weight stays as it is
