@@ -19,6 +19,7 @@ def outcomes(size, body, **environment):
     pipes = [context.Pipe(duplex=False) for _ in range(size)]
 
     def rank_main(rank, folder):
+        torch.set_num_threads(1)  # Remakes PyTorch's thread pool, before threads race to do so.
         os.environ.update({"TPKIT_TIMEOUT": "300", "GLOO_SOCKET_IFNAME": "lo", **environment})
         timeout = datetime.timedelta(seconds=300)
         dist.init_process_group(
