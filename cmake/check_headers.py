@@ -39,8 +39,9 @@ PLUG_INS: dict[str, set[str]] = {
     "cpu": set(),
     "cuda": {"ops", "testing"},
     "dlpack": set(),
-    "mpi": {"cpu"},
+    "mpi": {"cpu", "shm"},
     "nccl": {"cuda"},
+    "shm": set(),
 }
 # Headers that many others include, the heaviest first. They are precompiled, to save time.
 TRUNKS = [

@@ -3,7 +3,6 @@
 // tpkit.hpp, with checkpoints, the ready-made models, pipelines and training. These need
 // nlohmann/json, and take as long again to compile.
 
-#include "tpkit/comm/host_window.hpp"
 #include "tpkit/comm/launcher.hpp"
 #include "tpkit/decoder/fine_tuning.hpp"
 #include "tpkit/io/facts.hpp"

@@ -8,8 +8,8 @@
 #include <nanobind/stl/pair.h>
 
 #include "tpkit/comm/departure.hpp"
-#include "tpkit/comm/host_window.hpp"
 #include "tpkit/cpu/device.hpp"
+#include "tpkit/shm/host_window.hpp"
 
 #include "casters.hpp"
 

@@ -7,11 +7,11 @@
 #include <utility>
 #include <vector>
 
-#include "tpkit/comm/host_window.hpp"
 #include "tpkit/comm/split.hpp"
 #include "tpkit/mpi/alarm.hpp"
 #include "tpkit/mpi/gpus.hpp"
 #include "tpkit/mpi/pump.hpp"
+#include "tpkit/shm/host_window.hpp"
 
 namespace tpkit::mpi::detail {
 

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "tpkit/comm/agreement.hpp"
-#include "tpkit/comm/shared_memory.hpp"
+#include "tpkit/shm/shared_memory.hpp"
 
 namespace tpkit::detail {
 
