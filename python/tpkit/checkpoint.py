@@ -13,8 +13,7 @@ from torch.utils._pytree import tree_map
 from tpkit.hooks import gather
 from tpkit.namings import State, as_stored
 from tpkit.sharded import Sharded
-from tpkit.sharded.layouts import part
-from tpkit.sharded.tensor import wrap
+from tpkit.sharded.layouts import sharded_copy
 from tpkit.stored import StoredTensors
 
 
@@ -49,7 +48,7 @@ def load_optimizer_state(optimizer: torch.optim.Optimizer, state: State) -> None
     def share(x: Any, parameter: Any) -> Any:
         if not isinstance(parameter, Sharded) or getattr(x, "shape", None) != parameter.shape:
             return x
-        return wrap(part(x, parameter.axis, parameter.cut).clone(), parameter.axis, parameter.cut)
+        return sharded_copy(x, parameter.axis, parameter.cut)
 
     shares = {
         number: {key: share(x, parameter) for key, x in state["state"][number].items()}

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from tpkit.group import Group, group_of, link_of
 from tpkit.moves import Move
 from tpkit.partitions import Range
-from tpkit.shares import Split, one_each, proportional
+from tpkit.shares import Split, held_by, one_each, proportional
 
 ProcessGroup = dist.ProcessGroup | None
 
@@ -63,7 +63,7 @@ def broadcast(x: torch.Tensor, root: int, group: ProcessGroup = None) -> torch.T
     ranks = group_of(group)
     if not 0 <= root < ranks.size:
         raise ValueError(f"the root of a broadcast over {ranks.size} ranks cannot be rank {root}")
-    held = one_each([(0, int(rank == root)) for rank in range(ranks.size)])
+    held = held_by(root, 1, ranks.size)
     move = Move(f"broadcast from rank {root}", ranks, Split(-x.ndim - 1, 1, held), None)
     return move(x[None][: int(ranks.rank == root)])[0]
 

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from tpkit.cuts import Tokens
 from tpkit.sharded import Axis, Sharded
 from tpkit.sharded.gathering import GatheredView
-from tpkit.sharded.layouts import common, is_tensor, part, whole
+from tpkit.sharded.layouts import common, is_tensor, part, sharded_copy, whole
 from tpkit.sharded.tensor import wrap
-from tpkit.shares import Split
+from tpkit.shares import Split, held_by
 
 Tree = TypeVar("Tree")
 
@@ -69,7 +69,7 @@ def _divided(x: Any, axis: Axis, dim: int | None) -> Any:
         sizes = list(x.shape[:-1])
         dim = 1 if x.ndim == 3 else sizes.index(max(sizes))
     cut = axis.split(dim % x.ndim - x.ndim, x.shape[dim])
-    return wrap(part(x, axis, cut).clone(), axis, cut)
+    return sharded_copy(x, axis, cut)
 
 
 def route_alike(experts: nn.Module, axis: Axis) -> None:
@@ -83,7 +83,7 @@ def _run_on_first_choices(forward: Any, axis: Axis, /, *args: Any, **kwargs: Any
         if not is_tensor(x) or x.is_floating_point() or x.ndim == 0:
             return x
         size = x.shape[-1]
-        cut = Split(-1, size, (((0, size),), *[()] * (axis.group.size - 1)))
+        cut = Split(-1, size, held_by(0, size, axis.group.size))
         return whole(wrap(part(x, axis, cut), axis, cut), axis)
 
     named = {key: of_first_rank(x) for key, x in kwargs.items()}

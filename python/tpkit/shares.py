@@ -71,6 +71,16 @@ def one_each(ranges: Sequence[Range]) -> Shares:
     return tuple([() if start == stop else ((start, stop),) for start, stop in ranges])
 
 
+def held_by(holder: int, size: int, ranks: int) -> Shares:
+    """The shares in which one rank holds all `size` indices."""
+    return one_each([(0, size if rank == holder else 0) for rank in range(ranks)])
+
+
+def has_copies(shares: Shares) -> bool:
+    """Whether several ranks hold some index."""
+    return owned(shares) != shares
+
+
 @constant
 def proportional(size: int, weights: tuple[float, ...]) -> Shares:
     """Consecutive shares of `size` indices, in proportion to `weights`."""

@@ -44,6 +44,11 @@ def part(x: Any, axis: Axis, cut: Split) -> Any:
     return _exchange(Move("all_to_all", axis.group, source, cut), local, axis)
 
 
+def sharded_copy(x: Any, axis: Axis, cut: Split) -> Any:
+    """`x` divided by `cut`, in memory of its own."""
+    return wrap(part(x, axis, cut).clone(), axis, cut)
+
+
 def _as_whole(cut: Split, size: int) -> Shares:
     return tuple([((0, size),) if share == ((0, cut.size),) else () for share in cut.shares])
 
@@ -93,7 +98,7 @@ def recut(x: Any, cut: Split) -> Any:
     It is moved in place if autograd allows, so that writing to the view still changes it. If it or
     another view of it is left behind, `require_writable` notices.
     """
-    moved = wrap(part(x, x.axis, cut).clone(), x.axis, cut)
+    moved = sharded_copy(x, x.axis, cut)
     if not torch.compiler.is_dynamo_compiling():
         mark_as_twins(x, moved)
     if not (x.requires_grad or isinstance(x, torch.nn.Parameter)):
@@ -129,9 +134,8 @@ def _exchange(move: Move, local: Any, axis: Axis) -> Any:
     if axis.inner is None:
         return _apply(move, local)
     inner = _digest(tuple(local.cut) if isinstance(local, Sharded) else ())
-    if (
-        torch.compiler.is_dynamo_compiling()
-    ):  # A graph cannot negotiate, so a difference is an error.
+    if torch.compiler.is_dynamo_compiling():
+        # A graph cannot negotiate, so a difference is an error.
         return _apply(Move(f"{move.name} of tokens cut as {inner}", *move[1:]), local)
     if len(set(link_of(axis.group).agree(move.name, "", inner))) > 1 and isinstance(local, Sharded):
         local = whole(local, local.axis)

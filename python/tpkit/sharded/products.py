@@ -10,7 +10,7 @@ from tpkit.errors import UnsupportedError
 from tpkit.sharded.dispatch import Call, OnShares, Rule
 from tpkit.sharded.layouts import common, operand, part, total, whole
 from tpkit.sharded.tensor import Axis, wrap
-from tpkit.shares import Split, owned
+from tpkit.shares import Split, has_copies, owned
 
 
 def _inner_product(
@@ -116,7 +116,7 @@ def embedding(
     ids, cut = whole(input, axis), weight.cut
     if cut.dim == -1:
         return wrap(F.embedding(ids, weight.local, padding_idx), axis, cut)
-    if owned(cut.shares) != cut.shares or any([len(share) > 1 for share in cut.shares]):
+    if has_copies(cut.shares) or any([len(share) > 1 for share in cut.shares]):
         return NotImplemented
     start, stop = (cut.shares[axis.group.rank] or ((0, 0),))[0]
     if start == stop:

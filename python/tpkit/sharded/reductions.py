@@ -134,12 +134,8 @@ def _normalization(
     y = x.float() if x.itemsize < 4 else x
     if call.name == "layer_norm":
         y = y - y.mean(dims, keepdim=True)
-    y = (
-        y
-        * (
-            y.square().mean(dims, keepdim=True) + (torch.finfo(y.dtype).eps if eps is None else eps)
-        ).rsqrt()
-    )
+    eps = torch.finfo(y.dtype).eps if eps is None else eps
+    y = y * (y.square().mean(dims, keepdim=True) + eps).rsqrt()
     y = y if weight is None else y * weight
     return (y if bias is None else y + bias).to(call.function(_one(x), [1]).dtype)
 

@@ -11,7 +11,7 @@ import torch
 from tpkit.errors import UnsupportedError
 from tpkit.group import Group
 from tpkit.moves import Move
-from tpkit.shares import Split, owned, proportional
+from tpkit.shares import Split, has_copies, proportional
 
 
 class Axis:
@@ -121,8 +121,7 @@ class Sharded:
         if not self.local.is_leaf or not isinstance(self, torch.Tensor):
             return self
         self.match_shell()
-        overlaps = owned(self.cut.shares) != self.cut.shares
-        if requires_grad and overlaps and not self.local._backward_hooks:
+        if requires_grad and has_copies(self.cut.shares) and not self.local._backward_hooks:
             # Each copy of a KV head's weights gets the whole gradient, and so the same update.
             summing = Move("the sum over copies of a weight", self.axis.group, self.cut, self.cut)
             self.local.register_hook(
@@ -131,7 +130,7 @@ class Sharded:
         return self
 
     def require_whole_gradient(self, name: str) -> None:
-        if not self.local.is_leaf and owned(self.cut.shares) != self.cut.shares:
+        if not self.local.is_leaf and has_copies(self.cut.shares):
             raise UnsupportedError(f"{name} for keys or values, whose heads two ranks hold")
 
     def retain_grad(self) -> None:

@@ -14,8 +14,8 @@ from tpkit.shares import (
     Split,
     constant,
     covering,
+    held_by,
     length,
-    one_each,
     owned,
     reshaped,
     scaled,
@@ -90,7 +90,6 @@ def _after_reshape(
     units = [
         stride // source[1] for _, (size, stride) in targets if size > 1 and stride > source[1]
     ]
-    on_first = (((0, old[dim]),), *[()] * (len(shares) - 1))
     aligned = [
         scaled(owned(covering(shares, unit)), unit) for unit in units if old[dim] % unit == 0
     ]
@@ -98,7 +97,7 @@ def _after_reshape(
         for d, target in targets:
             if (result := reshaped(moved, source, target)) is not None:
                 return moved, d, new[d], result
-    return on_first, -len(new), new[0], one_each([(0, new[0])]) + on_first[1:]
+    return held_by(0, old[dim], len(shares)), -len(new), new[0], held_by(0, new[0], len(shares))
 
 
 def view(call: Call, x: Any, *args: Any, **kwargs: Any) -> Any:
