@@ -27,6 +27,7 @@ void add_kernel_cases(const World& world);
 void add_limit_cases(const World& world);
 void add_peer_cases(const World& world);
 void add_pipeline_cases(const World& world);
+void add_ragged_cases(const World& world);
 
 inline benchmark::internal::Benchmark* add_case(
     const std::string& name, const std::function<void(benchmark::State&)>& body) {

@@ -13,21 +13,15 @@ namespace cli {
 template <tpkit::Communicator Comm>
 class Generation {
  public:
-  Generation(const tpkit::Decoder<Comm>& model, const Job& job)
+  Generation(const tpkit::Decoder<Comm>& model, const Job& job, bool wants_logits)
       : model_(model),
         job_(job),
         prompt_(tpkit::inputs_from<tpkit::DecoderInputs>(job.inputs)),
         options_{job.options.generate.count.value_or(0), job.sampling, job.end},
-        wants_logits_(first_rank_wants_logits()) {}
+        wants_logits_(wants_logits) {}
 
-  /// Whether logits are wanted that generating does not give. With padding and no positions, a
-  /// forward pass numbers the tokens in another way.
-  bool needs_separate_forward() const {
-    const bool renumbered =
-        prompt_.attention_mask && !prompt_.position_ids &&
-        std::ranges::count(tpkit::to_values<int>(prompt_.attention_mask), 0) > 0;
-    return wants_logits_ && (options_.count == 0 || renumbered);
-  }
+  /// Whether logits are wanted, but no token is to be generated.
+  bool needs_separate_forward() const { return wants_logits_ && options_.count == 0; }
 
   /// The outputs, on the host.
   tpkit::TensorMap run(const tpkit::Progress& progress) {
@@ -53,7 +47,7 @@ class Generation {
       std::cout << text(label, ": ", tokens, " tokens, ", std::fixed, std::setprecision(1),
                         static_cast<double>(tokens) / seconds, " tokens/s\n");
     };
-    if (ids_.size(1) > 0) speed("prompt", prompt_.input_ids.count(), first_seconds_);
+    if (ids_.size(1) > 0) speed("prompt", prompt_.real_tokens(), first_seconds_);
     // The first id of each row comes of reading the prompt.
     if (ids_.size(1) > 1)
       speed("decoding", ids_.count() - ids_.size(0), last_seconds_ - first_seconds_);
@@ -71,16 +65,6 @@ class Generation {
   using Index = tpkit::Index;
 
   const char* name() const { return options_.sampling.temperature > 0 ? "generated" : "greedy"; }
-
-  /// Only rank 0 writes or checks, so only it need have been given those flags.
-  bool first_rank_wants_logits() const {
-    const RunOptions& flags = job_.options;
-    const bool own = flags.check || (!flags.output.empty() && !flags.generate.no_logits);
-    const Comm& world = model_.mesh().world();
-    const tpkit::Tensor wish =
-        tpkit::upload(world.device(), tpkit::from_values<Index>({own ? 1 : 0}));
-    return tpkit::to_values<int>(world.device().download(tpkit::broadcast(world, wish, 0)))[0] != 0;
-  }
 
   const tpkit::Decoder<Comm>& model_;
   const Job& job_;

@@ -125,15 +125,16 @@ TrainJob read_training(Job& job, const TrainOptions& flags, std::ostream& warnin
   return train;
 }
 
-Plan make_plan(const RunOptions& options, std::optional<int> processes, Index heads) {
+Plan make_plan(const RunOptions& options, std::optional<int> processes, const ModelSummary& model) {
   const std::optional<int> ranks = ranks_asked(options, processes);
   if (!options.mesh) {
     const int count = ranks.value_or(std::max(static_cast<int>(options.shares.size()), 1));
-    return {MeshShape::automatic(count, heads), options.shares};
+    return {MeshShape::automatic(count, model.sizes.heads), options.shares};
   }
-  // Replicas that only run a model all do the same, but they can still divide its experts.
-  const bool has_replicas = options.train || std::ranges::count(options.experts.over, "dp") > 0;
-  const MeshShape mesh = given_mesh(*options.mesh, ranks, has_replicas);
+  std::vector<std::string> replica_axes;
+  if (model.decoder) replica_axes.emplace_back("dp");
+  if (options.train) replica_axes.emplace_back("fsdp");
+  const MeshShape mesh = given_mesh(*options.mesh, ranks, replica_axes);
   if (!processes && mesh.ranks() > max_threads) {
     throw InvalidArgument(text("the mesh ", mesh, " needs ", mesh.ranks(), " ranks, but at most ",
                                max_threads, " run as threads"));
@@ -189,16 +190,18 @@ std::optional<int> ranks_asked(const RunOptions& options, std::optional<int> pro
   return processes ? processes : options.ranks;
 }
 
-MeshShape given_mesh(const std::string& axes, std::optional<int> ranks, bool training) {
+MeshShape given_mesh(const std::string& axes, std::optional<int> ranks,
+                     std::vector<std::string> known) {
   MeshShape mesh = MeshShape::parse(axes);
+  known.insert(known.end(), {"tp", "sp", "ring"});
   for (const Axis& axis : mesh.axes()) {
-    const auto among = [&](std::initializer_list<std::string_view> names) {
-      return std::ranges::count(names, axis.name) > 0;
-    };
-    if (among({"tp", "sp", "ring", "pp"}) || (training && among({"dp", "fsdp"}))) continue;
+    if (axis.name == "pp" || std::ranges::count(known, axis.name) > 0) continue;
     throw InvalidArgument(text("the mesh has an axis ", escaped(axis.name), "; the axes are ",
-                               training ? "dp, fsdp, " : "", "tp, sp, ring and pp",
-                               among({"dp", "fsdp"}) ? ", and that one is only for train" : ""));
+                               comma_list(known), " and pp",
+                               axis.name == "fsdp" ? ", and that one is only for train"
+                               : axis.name == "dp"
+                                   ? ", and that one is only for train, or to run a decoder"
+                                   : ""));
   }
   if (ranks && ranks != mesh.ranks())
     throw InvalidArgument(
@@ -227,7 +230,7 @@ Job prepare(const RunOptions& options, std::optional<int> processes, bool talkat
   std::ostringstream warnings;
   warn(warnings, job.model.warnings);
   report_unread_tensors(job, warnings);
-  job.plan = make_plan(options, processes, job.model.sizes.heads);
+  job.plan = make_plan(options, processes, job.model);
   require_experts_for(options.experts, job.model);
   place_experts(job.plan, job.model.sizes.experts.count, options.experts);  // Checks the flags.
   if (options.train) {

@@ -30,8 +30,9 @@ struct Job {
 /// The launcher's `processes` if there is one, which --ranks must then agree with, or else --ranks.
 std::optional<int> ranks_asked(const RunOptions& options, std::optional<int> processes);
 
-/// What --mesh says, held to the axes that the command knows and to `ranks`.
-tpkit::MeshShape given_mesh(const std::string& axes, std::optional<int> ranks, bool training);
+/// What --mesh says, held to `ranks`, and to the axes tp, sp, ring, pp and those also `known`.
+tpkit::MeshShape given_mesh(const std::string& axes, std::optional<int> ranks,
+                            std::vector<std::string> known = {});
 
 /// Such as ", MLP 48, 2 of 5 experts of 32": what a model's blocks feed forward through.
 std::string feed_forward_text(const tpkit::ModelOutline& model);

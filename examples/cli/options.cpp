@@ -120,7 +120,7 @@ std::array<CLI::Option*, 4> add_clip(CLI::App& app, ClipOptions& clip) {
 
 /// What `run` and `sample` share.
 void add_running(CLI::App& app, RunOptions& options) {
-  add_ranks(app, options, "tp, sp, ring and pp, such as tp=2,sp=3");
+  add_ranks(app, options, "tp, sp, ring, pp and, for a decoder, dp, such as tp=2,sp=3");
   add_dtype(app, options.dtype);
   add_device(app, options);
   app.add_flag(

@@ -196,8 +196,7 @@ void plan(const PlanCommand& command) {
   const Workload work = workload_of(command, summary);
   const std::vector<MeshCost> meshes =
       command.mesh ? std::vector<MeshCost>{} : rank_meshes(model, command.ranks.value_or(1), work);
-  const MeshShape mesh =
-      command.mesh ? given_mesh(*command.mesh, command.ranks, /*training=*/false) : meshes[0].mesh;
+  const MeshShape mesh = command.mesh ? given_mesh(*command.mesh, command.ranks) : meshes[0].mesh;
   const PlanCost cost = estimate(model, {mesh, command.shares}, work);
 
   if (command.json) {

@@ -68,20 +68,36 @@ class Runner {
     });
     if (report) print_shares(mesh, model, job_.tokens, dtype_);
     if (job_.options.clip) return sample(mesh, model, *job_.options.clip, report);
+    const bool with_logits = job_.model.decoder && first_rank_wants_logits(mesh.world());
     const auto forward = [&](const tpkit::Progress& progress) {
-      tpkit::TensorMap outputs = model.forward(job_.inputs, progress);
+      tpkit::TensorMap outputs;
+      if (with_logits || !job_.model.decoder) {
+        outputs = model.forward(job_.inputs, progress);
+      } else {  // Enough to tell whether the model has overflowed.
+        outputs["logits"] = model.decoder().last_logits(
+            tpkit::inputs_from<tpkit::DecoderInputs>(job_.inputs), progress);
+      }
       for (auto& [name, tensor] : outputs) tensor = mesh.device().download(tensor);
       return outputs;
     };
     if (!job_.options.generate.count) return stage(mesh, "forward", report, forward);
 
-    Generation generation(model.decoder(), job_);
+    Generation generation(model.decoder(), job_, with_logits);
     tpkit::TensorMap outputs;
     if (generation.needs_separate_forward()) outputs = stage(mesh, "forward", report, forward);
     outputs.merge(stage(mesh, "generate", report,
                         [&](const tpkit::Progress& progress) { return generation.run(progress); }));
     if (report && world_.rank() == 0) generation.print();
     return outputs;
+  }
+
+  /// Only rank 0 writes or checks, so only it need have been given those flags.
+  bool first_rank_wants_logits(const Comm& world) const {
+    const RunOptions& flags = job_.options;
+    const bool own = flags.check || (!flags.output.empty() && !flags.generate.no_logits);
+    const tpkit::Tensor wish =
+        tpkit::upload(world.device(), tpkit::from_values<Index>({own ? 1 : 0}));
+    return tpkit::to_values<int>(world.device().download(tpkit::broadcast(world, wish, 0)))[0] != 0;
   }
 
   tpkit::Offload offload() const {

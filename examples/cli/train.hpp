@@ -63,6 +63,7 @@ void run_training(const tpkit::Mesh<Comm>& mesh, const tpkit::AnyModel<Comm>& mo
     return train.notes_after(loop.losses().empty() ? train.last_loss : loop.losses().back());
   };
   if (report) hooks.on_saved = [&] { report->saved(trainer.steps()); };
+  if (report) hooks.on_best = [&] { report->kept_best(trainer.steps()); };
   if (saves) hooks.stop_reason = [&] { return failure ? failed : caught_signal(); };
 
   if (!job.options.trace.empty()) tpkit::start_profile(mesh.world());

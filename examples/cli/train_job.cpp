@@ -58,12 +58,14 @@ SettingFlags merged_flags(const TrainOptions& options, const SnapshotHeader& sav
   return flags;
 }
 
+Index steps_for(const TrainJob& job, Index rows) { return (rows + job.batch - 1) / job.batch; }
+
 /// The step that completes the job's epochs, when `done` steps have brought it to its `start`.
 Index end_of_epochs(const TrainJob& job, Index done, Index epochs) {
   if (epochs <= job.start.epoch) return done;
-  const auto steps_for = [&](Index rows) { return (rows + job.batch - 1) / job.batch; };
   const Index rows = job.input.examples.rows();
-  return done + steps_for(rows - job.start.row) + (epochs - job.start.epoch - 1) * steps_for(rows);
+  return done + steps_for(job, rows - job.start.row) +
+         (epochs - job.start.epoch - 1) * steps_for(job, rows);
 }
 
 /// Decides where this call and the whole run end.
@@ -105,7 +107,7 @@ TrainerOptions trainer_options(const TrainSettings& settings, const SnapshotHead
 DataPosition start_in_data(const TrainJob& job, const SnapshotHeader& saved,
                            std::ostream& warnings) {
   if (!saved.position) {  // As if all steps so far had had this batch size.
-    const Index per_epoch = (job.input.examples.rows() + job.batch - 1) / job.batch;
+    const Index per_epoch = steps_for(job, job.input.examples.rows());
     return {saved.steps / per_epoch, saved.steps % per_epoch * job.batch};
   }
   const std::string trained_on = note_of(saved, input_note);
@@ -162,7 +164,9 @@ FineTuningOptions TrainJob::loop_options(int pipeline_ranks) const {
                                       settings.schedule.kind, settings.recompute},
                          .validate_every = settings.validate_every,
                          .save = options.save,
-                         .save_every = settings.save_every};
+                         .save_every = settings.save_every,
+                         .keep_best = settings.keep_best && validation && !options.save.empty()};
+  loop.backward.microbatch_tokens = settings.microbatch_tokens;
   if (settings.balance_loss)
     loop.backward.balance_loss = static_cast<float>(*settings.balance_loss);
   if (validation) loop.validation = validation->examples;
@@ -193,7 +197,7 @@ TrainJob prepare_training(const TrainOptions& options, const std::string& input,
   settle_length(job, saved.steps, warnings);
   job.dtype = job.settings.precision == Precision::f32 ? DType::f32 : DType::bf16;
   job.trainer = trainer_options(job.settings, saved);
-  if (job.settings.validate_every && !job.validation)
+  if ((job.settings.validate_every || job.settings.keep_best) && !job.validation)
     warnings << "warning: the snapshot's run was validated, but this call has no --validation\n";
 
   job.notes = notes_to_save(job, flags);

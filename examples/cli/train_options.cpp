@@ -75,8 +75,11 @@ void add_settings(CLI::App& app, TrainSettings& settings) {
       app, "--precision", settings.precision,
       {{"f32", Precision::f32}, {"bf16", Precision::bf16}, {"fp8", Precision::fp8}},
       "Of the products; f32 by default");
-  add_count<Index>(app, "--microbatches", settings.microbatches, 1, 1 << 16,
-                   "Parts that a replica takes its rows in; by default one for each stage");
+  add_count<Index>(
+      app, "--microbatches", settings.microbatches, 1, 1 << 16,
+      "The fewest parts that a replica takes its rows in; by default one for each stage");
+  add_count<Index>(app, "--microbatch-tokens", settings.microbatch_tokens, 1, most_steps,
+                   "Take more parts if they would average more tokens on a rank; 2048 by default");
   add_choice<ScheduleChoice>(
       app, "--schedule", settings.schedule,
       {{"1f1b", {ScheduleKind::one_f_one_b, 1}},
@@ -89,6 +92,8 @@ void add_settings(CLI::App& app, TrainSettings& settings) {
                    "Also save after so many steps");
   add_count<Index>(app, "--validate-every", settings.validate_every, 1, most_steps,
                    "Also validate after so many steps");
+  app.add_flag("--keep-best", settings.keep_best,
+               "Keep the weights with the lowest validation loss, in the subfolder best of --save");
 }
 
 /// Adds the settings' flags so that parsing checks their values, but stores them as text. Returns
@@ -135,6 +140,7 @@ void add_train_flags(CLI::App& train, TrainOptions& own) {
   train.get_option("--epochs")->excludes(train.get_option("--total-steps"));
   train.get_option("--save-every")->needs(save);
   train.get_option("--validate-every")->needs(validation);
+  train.get_option("--keep-best")->needs(save)->needs(validation);
   train
       .add_option("--forget", own.forget,
                   "Settings of the snapshot that go back to their defaults, such as clip,shuffle")

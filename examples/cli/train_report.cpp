@@ -79,6 +79,11 @@ void TrainReport::saved(Index steps) const {
   std::cout << text("saved step ", steps, " in ", escaped(job_.options.save), '\n') << std::flush;
 }
 
+void TrainReport::kept_best(Index steps) const {
+  std::cout << text("kept step ", steps, " in ", escaped(best_folder(job_.options.save)), '\n')
+            << std::flush;
+}
+
 void TrainReport::stopped(Index steps, int signal) const {
   const std::map<int, const char*> names{{SIGINT, "Ctrl-C"},
                                          {SIGTERM, "SIGTERM"},

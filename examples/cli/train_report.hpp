@@ -20,6 +20,7 @@ class TrainReport {
   void step(const tpkit::LogEntry& entry, tpkit::Index counted_labels);
 
   void saved(tpkit::Index steps) const;
+  void kept_best(tpkit::Index steps) const;
   void stopped(tpkit::Index steps, int signal) const;
 
  private:

@@ -4,6 +4,7 @@
 // nlohmann/json, and take as long again to compile.
 
 #include "tpkit/comm/launcher.hpp"
+#include "tpkit/decoder/engine.hpp"
 #include "tpkit/decoder/fine_tuning.hpp"
 #include "tpkit/io/facts.hpp"
 #include "tpkit/io/folder_lock.hpp"

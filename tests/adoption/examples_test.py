@@ -55,6 +55,12 @@ class Examples(ProgramTest):
                 afresh = self.output_of("generation_loop", model, "tp=1", 11, *prompt, second[0])
                 self.assertEqual(afresh.splitlines()[0].split(), lines[1].split()[1:])
 
+    def test_the_engine_computes_each_position_once(self):
+        lines = self.output_of("engine", LLAMA, "tp=2").splitlines()
+        self.assertEqual(lines, self.output_of("engine", LLAMA, "tp=1").splitlines())
+        self.assertEqual([len(line.split()) - 1 for line in lines[:8]], [3] + [10] * 7)
+        self.assertEqual(lines[8], f"{30 + 8 * 2 + 7 * 9 + 2} computed, {7 * 30} reused")
+
     def test_the_clip_is_that_of_diffusers(self):
         model, clips = FIXTURES / "h3_diffusers", FIXTURES / "h3_clips"
         files = clips / "text.safetensors", self.output

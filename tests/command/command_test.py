@@ -74,6 +74,10 @@ class CommandTest(ProgramTest):
         for case in ("padded_", "positioned_"):
             self.matches("llama_tied", "--mesh", "sp=2,ring=2", "--generate", 12, case=case)
 
+    def test_replicas_divide_the_rows_and_spare_stages_pass_them_on(self):
+        for mesh in ("dp=2,tp=2", "dp=4", "pp=6"):
+            self.matches("llama_tied", "--mesh", mesh, "--generate", 12, case="padded_")
+
     def test_the_qkv_order_is_an_option_and_is_printed(self):
         result = self.matches("h3_original", "--qkv-order", "original", "--ranks", 3)
         self.assertIn("qkv order: interleaved", result.stdout)

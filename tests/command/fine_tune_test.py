@@ -87,6 +87,30 @@ class FineTuneTest(ProgramTest):
             finally:
                 job.terminate() if launcher else job.kill()
 
+    def test_the_best_weights_are_kept_across_a_resume(self):
+        def train(steps, *more):
+            command = ("train", TINY, "--input", DATA / "case.safetensors", "--log", self.log)
+            return self.succeeds(*command, *VALIDATION, "--steps", steps, *more)
+
+        best = self.run_folder / "best"
+        flags = ("--lr", 0.05, "--validate-every", 1, "--keep-best")
+        train(12, *flags, *self.save, "--mesh", "dp=2")
+        train(3, *self.resume, *self.save)
+        losses = self.logged("validation_loss")
+        step = losses.index(min(losses)) + 1
+        self.assertTrue(step < 12, losses)  # It overfits.
+        record = json.loads((best / "validation.json").read_text())
+        self.assertEqual((record["step"], record["validation_loss"]), (step, min(losses)))
+        self.log.unlink()
+        train(step, "--lr", 0.05, "--mesh", "dp=2", "--save", self.folder / "short")
+        weights = [folder / "model.safetensors" for folder in (best, self.folder / "short")]
+        self.assertEqual(*(file.read_bytes() for file in weights))
+
+        other = self.folder / "other"
+        shutil.copytree(best, other / "best")
+        command = ("train", TINY, "--input", DATA / "case.safetensors", "--steps", 1, *VALIDATION)
+        self.fails("which would be lost", *command, *flags, "--save", other)
+
     def test_the_log_is_pytorch_s_on_every_axis(self):
         tied = [("llama_tied", mesh) for mesh in ("tp=1", "dp=2,sp=2", "pp=2,fsdp=2")]
         biased = [("llama_biased", mesh) for mesh in ("tp=3", "fsdp=2,ring=2", "pp=2,dp=2")]
@@ -286,7 +310,7 @@ class FineTuneTest(ProgramTest):
             flags = re.findall(r"^  (--[\w-]+) \S", self.succeeds(command, "--help").stdout, re.M)
             self.assertGreater(len(flags), 3)
             switches = {"--recompute", "--no-logits", "--stop", "--exact", "--fp8-wire"}
-            switches |= {"--overwrite", "--sample", "--no-generation-config"}
+            switches |= {"--overwrite", "--sample", "--no-generation-config", "--keep-best"}
             for flag in set(flags) - switches:
                 self.fails(f"{flag} needs a value", command, flag, "--check", cwd=self.folder)
         self.fails("--output= has no value", "run", "--output=", "--check", cwd=self.folder)

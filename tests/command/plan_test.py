@@ -142,7 +142,6 @@ class Plan(unittest.TestCase):
             (["h3", "--mesh", "tp=3", "--shares", "2,1"], "2 shares were given for 3 ranks"),
             (["h3", "--ranks", 2, "--network", 1], "--network requires --ranks-per-host"),
             (["h3", "--ranks", 2, "--ranks-per-host", 0], "from 1 to"),
-            (["h3", "--mesh", "pp=60"], "50 blocks"),
             (["h3", "--ranks", 2, "--memory", "24"], "such as 24GiB"),
             (["h3", "--ranks", 2, "--tflops", 0], "must be positive"),
             ([FIXTURES / "absent", "--ranks", 2], "absent"),

@@ -32,6 +32,7 @@ class TrainTest(ProgramTest):
     def test_losses_and_gradients_match_transformers(self):
         self.matches_transformers("--ranks", 7)
         self.matches_transformers("--mesh", "dp=2,fsdp=2", "--recompute")
+        self.matches_transformers("--mesh", "pp=6", "--microbatch-tokens", 4)
         for schedule in ("1f1b", "gpipe", "interleaved"):
             self.matches_transformers(
                 "--mesh", "pp=2,tp=2", "--microbatches", 4, "--schedule", schedule
@@ -113,7 +114,6 @@ class TrainTest(ProgramTest):
         self.fails("is for Llama", "train", FIXTURES / "h3_diffusers", "--input", ids, "--steps", 1)
         self.fails("--steps is required", *TRAIN)
         fails("the axes are dp, fsdp, tp, sp, ring and pp", "--mesh", "ddp=2")
-        fails("into 5 stages without an empty one", "--mesh", "pp=5")
         fails("--lr: expected a finite number", "--lr", "nan")
         fails("snapshot.safetensors: cannot open it", "--resume", self.folder)
         fails("is it another model's snapshot", "--resume", FIXTURES / "snapshot_v1")

@@ -102,10 +102,10 @@ TEST_SUITE("ranks") {
     on_some_meshes([](const Mesh<World>& mesh) {
       for (const char* name : {"qwen3", "mistral"}) {
         const Loaded loaded(mesh, name);
-        DecoderCache cache = loaded.model.cache({.rewind = 39});
+        DecoderCache cache = loaded.model.cache({.rewind = 79});
         loaded.model.step({loaded.ids.slice(1, {0, 6})}, cache);
         generate(loaded.model, {loaded.ids}, {.count = 1});  // Another cache is no concern of it.
-        for (Index step = 0; step < 40; ++step)
+        for (Index step = 0; step < 80; ++step)
           loaded.model.step({filled({3, 1}, 1, DType::i64)}, cache);
         cache.truncate(6);
         CHECK(compare(loaded.model.forward({loaded.ids.slice(1, {6, 11})}, cache),
@@ -118,10 +118,13 @@ TEST_SUITE("ranks") {
     on_meshes({"pp=3"}, [](const Mesh<World>& mesh) {
       const Loaded loaded(mesh, "gemma3");
       DecoderCache cache = loaded.model.cache();
-      loaded.model.step({loaded.ids.slice(1, {0, 8})}, cache);
-      loaded.model.step({loaded.ids.slice(1, {8, 10})}, cache);
-      CHECK_FAILS(InvalidArgument, "10 tokens to 7; its windows allow no less than 8",
+      loaded.model.step({filled({3, 80}, 1, DType::i64)}, cache);
+      loaded.model.step({filled({3, 2}, 1, DType::i64)}, cache);
+      CHECK_FAILS(InvalidArgument, "82 tokens to 7; its windows allow no less than 6",
                   cache.truncate(7));
+      CHECK(cache.length() == 82);
+      cache.truncate(0);
+      loaded.model.step({loaded.ids.slice(1, {0, 10})}, cache);
       CHECK_FAILS(InvalidArgument, "10 tokens to 11", cache.truncate(11));
       CHECK_FAILS(InvalidArgument, "has 1 rows, but the cache holds 3",
                   loaded.model.step({loaded.ids.slice(0, {0, 1})}, cache));

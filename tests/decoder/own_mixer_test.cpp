@@ -28,18 +28,19 @@ class RunningMean : public Sublayer {
   Tensor forward(const Tensor& x, const SublayerInputs& inputs, LayerState* state) const override {
     const Tensor all = host_clone(all_tokens(mesh_, in_.forward(x), inputs.tokens), DType::f32);
     const Index width = all.size(2);
-    const Tensor h =
-        state && !state->recurrent.empty() ? state->recurrent[0] : host_zeros({all.size(0), width});
-    const Tensor& mask = inputs.attention.key_mask;
-    for (Index row = 0; row < all.size(0); ++row) {
-      float* mean = h.select(0, row).data<float>();
-      for (Index token = 0; token < all.size(1); ++token) {
-        if (mask && mask.select(0, row).data<std::uint8_t>()[inputs.cached + token] == 0) continue;
-        float* value = all.select(0, row).select(0, token).data<float>();
+    std::vector<Tensors> states;
+    for (std::size_t number = 0; number < inputs.sequences.size(); ++number) {
+      const bool goes_on = state && !state->recurrent.empty() && !state->recurrent[number].empty();
+      const Tensor h =
+          goes_on ? host_clone(state->recurrent[number][0], DType::f32) : host_zeros({width});
+      float* mean = h.data<float>();
+      for (const Index token : indices_of({&inputs.sequences[number], 1})) {
+        float* value = all.data<float>() + token * width;
         for (Index i = 0; i < width; ++i) value[i] = mean[i] = (mean[i] + value[i]) / 2;
       }
+      states.push_back({h});
     }
-    if (state) state->recurrent = {h};
+    if (state) state->recurrent = states;
     return own_tokens(mesh_, all, inputs.tokens);
   }
 
@@ -138,7 +139,7 @@ TEST_SUITE("ranks") {
     const Tensor positions = from_values(indices_of(Ranges{{0, 11}}), {1, 11});
     on_meshes({"tp=5", "ring=5", "pp=5"}, [&](const Mesh<World>& mesh) {
       const Decoder model(mesh, weights, spec);
-      const Tensor whole = model.forward({ids, mask});
+      const Tensor whole = model.forward({ids, mask, positions});
       DecoderCache cache = model.cache({.chunk = 1});
       const auto check_part = [&](Range part) {
         const Tensor got = model.forward(
@@ -156,6 +157,22 @@ TEST_SUITE("ranks") {
 }
 
 TEST_SUITE("models") {
+  TEST_CASE("a fork takes a recurrent state along, and the two then go their own ways") {
+    const DecoderSpec spec = hybrid_spec([](Index number) { return number % 2 == 1; });
+    on_ranks(1, [&](const World& world) {
+      const Decoder model(Mesh(world, Plan()), seeded_hybrid(spec), spec);
+      SequenceCache cache = model.sequence_cache();
+      const Sequence parent = cache.add();
+      model.next({{parent, {3, 1, 4}}}, cache);
+      CHECK_FAILS(InvalidArgument, "can only be emptied", cache.fork(parent, 2));
+      const Sequence child = cache.fork(parent);
+      model.next({{parent, {1}}}, cache);
+      CHECK(compare(model.step({{child, {9, 2}}, {parent, {5}}}, cache),
+                    model.last_logits({from_values<Index>({3, 1, 4, 9, 2, 3, 1, 4, 1, 5}, {2, 5})}),
+                    hybrid_tolerance));
+    });
+  }
+
   TEST_CASE("a sublayer that hides its state, or a plan for one, is refused") {
     const DecoderSpec spec = hybrid_spec([](Index) { return true; }, StateKind::none);
     CHECK_FAILS(InvalidArgument, "edit_block",

@@ -3,10 +3,16 @@
 namespace tests {
 namespace {
 
-/// Appends `count` tokens whose keys and values hold their positions.
-void append_positions(const cpu::Device& device, KvCache& cache, Index count, Index window) {
-  const Tensor keys = tabulate({1, count, 1, 1}, [&](Index i) { return cache.length() + i; });
-  cache.append(device, keys, keys, {{0, count}}, count, window);
+/// Appends `count` tokens whose values are their positions. All scores are equal, so it returns the
+/// mean position that the last token sees.
+float append_positions(const cpu::Device& device, KvCache& cache, Index count, Index window,
+                       Index batch = 1) {
+  const Tensor values = tabulate({batch, count, 1, 1}, [&](Index i) { return cache.length() + i; });
+  const Tensor out = cache
+                         .attend(device, {}, host_zeros(values.shape()), values, values,
+                                 {{.causal = true, .window = window}}, DType::f32)
+                         .out;
+  return to_values<float>(out).back();
 }
 
 /// How often `action` calls the device under that name.
@@ -20,65 +26,57 @@ Index calls_of(const cpu::Device& device, std::string_view name,
 }  // namespace
 
 TEST_SUITE("layers") {
-  TEST_CASE("a window bounds a cache's memory and its copying") {
+  TEST_CASE("a window bounds a cache's memory") {
     constexpr Index window = 200;
     const cpu::Device device;
     KvCache cache;
-    append_positions(device, cache, 5000, window);
-    Index copied = 0;
-    for (Index step = 0; step < 3000; ++step) {
-      const std::shared_ptr<const void> before = cache.keys().owner();
-      append_positions(device, cache, 1, window);
-      if (cache.keys().owner() != before) copied += window - 1;
-      REQUIRE(cache.positions() == Ranges{{cache.length() - window, cache.length()}});
-    }
-    CHECK(to_values<Index>(cache.values()) == indices_of(cache.positions()));
-    CHECK(copied <= 2 * 3000);
+    for (Index step = 0; step < 3000; ++step) append_positions(device, cache, 1, window);
+    CHECK(append_positions(device, cache, 1, window) == 2900.5F);
     CHECK(device.memory_stats().in_use <= 2 * (2 * window * Index{sizeof(float)}));
   }
 
   TEST_CASE("a cache says how far it can be cut back, and a refused cut changes nothing") {
     const cpu::Device device;
     KvCache cache(2);
-    append_positions(device, cache, 5, 4);
-    append_positions(device, cache, 5, 4);
+    append_positions(device, cache, 68, 4);
+    append_positions(device, cache, 1, 4);
     CHECK(cache.earliest_cut() == 0);
     append_positions(device, cache, 3, 4);
-    CHECK(cache.earliest_cut() == 8);
+    CHECK(cache.earliest_cut() == 67);
     CHECK_FAILS(InvalidArgument,
-                "of 13 tokens to 7: with a window of 4 and a rewind of 2 it has the keys for no "
-                "length below 8",
-                cache.truncate(7));
-    CHECK_FAILS(InvalidArgument, "a KV cache of 13 tokens to 14", cache.truncate(14));
-    CHECK_FAILS(InvalidArgument, "a KV cache of 13 tokens to -1", cache.truncate(-1));
+                "of 72 tokens to 66: with a window of 4 and a rewind of 2 it has the keys for no "
+                "length below 67",
+                cache.truncate(66));
+    CHECK_FAILS(InvalidArgument, "a KV cache of 72 tokens to 73", cache.truncate(73));
+    CHECK_FAILS(InvalidArgument, "a KV cache of 72 tokens to -1", cache.truncate(-1));
     CHECK_FAILS(InvalidArgument, "a window of 4 cannot go on with one of 0",
                 append_positions(device, cache, 1, 0));
-    const Tensor two_rows = filled({2, 1, 1, 1}, 0);
-    CHECK_FAILS(InvalidArgument, "f32 [1, 8, 1, 1] cannot take keys of f32 [2, 1, 1, 1]",
-                cache.append(device, two_rows, two_rows, {{0, 1}}, 1, 4));
-    CHECK((cache.length() == 13 && cache.positions() == Ranges{{5, 13}}));
+    CHECK_FAILS(InvalidArgument, "1 batch items cannot take keys of shape [2, 1, 1, 1]",
+                append_positions(device, cache, 1, 4, 2));
+    CHECK(cache.length() == 72);
 
-    cache.truncate(8);
-    append_positions(device, cache, 1, 4);
-    CHECK(to_values<Index>(cache.keys()) == std::vector<Index>{5, 6, 7, 8});
-    CHECK(cache.earliest_cut() == 8);
+    cache.truncate(67);
+    CHECK(append_positions(device, cache, 1, 4) == 65.5F);
+    CHECK(cache.earliest_cut() == 67);
     cache.truncate(0);
-    CHECK((cache.length() == 0 && cache.earliest_cut() == 0 && cache.positions().empty()));
-    CHECK_NOTHROW(cache.append(device, two_rows, two_rows, {{0, 1}}, 1));
+    CHECK((cache.length() == 0 && cache.earliest_cut() == 0));
+    CHECK_NOTHROW(append_positions(device, cache, 1, 0, 2));
+    KvCache keeping_all(std::numeric_limits<Index>::max());
+    for (const Index count : {200, 1}) append_positions(device, keeping_all, count, 4);
+    CHECK(keeping_all.earliest_cut() == 0);
     CHECK_FAILS(InvalidArgument, "rewind cannot be negative, got -1", KvCache(-1));
   }
 
-  TEST_CASE("a ring's members keep keys in proportion to their shares, in few ranges") {
+  TEST_CASE("a ring's members hold pages in proportion to their shares") {
     const std::vector<double> weights{1, 0, 3, 2, 2};
     for (const Index length : {1000, 4097, 1000000}) {
-      for (const Index window : {0, 512}) {
-        const Range live{window > 0 ? length - window : 0, length};
-        const std::vector<Ranges> kept = detail::key_keepers(live, window, weights);
-        for (std::size_t member = 0; member < kept.size(); ++member) {
-          const double share = weights[member] / 8 * static_cast<double>(live.size());
-          CHECK(std::abs(static_cast<double>(total_length(kept[member])) - share) <= share / 8);
-          CHECK(kept[member].size() <= 8 * std::bit_width(detail::to_size(live.size())));
-        }
+      for (int member = 0; member < std::ssize(weights); ++member) {
+        detail::PageTable<> table(0, 0, {weights, member});
+        const std::array step{detail::Growth{0, length}};
+        table.grow(step);
+        const double share =
+            detail::at(weights, member) / 8 * static_cast<double>(table.pages_in_use());
+        CHECK(std::abs(static_cast<double>(table.pool_pages()) - share) <= 1);
       }
     }
   }
@@ -91,7 +89,7 @@ TEST_SUITE("ranks") {
         Random random(detail::to_size(world.size()));
         for (int number = 0; number < 12; ++number) {
           const Mesh mesh(world, random_plan(random, world.size()), {.overlap_rows = number % 2});
-          const Index count = number == 5 ? 300 : random.integer({1, 70});
+          const Index count = number % 6 == 5 ? 300 : random.integer({1, 70});
           const Index window = number % 3 == 0 ? 0 : random.integer({1, count / 2 + 3});
           const AttentionTrial trial(random, {count, true, window, 1, number % 4 != 0});
           AttentionTrial mistaken = trial;
@@ -123,7 +121,7 @@ TEST_SUITE("ranks") {
     }
   }
 
-  TEST_CASE("a ring spreads decoded keys, and a step's calls do not grow with their number") {
+  TEST_CASE("a step on a ring is one attention call, however many keys there are") {
     on_ranks(3, [](const World& world) {
       const Mesh mesh(world, MeshShape{{"ring", 3}});
       for (const Index window : {0, 64}) {
@@ -136,18 +134,14 @@ TEST_SUITE("ranks") {
           const auto step = [&] {
             steps.push_back(trial.run(mesh, layer, {position, position + 1}, &cache));
           };
-          // The oldest range in the window, the later ones, and the new key.
-          REQUIRE(calls_of(world.device(), "attention", step) <= 3);
+          REQUIRE(calls_of(world.device(), "attention", step) == 1);
         }
         CHECK(compare(concatenate(world.device(), steps, 1), trial.want, near_float64));
-        const Index live = window > 0 ? window : 400;
-        CHECK(total_length(cache.positions()) >= live / 4);
-        CHECK(total_length(cache.positions()) <= live * 2 / 5);
       }
     });
   }
 
-  TEST_CASE("a prompt in chunks takes few calls round a ring") {
+  TEST_CASE("a prompt in chunks takes one call for each on a ring") {
     on_ranks(2, [](const World& world) {
       const Mesh mesh(world, MeshShape{{"ring", 2}});
       for (const Index window : {0, 256}) {
@@ -159,9 +153,7 @@ TEST_SUITE("ranks") {
           Tensors steps;
           for (const Range chunk : balanced_ranges(900, 4)) {
             const auto step = [&] { steps.push_back(trial.run(mesh, layer, chunk, &cache)); };
-            // At most two ranges of the first chunk and two of this one, and one call for the rest.
-            // A window's edge also crosses up to eight rounds, each a call of its own.
-            CHECK(calls_of(world.device(), "attention", step) <= 5 + (window > 0 ? 8 : 0));
+            CHECK(calls_of(world.device(), "attention", step) == 1);
           }
           CHECK(compare(concatenate(world.device(), steps, 1), trial.want, near_float64));
         }

@@ -167,6 +167,17 @@ TEST_CASE("the manual's ready-made loop learns, and keeps what it learnt") {
   });
 }
 
+TEST_CASE("the manual's fork goes on from the system prompt") {
+  cpu::run_threads(2, [](const World& world) {
+    const Decoder model(Mesh(world, MeshShape{{"tp", 2}}), Checkpoint(fixture("llama_tied")));
+    const Tensor prompt = fixture_tensors("llama_tied/case").at("input_ids").select(0, 0);
+    const auto next = manual::sequences(model, to_values<Index>(prompt.slice(0, {0, 10})), {1, 2},
+                                        to_values<Index>(prompt)[10]);
+    CHECK(next.at(1).id ==
+          to_values<Index>(fixture_tensors("llama_tied/expected").at("greedy"))[0]);
+  });
+}
+
 TEST_CASE("the manual's pipeline gives each stage its gradient") {
   const Checkpoint weights(
       TensorMap{{"first.weight", filled({1, 1}, 2)}, {"second.weight", filled({1, 1}, 3)}});

@@ -141,6 +141,22 @@ inline void taped(const Mesh& mesh, const tpkit::Mlp<World>& mlp, const tpkit::T
   tape.backward(squared_error(mesh.device(), y, target));
 }
 
+inline std::vector<tpkit::NextToken> sequences(const tpkit::Decoder<World>& model,
+                                               const std::vector<tpkit::Index>& system_prompt,
+                                               const std::vector<tpkit::Index>& question,
+                                               tpkit::Index id) {
+  tpkit::SequenceCache cache = model.sequence_cache({.tokens = 32768});
+  const tpkit::Sequence chat = cache.add();
+  model.next({{chat, system_prompt}}, cache);  // No sampling, so no logits.
+  const tpkit::Sequence twin = cache.fork(chat);
+  const std::vector<tpkit::NextToken> next =
+      model.next({{chat, question, tpkit::Sampling{.temperature = 0.7, .seed = 1}},
+                  {twin, {id}, tpkit::Sampling{}}},
+                 cache);
+  cache.free(twin);
+  return {next.begin(), next.end()};
+}
+
 inline tpkit::KvCache cached(const Mesh& mesh, const tpkit::Attention<World>& layer,
                              const tpkit::Tensor& x, const tpkit::TokenShare& tokens,
                              const tpkit::AttentionInputs& inputs) {

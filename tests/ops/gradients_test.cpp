@@ -236,7 +236,7 @@ TEST_SUITE("ops") {
                 recompute(device, {x}, [&](const Tensors& in) { return add(device, in[0], x); }));
     const Tensor keys = x.reshape({1, 1, 1, 16});
     CHECK_FAILS(InvalidArgument, "a KV cache passes no gradients",
-                KvCache().append(device, keys, keys, {{0, 1}}, 1));
+                KvCache().attend(device, {}, keys, keys, keys, {}, DType::f32));
     tape.backward(sum(device, x));
     CHECK_FAILS(InvalidArgument, "runs backward once", tape.watch(x));
   }

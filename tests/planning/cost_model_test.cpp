@@ -285,7 +285,7 @@ TEST_SUITE("models") {
           doctest::Approx((products + attention * 12 * 5 / 56) / (products + attention)));
 
     CHECK_FAILS(InvalidArgument, "an axis dp", estimate(model, MeshShape{{"dp", 2}}));
-    CHECK_FAILS(InvalidArgument, "into 53 stages", estimate(model, MeshShape{{"pp", 53}}));
+    CHECK(estimate(model, MeshShape{{"pp", 53}}).ranks.at(51).blocks.empty());
     CHECK_FAILS(InvalidArgument, "must be positive", estimate(model, {}, {.link = 0}));
   }
 }

@@ -217,7 +217,8 @@ TEST_SUITE("models") {
         Examples::from({{"input_ids", ids}, {"attention_mask", mask}, {"position_ids", positions}})
             .select({{2, 3}, {1, 2}});
     CHECK(to_values<Index>(some.labels) == std::vector<Index>{-100, 6, 3, -100});
-    CHECK(some.counted_labels() == 1);
+    CHECK(some.counted_labels() == 0);  // No token comes before either.
+    CHECK(Examples::from({{"input_ids", ids}, {"attention_mask", mask}}).counted_labels() == 1);
     CHECK(same_bytes(some.position_ids, positions));
     CHECK_FAILS(InvalidArgument, "labels has shape [1, 2]",
                 Examples::from({{"input_ids", ids}, {"labels", positions}}));

@@ -252,8 +252,6 @@ TEST_SUITE("models") {
       const Trainer first(mesh, layer.parameters(), weights);
       CHECK_FAILS(InvalidArgument, "a.weight already has a trainer",
                   Trainer(mesh, layer.parameters(), weights));
-      CHECK_FAILS(InvalidArgument, "into 5 stages without an empty one",
-                  Decoder(mesh, Checkpoint(fixture("llama_tied")), {.stages_per_rank = 5}));
     });
   }
 }

@@ -97,6 +97,9 @@ class Mesh {
   /// the share of its rank r.
   const Comm& replica() const { return state_->replica; }
 
+  /// Which of the mesh's replicas this rank is in, as in `Plan::replica_of`.
+  int replica_number() const { return plan().replica_of(world().rank()); }
+
   /// This rank's share of a sequence of `total` tokens.
   TokenShare tokens(Index total, TokenOrder order = TokenOrder::consecutive) const {
     return plan().tokens(world().rank(), total, order);

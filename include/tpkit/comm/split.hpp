@@ -19,14 +19,15 @@ struct Split {
     Call call("split");
     call.values = {color, key, note};
     const std::vector<Call> calls = gather_calls(comm, call);
-    std::vector<std::pair<Index, int>> order;
+    std::vector<int> order;
     for (int peer = 0; peer < comm.size(); ++peer) {
       const auto& values = at(calls, peer).values;
-      if (values[0] == color) order.emplace_back(values[1], peer);
+      if (values[0] == color) order.push_back(peer);
       largest_note = std::max(largest_note, values[2]);
     }
-    std::sort(order.begin(), order.end());
-    for (const auto& [peer_key, peer] : order) {
+    std::ranges::sort(order, {},
+                      [&](int peer) { return std::pair(at(calls, peer).values[1], peer); });
+    for (const int peer : order) {
       if (peer == comm.rank()) rank = static_cast<int>(group.size());
       group.push_back(at(members, peer));
     }

@@ -27,18 +27,17 @@ inline std::string on_rank(int rank, const std::string& cause) {
   return named ? cause : concat("rank ", rank, ": ", cause);
 }
 
-/// Prints `message` and ends the process with status 1, unless destroyed within `patience`. It acts
+/// Prints `text` and ends the process with status 1, unless destroyed within `patience`. It acts
 /// as the timeout for a wait that cannot be cancelled.
 class Watchdog {
  public:
-  Watchdog(Seconds patience, const std::string& message)
-      : thread_([deadline = deadline_after(patience), message](const std::stop_token& stop) {
-          watch(stop, deadline, message);
-        }) {}
+  /// It is a template so that a source file without a watchdog does not compile it.
+  Watchdog(Seconds patience, const auto& text)
+      : thread_([deadline = deadline_after(patience), message = std::string(text)](
+                    const std::stop_token& stop) { watch(stop, deadline, message); }) {}
 
  private:
-  static void watch(const std::stop_token& stop, Clock::time_point deadline,
-                    const std::string& message) {
+  static void watch(const std::stop_token& stop, auto deadline, const std::string& message) {
     std::mutex mutex;
     std::unique_lock lock(mutex);
     const auto stopped = [&] { return stop.stop_requested(); };

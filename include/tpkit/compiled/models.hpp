@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tpkit/compiled/layers.hpp"
+#include "tpkit/decoder/engine.hpp"
 #include "tpkit/models/families.hpp"
 
 // tpkit::compiled holds every family.
@@ -15,6 +16,7 @@
   EXTERN template class Decoder<AnyCommunicator<cpu::Device>>;                   \
   EXTERN template Tensor generate(const Decoder<AnyCommunicator<cpu::Device>>&,  \
                                   const DecoderInputs&, const GenerateOptions&); \
+  EXTERN template class Engine<AnyCommunicator<cpu::Device>>;                    \
   EXTERN template class H3<AnyCommunicator<cpu::Device>>;                        \
   EXTERN template class Wan<AnyCommunicator<cpu::Device>>;                       \
   EXTERN template std::vector<Family<AnyCommunicator<cpu::Device>>> families();  \

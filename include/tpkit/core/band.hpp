@@ -1,33 +1,39 @@
 #pragma once
 
-#include <algorithm>
-
 #include "tpkit/core/device.hpp"
 
 namespace tpkit::detail {
+
+TPKIT_HOST_DEVICE inline Index clamped(Index value, Index least, Index most) {
+  return value < least ? least : value > most ? most : value;
+}
 
 /// The pairs of a query and a key that `causal` and `window` leave visible: a diagonal band of the
 /// scores. Queries and keys count from the start of one attention call's tensors.
 class Band {
  public:
-  Band(const AttentionMask& mask, Index queries, Index keys) : queries_(queries), keys_(keys) {
-    const Index lead = mask.query_offset - mask.key_offset;
-    const bool slides = mask.causal && 0 < mask.window && mask.window <= lead + queries;
-    oldest_ = slides ? std::min(lead - mask.window + 1, keys) : -queries;
-    newest_ = mask.causal ? std::clamp(lead, -queries, keys) : keys;
+  /// The first query is `lead` positions after the first key.
+  TPKIT_HOST_DEVICE Band(bool causal, Index window, Index lead, Index queries, Index keys)
+      : queries_(queries), keys_(keys) {
+    const bool slides = causal && 0 < window && window <= lead + queries;
+    oldest_ = slides ? clamped(lead - window + 1, -queries, keys) : -queries;
+    newest_ = causal ? clamped(lead, -queries, keys) : keys;
   }
+
+  Band(const AttentionMask& mask, Index queries, Index keys)
+      : Band(mask.causal, mask.window, mask.query_offset - mask.key_offset, queries, keys) {}
 
   explicit Band(const AttentionProblem& problem)
       : Band(problem.mask, problem.q.size(1), problem.k.size(1)) {}
 
   /// The keys that `query` sees. Neither end decreases as `query` increases.
   TPKIT_HOST_DEVICE Range keys_of(Index query) const {
-    return {clamped(query + oldest_, keys_), clamped(query + newest_ + 1, keys_)};
+    return {clamped(query + oldest_, 0, keys_), clamped(query + newest_ + 1, 0, keys_)};
   }
 
   /// The queries that see `key`. Neither end decreases as `key` increases.
   TPKIT_HOST_DEVICE Range queries_of(Index key) const {
-    return {clamped(key - newest_, queries_), clamped(key - oldest_ + 1, queries_)};
+    return {clamped(key - newest_, 0, queries_), clamped(key - oldest_ + 1, 0, queries_)};
   }
 
   bool hides_all() const { return queries_ == 0 || keys_of(0).start == keys_of(queries_ - 1).stop; }
@@ -44,10 +50,6 @@ class Band {
   }
 
  private:
-  TPKIT_HOST_DEVICE static Index clamped(Index value, Index most) {
-    return value < 0 ? 0 : value > most ? most : value;
-  }
-
   Index queries_;
   Index keys_;
   Index oldest_;  // A pair is visible if key - query is at least this,

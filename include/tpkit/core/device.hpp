@@ -35,6 +35,26 @@ struct AttentionMask {
   /// Unless 0, a query sees only this many keys: the one at its own position, and those just
   /// before. Needs `causal`.
   Index window = 0;
+  /// i64 [sequences + 1], optional, for a ragged batch: one batch item whose sequences lie end to
+  /// end. It holds the position at which each starts, from 0 up, and then the end of the last. A
+  /// query sees only its own sequence's keys, and no kernel reads the others.
+  Tensor sequence_starts{};
+};
+
+/// How many tokens' keys a page of a KV cache holds.
+inline constexpr Index page_tokens = 64;
+
+/// Where the keys of a ragged batch lie in a pool of pages. With it, k and v are [pages,
+/// `page_tokens`, KV heads, head_dim], and the mask's `sequence_starts` divide only the queries.
+/// A sequence's queries are its last tokens, and any `key_mask` and `sequence_ids` have a row for
+/// each sequence. The tensors are i64, on the device.
+struct KeyPages {
+  Tensor lengths{};  ///< [sequences]: each sequence's length, its queries included.
+  Tensor starts{};   ///< [sequences + 1]: where each sequence's pages start among the `numbers`.
+  /// The numbers of each sequence's last pages, in order. The keys of earlier pages are hidden, as
+  /// are those of a page with the number -1.
+  Tensor numbers{};
+  Index most_keys = 0;  ///< About the most keys that any query sees, for dividing the work.
 };
 
 /// The arguments of a device's `attention`, which writes `out` and `log_sum_exp`. The last
@@ -53,6 +73,7 @@ struct AttentionProblem {
   Index heads_per_kv;
   /// The index of q's first head within its group, since a rank's share may start inside a group.
   Index first_in_group;
+  KeyPages pages{};  ///< Optional, and not for the backward.
 };
 
 /// The backward of one attention call, whose keys may be only some of those that its queries see.
@@ -103,7 +124,7 @@ struct Capabilities {
   ///
   /// - an element of a product depends only on its row of each operand and on its bias;
   /// - a query's attention depends only on the keys that it sees, and on how far each is from the
-  ///   first position that the key mask lets through;
+  ///   first position of its sequence that the key mask lets through;
   /// - `lanes.sum` depends only on its terms and on the `width` given to `for_rows`.
   bool exact = false;
   /// `quantize_normed(x, norm, modulation, layer)` returns, in one pass, the `Matrix` to which

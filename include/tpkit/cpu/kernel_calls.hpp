@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <vector>
 
 #include "tpkit/core/profile.hpp"
 #include "tpkit/cpu/options.hpp"
@@ -17,52 +18,43 @@ class KernelCalls {
  public:
   void attention(const AttentionProblem& problem) const {
     const Span span = computing("attention");
-    const Tensor& q = problem.q;
-    if (q.empty()) return;
-    const Index groups = q.size(0) * problem.k.size(2);
-    // With few queries, most of the time goes to reading the keys.
-    const int team =
-        workers_.threads_for(q.count() * ceil_div(problem.k.size(1), 16) + 4 * problem.k.count());
-
-    const Index wanted = std::max(ceil_div(q.size(1) * problem.heads_per_kv, most_columns),
-                                  team == 1 ? 1 : ceil_div(Index{4} * team, groups));
-    const Index block = round_up(ceil_div(q.size(1), wanted), kernels().panel);
-    const Index blocks = ceil_div(q.size(1), block);
-    const Tensor scratch =
-        scratch_for(problem, block, std::min<Index>(team, groups * blocks), /*backward*/ false);
-    const bool in_pairs = dots_.bf16 && q.dtype() == DType::bf16 &&
-                          problem.k.dtype() == DType::bf16 && q.size(3) % 2 == 0;
+    if (problem.q.empty()) return;
+    const std::vector<AttentionItem> items = items_of(problem);
+    const int team = team_for(problem, items);
+    const Index wanted = team == 1 ? 1 : Index{4} * team;
+    const Index all = problem.q.size(0) * problem.q.size(1) * problem.k.size(2);
+    const std::vector<AttentionTask> tasks =
+        tasks_of(problem, items,
+                 std::min(ceil_div(most_columns, problem.heads_per_kv), ceil_div(all, wanted)));
+    const Index count = std::ssize(tasks);
+    const Tensor scratch = scratch_for(tasks, std::min<Index>(team, count), /*backward*/ false);
+    const bool in_pairs = dots_.bf16 && problem.q.dtype() == DType::bf16 &&
+                          problem.k.dtype() == DType::bf16 && problem.q.size(3) % 2 == 0;
     const auto attend = in_pairs ? kernels().attend_with_dots : kernels().attend;
-    const PackedKeys packed(problem);
-    // With few queries a thread takes neighbouring KV heads, whose keys lie side by side.
-    const Index tasks = groups * blocks;
-    const Index lots = blocks == 1 ? std::min(tasks, Index{4} * team) : tasks;
-    workers_.run(lots, team, [&](Index lot, int thread) {
-      for (Index index = tasks * lot / lots; index < tasks * (lot + 1) / lots; ++index) {
-        const Index first = (blocks - 1 - index % blocks) * block;  // Late causal ones cost most.
-        const AttentionTask task = task_of(problem, packed, index / blocks, {first, first + block});
-        if (!task.heads.empty()) attend(task, Rows<float>(scratch)[thread]);
-      }
+    workers_.run(count, team, [&](Index index, int thread) {
+      attend(at(tasks, count - 1 - index), Rows<float>(scratch)[thread]);  // Late ones cost most.
     });
   }
 
   void attention_gradient(const AttentionGradientProblem& gradient) const {
     const Span span = computing("attention_gradient");
     const AttentionProblem& problem = gradient.forward;
-    const Tensor& q = problem.q;
-    if (q.empty()) return;
-    const int team = workers_.threads_for(q.count() * ceil_div(problem.k.size(1), 16));
-    const Index block = round_up(ceil_div(most_columns / 4, problem.heads_per_kv), kernels().panel);
-    const Tensor scratch = scratch_for(
-        problem, block, std::min<Index>(team, q.size(0) * problem.k.size(2)), /*backward*/ true);
-    const PackedKeys packed(problem);
-    // One thread takes all that is added to a KV head, so the order of the sums is fixed.
-    workers_.run(q.size(0) * problem.k.size(2), team, [&](Index group, int thread) {
-      for (Index first = 0; first < q.size(1); first += block) {
-        const AttentionTask task = task_of(problem, packed, group, {first, first + block});
-        if (task.heads.empty()) return;
-        kernels().differentiate(task, gradient, Rows<float>(scratch)[thread]);
-      }
+    if (problem.q.empty()) return;
+    const std::vector<AttentionItem> items = items_of(problem);
+    const int team = team_for(problem, items);
+    const std::vector<AttentionTask> tasks =
+        tasks_of(problem, items, ceil_div(most_columns / 4, problem.heads_per_kv));
+    // One thread takes all that is added to an item's KV head, so the order of the sums is fixed.
+    Ranges groups;
+    for (Index index = 0; index < std::ssize(tasks); ++index) {
+      if (at(tasks, index).queries.start == 0) groups.push_back({index, index});
+      ++groups.back().stop;
+    }
+    const Index count = std::ssize(groups);
+    const Tensor scratch = scratch_for(tasks, std::min<Index>(team, count), /*backward*/ true);
+    workers_.run(count, team, [&](Index group, int thread) {
+      for (Index index = at(groups, group).start; index < at(groups, group).stop; ++index)
+        kernels().differentiate(at(tasks, index), gradient, Rows<float>(scratch)[thread]);
     });
   }
 
@@ -122,25 +114,60 @@ class KernelCalls {
            (options_.products == Products::automatic && four_lanes);
   }
 
-  /// `group` counts the KV heads of all batch items.
-  static AttentionTask task_of(const AttentionProblem& problem, const PackedKeys& packed,
-                               Index group, Range queries) {
-    const Index kv_head = group % problem.k.size(2);
-    const Range heads = Range{kv_head, kv_head + 1}.scaled(problem.heads_per_kv);
-    const Index batch = group / problem.k.size(2);
-    queries = intersect(queries, {0, problem.q.size(1)});
-    return {problem, batch,
-            kv_head, intersect(heads.shifted(-problem.first_in_group), {0, problem.q.size(2)}),
-            queries, packed.keys_of(batch, queries)};
+  static std::vector<AttentionItem> items_of(const AttentionProblem& problem) {
+    const AttentionItems all(problem);
+    std::vector<AttentionItem> items;
+    Index queries = 0;
+    for (Index index = 0; index < all.count(); ++index) {
+      queries += items.emplace_back(all[index]).queries;
+      require(items.back().queries >= 0 && items.back().keys >= 0,
+              "the sequence starts must not decrease");
+    }
+    require(queries == problem.q.size(0) * problem.q.size(1),
+            "the sequence starts must cover every query");
+    return items;
   }
 
-  /// A row for each thread, for tasks of up to so many `queries`.
-  Tensor scratch_for(const AttentionProblem& problem, Index queries, Index team,
-                     bool backward) const {
-    const Tensor& q = problem.q;
-    const Index columns = std::min(queries, q.size(1)) * std::min(problem.heads_per_kv, q.size(2));
-    return workers_.allocate(
-        {team, round_up(kernels().attention_scratch(columns, q.size(3), backward), 16)});
+  int team_for(const AttentionProblem& problem, const std::vector<AttentionItem>& items) const {
+    Index work = 0;
+    // With few queries, most of the time goes to reading the keys.
+    for (const AttentionItem& item : items) {
+      work += item.queries * problem.q.size(2) * ceil_div(item.keys, 16) +
+              4 * item.keys * problem.k.size(2);
+    }
+    return workers_.threads_for(work * problem.q.size(3));
+  }
+
+  /// For each item and KV head in turn, its queries in even blocks of about `most`.
+  std::vector<AttentionTask> tasks_of(const AttentionProblem& problem,
+                                      const std::vector<AttentionItem>& items, Index most) const {
+    std::vector<AttentionTask> tasks;
+    for (const AttentionItem& item : items) {
+      if (item.queries == 0) continue;
+      const PackedKeys packed(item);
+      const Index block =
+          round_up(ceil_div(item.queries, ceil_div(item.queries, most)), kernels().panel);
+      for (Index kv_head = 0; kv_head < problem.k.size(2); ++kv_head) {
+        const Range group = Range{kv_head, kv_head + 1}.scaled(problem.heads_per_kv);
+        const Range heads =
+            intersect(group.shifted(-problem.first_in_group), {0, problem.q.size(2)});
+        for (Index first = 0; first < item.queries && !heads.empty(); first += block) {
+          const Range queries{first, std::min(first + block, item.queries)};
+          tasks.push_back({problem, item, kv_head, heads, queries, packed.keys_of(queries)});
+        }
+      }
+    }
+    return tasks;
+  }
+
+  /// A row for each thread, which serves any of the `tasks`.
+  Tensor scratch_for(const std::vector<AttentionTask>& tasks, Index team, bool backward) const {
+    Index floats = 0;
+    for (const AttentionTask& task : tasks) {
+      floats = std::max(floats, kernels().attention_scratch(task.queries.size() * task.heads.size(),
+                                                            task.problem.q.size(3), backward));
+    }
+    return workers_.allocate({team, round_up(floats, 16)});
   }
 
   DotInstructions dots_;

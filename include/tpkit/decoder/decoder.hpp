@@ -12,14 +12,16 @@
 #include "tpkit/decoder/decoder_cache.hpp"
 #include "tpkit/decoder/decoder_spec.hpp"
 #include "tpkit/decoder/load_balance.hpp"
-#include "tpkit/decoder/sampling.hpp"
+#include "tpkit/decoder/microbatches.hpp"
+#include "tpkit/decoder/replica_passes.hpp"
 #include "tpkit/layers/vocabulary.hpp"
 #include "tpkit/runtime/stages.hpp"
 
 namespace tpkit {
 
 /// A causal language model of any family, on any mesh, as one rank holds it. All ranks must call
-/// the functions that take inputs, and all get the result.
+/// the functions that take inputs, with the same inputs, and all get the result. Replicas divide
+/// the sequences among them. Padding is removed on the way in, and costs nothing.
 template <Communicator Comm>
 class Decoder {
  public:
@@ -65,14 +67,18 @@ class Decoder {
     return share;
   }
 
-  /// The logits, f32 [batch, tokens, vocabulary] on the device. As in transformers' forward,
-  /// positions default to 0, 1, 2... whatever the mask.
+  /// The logits, f32 [batch, tokens, vocabulary] on the device, with zeros for padding. By default
+  /// the tokens of each sequence have the positions 0, 1, 2...
   Tensor forward(const DecoderInputs& inputs, const Progress& progress = {}) const;
 
-  /// The mean cross entropy of each position's logits against the label of the next position.
-  /// `labels` are host integers [batch, tokens], not shifted. Negative labels are ignored, as is
-  /// the first label of each packed sequence; if all are ignored, the loss is zero. Data-parallel
-  /// replicas divide the batch among them.
+  /// `forward` for only the last token of each row: f32 [batch, vocabulary] on the device.
+  Tensor last_logits(const DecoderInputs& inputs, const Progress& progress = {}) const {
+    return padded_logits(inputs, nullptr, /*all_tokens*/ false, progress).select(1, 0);
+  }
+
+  /// The mean cross entropy of each token's logits against the label of its sequence's next token.
+  /// `labels` are host integers [batch, tokens], not shifted. Negative labels are ignored, as are
+  /// those of padding and of each sequence's first token; if all are ignored, the loss is zero.
   float loss(const DecoderInputs& inputs, const Tensor& labels) const {
     return backward(inputs, labels, {.schedule = ScheduleKind::forward_only});
   }
@@ -82,29 +88,33 @@ class Decoder {
   float backward(const DecoderInputs& inputs, const Tensor& labels,
                  const BackwardOptions& options = {}) const;
 
-  /// An empty KV cache, for `step`, `next` and `forward`. Those calls take only the new tokens,
-  /// which follow the cached ones, and append them to the cache. As in transformers' generate,
-  /// positions by default continue from the last unmasked token of each batch item.
-  DecoderCache cache(const CacheOptions& options = {}) const {
-    Index narrowest = 0;
-    bool recurrent = false;
-    for (Index number = 0; number < spec_.layers; ++number) {
-      const BlockSpec block = spec_.block(number);
-      const Index window = block.span.window;
-      if (window > 0 && (narrowest == 0 || window < narrowest)) narrowest = window;
-      for (const HalfBlockSpec* half : {&block.mixer, &block.feed_forward})
-        recurrent = recurrent || half->state() == StateKind::recurrent;
-    }
-    return {options, valid_positions(), narrowest, recurrent};
+  /// An empty cache of sequences, for the `next` and `step` that take `SequenceStep`s.
+  SequenceCache sequence_cache(const CacheOptions& options = {}) const {
+    return {layout_, options};
   }
 
-  /// Appends the new tokens to `cache`, and returns the logits of the last one: f32 [batch,
-  /// vocabulary] on the device. Right padding is moved in front of its batch item's new tokens.
+  /// Appends each part's tokens to its sequence, and returns a token for each part that has a
+  /// `sampling`, in order. The ranks exchange only their candidates, not the logits. Throws an
+  /// InvalidArgument, and changes nothing, if a part is wrong or the cache has no room.
+  std::vector<NextToken> next(const std::vector<SequenceStep>& parts, SequenceCache& cache) const;
+
+  /// Appends each part's tokens to its sequence, and returns the `logits` that the parts ask for,
+  /// in order: f32 [tokens, vocabulary] on the device. Throws as `next` does.
+  Tensor step(const std::vector<SequenceStep>& parts, SequenceCache& cache) const;
+
+  /// An empty cache for a batch of rows, for the calls below. They take only the new tokens, which
+  /// follow the cached ones. By default, positions continue from each sequence's last token.
+  DecoderCache cache(const CacheOptions& options = {}) const {
+    return DecoderCache(sequence_cache(options));
+  }
+
+  /// Appends the new tokens to `cache`, and returns the logits of each row's last one: f32 [batch,
+  /// vocabulary] on the device. A row that is all padding gets zeros.
   Tensor step(const DecoderInputs& inputs, DecoderCache& cache) const;
 
   /// Appends the new tokens to `cache`, and returns the next token ids: i64 [batch, 1] on the host,
   /// as `choose_words` would pick them from the logits of `step`. Unlike `step`, this does not
-  /// gather the logits; the ranks exchange only their candidates.
+  /// gather the logits. A row that is all padding gets 0.
   Tensor next(const DecoderInputs& inputs, DecoderCache& cache,
               const Sampling& sampling = {}) const;
 
@@ -114,6 +124,11 @@ class Decoder {
 
  private:
   using Balance = detail::LoadBalance<Comm>;
+  using Parts = std::vector<detail::SequenceTokens>;
+  /// Turns a pass's `own_logits`, for the `tokens` that need them, into f32 [tokens, width] on all
+  /// ranks of the replica. `owners` gives each of those tokens' index among the parts.
+  using FromLogits = std::function<Tensor(const Tensor& own_logits, const TokenShare& tokens,
+                                          const std::vector<Index>& owners)>;
   using SharedWeights = std::shared_ptr<const DecoderWeights>;
 
   Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint, const SharedWeights& shared,
@@ -121,6 +136,7 @@ class Decoder {
       : mesh_(mesh_for_model(mesh, shared->rounds_inputs)),
         spec_(spec),
         dtype_(options.dtype),
+        layout_(layout_of(mesh_, spec)),
         stages_(mesh_, spec.sizes().costs, options.stages_per_rank, options.offload),
         blocks_(stages_.own_blocks(
             checkpoint, options.progress,
@@ -153,68 +169,75 @@ class Decoder {
 
   const typename Comm::Device& device() const { return mesh_.device(); }
 
-  Range valid_positions() const {
-    using Limits = std::numeric_limits<Index>;
-    return spec_.names.positions.empty() ? Range{Limits::min(), Limits::max()}
-                                         : Range{0, spec_.positions};
+  static detail::CacheLayout layout_of(const Mesh<Comm>& mesh, const DecoderSpec& spec) {
+    // Input scales may come from a pass's amax, so every mesh must then make the same passes.
+    const bool same_passes = mesh.fixed_order() && !mesh.options().exact;
+    detail::CacheLayout layout{
+        .blocks = {},
+        .holders = detail::page_holders(mesh),
+        .replicas = same_passes ? std::vector<double>{1} : mesh.plan().replica_weights(),
+        .own_replica = same_passes ? 0 : mesh.replica_number(),
+        .ranks = same_passes ? 1 : mesh.replica().size(),
+        .longest =
+            spec.names.positions.empty() ? std::numeric_limits<Index>::max() : spec.positions};
+    for (Index number = 0; number < spec.layers; ++number) {
+      const BlockSpec block = spec.block(number);
+      layout.blocks.push_back(
+          {{block.mixer.state(), block.feed_forward.state()}, block.span.window});
+      // Beyond its length, a dynamic rope depends on how a sequence was cut into steps.
+      const RopeScaling& scaling = block.span.rope.scaling;
+      if (scaling.growth != 0) layout.longest = std::min(layout.longest, scaling.length);
+    }
+    return layout;
   }
 
-  /// Checks the inputs and fills in their defaults, for a pass with no cache.
-  detail::ResolvedInputs resolved(DecoderInputs inputs) const {
-    const Index count = inputs.checked_tokens(spec_);
-    if (!inputs.position_ids)
-      inputs.position_ids = from_values(indices_of(Ranges{{0, count}}), {1, count});
-    return detail::TokenHistory(valid_positions()).extend(inputs);
-  }
-
-  /// Chunked prefill: calls `read` with each chunk of the inputs and the chunk's token range.
-  void in_chunks(const DecoderInputs& inputs, DecoderCache& cache,
-                 const std::function<void(const detail::ResolvedInputs&, Range)>& read) const {
-    const Index count = inputs.checked_tokens(spec_);
-    const Index past = cache.length();
-    const detail::ResolvedInputs whole = cache.history_.extend(inputs);
-    // Input scales may come from a chunk's amax, so a fixed order needs equal chunks on any mesh.
-    const bool same_chunks = mesh_.fixed_order() && !mesh_.options().exact;
-    const Index size =
-        std::min(cache.options_.chunk, count) * (same_chunks ? 1 : mesh_.replica().size());
-    for (Index start = 0; start < count; start += size) {
-      const Range place{start, std::min(start + size, count)};
-      detail::ResolvedInputs chunk = whole;
-      chunk.input_ids = whole.input_ids.slice(1, place);
-      chunk.position_ids = whole.position_ids.slice(1, place);
-      cache.begin_chunk(past + start);
-      read(chunk, place);
+  void require_positions(const Parts& parts) const {
+    for (const detail::SequenceTokens& part : parts) {
+      for (const Rope& rope : ropes_) {
+        detail::require(!mesh_.options().exact || rope.scaling.growth == 0 ||
+                            part.rope_length <= rope.scaling.length,
+                        "a dynamic rope cannot be exact beyond ", rope.scaling.length,
+                        " positions, since later tokens change earlier ones; got ",
+                        part.rope_length);
+      }
+      if (spec_.names.positions.empty()) continue;
+      const Range valid{0, spec_.positions};
+      for (const Index position : part.positions) {
+        detail::require(valid.contains(position), "a token is at position ", position,
+                        ", but the model has the positions ", valid);
+      }
     }
   }
 
-  Rotation rotation(const Rope& rope, const Tensor& positions, Index length) const {
-    detail::require(
-        !mesh_.options().exact || rope.scaling.growth == 0 || length <= rope.scaling.length,
-        "a dynamic rope cannot be exact beyond ", rope.scaling.length,
-        " positions, since later tokens change earlier ones; got ", length);
-    return rope.rotation(device(), positions, length);
+  /// Checks the `steps`, and gives their tokens the positions that follow the cached ones.
+  Parts parts_of(const std::vector<SequenceStep>& steps, const SequenceCache& cache) const {
+    Parts parts;
+    for (const SequenceStep& step : steps) {
+      detail::require_token_ids(step.ids, spec_.vocabulary, "a step's ids");
+      const Range positions = Range{0, std::ssize(step.ids)}.shifted(cache.length(step.sequence));
+      parts.push_back({SequenceCache::number(step.sequence), step.ids, indices_of({&positions, 1}),
+                       positions.stop});
+    }
+    return parts;
   }
 
   /// Runs a stage's embedding and blocks. Stages pass on one tensor, [batch, own tokens, hidden].
-  Tensors run(const StageWork& work, Tensors x, const detail::ResolvedInputs& inputs,
-              DecoderCache* cache, Balance* balance = nullptr) const {
-    const TokenShare tokens = work.with_rows(token_share(inputs.input_ids.size(1)));
+  Tensors run(const StageWork& work, Tensors x, const detail::PackedBatch& batch,
+              const TokenShare& tokens, SequenceCache* cache, Balance* balance = nullptr) const {
     if (work.input) {
-      x = {held(embedding_).forward(inputs.input_ids, tokens, work.tape)};
+      x = {held(embedding_).forward(batch.table(batch.ids), tokens, work.tape)};
       if (positions_)
-        x[0] = add(device(), x[0], positions_->forward(inputs.position_ids, tokens, work.tape));
+        x[0] = add(device(), x[0],
+                   positions_->forward(batch.table(batch.positions), tokens, work.tape));
     }
-    const Tensor positions = detail::select_rows(inputs.position_ids, tokens.gathered, 1);
     std::vector<Rotation> rotations;
-    for (const Rope& rope : ropes_) rotations.push_back(rotation(rope, positions, inputs.length));
-    SublayerInputs shared{tokens,
-                          AttentionInputs{{},
-                                          upload(device(), inputs.attention_mask, DType::u8),
-                                          upload(device(), inputs.sequence_ids, DType::i32)}};
-    if (balance)
-      shared.observer = balance->observer(inputs.attention_mask, inputs.input_ids.size(0), tokens);
+    for (const Rope& rope : ropes_)
+      rotations.push_back(batch.rotation(device(), rope, tokens.gathered));
+    const auto shared = std::make_shared<SublayerInputs>(SublayerInputs{tokens, batch.sequences});
+    if (!cache) shared->attention.sequence_starts = upload(device(), batch.sequence_starts());
+    if (balance) shared->observer = balance->observer();
     const auto block = [this, shared, rotations, cache](Index number, const Tensors& in) {
-      SublayerInputs own = shared;
+      SublayerInputs own = *shared;
       own.attention.rotation = detail::at(rotations, detail::at(rope_of_block_, number));
       const auto used = blocks_.use(number);
       return cache ? cache->forward(number, *used, in[0], std::move(own))
@@ -223,55 +246,57 @@ class Decoder {
     return stages_.through_blocks(work, std::move(x), block);
   }
 
-  /// The last block's output, on the ranks that hold the head.
-  Tensors hidden(const detail::ResolvedInputs& inputs, DecoderCache* cache,
-                 const Progress& progress = {}) const {
-    return stages_.forward(
-        [&](const StageWork& work, Tensors x) { return run(work, std::move(x), inputs, cache); },
-        progress);
-  }
-
-  Tensor own_logits(const Tensor& x, const TokenShare& tokens) const {
-    return held(head_).forward(held(norm_).forward(x), tokens);
-  }
-
-  Tensor all_logits(const detail::ResolvedInputs& inputs, DecoderCache* cache,
-                    const Progress& progress) const {
-    const Shape& shape = inputs.input_ids.shape();
-    const TokenShare tokens = token_share(shape[1]);
-    Tensors x = hidden(inputs, cache, progress);
-    if (head_) x[0] = head_->all_logits(own_logits(x[0], tokens), tokens);
-    return stages_.from_output(x, 0, {shape[0], shape[1], spec_.vocabulary}, DType::f32);
-  }
-
-  /// The last token's logits, on the ranks that hold the head: f32 [batch, 1 or 0, own vocabulary].
-  Tensors last_logits(const DecoderInputs& inputs, DecoderCache& cache) const {
-    Tensors x;
-    Index count = inputs.checked_tokens(spec_);
-    in_chunks(detail::padded_on_the_left(inputs), cache,
-              [&](const detail::ResolvedInputs& chunk, Range place) {
-                x = hidden(chunk, &cache);
-                count = place.size();
-              });
-    if (!head_) return {};
-    const TokenShare one = token_share(1);
-    if (count > 1) {
-      std::vector<Ranges> owners = detail::token_owners(mesh_, one);
-      for (Ranges& share : owners) {
-        if (!share.empty()) share = {{count - 1, count}};
-      }
-      const Shape whole = x[0].shape().with(1, count);
-      x[0] = redistribute(
-          mesh_.replica(),
-          {x[0], Layout(whole).split(1, detail::token_owners(mesh_, token_share(count))),
-           Layout(whole).split(1, owners)});
+  /// What `finish` makes of the logits that `batch` needs, from its last block's output `x`.
+  Tensor finish_pass(Tensor x, const detail::PackedBatch& batch, const FromLogits& finish) const {
+    TokenShare tokens = token_share(batch.shape[1]);
+    if (std::ssize(batch.outputs) < batch.shape.count()) {
+      x = detail::choose_tokens(mesh_, x, tokens, batch.outputs);
+      tokens = token_share(std::ssize(batch.outputs));
     }
-    return {own_logits(x[0], one)};
+    return finish(held(head_).forward(held(norm_).forward(x), tokens), tokens, batch.owners);
   }
+
+  /// The one way through the model without a loss: reads the `parts`, after those in `cache` if
+  /// there is one. Returns a row for each token that needs logits, in the order of the parts.
+  Tensor read(const Parts& parts, SequenceCache* cache, Index width, const FromLogits& finish,
+              const Progress& progress = {}) const;
+
+  /// `read`, for the logits themselves.
+  Tensor read_logits(const Parts& parts, SequenceCache* cache,
+                     const Progress& progress = {}) const {
+    const auto gather = [&](const Tensor& logits, const TokenShare& tokens,
+                            const auto& /*owners*/) {
+      return held(head_).all_logits(logits, tokens).flatten(0, 1);
+    };
+    return read(parts, cache, spec_.vocabulary, gather, progress);
+  }
+
+  /// `read`, for parts that need one token's logits or none. `draw` says how to choose for the part
+  /// of an index. Returns each id, followed by its loss if `with_losses`.
+  std::vector<float> read_and_choose(const Parts& parts, SequenceCache& cache, bool with_losses,
+                                     const std::function<detail::Draw(Index)>& draw) const;
+
+  /// The sequences of a batch of rows, of which all tokens need logits, or else each row's last.
+  detail::StrippedInputs strip(const DecoderInputs& inputs, const detail::PaddedRows& earlier,
+                               bool all_tokens) const {
+    inputs.checked_shape(spec_);
+    detail::StrippedInputs found = earlier.strip(inputs);
+    for (detail::SequenceTokens& part : found.sequences)
+      part.outputs = all_tokens ? part.size() : 0;
+    for (const Index last : found.last) {
+      if (last >= 0 && !all_tokens) detail::at(found.sequences, last).outputs = 1;
+    }
+    return found;
+  }
+
+  /// The logits of a batch of rows, with zeros for padding: [batch, tokens or 1, vocabulary].
+  Tensor padded_logits(const DecoderInputs& inputs, DecoderCache* cache, bool all_tokens,
+                       const Progress& progress = {}) const;
 
   Mesh<Comm> mesh_;
   DecoderSpec spec_;
   DType dtype_;
+  detail::CacheLayout layout_;
   Stages<Comm> stages_;
   BlockStore<DecoderBlock<Comm>> blocks_;
   std::vector<Rope> ropes_;  // Distinct, so that a pass computes each rotation once.
@@ -295,78 +320,188 @@ Decoder<Comm>::Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint,
 template <Communicator Comm>
 float Decoder<Comm>::backward(const DecoderInputs& inputs, const Tensor& labels,
                               const BackwardOptions& options) const {
-  const Shape shape = inputs.checked_shape(spec_, labels);
-  const detail::ResolvedInputs batch = resolved(inputs);
+  inputs.checked_shape(spec_, labels);
   detail::require(options.schedule == ScheduleKind::forward_only || spec_.training_refusal.empty(),
                   spec_.training_refusal);
-  std::vector<Index> next = to_values<Index>(detail::within_sequences(labels, batch));
-  std::shift_left(next.begin(), next.end(), 1);
-  for (Index row = 1; row <= shape[0]; ++row) detail::at(next, row * shape[1] - 1) = -1;
-  const Index counted = std::ranges::count_if(next, [](Index label) { return label >= 0; });
-  const Tensor targets = Tensor::borrow(next.data(), shape);
-  const TokenShare tokens = token_share(shape[1]);
+  const detail::StrippedInputs found = detail::PaddedRows().strip(inputs);
+  require_positions(found.sequences);
+  const std::vector<std::vector<Index>> targets = found.targets(labels);
+  if (mesh_.plan().replica_weights().size() > 1)
+    detail::require_same_tokens(mesh_.stage(), found.sequences, targets);
+  const float weight = 1 / static_cast<float>(std::max<Index>(detail::counted(targets), 1));
+  const std::vector<detail::PackedBatch> batches =
+      detail::microbatches_of(mesh_, found.sequences, options);
 
   const auto stage = [&](const StageWork& work, Tensors x, Balance* balance) {
-    x = run(work, std::move(x), {batch.slice(work.rows), batch.length}, nullptr, balance);
+    const detail::PackedBatch& batch = detail::at(batches, work.rows.start);
+    TokenShare tokens = token_share(batch.shape[1]);
+    if (work.training) tokens.training = detail::numbers_of(batch);
+    x = run(work, std::move(x), batch, tokens, nullptr, balance);
     if (!work.output) return x;
-    const Tensor losses = held(head_).forward_losses(
-        held(norm_).forward(x[0]), targets.slice(0, work.rows), work.with_rows(tokens));
+    const Tensor losses = held(head_).forward_losses(held(norm_).forward(x[0]),
+                                                     detail::packed_values(batch, targets), tokens);
     // Every rank of a tp group has these losses, so each sums only those of its own tokens.
     const Tensor own = losses.slice(1, detail::at(tokens.tp, mesh_.tp().rank()));
-    const float weight = 1 / static_cast<float>(std::max<Index>(counted, 1));
     if (!mesh_.fixed_order()) return Tensors{sum(device(), own, weight)};
     const Tensor all = all_tokens(mesh_, own.unflatten(1, {own.size(1), 1}), tokens);
     return Tensors{stages_.term_of(sum(device(), all, weight))};
   };
-  return detail::loss_with_balance(mesh_, stages_, spec_.experts, shape[0], options, stage);
+  return detail::loss_with_balance(mesh_, stages_, spec_.experts, std::ssize(batches), options,
+                                   stage);
 }
 
 template <Communicator Comm>
-Tensor Decoder<Comm>::step(const DecoderInputs& inputs, DecoderCache& cache) const {
-  Tensors logits = last_logits(inputs, cache);
-  if (head_) logits[0] = head_->all_logits(logits[0], token_share(1)).select(1, 0);
-  return stages_.from_output(logits, 0, {inputs.input_ids.size(0), spec_.vocabulary}, DType::f32);
+Tensor Decoder<Comm>::read(const Parts& parts, SequenceCache* cache, Index width,
+                           const FromLogits& finish, const Progress& progress) const {
+  require_positions(parts);
+  detail::require(!cache || cache->layout_ == layout_, "the cache is another model's or mesh's");
+  if (layout_.replicas.size() > 1) detail::require_same_tokens(mesh_.stage(), parts);
+  const detail::ReplicaPasses passes =
+      cache ? detail::ReplicaPasses(parts, cache->begin_step(device(), parts), cache->chunk())
+            : detail::ReplicaPasses(parts, detail::deal_by_tokens(parts, layout_.replicas));
+
+  const Shape own{passes.outputs_of(layout_.own_replica), width};
+  Tensor results;
+  Index done = 0;
+  for (Index pass = 0; pass < passes.count(); ++pass) {
+    for (Index replica = 0; cache && replica < cache->replicas(); ++replica)
+      cache->begin_pass(device(), parts, replica, passes.batch(replica, pass));
+    const detail::PackedBatch& batch = passes.batch(layout_.own_replica, pass);
+    const Tensors x = stages_.forward(
+        [&](const StageWork& work, Tensors carried) {
+          return run(work, std::move(carried), batch, token_share(batch.shape[1]), cache);
+        },
+        progress);
+    // All replicas run the head or none does, since fsdp gathers its weight among them.
+    if (!head_ || !passes.any_outputs(pass)) continue;
+    const Tensor rows = finish_pass(x[0], batch, finish);
+    if (rows.size(0) == own[0]) {
+      results = rows;
+    } else {
+      if (!results) results = device().empty(own, DType::f32);
+      copy(device(), results.slice(0, {done, done + rows.size(0)}), rows);
+    }
+    done += rows.size(0);
+  }
+  if (cache) cache->end_step();
+  if (own[0] > 0) {
+    results = stages_.from_output({results}, 0, own, DType::f32);
+  } else {
+    results = device().empty(own, DType::f32);
+  }
+  return passes.join(mesh_, results);
+}
+
+template <Communicator Comm>
+std::vector<float> Decoder<Comm>::read_and_choose(
+    const Parts& parts, SequenceCache& cache, bool with_losses,
+    const std::function<detail::Draw(Index)>& draw) const {
+  const auto choose = [&](const Tensor& own_logits, const TokenShare& tokens,
+                          const std::vector<Index>& owners) {
+    std::vector<detail::Draw> draws;
+    for (const Index token : indices_of(tokens.gathered)) {
+      if (!owners.empty()) draws.push_back(draw(detail::at(owners, token)));
+    }
+    const Tensor logits = own_logits.flatten(0, 1);
+    const auto [candidates, ids] =
+        detail::IdChooser<typename Comm::Device>(mesh_.tp(), logits, held(head_).shares())
+            .choose(draws);
+    Tensor rows = candidates.slice(1, {1, 2});
+    if (with_losses)
+      rows = concatenate(device(), {rows, head_->row_losses(logits, ids).reshape(rows.shape())}, 1);
+    if (mesh_.tp().size() == mesh_.replica().size() || owners.empty()) return rows;
+    return all_tokens(mesh_, rows.slice(0, detail::at(tokens.tp, mesh_.tp().rank())), tokens);
+  };
+  return to_values<float>(device().download(read(parts, &cache, with_losses ? 2 : 1, choose)));
+}
+
+template <Communicator Comm>
+std::vector<NextToken> Decoder<Comm>::next(const std::vector<SequenceStep>& parts,
+                                           SequenceCache& cache) const {
+  Parts tokens = parts_of(parts, cache);
+  std::vector<NextToken> chosen;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const std::optional<Sampling>& sampling = parts[i].sampling;
+    if (!sampling) continue;
+    detail::require_valid(*sampling);
+    tokens[i].outputs = 1;
+    chosen.push_back({parts[i].sequence, -1, 0});
+  }
+  const std::vector<float> values = read_and_choose(tokens, cache, true, [&](Index index) {
+    const SequenceStep& part = detail::at(parts, index);
+    return detail::Draw{part.sampling.value_or(Sampling{}), cache.length(part.sequence),
+                        cache.token_ids(part.sequence)};
+  });
+  for (std::size_t i = 0; i < chosen.size(); ++i) {
+    chosen[i].id = static_cast<Index>(values[2 * i]);
+    chosen[i].log_probability = chosen[i].id < 0 ? NAN : -values[2 * i + 1];
+  }
+  return chosen;
+}
+
+template <Communicator Comm>
+Tensor Decoder<Comm>::step(const std::vector<SequenceStep>& parts, SequenceCache& cache) const {
+  Parts tokens = parts_of(parts, cache);
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    tokens[i].outputs = parts[i].logits;
+    detail::require(0 <= parts[i].logits && parts[i].logits <= tokens[i].size(), "a part of ",
+                    tokens[i].size(), " tokens cannot have the logits of ", parts[i].logits);
+  }
+  return read_logits(tokens, &cache);
 }
 
 template <Communicator Comm>
 Tensor Decoder<Comm>::next(const DecoderInputs& inputs, DecoderCache& cache,
                            const Sampling& sampling) const {
   detail::require_valid(sampling);
-  const Tensors logits = last_logits(inputs, cache);
-  const std::vector<Index> positions = cache.next_positions();
-  Tensor ids;
-  if (head_ && logits[0].size(1) == 1) {
-    ids = detail::IdChooser<typename Comm::Device>(mesh_.tp(), logits[0].select(1, 0),
-                                                   head_->shares(), sampling)
-              .choose(positions, sampling.repetition_penalty != 1
-                                     ? cache.token_ids()
-                                     : std::vector<std::vector<Index>>());
-  } else {
-    ids = upload(device(), from_values(std::vector<Index>(positions.size(), -1)));
+  const detail::StrippedInputs found = strip(inputs, cache.rows_, /*all_tokens*/ false);
+  const Parts parts = cache.named(found);
+  const std::vector<float> chosen = read_and_choose(parts, cache.cache_, false, [&](Index index) {
+    const detail::SequenceTokens& part = detail::at(parts, index);
+    return detail::Draw::of_row(sampling, detail::at(found.places, index)[0] / found.shape[1],
+                                part.positions.back() + 1,
+                                cache.cache_.token_ids(Sequence{part.sequence}));
+  });
+  cache.rows_.append(found);
+  std::vector<Index> ids;
+  auto next = chosen.begin();
+  for (const Index last : found.last) ids.push_back(last < 0 ? 0 : static_cast<Index>(*next++));
+  return detail::checked_ids(ids, dtype_);
+}
+
+template <Communicator Comm>
+Tensor Decoder<Comm>::padded_logits(const DecoderInputs& inputs, DecoderCache* cache,
+                                    bool all_tokens, const Progress& progress) const {
+  const detail::PaddedRows none;
+  const detail::StrippedInputs found = strip(inputs, cache ? cache->rows_ : none, all_tokens);
+  Tensor logits = cache ? read_logits(cache->named(found), &cache->cache_)
+                        : read_logits(found.sequences, nullptr, progress);
+  if (cache) cache->rows_.append(found);
+
+  const Shape shape = all_tokens ? found.shape : found.shape.with(1, 1);
+  std::vector<Index> sources(detail::to_size(shape.count()), -1);
+  Index row = 0;
+  for (std::size_t i = 0; i < found.sequences.size(); ++i) {
+    for (const Index place :
+         std::span(found.places[i]).last(detail::to_size(found.sequences[i].outputs)))
+      detail::at(sources, all_tokens ? place : place / found.shape[1]) = row++;
   }
-  if (mesh_.tp().size() < mesh_.replica().size() || mesh_.pp().size() > 1) {
-    // Only one tp group has the last token.
-    ids = stages_.from_output({all_reduce(mesh_.replica(), ids, Reduction::max)}, 0, ids.shape(),
-                              DType::i64);
-  }
-  return detail::checked_ids(device().download(ids), dtype_);
+  return detail::reordered(device(), logits, sources).unflatten(0, shape);
 }
 
 template <Communicator Comm>
 Tensor Decoder<Comm>::forward(const DecoderInputs& inputs, const Progress& progress) const {
-  return all_logits(resolved(inputs), nullptr, progress);
+  return padded_logits(inputs, nullptr, /*all_tokens*/ true, progress);
 }
 
 template <Communicator Comm>
 Tensor Decoder<Comm>::forward(const DecoderInputs& inputs, DecoderCache& cache) const {
-  Tensor logits;
-  in_chunks(inputs, cache, [&](const detail::ResolvedInputs& chunk, Range place) {
-    const Tensor part = all_logits(chunk, &cache, {});
-    if (!logits)
-      logits = device().empty(part.shape().with(1, inputs.input_ids.size(1)), part.dtype());
-    copy(device(), logits.slice(1, place), part);
-  });
-  return logits;
+  return padded_logits(inputs, &cache, /*all_tokens*/ true);
+}
+
+template <Communicator Comm>
+Tensor Decoder<Comm>::step(const DecoderInputs& inputs, DecoderCache& cache) const {
+  return padded_logits(inputs, &cache, /*all_tokens*/ false).select(1, 0);
 }
 
 }  // namespace tpkit

@@ -45,6 +45,8 @@ class DecoderBlock {
       detail::require(
           !state || state->recurrent.empty() || half.state == StateKind::recurrent,
           "a sublayer keeps a recurrent state, so its spec must say StateKind::recurrent");
+      detail::require(!state || state->keys.length() == 0,
+                      "a sublayer keeps keys, so its spec must say StateKind::keys");
     }
     return x;
   }

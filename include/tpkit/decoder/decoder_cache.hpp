@@ -1,43 +1,49 @@
 #pragma once
 
 #include <algorithm>
-#include <map>
 #include <utility>
+#include <vector>
 
-#include "tpkit/decoder/decoder_block.hpp"
-#include "tpkit/decoder/token_history.hpp"
+#include "tpkit/decoder/padded_rows.hpp"
+#include "tpkit/decoder/sequence_cache.hpp"
 
 namespace tpkit {
 
-template <Communicator Comm>
-class Decoder;
-
-/// How much a `DecoderCache` keeps, and how it is filled.
-struct CacheOptions {
-  /// Blocks with a sliding window drop old keys, which limits `DecoderCache::truncate`. It can go
-  /// back to the start of the latest chunk, and this many tokens further.
-  Index rewind = 0;
-  /// Prefill splits a long input into chunks of this many tokens per rank, to bound its memory.
-  Index chunk = 1024;
-};
-
-/// One rank's part of a `Decoder`'s KV cache: each block's keys and values or other state, and each
-/// token's position and mask. `Decoder::cache` makes one, and the caller owns it. No member
-/// communicates, but all ranks must make the same calls on their caches.
+/// A cache for a batch of padded rows that grow together: a `SequenceCache` of the rows' sequences,
+/// and a record of where the padding was. `Decoder::cache` makes one, and the caller owns it. No
+/// member communicates, but all ranks must make the same calls on their caches.
 class DecoderCache {
  public:
   /// The number of cached tokens per batch item, padding included.
-  Index length() const { return history_.length(); }
+  Index length() const { return rows_.length(); }
 
   /// For each batch item, the position that follows its last non-padding token.
-  std::vector<Index> next_positions() const { return history_.next_positions(); }
+  std::vector<Index> next_positions() const {
+    std::vector<Index> next;
+    for (const Index last : rows_.last())
+      next.push_back(last < 0 ? 0 : detail::at(rows_.sequences(), last).positions.back() + 1);
+    return next;
+  }
 
   /// For each batch item, its last sequence's token ids without padding, for a repetition penalty.
-  std::vector<std::vector<Index>> token_ids() const { return history_.token_ids(); }
+  std::vector<std::vector<Index>> token_ids() const {
+    std::vector<std::vector<Index>> all;
+    for (const Index last : rows_.last())
+      all.push_back(last < 0 ? std::vector<Index>() : cache_.token_ids(detail::at(names_, last)));
+    return all;
+  }
 
   /// The smallest nonzero length that `truncate` accepts, which is equal on all ranks. If a layer
-  /// has a recurrent state, this is the cache's whole length.
-  Index earliest_cut() const { return recurrent_ ? length() : earliest_cut_; }
+  /// has a recurrent state, this is the end of the last token that is not padding.
+  Index earliest_cut() const {
+    Index earliest = 0;
+    for (std::size_t i = 0; i < rows_.sequences().size(); ++i) {
+      const Index kept = cache_.earliest_cut(names_[i]);
+      if (kept > 0)
+        earliest = std::max(earliest, detail::at(rows_.sequences()[i].columns, kept - 1) + 1);
+    }
+    return earliest;
+  }
 
   /// Forgets all but the first `length` tokens. Throws an InvalidArgument unless `length` is zero,
   /// or lies from `earliest_cut` to the cache's length.
@@ -45,67 +51,41 @@ class DecoderCache {
     const bool too_far = length > 0 && length < earliest_cut();
     detail::require(length >= 0 && length <= this->length() && !too_far, "cannot cut a cache of ",
                     this->length(), " tokens to ", length,
-                    !too_far ? ""
-                    : recurrent_
-                        ? "; a recurrent state can only be emptied"
-                        : detail::concat("; its windows allow no less than ", earliest_cut_,
-                                         ", unless CacheOptions::rewind is raised"));
-    if (length == 0) blocks_.clear();
-    for (auto& [index, block] : blocks_) {
-      block.length = std::min(block.length, length);
-      for (LayerState& layer : block.state)
-        layer.keys.truncate(std::min(layer.keys.length(), length));
-    }
-    history_.truncate(length);
-    if (length == 0) earliest_cut_ = 0;
+                    too_far ? cache_.why_not_below(earliest_cut()) : "");
+    rows_.truncate(length);
+    for (std::size_t i = 0; i < rows_.sequences().size(); ++i)
+      cache_.truncate(names_[i], std::ssize(rows_.sequences()[i].columns));
+    for (; names_.size() > rows_.sequences().size(); names_.pop_back()) cache_.free(names_.back());
+    if (length == 0) cache_.end_step();  // Nothing is left of a step that failed.
   }
 
  private:
   template <Communicator Comm>
   friend class Decoder;
 
-  struct Block {
-    BlockState state;
-    Index length = 0;
-  };
+  explicit DecoderCache(SequenceCache cache) : cache_(std::move(cache)) {}
 
-  /// `window` is the smallest sliding window of any block in the model, or 0 if there is none.
-  DecoderCache(const CacheOptions& options, Range positions, Index window, bool recurrent)
-      : options_(options), history_(positions), window_(window), recurrent_(recurrent) {
-    detail::require(options.rewind >= 0 && options.chunk >= 1, "a cache cannot have a rewind of ",
-                    options.rewind, " and chunks of ", options.chunk);
+  /// The sequences of `found` under their names in `cache_`, to which the new ones are added.
+  std::vector<detail::SequenceTokens> named(const detail::StrippedInputs& found) {
+    std::vector<detail::SequenceTokens> parts = found.sequences;
+    std::vector<Index> added;
+    for (Index index = 0; index < std::ssize(parts); ++index) {
+      if (detail::at(parts, index).sequence >= std::ssize(names_)) added.push_back(index);
+    }
+    names_.resize(names_.size() + added.size());
+    const auto shares = detail::deal_by_tokens(parts, added, cache_.layout_.replicas);
+    for (Index replica = 0; replica < std::ssize(shares); ++replica) {
+      for (const Index index : detail::at(shares, replica))
+        detail::at(names_, detail::at(parts, index).sequence) = cache_.add(replica);
+    }
+    for (detail::SequenceTokens& part : parts)
+      part.sequence = SequenceCache::number(detail::at(names_, part.sequence));
+    return parts;
   }
 
-  /// Tracks the truncation limit here, not per block, so that all pipeline stages agree on it.
-  void begin_chunk(Index start) {
-    chunk_start_ = start;
-    if (window_ > 0 && start - options_.rewind >= window_)
-      earliest_cut_ = std::max(earliest_cut_, start - options_.rewind);
-  }
-
-  /// Runs `block`, whose index in the model is `number`, on the current chunk's tokens.
-  template <Communicator Comm>
-  Tensor forward(Index number, const DecoderBlock<Comm>& block, const Tensor& x,
-                 SublayerInputs inputs) {
-    const auto empty = [&] { return LayerState{KvCache(options_.rewind)}; };
-    if (!blocks_.contains(number)) blocks_.emplace(number, Block{BlockState{empty(), empty()}});
-    Block& own = blocks_.at(number);
-    detail::require(own.length == chunk_start_, "the cache has ", own.length, " tokens for block ",
-                    number, ", not ", chunk_start_, "; it is another model's, or a step failed");
-    inputs.cached = own.length;
-    const Index count = inputs.tokens.total;
-    Tensor y = block.forward(x, std::move(inputs), &own.state);
-    own.length += count;
-    return y;
-  }
-
-  CacheOptions options_;
-  detail::TokenHistory history_;
-  Index window_;
-  bool recurrent_;
-  Index earliest_cut_ = 0;
-  Index chunk_start_ = 0;
-  std::map<Index, Block> blocks_;
+  SequenceCache cache_;
+  detail::PaddedRows rows_;
+  std::vector<Sequence> names_;  // Of the sequences of `rows_`.
 };
 
 }  // namespace tpkit

@@ -12,7 +12,8 @@ namespace tpkit {
 /// What a `Decoder` reads: whole host tensors of integers, [batch, tokens], the same on every rank.
 struct DecoderInputs {
   Tensor input_ids{};       ///< The token ids, each below the size of the vocabulary.
-  Tensor attention_mask{};  ///< Optional: one for a token, and zero for padding.
+  Tensor attention_mask{};  ///< Optional: one for a token, and zero for padding, which counts as
+                            ///< absent.
   /// Optional: each token's position; [1, tokens] is broadcast over the batch. Without
   /// `sequence_ids`, a position that does not increase starts a new packed sequence. The positions
   /// of padding are ignored for that.
@@ -47,11 +48,10 @@ struct DecoderInputs {
     return shape;
   }
 
-  /// Whether any batch item ends in padding.
-  bool ends_in_padding() const {
-    return attention_mask &&
-           std::ranges::count(
-               to_values<Index>(attention_mask.select(1, attention_mask.size(1) - 1)), 0) > 0;
+  /// How many tokens there are besides the padding.
+  Index real_tokens() const {
+    if (!attention_mask) return input_ids.count();
+    return input_ids.count() - std::ranges::count(to_values<Index>(attention_mask), 0);
   }
 
   /// Views of the batch items in the range `rows`.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "tpkit/decoder/token_history.hpp"
+#include "tpkit/decoder/padded_rows.hpp"
 #include "tpkit/quant/matrix.hpp"
 
 namespace tpkit {
@@ -15,11 +15,11 @@ struct Examples {
   Tensor attention_mask{};  ///< Optional: zero marks padding.
   Tensor position_ids{};    ///< Optional: each token's position. [1, tokens] is broadcast.
   Tensor sequence_ids{};    ///< Optional, for packing: tokens attend only within one sequence id.
-  Tensor labels{};          ///< Position i is to predict label i + 1, unless that is negative.
+  Tensor labels{};          ///< Each token is to predict the next one's label, unless negative.
 
   /// Copies the `tensors` that have the members' names, so that the examples no longer depend on
   /// their file. Without `labels`, the labels are the `input_ids`, with -100 where the mask is
-  /// zero. The first label of a packed sequence becomes -100. Throws an InvalidArgument if a name
+  /// zero. Throws an InvalidArgument if a name
   /// is unknown or the shapes differ, and leaves checking the values to the model.
   static Examples from(const TensorMap& tensors) {
     const auto inputs = inputs_from<DecoderInputs>(tensors);
@@ -36,9 +36,18 @@ struct Examples {
     Examples examples{copy("input_ids"), copy("attention_mask"), copy("position_ids", true),
                       copy("sequence_ids"), copy("labels")};
     if (!examples.labels) examples.labels = examples.unmasked_ids();
-    const bool may_be_packed = examples.position_ids || examples.sequence_ids;
-    if (may_be_packed && is_integer(examples.labels.dtype())) examples.keep_sequences_apart();
     return examples;
+  }
+
+  /// The members that are present, by name.
+  TensorMap tensors() const {
+    TensorMap all{{"input_ids", input_ids},
+                  {"attention_mask", attention_mask},
+                  {"position_ids", position_ids},
+                  {"sequence_ids", sequence_ids},
+                  {"labels", labels}};
+    std::erase_if(all, [](const auto& named) { return !named.second; });
+    return all;
   }
 
   /// The examples as a decoder takes them.
@@ -57,25 +66,19 @@ struct Examples {
     return {of(input_ids), of(attention_mask), of(position_ids), of(sequence_ids), of(labels)};
   }
 
-  /// The number of labels that the loss averages over: the non-negative ones after each row's
-  /// first.
+  /// The number of labels that the loss averages over: the non-negative ones of the tokens after
+  /// each sequence's first. Goes row by row, since a data set may be large.
   Index counted_labels() const {
-    return std::ranges::count_if(to_values<Index>(labels.slice(1, {1, tokens()})),
-                                 [](Index label) { return label >= 0; });
+    Index count = 0;
+    for (Index row = 0; row < rows(); ++row) {
+      const Range one{row, row + 1};
+      count += detail::counted(
+          detail::PaddedRows().strip(inputs().slice(one)).targets(labels.slice(0, one)));
+    }
+    return count;
   }
 
  private:
-  /// Masks the first label of each packed sequence. Goes row by row, since a data set may be large.
-  void keep_sequences_apart() {
-    const Tensor kept = host_tensor(labels.shape(), DType::i64);
-    for (Index row = 0; row < rows(); ++row) {
-      const Range one{row, row + 1};
-      const detail::ResolvedInputs resolved = detail::TokenHistory().extend(inputs().slice(one));
-      host_copy(kept.slice(0, one), detail::within_sequences(labels.slice(0, one), resolved));
-    }
-    labels = kept;
-  }
-
   Tensor unmasked_ids() const {
     if (!attention_mask) return input_ids;
     const Tensor ids = host_clone(input_ids, DType::i64);

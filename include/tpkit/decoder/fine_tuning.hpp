@@ -28,6 +28,9 @@ struct FineTuningOptions {
   /// The folder that gets a snapshot and the weights at the end. If it is empty, nothing is kept.
   Path save{};
   std::optional<Index> save_every{};  ///< Also saves at this interval, in steps.
+  /// Whether each validation with the lowest loss so far exports the weights to the subfolder
+  /// `best` of `save`. A run that resumes from `save` goes on from the loss recorded there.
+  bool keep_best = false;
 };
 
 /// What a `FineTuning` calls on its rank while it runs. Each is optional.
@@ -37,6 +40,7 @@ struct FineTuningHooks {
   std::function<void(const LogEntry&, const Examples& batch)> on_step{};  ///< After each step.
   std::function<Metadata()> notes{};  ///< Gives the notes of a snapshot that is being saved.
   std::function<void()> on_saved{};   ///< After each save.
+  std::function<void()> on_best{};    ///< After each export for `keep_best`.
   /// Returns 0 to continue, or a code below 2^24, such as a signal's number, to save and stop. A
   /// nonzero code on one rank stops all ranks. If one rank sets this hook, all must.
   std::function<int()> stop_reason{};
@@ -63,6 +67,14 @@ class FineTuning {
                       count.value_or(1));
     }
     if (!options_.save.empty()) trainer_.claim(options_.save, checkpoint_);
+    if (!options_.keep_best) return;
+    detail::require(options_.validation && !options_.save.empty(),
+                    "keeping the best weights needs a validation set, and a folder to save to");
+    trainer_.claim(best_folder(options_.save), checkpoint_);
+    validation_checksum_ = checksum(options_.validation->tensors());
+    if (trainer_.has_resumed(options_.save))
+      best_loss_ =
+          detail::BestRecord::loss_in(options_.save, validation_checksum_).value_or(INFINITY);
   }
 
   /// Trains until the last step, or until a rank has a reason to stop, and then saves. Returns that
@@ -109,11 +121,23 @@ class FineTuning {
     const StepResult result = update();
     const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
     LogEntry entry{trainer_.steps(), loss, result.learning_rate, result.gradient_norm,
-                   static_cast<double>(batch.input_ids.count()) / time.count()};
+                   static_cast<double>(batch.inputs().real_tokens()) / time.count()};
     // After a signal there may be time only to save.
     if (options_.validation && (at_end() || is_due(options_.validate_every)) && !should_stop(hooks))
       entry.validation_loss = validate(*options_.validation);
     if (hooks.on_step) hooks.on_step(entry, batch);
+    if (const double seen = entry.validation_loss.value_or(INFINITY);
+        options_.keep_best && seen < best_loss_)
+      keep_as_best(seen, hooks);
+  }
+
+  void keep_as_best(double loss, const FineTuningHooks& hooks) {
+    trainer_.export_weights(best_folder(options_.save), checkpoint_);
+    detail::on_first_rank(model_.mesh().world(), [&] {
+      detail::BestRecord{trainer_.steps(), loss, validation_checksum_}.write(options_.save);
+    });
+    best_loss_ = loss;
+    if (hooks.on_best) hooks.on_best();
   }
 
   StepResult update() {
@@ -129,7 +153,9 @@ class FineTuning {
   }
 
   double validate(const Examples& examples) const {
-    const BackwardOptions forward{options_.backward.microbatches, ScheduleKind::forward_only};
+    const BackwardOptions forward{.microbatches = options_.backward.microbatches,
+                                  .schedule = ScheduleKind::forward_only,
+                                  .microbatch_tokens = options_.backward.microbatch_tokens};
     return mean_loss(examples, batch_size(), [&](const Examples& some) {
       return model_.backward(some.inputs(), some.labels, forward);
     });
@@ -152,6 +178,8 @@ class FineTuning {
   RowOrder order_;
   std::vector<float> losses_;
   std::optional<Index> saved_step_;
+  std::uint64_t validation_checksum_ = 0;
+  double best_loss_ = INFINITY;
   int stop_reason_ = 0;  // The one that all ranks have agreed on.
 };
 

@@ -22,7 +22,7 @@ struct GenerateOptions {
   Progress progress{};  ///< Counts the steps, out of `count`.
 };
 
-/// Continues each batch item of `prompt`, which may be padded on either side. Returns the new token
+/// Continues each batch item of `prompt`, which may be padded anywhere. Returns the new token
 /// ids, i64 [batch, steps] on the host, including each item's end-of-sequence id. Stops once all
 /// items have ended. All ranks must call it.
 template <Communicator Comm>
@@ -31,36 +31,38 @@ Tensor generate(const Decoder<Comm>& model, const DecoderInputs& prompt,
   const Index batch = prompt.checked_shape(model.spec())[0];
   detail::require(options.count >= 0, "cannot generate ", options.count, " tokens");
   detail::require_valid(options.sampling);
-  for (Index row = 0; prompt.attention_mask && row < batch; ++row) {
-    detail::require(
-        std::ranges::count(to_values<Index>(prompt.attention_mask.select(0, row)), 1) > 0, "row ",
-        row, " of the prompt is all padding, so there is nothing to continue");
+  const Index width = prompt.input_ids.size(1);
+  std::vector<Index> last_tokens;  // Counted over all rows.
+  for (Index row = 0; row < batch; ++row) {
+    const std::vector<Index> mask = prompt.attention_mask
+                                        ? to_values<Index>(prompt.attention_mask.select(0, row))
+                                        : std::vector<Index>{1};
+    const auto last = std::find(mask.rbegin(), mask.rend(), 1);
+    detail::require(last != mask.rend(), "row ", row,
+                    " of the prompt is all padding, so there is nothing to continue");
+    last_tokens.push_back((row + 1) * width - 1 - (last - mask.rbegin()));
   }
   DecoderCache cache = model.cache();
   const auto first_ids = [&] {
     if (!options.on_prompt_logits) return model.next(prompt, cache, options.sampling);
+    const auto& device = model.mesh().device();
     const Tensor logits = model.forward(prompt, cache);
     options.on_prompt_logits(logits);
-    if (prompt.ends_in_padding()) {  // Prefill again: `next` moves right padding to the left.
-      cache.truncate(0);
-      return model.next(prompt, cache, options.sampling);
-    }
-    return choose_words(model.mesh().device(), logits.select(1, logits.size(1) - 1),
-                        options.sampling, cache.next_positions(), model.dtype(), cache.token_ids());
+    return choose_words(
+        device, take_rows(device, logits.flatten(0, 1), upload(device, from_values(last_tokens))),
+        options.sampling, cache.next_positions(), model.dtype(), cache.token_ids());
   };
 
   std::vector<Index> written;
-  std::vector<bool> ended(detail::to_size(batch));
+  std::vector<Index> going(detail::to_size(batch), 1);  // A row that has ended is padding.
   Tensor ids;
-  for (Index step = 0; step < options.count && std::ranges::count(ended, false) > 0; ++step) {
+  for (Index step = 0; step < options.count && std::ranges::count(going, 1) > 0; ++step) {
     ids = step == 0 ? first_ids()
-                    : model.next({.input_ids = ids,
-                                  .position_ids = from_values(cache.next_positions(), {batch, 1})},
-                                 cache, options.sampling);
+                    : model.next({ids, from_values(going, {batch, 1})}, cache, options.sampling);
     std::vector<Index> column = to_values<Index>(ids);
     for (std::size_t row = 0; row < column.size(); ++row) {
-      if (ended[row]) column[row] = options.end.padding;
-      ended[row] = ended[row] || options.end.contains(column[row]);
+      if (going[row] == 0) column[row] = options.end.padding;
+      if (options.end.contains(column[row])) going[row] = 0;
     }
     written.insert(written.end(), column.begin(), column.end());
     if (options.on_step) options.on_step(from_values(column, {batch, 1}));

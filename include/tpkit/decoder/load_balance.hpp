@@ -19,7 +19,6 @@ struct TallyChoices {
 
   Rows<const float> probabilities;
   Rows<const Index> choices;
-  const Index* counted;
   Index tokens;
   Index experts;
   Index slots;
@@ -28,7 +27,6 @@ struct TallyChoices {
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     Index* tally = tallies[row];
     for (Index token = row; token < tokens; token += rows) {
-      if (counted[token] == 0) continue;
       lanes.for_each(slots, [&](Index slot) { ++tally[choices[token][slot]]; });
       lanes.for_each(experts, [&](Index expert) {
         const float share = probabilities[token][expert];
@@ -38,7 +36,7 @@ struct TallyChoices {
   }
 };
 
-/// The load-balancing loss of one batch, as transformers defines it. Over all layers and unmasked
+/// The load-balancing loss of one batch, as transformers defines it. Over all layers and
 /// tokens, let f be the fraction of tokens routed to an expert, and p its mean probability. The
 /// loss is the number of experts times the sum of f * p, and only p has a gradient.
 ///
@@ -55,14 +53,9 @@ class LoadBalance {
         scale_(scale),
         tallies_(zeros(mesh.device(), {TallyChoices::rows, 2 * experts}, DType::i64)) {}
 
-  /// An observer for the routers of one microbatch of `batch` items. `mask` is their attention
-  /// mask of zeros and ones, [batch, tokens] on the host, or absent. The observer counts tokens
-  /// until `settle` is called.
-  RouterObserver observer(const Tensor& mask, Index batch, const TokenShare& tokens) {
-    std::vector<Index> counted(to_size(batch * total_length(tokens.own)), 1);
-    if (mask) counted = to_values<Index>(select_rows(mask, tokens.own, 1));
-    return [this, flags = upload(mesh_.device(), from_values(counted))](
-               const Tensor& logits, const Tensor& choices) { observe(logits, choices, flags); };
+  /// An observer for the routers, which counts tokens until `settle` is called.
+  RouterObserver observer() {
+    return [this](const Tensor& logits, const Tensor& choices) { observe(logits, choices); };
   }
 
   /// Ends the counting, once every router has seen the whole batch and before any backward. All
@@ -76,32 +69,33 @@ class LoadBalance {
     const Index choices = std::accumulate(sums.begin(), sums.begin() + experts_, Index{0});
     const auto tokens = static_cast<double>(std::max<Index>(choices / chosen_, 1));
 
-    std::vector<float> slopes(to_size(experts_));  // First row: zeros, for masked tokens.
+    std::vector<float> slopes;
     for (Index expert = 0; expert < experts_; ++expert) {
       const double slope =
           weight_ * static_cast<double>(experts_ * at(sums, expert)) / tokens / tokens;
       loss_ += slope * static_cast<double>(at(sums, experts_ + expert)) / TallyChoices::unit;
       slopes.push_back(static_cast<float>(slope * scale_));
     }
-    slopes_ = upload(mesh_.device(), from_values(slopes, {2, experts_}));
+    slopes_ = upload(mesh_.device(), from_values(slopes, {1, experts_}));
   }
 
   /// The loss times its weight, once `settle` has run.
   float loss() const { return static_cast<float>(loss_); }
 
  private:
-  void observe(const Tensor& logits, const Tensor& choices, const Tensor& counted) const {
+  void observe(const Tensor& logits, const Tensor& choices) const {
     const auto& device = mesh_.device();
     const Tensor probabilities = as_matrix(device, softmax(device, logits));
     if (!slopes_) {
       device.for_rows(
           TallyChoices::rows, experts_,
           TallyChoices{Rows<const float>(probabilities),
-                       Rows<const Index>(as_matrix(device, choices)), counted.data<Index>(),
-                       counted.count(), experts_, chosen_, Rows<Index>(tallies_)});
+                       Rows<const Index>(as_matrix(device, choices)), probabilities.size(0),
+                       experts_, chosen_, Rows<Index>(tallies_)});
     }
-    const auto backward = [this, counted](const Tensor& /*nothing*/) {
-      return Tensors{take_rows(mesh_.device(), slopes_, counted)};
+    const auto backward = [this, tokens = probabilities.size(0)](const Tensor& /*nothing*/) {
+      return Tensors{
+          take_rows(mesh_.device(), slopes_, zeros(mesh_.device(), {tokens}, DType::i64))};
     };
     record(device.empty({0}, DType::f32), {probabilities}, backward, IfUnused::run);
   }
@@ -112,17 +106,17 @@ class LoadBalance {
   double weight_;
   double scale_;
   Tensor tallies_;
-  // f32 [2, experts]: the gradient of a masked token's probabilities, and of any other token's.
-  Tensor slopes_;
+  Tensor slopes_;  // f32 [1, experts]: the gradient of each token's probabilities.
   double loss_ = 0;
 };
 
-/// `Stages::loss`, plus any load-balancing loss. `stage(work, x, balance)` runs one stage, and
-/// reports its routers to the `LoadBalance` unless that is null.
+/// `Stages::loss_of`, plus any load-balancing loss. `stage(work, x, balance)` runs one stage of the
+/// microbatch number `work.rows.start`, and reports its routers to the `LoadBalance` unless that is
+/// null.
 template <Communicator Comm, class Stage>
 float loss_with_balance(const Mesh<Comm>& mesh, const Stages<Comm>& stages,
-                        const ExpertsSpec& experts, Index batch, const BackwardOptions& options,
-                        const Stage& stage) {
+                        const ExpertsSpec& experts, Index microbatches,
+                        const BackwardOptions& options, const Stage& stage) {
   std::unique_ptr<LoadBalance<Comm>> balance;
   const bool training = options.schedule != ScheduleKind::forward_only;
   const float weight = options.balance_loss.value_or(training ? experts.balance_loss : 0);
@@ -133,16 +127,17 @@ float loss_with_balance(const Mesh<Comm>& mesh, const Stages<Comm>& stages,
     balance = std::make_unique<LoadBalance<Comm>>(mesh, experts.count, experts.chosen, weight,
                                                   options.scale);
   }
-  const bool in_one_go = options.microbatches == 1 && mesh.pp().size() == 1;
+  const bool in_one_go = microbatches == 1 && mesh.pp().size() == 1;
   const auto pass = [&](ScheduleKind schedule) {
     BackwardOptions now = options;
     now.schedule = schedule;
-    const float loss = stages.loss(batch, now, [&](StageWork work, Tensors x) {
-      work.training = training;  // Also in the pass that only counts choices.
-      x = stage(work, std::move(x), balance.get());
-      if (balance && in_one_go && work.output) balance->settle();
-      return x;
-    });
+    const float loss = stages.loss_of(
+        balanced_ranges(microbatches, microbatches), now, [&](StageWork work, Tensors x) {
+          work.training = training;  // Also in the pass that only counts choices.
+          x = stage(work, std::move(x), balance.get());
+          if (balance && in_one_go && work.output) balance->settle();
+          return x;
+        });
     if (!balance) return loss;
     balance->settle();
     return loss + balance->loss();

@@ -12,13 +12,24 @@
 
 namespace tpkit::detail {
 
+/// One row's `Sampling`, as the kernels read it from the device.
+struct RowSettings {
+  std::uint64_t key = 0;  ///< Determines the row's noise.
+  Index top_k = 0;
+  double top_p = 1;
+  float sharpness = 0;    ///< One over the temperature, or zero for a greedy choice.
+  float least_score = 0;  ///< The logarithm of min-p.
+  float penalty = 1;
+  float unused = 0;  ///< Rounds the size up to whole `Index`es.
+};
+
 inline constexpr int digit_bits = 4;
 inline constexpr Index digit_values = Index{1} << digit_bits;
 
 /// The fixed-point weight of a row's likeliest token. The sum of 2^24 weights fits in an `Index`.
 inline constexpr float top_weight = 0x1p38F;
 
-// A row is one batch item's logits. Its search state is two integers, both zero at first: the
+// A row is one sequence's logits. Its search state is two integers, both zero at first: the
 // digits of the threshold's `Tournament::rank_of` found so far, and the weight still needed from
 // the tokens whose logits start with those digits.
 
@@ -30,12 +41,13 @@ struct WeighDigits {
   Rows<const Index> searches;
   Rows<Index> tallies;
   Rows<Index> out;
+  const RowSettings* settings;
   Index width;
   Index strips;
   int shift;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const Index length = ceil_div(width, strips);
+    const Index length = settings[row].top_p == 1 ? 0 : ceil_div(width, strips);
     const Index found = searches[row][0];
     lanes.for_each(strips, [&](Index strip) {
       Index* tally = tallies[row] + strip * digit_values;
@@ -61,7 +73,7 @@ struct ChooseDigit {
   Rows<const Index> weights;  // Each rank's histogram, in rank order.
   Index width;
   Rows<Index> searches;
-  double top_p;
+  const RowSettings* settings;
   int shift;
   float* least;
 
@@ -72,6 +84,8 @@ struct ChooseDigit {
   }
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const double top_p = settings[row].top_p;
+    if (top_p == 1) return;
     lanes.for_each(1, [&](Index) {
       Index& found = searches[row][0];
       Index& wanted = searches[row][1];

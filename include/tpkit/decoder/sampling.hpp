@@ -6,6 +6,7 @@
 #include <cmath>
 #include <functional>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "tpkit/comm/collectives.hpp"
@@ -16,8 +17,8 @@
 
 // Sampling the next token from logits whose vocabulary may be split over ranks, by the Gumbel-max
 // trick: each scaled logit gets Gumbel noise from a hash, and the largest sum wins. That is an
-// exact draw from the softmax, whatever the split. A row is one batch item's logits, and ranks
-// exchange only a few numbers per row.
+// exact draw from the softmax, whatever the split. A row is one sequence's logits, with
+// settings of its own, and ranks exchange only a few numbers per row.
 
 namespace tpkit {
 
@@ -29,23 +30,40 @@ struct Sampling {
   double temperature = 0;
   Index top_k = 0;         ///< Keeps the k most likely tokens, and any ties. Zero keeps all.
   double top_p = 1;        ///< Keeps the fewest top tokens whose total probability reaches this.
-  std::uint64_t seed = 0;  ///< With a token's batch index and position, determines the draw.
+  std::uint64_t seed = 0;  ///< With `stream` and the token's position, determines the draw.
   double min_p = 0;        ///< Keeps tokens with at least this fraction of the top probability.
   /// Divides the positive logits, and multiplies the negative ones, of each id that the sequence
   /// holds already, its prompt included. It applies to a greedy choice too.
   double repetition_penalty = 1;
+  /// Sequences with one seed but different streams draw independently. The calls that take a batch
+  /// of rows add the row's index to it.
+  std::uint64_t stream = 0;
 };
 
 namespace detail {
+
+/// What the choice of one row's token depends on, besides its logits.
+struct Draw {
+  Sampling sampling;
+  Index position;
+  std::span<const Index> earlier{};  ///< The sequence's ids, for a repetition penalty.
+
+  /// For row number `row` of a batch that shares one `sampling`.
+  static Draw of_row(Sampling sampling, Index row, Index position, std::span<const Index> earlier) {
+    sampling.stream += to_size(row);
+    return {sampling, position, earlier};
+  }
+};
 
 /// Applies a repetition penalty. `ids` holds each id of a row once, and then -1.
 struct Penalize {
   Rows<float> logits;
   Rows<const Index> ids;
-  float penalty;
+  const RowSettings* settings;
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const float penalty = settings[row].penalty;
     lanes.for_each(width, [&](Index i) {
       if (ids[row][i] < 0) return;
       float& logit = logits[row][ids[row][i]];
@@ -71,15 +89,17 @@ struct Candidate {
 
 /// Which of a row's tokens can be sampled.
 struct DrawLimits {
+  const RowSettings* settings;
   Rows<const float> likeliest;  // Each row's top `Candidate`. Absent in a greedy pass.
-  Rows<const float> least;      // Each row's threshold logit. Absent if there is none.
+  Rows<const float> least;      // Each row's threshold logit. Absent in a greedy pass.
 
   TPKIT_HOST_DEVICE bool draws(Index row) const {
-    return likeliest.data && Candidate::at(likeliest[row]).is_finite();
+    return likeliest.data && settings[row].sharpness > 0 &&
+           Candidate::at(likeliest[row]).is_finite();
   }
   TPKIT_HOST_DEVICE float top(Index row) const { return Candidate::at(likeliest[row]).logit; }
   TPKIT_HOST_DEVICE float bottom(Index row) const {
-    return least.data && *least[row] > -FLT_MAX ? *least[row] : -FLT_MAX;
+    return *least[row] > -FLT_MAX ? *least[row] : -FLT_MAX;
   }
 };
 
@@ -88,16 +108,13 @@ struct BestCandidate {
   Rows<const float> logits;
   Rows<float> scores;
   DrawLimits limits;
-  const Index* keys;
-  float sharpness;
-  float least_score;  // Before the noise: the logarithm of min-p.
   Index first_id;
   Rows<float> out;
   Index width;
 
   TPKIT_HOST_DEVICE float noise(Index row, Index i) const {
-    const std::uint64_t bits = scramble(static_cast<std::uint64_t>(keys[row]) ^
-                                        scramble(static_cast<std::uint64_t>(first_id + i)));
+    const std::uint64_t bits =
+        scramble(limits.settings[row].key ^ scramble(static_cast<std::uint64_t>(first_id + i)));
     // Large noise comes from values near zero, where floats are finest.
     const float uniform = fminf(static_cast<float>((bits >> 1) | 1) * 0x1p-63F, 1 - 0x1p-24F);
     return -logf(-log1pf(-uniform));
@@ -110,6 +127,8 @@ struct BestCandidate {
     if (limits.draws(row)) {
       const float largest = limits.top(row);
       const float least = limits.bottom(row);
+      const float sharpness = limits.settings[row].sharpness;
+      const float least_score = limits.settings[row].least_score;
       lanes.for_each(width, [&](Index i) {
         const float scaled = (in[i] - largest) * sharpness;
         score[i] = in[i] < least || scaled < least_score ? none : scaled + noise(row, i);
@@ -142,8 +161,21 @@ struct BestOffer {
       for (Index i = 3; i < width; i += 3) top = offers[row][i] > *top ? offers[row] + i : top;
       for (Index i = 0; i < 3; ++i) winners[row][i] = top[i];
       const Candidate winner = Candidate::at(top);
-      ids[row] = winner.is_finite() ? static_cast<Index>(winner.id) : -1;
+      winners[row][1] = winner.is_finite() ? winner.id : -1;
+      ids[row] = static_cast<Index>(winners[row][1]);
     });
+  }
+};
+
+/// Writes a row's k-th largest logit, or the lowest float if it has no top-k.
+struct KthLargest {
+  Rows<const float> descending;
+  const RowSettings* settings;
+  float* least;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const Index k = settings[row].top_k;
+    lanes.for_each(1, [&](Index) { least[row] = k == 0 ? -FLT_MAX : descending[row][k - 1]; });
   }
 };
 
@@ -151,14 +183,15 @@ struct BestOffer {
 struct WeighTokens {
   Rows<const float> logits;
   DrawLimits limits;
-  float sharpness;
   Rows<float> out;
   Index width;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     const float* in = logits[row];
     float* to = out[row];
+    if (limits.settings[row].top_p == 1) return;
     if (!limits.draws(row)) return lanes.for_each(width, [&](Index i) { to[i] = 0; });
+    const float sharpness = limits.settings[row].sharpness;
     const float largest = limits.top(row);
     const float least = limits.bottom(row);
     lanes.for_each(width, [&](Index i) {
@@ -174,59 +207,74 @@ class IdChooser {
   /// All-gathers a matrix by columns; the ranges say which columns each rank contributes.
   using Gather = std::function<Tensor(const Tensor&, const Ranges&, Agreement)>;
 
+  struct Winners {
+    Tensor candidates;  ///< Each row's `Candidate`, whose id is the one in `ids`.
+    Tensor ids;         ///< i64 [rows]: each row's token id, or -1 if its logits are not finite.
+  };
+
   /// For logits over the whole vocabulary.
-  IdChooser(const D& device, const Tensor& logits, const Sampling& sampling)
-      : IdChooser(device, logits, {{0, logits.size(-1)}}, 0, sampling,
+  IdChooser(const D& device, const Tensor& logits)
+      : IdChooser(device, logits, {{0, logits.size(-1)}}, 0,
                   [](const Tensor& own, const Ranges&, Agreement) { return own; }) {}
 
   /// For logits whose vocabulary is split over `comm` as in `shares`. All ranks must call `choose`.
   template <Communicator Comm>
-  IdChooser(const Comm& comm, const Tensor& logits, const Ranges& shares, const Sampling& sampling)
+  IdChooser(const Comm& comm, const Tensor& logits, const Ranges& shares)
       : IdChooser(
-            comm.device(), logits, shares, comm.rank(), sampling,
+            comm.device(), logits, shares, comm.rank(),
             [comm](const Tensor& own, const Ranges& places, Agreement agreement) {
               const Layout whole(own.shape().with(1, places.back().stop));
               const std::array move{Move{own, Layout(whole).split(1, places), whole}};
               return Pending(comm, move, Reduction::sum, "choosing tokens", agreement).wait()[0];
             }) {}
 
-  /// i64 [rows] on the device: each row's token id, or -1 if the row's logits are not finite. Does
-  /// not wait for the device. Only a repetition penalty needs the rows' `earlier` token ids.
-  Tensor choose(const std::vector<Index>& positions,
-                const std::vector<std::vector<Index>>& earlier) {
-    require(std::ssize(positions) == rows(), positions.size(), " positions were given for ", rows(),
-            " rows of logits");
-    if (sampling_.repetition_penalty != 1) penalize(earlier);
-    const Winners greedy = best({});
-    if (sampling_.temperature == 0) return greedy.ids;
+  /// Takes one of the `draws` for each row. The results are on the device, and it does not wait for
+  /// them. No row's result depends on another row.
+  Winners choose(std::span<const Draw> draws) {
+    std::vector<RowSettings> rows;
+    for (const Draw& draw : draws) rows.push_back(settings_of(draw));
+    const auto any = [&](auto holds) { return std::ranges::any_of(rows, holds); };
+    const bool samples = any([](const RowSettings& row) { return row.sharpness > 0; });
+    const bool penalizes = any([](const RowSettings& row) { return row.penalty != 1; });
+    if (samples || penalizes) {
+      const auto* words = reinterpret_cast<const Index*>(rows.data());
+      settings_ = upload(
+          device_, Tensor::borrow(words, {this->rows(), sizeof(RowSettings) / sizeof(Index)}));
+    }
+    if (penalizes) penalize(draws);
+    Winners greedy = best({});
+    if (!samples) return greedy;
 
     likeliest_ = greedy.candidates;
-    std::vector<Index> keys(positions.size());
-    for (std::size_t row = 0; row < keys.size(); ++row) {
-      keys[row] = static_cast<Index>(
-          scramble(scramble(scramble(sampling_.seed) + row) + to_size(positions[row])));
-    }
-    keys_ = upload(device_, from_values(keys));
-    const Tensor least = top_k_bound();
-    return best(sampling_.top_p == 1 ? least : top_p_bound(least)).ids;
+    const Tensor least = top_k_bound(std::ranges::max(rows, {}, &RowSettings::top_k).top_k);
+    if (any([](const RowSettings& row) { return row.top_p < 1; })) raise_to_top_p(least);
+    return best(least);
   }
 
  private:
-  struct Winners {
-    Tensor candidates;
-    Tensor ids;
-  };
-
-  IdChooser(const D& device, const Tensor& logits, const Ranges& shares, int rank,
-            const Sampling& sampling, Gather gather)
+  IdChooser(const D& device, const Tensor& logits, const Ranges& shares, int rank, Gather gather)
       : device_(device),
         logits_(as_matrix(device, logits)),
         shares_(shares),
         first_id_(at(shares, rank).start),
-        sampling_(sampling),
-        sharpness_(static_cast<float>(1 / std::clamp(sampling.temperature, 1e-30, 1e30))),
         gather_(std::move(gather)) {
     require(total_length(shares) <= 1 << 24, "cannot choose among more than 2^24 tokens");
+  }
+
+  RowSettings settings_of(const Draw& draw) const {
+    const Sampling& given = draw.sampling;
+    RowSettings row{.penalty = static_cast<float>(given.repetition_penalty)};
+    if (given.temperature == 0) return row;
+    row.key = scramble(scramble(scramble(given.seed) + given.stream) + to_size(draw.position));
+    row.top_k = given.top_k < total_length(shares_) ? given.top_k : 0;
+    row.top_p = given.top_p;
+    row.sharpness = static_cast<float>(1 / std::clamp(given.temperature, 1e-30, 1e30));
+    row.least_score = static_cast<float>(std::log(given.min_p));
+    return row;
+  }
+
+  const RowSettings* settings() const {
+    return settings_ ? reinterpret_cast<const RowSettings*>(settings_.address()) : nullptr;
   }
 
   /// All-gathers `own` by columns. All ranks have equal widths or, given `most`, the smaller of
@@ -243,18 +291,20 @@ class IdChooser {
 
   Index rows() const { return logits_.size(0); }
 
-  void penalize(const std::vector<std::vector<Index>>& earlier) {
-    require(std::ssize(earlier) == rows(), "a repetition penalty needs the earlier ids of all ",
-            rows(), " rows, as DecoderCache::token_ids gives them; got ", earlier.size());
+  void penalize(std::span<const Draw> draws) {
     const Range own{0, logits_.size(1)};
     Index longest = 0;
-    for (const std::vector<Index>& ids : earlier) longest = std::max(longest, std::ssize(ids));
+    for (const Draw& draw : draws) {
+      if (draw.sampling.repetition_penalty != 1)
+        longest = std::max(longest, std::ssize(draw.earlier));
+    }
     const Index width = std::min(longest, own.size());
     std::vector<Index> distinct(to_size(rows() * width), -1);
     for (Index row = 0; row < rows(); ++row) {
+      if (at(draws, row).sampling.repetition_penalty == 1) continue;
       std::vector<bool> seen(to_size(own.size()));
       Index next = row * width;
-      for (const Index id : at(earlier, row)) {
+      for (const Index id : at(draws, row).earlier) {
         const Index column = id - first_id_;
         if (!own.contains(column) || seen[to_size(column)]) continue;
         seen[to_size(column)] = true;
@@ -265,47 +315,49 @@ class IdChooser {
     const Tensor changed = device_.empty(logits_.shape(), DType::f32);
     copy(device_, changed, logits_);
     device_.for_rows(rows(), width,
-                     Penalize{Rows<float>(changed), Rows<const Index>(ids),
-                              static_cast<float>(sampling_.repetition_penalty), width});
+                     Penalize{Rows<float>(changed), Rows<const Index>(ids), settings(), width});
     logits_ = changed;
   }
 
   DrawLimits limits(const Tensor& least) const {
-    return {Rows<const float>(likeliest_), Rows<const float>(least)};
+    return {settings(), Rows<const float>(likeliest_), Rows<const float>(least)};
   }
 
-  /// [rows, 1]: the smallest logit that top-p keeps, among the logits that are at least `least`.
-  Tensor top_p_bound(const Tensor& least) const {
+  /// Raises each row's `least` logit to the smallest that top-p keeps among those that reach it.
+  void raise_to_top_p(const Tensor& least) const {
     const Index width = logits_.size(1);
     const Tensor weights = device_.empty(logits_.shape(), DType::f32);
-    device_.for_rows(rows(), width,
-                     WeighTokens{Rows<const float>(logits_), limits(least), sharpness_,
-                                 Rows<float>(weights), width});
+    device_.for_rows(
+        rows(), width,
+        WeighTokens{Rows<const float>(logits_), limits(least), Rows<float>(weights), width});
     const Index strips = std::clamp<Index>(width / 64, 1, 256);
     const Tensor tallies = device_.empty({rows(), strips * digit_values}, DType::i64);
     const Tensor searches = zeros(device_, {rows(), 2}, DType::i64);
-    Tensor bound = device_.empty({rows(), 1}, DType::f32);
     for (int shift = 32 - digit_bits; shift >= 0; shift -= digit_bits) {
       const Tensor own = device_.empty({rows(), digit_values}, DType::i64);
       device_.for_rows(rows(), width,
                        WeighDigits{Rows<const float>(logits_), Rows<const float>(weights),
                                    Rows<const Index>(searches), Rows<Index>(tallies),
-                                   Rows<Index>(own), width, strips, shift});
+                                   Rows<Index>(own), settings(), width, strips, shift});
       const Tensor all =
           gathered(own, {}, shift + digit_bits == 32 ? Agreement::checked : Agreement::assumed);
       device_.for_rows(rows(), all.size(1),
                        ChooseDigit{Rows<const Index>(all), all.size(1), Rows<Index>(searches),
-                                   sampling_.top_p, shift, bound.data<float>()});
+                                   settings(), shift, least.data<float>()});
     }
-    return bound;
   }
 
-  /// [rows, 1]: each row's k-th largest logit. Absent if that rules nothing out.
-  Tensor top_k_bound() const {
-    const Index k = sampling_.top_k;
-    if (k == 0) return {};
-    const Tensor all = gathered(top_k(device_, logits_, std::min(k, logits_.size(1))).values, k);
-    return k > all.size(1) ? Tensor{} : top_k(device_, all, k).values.slice(1, {k - 1, k});
+  /// [rows, 1]: the smallest logit that each row's top-k keeps. `k` is the largest of any row.
+  Tensor top_k_bound(Index k) const {
+    Tensor largest;
+    if (k > 0) {
+      const Tensor own = top_k(device_, logits_, std::min(k, logits_.size(1))).values;
+      largest = top_k(device_, gathered(own, k), k).values;
+    }
+    Tensor least = device_.empty({rows(), 1}, DType::f32);
+    device_.for_rows(rows(), 1,
+                     KthLargest{Rows<const float>(largest), settings(), least.data<float>()});
+    return least;
   }
 
   Winners best(const Tensor& least) const {
@@ -313,9 +365,7 @@ class IdChooser {
     const Tensor own = device_.empty({rows(), 3}, DType::f32);
     device_.for_rows(rows(), logits_.size(1),
                      BestCandidate{Rows<const float>(logits_), Rows<float>(scores), limits(least),
-                                   keys_ ? keys_.data<Index>() : nullptr, sharpness_,
-                                   static_cast<float>(std::log(sampling_.min_p)), first_id_,
-                                   Rows<float>(own), logits_.size(1)});
+                                   first_id_, Rows<float>(own), logits_.size(1)});
     const Tensor all = gathered(own);
     const Tensor candidates = device_.empty({rows(), 3}, DType::f32);
     const Tensor ids = device_.empty({rows()}, DType::i64);
@@ -329,11 +379,9 @@ class IdChooser {
   Tensor logits_;
   Ranges shares_;
   Index first_id_;
-  Sampling sampling_;
-  float sharpness_;
   Gather gather_;
-  Tensor likeliest_;  ///< Absent until a draw begins, as `keys_` is.
-  Tensor keys_;
+  Tensor settings_;   ///< Each row's `RowSettings`. Absent if all rows are plainly greedy.
+  Tensor likeliest_;  ///< Absent until a draw begins.
 };
 
 inline void require_valid(const Sampling& sampling) {
@@ -349,8 +397,7 @@ inline void require_valid(const Sampling& sampling) {
 }
 
 /// The token ids as i64 [rows, 1]. Throws an Error if any is -1. `dtype` is the model's.
-inline Tensor checked_ids(const Tensor& on_host, DType dtype) {
-  const std::vector<Index> ids = to_values<Index>(on_host);
+inline Tensor checked_ids(const std::vector<Index>& ids, DType dtype) {
   const auto failed = std::ranges::find(ids, -1);
   require<Error>(failed == ids.end(), "the logits of row ", failed - ids.begin(), " are not finite",
                  dtype == DType::f16 ? "; f16 overflows easily, try bf16 or f32" : "");
@@ -370,9 +417,20 @@ Tensor choose_words(const D& device, const Tensor& logits, const Sampling& sampl
                     const std::vector<std::vector<Index>>& earlier = {}) {
   detail::require_valid(sampling);
   detail::require_dims(logits, 2, "the logits", "[rows, vocabulary]");
-  return detail::checked_ids(
-      device.download(detail::IdChooser<D>(device, logits, sampling).choose(positions, earlier)),
-      model_dtype);
+  const Index rows = logits.size(0);
+  detail::require(std::ssize(positions) == rows, positions.size(), " positions were given for ",
+                  rows, " rows of logits");
+  const bool penalizes = sampling.repetition_penalty != 1;
+  detail::require(!penalizes || std::ssize(earlier) == rows,
+                  "a repetition penalty needs the earlier ids of all ", rows,
+                  " rows, as DecoderCache::token_ids gives them; got ", earlier.size());
+  std::vector<detail::Draw> draws;
+  for (Index row = 0; row < rows; ++row) {
+    draws.push_back(detail::Draw::of_row(sampling, row, detail::at(positions, row), {}));
+    if (penalizes) draws.back().earlier = detail::at(earlier, row);
+  }
+  const Tensor ids = detail::IdChooser<D>(device, logits).choose(draws).ids;
+  return detail::checked_ids(to_values<Index>(device.download(ids)), model_dtype);
 }
 
 }  // namespace tpkit

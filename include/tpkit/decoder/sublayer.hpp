@@ -13,20 +13,22 @@ enum class StateKind : std::uint8_t {
   recurrent,  ///< A summary of all the tokens so far, which cannot be truncated.
 };
 
-/// The cached state of one layer on one rank. A `DecoderCache` owns it.
+/// The cached state of one layer on one rank. A `SequenceCache` owns it.
 struct LayerState {
-  KvCache keys{};       ///< For `StateKind::keys`.
-  Tensors recurrent{};  ///< For `StateKind::recurrent`: empty at first, and the layer's to fill.
+  KvCache keys{};  ///< For `StateKind::keys`. Pass it to `parallel_attention`.
+  /// For `StateKind::recurrent`: the state of each of the pass's sequences, which is empty at first
+  /// and the layer's to fill. Forks share these tensors, so replace them and never write to them.
+  std::vector<Tensors> recurrent{};
 };
 
 /// What a decoder's pass tells a layer, besides its input.
 struct SublayerInputs {
   TokenShare tokens{};  ///< Which of the pass's tokens this rank holds, in zigzag order.
-  /// The block's rotary embedding, the attention mask and the sequence ids. A mixer must ignore
-  /// padding, and must reset its state where the sequence id changes.
-  AttentionInputs attention{};
-  Index cached = 0;           ///< How many cached tokens the mask and sequence ids cover first.
-  RouterObserver observer{};  ///< Set if a load-balancing loss wants to see the routers.
+  /// Where each sequence lies among the pass's tokens, with the batch items end to end. There is no
+  /// padding. A mixer must not let one sequence see another.
+  Ranges sequences{};
+  AttentionInputs attention{};      ///< The block's rotary embedding, and the sequences' starts.
+  RouterObserver observer{};        ///< Set if a load-balancing loss wants to see the routers.
   const InputNorm* norm = nullptr;  ///< If set, a layer that `fuses_norm` must apply it first.
 };
 

@@ -10,9 +10,10 @@ namespace tpkit {
 
 /// What one pass gives every attention layer. Each member is optional, and on the device.
 struct AttentionInputs {
-  Rotation rotation{};    ///< The rotary tables of q and k, for the rank's gathered tokens.
-  Tensor key_mask{};      ///< As in `AttentionMask`, for all tokens, cached ones included.
-  Tensor sequence_ids{};  ///< As in `AttentionMask`, for all tokens, cached ones included.
+  Rotation rotation{};       ///< The rotary tables of q and k, for the rank's gathered tokens.
+  Tensor key_mask{};         ///< As in `AttentionMask`, for all tokens, cached ones included.
+  Tensor sequence_ids{};     ///< As in `AttentionMask`, for all tokens, cached ones included.
+  Tensor sequence_starts{};  ///< As in `AttentionMask`, for a ragged batch without a cache.
 };
 
 /// Self-attention on any mesh: tp shards the heads, sp (Ulysses) reshards tokens into a further
@@ -53,7 +54,9 @@ class Attention {
     const AttentionRoute route =
         attention_route(mesh_, heads_.share(), x.size(0) * tokens.total, cache != nullptr);
     const AttentionOptions options{
-        {causal_, inputs.key_mask, inputs.sequence_ids, 0, 0, window_}, scale_, heads()};
+        {causal_, inputs.key_mask, inputs.sequence_ids, 0, 0, window_, inputs.sequence_starts},
+        scale_,
+        heads()};
     if (route.portions.size() > 1)
       return by_heads(route, x, tokens, inputs.rotation, options, norm);
 

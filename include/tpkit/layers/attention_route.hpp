@@ -15,7 +15,7 @@ enum class KeyAccess : std::uint8_t {
   local,            ///< The rank has all the keys of its heads.
   ring,             ///< Blocks of keys pass round the ring, and their results are merged.
   gathered,         ///< Every ring member gathers all the keys, so no results are merged.
-  cached,           ///< The keys are in a cache that the ring's members share by position.
+  cached,           ///< The keys are in a cache, whose pages the ring's members divide.
   cached_by_heads,  ///< The cache is sharded by heads instead, so no results are merged.
 };
 

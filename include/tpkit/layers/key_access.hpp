@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <bit>
 #include <span>
 #include <vector>
 
@@ -15,80 +14,44 @@ namespace tpkit::detail {
 
 using Qkv = std::array<Tensor, 3>;
 
-/// For each ring member, the keys of `step` that it caches, counted from the step's start. The
-/// owner depends only on a key's position, so the members' loads are even for any step sizes.
-///
-/// Positions are assigned in rounds, each split by `weights`. A round's length is at most an eighth
-/// of its starting position, so a member has O(log length) ranges. It is also at most a quarter of
-/// the window, so every window spans several rounds.
-inline std::vector<Ranges> key_keepers(Range step, Index window, std::span<const double> weights) {
-  const std::size_t shortest = 2 * std::bit_ceil(weights.size());
-  std::vector<Ranges> kept(weights.size());
-  for (Index position = step.start; position < step.stop;) {
-    const Index longest = window > 0 ? std::min(position / 8, window / 4) : position / 8;
-    const auto length = static_cast<Index>(std::max(std::bit_floor(to_size(longest)), shortest));
-    const Index start = position - position % length;
-    const Ranges turns = weighted_ranges(length, weights);
-    for (std::size_t member = 0; member < kept.size(); ++member) {
-      append(kept[member], intersect(turns[member].shifted(start), step).shifted(-step.start));
-    }
-    position = start + length;
-  }
-  return kept;
-}
-
-/// Sends a step's keys and values to the ring members that keep them, into their caches.
+/// Each of `parts`, [batch, tokens, heads, head_dim], with the tokens of all the ring's members.
 template <Communicator Comm>
-void append_over_ring(const Mesh<Comm>& mesh, const Tensor& k, const Tensor& v,
-                      const TokenShare& tokens, Index window, KvCache& cache) {
-  const std::vector<Ranges> keepers = key_keepers(Range{0, tokens.total}.shifted(cache.length()),
-                                                  window, mesh.plan().weights("ring"));
-  const Shape whole = k.shape().with(1, tokens.total);
-  const Layout from = Layout(whole).split(1, tokens.ring);
-  const Layout to = Layout(whole).split(1, keepers);
-  const std::array moves{Move{k, from, to}, Move{v, from, to}};
-  const Tensors kept = Pending(mesh.ring(), moves, Reduction::sum, "cache_keys").wait();
-  cache.append(mesh.device(), kept[0], kept[1], at(keepers, mesh.ring().rank()), tokens.total,
-               window);
+Tensors gather_over_ring(const Mesh<Comm>& mesh, std::span<const Tensor> parts,
+                         const TokenShare& tokens, std::string_view name) {
+  std::vector<Move> moves;
+  for (const Tensor& x : parts) {
+    const Layout whole(x.shape().with(1, tokens.total));
+    moves.push_back({x, Layout(whole).split(1, tokens.ring), whole});
+  }
+  return Pending(mesh.ring(), moves, Reduction::sum, name).wait();
 }
 
-/// Appends the step's keys to the cache, and attends to the cache. This rank has all the step's and
-/// the cache's tokens, and `options` has no offsets.
+/// The ring's members divide a cache's pages, unless they divide its heads for a fixed order.
+template <Communicator Comm>
+PageHolders page_holders(const Mesh<Comm>& mesh) {
+  if (mesh.fixed_order() || mesh.ring().size() == 1) return {};
+  return {mesh.plan().weights("ring"), mesh.ring().rank()};
+}
+
+/// Appends the step's keys to the cache, and attends to it. This rank has all the step's and the
+/// cache's tokens.
 template <Device D>
-Tensor attend_with_own_cache(const D& device, const Qkv& qkv, AttentionOptions options,
+Tensor attend_with_own_cache(const D& device, const Qkv& qkv, const AttentionOptions& options,
                              KvCache& cache) {
-  const auto& [q, k, v] = qkv;
-  options.mask.query_offset = cache.length();
-  cache.append(device, k, v, {{0, k.size(1)}}, k.size(1), options.mask.window);
-  options.mask.key_offset = cache.length() - cache.keys().size(1);
-  return attention(device, q, cache.keys(), cache.values(), options);
+  return cache.attend(device, {}, qkv[0], qkv[1], qkv[2], options, qkv[0].dtype()).out;
 }
 
-/// Attends to the step's own keys and to the cache, which the ring's members share by position.
+/// The cache's pages stay where they are. Each member gathers the step's tokens, keeps the keys
+/// that belong on its pages, and attends to those pages from all the queries.
 template <Communicator Comm>
 Tensor attend_with_cache(const Mesh<Comm>& mesh, const Qkv& qkv, const TokenShare& tokens,
-                         AttentionOptions options, KvCache& cache) {
+                         const AttentionOptions& options, KvCache& cache) {
   const auto& device = mesh.device();
-  const Comm& ring = mesh.ring();
-  if (ring.size() == 1) return attend_with_own_cache(device, qkv, options, cache);
-
-  const auto& [q, k, v] = qkv;
-  AttentionMask& mask = options.mask;
-  const Index past = mask.query_offset = cache.length();
-  Ranges own = at(tokens.ring, ring.rank());
-  if (past == 0) {  // The prefill's keys are already spread evenly, so they stay put.
-    const Tensor out = ring_attention(ring, q, k, v, tokens.ring, tokens.ring, options).out;
-    cache.append(device, k, v, own, tokens.total, mask.window);
-    return cast(device, out, q.dtype());
-  }
-
-  // Attend to the step's keys before moving them: here they form at most two ranges.
-  for (Range& range : own) range = range.shifted(past);
-  const PartialAttention result = attend_where_keys_are(
-      ring, q, tokens.ring, {{cache.keys(), cache.values(), cache.positions()}, {k, v, own}},
-      options);
-  append_over_ring(mesh, k, v, tokens, mask.window, cache);
-  return cast(device, result.out, q.dtype());
+  if (mesh.ring().size() == 1) return attend_with_own_cache(device, qkv, options, cache);
+  const Tensors all = gather_over_ring(mesh, qkv, tokens, "gather_step");
+  const PartialAttention own =
+      cache.attend(device, page_holders(mesh), all[0], all[1], all[2], options, DType::f32);
+  return cast(device, merge_over_ranks(mesh.ring(), own, tokens.ring).out, qkv[0].dtype());
 }
 
 /// Each member gathers all the keys, and attends from its own queries. Merging the results of
@@ -96,10 +59,7 @@ Tensor attend_with_cache(const Mesh<Comm>& mesh, const Qkv& qkv, const TokenShar
 template <Communicator Comm>
 Tensor attend_to_gathered_keys(const Mesh<Comm>& mesh, const Qkv& qkv, const TokenShare& tokens,
                                AttentionOptions options) {
-  const Layout whole(qkv[1].shape().with(1, tokens.total));
-  const Layout held = Layout(whole).split(1, tokens.ring);
-  const std::array moves{Move{qkv[1], held, whole}, Move{qkv[2], held, whole}};
-  const Tensors kv = Pending(mesh.ring(), moves, Reduction::sum, "gather_keys").wait();
+  const Tensors kv = gather_over_ring(mesh, std::span(qkv).subspan(1), tokens, "gather_keys");
 
   const Ranges& own = at(tokens.ring, mesh.ring().rank());
   Tensors results;

@@ -92,9 +92,7 @@ class LinearShare {
 
   bool has_adapters() const { return !adapters_.empty(); }
   /// Whether dropout applies in the pass over `tokens`. If so, the tokens cannot be chunked.
-  bool drops(const TokenShare* tokens) const {
-    return has_dropout() && tokens && tokens->training_row;
-  }
+  bool drops(const TokenShare* tokens) const { return has_dropout() && tokens && tokens->training; }
 
   /// Throws if dropout would apply to `x`. For callers that do not know its tokens' positions.
   void refuse_dropout(const Tensor& x) const {
@@ -148,8 +146,7 @@ class LinearShare {
     const std::vector<Index> positions = indices_of(tokens->gathered);
     std::vector<Index> numbers;
     for (Index row = 0; row < x.shape().spliced(-2, 2, {}).count(); ++row) {
-      for (const Index position : positions)
-        numbers.push_back(((tokens->training_row.value_or(0) + row) << 32) + position);
+      for (const Index position : positions) numbers.push_back(tokens->training(row, position));
     }
     const ParameterState& down = adapters_.back().down.state();
     Fingerprint seed;

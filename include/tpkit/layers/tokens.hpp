@@ -53,6 +53,34 @@ Tensor sum_over_tp(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& to
   return mesh.tp().size() == 1 ? x : reduce_scatter_along_dim(mesh.tp(), x, -2, tokens.tp);
 }
 
+/// The `chosen` tokens of `x` [1, own tokens, width], in ascending order, divided as a sequence of
+/// that many would be. All ranks must call it.
+template <Communicator Comm>
+Tensor choose_tokens(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens,
+                     const std::vector<Index>& chosen) {
+  const auto among_chosen = [&](Range range) {
+    return Range{std::ranges::lower_bound(chosen, range.start) - chosen.begin(),
+                 std::ranges::lower_bound(chosen, range.stop) - chosen.begin()};
+  };
+  std::vector<Index> own;
+  for_each_range(tokens.own, [&](Range range, Range rows) {
+    const Range found = among_chosen(range);
+    for (Index i = found.start; i < found.stop; ++i)
+      own.push_back(at(chosen, i) - range.start + rows.start);
+  });
+  std::vector<Ranges> holders;
+  for (const Ranges& ranges : token_owners(mesh, tokens)) {
+    holders.emplace_back();
+    for (const Range range : ranges) append(holders.back(), among_chosen(range));
+  }
+  const Shape whole = x.shape().with(1, std::ssize(chosen));
+  return redistribute(mesh.replica(),
+                      {take_rows(mesh.device(), x, upload(mesh.device(), from_values(own))),
+                       Layout(whole).split(1, holders),
+                       Layout(whole).split(1, mesh.plan().token_owners(whole[1], tokens.order))},
+                      Reduction::sum, "choose_tokens");
+}
+
 }  // namespace detail
 
 /// Gives every rank the whole sequence, as a new tensor: [..., own tokens, width] -> [..., tokens,

@@ -176,6 +176,19 @@ class VocabParallelHead {
     return row_losses(rows, ids.flatten(0, 1)).reshape(ids.shape());
   }
 
+  /// The cross entropy, f32 [rows], from this rank's `logits` [rows, own vocabulary] and the rows'
+  /// labels `ids`, which are i64 on the device.
+  Tensor row_losses(const Tensor& logits, const Tensor& ids) const {
+    const Comm& tp = mesh_.tp();
+    if (!mesh_.fixed_order() || tp.size() == 1) return cross_entropy(tp, logits, ids, own_ids());
+
+    const Ranges rows = weighted_ranges(ids.count(), mesh_.plan().weights("tp"));
+    const Tensor own =
+        cross_entropy(mesh_.alone(), all_to_all(tp, logits, 1, shares_, 0, rows),
+                      ids.slice(0, detail::at(rows, tp.rank())), {0, shares_.back().stop});
+    return all_gather_along_dim(tp, own, 0, rows);
+  }
+
   /// `losses(forward(x, tokens), labels, tokens)`, with logits only for the labels that count. A
   /// rank has about `most_logits` of them at a time; if there are more, the backward makes them
   /// again.
@@ -207,18 +220,6 @@ class VocabParallelHead {
   Tensor gathered_labels(const Tensor& labels, const TokenShare& tokens) const {
     const Range valid{std::numeric_limits<Index>::min(), shares_.back().stop};
     return detail::gathered_ids(labels, tokens, valid, "labels");
-  }
-
-  /// f32 [rows], from this rank's `logits` [rows, own vocabulary] and the rows' labels.
-  Tensor row_losses(const Tensor& logits, const Tensor& ids) const {
-    const Comm& tp = mesh_.tp();
-    if (!mesh_.fixed_order() || tp.size() == 1) return cross_entropy(tp, logits, ids, own_ids());
-
-    const Ranges rows = weighted_ranges(ids.count(), mesh_.plan().weights("tp"));
-    const Tensor own =
-        cross_entropy(mesh_.alone(), all_to_all(tp, logits, 1, shares_, 0, rows),
-                      ids.slice(0, detail::at(rows, tp.rank())), {0, shares_.back().stop});
-    return all_gather_along_dim(tp, own, 0, rows);
   }
 
   /// `row_losses` from the hidden states `x` [rows, width].

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <optional>
 
-#include "tpkit/core/band.hpp"
+#include "tpkit/core/attention_items.hpp"
 #include "tpkit/ops/loss.hpp"
 #include "tpkit/partition/heads.hpp"
 
@@ -16,6 +16,7 @@ struct AttentionOptions {
   /// Which of a layer's heads q holds. Needed only if they start or end inside a group that shares
   /// a KV head.
   std::optional<HeadShare> heads{};
+  KeyPages pages{};  ///< If given, k and v are a pool of pages. There is then no gradient.
 };
 
 /// Attention over some of the keys, with the log-sum-exp needed to merge in the other keys.
@@ -65,22 +66,33 @@ AttentionProblem attention_problem(const D& device, const Tensor& q, const Tenso
                            options.mask,
                            1,
                            1,
-                           0};
+                           0,
+                           options.pages};
+  const bool paged = static_cast<bool>(options.pages.lengths);
   const Shape& shape = problem.q.shape();
   const Index keys = problem.k.size(1);
   const Index kv_heads = problem.k.size(2);
   require(is_compute_type(q.dtype()) && k.dtype() == q.dtype() && v.dtype() == q.dtype(),
           "q, k and v must all be f32, bf16 or f16, got ", q.dtype(), ", ", k.dtype(), " and ",
           v.dtype());
-  require(problem.k.shape() == shape.with(1, keys).with(2, kv_heads) && v.shape() == k.shape(),
-          "cannot attend with q ", q.shape(), ", k ", k.shape(), " and v ", v.shape());
-  const AttentionMask& mask = options.mask;
+  const Shape of_keys{paged ? problem.k.size(0) : shape[0], keys, kv_heads, shape[3]};
+  require(problem.k.shape() == of_keys && v.shape() == k.shape(), "cannot attend with q ",
+          q.shape(), ", k ", k.shape(), " and v ", v.shape());
+  require(!paged || !(needs_gradient(q) || needs_gradient(k) || needs_gradient(v)),
+          "attention over pages has no gradient");
+  AttentionMask& mask = problem.mask;
   require_offsets_and_window(mask);
-  require_mask(device, mask.key_mask, DType::u8, shape[0], mask.key_offset + keys, "the key mask");
-  require_mask(device, mask.sequence_ids, DType::i32, shape[0],
-               std::max(mask.key_offset + keys, mask.query_offset + shape[1]), "the sequence ids");
+  require_ragged_tables(problem);
+  const Index rows = paged ? mask.sequence_starts.count() - 1 : shape[0];
+  const Index key_stop = paged ? 0 : mask.key_offset + keys;
+  require_mask(device, mask.key_mask, DType::u8, rows, key_stop, "the key mask");
+  require_mask(device, mask.sequence_ids, DType::i32, rows,
+               paged ? 0 : std::max(key_stop, mask.query_offset + shape[1]), "the sequence ids");
+  for (Tensor* table : {&mask.key_mask, &mask.sequence_ids}) {
+    if (*table && table->stride(1) != 1) *table = contiguous(device, *table);
+  }
   // A window that hides nothing would only rule out the faster kernels for no window.
-  if (Band(problem).keys_of(shape[1] - 1).start == 0) problem.mask.window = 0;
+  if (!paged && Band(problem).keys_of(shape[1] - 1).start == 0) mask.window = 0;
 
   if (shape[2] > 0) {
     const HeadShare heads = options.heads ? *options.heads : all_heads(shape[2], kv_heads);

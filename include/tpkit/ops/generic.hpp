@@ -4,7 +4,7 @@
 #include <span>
 #include <type_traits>
 
-#include "tpkit/core/band.hpp"
+#include "tpkit/core/attention_items.hpp"
 #include "tpkit/ops/math.hpp"
 #include "tpkit/quant/matmul.hpp"
 
@@ -114,10 +114,7 @@ struct DotProducts {
 /// each token.
 struct Scores {
   Rows<const float> q, k, v;
-  Band band;
-  Rows<const std::uint8_t> key_mask;
-  Rows<const std::int32_t> sequence_ids;
-  Index query_offset, key_offset;
+  AttentionItems items;
   Index queries, heads, keys, kv_heads, head_dim, heads_per_kv, first_in_group;
   float scale;
 
@@ -125,11 +122,7 @@ struct Scores {
       : q(qkv[0]),
         k(qkv[1]),
         v(qkv[2]),
-        band(problem),
-        key_mask(problem.mask.key_mask),
-        sequence_ids(problem.mask.sequence_ids),
-        query_offset(problem.mask.query_offset),
-        key_offset(problem.mask.key_offset),
+        items(problem),
         queries(problem.q.size(1)),
         heads(problem.q.size(2)),
         keys(problem.k.size(1)),
@@ -140,10 +133,8 @@ struct Scores {
         scale(problem.scale) {}
 
   /// Whether the masks let a pair inside the band through.
-  TPKIT_HOST_DEVICE bool shows(Index batch, Index query, Index key) const {
-    const std::int32_t* ids = sequence_ids[batch];
-    return (!key_mask.data || key_mask[batch][key_offset + key] != 0) &&
-           (!ids || ids[query_offset + query] == ids[key_offset + key]);
+  TPKIT_HOST_DEVICE static bool shows(const AttentionItem& item, Index query, Index key) {
+    return !item.masked(key) && item.id_of_query(query) == item.id_of_key(key);
   }
 
   TPKIT_HOST_DEVICE float of(Index q_row, Index k_row, auto lanes) const {
@@ -152,23 +143,28 @@ struct Scores {
 
   /// Calls `visit(k_row)` for each key that a row of q sees, in order.
   TPKIT_HOST_DEVICE void for_each_key(Index q_row, auto visit) const {
-    const Index batch = q_row / heads / queries;
-    const Index query = q_row / heads % queries;
+    const auto [number, query] =
+        items.locate(q_row / heads / queries, q_row / heads % queries, Side::queries);
+    const AttentionItem item = items[number];
     const Index kv_head = (first_in_group + q_row % heads) / heads_per_kv;
-    for (Index key = band.keys_of(query).start; key < band.keys_of(query).stop; ++key) {
-      if (shows(batch, query, key)) visit((batch * keys + key) * kv_heads + kv_head);
+    const Range seen = item.band.keys_of(query);
+    for (Index key = seen.start; key < seen.stop; ++key) {
+      const KeyPlace place = item.place_of(key);
+      if (shows(item, query, key)) visit((place.batch * keys + place.token) * kv_heads + kv_head);
     }
   }
 
   /// Calls `visit(q_row)` for each query and head that sees a row of k, in order.
   TPKIT_HOST_DEVICE void for_each_query(Index k_row, auto visit) const {
-    const Index batch = k_row / kv_heads / keys;
-    const Index key = k_row / kv_heads % keys;
+    const auto [number, key] =
+        items.locate(k_row / kv_heads / keys, k_row / kv_heads % keys, Side::keys);
+    const AttentionItem item = items[number];
     const Index first = k_row % kv_heads * heads_per_kv - first_in_group;
-    for (Index query = band.queries_of(key).start; query < band.queries_of(key).stop; ++query) {
-      if (!shows(batch, query, key)) continue;
+    const Range seeing = item.band.queries_of(key);
+    for (Index query = seeing.start; query < seeing.stop; ++query) {
+      if (!shows(item, query, key)) continue;
       for (Index head = first < 0 ? 0 : first; head < first + heads_per_kv && head < heads; ++head)
-        visit((batch * queries + query) * heads + head);
+        visit((item.batch * queries + item.first_query + query) * heads + head);
     }
   }
 };

@@ -54,7 +54,8 @@ void for_each_visible(const D& device, Range queries, const Ranges& keys,
     range = range.shifted(options.mask.key_offset);
     mask.key_offset = range.start;
     const Band band(mask, queries.size(), range.size());
-    if (!band.hides_all() && band.hides_none()) return in_full_view.push_back(range);
+    if (!band.hides_all() && band.hides_none() && !mask.sequence_starts)
+      return in_full_view.push_back(range);
     visit_those_before(rows.start);
     if (!band.hides_all()) visit(rows, {mask, options.scale, options.heads});
   });
@@ -353,25 +354,11 @@ PartialAttention ring_attention(const Comm& comm, const Tensor& q, const Tensor&
 
 namespace detail {
 
-struct HeldKeys {
-  Tensor k;
-  Tensor v;
-  Ranges positions;
-};
-
-/// As `ring_attention`, but the queries travel and each rank's keys stay: far fewer bytes when a
-/// few new tokens attend to a long cache.
+/// Each rank has attended from all queries to its own keys. Merges those `local` results on the
+/// ranks that own the `queries`.
 template <Communicator Comm>
-PartialAttention attend_where_keys_are(const Comm& comm, const Tensor& q,
-                                       const std::vector<Ranges>& queries,
-                                       const std::vector<HeldKeys>& own_keys,
-                                       const AttentionOptions& options) {
-  const Layout shared = layout_of_tokens(q, queries);
-  const Tensor all =
-      redistribute(comm, {q, shared, Layout(shared.shape())}, Reduction::sum, "gather_queries");
-  AttentionAccumulator sum(comm.device(), all, {{0, all.size(-3)}}, options);
-  for (const HeldKeys& keys : own_keys) sum.add(keys.k, keys.v, keys.positions);
-
+PartialAttention merge_over_ranks(const Comm& comm, const PartialAttention& local,
+                                  const std::vector<Ranges>& queries) {
   // Each rank's results are one index of a new first dimension, which the queries' owners collect.
   const auto to_owners = [&](const Tensor& part, int dim) {
     const Tensor mine = part.with_batch();
@@ -379,7 +366,6 @@ PartialAttention attend_where_keys_are(const Comm& comm, const Tensor& q,
     return Move{mine, Layout(whole).split(0, even_shares(comm, comm.size())),
                 Layout(whole).split(dim, queries)};
   };
-  const PartialAttention local = sum.result();
   const std::array moves{to_owners(local.out, -3), to_owners(local.log_sum_exp, -2)};
   const std::vector<Tensor> parts = Pending(comm, moves, Reduction::sum, "merge_attention").wait();
   const auto part = [&](int rank) {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <functional>
 #include <numeric>
-#include <optional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -16,19 +16,21 @@ namespace tpkit {
 /// evens out the work of causal attention.
 enum class TokenOrder : std::uint8_t { consecutive, zigzag };
 
+/// Gives the token at a `position` of a pass's batch `item` a number that no other token of the
+/// training step has, and that does not depend on the mesh.
+using TokenNumbers = std::function<Index(Index item, Index position)>;
+
 /// One rank's view of how a sequence's tokens are split: first into one block per ring member, then
 /// each ring block over sp, then each sp block over tp.
 struct TokenShare {
   Index total = 0;                             ///< The length of the whole sequence.
   TokenOrder order = TokenOrder::consecutive;  ///< How the ring's blocks were assigned.
   std::vector<Ranges> ring;                    ///< The positions in each ring member's block.
-  Ranges sp;        ///< Each sp member's tokens, as indices into this rank's ring block.
-  Ranges tp;        ///< Each tp member's tokens, as indices into this rank's sp block.
-  Ranges gathered;  ///< The positions in this rank's sp block: its tokens inside a layer.
-  Ranges own;       ///< The positions of the tokens that this rank holds between layers.
-  /// Set in a training pass: the index of the pass's first sequence in the step's global batch.
-  /// With the positions, it tells dropout which tokens a layer sees, on any mesh.
-  std::optional<Index> training_row{};
+  Ranges sp;                ///< Each sp member's tokens, as indices into this rank's ring block.
+  Ranges tp;                ///< Each tp member's tokens, as indices into this rank's sp block.
+  Ranges gathered;          ///< The positions in this rank's sp block: its tokens inside a layer.
+  Ranges own;               ///< The positions of the tokens that this rank holds between layers.
+  TokenNumbers training{};  ///< Set in a training pass. Dropout draws by these numbers.
 };
 
 /// Which rank gets which heads, features and tokens. Plain data: it needs no running ranks, and is
@@ -47,6 +49,9 @@ class Plan {
     tp_ = weights("tp");
     sp_ = weights("sp");
     ring_ = weights("ring");
+    replicas_.resize(detail::to_size(replica_of(mesh_.ranks() - 1) + 1));
+    for (int rank = 0; rank < mesh_.ranks(); ++rank)
+      detail::at(replicas_, replica_of(rank)) += detail::at(shares_, rank);
   }
 
   /// How the ranks are arranged along axes.
@@ -109,17 +114,20 @@ class Plan {
     return owners;
   }
 
-  /// The batch items that the replica of `rank` takes, out of a batch of `total`. A replica is the
-  /// ranks that differ only along tp, sp, ring and pp.
-  Range rows(int rank, Index total) const {
+  /// The number of the replica that `rank` is in. A replica is the ranks that differ only along tp,
+  /// sp, ring and pp.
+  int replica_of(int rank) const {
     mesh_.coordinate(rank, "pp");  // Checks the rank.
-    const int replica = mesh_.size("tp") * mesh_.size("sp") * mesh_.size("ring");
     const int stage = mesh_.ranks() / mesh_.size("pp");
-    std::vector<double> sums(detail::to_size(stage / replica));
-    for (int other = 0; other < mesh_.ranks(); ++other) {
-      detail::at(sums, other % stage / replica) += detail::at(shares_, other);
-    }
-    return detail::at(weighted_ranges(total, sums), rank % stage / replica);
+    return rank % stage / (mesh_.size("tp") * mesh_.size("sp") * mesh_.size("ring"));
+  }
+
+  /// The weight of each replica: the sum of the shares of its ranks.
+  const std::vector<double>& replica_weights() const { return replicas_; }
+
+  /// The batch items that the replica of `rank` takes, out of a batch of `total`.
+  Range rows(int rank, Index total) const {
+    return detail::at(weighted_ranges(total, replicas_), replica_of(rank));
   }
 
  private:
@@ -146,6 +154,7 @@ class Plan {
   std::vector<double> tp_;
   std::vector<double> sp_;
   std::vector<double> ring_;
+  std::vector<double> replicas_;
 };
 
 }  // namespace tpkit

@@ -20,12 +20,13 @@ inline std::vector<double> piece_costs(double input, Index blocks, double block,
 
 namespace detail {
 
-/// The range of pieces in each of `count` pipeline stages.
+/// The range of pieces in each of `count` pipeline stages. Spare stages are empty, and come just
+/// before the last, so that the first stage has the input layers and the last the output layers.
 inline Ranges stages_of(const std::vector<double>& costs, Index count) {
-  require(count <= std::ssize(costs), "cannot cut a model into ", count,
-          " stages without an empty one: it has ", costs.size(),
-          " pieces, namely its input layers, ", costs.size() - 2, " blocks and its output layers");
-  return cost_balanced_ranges(costs, count);
+  Ranges stages = cost_balanced_ranges(costs, std::min(count, std::ssize(costs)));
+  const Index last = stages.back().start;
+  stages.insert(stages.end() - 1, to_size(count - std::ssize(stages)), Range{last, last});
+  return stages;
 }
 
 }  // namespace detail

@@ -28,7 +28,7 @@ struct ModelOptions {
 /// How a model's `backward` works through a batch. Only `scale` and `balance_loss` change the
 /// gradients.
 struct BackwardOptions {
-  /// The number of microbatches per replica. They may be uneven, or empty.
+  /// The number of microbatches per replica, at least. They may be uneven, or empty.
   Index microbatches = 1;
   /// The order of the microbatches' forwards and backwards.
   ScheduleKind schedule = ScheduleKind::one_f_one_b;
@@ -39,7 +39,17 @@ struct BackwardOptions {
   /// `ExpertsSpec::balance_loss`. With several microbatches or a pipeline it costs a further
   /// forward pass, since it needs the whole batch's choices first.
   std::optional<float> balance_loss{};
+  /// A decoder takes more microbatches if they would average more tokens than this on a rank. It
+  /// does not split a sequence.
+  Index microbatch_tokens = 2048;
 };
+
+namespace detail {
+
+/// For `TokenNumbers`: token number `token` of sequence number `sequence` of a step.
+inline Index token_number(Index sequence, Index token) { return (sequence << 32) + token; }
+
+}  // namespace detail
 
 /// What a stage is to do now: any input layers, then some blocks, then any output layers.
 struct StageWork {
@@ -53,9 +63,12 @@ struct StageWork {
   Progress progress{};    ///< For `Stages::through_blocks`: counts the blocks run.
   bool training = false;  ///< Whether the pass is part of a training step, so that dropout applies.
 
-  /// `tokens`, with the `training_row` that layers need for dropout.
+  /// `tokens`, with the numbers that layers need for dropout.
   TokenShare with_rows(TokenShare tokens) const {
-    if (training) tokens.training_row = rows.start;
+    if (!training) return tokens;
+    tokens.training = [first = rows.start](Index item, Index position) {
+      return detail::token_number(first + item, position);
+    };
     return tokens;
   }
 };
@@ -87,8 +100,8 @@ class Stages {
   /// first stage, and returns those for the next.
   using Forward = std::function<Tensors(const StageWork& work, Tensors carried)>;
 
-  /// Cuts the pieces so that the stages' `costs` are balanced; see `piece_costs`. Throws an
-  /// InvalidArgument if there are more stages than pieces. Does not communicate.
+  /// Cuts the pieces so that the stages' `costs` are balanced; see `piece_costs`. Spare stages
+  /// only pass their input on. Does not communicate.
   Stages(const Mesh<Comm>& mesh, const std::vector<double>& costs, int stages_per_rank = 1,
          Offload offload = Offload::none)
       : mesh_(mesh), blocks_(std::ssize(costs) - 2), offload_(offload) {
@@ -165,13 +178,20 @@ class Stages {
   /// and unless the schedule is forward only, adds that sum's gradient to the parameters. All ranks
   /// must call it.
   float loss(Index batch, const BackwardOptions& options, const Forward& run) const {
-    detail::require(offload_ == Offload::none || options.schedule == ScheduleKind::forward_only,
-                    "an offloaded model cannot be trained");
     const Range rows = mesh_.rows(batch);
     detail::require(options.microbatches >= 1, "a step needs at least one microbatch, got ",
                     options.microbatches);
     Ranges microbatches = balanced_ranges(rows.size(), options.microbatches, EmptyShares::allow);
     for (Range& part : microbatches) part = part.shifted(rows.start);
+    return loss_of(microbatches, options, run);
+  }
+
+  /// `loss` for `microbatches` of your own choice, which become each `StageWork::rows`. Every
+  /// replica must have the same number.
+  float loss_of(const Ranges& microbatches, const BackwardOptions& options,
+                const Forward& run) const {
+    detail::require(offload_ == Offload::none || options.schedule == ScheduleKind::forward_only,
+                    "an offloaded model cannot be trained");
     const auto& device = mesh_.device();
     Tensors terms;
     step(options, microbatches, {}, run, [&](Tensors& last) {

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <functional>
+#include <numeric>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -39,6 +40,30 @@ void check_windows(const D& device) {
   device.attention_gradient(
       {problem, heads({2}), heads({12}).select(3, 0), blank(1), blank(4), d_v});
   expect(d_v, heads({0, 0, 1, 1}), "attention_gradient honours a window");
+}
+
+/// With equal scores, a query averages the values of its own sequence.
+template <Device D>
+void check_ragged_batches(const D& device) {
+  const auto table = [&](const std::vector<Index>& entries) {
+    return upload(device, from_values(entries));
+  };
+  std::vector<float> numbers(2 * page_tokens);
+  std::iota(numbers.begin(), numbers.end(), 0.F);
+  const Tensor pages = upload(device, from_values(numbers, {2, page_tokens, 1, 1}));
+  const auto expect = [&](const Tensor& values, const KeyPages& places,
+                          const std::vector<float>& want, std::string_view rule) {
+    const Tensor out = zeros(device, {1, 3, 1, 1});
+    device.attention({out, zeros(device, {1, 3, 1}), zeros(device, out.shape()), values, values,
+                      AttentionMask{.sequence_starts = table({0, 2, 3})}, 1, 1, 0, places});
+    require<ConformanceError>(
+        compare(device.download(out), from_values(want, out.shape()), {.absolute = 1e-3}).passed(),
+        "the device breaks this rule:  ", rule);
+  };
+  expect(pages.slice(0, {0, 1}).slice(1, {0, 3}), {}, {0.5, 0.5, 2},
+         "attention honours sequence starts");
+  expect(pages, {table({3, 2}), table({0, 1, 2}), table({1, 0}), 3}, {65, 65, 0.5},
+         "attention reads keys from their pages");
 }
 
 template <Device D>
@@ -132,6 +157,7 @@ void check_exact(const D& usual) {
 template <Device D>
 void check_device(const D& device) {
   check_windows(device);
+  check_ragged_batches(device);
   check_formats(device);
   check_mixed_types(device);
   check_prefetching(device);

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "tpkit/train/best_record.hpp"
 #include "tpkit/train/export.hpp"
 #include "tpkit/train/trained_adapter.hpp"
 
@@ -34,7 +35,11 @@ class RunFolders {
   void resumed(const Path& folder) {
     own_snapshots_.insert(place_of(folder));
     own_exports_.insert(place_of(folder));
+    if (exists(BestRecord::file_in(folder))) own_exports_.insert(place_of(best_folder(folder)));
+    resumed_ = place_of(folder);
   }
+
+  bool has_resumed(const Path& folder) const { return resumed_ == place_of(folder); }
 
   /// Throws a FileError if `folder` has another run's snapshot.
   void claim_snapshot(const Path& folder) {
@@ -59,6 +64,7 @@ class RunFolders {
 
  private:
   bool overwrite_;
+  Path resumed_;
   std::set<Path> own_snapshots_;
   std::set<Path> own_exports_;
 };

@@ -97,6 +97,9 @@ class Trainer {
   /// How many steps have been taken, with those of a resumed snapshot.
   Index steps() const { return steps_; }
 
+  /// Whether the snapshot that was last resumed is the one in `folder`.
+  bool has_resumed(const Path& folder) const { return folders_.has_resumed(folder); }
+
   /// Updates the weights by the gradients since the last step, and then clears those. A parameter
   /// without a gradient counts as having zeros. A `learning_rate` replaces that of the schedule.
   ///

@@ -12,6 +12,7 @@
 #include "checks/matmul.cuh"
 #include "checks/normed_input.cuh"
 #include "checks/own_code.cuh"
+#include "checks/pages.cuh"
 #include "checks/pointwise.cuh"
 #include "checks/ranks.cuh"
 #include "checks/timings.cuh"

@@ -30,6 +30,7 @@ struct AttentionCase {
   bool float_out = false;
   float scale = 0.3F;
   Index window = 0;
+  std::vector<Index> sequence_starts{};
 
   Range used() const { return {gap, gap + head_dim}; }
 };
@@ -46,6 +47,8 @@ void for_each_visible_pair(const AttentionProblem& problem, Visit visit) {
   const AttentionMask& mask = problem.mask;
   const Values present = to_values<double>(mask.key_mask);
   const Values ids = to_values<double>(mask.sequence_ids);
+  const std::vector<Index> starts = to_values<Index>(mask.sequence_starts);
+  const auto sequence = [&](Index position) { return std::ranges::upper_bound(starts, position); };
   const Index queries = problem.q.size(1);
   const Index heads = problem.q.size(2);
   const Index keys = problem.k.size(1);
@@ -59,6 +62,7 @@ void for_each_visible_pair(const AttentionProblem& problem, Visit visit) {
       if ((mask.causal && other > position) ||
           (mask.window > 0 && position - other >= mask.window) ||
           (mask.sequence_ids && id(other) != id(position)) ||
+          sequence(other) != sequence(position) ||
           (mask.key_mask && at(present, batch * mask.key_mask.size(1) + other) == 0)) {
         continue;
       }
@@ -112,6 +116,7 @@ inline AttentionMask mask_of(const AttentionCase& given) {
                      .query_offset = given.query_offset,
                      .key_offset = given.key_offset,
                      .window = given.window};
+  if (!given.sequence_starts.empty()) mask.sequence_starts = from_values(given.sequence_starts);
   if (!given.key_mask && given.sequence_length == 0) return mask;
   const Index positions =
       std::max(given.query_offset + given.queries, given.key_offset + given.keys);
@@ -148,6 +153,7 @@ AttentionProblem problem_of(const AttentionCase& given, Place place) {
     fill_with_nan(k.select(0, batch).select(0, key));
     fill_with_nan(v.select(0, batch).select(1, key));
   }
+  mask.sequence_starts = place(mask.sequence_starts);
   mask.key_mask = place(mask.key_mask);
   mask.sequence_ids = place(mask.sequence_ids);
   return {{},
@@ -195,6 +201,10 @@ inline void expect_all_masks(const cuda::Device& device, const AttentionCase& ba
   with([](auto& c) { c.sequence_length = 90, c.key_mask = c.causal = true, c.query_offset = 100; });
   with([](auto& c) { c.heads = 3, c.heads_per_kv = 3, c.first_in_group = 2, c.gap = 8; });
   with([](auto& c) { c.keys = 0; });
+  with([](auto& c) {
+    c.causal = true, c.query_offset = 60, c.key_offset = 3, c.heads = c.heads_per_kv = 2;
+    c.sequence_starts = {0, 2, 61, 62, 62, 95, 60 + std::max<Index>(c.keys + c.queries, 100)};
+  });
 }
 
 /// Windows narrower and wider than a tile, alone and with other masks, on the kernel that `base`

@@ -33,9 +33,9 @@ inline void expect_layer(const cuda::Device& device, const Tensor& got, const Te
 inline void expect_cache_round_a_ring(const nccl::Communicator& world, DType dtype) {
   const cuda::Device& device = world.device();
   const Mesh mesh(world, MeshShape{{"ring", world.size()}});
-  const Tensor x = random_tensor({2, 50, layer_width}, dtype, 1);
-  const AttentionMask mask = mask_of({.queries = 50,
-                                      .keys = 50,
+  const Tensor x = random_tensor({2, 140, layer_width}, dtype, 1);
+  const AttentionMask mask = mask_of({.queries = 140,
+                                      .keys = 140,
                                       .batch = 2,
                                       .causal = true,
                                       .key_mask = true,
@@ -50,7 +50,7 @@ inline void expect_cache_round_a_ring(const nccl::Communicator& world, DType dty
 
   KvCache cache;
   Tensors steps;
-  for (const Index count : {17, 19, 1, 1, 1, 9, 2}) {
+  for (const Index count : {17, 19, 1, 1, 1, 9, 2, 77, 1, 1, 11}) {
     const TokenShare tokens = mesh.tokens(count, TokenOrder::zigzag);
     const Tensor step = upload(device, x.slice(1, Range{0, count}.shifted(cache.length())));
     const Tensor out = layer.forward(own_tokens(mesh, step, tokens), tokens, inputs, &cache);

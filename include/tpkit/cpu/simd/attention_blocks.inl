@@ -33,6 +33,7 @@ class AttentionBlocks {
   AttentionBlocks(const AttentionTask& task, float* scratch, bool in_pairs = false)
       : task(task),
         problem(task.problem),
+        item(task.item),
         head_dim(problem.q.size(3)),
         padded_dim(round_up(head_dim, panel)),
         stride(key_stride(head_dim)),
@@ -41,7 +42,7 @@ class AttentionBlocks {
         in_pairs_(in_pairs),
         key_rows_(as_scored(rows_of(problem.k))),
         value_rows_(rows_of(problem.v)),
-        origin_(first_unmasked() - problem.mask.key_offset),
+        origin_(first_unmasked()),
         unused_(scratch) {
     keys = take_rows();
     values = take_rows();
@@ -69,15 +70,15 @@ class AttentionBlocks {
   Index query_of(Index column) const { return task.queries.start + column / task.heads.size(); }
   Index head_of(Index column) const { return task.heads.start + column % task.heads.size(); }
 
-  /// One head of one token of a tensor [batch, tokens, heads, ...].
-  std::byte* address_in(const Tensor& tensor, Index token, Index head) const {
-    const Index offset =
-        task.batch * tensor.stride(0) + token * tensor.stride(1) + head * tensor.stride(2);
-    return tensor.address() + offset * size_of(tensor.dtype());
+  /// A column's part of a tensor [batch, queries, heads, ...].
+  std::byte* column_in(const Tensor& tensor, Index column) const {
+    return address_in(tensor, item.batch, item.first_query + query_of(column), head_of(column));
   }
 
-  std::byte* column_in(const Tensor& tensor, Index column) const {
-    return address_in(tensor, query_of(column), head_of(column));
+  /// A key's part of a tensor that is shaped like k.
+  std::byte* key_in(const Tensor& tensor, Index key) const {
+    const KeyPlace place = item.place_of(key);
+    return address_in(tensor, place.batch, place.token, task.kv_head);
   }
 
   /// Decodes a panel's columns of `tensor` into `keys`, a row each, and turns them into `table`.
@@ -114,25 +115,34 @@ class AttentionBlocks {
   }
 
   /// The first block of keys that any column sees, from key `first` on; empty if there is none.
-  /// Blocks end at fixed distances from a row's first token, so a query's sums depend neither on
-  /// the other queries nor on any padding before them.
+  /// Blocks end at fixed distances from a sequence's first token, so a query's sums depend neither
+  /// on the other queries, nor on any padding before them, nor on where its keys are stored.
   Range next_block(Index first) const {
     first = std::max({first, states[0].visible[0].start, task.keys.start, origin_});
-    const Index end = first + key_block - (first - origin_) % key_block;
     const Index last = std::min(states[panels - 1].visible[panel - 1].stop, task.keys.stop);
-    return {first, std::max(first, std::min(end, last))};
+    const auto is_held = [&](Index key) { return item.place_of(key).batch >= 0; };
+    while (first < last && !is_held(first)) first = item.run_end(first);
+    const Index most = std::min(first + key_block - (first - origin_) % key_block, last);
+    Index end = first;
+    while (end < most && is_held(end)) end = std::min(item.run_end(end), most);
+    return {first, end};
   }
 
   void load_keys(Range block) {
-    decode_rows(key_rows_, block, {0, score_depth()}, keys, stride);
-    decode_rows(value_rows_, block, {0, head_dim}, values, stride);
+    for (Index key = block.start; key < block.stop; key = item.run_end(key)) {
+      const Range run{0, std::min(item.run_end(key), block.stop) - key};
+      const Index place = (key - block.start) * stride;
+      key_rows_.data = key_in(problem.k, key);
+      value_rows_.data = key_in(problem.v, key);
+      decode_rows(key_rows_, run, {0, score_depth()}, keys + place, stride);
+      decode_rows(value_rows_, run, {0, head_dim}, values + place, stride);
+    }
     block_ = block;
     block_sequences_ = {};
     any_hidden_ = false;
     for (Index j = 0; j < block.size(); ++j) {
-      const Index position = problem.mask.key_offset + block.start + j;
-      hidden_[j] = entry<std::uint8_t>(problem.mask.key_mask, position, 1) == 0;
-      key_sequence_[j] = entry<std::int32_t>(problem.mask.sequence_ids, position, 0);
+      hidden_[j] = item.masked(block.start + j);
+      key_sequence_[j] = item.id_of_key(block.start + j);
       if (hidden_[j]) {  // Padding may hold anything, and zero times NaN is NaN.
         std::fill_n(keys + j * stride, head_dim, 0.F);
         std::fill_n(values + j * stride, head_dim, 0.F);
@@ -147,9 +157,15 @@ class AttentionBlocks {
   [[gnu::always_inline]] void prefetch_keys(Index first, Index p, Index parts) const {
     const Range share = Range{p, p + 1}.scaled(ceil_div(key_block, parts)).shifted(first);
     const Index bytes = bytes_for(value_rows_.format, head_dim);
-    for (Index j = share.start; j < std::min(share.stop, key_rows_.rows); ++j) {
-      prefetch(key_rows_.row(j), bytes);
-      prefetch(value_rows_.row(j), bytes);
+    const Index stop = std::min(share.stop, item.keys);
+    for (Index key = share.start; key < stop; key = item.run_end(key)) {
+      if (item.place_of(key).batch < 0) continue;
+      const std::byte* const k = key_in(problem.k, key);
+      const std::byte* const v = key_in(problem.v, key);
+      for (Index j = 0, count = std::min(item.run_end(key), stop) - key; j < count; ++j) {
+        prefetch(k + j * key_rows_.row_bytes, bytes);
+        prefetch(v + j * value_rows_.row_bytes, bytes);
+      }
     }
   }
 
@@ -187,6 +203,7 @@ class AttentionBlocks {
 
   const AttentionTask& task;
   const AttentionProblem& problem;
+  const AttentionItem& item;
   const Index head_dim;
   const Index padded_dim;
   const Index stride;
@@ -197,9 +214,15 @@ class AttentionBlocks {
   PanelState* states;
 
  private:
+  static std::byte* address_in(const Tensor& tensor, Index batch, Index token, Index head) {
+    const Index offset =
+        batch * tensor.stride(0) + token * tensor.stride(1) + head * tensor.stride(2);
+    return tensor.address() + offset * size_of(tensor.dtype());
+  }
+
+  /// `load_keys` points it at each run of keys.
   Operand rows_of(const Tensor& tensor) const {
-    return {address_in(tensor, 0, task.kv_head), tensor.dtype(), tensor.size(1), head_dim,
-            tensor.stride(1)};
+    return {nullptr, tensor.dtype(), key_block, head_dim, tensor.stride(1)};
   }
 
   Operand as_scored(Operand rows) const {
@@ -210,19 +233,11 @@ class AttentionBlocks {
     return rows;
   }
 
-  template <class T>
-  T entry(const Tensor& table, Index position, T otherwise) const {
-    if (!table) return otherwise;
-    return table.data<T>()[task.batch * table.stride(0) + position * table.stride(1)];
-  }
-
-  /// The first position that the key mask lets through, or that after the last key.
+  /// The first key of the sequence that the key mask lets through, which may lie before the item's.
   Index first_unmasked() const {
-    const Index end = problem.mask.key_offset + problem.k.size(1);
-    Index position = 0;
-    while (position < end && entry<std::uint8_t>(problem.mask.key_mask, position, 1) == 0)
-      ++position;
-    return position;
+    Index key = -item.keys_before;
+    while (item.key_mask && key < item.keys && item.key_mask[key] == 0) ++key;
+    return key;
   }
 
   static Range including(Range range, Index value) {
@@ -231,22 +246,20 @@ class AttentionBlocks {
   }
 
   void describe_panel(Index p) {
-    const AttentionMask& mask = problem.mask;
-    const Band band(problem);
     PanelState& state = *new (states + p) PanelState{};
     for (Index i = 0; i < panel; ++i) {
       const Index query = query_of(std::min(p * panel + i, columns - 1));
       state.top[i] = minus_infinity;
-      state.visible[i] = band.keys_of(query);
-      state.sequence[i] = entry<std::int32_t>(mask.sequence_ids, mask.query_offset + query, 0);
+      state.visible[i] = item.band.keys_of(query);
+      state.sequence[i] = item.id_of_query(query);
       state.sequences = including(state.sequences, state.sequence[i]);
     }
   }
 
   const bool in_pairs_;
-  const Operand key_rows_;
-  const Operand value_rows_;
-  const Index origin_;  // Where `first_unmasked` is among the keys; it may lie before them.
+  Operand key_rows_;
+  Operand value_rows_;
+  const Index origin_;  // The key from which blocks are counted.
   float* unused_;
   Range block_;
   Range block_sequences_;

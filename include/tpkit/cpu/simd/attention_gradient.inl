@@ -106,7 +106,7 @@ class Differentiator : AttentionBlocks {
 
   void hand_over(float* sums, const Tensor& to, Range block) const {
     for (Index j = 0; j < block.size(); ++j) {
-      std::byte* row = address_in(to, block.start + j, task.kv_head);
+      std::byte* row = key_in(to, block.start + j);
       for (Index d = 0; d < head_dim; d += panel) {
         add_to(row + 4 * d, sums + d * key_block + j * panel, std::min(panel, head_dim - d));
       }

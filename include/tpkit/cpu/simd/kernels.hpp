@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "tpkit/core/band.hpp"
+#include "tpkit/core/attention_items.hpp"
 #include "tpkit/cpu/operand.hpp"
 #include "tpkit/cpu/prefetch.hpp"
 #include "tpkit/cpu/simd/attributes.hpp"
@@ -47,14 +47,14 @@ inline constexpr Index most_streamed_tokens = 16;
 inline constexpr Index key_block = 96;
 inline constexpr float minus_infinity = -std::numeric_limits<float>::infinity();
 
-/// Some queries of one batch item, with all of their heads that read one KV head.
+/// Some queries of one item, with all of their heads that read one KV head.
 struct AttentionTask {
   const AttentionProblem& problem;
-  Index batch;
+  const AttentionItem& item;
   Index kv_head;
   Range heads;
   Range queries;
-  Range keys;  // Covers the keys of the queries' packed sequences.
+  Range keys;  // Covers the keys with the queries' sequence ids.
 };
 
 /// Rows of x as a kernel wants them: in tiles of a few tokens, `stride` bytes apart.

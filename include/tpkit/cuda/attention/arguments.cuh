@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tpkit/core/band.hpp"
+#include "tpkit/core/attention_items.hpp"
 #include "tpkit/cuda/runtime/launch.cuh"
 
 // An AttentionProblem as the attention kernels see it.
@@ -28,6 +28,8 @@ struct Heads {
   __device__ T* at(Index batch, Index token, Index head) const {
     return data + offset(batch, token, head);
   }
+
+  __device__ T* at(KeyPlace key, Index head) const { return at(key.batch, key.token, head); }
 };
 
 /// A `Range` in half the registers.
@@ -42,62 +44,45 @@ __device__ inline Interval narrowed(Range range) {
   return {static_cast<int>(range.start), static_cast<int>(range.stop)};
 }
 
-/// Which keys each query sees. Both count from the start of this call's tensors.
-class Visibility : public Band {
- public:
-  explicit Visibility(const AttentionProblem& problem)
-      : Band(problem),
-        key_mask_(problem.mask.key_mask),
-        sequence_ids_(problem.mask.sequence_ids),
-        query_offset_(problem.mask.query_offset),
-        key_offset_(problem.mask.key_offset),
-        key_stop_(key_offset_ + problem.k.size(1)) {}
-
-  /// Whether keys inside the band can be hidden too.
-  __device__ bool has_gaps() const { return key_mask_.data || sequence_ids_.data; }
-
-  /// The key mask from `key` on, or null.
-  __device__ const std::uint8_t* key_mask_from(Index batch, Index key) const {
-    return key_mask_.data ? key_mask_[batch] + key_offset_ + key : nullptr;
+/// The start of the block of `length` keys, a power of two, that `key` is in. Blocks count from the
+/// first position of the sequence that the key mask lets through, so that they hold the same keys
+/// whatever the call's offsets and the padding. One may start before key 0. The whole warp calls
+/// it.
+__device__ inline Index block_start(const AttentionItem& item, Index key, Index length) {
+  Index origin = -item.keys_before;
+  for (Index first = origin; item.key_mask && first < item.keys; first += warp_size) {
+    const Index own = first + lane_in_warp();
+    const bool open = own < item.keys && item.key_mask[own] != 0;
+    if (!ptx::any_lane(open)) continue;
+    const float lane =
+        -across_lanes(open ? -static_cast<float>(lane_in_warp()) : -INFINITY, Larger{});
+    origin = first + static_cast<int>(lane);
+    break;
   }
+  return key - ((key - origin) & (length - 1));
+}
 
-  /// The start of the block of `length` keys, a power of two, that `key` is in. Blocks count from
-  /// the first position that the key mask lets through, so that they hold the same keys whatever
-  /// the call's offsets and the row's padding. One may start before key 0. The whole warp calls it.
-  __device__ Index block_start(Index batch, Index key, Index length) const {
-    return key - ((key_offset_ + key - first_position(batch)) & (length - 1));
-  }
+/// The item and the tile that a block of threads works on.
+struct alignas(16) ItemTile {
+  AttentionItem item;
+  int first;  ///< The tile's first token. It is negative for a spare tile.
 
-  __device__ bool masked(Index batch, Index key) const {
-    return key_mask_.data && key_mask_[batch][key_offset_ + key] == 0;
-  }
-
-  __device__ std::int32_t sequence_of_query(Index batch, Index query) const {
-    return sequence_ids_.data ? sequence_ids_[batch][query_offset_ + query] : 0;
-  }
-
-  __device__ std::int32_t sequence_of_key(Index batch, Index key) const {
-    return sequence_ids_.data ? sequence_ids_[batch][key_offset_ + key] : 0;
-  }
-
- private:
-  __device__ Index first_position(Index batch) const {
-    for (Index first = 0; key_mask_.data && first < key_stop_; first += warp_size) {
-      const Index position = first + lane_in_warp();
-      const bool open = position < key_stop_ && key_mask_[batch][position] != 0;
-      if (!ptx::any_lane(open)) continue;
-      const float lane =
-          -across_lanes(open ? -static_cast<float>(lane_in_warp()) : -INFINITY, Larger{});
-      return first + static_cast<int>(lane);
+  /// Writes it to shared memory at `offset` bytes, where it costs no registers. Tiles go from an
+  /// item's end if the side is the queries', since late queries and early keys have the most work
+  /// under a causal mask. The whole block calls it.
+  __device__ static const ItemTile& share(const AttentionItems& items, Index tile, int length,
+                                          Side side, std::uint32_t offset) {
+    auto* const shared = reinterpret_cast<ItemTile*>(ptx::shared_memory<std::byte>() + offset);
+    if (thread_in_block() == 0) {
+      const PlaceInItem place = items.locate_tile(tile, length, side);
+      const AttentionItem item = items[place.item];
+      const Index tiles = ceil_div(side == Side::queries ? item.queries : item.keys, length);
+      const Index index = side == Side::queries ? tiles - 1 - place.index : place.index;
+      *shared = {item, static_cast<int>(index < tiles ? index * length : -1)};
     }
-    return 0;
+    ptx::sync_block();
+    return *shared;
   }
-
-  Rows<std::uint8_t> key_mask_;
-  Rows<std::int32_t> sequence_ids_;
-  Index query_offset_;
-  Index key_offset_;
-  Index key_stop_;  // The position after the last key.
 };
 
 template <class T>
@@ -107,9 +92,8 @@ struct AttentionArguments {
   Heads<const T> v;
   Heads<void> out;  ///< Of floats if `float_out`, else of T.
   float* log_sum_exp;
-  Visibility visibility;
+  AttentionItems items;
   Index queries;
-  Index keys;
   Index heads;
   Index heads_per_kv;
   Index first_in_group;
@@ -122,9 +106,8 @@ struct AttentionArguments {
         v(problem.v),
         out(problem.out),
         log_sum_exp(problem.log_sum_exp.data<float>()),
-        visibility(problem),
+        items(problem),
         queries(problem.q.size(1)),
-        keys(problem.k.size(1)),
         heads(problem.q.size(2)),
         heads_per_kv(problem.heads_per_kv),
         first_in_group(problem.first_in_group),
@@ -152,19 +135,23 @@ inline void require_one_per_head(const Tensor& tensor, const Tensor& q, std::str
 
 /// Kernels trust their arguments, so everything that could send one out of bounds is checked here.
 inline void require_valid_inputs(const AttentionProblem& problem) {
-  const auto& [out, log_sum_exp, q, k, v, mask, scale, heads_per_kv, first_in_group] = problem;
+  const auto& [out, log_sum_exp, q, k, v, mask, scale, heads_per_kv, first_in_group, pages] =
+      problem;
   require_dims(q, 4, "q", "[batch, queries, heads, head_dim]");
   require_dims(k, 4, "k", "[batch, keys, KV heads, head_dim]");
   require_heads(q, q.shape(), q.dtype(), "q");
-  require_heads(k, {q.size(0), k.size(1), k.size(2), q.size(3)}, q.dtype(), "k");
+  require_heads(k, {(pages.lengths ? k : q).size(0), k.size(1), k.size(2), q.size(3)}, q.dtype(),
+                "k");
   require_heads(v, k.shape(), q.dtype(), "v");
   require_one_per_head(log_sum_exp, q, "the log-sum-exp");
   require_window(mask.window, mask.causal);
+  require_ragged_tables(problem);
   if (q.empty()) return;
   require(heads_per_kv > 0 && first_in_group >= 0 &&
               first_in_group + q.size(2) <= heads_per_kv * k.size(2),
           q.size(2), " heads in groups of ", heads_per_kv, ", starting at ", first_in_group,
           ", need more than ", k.size(2), " KV heads");
+  if (pages.lengths) return;  // The positions of its keys are known only on the device.
   const auto require_covers = [&](const Tensor& table, Range positions, std::string_view name) {
     if (!table) return;
     require_on_gpu(table, name);

@@ -54,9 +54,11 @@ class CheckedLibrary {
   }
 
  private:
-  /// Decoding has a kernel of its own, and each new length would cost a library a new plan.
+  /// Decoding and ragged batches stay with tpkit's kernels, since each new length would cost a
+  /// library a new plan.
   static bool is_offered(const AttentionProblem& problem) {
-    return !problem.q.empty() && !problem.k.empty() && !is_decoding(problem);
+    return !problem.q.empty() && !problem.k.empty() && !is_decoding(problem) &&
+           !problem.mask.sequence_starts;
   }
 
   static std::string obstacle(const AttentionProblem& problem) {

@@ -8,7 +8,10 @@
 namespace tpkit::cuda {
 namespace detail {
 
-inline bool is_decoding(const AttentionProblem& problem) { return problem.q.size(1) == 1; }
+/// Whether each item has one query.
+inline bool is_decoding(const AttentionProblem& problem) {
+  return problem.q.size(1) == (problem.pages.lengths ? problem.pages.lengths.count() : 1);
+}
 
 /// Enough splits to give the largest GPUs some 32 warps per multiprocessor, none of them tiny.
 inline Index key_splits(const AttentionProblem& problem) {
@@ -17,7 +20,8 @@ inline Index key_splits(const AttentionProblem& problem) {
   if (!is_decoding(problem) || problem.q.empty()) return 1;
   const Index wanted = ceil_div(wanted_warps, problem.log_sum_exp.count());
   const Index window = problem.mask.window;
-  const Index keys = window > 0 ? std::min(window, problem.k.size(1)) : problem.k.size(1);
+  const Index held = problem.pages.lengths ? problem.pages.most_keys : problem.k.size(1);
+  const Index keys = window > 0 ? std::min(window, held) : held;
   return std::max<Index>(1, std::min(wanted, keys / fewest_keys));
 }
 

@@ -11,8 +11,6 @@
 
 namespace tpkit::cuda::detail {
 
-enum class Side : std::uint8_t { queries, keys };
-
 /// Tokens are counted in 32 bits, and only offsets in 64.
 inline constexpr Index most_gradient_tokens = Index{1} << 30;
 
@@ -58,6 +56,7 @@ class GradientArguments {
   Heads<float> d_scored;  ///< d_q or d_k.
   Heads<float> d_v;       ///< Written only by the keys' side.
   float scale;
+  AttentionItems items;
 
   explicit GradientArguments(const AttentionGradientProblem& problem)
       : own(problem, side),
@@ -65,9 +64,9 @@ class GradientArguments {
         d_scored(owns_keys ? problem.d_k : problem.d_q),
         d_v(problem.d_v),
         scale(problem.forward.scale),
+        items(problem.forward),
         log_sum_exp_(problem.forward.log_sum_exp.data<float>()),
         delta_(problem.delta.data<float>()),
-        visibility_(problem.forward),
         heads_per_kv_(problem.forward.heads_per_kv),
         first_in_group_(problem.forward.first_in_group) {}
 
@@ -82,27 +81,36 @@ class GradientArguments {
     }
   }
 
-  /// The other side's tokens that the band lets meet any of `tokens`.
-  __device__ Interval other_tokens(Interval tokens) const {
+  /// An item's tokens of this side, and of the other, as ranges of their tensors.
+  __device__ static Interval own_range(const AttentionItem& item) {
+    return range_of(item, owns_keys);
+  }
+  __device__ static Interval other_range(const AttentionItem& item) {
+    return range_of(item, !owns_keys);
+  }
+
+  /// The other side's tokens that the band lets meet any of `tokens`. Here and below, tokens count
+  /// from the item's first.
+  __device__ static Interval other_tokens(const AttentionItem& item, Interval tokens) {
     const auto partners = [&](int token) {
-      return owns_keys ? visibility_.queries_of(token) : visibility_.keys_of(token);
+      return owns_keys ? item.band.queries_of(token) : item.band.keys_of(token);
     };
-    return narrowed(
-        {partners(tokens.start).start, partners(clamped(tokens.stop, own.tokens) - 1).stop});
+    const int last = clamped(tokens.stop, own_range(item).size()) - 1;
+    return narrowed({partners(tokens.start).start, partners(last).stop});
   }
 
-  __device__ Token own_token(int batch, int index, int head) const {
-    return owns_keys ? key(own, batch, index) : query(own, batch, index, head);
+  __device__ Token own_token(const AttentionItem& item, int index, int head) const {
+    return owns_keys ? key(item, index) : query(own, item, index, head);
   }
 
-  __device__ Token other_token(int batch, int index, int head) const {
-    return owns_keys ? query(other, batch, index, head) : key(other, batch, index);
+  __device__ Token other_token(const AttentionItem& item, int index, int head) const {
+    return owns_keys ? query(other, item, index, head) : key(item, index);
   }
 
-  __device__ bool meet(const Token& mine, const Token& theirs) const {
+  __device__ static bool meet(const Band& band, const Token& mine, const Token& theirs) {
     return mine.present() && theirs.present() && mine.sequence == theirs.sequence &&
-           (owns_keys ? visibility_.holds(theirs.bound, mine.bound)
-                      : visibility_.holds(mine.bound, theirs.bound));
+           (owns_keys ? band.holds(theirs.bound, mine.bound)
+                      : band.holds(mine.bound, theirs.bound));
   }
 
   __device__ static const Token& query_of(const Token& mine, const Token& theirs) {
@@ -114,21 +122,27 @@ class GradientArguments {
     return value < 0 ? 0 : value > most ? most : static_cast<int>(value);
   }
 
-  __device__ Token query(const SideOperands<T>& queries, int batch, int index, int head) const {
-    if (index >= queries.tokens) return {};
-    const Index row = (Index{batch} * queries.tokens + index) * queries.heads + head;
-    return {static_cast<std::int32_t>(visibility_.edge_of(index)),
-            visibility_.sequence_of_query(batch, index), log_sum_exp_[row], delta_[row]};
+  __device__ static Interval range_of(const AttentionItem& item, bool keys) {
+    const Index first = keys ? item.first_key : item.first_query;
+    return narrowed({first, first + (keys ? item.keys : item.queries)});
   }
 
-  __device__ Token key(const SideOperands<T>& keys, int batch, int index) const {
-    if (index >= keys.tokens || visibility_.masked(batch, index)) return {};
-    return {index, visibility_.sequence_of_key(batch, index), 0, 0};
+  __device__ Token query(const SideOperands<T>& queries, const AttentionItem& item, int index,
+                         int head) const {
+    if (index >= item.queries) return {};
+    const Index row =
+        (item.batch * queries.tokens + item.first_query + index) * queries.heads + head;
+    return {static_cast<std::int32_t>(item.band.edge_of(index)), item.id_of_query(index),
+            log_sum_exp_[row], delta_[row]};
+  }
+
+  __device__ static Token key(const AttentionItem& item, int index) {
+    if (index >= item.keys || item.masked(index)) return {};
+    return {index, item.id_of_key(index), 0, 0};
   }
 
   const float* log_sum_exp_;
   const float* delta_;
-  Visibility visibility_;
   Index heads_per_kv_;
   Index first_in_group_;
 };
@@ -136,6 +150,7 @@ class GradientArguments {
 inline void require_valid(const AttentionGradientProblem& problem) {
   const AttentionProblem& forward = problem.forward;
   require_valid_inputs(forward);
+  require(!forward.pages.lengths, "attention over pages has no gradient");
   require_heads(problem.d_out, forward.q.shape(), forward.q.dtype(), "d_out");
   require_heads(problem.d_q, forward.q.shape(), DType::f32, "d_q");
   require_heads(problem.d_k, forward.k.shape(), DType::f32, "d_k");

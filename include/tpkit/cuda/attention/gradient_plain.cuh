@@ -34,7 +34,10 @@ struct PlainAttentionGradient {
     const auto batch = static_cast<int>(row / own.heads / own.tokens);
     const auto index = static_cast<int>(row / own.heads % own.tokens);
     const auto head = static_cast<int>(row % own.heads);
-    const Token mine = problem.own_token(batch, index, head);
+    const PlaceInItem place = problem.items.locate(batch, index, side);
+    const AttentionItem item = problem.items[place.item];
+    const auto in_item = static_cast<int>(place.index);
+    const Token mine = problem.own_token(item, in_item, head);
     if (!mine.present()) return;
 
     const int lane = lane_in_warp();
@@ -51,18 +54,19 @@ struct PlainAttentionGradient {
     }
 
     const Interval heads = problem.other_heads(head);
-    const Interval others = problem.other_tokens({index, index + 1});
+    const Interval others = Arguments::other_tokens(item, {in_item, in_item + 1});
+    const int origin = Arguments::other_range(item).start;
     for (int other_head = heads.start; other_head < heads.stop; ++other_head) {
       for (int first = others.start; first < others.stop; first += warp_size) {
         ptx::sync_warp();  // The vectors are here, and every lane is done with the last weights.
         const auto times = [&](const float* vector, const Heads<const T>& theirs) {
-          return dot(vector, theirs.at(batch, first + lane, other_head), head_dim,
+          return dot(vector, theirs.at(batch, origin + first + lane, other_head), head_dim,
                      others_in_packets);
         };
-        const Token theirs = problem.other_token(batch, first + lane, other_head);
+        const Token theirs = problem.other_token(item, first + lane, other_head);
         const Token& query = Arguments::query_of(mine, theirs);
         weights[lane] = slopes[lane] = 0;
-        if (problem.meet(mine, theirs)) {
+        if (Arguments::meet(item.band, mine, theirs)) {
           weights[lane] = expf(problem.scale * times(scored, other.scored) - query.log_sum_exp);
           slopes[lane] = weights[lane] * (times(mixed, other.mixed) - query.delta);
         }
@@ -71,7 +75,7 @@ struct PlainAttentionGradient {
         const int count = others.stop - first < warp_size ? others.stop - first : warp_size;
         for (int i = lane; i < head_dim; i += warp_size) {
           const auto weighed = [&](const float* factors, const Heads<const T>& vectors) {
-            return weighted_sum(factors, vectors.at(batch, first, other_head) + i,
+            return weighted_sum(factors, vectors.at(batch, origin + first, other_head) + i,
                                 vectors.token_stride, count);
           };
           d_scored[i] += weighed(slopes, other.scored);

@@ -31,7 +31,7 @@ struct TensorCoreAttentionGradient {
           mixed(ptx::shared_address() + offset + Tile::bytes) {}
 
     template <class Present>
-    __device__ void load_async(const SideOperands<T>& from, int batch, int first, int head,
+    __device__ void load_async(const SideOperands<T>& from, Index batch, int first, int head,
                                Present present) const {
       scored.template load_async<threads>(from.scored.at(batch, first, head),
                                           from.scored.token_stride, present);
@@ -44,19 +44,21 @@ struct TensorCoreAttentionGradient {
   using Sums = float[strips][head_dim / 8][4];
   static constexpr std::uint32_t tile_bytes =
       Tiles<own_tokens>::bytes + 2 * Tiles<step_tokens>::bytes;
-  static constexpr Index shared_bytes = tile_bytes + sizeof(Token[own_tokens + 3 * step_tokens]);
+  static constexpr std::uint32_t token_bytes = sizeof(Token[own_tokens + 3 * step_tokens]);
+  static constexpr Index shared_bytes = tile_bytes + token_bytes + sizeof(ItemTile);
 
   Arguments problem;
+  int tiles;  ///< Of its own side's tokens, for each head.
 
   __device__ void operator()() const {
     const auto block = static_cast<int>(blockIdx.x);
-    const int tiles = (problem.own.tokens + own_tokens - 1) / own_tokens;
-    const int batch = block / tiles / problem.own.heads;
-    const int head = block / tiles % problem.own.heads;
-    // Early keys and late queries go first: under a causal mask they have the most work.
-    const int first = (owns_keys ? block % tiles : tiles - 1 - block % tiles) * own_tokens;
+    const int head = block / tiles;
+    const ItemTile& tile =
+        ItemTile::share(problem.items, block % tiles, own_tokens, side, tile_bytes + token_bytes);
+    const AttentionItem& item = tile.item;
+    if (tile.first < 0) return;
     const Interval heads = problem.other_heads(head);
-    const Interval others = problem.other_tokens({first, first + own_tokens});
+    const Interval others = Arguments::other_tokens(item, {tile.first, tile.first + own_tokens});
     // Queries number their steps from key 0, which spares the register for `others.start`.
     const int origin = owns_keys ? others.start : 0;
     const int first_step = (others.start - origin) / step_tokens;
@@ -73,20 +75,22 @@ struct TensorCoreAttentionGradient {
     };
     const auto read_token = [&](int step) {
       if (thread >= step_tokens || step >= steps) return Token{};
-      return problem.other_token(batch, first_of(step) + thread, head_of(step));
+      return problem.other_token(item, first_of(step) + thread, head_of(step));
     };
     const auto share_token = [&](int step, const Token& token) {
       if (thread < step_tokens) tokens_of(step)[thread] = token;
     };
     const auto fetch = [&](int step) {
       const Token* const tokens = tokens_of(step);
-      tiles_of(step).load_async(problem.other, batch, first_of(step), head_of(step),
+      tiles_of(step).load_async(problem.other, item.batch,
+                                Arguments::other_range(item).start + first_of(step), head_of(step),
                                 [&](int row) { return tokens[row].present(); });
     };
 
-    Tiles<own_tokens>(0).load_async(problem.own, batch, first, head,
-                                    [&](int row) { return first + row < problem.own.tokens; });
-    if (thread < own_tokens) mine()[thread] = problem.own_token(batch, first + thread, head);
+    const Interval own = rest_of(tile);
+    Tiles<own_tokens>(0).load_async(problem.own, item.batch, own.start, head,
+                                    [&](int row) { return row < own.size(); });
+    if (thread < own_tokens) mine()[thread] = problem.own_token(item, tile.first + thread, head);
     share_token(first_step, read_token(first_step));
     share_token(first_step + 1, read_token(first_step + 1));
     ptx::sync_block();  // The first Tokens are here.
@@ -99,14 +103,20 @@ struct TensorCoreAttentionGradient {
       ptx::sync_block();  // This step is here, and every warp is done with the last.
       if (step + 1 < steps) fetch(step + 1);
       const Token later = read_token(step + 2);
-      accumulate(d_scored, d_v, tiles_of(step), tokens_of(step));
+      accumulate(d_scored, d_v, item.band, tiles_of(step), tokens_of(step));
       share_token(step + 2, later);
     }
-    add_to(problem.d_scored, d_scored, problem.scale, batch, first, head);
-    if constexpr (owns_keys) add_to(problem.d_v, d_v, 1, batch, first, head);
+    add_to(problem.d_scored, d_scored, problem.scale, tile, head);
+    if constexpr (owns_keys) add_to(problem.d_v, d_v, 1, tile, head);
   }
 
  private:
+  /// The item's tokens from the tile's first on, as a range of their tensor.
+  __device__ static Interval rest_of(const ItemTile& tile) {
+    const Interval all = Arguments::own_range(tile.item);
+    return {all.start + tile.first, all.stop};
+  }
+
   __device__ static Tiles<step_tokens> tiles_of(int step) {
     return Tiles<step_tokens>(Tiles<own_tokens>::bytes +
                               static_cast<std::uint32_t>(step) % 2 * Tiles<step_tokens>::bytes);
@@ -146,11 +156,11 @@ struct TensorCoreAttentionGradient {
     return 1U << ((subtile * strips + strip) * 4 + e);
   }
 
-  __device__ void accumulate(Sums& d_scored, Sums& d_v, const Tiles<step_tokens>& other,
-                             const Token* others) const {
+  __device__ void accumulate(Sums& d_scored, Sums& d_v, const Band& band,
+                             const Tiles<step_tokens>& other, const Token* others) const {
     std::uint32_t visible = 0;
     for_each_pair(others, [&](int strip, int subtile, int e, Token a, Token b) {
-      visible |= problem.meet(a, b) ? bit_of(strip, subtile, e) : 0;
+      visible |= Arguments::meet(band, a, b) ? bit_of(strip, subtile, e) : 0;
     });
     if (!ptx::any_lane(visible != 0)) return;
 
@@ -171,14 +181,15 @@ struct TensorCoreAttentionGradient {
     multiply_by_columns<T>(d_scored, slopes, other.scored);
   }
 
-  __device__ void add_to(const Heads<float>& gradient, const Sums& sums, float factor, int batch,
-                         int first, int head) const {
+  __device__ void add_to(const Heads<float>& gradient, const Sums& sums, float factor,
+                         const ItemTile& tile, int head) const {
+    const Interval own = rest_of(tile);
 #pragma unroll
     for (int i = 0; i < 2 * strips; ++i) {
-      const int token = first + row_of(i / 2, i % 2);
-      if (token >= problem.own.tokens) continue;
+      const int token = own.start + row_of(i / 2, i % 2);
+      if (token >= own.stop) continue;
       auto* const pairs =
-          reinterpret_cast<float2*>(gradient.at(batch, token, head)) + lane_in_warp() % 4;
+          reinterpret_cast<float2*>(gradient.at(tile.item.batch, token, head)) + lane_in_warp() % 4;
       const int e = i % 2 * 2;
 #pragma unroll
       for (Index subtile = 0; subtile < head_dim / 8; ++subtile) {
@@ -203,9 +214,10 @@ void gradient_on_tensor_cores(const AttentionGradientProblem& problem, cudaStrea
   const Tensor& own = side == Side::keys ? problem.forward.k : problem.forward.q;
   dispatch_tensor_cores(own, [&]<class T, int head_dim>(T, HeadDim<head_dim>) {
     using Kernel = TensorCoreAttentionGradient<T, head_dim, side>;
-    launch(Kernel{GradientArguments<T, side>(problem)},
-           own.size(0) * own.size(2) * ceil_div(own.size(1), Kernel::own_tokens),
-           Kernel::shared_bytes, stream);
+    const GradientArguments<T, side> arguments(problem);
+    const Index tiles = arguments.items.tiles(Kernel::own_tokens, side);
+    launch(Kernel{arguments, static_cast<int>(tiles)}, own.size(2) * tiles, Kernel::shared_bytes,
+           stream);
   });
 }
 

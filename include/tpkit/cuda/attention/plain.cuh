@@ -47,10 +47,10 @@ __device__ float dot(const float* left, const T* right, int size, bool right_in_
                           : dot_by<1>(left, right, size);
 }
 
-/// A weight of zero hides its value, even a NaN.
+/// Adds to `sum`. A weight of zero hides its value, even a NaN.
 template <class T>
-__device__ float weighted_sum(const float* weights, const T* values, Index stride, int count) {
-  float sum = 0;
+__device__ float weighted_sum(const float* weights, const T* values, Index stride, int count,
+                              float sum = 0) {
 #pragma unroll 8
   for (int j = 0; j < count; ++j) {
     const float value = values[j * stride];
@@ -90,14 +90,15 @@ struct PlainAttention {
     const Index task = Index{blockIdx.x} * warps + warp_in_block();
     if (task >= rows * splits) return;
     const RowPlace row(task / splits, problem.queries, problem.heads);
-    const Visibility& visibility = problem.visibility;
-    const Range keys = visibility.keys_of(row.query);
-    const Index first_block = visibility.block_start(row.batch, keys.start, warp_size);
+    const PlaceInItem place = problem.items.locate(row.batch, row.query, Side::queries);
+    const AttentionItem item = problem.items[place.item];
+    const Range keys = item.band.keys_of(place.index);
+    const Index first_block = block_start(item, keys.start, warp_size);
     const Index span = round_up(ceil_div(keys.stop - first_block, splits), warp_size);
     const Index start = first_block + task % splits * span;
     const Index stop = start + span < keys.stop ? start + span : keys.stop;
     const Index kv_head = problem.kv_head(row.head);
-    const std::int32_t sequence = visibility.sequence_of_query(row.batch, row.query);
+    const std::int32_t sequence = item.id_of_query(place.index);
 
     const int lane = lane_in_warp();
     float* const q = ptx::shared_memory<float>() + warp_in_block() * floats_per_warp(head_dim);
@@ -113,11 +114,12 @@ struct PlainAttention {
     for (Index first = start; first < stop && keys.start < stop; first += warp_size) {
       ptx::sync_warp();  // The query is here, and every lane is done with the last weights.
       const Index key = first + lane;
-      const bool visible = keys.start <= key && key < stop && !visibility.masked(row.batch, key) &&
-                           visibility.sequence_of_key(row.batch, key) == sequence;
-      const float score = visible ? problem.scale * dot(q, problem.k.at(row.batch, key, kv_head),
-                                                        head_dim, keys_in_packets)
-                                  : -INFINITY;
+      const bool visible =
+          keys.start <= key && key < stop && !item.masked(key) && item.id_of_key(key) == sequence;
+      const float score = visible
+                              ? problem.scale * dot(q, problem.k.at(item.place_of(key), kv_head),
+                                                    head_dim, keys_in_packets)
+                              : -INFINITY;
       const float top = fmaxf(largest, across_lanes(score, Larger{}));
       const float origin = top == -INFINITY ? 0.0F : top;
       const float shrink = expf(largest - origin);
@@ -126,13 +128,17 @@ struct PlainAttention {
       total = total * shrink + weights[lane];
       ptx::sync_warp();  // The weights are here.
 
-      const Index skipped = first < keys.start ? keys.start - first : 0;
-      const auto count =
-          static_cast<int>((stop - first < warp_size ? stop - first : warp_size) - skipped);
-      const T* const values = problem.v.at(row.batch, first + skipped, kv_head);
+      const Index end = stop - first < warp_size ? stop : first + warp_size;
       for (int i = lane; i < head_dim; i += warp_size) {
-        weighted[i] = weighted[i] * shrink +
-                      weighted_sum(weights + skipped, values + i, problem.v.token_stride, count);
+        float sum = 0;
+        for (Index j = first < keys.start ? keys.start : first; j < end; j = item.run_end(j)) {
+          const KeyPlace run = item.place_of(j);
+          if (run.batch < 0) continue;
+          sum = weighted_sum(weights + (j - first), problem.v.at(run, kv_head) + i,
+                             problem.v.token_stride,
+                             static_cast<int>(clamped(item.run_end(j), j, end) - j), sum);
+        }
+        weighted[i] = weighted[i] * shrink + sum;
       }
     }
 
@@ -153,7 +159,7 @@ struct PlainAttention {
 };
 
 template <class T>
-inline constexpr int resident_blocks<PlainAttention<T>> = 6;
+inline constexpr int resident_blocks<PlainAttention<T>> = 5;
 
 /// Weighs the splits of each row by their share of its softmax.
 template <class T>

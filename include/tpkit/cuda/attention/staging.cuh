@@ -63,16 +63,15 @@ __device__ inline float hiding_bias(DType dtype) {
 
 struct FillBias {
   HeadRows bias;
-  Visibility visibility;
+  AttentionItems items;
   Index keys;  ///< The rest of a row is padding.
 
   __device__ void operator()(Index row, auto lanes) const {
-    const Index item = bias.item_of(row);
-    const std::int32_t sequence = visibility.sequence_of_query(item, bias.token_of(row));
+    const AttentionItem item = items[bias.item_of(row)];
+    const std::int32_t sequence = item.id_of_query(bias.token_of(row));
     const HeadVector to = bias[row];
     lanes.for_each(bias.width, [&](Index key) {
-      const bool seen = key < keys && !visibility.masked(item, key) &&
-                        visibility.sequence_of_key(item, key) == sequence;
+      const bool seen = key < keys && !item.masked(key) && item.id_of_key(key) == sequence;
       to.set(key, seen ? 0 : hiding_bias(to.dtype));
     });
   }
@@ -82,10 +81,10 @@ struct FillBias {
 struct ClearMaskedKeys {
   HeadRows to;
   HeadRows from;
-  Visibility visibility;
+  AttentionItems items;
 
   __device__ void operator()(Index row, auto lanes) const {
-    const bool masked = visibility.masked(to.item_of(row), to.token_of(row));
+    const bool masked = items[to.item_of(row)].masked(to.token_of(row));
     const HeadVector target = to[row];
     const HeadVector source = from[row];
     lanes.for_each(to.width, [&](Index i) { target.set(i, masked ? 0 : source[i]); });
@@ -174,7 +173,7 @@ void run_on_library(const D& device, const AttentionLibrary& library, const Atte
   const AttentionProblem& problem = part.forward;
   const Shape& shape = problem.q.shape();
   const DType dtype = problem.q.dtype();
-  const Visibility visibility(problem);
+  const AttentionItems items(problem);
   const auto like = [&](const Tensor& x) { return device.empty(x.shape(), dtype); };
   const auto for_rows_of = [&](const Tensor& x, const auto& kernel) {
     cuda::for_rows(x.count() / x.size(3), x.size(3), kernel, device.stream());
@@ -189,13 +188,13 @@ void run_on_library(const D& device, const AttentionLibrary& library, const Atte
     const Index keys = problem.k.size(1);
     const Index rows = problem.mask.sequence_ids ? shape[1] : 1;
     const Tensor padded = device.empty({shape[0], rows, 1, ceil_div(keys, 128) * 128}, dtype);
-    for_rows_of(padded, FillBias{R(padded), visibility, keys});
+    for_rows_of(padded, FillBias{R(padded), items, keys});
     fused.bias = padded.slice(3, {0, keys});
   }
   for (Tensor* x : {&fused.k, &fused.v}) {
     if (!problem.mask.key_mask) break;
     const Tensor cleared = like(*x);
-    for_rows_of(cleared, ClearMaskedKeys{R(cleared), R(*x), visibility});
+    for_rows_of(cleared, ClearMaskedKeys{R(cleared), R(*x), items});
     *x = cleared;
   }
   if (part.d_out) {

@@ -52,15 +52,16 @@ struct RunningSoftmax {
   }
 
   template <class T>
-  __device__ void store(const AttentionArguments<T>& to, Index batch, int first_query,
+  __device__ void store(const AttentionArguments<T>& to, const AttentionItem& item, int first_query,
                         Index head) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float sum = across_lanes<4>(total[half], Add{});
       const int query = first_query + lane_in_warp() / 4 + 8 * half;
-      if (query >= to.queries) continue;
+      if (query >= item.queries) continue;
+      const Index token = item.first_query + query;
       const float factor = sum == 0.0F ? 0.0F : 1.0F / sum;
-      const Index first_pair = to.out.offset(batch, query, head) / 2 + lane_in_warp() % 4;
+      const Index first_pair = to.out.offset(item.batch, token, head) / 2 + lane_in_warp() % 4;
       const auto store_pairs = [&]<class Pair>(Pair* pairs, auto make_pair) {
 #pragma unroll
         for (Index subtile = 0; subtile < head_dim / 8; ++subtile) {
@@ -76,7 +77,7 @@ struct RunningSoftmax {
                     [](float low, float high) { return ptx::pack<T>(low, high); });
       }
       if (lane_in_warp() % 4 == 0) {
-        to.log_sum_exp[(batch * to.queries + query) * to.heads + head] =
+        to.log_sum_exp[(item.batch * to.queries + token) * to.heads + head] =
             largest[half] * to.scale + logf(sum);
       }
     }
@@ -97,29 +98,29 @@ struct TensorCoreAttention {
   using KeyTile = SharedTile<tile_keys, head_dim>;
   using Scores = float[strips][tile_keys / 8][4];
   using Results = RunningSoftmax<head_dim>[strips];
-  static constexpr Index shared_bytes = QueryTile::bytes + 2 * KeyTile::bytes;
+  static constexpr std::uint32_t tile_bytes = QueryTile::bytes + 2 * KeyTile::bytes;
+  static constexpr Index shared_bytes = tile_bytes + sizeof(ItemTile);
+  static_assert(tile_keys <= page_tokens, "a tile of keys must lie in at most two pages");
 
   AttentionArguments<T> problem;
+  int tiles;  ///< Of queries, for each head.
 
   __device__ void operator()() const {
     // Registers are scarce: tokens are counted in 32 bits, and only offsets in 64.
-    const auto queries = static_cast<int>(problem.queries);
-    const auto heads = static_cast<int>(problem.heads);
     const auto block = static_cast<int>(blockIdx.x);
-    const int tiles = (queries + tile_queries - 1) / tile_queries;
-    const int batch = block / tiles / heads;
-    const int head = block / tiles % heads;
-    // Late queries go first: under a causal mask they have the most work.
-    const int first_query = (tiles - 1 - block % tiles) * tile_queries;
+    const int head = block / tiles;
+    const ItemTile& own =
+        ItemTile::share(problem.items, block % tiles, tile_queries, Side::queries, tile_bytes);
+    const AttentionItem& item = own.item;
+    const int first_query = own.first;
+    if (first_query < 0) return;
     const int warp_query = first_query + warp_in_block() * warp_queries;
-    const int key_start = keys_of(first_query).start;
-    const int key_stop = keys_of(first_query + tile_queries - 1).stop;
+    const int key_start = keys_of(item, first_query).start;
+    const int key_stop = keys_of(item, first_query + tile_queries - 1).stop;
     const int first_tile =
-        key_start < key_stop
-            ? static_cast<int>(problem.visibility.block_start(batch, key_start, tile_keys))
-            : key_stop;
-    const Interval seen_by_all{keys_of(warp_query + warp_queries - 1).start,
-                               problem.visibility.has_gaps() ? 0 : keys_of(warp_query).stop};
+        key_start < key_stop ? static_cast<int>(block_start(item, key_start, tile_keys)) : key_stop;
+    const Interval seen_by_all{keys_of(item, warp_query + warp_queries - 1).start,
+                               item.key_mask || item.key_ids ? 0 : keys_of(item, warp_query).stop};
 
     const QueryTile q(ptx::shared_address());
     const KeyTile k(ptx::shared_address() + QueryTile::bytes);
@@ -128,15 +129,20 @@ struct TensorCoreAttention {
     // Masked keys become zeros: they may hold NaN, which no weight would hide.
     const auto fetch = [&](const KeyTile& tile, const Heads<const T>& from, int key,
                            int skipped = 0) {
-      const std::uint8_t* const mask = problem.visibility.key_mask_from(batch, key);
+      const int rows = key_stop - key < tile_keys ? key_stop - key : tile_keys;
+      const auto row_zero = [&](int row) {
+        return from.at(item.place_of(key + row), kv_head) - row * from.token_stride;
+      };
+      const T* const first = row_zero(skipped);
       tile.template load_async<threads>(
-          from.at(batch, key, kv_head), from.token_stride, [&](int row) {
-            return skipped <= row && row < key_stop - key && (!mask || mask[row] != 0);
-          });
+          first, from.token_stride,
+          [&](int row) { return skipped <= row && row < rows && !item.masked(key + row); },
+          static_cast<int>(item.run_end(key + skipped)) - key, row_zero(rows - 1) - first);
     };
     if (key_start < key_stop) {
-      q.template load_async<threads>(problem.q.at(batch, first_query, head), problem.q.token_stride,
-                                     [&](int row) { return row < queries - first_query; });
+      q.template load_async<threads>(problem.q.at(item.batch, item.first_query + first_query, head),
+                                     problem.q.token_stride,
+                                     [&](int row) { return row < item.queries - first_query; });
       fetch(k, problem.k, first_tile, key_start - first_tile);
       fetch(v, problem.v, first_tile, key_start - first_tile);
     }
@@ -144,8 +150,10 @@ struct TensorCoreAttention {
     Results results;
     bool has_v = true;
     for (int key = first_tile; key < key_stop; key += tile_keys) {
-      const bool partly_hidden = key < seen_by_all.start || key + tile_keys > seen_by_all.stop;
-      const std::uint64_t visible = partly_hidden ? visible_scores(batch, warp_query, key) : ~0ULL;
+      // Without a key mask a tile lies in one page, which another rank may hold.
+      const bool partly_hidden =
+          key < seen_by_all.start || key + tile_keys > seen_by_all.stop || item.masked(key);
+      const std::uint64_t visible = partly_hidden ? visible_scores(item, warp_query, key) : ~0ULL;
       const bool has_work = ptx::any_lane(visible != 0);
 
       ptx::wait_for_copies();
@@ -168,19 +176,19 @@ struct TensorCoreAttention {
     }
 #pragma unroll
     for (int strip = 0; strip < strips; ++strip) {
-      results[strip].store(problem, batch, warp_query + 16 * strip, head);
+      results[strip].store(problem, item, warp_query + 16 * strip, head);
     }
   }
 
  private:
   /// The last tile's spare rows stand in for the last query.
-  __device__ int clamped(int query) const {
-    const int last = static_cast<int>(problem.queries) - 1;
+  __device__ static int existing(const AttentionItem& item, int query) {
+    const int last = static_cast<int>(item.queries) - 1;
     return query < last ? query : last;
   }
 
-  __device__ Interval keys_of(int query) const {
-    return narrowed(problem.visibility.keys_of(clamped(query)));
+  __device__ static Interval keys_of(const AttentionItem& item, int query) {
+    return narrowed(item.band.keys_of(existing(item, query)));
   }
 
   __device__ static int bit_of(int strip, int subtile, int e) {
@@ -188,27 +196,26 @@ struct TensorCoreAttention {
   }
 
   /// One bit for each of this lane's scores. Found before the scores exist, to spare registers.
-  __device__ std::uint64_t visible_scores(int batch, int warp_query, int first_key) const {
-    const Visibility& visibility = problem.visibility;
+  __device__ static std::uint64_t visible_scores(const AttentionItem& item, int warp_query,
+                                                 int first_key) {
     std::int32_t edge[2 * strips];
     std::int32_t sequence[2 * strips];
 #pragma unroll
     for (int row = 0; row < 2 * strips; ++row) {
-      const int query = clamped(warp_query + lane_in_warp() / 4 + 8 * row);
-      edge[row] = static_cast<std::int32_t>(visibility.edge_of(query));
-      sequence[row] = visibility.sequence_of_query(batch, query);
+      const int query = existing(item, warp_query + lane_in_warp() / 4 + 8 * row);
+      edge[row] = static_cast<std::int32_t>(item.band.edge_of(query));
+      sequence[row] = item.id_of_query(query);
     }
     std::uint64_t bits = 0;
 #pragma unroll 1
     for (int i = 0; i < tile_keys / 4; ++i) {
       const int key = first_key + i / 2 * 8 + lane_in_warp() % 4 * 2 + i % 2;
-      if (key < 0 || key >= static_cast<int>(problem.keys) || visibility.masked(batch, key))
-        continue;
-      const std::int32_t of_key = visibility.sequence_of_key(batch, key);
+      if (key < 0 || key >= static_cast<int>(item.keys) || item.masked(key)) continue;
+      const std::int32_t of_key = item.id_of_key(key);
       std::uint32_t rows = 0;
 #pragma unroll
       for (int row = 0; row < 2 * strips; ++row) {
-        if (visibility.holds(edge[row], key) && sequence[row] == of_key) rows |= 1U << (2 * row);
+        if (item.band.holds(edge[row], key) && sequence[row] == of_key) rows |= 1U << (2 * row);
       }
       bits |= std::uint64_t{rows} << bit_of(0, i / 2, i % 2);
     }
@@ -234,7 +241,7 @@ struct TensorCoreAttention {
 inline bool suits_tensor_cores(const AttentionProblem& problem) {
   constexpr Index most_tokens = Index{1} << 30;
   return heads_suit_tensor_cores(problem.q) && problem.q.size(1) <= most_tokens &&
-         problem.k.size(1) <= most_tokens && problem.scale > 0;
+         std::max(problem.k.size(1), problem.pages.most_keys) <= most_tokens && problem.scale > 0;
 }
 
 inline bool fits_tensor_cores(const AttentionProblem& problem) {
@@ -246,8 +253,9 @@ inline void attention_on_tensor_cores(const AttentionProblem& problem, cudaStrea
   const Tensor& q = problem.q;
   dispatch_tensor_cores(q, [&]<class T, int head_dim>(T, HeadDim<head_dim>) {
     using Kernel = TensorCoreAttention<T, head_dim>;
-    launch(Kernel{AttentionArguments<T>(problem)},
-           q.size(0) * q.size(2) * ceil_div(q.size(1), Kernel::tile_queries), Kernel::shared_bytes,
+    const AttentionArguments<T> arguments(problem);
+    const Index tiles = arguments.items.tiles(Kernel::tile_queries, Side::queries);
+    launch(Kernel{arguments, static_cast<int>(tiles)}, q.size(2) * tiles, Kernel::shared_bytes,
            stream);
   });
 }

@@ -22,9 +22,11 @@ class SharedTile {
   __device__ explicit SharedTile(std::uint32_t address) : address_(address) {}
 
   /// Starts to copy the tile from global memory, with zeros in each row that is not
-  /// `present(row)`. All `threads` of the block call it.
+  /// `present(row)`. The rows from `split` on lie `jump` elements further, as in another page. All
+  /// `threads` of the block call it.
   template <int threads, class T, class Present>
-  __device__ void load_async(const T* from, Index row_stride, Present present) const {
+  __device__ void load_async(const T* from, Index row_stride, Present present, int split = 0,
+                             Index jump = 0) const {
     constexpr int chunks_in_row = row_bytes / 16;
     constexpr int rows_per_pass = threads / chunks_in_row;
     static_assert(rows % rows_per_pass == 0 && rows_per_pass * row_bytes % period == 0);
@@ -34,7 +36,8 @@ class SharedTile {
     from += row * row_stride + chunk * Index{8};
 #pragma unroll
     for (std::uint32_t first = 0; first < rows; first += rows_per_pass) {
-      ptx::copy_async(to + first * row_bytes, from, present(static_cast<int>(first + row)));
+      const auto own = static_cast<int>(first + row);
+      ptx::copy_async(to + first * row_bytes, own < split ? from : from + jump, present(own));
       from += rows_per_pass * row_stride;
     }
   }

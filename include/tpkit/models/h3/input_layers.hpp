@@ -57,7 +57,7 @@ class H3InputLayers {
     const Tensors parts{
         video(upload_rows(inputs.hidden_states, wanted(packing.video), tape)),
         audio(upload_rows(inputs.audio_hidden_states, wanted(packing.audio), tape)),
-        take_ranges(device(), text(inputs.encoder_hidden_states, tape, tokens.training_row), 1,
+        take_ranges(device(), text(inputs.encoder_hidden_states, tape, tokens.training), 1,
                     wanted(packing.text))};
     return take_rows(device(), concatenate(device(), parts, 1),
                      upload(device(), from_values(order)));
@@ -69,10 +69,9 @@ class H3InputLayers {
 
   /// Embeds and refines all the host text tokens: [batch, text tokens, hidden], whole on every
   /// rank.
-  Tensor text(const Tensor& rows, const Tape& tape = {},
-              std::optional<Index> training_row = {}) const {
+  Tensor text(const Tensor& rows, const Tape& tape = {}, const TokenNumbers& training = {}) const {
     TokenShare tokens = mesh_.tokens(rows.size(1));
-    tokens.training_row = training_row;
+    tokens.training = training;
     Tensor y = text_in_.forward(upload_rows(rows, tokens.own, tape));
     for (const Index index : refiner_.numbers()) y = refiner_.use(index)->forward(y, tokens);
     return all_tokens(mesh_, refiner_norm_.forward(y), tokens);

@@ -1,0 +1,199 @@
+#pragma once
+
+#include <algorithm>
+#include <list>
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "tpkit/decoder/requests.hpp"
+#include "tpkit/decoder/sequence_cache.hpp"
+
+namespace tpkit::detail {
+
+/// Chooses the tokens of each step for the requests of one replica. It depends only on the order of
+/// its calls, so every rank runs it for itself and gets the same steps.
+///
+/// Requests are served in the order of their arrival. When pages run out, the sequences of finished
+/// requests go first, and then the youngest request gives up its pages. The oldest request is never
+/// preempted and always fits, so every request ends.
+class Scheduler {
+ public:
+  /// `most_kept` bounds the number of finished sequences that stay as prefixes.
+  Scheduler(SequenceCache& cache, EngineStats& stats, Index replica, Index most_kept)
+      : cache_(&cache), stats_(&stats), replica_(replica), most_kept_(most_kept) {}
+
+  /// The tokens that this replica would have in hand with `job`, less those that it could reuse.
+  Index load_with(const Job& job) const { return load_ - longest_prefix(job).length; }
+
+  void submit(Job job) {
+    load_ += std::ssize(job.tokens);
+    waiting_.push_back({std::move(job)});
+  }
+
+  /// Returns whether it had that request.
+  bool cancel(RequestId id) {
+    for (Queue* queue : {&running_, &waiting_}) {
+      const auto found = std::ranges::find(*queue, id, &Entry::id);
+      if (found == queue->end()) continue;
+      retire(*queue, found);
+      return true;
+    }
+    return false;
+  }
+
+  /// Adds this replica's parts to the next `step`: a token of every running request, and then more
+  /// of the oldest prompts.
+  void plan(std::vector<SequenceStep>& step) {
+    make_room();
+    admit();
+    Index spare = cache_->chunk() - std::ssize(running_);
+    for (const Entry& entry : running_) {
+      const auto first = entry.tokens.begin() + cache_->length(entry.sequence);
+      const auto last = first + std::min(1 + spare, entry.tokens.end() - first);
+      step.push_back({entry.sequence, {first, last}});
+      if (last == entry.tokens.end()) step.back().sampling = entry.sampling;
+      spare -= last - first - 1;
+      stats_->computed += last - first;
+    }
+  }
+
+  /// Takes the step's `tokens`, by sequence, and adds an event for each that is this replica's.
+  void advance(const std::map<Sequence, NextToken>& tokens, std::vector<ReplyEvent>& events) {
+    for (auto next = running_.begin(); next != running_.end();) {
+      const auto entry = next++;
+      const auto found = tokens.find(entry->sequence);
+      if (found == tokens.end()) continue;
+      const auto [sequence, id, log_probability] = found->second;
+      const Finish finish = id < 0                                        ? Finish::not_finite
+                            : std::ranges::binary_search(entry->stop, id) ? Finish::stop
+                            : --entry->count == 0                         ? Finish::length
+                                                                          : Finish::none;
+      events.push_back({entry->id, id, log_probability, finish});
+      entry->tokens.push_back(id);
+      ++load_;
+      if (finish == Finish::not_finite) cache_->truncate(sequence, 0);
+      if (finish != Finish::none) retire(running_, entry);
+    }
+  }
+
+ private:
+  struct Entry : Job {
+    Sequence sequence{};  // Only while it is running.
+  };
+  using Queue = std::list<Entry>;
+
+  struct Prefix {
+    std::optional<Sequence> sequence{};
+    Index length = 0;
+  };
+
+  /// How many of `job`'s first tokens `ids` has. The last must be computed, for its logits.
+  static Index shared_with(const Job& job, const std::vector<Index>& ids) {
+    const auto end = job.tokens.end() - 1;
+    return std::mismatch(job.tokens.begin(), end, ids.begin(), ids.end()).first -
+           job.tokens.begin();
+  }
+
+  Prefix longest_prefix(const Job& job) const {
+    Prefix best;
+    const auto consider = [&](Sequence sequence) {
+      const Index length = shared_with(job, cache_->token_ids(sequence));
+      if (length > best.length && length >= cache_->earliest_cut(sequence))
+        best = {sequence, length};
+    };
+    for (const Entry& entry : running_) consider(entry.sequence);
+    for (const Sequence sequence : kept_) consider(sequence);
+    return best;
+  }
+
+  /// Whether a running request is about to compute more of `job`'s prompt than the cache has.
+  bool should_wait(const Job& job, Index cached) const {
+    return std::ranges::any_of(running_, [&](const Entry& entry) {
+      const Index done = cache_->length(entry.sequence);
+      return std::ssize(entry.tokens) - done > 1 &&
+             shared_with(job, entry.tokens) > std::max(cached, done);
+    });
+  }
+
+  /// The tokens that each running request has yet to read. A request runs only while there is room
+  /// for all of its prompt, since half a prompt would likely be thrown away.
+  std::vector<std::pair<Sequence, Index>> remaining_work() const {
+    std::vector<std::pair<Sequence, Index>> work;
+    for (const Entry& entry : running_)
+      work.emplace_back(entry.sequence, std::ssize(entry.tokens) - cache_->length(entry.sequence));
+    return work;
+  }
+
+  void make_room() {
+    while (!cache_->fits(remaining_work())) {
+      if (!evict()) preempt();
+    }
+  }
+
+  /// Starts waiting requests while the step has room for more tokens, and the cache for theirs.
+  void admit() {
+    std::vector<std::pair<Sequence, Index>> work = remaining_work();
+    Index room = cache_->chunk();
+    for (const auto& [sequence, count] : work) room -= count;
+    for (auto next = waiting_.begin(); next != waiting_.end() && room > 0;) {
+      const auto entry = next++;
+      const auto [parent, cached] = longest_prefix(*entry);
+      if (should_wait(*entry, cached)) {
+        --room;  // Bounds the search.
+        continue;
+      }
+      entry->sequence = parent ? cache_->fork(*parent, cached) : cache_->add(replica_);
+      if (const auto used = std::ranges::find(kept_, parent); used != kept_.end())
+        kept_.splice(kept_.end(), kept_, used);
+      work.emplace_back(entry->sequence, std::ssize(entry->tokens) - cached);
+      bool fits = cache_->fits(work);
+      while (!fits && evict()) fits = cache_->fits(work);
+      if (!fits) {
+        kept_.push_back(entry->sequence);  // All that is left of its prefix, for the next attempt.
+        return make_room();                // It may share a page that a running request writes to.
+      }
+      room -= work.back().second;
+      stats_->reused += cached;
+      running_.splice(std::ranges::upper_bound(running_, entry->id, {}, &Entry::id), waiting_,
+                      entry);
+    }
+  }
+
+  /// Frees the finished sequence that was used least recently. Returns false if there is none.
+  bool evict() {
+    if (kept_.empty()) return false;
+    cache_->free(kept_.front());
+    kept_.pop_front();
+    return true;
+  }
+
+  void preempt() {
+    require<Error>(running_.size() > 1, "a request does not fit in the cache by itself");
+    const auto youngest = std::prev(running_.end());
+    cache_->free(youngest->sequence);
+    ++stats_->preempted;
+    waiting_.splice(std::ranges::upper_bound(waiting_, youngest->id, {}, &Entry::id), running_,
+                    youngest);
+  }
+
+  /// A running request's sequence stays, for later prompts that start alike.
+  void retire(Queue& queue, Queue::iterator entry) {
+    if (&queue == &running_) kept_.push_back(entry->sequence);
+    if (std::ssize(kept_) > most_kept_) evict();
+    load_ -= std::ssize(entry->tokens);
+    queue.erase(entry);
+  }
+
+  SequenceCache* cache_;
+  EngineStats* stats_;
+  Index replica_;
+  Index most_kept_;
+  Queue running_;             // Oldest first,
+  Queue waiting_;             // likewise.
+  std::list<Sequence> kept_;  // Least recently used first.
+  Index load_ = 0;
+};
+
+}  // namespace tpkit::detail
