@@ -1,43 +1,73 @@
-"""Asks a chat model one question, through the tpkit command.
+"""Holds a conversation with a chat model, which is loaded once. Replies appear as they are made.
 
-pip install tokenizers jinja2
-python examples/chat.py MODEL_FOLDER "Why is the sky blue?" [-n PROCESSES] [flags of tpkit run]
+pip install . tokenizers jinja2
+python examples/chat.py MODEL_FOLDER [-n RANKS]     # Ctrl-C stops a reply, and Ctrl-D the chat.
+python examples/chat.py MODEL_FOLDER "Why is the sky blue?"
 """
 
 import argparse
-import re
-import subprocess
+import contextlib
+import dataclasses
 import sys
-import tempfile
-from pathlib import Path
+from collections.abc import Iterator
 
-from chat_format import ChatFormat, write_rows
+from chat_format import ChatFormat, Message, TextStream
+from engine_flags import add_engine_flags, start_engine
+
+import tpkit
 
 
-def main() -> int:
+def typed_lines() -> Iterator[str]:
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            if line := input("> " if sys.stdin.isatty() else "").strip():
+                yield line
+
+
+def show(reply: tpkit.Reply, chat: ChatFormat) -> str:
+    """Prints the reply as it comes, and returns its text."""
+    stream, pieces = TextStream(chat.tokenizer), []
+    with contextlib.suppress(KeyboardInterrupt):
+        for token in reply:
+            pieces.append(stream.add(token.id))
+            print(pieces[-1], end="", flush=True)
+    pieces.append(stream.finish())
+    print(pieces[-1], flush=True)
+    return "".join(pieces)
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("question")
-    parser.add_argument("-n", dest="processes", help="run under mpirun with so many processes")
-    parser.add_argument("--generate", default="256", help="the most tokens in the answer")
-    parser.add_argument("--tpkit", default=Path(__file__).resolve().parents[1] / "build/bin/tpkit")
-    arguments, flags = parser.parse_known_args()
+    add_engine_flags(parser)
+    parser.add_argument("question", nargs="?", help="answer only this")
+    parser.add_argument("--system", help="the system prompt")
+    parser.add_argument("--generate", type=int, default=1024, help="the most tokens in a reply")
+    parser.add_argument("--temperature", type=float, help="by default the model's own")
+    parser.add_argument("--seed", type=int)
+    arguments = parser.parse_intermixed_args()
 
-    chat = ChatFormat(arguments.model)
-    ids = chat.ids([{"role": "user", "content": arguments.question}], to_be_answered=True)
-    with tempfile.TemporaryDirectory() as folder:
-        write_rows(Path(folder, "prompt"), input_ids=[ids])
-        command = ["mpirun", "-n", arguments.processes] if arguments.processes else []
-        command += [arguments.tpkit, "run", arguments.model, "--input", Path(folder, "prompt")]
-        command += ["--generate", arguments.generate, "--stop", *flags]
-        result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
-
-    for answer in re.findall(r"^(?:greedy|generated):(.*)", result.stdout, re.MULTILINE):
-        print(chat.tokenizer.decode([int(word) for word in answer.split()]), flush=True)
-    for speed in re.findall(r".*tokens/s", result.stdout):
-        print(speed, file=sys.stderr)
-    return result.returncode
+    with start_engine(arguments) as engine:
+        chat = ChatFormat(arguments.model)
+        sampling = dataclasses.replace(engine.model_sampling(), seed=arguments.seed)
+        if arguments.temperature is not None:
+            own = engine.model_sampling(do_sample=True)
+            sampling = dataclasses.replace(
+                own, temperature=arguments.temperature, seed=arguments.seed
+            )
+        messages: list[Message] = []
+        if arguments.system:
+            messages.append({"role": "system", "content": arguments.system})
+        for question in [arguments.question] if arguments.question else typed_lines():
+            messages.append({"role": "user", "content": question})
+            # The engine finds the earlier turns in its cache.
+            prompt = chat.ids(messages, to_be_answered=True)
+            count = min(arguments.generate, max(engine.longest_request - len(prompt), 1))
+            reply = engine.submit(prompt, max_tokens=count, sampling=sampling)
+            messages.append({"role": "assistant", "content": show(reply, chat)})
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        main()
+    except (OSError, ValueError, FloatingPointError) as error:
+        sys.exit(f"error: {error}")

@@ -9,10 +9,11 @@ A line is {"messages": [{"role": "user", "content": ...}, {"role": "assistant", 
 import argparse
 import json
 import os
+import struct
 import sys
 from pathlib import Path
 
-from chat_format import ChatFormat, write_rows
+from chat_format import ChatFormat
 
 
 def labelled_ids(chat: ChatFormat, line: str) -> tuple[list[int], list[int]]:
@@ -22,6 +23,19 @@ def labelled_ids(chat: ChatFormat, line: str) -> tuple[list[int], list[int]]:
     ids = chat.ids(messages)
     prompt = len(os.path.commonprefix([ids, chat.ids(messages[:-1], to_be_answered=True)]))
     return ids, [-100] * prompt + ids[prompt:]
+
+
+def write_rows(path: Path, **tensors: list[list[int]]) -> None:
+    """Writes each list of equally long rows as an i64 tensor of a safetensors file."""
+    header, data = {}, bytearray()
+    for name, rows in tensors.items():
+        start = len(data)
+        for row in rows:
+            data += struct.pack(f"<{len(row)}q", *row)
+        shape = [len(rows), len(rows[0])]
+        header[name] = {"dtype": "I64", "shape": shape, "data_offsets": [start, len(data)]}
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
 
 
 def is_batch(path: Path) -> bool:
@@ -42,7 +56,7 @@ def main() -> None:
         for number, line in enumerate(lines, 1):
             try:
                 rows += [labelled_ids(chat, line)] if line.strip() else []
-            except (ValueError, LookupError, TypeError) as error:
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
                 sys.exit(f"error: line {number} of {arguments.chats} is no chat: {error!r}")
     if not rows:
         sys.exit(f"error: {arguments.chats} holds no chat")

@@ -1,4 +1,4 @@
-# The Python package's extension module. pip builds it; see ../pyproject.toml.
+# The Python package's extension modules. pip builds them; see ../pyproject.toml.
 cmake_minimum_required(VERSION 3.22)
 project(tpkit_python LANGUAGES CXX)
 
@@ -9,4 +9,14 @@ find_package(nanobind CONFIG REQUIRED)
 # NOMINSIZE: the copies and sums of the exchanges need the compiler to vectorise.
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/module.cpp)
 target_include_directories(_native PRIVATE ../include)
-install(TARGETS _native LIBRARY DESTINATION tpkit)
+
+# The decoder and its engine. The kernels are a source of their own, so that two cores share the work.
+find_path(json_include_dir nlohmann/json.hpp REQUIRED
+          PATHS ${CMAKE_PREFIX_PATH} ${Python_SITELIB} PATH_SUFFIXES nlohmann_json/include)
+nanobind_add_module(_engine NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN tpkit_engine
+                    native/engine.cpp ../cmake/compiled/kernels.cpp)
+target_include_directories(_engine PRIVATE ../include ${json_include_dir})
+find_package(OpenMP COMPONENTS CXX)
+target_link_libraries(_engine PRIVATE $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+
+install(TARGETS _native _engine LIBRARY DESTINATION tpkit)

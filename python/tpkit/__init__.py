@@ -9,6 +9,7 @@ from tpkit.collectives import (
     reduce_scatter_along_dim,
 )
 from tpkit.cuts import Colwise, Features, Heads, Plan, Rowwise, Tokens
+from tpkit.engine import Engine, EngineStats, Sampling
 from tpkit.errors import (
     CommError,
     MismatchError,
@@ -30,12 +31,15 @@ from tpkit.partitions import (
     weighted_ranges,
 )
 from tpkit.pretrained import from_pretrained, save_pretrained
+from tpkit.replies import Reply, Token
 from tpkit.sequence_parallel import SequenceParallelContext
 from tpkit.sharded import ShardedTensor
 
 __all__ = [
     "Colwise",
     "CommError",
+    "Engine",
+    "EngineStats",
     "Features",
     "H3FinalLayer",
     "Heads",
@@ -45,10 +49,13 @@ __all__ = [
     "ParityError",
     "PeerError",
     "Plan",
+    "Reply",
     "Rowwise",
+    "Sampling",
     "SequenceParallelContext",
     "ShardedTensor",
     "TimeoutError",
+    "Token",
     "Tokens",
     "UnsupportedError",
     "aligned_balanced_ranges",

@@ -57,6 +57,13 @@ def test_the_reference_page(tmp_path):
     transformers.LlamaForCausalLM.from_pretrained(tmp_path / "tuned")
 
 
+def test_the_engines_page(tmp_path):
+    (tmp_path / "llama").symlink_to(ROOT / "tests/fixtures/llama_tied")
+    (program,) = blocks("docs/engine.md")
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert re.fullmatch(r"(\[(\d+, ){7}\d+\] length\n){2}", printed)
+
+
 def save_tiny_wan(folder):
     words = tokenizers.models.WordLevel({"<pad>": 0, "fox": 1}, unk_token="<pad>")
     tokenizer = tokenizers.Tokenizer(words)
