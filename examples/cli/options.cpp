@@ -190,14 +190,6 @@ CLI::App* add_train(CLI::App& app, RunOptions& options) {
       .add_option("--output", options.output,
                   "Where to write the losses and the first step's gradients")
       ->type_name("FILE");
-  train
-      .add_flag_callback(
-          "--exact",
-          [] {
-            throw InvalidArgument(
-                "train cannot be --exact: gradients still depend on the mesh, to rounding");
-          })
-      ->group("");
   add_device(train, options);
   add_reading(train, options.reading);
   add_activations(train, options.reading);

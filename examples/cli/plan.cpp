@@ -141,6 +141,9 @@ void print_ranks(const PlanCost& cost, const Workload& work) {
                                           clip_seconds(cost.total, work), " s a clip")
                                    : "",
                     ".\n");
+  if (const auto most =
+          std::ranges::max(cost.ranks, {}, &RankCost::sent_in_training).sent_in_training)
+    std::cout << text("In training, a rank sends at most ", size_text(*most), " per block.\n");
 }
 
 Json json_of(const MeshCost& cost, const Workload& work) {
@@ -177,6 +180,8 @@ void print_json(const ModelOutline& model, const Workload& work, const PlanCost&
                             {"sent_bytes_to_other_hosts", rank.sent_to_other_hosts},
                             {"messages_per_block", rank.messages_per_block}});
     if (!model.experts.blocks.empty()) all["ranks"].back()["experts"] = rank.experts;
+    if (rank.sent_in_training)
+      all["ranks"].back()["sent_bytes_in_training"] = *rank.sent_in_training;
   }
   for (const MeshCost& mesh : meshes) all["meshes"].push_back(json_of(mesh, work));
   std::cout << all.dump() << '\n';

@@ -138,7 +138,7 @@ void run_job(const Comm& world, const Job& job, tpkit::DType dtype) {
   const tpkit::Blueprint<Comm> blueprint =
       read_model(tpkit::WeightSource(job.checkpoint), tpkit::families<Comm>());
   if (!job.train) return Runner(world, job, blueprint, dtype).run();
-  const tpkit::Mesh mesh(world, job.plan);
+  const tpkit::Mesh mesh(world, job.plan, {.exact = job.train->settings.exact});
   ExpertLoads loads;
   const tpkit::AnyModel<Comm> model =
       blueprint.build(mesh, {.dtype = job.train->dtype,

@@ -79,7 +79,8 @@ void add_settings(CLI::App& app, TrainSettings& settings) {
       app, "--microbatches", settings.microbatches, 1, 1 << 16,
       "The fewest parts that a replica takes its rows in; by default one for each stage");
   add_count<Index>(app, "--microbatch-tokens", settings.microbatch_tokens, 1, most_steps,
-                   "Take more parts if they would average more tokens on a rank; 2048 by default");
+                   "Take more parts if they would average more tokens on a rank; 2048 by default, "
+                   "or with --exact 512 in all");
   add_choice<ScheduleChoice>(
       app, "--schedule", settings.schedule,
       {{"1f1b", {ScheduleKind::one_f_one_b, 1}},
@@ -88,6 +89,8 @@ void add_settings(CLI::App& app, TrainSettings& settings) {
       "Of a pipeline; 1f1b by default. interleaved gives each rank two stages");
   app.add_flag("--recompute", settings.recompute,
                "Keep only each block's input, and run it again in the backward");
+  app.add_flag("--exact", settings.exact,
+               "Give the same losses and weights, to the bit, on any mesh");
   add_count<Index>(app, "--save-every", settings.save_every, 1, most_steps,
                    "Also save after so many steps");
   add_count<Index>(app, "--validate-every", settings.validate_every, 1, most_steps,

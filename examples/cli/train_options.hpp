@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "tpkit/runtime/stages.hpp"
+#include "tpkit/pipeline/schedule.hpp"
 #include "tpkit/train/adamw.hpp"
 #include "tpkit/train/rate_schedule.hpp"
 
@@ -39,9 +39,10 @@ struct TrainSettings {
   std::optional<tpkit::Index> batch;
   std::optional<tpkit::Index> shuffle;
   std::optional<tpkit::Index> microbatches;
-  tpkit::Index microbatch_tokens = tpkit::BackwardOptions{}.microbatch_tokens;
+  std::optional<tpkit::Index> microbatch_tokens;
   ScheduleChoice schedule;
   bool recompute = false;
+  bool exact = false;
   std::optional<tpkit::Index> save_every;
   std::optional<tpkit::Index> validate_every;
   bool keep_best = false;

@@ -42,7 +42,14 @@ TrainReport::TrainReport(const TrainJob& job, int pipeline_ranks, Index steps)
     log_.emplace(job.options.log, steps, job.last_loss, job.trainer.overwrite);
   if (job.options.save.empty())
     std::cout << "nothing that this run learns will be kept; pass --save DIR to keep it\n";
-  if (pipeline_ranks > 1) describe_pipeline(job.settings, pipeline_ranks);
+  if (job.settings.exact) {
+    std::cout << text(
+        "exact: replicas and pipeline stages share microbatches of about ",
+        job.settings.microbatch_tokens.value_or(BackwardOptions::exact_microbatch_tokens),
+        " tokens; if some are idle, lower --microbatch-tokens\n");
+  } else if (pipeline_ranks > 1) {
+    describe_pipeline(job.settings, pipeline_ranks);
+  }
   describe_optimiser(job.trainer, steps);
   if (!job.settings.freeze.empty())
     std::cout << text("frozen: ", escaped(comma_list(job.settings.freeze)), '\n');

@@ -163,6 +163,14 @@ case $2 in
       same_bits run "$work/$format.safetensors" --input "$fixtures/h3_curve_table/case.safetensors" \
         --dtype f32 --activations quantized --mesh tp=3
     done
+    for precision in f32 bf16 fp8; do
+      for mesh in tp=1 tp=3 fsdp=2,ring=2; do
+        "$bin/tpkit_simulated" train "$fixtures/llama_biased" --device cuda --exact --steps 1 \
+          --input "$fixtures/llama_biased/training_case.safetensors" --microbatch-tokens 20 \
+          --precision $precision --mesh $mesh --save "$work/$precision-$mesh" >/dev/null
+        cmp "$work/$precision"-{tp=1,$mesh}/snapshot.safetensors
+      done
+    done
     ;;
   waits)
     # waits TOKENS OPTION...: how often two ranks wait for their GPUs, drawing with every filter.

@@ -78,7 +78,7 @@ TEST_SUITE("ranks") {
       CHECK(replied < 8 * 27);
       // No reply's last token goes through the model.
       CHECK(engine.stats().computed == 100 + own_tokens + replied - 8);
-      CHECK((engine.stats().reused == 7 * 100 && engine.stats().requests == 0));
+      CHECK((engine.stats().reused == Index{7} * 100 && engine.stats().requests == 0));
     });
   }
 

@@ -65,6 +65,9 @@ void on_training_meshes(
             [&](const Mesh<World>& mesh) { check(mesh, {}); });
   on_meshes({"fsdp=2,tp=2", "pp=3,dp=2"},
             [&](const Mesh<World>& mesh) { check(mesh, {.microbatches = 2, .recompute = true}); });
+  on_meshes({"tp=3,sp=2", "dp=2,pp=2,ring=2"}, [&](const Mesh<World>& mesh) {
+    check({mesh.world(), mesh.plan(), {.exact = true}}, {});
+  });
 }
 
 void check_wan(const Mesh<World>& mesh, const Path& folder, DType dtype = DType::f32,
@@ -97,7 +100,11 @@ TEST_SUITE("ranks") {
 
   TEST_CASE("each family of decoders has transformers' gradients, and trains like PyTorch") {
     on_training_meshes([](const Mesh<World>& mesh, const BackwardOptions& options) {
-      for (const Path& folder : own_decoders()) check_training(mesh, folder, options);
+      for (const Path& folder : own_decoders()) {
+        // An exact mesh refuses the dynamic rope of this one.
+        if (!mesh.options().exact || folder.filename() != "qwen2")
+          check_training(mesh, folder, options);
+      }
     });
   }
 

@@ -171,6 +171,38 @@ TEST_SUITE("models") {
                                    23, DType::f32, false, true);
   }
 
+  TEST_CASE("an estimate for an exact mesh has a decoder's traffic in training") {
+    const Tensor ids = Random(1).integers({1, 203}, {0, 50});
+    const auto with_blocks = [](int count) {
+      return seeded_llama(
+          detail::concat(R"({"vocab_size": 50, "hidden_size": 192, "intermediate_size": 656,
+          "num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": )",
+                         count, '}')
+              .c_str());
+    };
+    on_meshes({"tp=2", "tp=3", "sp=4", "ring=3", "tp=2,sp=2,ring=2", "tp=5,ring=2"},
+              [&](const Mesh<World>& mesh) {
+                for (const DType dtype : {DType::f32, DType::bf16}) {
+                  const auto sent = [&](const Checkpoint& weights) {
+                    const CountingWorld counting{mesh.world()};
+                    const Decoder<World> model({counting, mesh.plan(), {.exact = true}}, weights,
+                                               {.dtype = dtype});
+                    const Index before = *counting.sent;
+                    model.backward({ids}, ids);
+                    return *counting.sent - before;
+                  };
+                  const Checkpoint two = with_blocks(2);
+                  const ModelOutline outline =
+                      planned_outline(llama_spec(two.config()), WeightSource::shapes(two), dtype);
+                  const PlanCost cost =
+                      estimate(outline, mesh.plan(), {.tokens = ids.size(1), .exact = true});
+                  const Index planned =
+                      detail::at(cost.ranks, mesh.world().rank()).sent_in_training.value_or(0);
+                  CHECK(relative_error(planned, sent(two) - sent(with_blocks(1))) < 0.01);
+                }
+              });
+  }
+
   TEST_CASE("an estimate follows from any family's statement of its weights") {
     for (const char* json :
          {R"({"_class_name": "WanTransformer3DModel", "num_attention_heads": 5, "ffn_dim": 400,

@@ -76,6 +76,9 @@ TEST_SUITE("ranks") {
     on_meshes(training_meshes(), [](const Mesh<World>& mesh) {
       check_training(mesh, fixture("llama_tied"), "training_", "losses", microbatches_for(mesh));
       check_training(mesh, fixture("llama_biased"), "training_", "losses", microbatches_for(mesh));
+      const Mesh<World> exact(mesh.world(), mesh.plan(), {.exact = true});
+      check_training(exact, fixture("llama_biased"), "training_", "losses",
+                     {.microbatch_tokens = 10});
     });
   }
 
@@ -139,7 +142,8 @@ TEST_SUITE("ranks") {
         [&](const Mesh<World>& mesh) {
           const BackwardOptions options{.microbatches = mesh.pp().size(),
                                         .recompute = mesh.tp().size() == 2};
-          check_named(mesh.world(), h3_gradients(mesh, folder, "stacked", options), want, "grad.");
+          for (const Mesh<World>& on : {mesh, Mesh(mesh.world(), mesh.plan(), {.exact = true})})
+            check_named(on.world(), h3_gradients(on, folder, "stacked", options), want, "grad.");
         });
   }
 

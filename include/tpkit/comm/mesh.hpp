@@ -24,9 +24,9 @@ struct MeshOptions {
   /// Whether sp's all-to-alls and tp's all-gathers carry FP8, in passes that are not on a tape. It
   /// changes the results.
   bool fp8_wire = false;
-  /// Whether a forward pass is bit-identical on every exact mesh, one rank included. No
-  /// floating-point sum then crosses ranks. It needs `Capabilities::exact`, and rules out
-  /// `fp8_wire`.
+  /// Whether a forward pass, and a `Trainer`'s results, are bit-identical on every exact mesh, one
+  /// rank included. No sum that rounds then crosses ranks. It needs `Capabilities::exact`, and
+  /// rules out `fp8_wire`.
   bool exact = false;
 };
 
@@ -87,6 +87,10 @@ class Mesh {
   /// This rank's pipeline: one rank of each stage.
   const Comm& pp() const { return axis("pp"); }
 
+  /// The ranks that hold the same weights and different tokens of a replica: sp x ring. Only an
+  /// exact mesh has this group; on another it is just this rank.
+  const Comm& token_group() const { return state_->token_group; }
+
   /// A communicator of this rank by itself.
   const Comm& alone() const { return state_->self; }
 
@@ -119,7 +123,8 @@ class Mesh {
           self(comm.size() == 1 ? comm : comm.split(comm.rank(), 0)),
           replica(group(1, size("tp") * size("sp") * size("ring"))),
           stage(comm.size() / size("pp") == replica.size() ? replica
-                                                           : group(1, comm.size() / size("pp"))) {
+                                                           : group(1, comm.size() / size("pp"))),
+          token_group(given.exact ? group(size("tp"), size("sp") * size("ring")) : self) {
       for (const Axis& axis : plan.mesh().axes()) {
         axes.push_back(group(plan.mesh().stride(axis.name), axis.size));
       }
@@ -204,6 +209,7 @@ class Mesh {
     Comm self;
     Comm replica;
     Comm stage;
+    Comm token_group;
     std::vector<Comm> axes;
   };
 

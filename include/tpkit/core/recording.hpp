@@ -14,6 +14,10 @@ namespace tpkit::detail {
 
 struct Recording;
 
+/// Adds an f32 term, if one is given, to a value's gradient in a way that does not depend on
+/// the order, and returns that gradient. It is f64; see ops/exact_sums.hpp.
+using ExactTotal = std::function<Tensor(const Tensor& term)>;
+
 /// A contiguous value on a tape. Its views share it, and their gradients are views of its gradient.
 struct Node {
   std::weak_ptr<Recording> tape;
@@ -21,6 +25,7 @@ struct Node {
   bool differentiable;
   Tensor gradient{};                 ///< f32 [count], once one has arrived.
   std::function<Tensor()> reload{};  ///< If set, the value is refetched instead of saved.
+  ExactTotal exact_total{};          ///< Set on an exact mesh, for a value that many tokens use.
 };
 
 /// Where a tensor's gradient goes. Unlike the tensor, it keeps no elements alive.
@@ -49,6 +54,15 @@ struct GradientSlot {
   Strides strides;
   bool is_whole;
 };
+
+/// Gives a tensor's part of an `ExactTotal`. Empty if there is none.
+using ExactPart = std::function<Tensor()>;
+
+/// For a contiguous `x`, or for a matrix with contiguous rows.
+inline ExactPart exact_total_of(const Tensor& x) {
+  if (!x.link().node || !x.link().node->exact_total) return {};
+  return [slot = GradientSlot(x)] { return slot.view_of(slot.link.node->exact_total({})); };
+}
 
 /// A tape's steps, and the few device operations that it needs to sum gradients.
 struct Recording {

@@ -79,11 +79,14 @@ class Mover {
 
   void move(Span to, std::span<const Span> from, Index count) const {
     const Index size = size_of(to_.dtype());
+    const bool adds_two = from.size() == 2 && reduction_ == Reduction::sum && to.step == size &&
+                          from[0].step == size && from[1].step == size;
     if (from.size() == 1) {
       copy_run(to.data, to.step, from[0].data, from[0].step, count, size);
-    } else if (from.size() == 2 && to_.dtype() == DType::f32 && reduction_ == Reduction::sum &&
-               to.step == size && from[0].step == size && from[1].step == size) {
-      add_two(to.data, from[0].data, from[1].data, count);
+    } else if (adds_two && to_.dtype() == DType::f32) {
+      add_two<float>(to.data, from[0].data, from[1].data, count);
+    } else if (adds_two && to_.dtype() == DType::f64) {
+      add_two<double>(to.data, from[0].data, from[1].data, count);
     } else if (from.empty()) {
       constexpr std::byte zero[8]{};
       to.step == size ? void(std::memset(to.data, 0, to_size(count * size)))
@@ -100,12 +103,14 @@ class Mover {
   }
 
   /// What two ranks, and every accumulation of a gradient, come to.
+  template <class T>
   TPKIT_VECTORIZED static void add_two(std::byte* to, const std::byte* a, const std::byte* b,
                                        Index count) {
     TPKIT_INDEPENDENT_ITERATIONS
     for (Index i = 0; i < count; ++i) {
-      const float sum = load<float>(a + 4 * i) + load<float>(b + 4 * i);
-      std::memcpy(to + 4 * i, &sum, sizeof sum);
+      const Index offset = i * Index{sizeof(T)};
+      const T sum = load<T>(a + offset) + load<T>(b + offset);
+      std::memcpy(to + offset, &sum, sizeof sum);
     }
   }
 

@@ -13,6 +13,7 @@
 #include "tpkit/decoder/decoder_spec.hpp"
 #include "tpkit/decoder/load_balance.hpp"
 #include "tpkit/decoder/microbatches.hpp"
+#include "tpkit/decoder/own_loss.hpp"
 #include "tpkit/decoder/replica_passes.hpp"
 #include "tpkit/layers/vocabulary.hpp"
 #include "tpkit/runtime/stages.hpp"
@@ -86,7 +87,19 @@ class Decoder {
   /// Returns the mean loss, as `loss` does, plus any `balance_loss` that the options ask for. Adds
   /// the gradient of that sum to each of the `parameters`.
   float backward(const DecoderInputs& inputs, const Tensor& labels,
-                 const BackwardOptions& options = {}) const;
+                 const BackwardOptions& options = {}) const {
+    return backward_with({}, inputs, labels, options);
+  }
+
+  /// `backward` with a loss of your own in place of the mean: the sum of what `loss` makes of each
+  /// sequence's log-probabilities. No rank gathers the vocabulary for it. An empty `loss` is the
+  /// mean.
+  float backward_with(const DecoderLoss& loss, const DecoderInputs& inputs, const Tensor& labels,
+                      const BackwardOptions& options = {}) const;
+
+  /// The log-probability of each label after its sequence's earlier tokens: f32 [batch, tokens] on
+  /// the host, with zeros for the labels that `loss` ignores.
+  Tensor log_probabilities(const DecoderInputs& inputs, const Tensor& labels) const;
 
   /// An empty cache of sequences, for the `next` and `step` that take `SequenceStep`s.
   SequenceCache sequence_cache(const CacheOptions& options = {}) const {
@@ -318,8 +331,21 @@ Decoder<Comm>::Decoder(const Mesh<Comm>& mesh, const Checkpoint& checkpoint,
               options) {}
 
 template <Communicator Comm>
-float Decoder<Comm>::backward(const DecoderInputs& inputs, const Tensor& labels,
-                              const BackwardOptions& options) const {
+Tensor Decoder<Comm>::log_probabilities(const DecoderInputs& inputs, const Tensor& labels) const {
+  const Tensor own = host_zeros(inputs.checked_shape(spec_, labels));
+  const Rows<float> rows(own);
+  const auto note = [&](const ScoredLabels& scored) {
+    for (std::size_t i = 0; i < scored.columns.size() && mesh_.replica().rank() == 0; ++i)
+      rows[scored.row][scored.columns[i]] = scored.log_probabilities[i];
+    return LossTerm{0, std::vector<float>(scored.columns.size())};
+  };
+  backward_with(note, inputs, labels, {.schedule = ScheduleKind::forward_only});
+  return device().download(all_reduce(mesh_.world(), upload(device(), own)));
+}
+
+template <Communicator Comm>
+float Decoder<Comm>::backward_with(const DecoderLoss& loss, const DecoderInputs& inputs,
+                                   const Tensor& labels, const BackwardOptions& options) const {
   inputs.checked_shape(spec_, labels);
   detail::require(options.schedule == ScheduleKind::forward_only || spec_.training_refusal.empty(),
                   spec_.training_refusal);
@@ -334,7 +360,9 @@ float Decoder<Comm>::backward(const DecoderInputs& inputs, const Tensor& labels,
 
   const auto stage = [&](const StageWork& work, Tensors x, Balance* balance) {
     const detail::PackedBatch& batch = detail::at(batches, work.rows.start);
-    TokenShare tokens = token_share(batch.shape[1]);
+    // An exact gradient sums over the tokens in the order of the ranks.
+    TokenShare tokens = mesh_.options().exact && work.training ? mesh_.tokens(batch.shape[1])
+                                                               : token_share(batch.shape[1]);
     if (work.training) tokens.training = detail::numbers_of(batch);
     x = run(work, std::move(x), batch, tokens, nullptr, balance);
     if (!work.output) return x;
@@ -342,9 +370,11 @@ float Decoder<Comm>::backward(const DecoderInputs& inputs, const Tensor& labels,
                                                      detail::packed_values(batch, targets), tokens);
     // Every rank of a tp group has these losses, so each sums only those of its own tokens.
     const Tensor own = losses.slice(1, detail::at(tokens.tp, mesh_.tp().rank()));
-    if (!mesh_.fixed_order()) return Tensors{sum(device(), own, weight)};
+    if (!loss && !mesh_.fixed_order()) return Tensors{sum(device(), own, weight)};
     const Tensor all = all_tokens(mesh_, own.unflatten(1, {own.size(1), 1}), tokens);
-    return Tensors{stages_.term_of(sum(device(), all, weight))};
+    return Tensors{
+        stages_.term_of(loss ? detail::own_loss_of(device(), loss, all, batch, found, targets)
+                             : sum(device(), all, weight))};
   };
   return detail::loss_with_balance(mesh_, stages_, spec_.experts, std::ssize(batches), options,
                                    stage);

@@ -100,7 +100,14 @@ class Engine {
   }
 
  private:
-  /// Rank 0's inbox, on all ranks.
+  /// Whether a trainer or a `WeightMover` has replaced any of this rank's since the last call.
+  bool weights_have_changed() {
+    Index version = 0;
+    for (const Parameter& parameter : parameters_) version += parameter.state().version;
+    return std::exchange(version_, version) != version;
+  }
+
+  /// Rank 0's inbox, on all ranks. If any rank's weights have changed, all drop their cached keys.
   detail::Inbox share_inbox() {
     const Comm& world = model_.mesh().world();
     detail::Call call("Engine::step");
@@ -108,9 +115,12 @@ class Engine {
     {
       const std::lock_guard lock(mutex_);
       if (!inbox_.empty()) words = std::exchange(inbox_, {}).encoded();
-      call.values = {std::ssize(words), closed_ ? 1 : 0};
+      call.values = {std::ssize(words), closed_ ? 1 : 0, weights_have_changed() ? 1 : 0};
     }
-    const detail::Call first = detail::gather_calls(world, call)[0];
+    const std::vector<detail::Call> calls = detail::gather_calls(world, call);
+    if (std::ranges::any_of(calls, [](const detail::Call& one) { return one.values[2] != 0; }))
+      std::ranges::for_each(schedulers_, &detail::Scheduler::forget);
+    const detail::Call& first = calls[0];
     all_closed_ = first.values[1] != 0;
     if (first.values[0] == 0) return {};
     words.resize(detail::to_size(first.values[0]));
@@ -133,6 +143,8 @@ class Engine {
   using Listeners = std::map<RequestId, std::function<void(const ReplyEvent&)>>;
 
   const Decoder<Comm>& model_;
+  Parameters parameters_ = model_.parameters();
+  Index version_ = 0;
   SequenceCache cache_;
   Index longest_;
   EngineStats stats_;

@@ -71,7 +71,7 @@ class FineTuning {
     detail::require(options_.validation && !options_.save.empty(),
                     "keeping the best weights needs a validation set, and a folder to save to");
     trainer_.claim(best_folder(options_.save), checkpoint_);
-    validation_checksum_ = checksum(options_.validation->tensors());
+    if (options_.validation) validation_checksum_ = checksum(options_.validation->tensors());
     if (trainer_.has_resumed(options_.save))
       best_loss_ =
           detail::BestRecord::loss_in(options_.save, validation_checksum_).value_or(INFINITY);

@@ -9,6 +9,28 @@
 
 namespace tpkit::detail {
 
+/// The microbatches of an exact step follow from its sequences alone, and the replicas deal them
+/// out whole. Within one, tokens are summed in order; between them, gradients are added exactly.
+template <Communicator Comm>
+std::vector<PackedBatch> exact_microbatches(const Mesh<Comm>& mesh,
+                                            std::span<const SequenceTokens> all,
+                                            Index most_tokens) {
+  const Index total = tokens_in(all, indices_of(Ranges{{0, std::ssize(all)}}));
+  const Index count = std::max<Index>(std::min(ceil_div(total, most_tokens), std::ssize(all)), 1);
+  const auto units = deal_by_tokens(all, std::vector<double>(to_size(count), 1));
+  std::vector<Index> sizes;
+  for (const std::vector<Index>& unit : units) sizes.push_back(tokens_in(all, unit));
+  const auto shares = deal(sizes, mesh.plan().replica_weights());
+  std::vector<PackedBatch> batches;
+  for (const Index unit : at(shares, mesh.replica_number())) {
+    PackedBatch& batch = batches.emplace_back(pack(all, at(units, unit)));
+    // In one batch item, the ranks' order is the tokens'.
+    if (!batch.ids.empty()) batch.shape = {1, std::ssize(batch.ids)};
+  }
+  batches.resize(std::ranges::max(shares, {}, std::ranges::size).size());
+  return batches;
+}
+
 /// This replica's microbatches of the sequences `all`. Replicas and microbatches are balanced by
 /// tokens. Every replica has the same number, since they may exchange weights or experts in each.
 template <Communicator Comm>
@@ -17,15 +39,16 @@ std::vector<PackedBatch> microbatches_of(const Mesh<Comm>& mesh,
                                          const BackwardOptions& options) {
   require(options.microbatches >= 1, "a step needs at least one microbatch, got ",
           options.microbatches);
-  require(options.microbatch_tokens >= 1, "a microbatch needs room for a token, got ",
-          options.microbatch_tokens);
+  const Index most_tokens = options.microbatch_tokens.value_or(
+      mesh.options().exact ? BackwardOptions::exact_microbatch_tokens : 2048);
+  require(most_tokens >= 1, "a microbatch needs room for a token, got ", most_tokens);
+  if (mesh.options().exact) return exact_microbatches(mesh, all, most_tokens);
   const auto shares = deal_by_tokens(all, mesh.plan().replica_weights());
-  // In a fixed order, the cut must not depend on the mesh.
+  // In a fixed order, the cut must not depend on the ranks of a replica.
   const Index ranks = mesh.fixed_order() ? 1 : mesh.replica().size();
   Index count = options.microbatches;
   for (const std::vector<Index>& share : shares) {
-    const Index needed =
-        ceil_div(ceil_div(tokens_in(all, share), ranks), options.microbatch_tokens);
+    const Index needed = ceil_div(ceil_div(tokens_in(all, share), ranks), most_tokens);
     count = std::max(count, std::min(needed, std::ssize(share)));
   }
   std::vector<PackedBatch> batches;

@@ -106,17 +106,17 @@ struct PackedBatch {
   }
 };
 
-/// Deals the sequences `chosen` of `all` to one bin for each of the `weights`, so that the bins'
-/// tokens are in proportion: the longest goes first, to the bin that it fills least. Each bin lists
-/// its sequences in their order in `all`.
-inline std::vector<std::vector<Index>> deal_by_tokens(std::span<const SequenceTokens> all,
-                                                      std::vector<Index> chosen,
-                                                      std::span<const double> weights) {
-  std::ranges::sort(chosen, {}, [&](Index i) { return std::pair(-at(all, i).size(), i); });
+/// Deals items of those `sizes` to one bin for each of the `weights`, so that the bins' totals are
+/// in proportion: the largest goes first, to the bin that it fills least. Each bin lists its items'
+/// indices in order.
+inline std::vector<std::vector<Index>> deal(std::span<const Index> sizes,
+                                            std::span<const double> weights) {
+  std::vector<Index> order = indices_of(Ranges{{0, std::ssize(sizes)}});
+  std::ranges::sort(order, {}, [&](Index i) { return std::pair(-at(sizes, i), i); });
   std::vector<std::vector<Index>> bins(weights.size());
   std::vector<double> loads(weights.size());
-  for (const Index index : chosen) {
-    const auto size = static_cast<double>(at(all, index).size());
+  for (const Index index : order) {
+    const auto size = static_cast<double>(at(sizes, index));
     std::size_t best = 0;
     for (std::size_t bin = 1; bin < bins.size(); ++bin) {
       if ((loads[bin] + size) * weights[best] < (loads[best] + size) * weights[bin]) best = bin;
@@ -125,6 +125,19 @@ inline std::vector<std::vector<Index>> deal_by_tokens(std::span<const SequenceTo
     loads[best] += size;
   }
   for (std::vector<Index>& bin : bins) std::ranges::sort(bin);
+  return bins;
+}
+
+/// `deal` for the sequences `chosen` of `all`, by their tokens.
+inline std::vector<std::vector<Index>> deal_by_tokens(std::span<const SequenceTokens> all,
+                                                      std::span<const Index> chosen,
+                                                      std::span<const double> weights) {
+  std::vector<Index> sizes;
+  for (const Index index : chosen) sizes.push_back(at(all, index).size());
+  std::vector<std::vector<Index>> bins = deal(sizes, weights);
+  for (std::vector<Index>& bin : bins) {
+    for (Index& index : bin) index = at(chosen, index);
+  }
   return bins;
 }
 

@@ -43,6 +43,12 @@ class Scheduler {
     return false;
   }
 
+  /// Drops every cached key. The running requests are computed again.
+  void forget() {
+    while (!kept_.empty()) evict();
+    while (!running_.empty()) preempt();
+  }
+
   /// Adds this replica's parts to the next `step`: a token of every running request, and then more
   /// of the oldest prompts.
   void plan(std::vector<SequenceStep>& step) {
@@ -128,7 +134,10 @@ class Scheduler {
 
   void make_room() {
     while (!cache_->fits(remaining_work())) {
-      if (!evict()) preempt();
+      if (evict()) continue;
+      require<Error>(running_.size() > 1, "a request does not fit in the cache by itself");
+      preempt();
+      ++stats_->preempted;
     }
   }
 
@@ -170,10 +179,8 @@ class Scheduler {
   }
 
   void preempt() {
-    require<Error>(running_.size() > 1, "a request does not fit in the cache by itself");
     const auto youngest = std::prev(running_.end());
     cache_->free(youngest->sequence);
-    ++stats_->preempted;
     waiting_.splice(std::ranges::upper_bound(waiting_, youngest->id, {}, &Entry::id), running_,
                     youngest);
   }

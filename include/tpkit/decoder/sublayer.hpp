@@ -23,7 +23,7 @@ struct LayerState {
 
 /// What a decoder's pass tells a layer, besides its input.
 struct SublayerInputs {
-  TokenShare tokens{};  ///< Which of the pass's tokens this rank holds, in zigzag order.
+  TokenShare tokens{};  ///< Which of the pass's tokens this rank holds.
   /// Where each sequence lies among the pass's tokens, with the batch items end to end. There is no
   /// padding. A mixer must not let one sequence see another.
   Ranges sequences{};

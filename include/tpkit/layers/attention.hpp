@@ -51,8 +51,11 @@ class Attention {
                  KvCache* cache = nullptr, const InputNorm* norm = nullptr) const {
     if (x.dims() == 2) return forward(x.with_batch(), tokens, inputs, cache, norm).select(0, 0);
     detail::require_dims(x, 3, "an attention layer's input", "[batch, tokens, width]");
+    const bool exact_gradient = mesh_.options().exact && detail::recording_of(x) && !cache;
     const AttentionRoute route =
-        attention_route(mesh_, heads_.share(), x.size(0) * tokens.total, cache != nullptr);
+        exact_gradient
+            ? detail::exact_training_route(mesh_.plan(), heads_.share().query)
+            : attention_route(mesh_, heads_.share(), x.size(0) * tokens.total, cache != nullptr);
     const AttentionOptions options{
         {causal_, inputs.key_mask, inputs.sequence_ids, 0, 0, window_, inputs.sequence_starts},
         scale_,
@@ -61,6 +64,10 @@ class Attention {
       return by_heads(route, x, tokens, inputs.rotation, options, norm);
 
     auto [q, k, v] = project(x, tokens, inputs.rotation, norm);
+    if (exact_gradient) {
+      k = heads_.one_for_each_query(k);
+      v = heads_.one_for_each_query(v);
+    }
     if (route.by_queries && out_.overlaps(x, tokens)) return by_queries(q, k, v, tokens, options);
     const Tensor mixed = parallel_attention(mesh_, route, std::move(q), std::move(k), std::move(v),
                                             tokens, options, cache);

@@ -69,6 +69,44 @@ class AttentionHeads {
   }
   Tensor values(const Tensor& x) const { return split_heads(x); }
 
+  /// Repeats the heads of k or v, so that each query head has its own. The gradient of a KV head is
+  /// then added in the order of the query heads, and on one tp member. All ranks must call it.
+  Tensor one_for_each_query(const Tensor& x) const {
+    const Index group = share_.heads_per_kv;
+    if (group == 1) return x;
+    const auto& device = mesh_.device();
+    const Tensor out = device.empty(x.shape().with(2, share_.query.size()), x.dtype());
+    std::vector<Transfer> copies;
+    for (Index head = 0; head < out.size(2); ++head)
+      copies.push_back({out.select(2, head),
+                        {x.detached().select(2, (share_.first_in_group() + head) / group)}});
+    device.transfer(copies, Reduction::sum);
+
+    const auto backward = [mesh = mesh_, shares = shares_, own = share_, shape = x.shape(),
+                           group](const Tensor& d) {
+      Ranges held;
+      Ranges owned;
+      for (const HeadShare share : shares) {
+        held.push_back(share.query);
+        owned.push_back(share.owned_kv().scaled(group));
+      }
+      const Layout whole(d.shape().with(2, extent_of(held)));
+      const Tensor groups =
+          (held == owned
+               ? d
+               : redistribute(mesh.tp(),
+                              {d, Layout(whole).split(2, held), Layout(whole).split(2, owned)},
+                              Reduction::sum, "the exact gradient of the KV heads"))
+              .unflatten(2, {own.owned_kv().size(), group});
+      Tensors terms;
+      for (Index head = 0; head < group; ++head) terms.push_back(groups.select(3, head));
+      const Tensor d_x = zeros(mesh.device(), shape);
+      reduce_into(mesh.device(), d_x.slice(2, own.owned_kv().shifted(-own.kv().start)), terms);
+      return Tensors{d_x};
+    };
+    return record(out, {x}, backward, IfUnused::run);
+  }
+
   /// Whether a norm needs all the heads of a token at once.
   bool norms_span_heads() const { return q_norm_.across > 0 || k_norm_.across > 0; }
 
@@ -121,7 +159,7 @@ class AttentionHeads {
             owners};
   }
 
-  /// f32 [batch, tokens], over the features of all tp members.
+  /// A `HeadNorm::mean_square`, over the features of all tp members.
   Tensor mean_square(const Tensor& x, const QkNorm& qk) const {
     const auto& device = mesh_.device();
     const Tensor counted = x.slice(-1, qk.counted);
@@ -129,13 +167,33 @@ class AttentionHeads {
       return all_reduce(mesh_.tp(), sum_squares(device, counted, qk.across));
 
     // No mesh splits a head, so per-head sums are the same on every mesh.
-    const Tensor by_head = all_gather_along_dim(
-        mesh_.tp(), sum_squares(device, split_heads(counted), qk.across), -1, qk.owners);
-    const auto backward = [device, shape = by_head.shape()](const Tensor& d) {
-      return Tensors{
-          concatenate(device, Tensors(to_size(shape[-1]), d.reshape(shape.with(-1, 1))), -1)};
+    const Tensor by_head = sum_squares(device, split_heads(counted), qk.across);
+    const auto add_heads = [mesh = mesh_, owners = qk.owners](const Tensor& own) {
+      return sum_each_row(mesh.device(), all_gather_along_dim(mesh.tp(), own, -1, owners));
     };
-    return record(sum_each_row(device, by_head), {by_head}, backward);
+    const Index owned = by_head.size(-1);
+    if (!mesh_.options().exact || !needs_gradient(x)) {
+      const auto backward = [tp = mesh_.tp(), owned](const Tensor& d) {
+        return Tensors{repeated(tp.device(), all_reduce(tp, d), owned)};
+      };
+      return record(add_heads(by_head.detached()), {by_head}, backward, IfUnused::run);
+    }
+    // The heads' gradients are added in head order too. Only a head's owner has any.
+    const auto backward =
+        [device, add_heads,
+         heads = Range{0, owned}.shifted(qk.counted.start / head_dim_)](const Tensor& d) {
+          return Tensors{repeated(device, add_heads(d.slice(-1, heads)), heads.size())};
+        };
+    return record(repeated(device, add_heads(by_head.detached()), x.size(-1) / head_dim_),
+                  {by_head}, backward, IfUnused::run);
+  }
+
+  /// f32 [...] -> [..., copies]
+  static Tensor repeated(const typename Comm::Device& device, const Tensor& x, Index copies) {
+    Shape shape = x.shape();
+    shape.push_back(1);
+    if (copies == 0) return device.empty(shape.with(-1, 0), DType::f32);
+    return concatenate(device, Tensors(to_size(copies), x.reshape(shape)), -1);
   }
 
   Tensor split_heads(const Tensor& x) const {

@@ -17,6 +17,7 @@ enum class KeyAccess : std::uint8_t {
   gathered,         ///< Every ring member gathers all the keys, so no results are merged.
   cached,           ///< The keys are in a cache, whose pages the ring's members divide.
   cached_by_heads,  ///< The cache is sharded by heads instead, so no results are merged.
+  by_heads,  ///< The ring's members divide the heads, as sp's do, so no gradients are merged.
 };
 
 /// A portion, or chunk, of the heads: one range, perhaps empty, of each sp member's heads.
@@ -81,6 +82,14 @@ inline std::vector<HeadPortion> head_portions(const std::vector<HeadShare>& head
     for (Index i = 0; i < count; ++i) at(portions, i).push_back(at(runs, i));
   }
   return portions;
+}
+
+/// The route on which one rank has each head's whole sequence, and each of the query `heads` has a
+/// KV head of its own. No gradient of a key is then a sum over ranks.
+inline AttentionRoute exact_training_route(const Plan& plan, Range heads) {
+  return {.heads = {heads},
+          .portions = {plan.sp_heads({heads})},
+          .keys = plan.mesh().size("ring") == 1 ? KeyAccess::local : KeyAccess::by_heads};
 }
 
 }  // namespace detail

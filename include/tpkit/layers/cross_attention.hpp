@@ -4,7 +4,7 @@
 
 #include "tpkit/layers/attention_heads.hpp"
 #include "tpkit/ops/attention.hpp"
-#include "tpkit/ops/tape.hpp"
+#include "tpkit/ops/exact_sharing.hpp"
 
 namespace tpkit {
 
@@ -18,7 +18,7 @@ class CrossAttention {
   /// InvalidArgument if they are causal or have a window. `dtype` is the activations' type. Does
   /// not communicate.
   CrossAttention(const Mesh<Comm>& mesh, const AttentionWeights& weights, DType dtype = DType::f32)
-      : device_(mesh.device()),
+      : mesh_(mesh),
         scale_(weights.scale),
         heads_(mesh, weights),
         q_(mesh, {{weights.q, heads_.query_features()}}, dtype),
@@ -51,9 +51,14 @@ class CrossAttention {
     const Tensor q = heads_.queries(q_.forward(on_tape_of(context, x), tokens)[0]);
     TokenShare whole_context = tokens;
     whole_context.gathered = {{0, context.size(1)}};
-    const Tensors kv = kv_.forward_gathered(on_tape_of(x, context), &whole_context);
-    const Tensor mixed = attention(device_, q, heads_.keys(kv[0]), heads_.values(kv[1]),
-                                   {{.key_mask = key_mask}, scale_, heads()});
+    const Tensors kv = kv_.forward_gathered(
+        detail::used_in_parts(mesh_, mesh_.tp(), on_tape_of(x, context)), &whole_context);
+    const Tensor k = heads_.keys(kv[0]);
+    const Tensor v = heads_.values(kv[1]);
+    const AttentionOptions options{{.key_mask = key_mask}, scale_, heads()};
+    const Tensor mixed = mesh_.options().exact && Tape::of(q)
+                             ? attend_by_heads(q, k, v, options)
+                             : attention(mesh_.device(), q, k, v, options);
     return out_.forward(mixed.flatten(-2, -1), tokens);
   }
 
@@ -63,7 +68,26 @@ class CrossAttention {
     return Tape::of(input) ? input : Tape::of(other).constant(input);
   }
 
-  typename Comm::Device device_;
+  /// sp and ring divide the heads, so that the gradient of a key is no sum over ranks.
+  Tensor attend_by_heads(const Tensor& q, const Tensor& k, const Tensor& v,
+                         AttentionOptions options) const {
+    const Comm& peers = mesh_.token_group();
+    const Ranges tokens = detail::exchange_lengths(peers, q, 1, "exact cross-attention");
+    const Ranges shares = detail::even_shares(peers, q.size(2));
+    const Layout whole(q.shape().with(1, tokens.back().stop));
+    const Layout by_tokens = Layout(whole).split(1, tokens);
+    const Layout by_heads = Layout(whole).split(2, shares);
+    const auto own_heads = [&](const Tensor& x) {
+      return detail::used_in_parts(mesh_, peers, heads_.one_for_each_query(x))
+          .slice(2, detail::at(shares, peers.rank()));
+    };
+    const Tensors own{redistribute(peers, {q, by_tokens, by_heads}), own_heads(k), own_heads(v)};
+    options.heads.reset();
+    return redistribute(
+        peers, {attention(mesh_.device(), own[0], own[1], own[2], options), by_heads, by_tokens});
+  }
+
+  Mesh<Comm> mesh_;
   std::optional<float> scale_;
   detail::AttentionHeads<Comm> heads_;
   ColumnParallelLinear<Comm> q_;

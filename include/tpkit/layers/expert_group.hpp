@@ -24,7 +24,24 @@ class ExpertGroup {
   /// The ranks that differ from this one only along `axes()`.
   const Comm& comm() const { return comm_; }
 
+  /// Whether an expert's gradient can be exact: its tokens must come from one replica, in order.
+  /// That holds if the experts are spread over tp alone, or over a whole replica.
+  bool can_train_exactly() const {
+    return spans_only(mesh_.tp(), {"tp"}) || spans_only(mesh_.replica(), {"tp", "sp", "ring"});
+  }
+
+  /// The ranks that hold this rank's experts for other tokens, where `can_train_exactly`.
+  const Comm& exact_copies() const {
+    return spans_only(mesh_.tp(), {"tp"}) ? mesh_.token_group() : mesh_.alone();
+  }
+
  private:
+  bool spans_only(const Comm& group, std::initializer_list<std::string_view> names) const {
+    return comm_.size() == group.size() && std::ranges::all_of(axes_, [&](const std::string& axis) {
+             return mesh_.plan().mesh().size(axis) == 1 || std::ranges::count(names, axis) > 0;
+           });
+  }
+
   Comm find_comm() const {
     const MeshShape& shape = mesh_.plan().mesh();
     const int size = detail::size_along(shape, axes_);

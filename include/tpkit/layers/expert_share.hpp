@@ -30,6 +30,7 @@ class ExpertShare {
   ExpertShare(const ExpertGroup<Comm>& group, const std::vector<MlpWeights>& experts,
               const Ranges& own, DType dtype)
       : mesh_(group.mesh()),
+        exact_(exact_backward(mesh_, mesh_.alone(), group.exact_copies())),
         own_(indices_of(own)),
         count_(std::ssize(experts)),
         width_(experts[0].down.out_features()),
@@ -49,7 +50,10 @@ class ExpertShare {
 
   ExpertShare(const ExpertGroup<Comm>& group, const FusedExperts& fused, const Ranges& own,
               DType dtype)
-      : mesh_(group.mesh()), own_(indices_of(own)), activation_(fused.activation) {
+      : mesh_(group.mesh()),
+        exact_(exact_backward(mesh_, mesh_.alone(), group.exact_copies())),
+        own_(indices_of(own)),
+        activation_(fused.activation) {
     require_dims(fused.down, 3, "the experts' down projection", "[experts, width, features]");
     count_ = fused.down.size(0);
     width_ = fused.down.size(1);
@@ -75,13 +79,14 @@ class ExpertShare {
   Tensor forward(Tensor x, const Ranges& rows_of_experts) const {
     std::vector<Index> working = own_;
     // Under fsdp, gathering a weight is a collective, so experts with no tokens cannot be skipped.
-    if (mesh_.axis("fsdp").size() == 1)
+    // So is an exact gradient.
+    if (mesh_.axis("fsdp").size() == 1 && !(exact_.products && recording_of(x)))
       std::erase_if(working, [&](Index expert) { return at(rows_of_experts, expert).empty(); });
     const std::array<Groups, 3> groups = fused_down_ ? views_of_fused(x, working, rows_of_experts)
                                                      : values(x, working, rows_of_experts);
     const auto through = [&](Projection projection, const Tensor& rows) {
       return grouped_linear(mesh_.device(), rows, scaled(rows, groups[projection], working),
-                            shape_of(projection)[0]);
+                            shape_of(projection)[0], exact_);
     };
     Tensors inner;
     if (gated_) inner.push_back(through(gate, x));
@@ -160,6 +165,7 @@ class ExpertShare {
   }
 
   Mesh<Comm> mesh_;
+  ExactBackward exact_;
   std::vector<Index> own_;
   Index count_ = 0;
   Index width_ = 0;

@@ -60,6 +60,9 @@ class Experts {
                  const RouterObserver& observer = {}) const {
     detail::require_own_rows(x, tokens);
     const Mesh<Comm>& mesh = group_.mesh();
+    if (mesh.options().exact && detail::recording_of(x) && !group_.can_train_exactly())
+      detail::refuse_exact_training(
+          parameters(), "experts that are spread over neither tp alone nor a whole replica");
     const Tensor logits = router_.forward(x);
     // The softmax of the chosen logits is the whole softmax, renormalised.
     TopK chosen =

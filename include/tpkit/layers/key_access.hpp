@@ -70,11 +70,11 @@ Tensor attend_to_gathered_keys(const Mesh<Comm>& mesh, const Qkv& qkv, const Tok
   return results.size() == 1 ? results[0] : concatenate(mesh.device(), results, 1);
 }
 
-/// Gathering a cache at every step would cost too much, so the members reshard from tokens to
-/// `heads`, as sp does, and each caches all the keys of its own heads.
+/// The members reshard from tokens to `heads`, as sp does. With a `cache`, each keeps all the keys
+/// of its own heads, since gathering a cache at every step would cost too much.
 template <Communicator Comm>
-Tensor attend_with_cache_by_heads(const Mesh<Comm>& mesh, const Qkv& qkv, const TokenShare& tokens,
-                                  HeadShare heads, AttentionOptions options, KvCache& cache) {
+Tensor attend_by_heads(const Mesh<Comm>& mesh, const Qkv& qkv, const TokenShare& tokens,
+                       HeadShare heads, AttentionOptions options, KvCache* cache) {
   const std::vector<HeadShare> shares = split_heads(heads, mesh.plan().weights("ring"));
   Ranges queries;
   Ranges keys;
@@ -90,7 +90,9 @@ Tensor attend_with_cache_by_heads(const Mesh<Comm>& mesh, const Qkv& qkv, const 
   const Tensors own = Pending(mesh.ring(), moves, Reduction::sum, "ring_to_heads").wait();
 
   options.heads = at(shares, mesh.ring().rank());
-  const Tensor out = attend_with_own_cache(mesh.device(), {own[0], own[1], own[2]}, options, cache);
+  const Tensor out =
+      cache ? attend_with_own_cache(mesh.device(), {own[0], own[1], own[2]}, options, *cache)
+            : attention(mesh.device(), own[0], own[1], own[2], options);
   return redistribute(mesh.ring(), {out, moves[0].to, moves[0].from}, Reduction::sum,
                       "heads_to_ring");
 }
@@ -111,7 +113,7 @@ Tensor attend_to_keys(const Mesh<Comm>& mesh, const AttentionRoute& route, const
     case KeyAccess::gathered: return attend_to_gathered_keys(mesh, qkv, tokens, options);
     case KeyAccess::cached: return attend_with_cache(mesh, qkv, tokens, options, *cache);
     case KeyAccess::cached_by_heads:
-      return attend_with_cache_by_heads(mesh, qkv, tokens, heads, options, *cache);
+    case KeyAccess::by_heads: return attend_by_heads(mesh, qkv, tokens, heads, options, cache);
     case KeyAccess::local: break;
   }
   return attention(mesh.device(), q, k, v, options);

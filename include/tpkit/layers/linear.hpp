@@ -24,7 +24,7 @@ class ReplicatedLinear {
   ReplicatedLinear(const Mesh<Comm>& mesh, const Linear& whole, DType dtype = DType::f32)
       : device_(mesh.device()),
         shape_(whole.weight.shape()),
-        layer_(detail::LinearShare<Comm>::outputs(mesh, whole, {0, shape_[0]}, dtype)),
+        layer_(detail::LinearShare<Comm>::replicated(mesh, whole, dtype)),
         dtype_(dtype) {}
 
   /// The width of an input row.

@@ -14,6 +14,13 @@ inline bool same_input_scale(const Linear& a, const Linear& b) {
          to_values<float>(a.input.scale.value) == to_values<float>(b.input.scale.value);
 }
 
+/// `exact_products` for a share that starts at output `first`, if the mesh is exact.
+template <Communicator Comm>
+ExactBackward exact_backward(const Mesh<Comm>& mesh, const Comm& outputs, const Comm& tokens,
+                             Index first = 0) {
+  return {mesh.options().exact ? exact_products(mesh.device(), outputs, tokens) : nullptr, first};
+}
+
 /// What one rank holds of a linear. A dense weight and adapters are parameters; a quantised weight
 /// stays as it is.
 template <Communicator Comm>
@@ -24,7 +31,16 @@ class LinearShare {
                              DType dtype, std::optional<DType> stored = {}) {
     const Linear whole = with_own_adapters(part);
     const Ranges held = part.places(range);
-    return {mesh, whole, select_outputs(whole, held), 0, held, dtype, stored};
+    LinearShare share(mesh, whole, select_outputs(whole, held), 0, held, dtype, stored);
+    share.exact_ = exact_backward(mesh, mesh.tp(), mesh.token_group(), range.start);
+    return share;
+  }
+
+  /// All of `whole`, for a rank's own tokens.
+  static LinearShare replicated(const Mesh<Comm>& mesh, const Linear& whole, DType dtype) {
+    LinearShare share = outputs(mesh, whole, {0, whole.out_features()}, dtype);
+    share.exact_ = exact_backward(mesh, mesh.alone(), mesh.replica());
+    return share;
   }
 
   /// The inputs `range` of `whole`, with no bias.
@@ -43,6 +59,7 @@ class LinearShare {
   /// A linear whose weight another layer holds too.
   LinearShare(const Mesh<Comm>& mesh, Parameter weight) : mesh_(mesh), weight_(std::move(weight)) {
     weight_.state().of_linear = true;
+    exact_ = exact_backward(mesh, mesh.tp(), mesh.token_group(), weight_.share().held[0].start);
   }
 
   Parameters parameters() const { return parameters_of(weight_, bias_, adapters_); }
@@ -68,10 +85,10 @@ class LinearShare {
   }
 
   /// Whether it may be applied to `x` in several matmuls. Not on a tape if each matmul's backward
-  /// would gather the weight again, or advance its delayed FP8 scales.
+  /// would gather the weight again, advance its delayed FP8 scales, or split an exact sum.
   bool may_cut(const Tensor& x) const {
-    return treats_rows_alone() &&
-           !(recording_of(x) && (mesh_.axis("fsdp").size() > 1 || trains_in_fp8()));
+    return treats_rows_alone() && !(recording_of(x) && (mesh_.axis("fsdp").size() > 1 ||
+                                                        trains_in_fp8() || mesh_.options().exact));
   }
 
   /// Whether its `value` may be applied to `x` in slices of the weight, without each slice
@@ -118,7 +135,7 @@ class LinearShare {
     const bool over_tp = splits_token_scales(layer);
     return apply_linear(mesh_.device(), rows, layer, dtype,
                         agree_over(over_tp ? mesh_.tp() : mesh_.replica()), fp8_scales(),
-                        dropout_mask(rows, tokens));
+                        dropout_mask(rows, tokens), exact_);
   }
 
   Tensor forward(const Tensor& x, DType dtype, const TokenShare* tokens = nullptr) const {
@@ -194,8 +211,10 @@ class LinearShare {
            matrix(select_rows(adapter.up, rows),
                   {member_name(adapter.name, "lora_B.weight"), adapter.up.shape(), 0, rows}),
            adapter.scale, adapter.dropout});
-      for (const Parameter& own : adapters_.back().parameters())
+      for (const Parameter& own : adapters_.back().parameters()) {
         own.state().adapts = member_name(whole.name, "weight");
+        own.state().scale = adapter.scale;
+      }
     }
     share.adapters = {};
     // One scale for all tokens would make a token's bits depend on the others.
@@ -216,6 +235,7 @@ class LinearShare {
   Parameter bias_;
   std::vector<Adapter> adapters_;
   Linear fixed_;
+  ExactBackward exact_;
 };
 
 }  // namespace tpkit::detail

@@ -63,6 +63,7 @@ class VocabParallelEmbedding {
           {Parameter(mesh, adapter.down.slice(1, own_ids()),
                      {named("lora_embedding_A"), adapter.down.shape(), 1, {own_ids()}}, DType::f32),
            Parameter(mesh, adapter.up, named("lora_embedding_B")), adapter.scale});
+      for (const Parameter& own : adapters_.back().parameters()) own.state().scale = adapter.scale;
     }
     if (options.scale == 1) return;
     scale_ = upload(mesh.device(),
@@ -88,6 +89,9 @@ class VocabParallelEmbedding {
     const auto look_up = [&](const Tensor& table) {
       return take_rows(device, table, mine.flatten(0, 1), own_ids().start, padding_id_);
     };
+    if (tape && mesh_.replica().size() > 1)
+      detail::refuse_exact_training(parameters_of(adapters_),
+                                    "an embedding's adapter over tp, sp or ring");
     Tensor rows = look_up(table_.value(mine));
     for (const auto& [down, up, scale] : adapters_) {
       const Tensor hidden = detail::times(device, look_up(down.value(mine).transpose(0, 1)), scale);
@@ -222,6 +226,22 @@ class VocabParallelHead {
     return detail::gathered_ids(labels, tokens, valid, "labels");
   }
 
+  /// This rank's rows in each chunk. An exact gradient needs the chunks that one rank would have.
+  Ranges chunks_of(const Tensor& ids, Index most_logits) const {
+    const Comm& peers = mesh_.token_group();
+    const Ranges all = detail::exchange_lengths(peers, ids, 0, "the chunks of a loss");
+    const Range own = detail::at(all, peers.rank());
+    const Index widest =
+        mesh_.options().exact ? shares_.back().stop : std::ranges::max(range_lengths(shares_));
+    const Index count = detail::ceil_div(all.back().stop, std::max<Index>(most_logits / widest, 1));
+    Ranges chunks = balanced_ranges(all.back().stop, std::max<Index>(count, 1), EmptyShares::allow);
+    for (Range& rows : chunks)
+      rows = Range{std::clamp(rows.start, own.start, own.stop),
+                   std::clamp(rows.stop, own.start, own.stop)}
+                 .shifted(-own.start);
+    return chunks;
+  }
+
   /// `row_losses` from the hidden states `x` [rows, width].
   Tensor losses_in_chunks(const Tensor& x, const Tensor& ids, Index most_logits) const {
     // The weights are inputs of each chunk, so that they are gathered once and get one gradient.
@@ -235,14 +255,13 @@ class VocabParallelHead {
       return self.row_losses(self.layer_.apply(whole, given[0], DType::f32), given[1]);
     };
 
-    const Index widest = std::ranges::max(range_lengths(shares_));
-    const Index chunks = detail::ceil_div(ids.count(), std::max<Index>(most_logits / widest, 1));
+    const Ranges chunks = chunks_of(ids, most_logits);
     Tensors losses;
-    for (const Range rows :
-         balanced_ranges(ids.count(), std::max<Index>(chunks, 1), EmptyShares::allow)) {
+    for (const Range rows : chunks) {
       inputs[0] = x.slice(0, rows);
       inputs[1] = ids.slice(0, rows);
-      losses.push_back(chunks > 1 ? recompute(mesh_.device(), inputs, of_chunk) : of_chunk(inputs));
+      losses.push_back(chunks.size() > 1 ? recompute(mesh_.device(), inputs, of_chunk)
+                                         : of_chunk(inputs));
     }
     return concatenate(mesh_.device(), losses, 0);
   }

@@ -151,13 +151,13 @@ class H3 {
 
   const typename Comm::Device& device() const { return mesh_.device(); }
 
-  /// Runs a stage's input layers and blocks. Stages pass on one tensor, [batch, own tokens,
-  /// hidden].
+  /// Runs a stage's input layers and blocks. Stages pass on [batch, own tokens, hidden]. Each
+  /// embeds the timesteps itself, except where that would split an exact gradient.
   Tensors run(const StageWork& work, Tensors x, const H3Inputs& inputs,
               const detail::H3Packing& packing) const {
     const TokenShare tokens = work.with_rows(token_share(packing.total));
     const AttentionInputs shared = rotation(inputs.position_ids, tokens);
-    const Tensor time = time_.forward(packing.timesteps, work.tape);
+    const Tensor time = x.size() > 1 ? x[1] : time_.forward(packing.timesteps, work.tape);
     std::vector<Index> table_rows;
     for (const Index token : indices_of(tokens.own)) {
       table_rows.push_back(3 * detail::at(packing.times, token) + detail::at(packing.tags, token));
@@ -166,12 +166,16 @@ class H3 {
 
     if (work.input) x = {held(input_).forward(inputs, packing, tokens, work.tape)};
     const auto block = [this, tokens, shared, tags](Index index, const Tensors& in) {
-      const Tensor table = modulation(index, in[1]).unflatten(1, {6, config_.hidden});
+      const Tensor table =
+          shared_by_tokens(mesh_, modulation(index, in[1])).unflatten(1, {6, config_.hidden});
       return blocks_.use(index)->forward(in[0], tokens, shared,
                                          BlockModulation::from_table(table, tags));
     };
-    x.push_back(time);
-    return {stages_.through_blocks(work, std::move(x), block)[0]};
+    x.resize(2);
+    x[1] = time;
+    x = stages_.through_blocks(work, std::move(x), block);
+    x.resize(work.training && mesh_.options().exact ? 2 : 1);
+    return x;
   }
 
   AttentionInputs rotation(const Tensor& positions, const TokenShare& tokens) const {
@@ -181,7 +185,8 @@ class H3 {
 
   /// A block's modulation, from timestep embeddings: f32 [timesteps * 3 tags, 6 * hidden].
   Tensor modulation(Index block, const Tensor& time) const {
-    const Tensor own = modulations_.use(block)->forward_gathered(time)[0];
+    const Tensor own = modulations_.use(block)->forward_gathered(
+        detail::used_in_parts(mesh_, mesh_.tp(), time))[0];
     return all_gather_along_dim(mesh_.tp(), own, -1, mesh_.plan().features(18 * config_.hidden))
         .reshape({3 * time.size(0), 6 * config_.hidden});
   }

@@ -157,7 +157,10 @@ class Wan {
       return layer.forward(activate(device(), x, activation));
     };
     const Tensor embedded = after(Activation::silu, time_[0].forward(waves), time_[1]);
-    return {cast(device(), linear(device(), own, projection), dtype_),
+    const Tensor projected =
+        detail::apply_linear(device(), own, projection, DType::f32, std::identity{}, {}, {},
+                             detail::exact_backward(mesh_, mesh_.alone(), mesh_.replica()));
+    return {cast(device(), projected, dtype_),
             after(Activation::gelu_tanh, text_[0].forward(prompt), text_[1]), embedded,
             after(Activation::silu, embedded, time_[2])};
   }
@@ -167,7 +170,8 @@ class Wan {
     const Tensor own = table.value(by_time);
     const Tensor repeated =
         take_rows(device(), own.flatten(1, 2), zeros(device(), {by_time.size(0)}, DType::i64));
-    return add(device(), by_time, repeated).unflatten(1, {own.size(1), own.size(2)});
+    return shared_by_tokens(mesh_, add(device(), by_time, repeated))
+        .unflatten(1, {own.size(1), own.size(2)});
   }
 
   Mesh<Comm> mesh_;

@@ -18,8 +18,9 @@ namespace tpkit {
 
 /// How the results of a `dispatch` come back. The same on all ranks.
 struct DispatchOptions {
-  /// Whether `combine` gives the same bits for every placement and number of ranks. Each expert's
-  /// result then comes back by itself; otherwise a rank sends one f32 sum for each token.
+  /// Whether `combine`, and the gradient of `dispatch`, give the same bits for every placement and
+  /// number of ranks. Each expert's result then comes back by itself; otherwise a rank sends one
+  /// f32 sum for each token.
   bool exact = false;
 };
 
@@ -143,7 +144,14 @@ Dispatched<Comm> dispatch(const Comm& comm, const ExpertPlacement& placement, co
   const detail::ExpertTraffic traffic(placement, counter.exchange(), comm.rank());
   const bool sums_at_home = options.exact || comm.size() == 1;
   detail::SortedChoices order = counter.by_expert;
-  if (comm.size() > 1) {
+  // The gradients of a token's choices must then be added at home too, so each choice travels.
+  const bool by_choice = options.exact && needs_gradient(x) && comm.size() > 1;
+  if (by_choice) {
+    const Index width = tokens.size(1);
+    const Move move{detail::copy_to_places(device, tokens, order, choices.count()),
+                    traffic.choices.at_home(width), traffic.choices.away(width)};
+    tokens = Pending<Comm>(comm, {&move, 1}, Reduction::sum, "dispatch").wait()[0];
+  } else if (comm.size() > 1) {
     Tensors parts{tokens, choices};
     if (!sums_at_home) parts.push_back(weights);
     const Index count = traffic.tokens.rows_at_home(comm.rank());
@@ -160,7 +168,8 @@ Dispatched<Comm> dispatch(const Comm& comm, const ExpertPlacement& placement, co
 
   std::vector<Index> loads;
   for (int rank = 0; rank < comm.size(); ++rank) loads.push_back(traffic.choices.rows_away(rank));
-  return {detail::copy_to_places(device, tokens, order, detail::at(loads, comm.rank())),
+  return {by_choice ? tokens
+                    : detail::copy_to_places(device, tokens, order, detail::at(loads, comm.rank())),
           traffic.rows_of_experts, loads,
           detail::WayBack<Comm>{
               comm, tape, x.shape(), sums_at_home, sums_at_home ? traffic.choices : traffic.tokens,

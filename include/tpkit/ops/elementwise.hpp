@@ -48,8 +48,8 @@ template <Device D>
 Tensor sum_by_tag(const D& device, const Tensor& terms, const TaggedRows& rows) {
   if (!terms) return terms;
   const Index tags = rows.table.size(0);
-  return sum_rows_into(device, terms, {rows.tags.data<Index>(), rows.tags.count(), {0, tags}},
-                       tags);
+  return sum_rows_into(device, terms, {rows.tags.data<Index>(), rows.tags.count(), {0, tags}}, tags,
+                       exact_total_of(rows.table));
 }
 
 template <class To, class From>
@@ -93,9 +93,10 @@ Tensor affine(const D& device, const Tensor& x, const Tensor& scale, const Tenso
     x.dtype() == DType::f32 ? run(narrow, 0.F) : run(0.F, narrow);
   });
 
-  const auto backward = [device, scale, to_bias = needs_gradient(bias)](const Tensor& d) {
+  const auto backward = [device, scale, to_bias = needs_gradient(bias),
+                         exact = exact_total_of(bias)](const Tensor& d) {
     return Tensors{affine(device, d, scale, {}, DType::f32),
-                   to_bias ? sum_of_rows(device, d) : Tensor{}};
+                   to_bias ? sum_of_rows(device, d, exact) : Tensor{}};
   };
   return record(out, {matrix, bias}, backward).reshape(x.shape());
 }

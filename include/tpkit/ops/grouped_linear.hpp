@@ -21,7 +21,7 @@ struct LinearGroup {
 /// have its own weight format.
 template <Device D>
 Tensor grouped_linear(const D& device, const Tensor& x, std::span<const LinearGroup> groups,
-                      Index outputs) {
+                      Index outputs, const ExactBackward& exact = {}) {
   const auto is_plain = [](const LinearGroup& group) {
     return group.layer.adapters.empty() && !group.fp8;
   };
@@ -37,7 +37,7 @@ Tensor grouped_linear(const D& device, const Tensor& x, std::span<const LinearGr
       const MatmulOutput only{out.slice(0, group.rows), layer.weight, layer.bias};
       round_and_multiply(device, transformed_input(device, rows, layer), layer, {&only, 1}, agree);
     } else {
-      parts.push_back(apply_linear(device, rows, layer, x.dtype(), agree, group.fp8));
+      parts.push_back(apply_linear(device, rows, layer, x.dtype(), agree, group.fp8, {}, exact));
     }
   }
   return in_place ? out : concatenate(device, parts, 0);

@@ -46,12 +46,11 @@ Tensor take_rows(const D& device, const Tensor& x, const Tensor& indices, Index 
         rows.size(0), rows.size(1),
         detail::TakeRows<T>{Rows<const T>(matrix), Rows<T>(rows), sources, rows.size(1)});
   });
-  const auto backward = [device, sources, frozen, kept = indices, shape = x.shape(),
-                         count = matrix.size(0)](const Tensor& d) {
-    const Tensor d_x = detail::sum_rows_into(device, d, sources, count);
-    if (frozen && sources.held.contains(*frozen))
-      detail::reduce_into(device, d_x.reshape(shape).select(-2, *frozen - sources.held.start), {});
-    return Tensors{d_x, {}};
+  detail::RowTargets targets = sources;
+  targets.skipped = frozen.value_or(targets.skipped);
+  const auto backward = [device, targets, kept = indices, count = matrix.size(0),
+                         exact = detail::exact_total_of(matrix)](const Tensor& d) {
+    return Tensors{detail::sum_rows_into(device, d, targets, count, exact), {}};
   };
   return record(out, {matrix, indices}, backward);
 }

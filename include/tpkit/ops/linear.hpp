@@ -7,6 +7,7 @@
 
 #include "tpkit/comm/collectives.hpp"
 #include "tpkit/ops/dropout.hpp"
+#include "tpkit/ops/exact_products.hpp"
 #include "tpkit/ops/token_rounding.hpp"
 #include "tpkit/quant/delayed_scaling.hpp"
 #include "tpkit/quant/linear.hpp"
@@ -71,10 +72,19 @@ Tensor product(const D& device, const Matrix& x, const Matrix& weight, DType dty
   return out;
 }
 
+/// The gradient of a linear's input.
+template <Device D>
+Tensor input_gradient(const D& device, const Matrix& d_out, const Matrix& weight,
+                      const ExactBackward& exact) {
+  return exact.products ? exact.products->to_input(d_out, weight, exact.first)
+                        : product(device, d_out, transposed(weight), DType::f32);
+}
+
 /// x weight^T + bias. With `fp8`, the forward matmul and both backward ones have FP8 operands.
 template <Device D>
 Tensor dense_product(const D& device, const Tensor& x, const Tensor& weight, const Tensor& bias,
-                     DType dtype, const std::shared_ptr<const Fp8Scales>& fp8 = {}) {
+                     DType dtype, const std::shared_ptr<const Fp8Scales>& fp8 = {},
+                     const ExactBackward& exact = {}) {
   const bool training = recording_of(x) != nullptr;
   const Matrix input = fp8 ? cast_delayed<E4M3>(device, x, fp8->input, training) : x;
   Tensor out = product(device, input,
@@ -83,8 +93,9 @@ Tensor dense_product(const D& device, const Tensor& x, const Tensor& weight, con
   if (!recording_of(std::array<Tensor, 3>{x, weight, bias})) return out;
 
   // The input is kept only for the weight's gradient.
-  const auto backward = [device, fp8, kept = needs_gradient(weight) ? input : Matrix{},
-                         saved = Saved(weight), narrow = x.dtype(), to_x = needs_gradient(x),
+  const auto backward = [device, fp8, exact, bias_total = exact_total_of(bias),
+                         kept = needs_gradient(weight) ? input : Matrix{}, saved = Saved(weight),
+                         narrow = x.dtype(), to_x = needs_gradient(x),
                          to_weight = needs_gradient(weight),
                          to_bias = needs_gradient(bias)](const Tensor& d) {
     const Matrix d_out =
@@ -93,63 +104,77 @@ Tensor dense_product(const D& device, const Tensor& x, const Tensor& weight, con
     if (to_x) {
       const Matrix again =
           fp8 ? cast_delayed<E4M3>(device, saved.get(), fp8->weight, false) : saved.get();
-      gradients[0] = product(device, d_out, transposed(again), DType::f32);
+      gradients[0] = input_gradient(device, d_out, again, exact);
     }
-    if (to_weight) gradients[1] = product(device, transposed(d_out), transposed(kept), DType::f32);
-    if (to_bias) gradients[2] = sum_of_rows(device, d);
+    if (to_weight) {
+      gradients[1] = exact.products
+                         ? exact.products->to_weight(d_out, kept)
+                         : product(device, transposed(d_out), transposed(kept), DType::f32);
+    }
+    if (to_bias) gradients[2] = sum_of_rows(device, d, bias_total);
     return gradients;
   };
   // Fetching the weight again is a collective.
-  const bool fetches = weight.link().node && weight.link().node->reload;
-  return record(out, {x, weight, bias}, backward, fetches ? IfUnused::run : IfUnused::skip);
+  const bool communicates = exact.products || (weight.link().node && weight.link().node->reload);
+  return record(out, {x, weight, bias}, backward, communicates ? IfUnused::run : IfUnused::skip);
 }
 
 /// x weight^T + bias for a quantised `layer`. Its weight gets no gradient, and the gradient of `x`
 /// passes straight through any rounding.
 template <Device D, class Agree>
 Tensor quantized_product(const D& device, const Tensor& x, const Linear& layer, DType dtype,
-                         Agree agree) {
+                         Agree agree, const ExactBackward& exact) {
   const MatmulOutput only{device.empty({x.size(0), layer.out_features()}, dtype), layer.weight,
                           layer.bias};
   round_and_multiply(device, x.detached(), layer, {&only, 1}, agree);
 
-  const auto backward = [device, weight = only.weight, narrow = x.dtype(), to_x = needs_gradient(x),
+  const auto backward = [device, exact, bias_total = exact_total_of(layer.bias),
+                         weight = only.weight, narrow = x.dtype(), to_x = needs_gradient(x),
                          to_bias = needs_gradient(layer.bias)](const Tensor& d) {
     Tensors gradients(2);
     if (to_x) {
-      gradients[0] = product(device, cast(device, d, narrow),
-                             dequantize(device, weight, narrow).transpose(0, 1), DType::f32);
+      gradients[0] = input_gradient(device, cast(device, d, narrow),
+                                    dequantize(device, weight, narrow), exact);
     }
-    if (to_bias) gradients[1] = sum_of_rows(device, d);
+    if (to_bias) gradients[1] = sum_of_rows(device, d, bias_total);
     return gradients;
   };
-  return record(only.out, {x, layer.bias}, backward);
+  return record(only.out, {x, layer.bias}, backward,
+                exact.products ? IfUnused::run : IfUnused::skip);
 }
 
 /// `out` plus the outputs of the uploaded `adapters` for `x`. `mask` is for an adapter's dropout.
 template <Device D>
 Tensor add_adapters(const D& device, Tensor out, const Tensor& x, std::span<const LowRank> adapters,
-                    DropoutMask mask = {}) {
+                    DropoutMask mask = {}, const ExactBackward& exact = {}) {
   for (const LowRank& adapter : adapters) {
     mask.rate = mask.rows ? adapter.dropout : 0;
     const Tensor rows = dropout(device, as_matrix(device, x), mask);
-    const Tensor hidden = dense_product(device, rows, adapter.down, {}, DType::f32);
+    // Every rank holds all of `down`.
+    const Tensor hidden =
+        dense_product(device, rows, adapter.down, {}, DType::f32, {}, {exact.products});
     const Tensor weighted = cast(device, times(device, hidden, adapter.scale), x.dtype());
-    out = add(device, out, dense_product(device, weighted, adapter.up, {}, out.dtype()));
+    out = add(device, out, dense_product(device, weighted, adapter.up, {}, out.dtype(), {}, exact));
   }
   return out;
 }
 
 template <Device D, class Agree>
 Tensor apply_linear(const D& device, const Tensor& x, const Linear& layer, DType dtype, Agree agree,
-                    const std::shared_ptr<const Fp8Scales>& fp8 = {},
-                    const DropoutMask& mask = {}) {
+                    const std::shared_ptr<const Fp8Scales>& fp8 = {}, const DropoutMask& mask = {},
+                    const ExactBackward& exact = {}) {
   require_possible_rounding(layer);
-  const Tensor rows = transformed_input(device, x, layer);
-  const Tensor out = layer.weight.is_dense()
-                         ? dense_product(device, rows, layer.weight.codes, layer.bias, dtype, fp8)
-                         : quantized_product(device, rows, layer, dtype, agree);
-  return add_adapters(device, out, x, layer.adapters, mask)
+  const auto transform = [&](const Tensor& input) {
+    return transformed_input(device, input, layer);
+  };
+  const Tensor rows = exact.products && layer.input.rotation > 0 && needs_gradient(x)
+                          ? exact.products->through(x, transform)
+                          : transform(x);
+  const Tensor out =
+      layer.weight.is_dense()
+          ? dense_product(device, rows, layer.weight.codes, layer.bias, dtype, fp8, exact)
+          : quantized_product(device, rows, layer, dtype, agree, exact);
+  return add_adapters(device, out, x, layer.adapters, mask, exact)
       .reshape(x.shape().with(-1, layer.out_features()));
 }
 

@@ -188,6 +188,8 @@ Tensor normalize(const D& device, const Tensor& x, const NormWeights& norm,
   const auto backward = [device, inputs, modulation, dtype = x.dtype(),
                          to_weight = needs_gradient(norm.weight),
                          to_bias = needs_gradient(norm.bias),
+                         exact_weight = detail::exact_total_of(norm.weight),
+                         exact_bias = detail::exact_total_of(norm.bias),
                          to_scale = needs_gradient(modulation.scale.table),
                          to_shift = needs_gradient(modulation.shift.table)](const Tensor& d) {
     const auto room = [&](bool wanted) { return detail::empty_if(wanted, device, d.shape()); };
@@ -198,8 +200,8 @@ Tensor normalize(const D& device, const Tensor& x, const NormWeights& norm,
                                                    Rows<float>(parts[0]), Rows<float>(parts[1]),
                                                    Rows<float>(parts[2]), Rows<float>(parts[3])});
     });
-    return Tensors{parts[0], detail::sum_of_rows(device, parts[1]),
-                   detail::sum_of_rows(device, parts[2]),
+    return Tensors{parts[0], detail::sum_of_rows(device, parts[1], exact_weight),
+                   detail::sum_of_rows(device, parts[2], exact_bias),
                    detail::sum_by_tag(device, parts[3], modulation.scale),
                    detail::sum_by_tag(device, to_shift ? d : Tensor{}, modulation.shift)};
   };

@@ -47,8 +47,38 @@ struct ParameterState {
   std::string adapts{};
   /// For an expert's parameter: the axes along which `share.held` differs, instead of tp.
   std::vector<std::string> axes{};
-  Index steps = 0;  ///< The trainer's steps so far. Dropout draws a new mask for each.
+  Index steps = 0;           ///< The trainer's steps so far. Dropout draws a new mask for each.
+  float scale = 1;           ///< For a part of an adapter: what multiplies its update.
+  Range stored_rows{};       ///< Which rows of the value `stored` is.
+  Index version = 0;         ///< How often `stored` was replaced.
+  ExactTotal exact_total{};  ///< Set by a trainer on an exact mesh. `gradient` is then f64.
+
+  void replace(Tensor rows) {
+    stored = std::move(rows);
+    ++version;
+  }
 };
+
+/// The part of a model's tensor that one rank keeps: `rows`, and unless `dim` is 0 the `columns` of
+/// that dimension.
+struct HeldPart {
+  std::string name;
+  Shape whole;
+  int dim = 0;
+  Ranges rows{};
+  Ranges columns{};
+  float scale = 1;  ///< As in `ParameterState`.
+};
+
+inline HeldPart stored_part(const ParameterState& state) {
+  const ParameterShare& share = state.share;
+  return {share.name,
+          share.whole,
+          share.dim,
+          share.dim == 0 ? subranges(share.held, state.stored_rows) : Ranges{state.stored_rows},
+          share.held,
+          state.scale};
+}
 
 }  // namespace detail
 
@@ -73,6 +103,7 @@ class Parameter {
         detail::ParameterState{std::move(share), part.shape(), dtype, false,
                                upload(mesh.device(), part.slice(0, detail::at(rows, fsdp.rank())),
                                       stored.value_or(dtype))});
+    state_->stored_rows = detail::at(rows, fsdp.rank());
     if (fsdp.size() == 1) return;
     state_->gather = [fsdp, rows, state = state_.get()] {
       return all_gather_along_dim(fsdp, state->stored, 0, rows);
@@ -107,10 +138,15 @@ class Parameter {
     Tensor watched = detail::enter(tape, plain, !state_->frozen);
     if (state_->gather) watched.link().node->reload = [self = *this] { return self.value(); };
     if (state_->frozen) return watched;
+    watched.link().node->exact_total = state_->exact_total;
     ++state_->open_uses;
     tape->steps.emplace_back(
         [state = state_, slot = detail::GradientSlot(watched)](const detail::Recording& self) {
-          self.accumulate(state->gradient, self.arrived(slot));
+          if (state->exact_total) {
+            state->exact_total(slot.link.node->gradient ? slot.view() : Tensor{});
+          } else {
+            self.accumulate(state->gradient, self.arrived(slot));
+          }
           slot.link.node->gradient = {};
           if (--state->open_uses == 0 && state->on_gradient) state->on_gradient(self.more_follow);
         });
@@ -118,7 +154,8 @@ class Parameter {
   }
 
   /// f32, shaped like the value: what this rank's backward passes have added up, with nothing from
-  /// other ranks. Absent if there were none. A `Trainer` takes it away; see `Trainer::gradients`.
+  /// other ranks. Absent if there were none. A `Trainer` takes it away, and on an exact mesh
+  /// keeps it in f64; see `Trainer::gradients`.
   const Tensor& gradient() const { return state().gradient; }
   /// Drops the `gradient`, so that the next backward starts from zero.
   void clear_gradient() const { state().gradient = {}; }
@@ -144,6 +181,14 @@ namespace detail {
 /// The name of a layer's tensor; empty if the layer has no name.
 inline std::string member_name(const std::string& layer, std::string_view member) {
   return layer.empty() ? layer : layer + '.' + std::string(member);
+}
+
+/// Throws if a trainer on an exact mesh has any of the `parameters`. `what` cannot be exact.
+inline void refuse_exact_training(const Parameters& parameters, std::string_view what) {
+  for (const Parameter& parameter : parameters) {
+    require(!parameter || !parameter.state().exact_total, "cannot train ", what,
+            " on an exact mesh, since the gradients would depend on the mesh");
+  }
 }
 
 template <class Holder>

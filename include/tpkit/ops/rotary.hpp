@@ -82,6 +82,7 @@ struct HeadNorm {
   Tensor gain{};          ///< f32 [head_dim], or [heads, head_dim]. Absent: no norm.
   float epsilon = 1e-5F;  ///< Added to the mean square, under the root.
   /// For a norm across heads: f32 [..., tokens], each token's mean square over all ranks' heads.
+  /// Repeated as [..., tokens, heads], it gets each head's gradient by itself.
   Tensor mean_square{};
   float gain_offset = 0;  ///< Added to each element of `gain`.
 };
@@ -98,6 +99,7 @@ struct HeadInputs {
   Index gain_stride;
   float gain_offset;
   const float* mean_square;
+  Index heads_per_square;
   float epsilon;
   const float* cos;
   const float* sin;
@@ -118,7 +120,7 @@ struct HeadInputs {
     const T* in = x[token] + row % heads * head_dim;
     float factor = 1;
     if (mean_square) {
-      factor = inverse_root(mean_square[token] + epsilon);
+      factor = inverse_root(mean_square[row / heads_per_square] + epsilon);
     } else if (gains) {
       const auto square = [](Index i, const T* of) { return float{of[i]} * of[i]; };
       const float squares = sum_elements(lanes, head_dim, square, in);
@@ -257,6 +259,8 @@ Tensor normalize_and_rotate(const D& device, const Tensor& x, const HeadNorm& no
       rotation.cos.dims() <= 2 ? Shape{x.size(-3), pairs} : x.shape().spliced(-2, 2, {pairs});
   if (rotation.cos) detail::require_shape(rotation.sin, angles, "a rotation's sines");
   const bool per_head = norm.gain.dims() == 2;
+  const Shape squares =
+      norm.mean_square.dims() == x.dims() - 1 ? x.shape().spliced(-1, 1, {}) : tokens;
 
   const Tensor matrix = detail::as_matrix(
       device, (x.can_flatten(-2, -1) ? x : contiguous(device, x)).flatten(-2, -1));
@@ -269,7 +273,8 @@ Tensor normalize_and_rotate(const D& device, const Tensor& x, const HeadNorm& no
                        "a q/k norm's gain"),
         per_head ? head_dim : 0,
         norm.gain_offset,
-        parameter_data(device, norm.mean_square, tokens, "a q/k norm's mean square"),
+        parameter_data(device, norm.mean_square, squares, "a q/k norm's mean square"),
+        squares == tokens ? heads : 1,
         norm.epsilon,
         parameter_data(device, rotation.cos, angles, "a rotation's cosines"),
         parameter_data(device, rotation.sin, angles, "a rotation's sines"),
@@ -295,9 +300,11 @@ Tensor normalize_and_rotate(const D& device, const Tensor& x, const HeadNorm& no
                       detail::RotateBackward<T>{inputs(type), data(d), data(d_x), data(for_gain),
                                                 data(for_square)});
     });
-    return Tensors{
-        d_x, for_gain ? detail::sum_of_rows(device, for_gain).reshape(norm.gain.shape()) : for_gain,
-        for_square ? detail::sum_each_row(device, for_square).reshape(tokens) : for_square};
+    const Tensor d_gain = detail::sum_of_rows(device, for_gain, detail::exact_total_of(norm.gain));
+    const Tensor d_square =
+        for_square && squares == tokens ? detail::sum_each_row(device, for_square) : for_square;
+    return Tensors{d_x, d_gain ? d_gain.reshape(norm.gain.shape()) : d_gain,
+                   d_square ? d_square.reshape(squares) : d_square};
   };
   return record(out, {matrix, norm.gain, norm.mean_square}, backward).reshape(x.shape());
 }

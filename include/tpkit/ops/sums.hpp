@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "tpkit/core/rows.hpp"
+#include "tpkit/ops/exact_sums.hpp"
 
 // Sums along and across rows, in an order that is the same on every run: what gradients and losses
 // are made of.
@@ -72,11 +72,12 @@ struct RowTargets {
   Index count = 1;
   Range held{0, 1};            ///< The indices that the table holds; other rows are skipped.
   bool table_per_run = false;  ///< Whether each run of `count` rows has a table of its own.
+  Index skipped = std::numeric_limits<Index>::min();  ///< An index that counts as not held.
 
   /// The table's row for `row`, or -1 if there is none.
   TPKIT_HOST_DEVICE Index operator()(Index row) const {
     const Index index = indices ? indices[row % count] : 0;
-    if (index < held.start || index >= held.stop) return -1;
+    if (index < held.start || index >= held.stop || index == skipped) return -1;
     return (table_per_run ? row / count * (held.stop - held.start) : 0) + index - held.start;
   }
 };
@@ -107,13 +108,44 @@ struct AddRows {
   }
 };
 
-/// A scatter-add of the rows of f32 x [..., width], by `targets`, into f32 [table_rows, width].
+/// A task adds one strip of the columns of all rows to an exact total.
+struct AddRowsOnGrid {
+  static constexpr Index strip = 256;
+
+  Rows<const float> x;
+  Rows<double> total;
+  RowTargets targets;
+  Index rows;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index task, auto lanes) const {
+    const Index first = task * strip;
+    for (Index row = 0; row < rows; ++row) {
+      const Index target = targets(row);
+      if (target < 0) continue;
+      double* const sums = total[target] + first;
+      const float* const terms = x[row] + first;
+      lanes.for_each(width - first < strip ? width - first : strip,
+                     [&](Index i) { sums[i] += on_grid(terms[i]); });
+    }
+  }
+};
+
+/// A scatter-add of the rows of f32 x [..., width], by `targets`, into f32 [table_rows, width]. If
+/// the table has an `exact` total, each row goes straight into that, and the result is absent.
 template <Device D>
-Tensor sum_rows_into(const D& device, const Tensor& x, const RowTargets& targets,
-                     Index table_rows) {
+Tensor sum_rows_into(const D& device, const Tensor& x, const RowTargets& targets, Index table_rows,
+                     const ExactPart& exact = {}) {
   const Tensor matrix = as_matrix(device, x);
   const Index rows = matrix.size(0);
   const Index width = matrix.size(1);
+  if (exact) {
+    const Tensor total = exact();
+    const Rows<double> sums(total.is_contiguous() ? total.reshape({table_rows, width}) : total);
+    device.for_rows(ceil_div(width, AddRowsOnGrid::strip), rows * AddRowsOnGrid::strip,
+                    AddRowsOnGrid{Rows<const float>(matrix), sums, targets, rows, width});
+    return {};
+  }
   // Tasks sum a small table in private copies, and split a large table's rows between them.
   const Index chunk = 64 * std::max<Index>(table_rows, 1);
   const Index chunks = std::max<Index>(ceil_div(rows, chunk), 1);
@@ -127,10 +159,12 @@ Tensor sum_rows_into(const D& device, const Tensor& x, const RowTargets& targets
       .reshape({table_rows, width});
 }
 
-/// f32 [width]: the sum of all rows of f32 x [..., width]. Absent if `x` is.
+/// f32 [width]: the sum of all rows of f32 x [..., width]. Absent if `x` is, or if it went into
+/// an `exact` total.
 template <Device D>
-Tensor sum_of_rows(const D& device, const Tensor& x) {
-  return x ? sum_rows_into(device, x, {}, 1).select(0, 0) : x;
+Tensor sum_of_rows(const D& device, const Tensor& x, const ExactPart& exact = {}) {
+  const Tensor sums = x ? sum_rows_into(device, x, {}, 1, exact) : x;
+  return sums ? sums.select(0, 0) : sums;
 }
 
 /// Room for an f32 gradient, if it is wanted.

@@ -35,9 +35,11 @@ inline PlanCost estimate(const ModelOutline& model, const Plan& plan, const Work
   const detail::BlockMessages messages(model, plan, work, estimator.columns());
   PlanCost cost;
   cost.total = estimator.run([&](RankCost rank) {
-    if (!rank.blocks.empty())
-      rank.messages_per_block =
-          estimator.messages_per_block(messages, static_cast<int>(cost.ranks.size()), rank.blocks);
+    if (!rank.blocks.empty()) {
+      const auto number = static_cast<int>(cost.ranks.size());
+      rank.messages_per_block = estimator.messages_per_block(messages, number, rank.blocks);
+      rank.sent_in_training = estimator.sent_in_training(plan, number);
+    }
     cost.ranks.push_back(rank);
   });
   return cost;

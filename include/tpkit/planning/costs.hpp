@@ -1,6 +1,7 @@
 #pragma once
 
 #include <limits>
+#include <optional>
 #include <vector>
 
 #include "tpkit/partition/experts.hpp"
@@ -44,6 +45,9 @@ struct RankCost {
   Index sent_to_other_hosts = 0;  ///< The part of `sent_per_block` that leaves the rank's host.
   Index messages_per_block = 0;   ///< The messages that it sends, agreement checks included.
   Index experts = 0;              ///< The experts that it holds in each block that has experts.
+  /// Like `sent_per_block`, for a forward and a backward in training. Only for an exact workload,
+  /// and a decoder without experts.
+  std::optional<Index> sent_in_training{};
 };
 
 /// What a pass costs on one mesh, by its busiest ranks.

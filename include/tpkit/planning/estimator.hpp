@@ -8,6 +8,7 @@
 
 #include "tpkit/planning/block_messages.hpp"
 #include "tpkit/planning/block_share.hpp"
+#include "tpkit/planning/exact_training_cost.hpp"
 #include "tpkit/planning/experts_cost.hpp"
 #include "tpkit/planning/hosts.hpp"
 #include "tpkit/runtime/outline.hpp"
@@ -124,6 +125,17 @@ class Estimator {
   }
 
   const std::vector<Column>& columns() const { return columns_; }
+
+  /// A `RankCost::sent_in_training`, for a rank that has blocks.
+  std::optional<Index> sent_in_training(const Plan& plan, int rank) const {
+    if (!work_.exact || model_.vocabulary == 0 || !model_.experts.blocks.empty()) return {};
+    const Index number = rank % std::ssize(members_);
+    const Member& member = at(members_, number);
+    const Index peer = number / mesh_.size("tp");
+    return whole_bytes(ExactTrainingCost(member.share, plan, at(columns_, member.tp).route.heads,
+                                         peer % mesh_.size("sp"), peer / mesh_.size("sp"))
+                           .sent());
+  }
 
   /// The messages that `rank` sends per block, averaged over the non-empty range `blocks`.
   Index messages_per_block(const BlockMessages& messages, int rank, Range blocks) const {

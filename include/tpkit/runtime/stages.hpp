@@ -39,9 +39,13 @@ struct BackwardOptions {
   /// `ExpertsSpec::balance_loss`. With several microbatches or a pipeline it costs a further
   /// forward pass, since it needs the whole batch's choices first.
   std::optional<float> balance_loss{};
-  /// A decoder takes more microbatches if they would average more tokens than this on a rank. It
-  /// does not split a sequence.
-  Index microbatch_tokens = 2048;
+  /// A decoder takes more microbatches if they would average more tokens than this on a rank, by
+  /// default 2048. It does not split a sequence. On an exact mesh it counts the tokens of a whole
+  /// microbatch, by default 512, and is the only setting here that changes the gradients' last
+  /// bits.
+  std::optional<Index> microbatch_tokens{};
+
+  static constexpr Index exact_microbatch_tokens = 512;  ///< That default on an exact mesh.
 };
 
 namespace detail {
@@ -181,7 +185,13 @@ class Stages {
     const Range rows = mesh_.rows(batch);
     detail::require(options.microbatches >= 1, "a step needs at least one microbatch, got ",
                     options.microbatches);
-    Ranges microbatches = balanced_ranges(rows.size(), options.microbatches, EmptyShares::allow);
+    // On an exact mesh each item is a microbatch, so that no sum over items depends on the mesh.
+    const Index count = mesh_.options().exact
+                            ? std::max<Index>(std::ranges::max(range_lengths(weighted_ranges(
+                                                  batch, mesh_.plan().replica_weights()))),
+                                              1)
+                            : options.microbatches;
+    Ranges microbatches = balanced_ranges(rows.size(), count, EmptyShares::allow);
     for (Range& part : microbatches) part = part.shifted(rows.start);
     return loss_of(microbatches, options, run);
   }
@@ -198,6 +208,7 @@ class Stages {
       terms.push_back(detail::checked_at(last, 0, "loss").detached());
       last[0] = sum(device, last[0], options.scale);
     });
+    if (mesh_.options().exact) return detail::sum_in_order(mesh_.world(), terms);
     const Tensor total = detail::reduce_into(device, device.empty({}, DType::f32), terms);
     return to_values<float>(device.download(all_reduce(mesh_.world(), total)))[0];
   }

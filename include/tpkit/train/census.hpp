@@ -46,6 +46,31 @@ class NumberStream {
     return {first, numbers_.begin() + read_};
   }
 
+  void put_ranges(const Ranges& ranges) {
+    std::vector<Index> bounds;
+    for (const Range range : ranges) bounds.insert(bounds.end(), {range.start, range.stop});
+    put(bounds);
+  }
+
+  Ranges take_ranges() {
+    const std::vector<Index> bounds = take();
+    Ranges ranges;
+    for (std::size_t i = 0; i < bounds.size(); i += 2) ranges.push_back({bounds[i], bounds[i + 1]});
+    return ranges;
+  }
+
+  std::string take_text() {
+    std::string text;
+    for (const Index letter : take()) text += static_cast<char>(letter);
+    return text;
+  }
+
+  Shape take_shape() {
+    Shape shape;
+    for (const Index size : take()) shape.push_back(size);
+    return shape;
+  }
+
   /// All-gathers the streams of the ranks of `comm`, concatenated in rank order.
   template <Communicator Comm>
   void gather(const Comm& comm) {
@@ -66,9 +91,7 @@ inline void put_parameter(NumberStream& stream, const MeshShape& mesh,
   stream.put(share.name);
   stream.put(share.whole);
   stream.put(Shape{share.dim, static_cast<Index>(state.dtype), state.of_linear ? 1 : 0});
-  std::vector<Index> bounds;
-  for (const Range range : share.held) bounds.insert(bounds.end(), {range.start, range.stop});
-  stream.put(bounds);
+  stream.put_ranges(share.held);
   std::vector<Index> axes;  // By their number in the mesh.
   for (Index number = 0; number < std::ssize(mesh.axes()); ++number) {
     const std::string& name = at(mesh.axes(), number).name;
@@ -85,12 +108,10 @@ using UseList = std::vector<std::pair<std::string, std::size_t>>;
 /// is the parameter's index in `listed`, which is filled from the stage's first rank.
 inline void take_parameter(NumberStream& stream, const MeshShape& mesh, Census& census, int pp,
                            int rank, std::size_t number, UseList& listed) {
-  std::string name;
-  for (const Index letter : stream.take()) name += static_cast<char>(letter);
-  Shape whole;
-  for (const Index size : stream.take()) whole.push_back(size);
+  const std::string name = stream.take_text();
+  const Shape whole = stream.take_shape();
   const std::vector<Index> facts = stream.take();
-  const std::vector<Index> bounds = stream.take();
+  const Ranges held = stream.take_ranges();
   AxisNames axes;
   for (const Index axis : stream.take()) axes.push_back(at(mesh.axes(), axis).name);
 
@@ -106,9 +127,7 @@ inline void take_parameter(NumberStream& stream, const MeshShape& mesh, Census& 
   }
   require(listed[number].first == name,
           "the ranks of a stage list different parameters: ", listed[number].first, " and ", name);
-  Ranges& held = at(tensor.uses[listed[number].second].held, position_along(mesh, axes, rank));
-  held.clear();
-  for (std::size_t i = 0; i < bounds.size(); i += 2) held.push_back({bounds[i], bounds[i + 1]});
+  at(tensor.uses[listed[number].second].held, position_along(mesh, axes, rank)) = held;
 }
 
 /// Gathers which part of each tensor every rank holds. All ranks must call it.

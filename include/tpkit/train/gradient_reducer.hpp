@@ -28,6 +28,14 @@ class GradientReducer {
       state.frozen = true;
       state.gradient = {};
     });
+    if (!mesh_.options().exact) return;
+    for_each_state([&](ParameterState& state) {
+      state.exact_total = [device = mesh_.device(), &state](const Tensor& term) {
+        add_on_grid(device, state.gradient, state.shape, term);
+        return state.gradient;
+      };
+      if (state.gradient) state.exact_total(std::exchange(state.gradient, {}));
+    });
   }
 
   GradientReducer(const GradientReducer&) = delete;
@@ -36,6 +44,9 @@ class GradientReducer {
   ~GradientReducer() {
     for_each_part(false, [](const Item& item) { item.part->parameter.state().on_gradient = {}; });
     for_each_frozen([](ParameterState& state) { state.frozen = false; });
+    for_each_state([](ParameterState& state) {
+      if (std::exchange(state.exact_total, {})) state.gradient = {};
+    });
   }
 
   /// Reduces whatever is left. All ranks must call it.
@@ -77,6 +88,14 @@ class GradientReducer {
     }
   }
 
+  void for_each_state(auto visit) {
+    for (const Shard& shard : shards_) {
+      for (const Shard::Part& part : shard.parts) {
+        if (part.parameter) visit(part.parameter.state());
+      }
+    }
+  }
+
   void offer(const Item& item) {
     if (item.part->used_as_owned)
       return add_to(*item.shard, take_gradient(item, mesh_.stage().rank()));
@@ -90,7 +109,8 @@ class GradientReducer {
   Tensor take_gradient(const Item& item, int rank) const {
     const Parameter& parameter = item.part->parameter;
     if (parameter && parameter.gradient()) return std::exchange(parameter.state().gradient, {});
-    return zeros(mesh_.device(), item.part->used.local_shape(rank));
+    return zeros(mesh_.device(), item.part->used.local_shape(rank),
+                 mesh_.options().exact ? DType::f64 : DType::f32);
   }
 
   void launch(const Comm& comm) {
@@ -117,7 +137,7 @@ class GradientReducer {
     if (shard.gradient) {
       const bool alone = shard.gradient.owner().use_count() == 1;
       const Tensor sum =
-          alone ? shard.gradient : mesh_.device().empty(gradient.shape(), DType::f32);
+          alone ? shard.gradient : mesh_.device().empty(gradient.shape(), gradient.dtype());
       gradient = reduce_into(mesh_.device(), sum, {shard.gradient, gradient});
     }
     shard.gradient = std::move(gradient);

@@ -51,7 +51,7 @@ struct Shard {
   Tensor master{};
   Tensor first_moment{};
   Tensor second_moment{};
-  Tensor gradient{};  ///< Absent until one arrives.
+  Tensor gradient{};  ///< Absent until one arrives. It is f64 on an exact mesh.
 };
 
 /// Every tensor of a model, by name, in the same order on all ranks.
@@ -84,6 +84,39 @@ class Shards {
     return upload(mesh_.device(), part, DType::f32);
   }
 
+  /// The tensors that are trained, and whose owners are on this rank's stage.
+  std::vector<const Shard*> owned() const {
+    std::vector<const Shard*> own(trained_.begin(), trained_.end());
+    std::erase_if(own, [&](const Shard* shard) { return shard->home != mesh_.pp().rank(); });
+    return own;
+  }
+
+  /// Where this rank's master of one of the `owned` tensors lies in it.
+  HeldPart place_of(const Shard& shard) const {
+    const int rank = (shard.spans_stages ? mesh_.world() : mesh_.stage()).rank();
+    HeldPart place{shard.name, shard.whole, shard.dim, shard.owned.share(rank, 0),
+                   shard.owned.share(rank, shard.dim)};
+    for (const Shard::Part& part : shard.parts) {
+      if (part.parameter) place.scale = part.parameter.state().scale;
+    }
+    return place;
+  }
+
+  /// That master in `dtype`. Most often the rank's model has it so already.
+  Tensor master_as(const Shard& shard, DType dtype) const {
+    const HeldPart own = place_of(shard);
+    for (const Shard::Part& part : shard.parts) {
+      if (!part.parameter || part.dtype != dtype) continue;
+      const HeldPart stored = stored_part(part.parameter.state());
+      const bool has_it = own.rows.size() == 1 && stored.rows.size() == 1 &&
+                          intersect(own.rows[0], stored.rows[0]) == own.rows[0] &&
+                          own.dim == stored.dim && (own.dim == 0 || own.columns == stored.columns);
+      if (has_it)
+        return part.parameter.state().stored.slice(0, own.rows[0].shifted(-stored.rows[0].start));
+    }
+    return cast(mesh_.device(), shard.master, dtype);
+  }
+
   /// Joins the ranks' `own` parts: a host tensor on rank 0, and an empty one on the others. All
   /// ranks must call it.
   Tensor whole(const Shard& shard, const Tensor& own) const {
@@ -107,7 +140,7 @@ class Shards {
                     Reduction::sum, "the update of the weights")
                 .wait();
         for (std::size_t i = 0; i < values.size(); ++i) {
-          if (targets[i]->parameter) targets[i]->parameter.state().stored = values[i];
+          if (targets[i]->parameter) targets[i]->parameter.state().replace(values[i]);
         }
         targets.clear();
         bytes = 0;
@@ -117,7 +150,7 @@ class Shards {
         for (const Shard::Part& part : shard.parts) {
           const Tensor value = cast(mesh_.device(), shard.master, part.dtype);
           if (part.stored_as_owned) {
-            if (part.parameter) part.parameter.state().stored = value;
+            if (part.parameter) part.parameter.state().replace(value);
             continue;
           }
           moves.push_back({value, shard.owned, part.stored});

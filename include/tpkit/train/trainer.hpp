@@ -15,6 +15,9 @@
 
 namespace tpkit {
 
+template <Communicator Comm>
+class WeightMover;
+
 /// What one step of a `Trainer` used.
 struct StepResult {
   double learning_rate = 0;  ///< The schedule's rate for the step, or the one that it was given.
@@ -33,8 +36,7 @@ class Trainer {
  public:
   /// Takes charge of this rank's `parameters`. They need names, and their f32 masters start as the
   /// tensors of those names in `weights`. A parameter can have one trainer at a time. If `weights`
-  /// has adapters, the last is trained and all else is frozen. The mesh must not be in `exact`
-  /// mode.
+  /// has adapters, the last is trained and all else is frozen.
   Trainer(const Mesh<Comm>& mesh, const Parameters& parameters, const Checkpoint& weights,
           const TrainerOptions& options = {})
       : mesh_(mesh),
@@ -44,8 +46,11 @@ class Trainer {
         prefetcher_(mesh, parameters_of(parameters)),
         folders_(options.overwrite) {
     detail::require(
-        !mesh.options().exact,
-        "cannot train on an exact mesh: gradients still depend on the mesh, to rounding");
+        !mesh.options().exact || !options.fp8 || options.fp8->reduce_amax,
+        "FP8 on an exact mesh needs reduce_amax, or the scales would depend on the mesh");
+#ifdef __FAST_MATH__
+    detail::require(!mesh.options().exact, "exact training cannot be compiled with -ffast-math");
+#endif
     detail::add_settings(settings_, weights.config().json());
     if (!weights.adapters().empty()) {
       adapter_ = detail::adapter_to_train(weights, shards_);
@@ -269,6 +274,8 @@ class Trainer {
   }
 
  private:
+  friend class WeightMover<Comm>;
+
   /// What `claim` has copied from the original's files.
   struct Kept {
     TensorMap tensors;
@@ -318,7 +325,8 @@ class Trainer {
   }
 
   Tensor own_gradient(const detail::Shard& shard) const {
-    return shard.gradient ? shard.gradient : zeros(device(), shard.master.shape());
+    return shard.gradient ? detail::rounded_total(device(), shard.gradient)
+                          : zeros(device(), shard.master.shape());
   }
 
   TensorMap gather(const std::function<Tensor(const detail::Shard&)>& own) {
@@ -332,9 +340,13 @@ class Trainer {
   Tensor squared_norm() {
     Tensors terms;
     for (const detail::Shard& shard : shards_) {
-      if (shard.gradient)
-        terms.push_back(detail::sum_all(device(), shard.gradient, {.square = true}));
+      if (shard.gradient) terms.push_back(shard.gradient);
     }
+    if (mesh_.options().exact)
+      return upload(
+          device(),
+          from_values(std::vector{detail::exact_sum_of_squares(mesh_.world(), terms)}, {}));
+    for (Tensor& term : terms) term = detail::sum_all(device(), term, {.square = true});
     return all_reduce(mesh_.world(),
                       detail::reduce_into(device(), device().empty({}, DType::f32), terms));
   }

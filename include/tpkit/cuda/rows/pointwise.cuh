@@ -81,10 +81,10 @@ void normalize_and_rotate(T* out, const T* x, Index tokens, Index heads, Index h
           " pairs of channels in heads of ", head_dim);
   const Index width = heads * head_dim;
   for_rows(tokens * heads, head_dim,
-           NormalizeAndRotate<T>{
-               {rows_of(x, width), heads, head_dim, options.gain, 0, options.gain_offset, nullptr,
-                options.epsilon, options.cos, options.sin, options.pairs, tokens, options.pairing},
-               rows_of(out, width)},
+           NormalizeAndRotate<T>{{rows_of(x, width), heads, head_dim, options.gain, 0,
+                                  options.gain_offset, nullptr, heads, options.epsilon, options.cos,
+                                  options.sin, options.pairs, tokens, options.pairing},
+                                 rows_of(out, width)},
            stream);
 }
 

@@ -6,6 +6,7 @@
 
 #include "tpkit/layers/norm.hpp"
 #include "tpkit/models/h3/time_embedding.hpp"
+#include "tpkit/ops/exact_sharing.hpp"
 #include "tpkit/partition/segments.hpp"
 
 namespace tpkit {
@@ -84,7 +85,8 @@ class H3FinalLayer {
       for (const Index position : indices_of(share)) detail::at(places, position) = {rank, row++};
       ++rank;
     }
-    const Tensor table = modulation_.forward(time_.forward(timesteps, Tape::of(x)));
+    const Tensor table =
+        shared_by_tokens(mesh_, modulation_.forward(time_.forward(timesteps, Tape::of(x))));
     return {project_and_gather(video_, x, table, video, places),
             project_and_gather(audio_, x, table, audio, places)};
   }
@@ -128,13 +130,17 @@ class H3FinalLayer {
     const Comm& comm = mesh_.replica();
     H3Rows mine({}, {});
     std::vector<Index> counts(detail::to_size(comm.size()));
-    std::vector<Index> order;  // Each output's row among its rank's, and then among all.
-    for (std::size_t i = 0; i < wanted.rows.size(); ++i) {
-      const Place place = at(places, wanted.rows[i]);
-      order.push_back(at(counts, place.rank)++);
+    // The rows are projected in the tokens' order, which is the same on every mesh.
+    std::vector<Index> by_token = indices_of(Ranges{{0, std::ssize(wanted.rows)}});
+    std::ranges::sort(by_token, {}, [&](Index i) { return std::pair(at(wanted.rows, i), i); });
+    std::vector<Index> order(
+        by_token.size());  // Each output's row among its rank's, and then among all.
+    for (const Index i : by_token) {
+      const Place place = at(places, at(wanted.rows, i));
+      at(order, i) = at(counts, place.rank)++;
       if (place.rank != comm.rank()) continue;
       mine.rows.push_back(place.row);
-      mine.times.push_back(wanted.times[i]);
+      mine.times.push_back(at(wanted.times, i));
     }
     const Ranges shares = detail::ranges_of_units(counts, 1, std::ssize(order));
     for (std::size_t i = 0; i < order.size(); ++i)

@@ -45,12 +45,16 @@ class H3InputLayers {
     }
     Index projected = 0;
     const auto wanted = [&](const std::vector<Index>& indices) {
-      Ranges rows;
+      // The rows are projected in the tokens' order, which is the same on every mesh.
+      std::vector<Index> row_of(order.size(), -1);
       for (Index row = 0; row < std::ssize(indices); ++row) {
-        if (const Index own = at(own_row, at(indices, row)); own >= 0) {
-          at(order, own) = projected++;
-          append(rows, {row, row + 1});
-        }
+        if (const Index own = at(own_row, at(indices, row)); own >= 0) at(row_of, own) = row;
+      }
+      Ranges rows;
+      for (std::size_t own = 0; own < order.size(); ++own) {
+        if (row_of[own] < 0) continue;
+        order[own] = projected++;
+        append(rows, {row_of[own], row_of[own] + 1});
       }
       return rows;
     };
