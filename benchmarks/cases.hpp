@@ -28,6 +28,7 @@ void add_limit_cases(const World& world);
 void add_peer_cases(const World& world);
 void add_pipeline_cases(const World& world);
 void add_ragged_cases(const World& world);
+void add_training_cases(const World& world);
 
 inline benchmark::internal::Benchmark* add_case(
     const std::string& name, const std::function<void(benchmark::State&)>& body) {
@@ -76,6 +77,21 @@ inline Matrix random_weight(Random& random, Index outputs, Index inputs,
   return quantize_nvfp4(device, values,
                         nvfp4_global_scale(device, amax(device, values), Dialect::comfy),
                         Dialect::comfy);
+}
+
+inline constexpr Index small_llama_vocabulary = 8192;
+
+/// Seeded weights with SmolLM2-135M's widths. `window` is a sliding window's length, in JSON.
+inline Checkpoint small_llama(Index blocks, const std::string& window = "null") {
+  const Config config = Config::parse(
+      detail::concat(R"({"model_type": "mistral", "hidden_size": 576, "intermediate_size": 1536,
+          "num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": )",
+                     blocks, R"(, "vocab_size": )", small_llama_vocabulary,
+                     R"(, "sliding_window": )", window, '}'),
+      "the config");
+  const WeightSource source = WeightSource::shapes();
+  mistral_spec(config).weights(source);
+  return Checkpoint(random_weights(source.statement().schema(), 1), config);
 }
 
 }  // namespace bench

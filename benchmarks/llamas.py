@@ -31,19 +31,24 @@ def new_llama(folder: Path, width: int, rows: int, tokens: int) -> list[object]:
     return [BIN / "tpkit", "train", folder, "--input", folder / "case.safetensors", "--lr", 1e-3]
 
 
+def step_seconds(*command: object) -> float:
+    out = output_of(*mpirun(2), *command, "--steps", 7)
+    rates = [float(rate) for rate in re.findall(r"(\d+) tokens/s", out)]
+    return 8 * 256 / statistics.median(rates[2:])
+
+
 def training() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "timed")
         command = new_llama(folder, 512, 8, 256)
-        print_heading("Mesh", "tpkit", "PyTorch", "Ratio")
+        print_heading("Mesh", "tpkit", "With `--exact`", "PyTorch", "Ratios")
         for axis in ("dp", "fsdp"):
-            out = output_of(*mpirun(2), *command, "--steps", 7, "--mesh", f"{axis}=2")
-            rates = [float(rate) for rate in re.findall(r"(\d+) tokens/s", out)]
-            ours, theirs = (
-                8 * 256 / statistics.median(rates[2:]),
-                torch_seconds(f"train/{axis}/{folder}", 2),
-            )
-            print_row(f"`{axis}=2`", duration(ours), duration(theirs), f"{theirs / ours:.2f}")
+            ours = [
+                step_seconds(*command, "--mesh", f"{axis}=2", *more) for more in ([], ["--exact"])
+            ]
+            theirs = torch_seconds(f"train/{axis}/{folder}", 2)
+            ratios = ", ".join(f"{theirs / own:.2f}" for own in ours)
+            print_row(f"`{axis}=2`", *map(duration, ours), duration(theirs), ratios)
 
         command = new_llama(Path(scratch, "learning"), 256, 1600, 128)
         print_heading("Precision", "First loss", "Mean of the last 20")

@@ -65,6 +65,7 @@ void run_cases(const bench::World& world, int argc, char** argv) {
   bench::add_peer_cases(world);
   bench::add_pipeline_cases(world);
   bench::add_ragged_cases(world);
+  bench::add_training_cases(world);
   Reporter reporter(world.rank() == 0);
   benchmark::RunSpecifiedBenchmarks(&reporter, filter_for_plain_names());
   benchmark::ClearRegisteredBenchmarks();

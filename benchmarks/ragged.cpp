@@ -5,19 +5,8 @@
 namespace bench {
 namespace {
 
-constexpr Index ragged_vocabulary = 8192;
-
 Decoder<World> short_decoder(const World& world, const std::string& window) {
-  const Config config = Config::parse(
-      detail::concat(R"({"model_type": "mistral", "hidden_size": 576, "intermediate_size": 1536,
-          "num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 4,
-          "vocab_size": )",
-                     ragged_vocabulary, R"(, "sliding_window": )", window, '}'),
-      "the config");
-  const WeightSource source = WeightSource::shapes();
-  mistral_spec(config).weights(source);
-  return {Mesh(world, MeshShape{{"tp", world.size()}}),
-          Checkpoint(random_weights(source.statement().schema(), 1), config)};
+  return {Mesh(world, MeshShape{{"tp", world.size()}}), small_llama(4, window)};
 }
 
 /// A row for each of the `lengths`, padded on the left to the longest.
@@ -28,7 +17,7 @@ DecoderInputs padded_rows(const std::vector<Index>& lengths) {
     mask.resize(mask.size() + detail::to_size(shape[1] - length), 0);
     mask.resize(mask.size() + detail::to_size(length), 1);
   }
-  return {Random(1).integers(shape, {0, ragged_vocabulary}), from_values(mask, shape)};
+  return {Random(1).integers(shape, {0, small_llama_vocabulary}), from_values(mask, shape)};
 }
 
 /// The sequences of those `lengths` end to end in one row.
@@ -36,7 +25,7 @@ DecoderInputs packed_row(const std::vector<Index>& lengths) {
   Ranges sequences;
   for (const Index length : lengths) sequences.push_back({0, length});
   const Tensor positions = from_values(indices_of(sequences)).with_batch();
-  return {.input_ids = Random(1).integers(positions.shape(), {0, ragged_vocabulary}),
+  return {.input_ids = Random(1).integers(positions.shape(), {0, small_llama_vocabulary}),
           .position_ids = positions};
 }
 

@@ -15,6 +15,7 @@
 #include "tpkit/planning/cost_model.hpp"
 #include "tpkit/testing/outputs.hpp"
 #include "tpkit/tpkit.hpp"
+#include "tpkit/train/weight_mover.hpp"
 
 #if defined(TPKIT_COMPILED) && !defined(__NVCC__)
 #include "tpkit/compiled/models.hpp"

@@ -4,7 +4,7 @@
 
 set(folder ${PROJECT_SOURCE_DIR}/examples)
 set(examples ulysses nvfp4_mlp own_communicator own_device generation_loop engine gpt2
-             starcoder2 sample_clip text_adapter video_adapter)
+             starcoder2 policy_gradient sample_clip text_adapter video_adapter)
 if(TARGET tpkit::mpi)
   list(APPEND examples parity pipeline_1f1b)
 endif()

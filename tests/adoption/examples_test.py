@@ -1,5 +1,6 @@
 """Runs the examples that the guides are built on, and those of a user's own layers."""
 
+import json
 import shutil
 import tempfile
 import unittest
@@ -60,6 +61,14 @@ class Examples(ProgramTest):
         self.assertEqual(lines, self.output_of("engine", LLAMA, "tp=1").splitlines())
         self.assertEqual([len(line.split()) - 1 for line in lines[:8]], [3] + [10] * 7)
         self.assertEqual(lines[8], f"{30 + 8 * 2 + 7 * 9 + 2} computed, {7 * 30} reused")
+
+    def test_the_policy_gradient_loop_recomputes_its_samples_and_is_the_same_on_any_meshes(self):
+        model = shutil.copytree(LLAMA, self.folder / "model")
+        (model / "vocab.json").write_text(json.dumps({c: i for i, c in enumerate("0123456789+=")}))
+        log = self.output_of("policy_gradient", model, "tp=3", "fsdp=3", 30, 3e-3)
+        self.assertEqual(log, self.output_of("policy_gradient", model, "sp=2", "tp=2", 30, 3e-3))
+        self.assertEqual(log.count("log-probabilities: 128 equal, 0 not"), 30)
+        self.assertLess(log.count("reward 0,"), 30)
 
     def test_the_clip_is_that_of_diffusers(self):
         model, clips = FIXTURES / "h3_diffusers", FIXTURES / "h3_clips"
