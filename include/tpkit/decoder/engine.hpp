@@ -100,7 +100,7 @@ class Engine {
   }
 
  private:
-  /// Whether a trainer or a `WeightMover` has replaced any of this rank's since the last call.
+  /// Whether a trainer or a `WeightMover` has replaced a weight here since the last call.
   bool weights_have_changed() {
     Index version = 0;
     for (const Parameter& parameter : parameters_) version += parameter.state().version;

@@ -24,12 +24,12 @@ class GradientReducer {
         if (eager || !more_follow) offer(item);
       };
     });
-    for_each_frozen([](ParameterState& state) {
-      state.frozen = true;
-      state.gradient = {};
-    });
-    if (!mesh_.options().exact) return;
-    for_each_state([&](ParameterState& state) {
+    for_each_state([&](ParameterState& state, bool frozen) {
+      if (frozen) {
+        state.frozen = true;
+        state.gradient = {};
+      }
+      if (!mesh_.options().exact) return;
       state.exact_total = [device = mesh_.device(), &state](const Tensor& term) {
         add_on_grid(device, state.gradient, state.shape, term);
         return state.gradient;
@@ -43,8 +43,8 @@ class GradientReducer {
 
   ~GradientReducer() {
     for_each_part(false, [](const Item& item) { item.part->parameter.state().on_gradient = {}; });
-    for_each_frozen([](ParameterState& state) { state.frozen = false; });
-    for_each_state([](ParameterState& state) {
+    for_each_state([](ParameterState& state, bool frozen) {
+      if (frozen) state.frozen = false;
       if (std::exchange(state.exact_total, {})) state.gradient = {};
     });
   }
@@ -80,18 +80,11 @@ class GradientReducer {
     }
   }
 
-  void for_each_frozen(auto visit) {
-    for (const Shard& shard : shards_) {
-      for (const Shard::Part& part : shard.parts) {
-        if (shard.frozen && part.parameter) visit(part.parameter.state());
-      }
-    }
-  }
-
+  /// Calls `visit(state, frozen)` for each of this rank's parameters.
   void for_each_state(auto visit) {
     for (const Shard& shard : shards_) {
       for (const Shard::Part& part : shard.parts) {
-        if (part.parameter) visit(part.parameter.state());
+        if (part.parameter) visit(part.parameter.state(), shard.frozen);
       }
     }
   }

@@ -76,7 +76,7 @@ class Shards {
 
   /// This rank's part of the host tensor `whole`, in f32 on the device.
   Tensor own_part(const Shard& shard, const Tensor& whole) const {
-    const int rank = (shard.spans_stages ? mesh_.world() : mesh_.stage()).rank();
+    const int rank = own_rank(shard);
     const bool at_home = mesh_.pp().rank() == shard.home;
     if (!at_home) return mesh_.device().empty(nothing(shard.whole, shard.dim), DType::f32);
     Tensor part = select_rows(whole, shard.owned.share(rank, 0));
@@ -93,7 +93,7 @@ class Shards {
 
   /// Where this rank's master of one of the `owned` tensors lies in it.
   HeldPart place_of(const Shard& shard) const {
-    const int rank = (shard.spans_stages ? mesh_.world() : mesh_.stage()).rank();
+    const int rank = own_rank(shard);
     HeldPart place{shard.name, shard.whole, shard.dim, shard.owned.share(rank, 0),
                    shard.owned.share(rank, shard.dim)};
     for (const Shard::Part& part : shard.parts) {
@@ -166,6 +166,11 @@ class Shards {
  private:
   /// Selects which of the `count` weight rows in a rank's part the rank holds.
   using RowChoice = std::function<Range(int rank, Index count)>;
+
+  /// This rank's number in the layouts of `shard`.
+  int own_rank(const Shard& shard) const {
+    return (shard.spans_stages ? mesh_.world() : mesh_.stage()).rank();
+  }
 
   static Shape nothing(const Shape& whole, int dim) { return whole.with(0, 0).with(dim, 0); }
 

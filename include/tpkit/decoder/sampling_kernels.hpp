@@ -1,0 +1,159 @@
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "tpkit/decoder/nucleus.hpp"
+#include "tpkit/ops/dropout.hpp"
+#include "tpkit/ops/math.hpp"
+
+// The row kernels with which `IdChooser` picks tokens. A row is one sequence's logits.
+
+namespace tpkit::detail {
+
+/// Applies a repetition penalty. `ids` holds each id of a row once, and then -1.
+struct Penalize {
+  Rows<float> logits;
+  Rows<const Index> ids;
+  const RowSettings* settings;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const float penalty = settings[row].penalty;
+    lanes.for_each(width, [&](Index i) {
+      if (ids[row][i] < 0) return;
+      float& logit = logits[row][ids[row][i]];
+      logit = logit < 0 ? logit * penalty : logit / penalty;
+    });
+  }
+};
+
+/// A candidate for the next token. Tensors store one as three floats.
+struct Candidate {
+  float score;
+  float id;
+  float logit;
+
+  TPKIT_HOST_DEVICE static Candidate at(const float* floats) {
+    return {floats[0], floats[1], floats[2]};
+  }
+
+  TPKIT_HOST_DEVICE bool is_finite() const {
+    return (bit_cast<std::uint32_t>(score) & ~float_sign_bit) < float_infinity_bits;
+  }
+};
+
+/// Which of a row's tokens can be sampled.
+struct DrawLimits {
+  const RowSettings* settings;
+  Rows<const float> likeliest;  // Each row's top `Candidate`. Absent in a greedy pass.
+  Rows<const float> least;      // Each row's threshold logit. Absent in a greedy pass.
+
+  TPKIT_HOST_DEVICE bool draws(Index row) const {
+    return likeliest.data && settings[row].sharpness > 0 &&
+           Candidate::at(likeliest[row]).is_finite();
+  }
+  TPKIT_HOST_DEVICE float top(Index row) const { return Candidate::at(likeliest[row]).logit; }
+  TPKIT_HOST_DEVICE float bottom(Index row) const {
+    return *least[row] > -FLT_MAX ? *least[row] : -FLT_MAX;
+  }
+};
+
+/// Writes a row's best candidate. NaN scores as infinity.
+struct BestCandidate {
+  Rows<const float> logits;
+  Rows<float> scores;
+  DrawLimits limits;
+  Index first_id;
+  Rows<float> out;
+  Index width;
+
+  TPKIT_HOST_DEVICE float noise(Index row, Index i) const {
+    const std::uint64_t bits =
+        scramble(limits.settings[row].key ^ scramble(static_cast<std::uint64_t>(first_id + i)));
+    // Large noise comes from values near zero, where floats are finest.
+    const float uniform = fminf(static_cast<float>((bits >> 1) | 1) * 0x1p-63F, 1 - 0x1p-24F);
+    return -logf(-log1pf(-uniform));
+  }
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const float* in = logits[row];
+    float* score = scores[row];
+    const float none = negative_infinity();
+    if (limits.draws(row)) {
+      const float largest = limits.top(row);
+      const float least = limits.bottom(row);
+      const float sharpness = limits.settings[row].sharpness;
+      const float least_score = limits.settings[row].least_score;
+      lanes.for_each(width, [&](Index i) {
+        const float scaled = (in[i] - largest) * sharpness;
+        score[i] = in[i] < least || scaled < least_score ? none : scaled + noise(row, i);
+      });
+    } else {
+      lanes.for_each(width, [&](Index i) { score[i] = in[i] == in[i] ? in[i] : -none; });
+    }
+    const float best = lanes.max(width, [&](Index i) { return score[i]; });
+    const float place = -lanes.max(width, [&](Index i) {
+      return score[i] == best ? -static_cast<float>(static_cast<std::int32_t>(i)) : none;
+    });
+    lanes.for_each(1, [&](Index) {
+      out[row][0] = best;
+      out[row][1] = width == 0 ? 0 : static_cast<float>(first_id) + place;
+      out[row][2] = width == 0 ? none : in[static_cast<Index>(place)];
+    });
+  }
+};
+
+/// Writes the best of the ranks' candidates, the first on a tie, and its id: -1 if not finite.
+struct BestOffer {
+  Rows<const float> offers;
+  Index width;
+  Rows<float> winners;
+  Index* ids;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    lanes.for_each(1, [&](Index) {
+      const float* top = offers[row];
+      for (Index i = 3; i < width; i += 3) top = offers[row][i] > *top ? offers[row] + i : top;
+      for (Index i = 0; i < 3; ++i) winners[row][i] = top[i];
+      const Candidate winner = Candidate::at(top);
+      winners[row][1] = winner.is_finite() ? winner.id : -1;
+      ids[row] = static_cast<Index>(winners[row][1]);
+    });
+  }
+};
+
+/// Writes a row's k-th largest logit, or the lowest float if it has no top-k.
+struct KthLargest {
+  Rows<const float> descending;
+  const RowSettings* settings;
+  float* least;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const Index k = settings[row].top_k;
+    lanes.for_each(1, [&](Index) { least[row] = k == 0 ? -FLT_MAX : descending[row][k - 1]; });
+  }
+};
+
+/// Writes each token's probability, scaled so that the likeliest token has `top_weight`.
+struct WeighTokens {
+  Rows<const float> logits;
+  DrawLimits limits;
+  Rows<float> out;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const float* in = logits[row];
+    float* to = out[row];
+    if (limits.settings[row].top_p == 1) return;
+    if (!limits.draws(row)) return lanes.for_each(width, [&](Index i) { to[i] = 0; });
+    const float sharpness = limits.settings[row].sharpness;
+    const float largest = limits.top(row);
+    const float least = limits.bottom(row);
+    lanes.for_each(width, [&](Index i) {
+      to[i] = in[i] < least ? 0 : exponential((in[i] - largest) * sharpness) * top_weight;
+    });
+  }
+};
+
+}  // namespace tpkit::detail
