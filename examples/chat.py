@@ -1,8 +1,10 @@
 """Holds a conversation with a chat model, which is loaded once. Replies appear as they are made.
 
 pip install . tokenizers jinja2
-python examples/chat.py MODEL_FOLDER [-n RANKS]     # Ctrl-C stops a reply, and Ctrl-D the chat.
-python examples/chat.py MODEL_FOLDER "Why is the sky blue?"
+python examples/chat.py MODEL [-n RANKS]     # Ctrl-C stops a reply, and Ctrl-D the chat.
+python examples/chat.py MODEL "Why is the sky blue?"
+
+MODEL is a folder or a GGUF file.
 """
 
 import argparse

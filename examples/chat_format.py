@@ -7,8 +7,9 @@ import re
 import secrets
 from datetime import datetime
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from gguf_tokenizer import gguf_tokenizer, named_tokens
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
@@ -24,24 +25,45 @@ def read_tokenizer(model: Path) -> Tokenizer:
     return tokenizer
 
 
+def gguf_in(model: Path) -> Path | None:
+    """`model` if it is a GGUF file, or the one in a folder that has no tokenizer of its own."""
+    if model.is_file():
+        with model.open("rb") as file:
+            return model if file.read(4) == b"GGUF" else None
+    found = (file for file in sorted(model.glob("*.gguf")) if not file.name.startswith("mmproj"))
+    return None if (model / "tokenizer.json").exists() else next(found, None)
+
+
+def read_format(model: Path) -> tuple[Tokenizer, dict[str, Any]]:
+    """The model's tokenizer, and the settings of its tokenizer_config.json."""
+    if gguf := gguf_in(model):
+        from tpkit import gguf_metadata
+
+        metadata = gguf_metadata(gguf)
+        template = metadata.get("tokenizer.chat_template")
+        return gguf_tokenizer(metadata), {**named_tokens(metadata), "chat_template": template}
+    settings = json.loads((model / "tokenizer_config.json").read_text("utf-8-sig"))
+    if (file := model / "chat_template.jinja").exists():
+        settings["chat_template"] = file.read_text("utf-8-sig")
+    return read_tokenizer(model), settings
+
+
 def refuse(reason: str) -> NoReturn:
     raise TemplateError(reason)
 
 
 class ChatFormat:
-    """The tokenizer and the chat template in a model's folder. The template runs in a sandbox."""
+    """The tokenizer and chat template of a folder or GGUF file. The template runs in a sandbox."""
 
     def __init__(self, model: Path) -> None:
-        self.tokenizer = read_tokenizer(model)
-        self.as_text = read_tokenizer(model)
+        self.tokenizer, settings = read_format(model)
+        self.as_text = Tokenizer.from_str(self.tokenizer.to_str())
         self.as_text.encode_special_tokens = True
         added = self.tokenizer.get_added_tokens_decoder().values()
         special = sorted((token.content for token in added if token.special), key=len, reverse=True)
         self.special = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
 
-        settings = json.loads((model / "tokenizer_config.json").read_text("utf-8-sig"))
-        file = model / "chat_template.jinja"
-        source = file.read_text("utf-8-sig") if file.exists() else settings.get("chat_template")
+        source = settings.get("chat_template")
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}["default"]
         jinja = ImmutableSandboxedEnvironment(

@@ -7,12 +7,14 @@ import tpkit
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a model's folder, with its tokenizer")
+    parser.add_argument("model", type=Path, help="a model's folder with its tokenizer, or a GGUF")
     parser.add_argument("-n", "--ranks", type=int, help="split the model over so many threads")
     parser.add_argument("--mesh", help="the sizes of the axes, such as tp=2,pp=2")
     parser.add_argument("--dtype", choices=["f32", "bf16", "f16"], default="f32")
     parser.add_argument(
-        "--activations", choices=["as-stored", "full", "quantized", "int8"], default="as-stored"
+        "--activations",
+        choices=["as-stored", "full", "quantized", "int8", "fast"],
+        default="as-stored",
     )
     parser.add_argument("--lora", action="append", default=[], help="an adapter's folder")
     parser.add_argument("--exact", action="store_true", help="the same reply on any mesh and load")

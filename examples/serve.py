@@ -1,9 +1,10 @@
 """Serves a chat model through OpenAI's chat completions, with streaming.
 
 pip install . tokenizers jinja2 starlette pydantic uvicorn
-python examples/serve.py MODEL_FOLDER [-n RANKS] [--port 8000]
+python examples/serve.py MODEL [-n RANKS] [--port 8000]
 
-It asks for no key, so it listens on loopback unless --host says otherwise.
+MODEL is a folder or a GGUF file. The server asks for no key, so it listens on loopback unless
+--host says otherwise.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Turns a JSONL file of chats into an input for tpkit train. Only each chat's last reply is learnt.
 
-pip install tokenizers jinja2
-python examples/tokenize_chats.py MODEL_FOLDER CHATS.jsonl OUTPUT.safetensors
+pip install tokenizers jinja2     # And tpkit itself, if MODEL is a GGUF file.
+python examples/tokenize_chats.py MODEL CHATS.jsonl OUTPUT.safetensors
 
 A line is {"messages": [{"role": "user", "content": ...}, {"role": "assistant", "content": ...}]}.
 """

@@ -56,9 +56,10 @@ inline void add_activations(CLI::App& app, tpkit::CheckpointOptions& options) {
       {{"as-stored", tpkit::ActivationPrecision::as_stored},
        {"full", tpkit::ActivationPrecision::full},
        {"quantized", tpkit::ActivationPrecision::quantized},
-       {"int8", tpkit::ActivationPrecision::int8}},
-      "Whether quantised layers also quantise their input; by default as the checkpoint says. "
-      "int8 is the fastest for NVFP4 on a CPU");
+       {"int8", tpkit::ActivationPrecision::int8},
+       {"fast", tpkit::ActivationPrecision::fast}},
+      "Whether layers round their input; by default as the checkpoint says. fast is the fastest on "
+      "a CPU, and the default for GGUF");
 }
 
 }  // namespace cli

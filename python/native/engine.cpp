@@ -43,10 +43,12 @@ struct Model {
   static CheckpointOptions options_of(const std::string& activations,
                                       const std::vector<std::pair<Path, float>>& adapters) {
     using enum ActivationPrecision;
-    CheckpointOptions options{
-        .activations = named<ActivationPrecision>(
-            "activations", activations,
-            {{"as-stored", as_stored}, {"full", full}, {"quantized", quantized}, {"int8", int8}})};
+    CheckpointOptions options{.activations = named<ActivationPrecision>("activations", activations,
+                                                                        {{"as-stored", as_stored},
+                                                                         {"full", full},
+                                                                         {"quantized", quantized},
+                                                                         {"int8", int8},
+                                                                         {"fast", fast}})};
     for (const auto& [file, scale] : adapters) options.adapters.push_back({file, scale});
     return options;
   }
@@ -112,6 +114,7 @@ void translate(const std::exception_ptr& error, void* /*payload*/) try {
 
 void bind(nb::module_& module) {
   nb::register_exception_translator(translate);
+  module.def("gguf_metadata", read_gguf_metadata, Unlocked());
   nb::class_<Model>(module, "Model")
       .def(nb::init<const Path&, const std::string&, const std::vector<std::pair<Path, float>>&>(),
            Unlocked())

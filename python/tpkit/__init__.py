@@ -9,7 +9,7 @@ from tpkit.collectives import (
     reduce_scatter_along_dim,
 )
 from tpkit.cuts import Colwise, Features, Heads, Plan, Rowwise, Tokens
-from tpkit.engine import Engine, EngineStats, Sampling
+from tpkit.engine import Engine, EngineStats, Sampling, gguf_metadata
 from tpkit.errors import (
     CommError,
     MismatchError,
@@ -67,6 +67,7 @@ __all__ = [
     "check_parity",
     "empty_weights",
     "from_pretrained",
+    "gguf_metadata",
     "full_state_dict",
     "gather",
     "load_checkpoint",

@@ -4,6 +4,8 @@ from os import PathLike
 _Path = str | PathLike[str]
 _Sampling = tuple[float, int, float, int, float, float]
 
+def gguf_metadata(path: _Path, /) -> str: ...
+
 class Model:
     def __init__(
         self, path: _Path, activations: str, adapters: Sequence[tuple[_Path, float]], /

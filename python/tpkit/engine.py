@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import operator
 import secrets
 import threading
@@ -11,10 +12,16 @@ import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from os import PathLike
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tpkit import _engine
 from tpkit.replies import Finish, Reply, Token
+
+
+def gguf_metadata(path: str | PathLike[str]) -> dict[str, Any]:
+    """All the metadata of a GGUF file by key, its vocabulary and chat template included."""
+    metadata: dict[str, Any] = json.loads(_engine.gguf_metadata(path))
+    return metadata
 
 
 @dataclass(frozen=True)
@@ -47,10 +54,10 @@ class EngineStats(NamedTuple):
 class Engine:
     """Loads a decoder once, and serves requests of token ids from any number of threads.
 
-    `model` is a folder or a safetensors file. It is split over `ranks` threads, or over a `mesh`
-    such as "tp=2,pp=2". `adapters` maps LoRA folders to their scales. With `exact`, a reply has the
-    same bits on any mesh and beside any other requests. The cache holds `cache_tokens` for all
-    requests together, and a step reads at most `chunk` tokens for each rank.
+    `model` is a folder, a safetensors file or a GGUF file. It is split over `ranks` threads, or
+    over a `mesh` such as "tp=2,pp=2". `adapters` maps LoRA folders to their scales. With `exact`, a
+    reply has the same bits on any mesh and beside any other requests. The cache holds
+    `cache_tokens` for all requests together, and a step reads at most `chunk` tokens for each rank.
     """
 
     def __init__(
@@ -60,7 +67,7 @@ class Engine:
         ranks: int | None = None,
         mesh: str | None = None,
         dtype: Literal["f32", "bf16", "f16"] = "f32",
-        activations: Literal["as-stored", "full", "quantized", "int8"] = "as-stored",
+        activations: Literal["as-stored", "full", "quantized", "int8", "fast"] = "as-stored",
         adapters: Mapping[str | PathLike[str], float] | None = None,
         exact: bool = False,
         cache_tokens: int = 16384,

@@ -200,6 +200,29 @@ case $2 in
     command=train matches "$folder/mixtral_fused" 1e-4 --steps 3 --mesh fsdp=2,tp=2
     command=train variant=balanced_ matches "$folder/qwen3_moe" 1e-4 --steps 1 --mesh pp=2,tp=2 --balance-loss 0.5
     ;;
+  hybrids)
+    folder=$fixtures/hybrids
+    for family in qwen3_5 qwen3_5_moe gemma4 gemma4_moe gpt_oss deepseek_v3; do
+      matches "$folder/$family" 1e-4 --dtype f32 --mesh tp=2,ring=2 --generate 8
+      command=train matches "$folder/$family" 1e-4 --steps 3 --mesh sp=2
+      "$bin/tpkit_simulated" run "$folder/$family" --input "$folder/$family/case.safetensors" \
+        --device cuda --exact --check --dtype bf16 --mesh tp=3 --generate 3 >/dev/null
+    done
+    ;;
+  packed)
+    # Against the CPU, with inputs as they are and then rounded.
+    for model in "$fixtures"/{int4/llama,gguf/{gpt_oss_mxfp4,{llama,qwen3_5_moe,gemma4}.gguf}}; do
+      echo "$model"
+      for setting in full:1e-4 as-stored:5e-2; do
+        flags=(run "$model" --tokens 9 --dtype f32 --activations "${setting%:*}")
+        "$bin/tpkit" "${flags[@]}" --output "$work/want" >/dev/null
+        "$bin/tpkit_simulated" "${flags[@]}" --device cuda --ranks 2 --output "$work/got" >/dev/null
+        "$bin/tpkit_compare_outputs" "$work/got" "$work/want" "${setting#*:}"
+        "$bin/tpkit_simulated" "${flags[@]}" --device cuda --offload --output "$work/got" >/dev/null
+        "$bin/tpkit_compare_outputs" "$work/got" "$work/want" "${setting#*:}"
+      done
+    done
+    ;;
   wide_heads)
     # reaches MESH ATTENTION_CALLS: all of those are on tensor cores.
     reaches() {

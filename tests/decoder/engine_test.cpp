@@ -84,7 +84,8 @@ TEST_SUITE("ranks") {
 
   TEST_CASE("an engine that runs out of pages loses no request, and changes no reply") {
     std::uint64_t seed = 0;
-    for (const char* family : {with_full_attention, with_a_window, with_some_windows}) {
+    for (const char* family :
+         {with_full_attention, with_a_window, with_some_windows, with_a_delta_net}) {
       const Checkpoint weights = small_decoder(family);
       for (const char* shape : {"tp=1", "tp=2,ring=2", "dp=2,pp=2"}) {
         ++seed;
@@ -170,6 +171,38 @@ TEST_SUITE("model") {
       Index replied = 0;
       engine.submit({std::vector<Index>(240, 3), 8, {}, {}, [&](const ReplyEvent&) { ++replied; }});
       for (Index steps = 1; engine.step(); ++steps) CHECK(replied == std::min<Index>(steps, 8));
+      log.check(model);
+    });
+  }
+
+  TEST_CASE("a recurrent model reuses a shared prompt and a chat's last turn, by saved states") {
+    on_ranks(1, [](const World& world) {
+      const Decoder model(exact_and_alone(Mesh(world, Plan())).first,
+                          small_decoder(with_a_delta_net));
+      Engine engine(model, {.tokens = 4096});
+      ReplyLog log;
+      const auto reused_by = [&](const std::vector<std::vector<Index>>& prompts) {
+        const Index before = engine.stats().reused;
+        for (const std::vector<Index>& prompt : prompts) log.submit(engine, {prompt, 5});
+        while (engine.step()) {
+        }
+        return engine.stats().reused - before;
+      };
+      Random random(1);
+      const std::vector<Index> text = drawn_ids(random, 200);
+      const auto prompt = [&](Index length, Index rest, Index id) {
+        std::vector<Index> ids(text.begin(), text.begin() + length);
+        ids.resize(detail::to_size(length + rest),
+                   (detail::at(text, length) + id) % small_vocabulary);
+        return ids;
+      };
+      CHECK(reused_by({prompt(100, 30, 1), prompt(100, 20, 2), prompt(100, 9, 3)}) == 200);
+      // The next turn words the last 4 tokens of this prompt differently.
+      CHECK(reused_by({prompt(150, 4, 1)}) == 100);
+      CHECK(reused_by({prompt(190, 4, 1)}) == 146);
+      // No state was saved at 50 until a prompt parted there.
+      CHECK(reused_by({prompt(50, 20, 1)}) == 0);
+      CHECK(reused_by({prompt(50, 20, 2)}) == 50);
       log.check(model);
     });
   }

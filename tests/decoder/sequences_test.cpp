@@ -1,4 +1,7 @@
+#include <atomic>
+
 #include "decoder/small_decoders.hpp"
+#include "support/counting_world.hpp"
 
 namespace tests {
 namespace {
@@ -18,7 +21,8 @@ void use_a_cache_at_random(const Decoder<World>& model, const Decoder<World>& al
     return std::next(all.begin(), random.integer({0, std::ssize(all)}));
   };
   const auto any_cut = [&](Sequence one) {
-    return random.integer({cache.earliest_cut(one), cache.length(one) + 1});
+    const Index earliest = cache.is_recurrent() ? 0 : cache.earliest_cut(one);
+    return cache.latest_cut(one, random.integer({earliest, cache.length(one) + 1}));
   };
   for (int round = 0; round < 7; ++round) {
     all[cache.add()];
@@ -43,6 +47,7 @@ void use_a_cache_at_random(const Decoder<World>& model, const Decoder<World>& al
     for (const SequenceStep& part : parts) {
       const std::vector<Index>& ids = all.at(part.sequence);
       CHECK(cache.token_ids(part.sequence) == ids);
+      cache.save_state(part.sequence);
       check(got.slice(0, {row, row + part.logits}),
             alone.forward({one_row(ids)})
                 .select(0, 0)
@@ -77,8 +82,8 @@ DecoderInputs padded_anywhere(Random& random, const std::vector<std::vector<Inde
 TEST_SUITE("ranks") {
   TEST_CASE("sequences that come and go have the logits that each has alone, on every mesh") {
     std::uint64_t seed = 0;
-    for (const char* family :
-         {with_full_attention, with_a_window, with_some_windows, with_experts}) {
+    for (const char* family : {with_full_attention, with_a_window, with_some_windows, with_experts,
+                               with_a_delta_net, with_latents, with_shared_keys}) {
       const Checkpoint weights = small_decoder(family);
       for (const std::string& shape : sequence_meshes) {
         ++seed;
@@ -287,6 +292,43 @@ TEST_SUITE("model") {
       CHECK_FAILS(InvalidArgument, "another model's",
                   Decoder(model.mesh(), small_decoder(with_a_window)).next({{first, {1}}}, cache));
     });
+  }
+
+  TEST_CASE("a recurrent sequence goes back only to its latest saved states") {
+    on_ranks(1, [](const World& world) {
+      const Decoder model(Mesh(world, Plan()), small_decoder(with_a_delta_net));
+      SequenceCache cache = model.sequence_cache({.saved_states = 2});
+      const Sequence sequence = cache.add();
+      for (int step = 0; step < 4; ++step) {
+        cache.save_state(sequence);
+        model.next({{sequence, {3, 1, 4, 1, 5}}}, cache);
+      }
+      CHECK(cache.latest_cut(sequence, 19) == 15);
+      CHECK(cache.latest_cut(sequence, 9) == 0);
+      CHECK_FAILS(InvalidArgument, "go back to a saved state", cache.fork(sequence, 5));
+      cache.truncate(sequence, 10);
+      model.next({{sequence, {2, 7, 1, 8, 2, 8}}}, cache);
+      CHECK(cache.latest_cut(sequence, 15) == 10);
+    });
+  }
+
+  TEST_CASE("a cache holds latents once among the ranks, and shared keys once among the blocks") {
+    const auto bytes_per_token = [](const char* family, const char* shape) {
+      constexpr Index tokens = 6 * 1024;
+      std::atomic<Index> bytes = 0;
+      on_meshes({shape}, [&](const Mesh<World>& mesh) {
+        const CountingWorld counting{mesh.world()};
+        const Decoder model(Mesh<World>(counting, mesh.plan()), small_decoder(family));
+        const Index before = counting.own.memory_stats().in_use;
+        SequenceCache cache = model.sequence_cache({.tokens = tokens});
+        model.next({{cache.add(), {1, 2}}}, cache);
+        bytes += counting.own.memory_stats().in_use - before;
+      });
+      return bytes / tokens;
+    };
+    for (const char* shape : {"tp=1", "tp=3", "tp=2,sp=3"})
+      CHECK(bytes_per_token(with_latents, shape) == 2 * (12 + 4) * 4);
+    CHECK(bytes_per_token(with_shared_keys, "tp=1") == 2 * 2 * (8 + 16) * 4);
   }
 
   TEST_CASE("a window gives its pages back, so a small budget serves any length") {

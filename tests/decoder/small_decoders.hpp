@@ -25,6 +25,16 @@ inline constexpr const char* with_some_windows =
     R"("gemma3_text", "sliding_window_pattern": 2, "sliding_window": 70)";
 inline constexpr const char* with_experts =
     R"("mixtral", "num_local_experts": 5, "num_experts_per_tok": 2)";
+inline constexpr const char* with_a_delta_net =
+    R"("qwen3_5_text", "full_attention_interval": 2, "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4, "linear_key_head_dim": 6, "linear_value_head_dim": 8)";
+inline constexpr const char* with_latents =
+    R"("deepseek_v3", "num_key_value_heads": 6, "q_lora_rank": 10, "kv_lora_rank": 12,
+    "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 5)";
+inline constexpr const char* with_shared_keys =
+    R"("gemma4_text", "num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 37,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+    "global_head_dim": 16, "hidden_size_per_layer_input": 11, "vocab_size_per_layer_input": 41)";
 
 inline std::vector<Index> drawn_ids(Random& random, Index count) {
   return to_values<Index>(random.integers({count}, {0, small_vocabulary}));

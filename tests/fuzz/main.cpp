@@ -10,7 +10,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   const char* name = std::getenv("TPKIT_FUZZ");
   const auto* parser =
       std::ranges::find(parsers, std::string_view(name == nullptr ? "" : name), &Parser::name);
-  expect(parser != parsers.end(), "set TPKIT_FUZZ to safetensors, index, config or mesh");
+  expect(parser != parsers.end(), "set TPKIT_FUZZ to safetensors, gguf, index, config or mesh");
   parser->read({data, size}, ".");
   return 0;
 }

@@ -69,6 +69,21 @@ inline void safetensors(std::string_view input, const Path& scratch) {
   });
 }
 
+inline void gguf(std::string_view input, const Path& scratch) {
+  accepted_or_refused([&] {
+    // From the heap first, where a sanitizer knows the bounds to the byte.
+    const std::string content(input);
+    const detail::GgufFile file = detail::parse_gguf(content, "input");
+    for (const auto& [key, value] : file.values) file.json(key);
+    for (const auto& [name, matrix] :
+         detail::gguf_weights(file, detail::gguf_config(file)).matrices)
+      detail::host_values(matrix);
+    const Checkpoint checkpoint(written(scratch / "input.gguf", input));
+    accepted_or_refused([&] { read_sampling(checkpoint); });
+    read_decoder(checkpoint, decoder_families()).weights(WeightSource(checkpoint));
+  });
+}
+
 inline void index(std::string_view input, const Path& scratch) {
   const Path folder = scratch / "sharded";
   if (std::filesystem::create_directory(folder)) {
@@ -112,7 +127,8 @@ struct Parser {
   void (*read)(std::string_view input, const Path& scratch);
 };
 
-inline constexpr std::array parsers{Parser{"safetensors", safetensors}, Parser{"index", index},
-                                    Parser{"config", config}, Parser{"mesh", mesh}};
+inline constexpr std::array parsers{Parser{"safetensors", safetensors}, Parser{"gguf", gguf},
+                                    Parser{"index", index}, Parser{"config", config},
+                                    Parser{"mesh", mesh}};
 
 }  // namespace tests::fuzz

@@ -329,14 +329,12 @@ TEST_SUITE("schemes") {
 
   TEST_CASE("other kinds of file are named for what they are") {
     const TemporaryFolder folder;
-    CHECK_FAILS(FileError, "a GGUF file", Checkpoint(folder.write("a.gguf", "GGUF\3")));
-    CHECK_FAILS(FileError, "a GGUF file", Checkpoint(folder.path()));
+    CHECK_FAILS(FileError, "a GGUF file", read_safetensors(folder.write("a.gguf", "GGUF\3")));
     const Tensor packed = host_zeros({4, 4}, DType::i32);
     const Tensor bytes = host_zeros({8, 1}, DType::u8);
     const std::vector<std::pair<const char*, Checkpoint>> cases{
-        {"quantised with AWQ,",
-         Checkpoint(TensorMap{{"a.qweight", packed}}, config_with(R"({"quant_method": "awq"})"))},
-        {"quantised with GPTQ", Checkpoint(TensorMap{{"a.qweight", packed}, {"a.g_idx", packed}})},
+        {"AWQ or GPTQ, but has no quantization_config",
+         Checkpoint(TensorMap{{"a.qweight", packed}})},
         {"quantised with bitsandbytes",
          Checkpoint(TensorMap{{"a.weight", bytes}, {"a.weight.absmax", bytes}})},
         {"pack-quantized", Checkpoint(TensorMap{{"a.weight_packed", packed}})},

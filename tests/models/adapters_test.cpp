@@ -104,6 +104,26 @@ TEST_SUITE("ranks") {
     on_adapter_meshes(check);
   }
 
+  TEST_CASE("the hybrid families' adapters give PEFT's logits and losses") {
+    const auto check = [](const Mesh<World>& mesh) {
+      for (const char* name : {"qwen3_5", "gemma4", "gpt_oss", "deepseek_v3"}) {
+        const Path base = fixture("hybrids") / name;
+        INFO(base.native());
+        const TensorMap want = stored(base / "lora", "expected");
+        AdapterRun run(mesh, adapted(base, {{base / "lora"}}), base);
+        CHECK(compare(run.logits(), want.at("logits"), training_tolerance));
+        DecoderCache cache = run.model.cache({.chunk = 3});
+        CHECK(compare(run.model.forward({run.batch.at("input_ids")}, cache), want.at("logits"),
+                      training_tolerance));
+        CHECK(compare(run.train(3), want.at("adamw_losses"), training_tolerance));
+      }
+    };
+    on_meshes({"tp=1", "tp=5", "sp=2,ring=2", "fsdp=2,pp=2"}, check);
+    on_meshes({"fsdp=2,tp=2,sp=2"}, [&](const Mesh<World>& mesh) {
+      check({mesh.world(), mesh.plan(), {.exact = true}});
+    });
+  }
+
   TEST_CASE("adapters add up by their scales, and only the last is trained") {
     const Path folder = fixture("adapters/llama");
     const Path base = fixture("llama_biased");

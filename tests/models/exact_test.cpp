@@ -133,6 +133,10 @@ TEST_SUITE("ranks") {
     for (std::uint64_t seed = 0; seed < 27; ++seed) try_decoder(seed, drawn_mixture);
   }
 
+  TEST_CASE("exact hybrid families have the same bits too") {
+    for (std::uint64_t seed = 0; seed < 36; ++seed) try_decoder(seed, drawn_hybrid);
+  }
+
   TEST_CASE("exact video models and clips have the same bits on any mesh") {
     for (std::uint64_t seed = 0; seed < 18; ++seed) {
       try_h3(seed);

@@ -15,9 +15,19 @@ std::vector<Path> own_decoders() {
   return folders;
 }
 
+std::vector<Path> own_hybrids() {
+  std::vector<Path> folders;
+  for (const char* name : {"qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_moe", "gpt_oss",
+                           "deepseek_v3", "deepseek_v3_lite"})
+    folders.push_back(fixture("hybrids") / name);
+  return folders;
+}
+
 std::vector<Path> reference_decoders() {
   std::vector<Path> folders;
-  for (const char* name : {"mistral_tiny", "qwen2_tiny", "qwen3_tiny", "gemma3_tiny"})
+  for (const char* name :
+       {"mistral_tiny", "qwen2_tiny", "qwen3_tiny", "gemma3_tiny", "qwen3_5_tiny",
+        "qwen3_5_moe_tiny", "gemma4_tiny", "gpt_oss_tiny", "deepseek_v3_tiny"})
     folders.push_back(reference_data(name));
   return folders;
 }
@@ -52,7 +62,8 @@ void check_training(const Mesh<World>& mesh, const Path& folder, const BackwardO
   while (std::ssize(losses) < wanted_losses.size(0)) {
     losses.push_back(
         model.backward(inputs_from<DecoderInputs>(batch), batch.at("labels"), options));
-    if (losses.size() == 1 && want.contains("grad.model.norm.weight"))
+    const auto is_gradient = [](const auto& named) { return named.first.starts_with("grad."); };
+    if (losses.size() == 1 && std::ranges::any_of(want, is_gradient))
       check_named(mesh.world(), trainer.gradients(), want, "grad.");
     trainer.step();
   }
@@ -80,10 +91,12 @@ void check_wan(const Mesh<World>& mesh, const Path& folder, DType dtype = DType:
 
 /// The fixture `name` with some settings in place of its own.
 Blueprint<World> altered(const std::string& name, const std::string& settings) {
-  const Checkpoint stored(fixture("families") / name);
+  const Checkpoint stored(fixture(exists(fixture("families") / name) ? "families" : "hybrids") /
+                          name);
   const Config config = Config::parse('{' + settings + '}', "config.json");
   return read_model(
-      WeightSource(Checkpoint(stored.tensors(), config.with_defaults(stored.config()))),
+      WeightSource(
+          Checkpoint(stored.tensors(), config.with_defaults(detail::text_config(stored.config())))),
       families<World>());
 }
 
@@ -105,6 +118,20 @@ TEST_SUITE("ranks") {
         if (!mesh.options().exact || folder.filename() != "qwen2")
           check_training(mesh, folder, options);
       }
+    });
+  }
+
+  TEST_CASE("each hybrid family matches transformers on every mesh") {
+    const auto check = [](const Mesh<World>& mesh) {
+      for (const Path& folder : own_hybrids()) check_answers(mesh, folder);
+    };
+    on_every_mesh(check);
+    on_meshes({"pp=2", "pp=7", "pp=2,tp=2,ring=2"}, check);
+  }
+
+  TEST_CASE("each hybrid family has transformers' gradients, and trains like PyTorch") {
+    on_training_meshes([](const Mesh<World>& mesh, const BackwardOptions& options) {
+      for (const Path& folder : own_hybrids()) check_training(mesh, folder, options);
     });
   }
 
@@ -201,6 +228,31 @@ TEST_SUITE("models") {
                 altered("qwen3", R"("layer_types": ["full_attention", "sliding_attention"])"));
     CHECK_FAILS(FileError, "image_dim is 1280", altered("wan", R"("image_dim": 1280)"));
     CHECK_FAILS(FileError, R"(qk_norm is "rms_norm")", altered("wan", R"("qk_norm": "rms_norm")"));
+  }
+
+  TEST_CASE("a hybrid family refuses by name what it does not follow") {
+    for (const auto& [family, setting] : std::vector<std::pair<const char*, const char*>>{
+             {"qwen3_5", R"("attn_output_gate": false)"},
+             {"qwen3_5", R"("linear_num_key_heads": 4)"},
+             {"qwen3_5", R"("layer_types": ["sliding_attention", "full_attention"])"},
+             {"qwen3_5_moe", R"("mlp_only_layers": [0])"},
+             {"gemma4", R"("use_bidirectional_attention": "all")"},
+             {"gemma4", R"("num_kv_shared_layers": 4)"},
+             {"gemma4", R"("attn_logit_softcapping": 50)"},
+             {"gemma4", R"("per_layer_config": {"0": {"head_dim": 8}})"},
+             {"gemma4", R"("per_layer_config": {"4": {"intermediate_size": 8}})"},
+             {"gemma4_moe", R"("top_k_experts": null)"},
+             {"gpt_oss", R"("num_local_experts": 0)"},
+             {"deepseek_v3", R"("scoring_func": "softmax")"},
+             {"deepseek_v3", R"("n_group": 2)"},
+             {"deepseek_v3", R"("topk_group": 1)"},
+             {"deepseek_v3", R"("moe_layer_freq": 2)"},
+             {"deepseek_v3", R"("num_key_value_heads": 1)"}}) {
+      const std::string key(setting + 1, std::strchr(setting + 1, '"'));
+      const auto read = [&, name = family, one = setting] { altered(name, one); };
+      CHECK_FAILS(FileError, (key + " is ").c_str(), read());
+    }
+    for (const Path& folder : own_hybrids()) CHECK(altered(folder.filename(), "").warnings.empty());
   }
 
   TEST_CASE("a window that is null is none, and one that is missing is the family's") {

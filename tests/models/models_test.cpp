@@ -225,8 +225,12 @@ TEST_SUITE("models") {
               .span.rope.frequencies == std::vector{1.F, 0.1F});
     CHECK(read(R"("num_key_value_heads": null)").attention.kv_heads == 3);
     CHECK_FAILS(FileError, R"(config.json: hidden_act is "mish")", read(R"("hidden_act": "mish")"));
-    CHECK_FAILS(FileError, R"(rope_type is "longrope")",
-                read(R"("rope_parameters": {"rope_type": "longrope"})"));
+    CHECK_FAILS(FileError, R"(rope_type is "spiral")",
+                read(R"("rope_parameters": {"rope_type": "spiral"})"));
+    CHECK_FAILS(
+        FileError, "only if that equals long_factor",
+        read(
+            R"("rope_parameters": {"rope_type": "longrope", "short_factor": [1], "long_factor": [2]})"));
     CHECK(read(R"("rope_theta": 100, "rope_scaling": {"type": "linear", "factor": 2})")
               .span.rope.frequencies == std::vector{0.5F, 0.05F});
     CHECK_FAILS(FileError, "factor is missing", read(R"("rope_scaling": {"rope_type": "llama3"})"));

@@ -106,6 +106,39 @@ TEST_SUITE("ops") {
     }
   }
 
+  TEST_CASE("a step over many keys matches float64, with the bits of a prompt on any threads") {
+    Random random(8);
+    for (int trial = 0; trial < 12; ++trial) {
+      const DType dtype = detail::at(compute_types, trial % 3);
+      const bool rounds = trial >= 6;
+      const Index keys = random.integer({20, 2600});
+      const Index head_dim = 32 * random.integer({1, 5});
+      const auto draw = [&](Index tokens, Index heads) {
+        return host_clone(random.normal({1, tokens, heads, head_dim}), dtype);
+      };
+      const Tensor q = draw(20, 2 * random.integer({1, 9}));
+      const Tensor k = draw(keys, 2);
+      const Tensor v = draw(keys, 2);
+      const Tensor last = q.slice(1, {19, 20});
+      const Tensor want = float64::attention(last, k, v, [](Index, Index, Index) { return true; });
+      const auto attend = [&](const cpu::Device& device, const Tensor& queries) {
+        return attention(device, queries, k, v,
+                         {.mask = {.causal = true, .query_offset = keys - queries.size(1)},
+                          .may_round_weights = rounds});
+      };
+      for (const cpu::Isa isa : cpu::usable_isas()) {
+        INFO("trial ", trial, ", ", isa);
+        const Tensor step = attend(cpu::Device({.threads = 3, .isa = isa}), last);
+        // The weights' rounding and the result's may each cost 2^-8.
+        CHECK(compare(step, want,
+                      rounds && dtype == DType::bf16 ? Tolerance{.of_largest = 0x1p-7}
+                                                     : rounded_once(dtype)));
+        CHECK(same_bytes(step,
+                         attend(cpu::Device({.threads = 1, .isa = isa}), q).slice(1, {19, 20})));
+      }
+    }
+  }
+
   TEST_CASE("attention's memory is linear in the tokens") {
     const auto peak = [](Index tokens) {
       const cpu::Device device({.threads = 1});

@@ -14,6 +14,7 @@ from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
+import gguf
 import openai
 import pytest
 import safetensors.torch
@@ -142,6 +143,44 @@ def test_a_chat_remembers_its_turns(folder):
     first = answer_of_transformers(folder, user("Hello"), 9)
     turns = [*user("Hello"), {"role": "assistant", "content": first}, *user("Again")]
     assert done.stdout.decode() == f"{first}\n{answer_of_transformers(folder, turns, 9)}\n", (
+        done.stderr
+    )
+
+
+def write_gguf(folder, path):
+    """The model of `folder` with its tokenizer, laid out as llama.cpp's converter does."""
+    writer, names = (
+        gguf.GGUFWriter(path, "llama"),
+        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2),
+    )
+    writer.add_block_count(2)
+    writer.add_embedding_length(48)
+    writer.add_feed_forward_length(40)
+    writer.add_head_count(6)
+    writer.add_layer_norm_rms_eps(1e-6)
+    ids = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(sorted(ids, key=ids.get))
+    writer.add_token_types(256 * [gguf.TokenType.NORMAL] + 2 * [gguf.TokenType.CONTROL])
+    writer.add_eos_token_id(257)
+    writer.add_chat_template(TEMPLATE.replace("</s>", "{{ eos_token }}"))
+    for name, tensor in safetensors.torch.load_file(folder / "model.safetensors").items():
+        if "q_proj" in name or "k_proj" in name:
+            tensor = tensor.reshape(6, 2, 4, 48).transpose(1, 2).reshape(48, 48)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def test_a_chat_needs_only_a_gguf_file(folder, tmp_path):
+    write_gguf(folder, tmp_path / "model.gguf")
+    assert tpkit.gguf_metadata(tmp_path / "model.gguf")["llama.block_count"] == 2
+    flags = ["-n", "3", "--generate", "9", "--activations", "full"]
+    done = run_example("chat.py", tmp_path / "model.gguf", "Hello", *flags)
+    assert done.stdout.decode() == answer_of_transformers(folder, user("Hello"), 9) + "\n", (
         done.stderr
     )
 

@@ -140,17 +140,49 @@ inline std::string drawn_mixture(ExactTrial& trial) {
                         R"(, "num_experts_per_tok": )", chosen);
 }
 
+/// A family with another mixer than plain attention, or more than two layers in a block.
+inline std::string drawn_hybrid(ExactTrial& trial) {
+  using detail::concat;
+  const Index key_heads = trial.between(1, 3);
+  const Index group = trial.between(1, 3);
+  const std::string qwen = concat(R"(, "full_attention_interval": 2, "partial_rotary_factor": 1,
+      "linear_key_head_dim": 11, "linear_value_head_dim": 19, "linear_num_key_heads": )",
+                                  key_heads, R"(, "linear_num_value_heads": )", key_heads * group);
+  const std::string gemma =
+      concat(R"("gemma4_text", "num_hidden_layers": 5, "num_kv_shared_layers": 3,
+      "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention", "full_attention"],
+      "global_head_dim": 16, "final_logit_softcapping": 5, "sliding_window": )",
+             trial.between(1, 70));
+  const std::string deepseek =
+      concat(R"("deepseek_v3", "num_key_value_heads": null, "kv_lora_rank": 21,
+      "qk_nope_head_dim": 9, "qk_rope_head_dim": 6, "v_head_dim": 16, "first_k_dense_replace": 1,
+      "n_routed_experts": 6, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3,
+      "moe_intermediate_size": 20, "q_lora_rank": )");
+  return trial.one_of<std::string>(
+      {R"("qwen3_5_text")" + qwen,
+       R"("qwen3_5_moe_text", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 17,
+       "shared_expert_intermediate_size": 40)" +
+           qwen,
+       gemma + R"(, "hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 150)",
+       gemma +
+           R"(, "hidden_size_per_layer_input": 0, "attention_k_eq_v": true, "enable_moe_block": true,
+       "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 17)",
+       R"("gpt_oss", "num_local_experts": 5, "sliding_window": 9, "swiglu_limit": 1)",
+       deepseek + "18", deepseek + "null"});
+}
+
+/// A `family` may set keys of its own in place of these, since the last of a repeated key counts.
 inline std::string drawn_decoder(ExactTrial& trial, const std::string& family) {
   const Index kv_heads = trial.between(1, 4);
   const Index hidden = trial.between(17, 90);
   const Index head_dim = 2 * trial.between(1, 12);
   const Index heads = kv_heads * trial.between(1, 3);
   const Index features = trial.between(1, 200);
-  return detail::concat(R"("model_type": )", family, R"(, "num_hidden_layers": 2, "hidden_size": )",
-                        hidden, R"(, "head_dim": )", head_dim, R"(, "num_attention_heads": )",
-                        heads, R"(, "num_key_value_heads": )", kv_heads,
-                        R"(, "intermediate_size": )", features, R"(, "vocab_size": )",
-                        trial.between(5, 150));
+  return detail::concat(R"("num_hidden_layers": 2, "hidden_size": )", hidden, R"(, "head_dim": )",
+                        head_dim, R"(, "num_attention_heads": )", heads,
+                        R"(, "num_key_value_heads": )", kv_heads, R"(, "intermediate_size": )",
+                        features, R"(, "vocab_size": )", trial.between(5, 150),
+                        R"(, "model_type": )", family);
 }
 
 inline std::string drawn_h3(ExactTrial& trial) {

@@ -98,29 +98,31 @@ using Visible = std::function<bool(Index batch, Index query, Index key)>;
 
 /// q, k and v are [batch, tokens, heads, head_dim]; k and v may have fewer heads.
 inline Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v,
-                        const Visible& visible = {}) {
+                        const Visible& visible = {}, double cap = 0, const Tensor& sinks = {}) {
   const std::vector<double> qs = to_values<double>(q);
   const std::vector<double> ks = to_values<double>(k);
   const std::vector<double> vs = to_values<double>(v);
   const Index heads = q.size(2);
   const Index dim = q.size(3);
-  std::vector<double> out(qs.size());
+  const Index width = v.size(3);
+  std::vector<double> out(detail::to_size(q.count() / dim * width));
   for (Index row = 0; row < q.count() / dim; ++row) {
     const Index batch = row / heads / q.size(1);
-    double total = 0;
+    double total = sinks ? std::exp(at(to_values<double>(sinks), row % heads)) : 0;
     for (Index key = 0; key < k.size(1); ++key) {
       if (visible && !visible(batch, row / heads % q.size(1), key)) continue;
-      const Index start =
-          ((batch * k.size(1) + key) * k.size(2) + row % heads / (heads / k.size(2))) * dim;
+      const Index head = (batch * k.size(1) + key) * k.size(2) + row % heads / (heads / k.size(2));
       double score = 0;
-      for (Index d = 0; d < dim; ++d) score += at(qs, row * dim + d) * at(ks, start + d);
-      const double weight = std::exp(score / std::sqrt(dim));
-      for (Index d = 0; d < dim; ++d) at(out, row * dim + d) += weight * at(vs, start + d);
+      for (Index d = 0; d < dim; ++d)
+        score += at(qs, row * dim + d) * at(ks, head * dim + d) / std::sqrt(dim);
+      const double weight = std::exp(cap == 0 ? score : cap * std::tanh(score / cap));
+      for (Index d = 0; d < width; ++d)
+        at(out, row * width + d) += weight * at(vs, head * width + d);
       total += weight;
     }
-    for (Index d = 0; total > 0 && d < dim; ++d) at(out, row * dim + d) /= total;
+    for (Index d = 0; total > 0 && d < width; ++d) at(out, row * width + d) /= total;
   }
-  return from_values(out, q.shape());
+  return from_values(out, q.shape().with(3, width));
 }
 
 /// A small float's value from its fields, by the definition.

@@ -201,6 +201,11 @@ TEST_SUITE("ranks") {
       TrainingTrial(seed, decoder_of(drawn_mixture)).check();
   }
 
+  TEST_CASE("exact training of the hybrid families has the same bits too") {
+    for (std::uint64_t seed = 0; seed < 32; ++seed)
+      TrainingTrial(seed, decoder_of(drawn_hybrid)).check();
+  }
+
   TEST_CASE("exact training of H3 has the same bits too") {
     for (std::uint64_t seed = 0; seed < 16; ++seed) TrainingTrial(seed, drawn_h3).check();
   }

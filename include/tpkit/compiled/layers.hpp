@@ -12,7 +12,8 @@
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a keyword, or nothing.
 #define TPKIT_LAYER_INSTANCES(EXTERN)                                                              \
   namespace tpkit {                                                                                \
-  EXTERN template Tensor activate(const cpu::Device&, const Tensor&, Activation, const Tensor&);   \
+  EXTERN template Tensor activate(const cpu::Device&, const Tensor&, Activation, const Tensor&,    \
+                                  SwigluClamp);                                                    \
   EXTERN template Tensor add(const cpu::Device&, const Tensor&, const Tensor&, const TaggedRows&); \
   EXTERN template Tensor concatenate(const cpu::Device&, const Tensors&, int);                     \
   EXTERN template Tensor normalize(const cpu::Device&, const Tensor&, const NormWeights&,          \

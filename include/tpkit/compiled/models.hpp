@@ -12,6 +12,9 @@
   EXTERN template class Stages<AnyCommunicator<cpu::Device>>;                    \
   EXTERN template class detail::ExpertShare<AnyCommunicator<cpu::Device>>;       \
   EXTERN template class Experts<AnyCommunicator<cpu::Device>>;                   \
+  EXTERN template class DeltaNet<AnyCommunicator<cpu::Device>>;                  \
+  EXTERN template class LatentAttention<AnyCommunicator<cpu::Device>>;           \
+  EXTERN template class detail::Trunk<AnyCommunicator<cpu::Device>>;             \
   EXTERN template class DecoderBlock<AnyCommunicator<cpu::Device>>;              \
   EXTERN template class Decoder<AnyCommunicator<cpu::Device>>;                   \
   EXTERN template Tensor generate(const Decoder<AnyCommunicator<cpu::Device>>&,  \

@@ -37,6 +37,7 @@
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::DecodeElements<T, E5M2>)                           \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::DecodeElements<T, std::int8_t>)                    \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::DecodeFromWire<T>)                                 \
+  TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::DecodeRuns<T>)                                     \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::DivideByLargest<T>)                                \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::EncodeForWire<T>)                                  \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::LargestMagnitude<T>)                               \

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "tpkit/core/band.hpp"
 
 // An attention problem as independent items. An item is a batch item or, in a ragged batch, one
@@ -173,6 +175,25 @@ class AttentionItems {
   Index window_;
   bool causal_;
 };
+
+inline Shape output_shape(const AttentionProblem& problem) {
+  return problem.q.shape().with(3, problem.v.size(3));
+}
+
+/// Whether the values are as wide as the keys and no score is capped, as some kernels need.
+inline bool is_standard(const AttentionProblem& problem) {
+  return problem.v.size(3) == problem.q.size(3) && problem.score_cap == 0;
+}
+
+/// A scaled score after `AttentionProblem::score_cap`.
+TPKIT_HOST_DEVICE inline float capped(float score, float cap) {
+  return cap == 0 ? score : cap * tanhf(score / cap);
+}
+
+/// The derivative of `capped`, from its result.
+TPKIT_HOST_DEVICE inline float slope_of_cap(float capped_score, float cap) {
+  return cap == 0 ? 1 : 1 - capped_score / cap * (capped_score / cap);
+}
 
 /// Checks the shapes of the tables of a ragged batch. Their values are on the device.
 inline void require_ragged_tables(const AttentionProblem& problem) {

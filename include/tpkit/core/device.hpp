@@ -61,11 +61,11 @@ struct KeyPages {
 /// dimension of each tensor has stride 1. A query that sees no key gives zeros and a log-sum-exp of
 /// -infinity.
 struct AttentionProblem {
-  Tensor out;          ///< [batch, queries, heads, head_dim], in q's type or in f32.
+  Tensor out;          ///< [batch, queries, heads, value_dim], in q's type or in f32.
   Tensor log_sum_exp;  ///< f32 [batch, queries, heads], contiguous.
   Tensor q;            ///< [batch, queries, heads, head_dim]
   Tensor k;            ///< [batch, keys, KV heads, head_dim]
-  Tensor v;            ///< [batch, keys, KV heads, head_dim]
+  Tensor v;            ///< [batch, keys, KV heads, value_dim], which may differ from head_dim.
   AttentionMask mask;  ///< Which keys each query sees.
   float scale;         ///< Multiplies q k^T before the softmax.
   /// The query heads in a group, which read one KV head. Query head h reads KV head
@@ -74,17 +74,22 @@ struct AttentionProblem {
   /// The index of q's first head within its group, since a rank's share may start inside a group.
   Index first_in_group;
   KeyPages pages{};  ///< Optional, and not for the backward.
+  /// Unless 0, each scaled score s becomes score_cap * tanh(s / score_cap) before the softmax.
+  float score_cap = 0;
+  /// Whether the softmax's weights may be rounded to the type of v, for speed.
+  bool may_round_weights = false;
 };
 
 /// The backward of one attention call, whose keys may be only some of those that its queries see.
 /// With p = exp(q k^T scale - log_sum_exp), zero where masked, and s = p (d_out v^T - delta) scale,
 /// it adds s k to `d_q`, s^T q to `d_k` and p^T d_out to `d_v`, in an order that is the same on
-/// every run. The last dimension of each tensor has stride 1.
+/// every run. With a `score_cap`, p is of the capped scores, and s is multiplied by the cap's
+/// slope. The last dimension of each tensor has stride 1.
 struct AttentionGradientProblem {
   /// The forward call. Here its `log_sum_exp` is an input, taken over all the keys that the queries
   /// see, and its `out` is absent.
   AttentionProblem forward;
-  Tensor d_out;  ///< The gradient of the output, shaped and typed like q.
+  Tensor d_out;  ///< The gradient of the output, in q's type.
   Tensor delta;  ///< f32 [batch, queries, heads]: the sum of d_out * out over each head.
   Tensor d_q;    ///< f32, shaped like q. The queries' gradient is added to it.
   Tensor d_k;    ///< f32, shaped like k. The keys' gradient is added to it.
@@ -103,9 +108,10 @@ struct Rows {
   /// its elements are of type `T`.
   explicit Rows(const Tensor& matrix) {
     if (!matrix) return;
-    detail::require(matrix.dims() == 2 && (matrix.stride(1) == 1 || matrix.size(1) <= 1),
-                    "a kernel needs a matrix with contiguous rows, got shape ", matrix.shape(),
-                    " with strides ", matrix.strides());
+    detail::require(
+        matrix.dims() == 2 && (matrix.stride(1) == 1 || matrix.size(1) <= 1 || matrix.empty()),
+        "a kernel needs a matrix with contiguous rows, got shape ", matrix.shape(),
+        " with strides ", matrix.strides());
     data = matrix.data<T>();
     stride = matrix.stride(0);
   }

@@ -83,7 +83,8 @@ class Device : public detail::KernelCalls<> {
   /// Solves a `MatmulProblem`. It is a template so that only its callers compile the kernels.
   template <std::same_as<MatmulProblem> Problem = MatmulProblem>
   void matmul(const Problem& problem) const {
-    if (detail::has_only_built_in_formats(problem)) return multiply(problem);
+    if (detail::has_only_built_in_formats(problem, /*or_interleaved*/ true))
+      return multiply(problem);
     detail::matmul_as_dense(*this, problem);
   }
 

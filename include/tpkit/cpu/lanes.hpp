@@ -28,6 +28,43 @@ struct Lanes {
                   [](float a, float b) { return a < b ? b : a; });
   }
 
+  /// See core/tile.hpp. The sums of a few rows and columns stay in registers.
+  template <class Tile>
+  void add_product(Tile c, Tile a, Tile b, Index rows, Index columns, Index depth) const {
+    using Eight [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = float;
+    const auto vector = [](float* at) -> Eight& { return *reinterpret_cast<Eight*>(at); };
+    const auto add = [&]<int height, int width>(Index row, Index column) {
+      Eight sums[height][width];
+#pragma GCC unroll 8
+      for (int n = 0; n < height * width; ++n)
+        sums[n / width][n % width] = vector(c[row + n / width] + column + n % width * 8);
+      for (Index i = 0; i < depth; ++i) {
+#pragma GCC unroll 8
+        for (int n = 0; n < height * width; ++n)
+          sums[n / width][n % width] +=
+              a(row + n / width, i) * vector(b[i] + column + n % width * 8);
+      }
+#pragma GCC unroll 8
+      for (int n = 0; n < height * width; ++n)
+        vector(c[row + n / width] + column + n % width * 8) = sums[n / width][n % width];
+    };
+    const auto add_rows = [&]<int height>(Index row) {
+      constexpr int width = 8 / height;
+      Index column = 0;
+      for (; column + Index{8} * width <= columns; column += Index{8} * width)
+        add.template operator()<height, width>(row, column);
+      for (; column + 8 <= columns; column += 8) add.template operator()<height, 1>(row, column);
+      for (Index r = row; column < columns && r < row + height; ++r) {
+        for (Index i = 0; i < depth; ++i)
+          for_each(columns - column,
+                   [&](Index j) { c[r][column + j] += a(r, i) * b[i][column + j]; });
+      }
+    };
+    Index row = 0;
+    for (; row + 4 <= rows; row += 4) add_rows.template operator()<4>(row);
+    for (; row < rows; ++row) add_rows.template operator()<1>(row);
+  }
+
  private:
   template <class Term, class Combine>
   static float reduce(Index count, Term term, float identity, Combine combine) {

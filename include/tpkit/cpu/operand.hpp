@@ -9,13 +9,15 @@
 
 #include "tpkit/cpu/settings.hpp"
 #include "tpkit/quant/matrix.hpp"
+#include "tpkit/quant/runs.hpp"
 
 namespace tpkit::cpu::detail {
 
 using namespace tpkit::detail;
 
-/// How the vector kernels read an element: a matrix's format, or a dense one's type.
-enum class Encoding : std::uint8_t { f32, bf16, f16, e4m3, e5m2, i8, nvfp4 };
+/// How the vector kernels read an element: a matrix's format, or a dense one's type. `runs` is any
+/// format with inline scales, in interleaved rows, which only a `RunKernel` reads.
+enum class Encoding : std::uint8_t { f32, bf16, f16, e4m3, e5m2, i8, nvfp4, runs };
 
 inline Encoding encoding_of(DType dtype) {
   require(is_compute_type(dtype), "expected elements of f32, bf16, f16, got ", dtype);
@@ -50,7 +52,7 @@ struct Operand {
         columns(column_count),
         row_bytes(stride * size_of(dtype)) {}
 
-  explicit Operand(const Matrix& matrix) {
+  explicit Operand(const Matrix& matrix) : runs(matrix.format) {
     require_valid(matrix);
     locate(matrix.codes);
     require(!transposed || !matrix.scales.values,
@@ -96,6 +98,7 @@ struct Operand {
   }
 
   Encoding format = Encoding::f32;
+  RunDecoder runs{formats::dense};
   const std::byte* data = nullptr;
   Index rows = 0;
   Index columns = 0;
@@ -121,6 +124,7 @@ struct Operand {
   }
 
   static Encoding encoding_of_codes(const Format& quantized) {
+    if (quantized.has_inline_scales()) return Encoding::runs;
     if (quantized.codes == DType::e4m3) return Encoding::e4m3;
     if (quantized.codes == DType::e5m2) return Encoding::e5m2;
     return quantized.codes == DType::i8 ? Encoding::i8 : Encoding::nvfp4;

@@ -15,7 +15,9 @@ using LibraryProduct = void (*)(const Tensor& out, const Tensor& x, const Tensor
 namespace detail {
 
 /// Cuts products of one x into cache-sized chunks and deals them to the threads. Weights are
-/// decoded a chunk at a time, so a whole decoded copy never exists.
+/// decoded a chunk at a time, so a whole decoded copy never exists. `Later` puts off compiling it
+/// until it is used.
+template <class Later>
 class Product {
  public:
   Product(const Workers& workers, const Kernels& kernels, const Matrix& x)
@@ -42,12 +44,14 @@ class Product {
     return std::ranges::all_of(parts_, [&](const Part& part) {
       return part.weight.format == first().format && part.weight.transposed == first().transposed &&
              part.weight.can_stream() == first().can_stream() &&
-             part.weight.nibble_order == first().nibble_order;
+             part.weight.nibble_order == first().nibble_order &&
+             part.weight.runs.packing == first().runs.packing;
     });
   }
 
   /// Whether it is too small for another library to be worth a call.
   bool is_thin() const { return (x_.rows <= 4 && in_rows()) || x_.columns == 0; }
+  bool has_runs() const { return first().format == Encoding::runs; }
   bool is_all_bf16() const {
     return x_.format == Encoding::bf16 && first().format == Encoding::bf16 && in_rows();
   }
@@ -62,6 +66,10 @@ class Product {
     for_token_blocks(loops.tile_tokens, [&](Range tokens) {
       by_loops(loops, tokens, chunks, ceil_div(steps, chunks));
     });
+  }
+
+  void run(const RunKernel& kernel) const {
+    for_token_blocks(1, [&](Range tokens) { by_runs(kernel, tokens); });
   }
 
   void run(LibraryProduct library) const {
@@ -164,6 +172,31 @@ class Product {
                       part.target,
                       reinterpret_cast<float*>(own + decoded_bytes),
                       own});
+    });
+  }
+
+  void by_runs(const RunKernel& kernel, Range tokens) const {
+    const Index stride = tokens.size() * kernel.input_bytes;
+    const Tensor prepared =
+        workers_.allocate({ceil_div(x_.columns, chunk_runs * run_columns), stride}, DType::u8);
+    workers_.split(tokens.size(), x_.columns, [&](Range own) {
+      if (prepared.empty()) return;
+      kernel.prepare(x_, own.shifted(tokens.start), first(),
+                     {prepared.address() + own.start * kernel.input_bytes, stride, chunk_runs});
+    });
+    // Few tokens need long streams of weights, and many need blocks enough to keep all threads
+    // busy.
+    const OutputBlocks blocks = output_blocks(4096 / tokens.size(), kernel.strip);
+    const Tensor sums = workers_.allocate({blocks.team, tokens.size() * kernel.strip});
+    for_each_share(blocks, [&](const Part& part, Range outputs, int thread) {
+      kernel.multiply({{prepared.address(), stride, chunk_runs},
+                       tokens,
+                       part.weight,
+                       outputs,
+                       std::min(outputs.start + blocks.team * blocks.widest(), part.weight.rows),
+                       part.target,
+                       Rows<float>(sums)[thread],
+                       nullptr});
     });
   }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
-#include <functional>
 #include <memory>
 #include <new>
 
@@ -14,6 +13,7 @@
 #include <sys/mman.h>
 #endif
 
+#include "tpkit/core/function_ref.hpp"
 #include "tpkit/core/pool.hpp"
 #include "tpkit/core/tensor.hpp"
 #include "tpkit/cpu/cores.hpp"
@@ -62,7 +62,7 @@ struct Workers {
 
   /// Calls `task(index, thread)` for each index below `count`, on up to `team` threads. `thread` is
   /// below both numbers, and no two calls under way share one.
-  void run(Index count, int team, const std::function<void(Index, int)>& task) const {
+  void run(Index count, int team, FunctionRef<void(Index, int)> task) const {
 #ifdef _OPENMP
     if (team > 1 && count > 1) {
       std::exception_ptr error;  // An exception may not leave a parallel region.
@@ -86,7 +86,7 @@ struct Workers {
   }
 
   /// Calls `task(range)` on equal parts of [0, count), where each index stands for `cost` elements.
-  void split(Index count, Index cost, const std::function<void(Range)>& task) const {
+  void split(Index count, Index cost, FunctionRef<void(Range)> task) const {
     if (count == 0) return;
     const int team = threads_for(count * cost);
     pin(cores, 0);

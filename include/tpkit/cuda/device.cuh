@@ -134,7 +134,8 @@ class Device {
   /// Queues the products of `problem`.
   void matmul(const MatmulProblem& problem) const {
     if (problem.round_x_to_int8) {
-      return matmul({round_to_int8(*this, problem.x.codes), problem.outputs, problem.activations});
+      return matmul({round_to_int8(*this, problem.x.codes, detail::int8_block(problem)),
+                     problem.outputs, problem.activations});
     }
     if (!detail::has_only_built_in_formats(problem)) return detail::matmul_as_dense(*this, problem);
     const Working working(*this, "matmul");

@@ -9,7 +9,8 @@
 
 #include "tpkit/decoder/sublayer.hpp"
 #include "tpkit/runtime/experts_spec.hpp"
-#include "tpkit/runtime/layer_specs.hpp"
+#include "tpkit/runtime/mixer_specs.hpp"
+#include "tpkit/runtime/per_layer_spec.hpp"
 #include "tpkit/runtime/rope.hpp"
 
 // One block of a decoder, as plain data.
@@ -54,10 +55,12 @@ CustomSpec custom_sublayer(const Spec& spec, StateKind state) {
 }
 
 /// The description of either layer of a block.
-using SublayerSpec = std::variant<AttentionSpec, MlpSpec, ExpertsSpec, CustomSpec>;
+using SublayerSpec = std::variant<AttentionSpec, MlpSpec, ExpertsSpec, CustomSpec, DeltaNetSpec,
+                                  LatentAttentionSpec, PerLayerSpec>;
 /// What a `SublayerSpec` reads: whole weights on the host.
 using SublayerWeights =
-    std::variant<AttentionWeights, MlpWeights, ExpertsWeights, CustomSpec::Weights>;
+    std::variant<AttentionWeights, MlpWeights, ExpertsWeights, CustomSpec::Weights, DeltaNetWeights,
+                 LatentAttentionWeights, PerLayerGateWeights>;
 
 /// Half of a block: x += after(layer(before(x))).
 struct HalfBlockSpec {
@@ -76,19 +79,21 @@ struct HalfBlockSpec {
   /// The kind of state that the layer caches for earlier tokens.
   StateKind state() const {
     if (const auto* custom = std::get_if<CustomSpec>(&layer)) return custom->state;
+    if (std::holds_alternative<DeltaNetSpec>(layer)) return StateKind::recurrent;
+    if (std::holds_alternative<LatentAttentionSpec>(layer)) return StateKind::latents;
     return std::holds_alternative<AttentionSpec>(layer) ? StateKind::keys : StateKind::none;
   }
 
   /// Reads the tensors of the layer and its norms from a block's `source`. `norm` is the norm type.
   Weights weights(const WeightSource& source, Index width, const NormSpec& norm,
                   Index window) const {
-    const auto optional_norm = [&](const std::string& name) {
-      return name.empty() ? std::nullopt : std::optional(norm.weights(source, name, width));
-    };
+    detail::require(window == 0 || state() != StateKind::latents,
+                    "latent attention cannot have a window");
     const auto read = [&](const auto& spec) -> SublayerWeights {
       return spec.weights(source, width);
     };
-    Weights all{optional_norm(before), std::visit(read, layer), optional_norm(after), state()};
+    Weights all{norm.weights_if_named(source, before, width), std::visit(read, layer),
+                norm.weights_if_named(source, after, width), state()};
     if (auto* attention = std::get_if<AttentionWeights>(&all.layer)) {
       attention->causal = true;
       attention->window = window;
@@ -101,19 +106,37 @@ struct HalfBlockSpec {
 struct BlockSpec {
   /// What a `BlockSpec` reads.
   struct Weights {
-    HalfBlockSpec::Weights mixer;         ///< Of the first half.
-    HalfBlockSpec::Weights feed_forward;  ///< Of the second half.
+    HalfBlockSpec::Weights mixer;                  ///< Of the first half.
+    HalfBlockSpec::Weights feed_forward;           ///< Of the second half.
+    std::optional<HalfBlockSpec::Weights> last{};  ///< Absent if there is no third layer.
+    float scale = 1;                               ///< Multiplies the block's output.
   };
 
   HalfBlockSpec mixer{};         ///< Usually attention.
   HalfBlockSpec feed_forward{};  ///< Usually an MLP or experts.
   NormSpec norm{};               ///< The kind of the block's norms.
   AttentionSpan span{};          ///< The window and the rope of the block's attention.
+  /// An optional third layer, which keeps no state: usually the gate of a per-layer input.
+  std::optional<HalfBlockSpec> last{};
+  /// The whole name of a tensor of one element that multiplies the block's output, and is not
+  /// trained: Gemma 4's "layer_scalar". Empty if there is none.
+  std::string scale{};
+
+  /// The earlier block whose keys this block's mixer reads, if any.
+  std::optional<Index> keys_from() const {
+    const auto* attention = std::get_if<AttentionSpec>(&mixer.layer);
+    return attention ? attention->keys_from : std::nullopt;
+  }
 
   /// Reads all the block's tensors from its `source`. `width` is the hidden size.
   Weights weights(const WeightSource& source, Index width) const {
-    return {mixer.weights(source, width, norm, span.window),
-            feed_forward.weights(source, width, norm, span.window)};
+    Weights all{mixer.weights(source, width, norm, span.window),
+                feed_forward.weights(source, width, norm, span.window)};
+    detail::require(!last || last->state() == StateKind::none,
+                    "a block's third layer cannot keep a state");
+    if (last) all.last = last->weights(source, width, norm, span.window);
+    if (!scale.empty()) all.scale = to_values<float>(source.tensor(scale, {1}))[0];
+    return all;
   }
 };
 

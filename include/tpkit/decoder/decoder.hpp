@@ -10,13 +10,11 @@
 #include <vector>
 
 #include "tpkit/decoder/decoder_cache.hpp"
-#include "tpkit/decoder/decoder_spec.hpp"
 #include "tpkit/decoder/load_balance.hpp"
 #include "tpkit/decoder/microbatches.hpp"
 #include "tpkit/decoder/own_loss.hpp"
 #include "tpkit/decoder/replica_passes.hpp"
-#include "tpkit/layers/vocabulary.hpp"
-#include "tpkit/runtime/stages.hpp"
+#include "tpkit/decoder/trunk.hpp"
 
 namespace tpkit {
 
@@ -43,11 +41,9 @@ class Decoder {
   /// The type of the activations.
   DType dtype() const { return dtype_; }
   /// This rank's blocks, by their number in the model.
-  const BlockStore<DecoderBlock<Comm>>& blocks() const { return blocks_; }
+  const BlockStore<DecoderBlock<Comm>>& blocks() const { return trunk_.blocks(); }
   /// This rank's parts of the weights that can be trained. Offloaded blocks have none.
-  Parameters parameters() const {
-    return parameters_of(embedding_, positions_, blocks_, norm_, head_);
-  }
+  Parameters parameters() const { return parameters_of(trunk_, norm_, head_); }
 
   /// This rank's share of a sequence of `count` tokens, in zigzag order.
   TokenShare token_share(Index count) const { return mesh_.tokens(count, TokenOrder::zigzag); }
@@ -55,13 +51,13 @@ class Decoder {
   /// How much of the model, and of a sequence of length `tokens`, this rank holds.
   RankShare share(Index tokens) const {
     RankShare share{.tokens = total_length(token_share(tokens).own),
-                    .blocks = std::ssize(blocks_.numbers())};
+                    .blocks = std::ssize(blocks().numbers())};
     std::set<std::pair<std::size_t, std::size_t>> kinds;  // An offloaded block is slow to get.
-    for (const Index number : blocks_.numbers()) {
+    for (const Index number : blocks().numbers()) {
       const BlockSpec spec = spec_.block(number);
       if (!kinds.emplace(spec.mixer.layer.index(), spec.feed_forward.layer.index()).second)
         continue;
-      const auto block = blocks_.get(number);
+      const auto block = blocks().get(number);
       block->mixer().describe(share);
       block->feed_forward().describe(share);
     }
@@ -151,33 +147,17 @@ class Decoder {
         dtype_(options.dtype),
         layout_(layout_of(mesh_, spec)),
         stages_(mesh_, spec.sizes().costs, options.stages_per_rank, options.offload),
-        blocks_(stages_.own_blocks(
-            checkpoint, options.progress,
-            [group = ExpertGroup(mesh_, options.experts), shared, dtype = dtype_](Index number) {
-              return DecoderBlock(group, detail::at(shared->blocks, number), dtype);
-            })) {
-    for (Index number = 0; number < spec.layers; ++number) {
-      const Rope rope = spec.block(number).span.rope;
-      rope_of_block_.push_back(std::ranges::find(ropes_, rope) - ropes_.begin());
-      if (rope_of_block_.back() == std::ssize(ropes_)) ropes_.push_back(rope);
-    }
-    const DecoderWeights& weights = *shared;
-    const auto embedding = [&] {
-      return VocabParallelEmbedding(
-          mesh_, weights.embedding, dtype_, spec.embedding_name(),
-          {spec.embedding_scale, spec.padding_id, weights.embedding_adapters});
-    };
-    if (stages_.holds_input()) embedding_ = embedding();
-    if (stages_.holds_input() && weights.positions)
-      positions_.emplace(mesh_, weights.positions, dtype_,
-                         spec.names.prefix + spec.names.positions);
+        trunk_(mesh_, stages_, checkpoint, spec, shared, options) {
     if (!stages_.holds_output()) return;
-    norm_.emplace(mesh_, weights.norm);
-    if (weights.head) {
-      head_.emplace(mesh_, *weights.head, dtype_);
+    norm_.emplace(mesh_, shared->norm);
+    if (shared->head) {
+      head_.emplace(mesh_, *shared->head, dtype_);
     } else {
-      head_.emplace(mesh_, embedding_ ? *embedding_ : embedding());
+      const auto& embedding = trunk_.embedding();
+      head_.emplace(mesh_,
+                    embedding ? *embedding : trunk_.embedding_of(mesh_, spec, *shared, dtype_));
     }
+    head_ = head_->with_cap(spec.logit_cap);
   }
 
   const typename Comm::Device& device() const { return mesh_.device(); }
@@ -187,7 +167,6 @@ class Decoder {
     const bool same_passes = mesh.fixed_order() && !mesh.options().exact;
     detail::CacheLayout layout{
         .blocks = {},
-        .holders = detail::page_holders(mesh),
         .replicas = same_passes ? std::vector<double>{1} : mesh.plan().replica_weights(),
         .own_replica = same_passes ? 0 : mesh.replica_number(),
         .ranks = same_passes ? 1 : mesh.replica().size(),
@@ -195,8 +174,11 @@ class Decoder {
             spec.names.positions.empty() ? std::numeric_limits<Index>::max() : spec.positions};
     for (Index number = 0; number < spec.layers; ++number) {
       const BlockSpec block = spec.block(number);
-      layout.blocks.push_back(
-          {{block.mixer.state(), block.feed_forward.state()}, block.span.window});
+      const bool latent = block.mixer.state() == StateKind::latents;
+      layout.blocks.push_back({{block.mixer.state(), block.feed_forward.state()},
+                               block.span.window,
+                               latent ? detail::latent_holders(mesh) : detail::page_holders(mesh),
+                               block.keys_from().value_or(number)});
       // Beyond its length, a dynamic rope depends on how a sequence was cut into steps.
       const RopeScaling& scaling = block.span.rope.scaling;
       if (scaling.growth != 0) layout.longest = std::min(layout.longest, scaling.length);
@@ -206,7 +188,7 @@ class Decoder {
 
   void require_positions(const Parts& parts) const {
     for (const detail::SequenceTokens& part : parts) {
-      for (const Rope& rope : ropes_) {
+      for (const Rope& rope : trunk_.ropes()) {
         detail::require(!mesh_.options().exact || rope.scaling.growth == 0 ||
                             part.rope_length <= rope.scaling.length,
                         "a dynamic rope cannot be exact beyond ", rope.scaling.length,
@@ -232,31 +214,6 @@ class Decoder {
                        positions.stop});
     }
     return parts;
-  }
-
-  /// Runs a stage's embedding and blocks. Stages pass on one tensor, [batch, own tokens, hidden].
-  Tensors run(const StageWork& work, Tensors x, const detail::PackedBatch& batch,
-              const TokenShare& tokens, SequenceCache* cache, Balance* balance = nullptr) const {
-    if (work.input) {
-      x = {held(embedding_).forward(batch.table(batch.ids), tokens, work.tape)};
-      if (positions_)
-        x[0] = add(device(), x[0],
-                   positions_->forward(batch.table(batch.positions), tokens, work.tape));
-    }
-    std::vector<Rotation> rotations;
-    for (const Rope& rope : ropes_)
-      rotations.push_back(batch.rotation(device(), rope, tokens.gathered));
-    const auto shared = std::make_shared<SublayerInputs>(SublayerInputs{tokens, batch.sequences});
-    if (!cache) shared->attention.sequence_starts = upload(device(), batch.sequence_starts());
-    if (balance) shared->observer = balance->observer();
-    const auto block = [this, shared, rotations, cache](Index number, const Tensors& in) {
-      SublayerInputs own = *shared;
-      own.attention.rotation = detail::at(rotations, detail::at(rope_of_block_, number));
-      const auto used = blocks_.use(number);
-      return cache ? cache->forward(number, *used, in[0], std::move(own))
-                   : used->forward(in[0], std::move(own));
-    };
-    return stages_.through_blocks(work, std::move(x), block);
   }
 
   /// What `finish` makes of the logits that `batch` needs, from its last block's output `x`.
@@ -311,11 +268,7 @@ class Decoder {
   DType dtype_;
   detail::CacheLayout layout_;
   Stages<Comm> stages_;
-  BlockStore<DecoderBlock<Comm>> blocks_;
-  std::vector<Rope> ropes_;  // Distinct, so that a pass computes each rotation once.
-  std::vector<Index> rope_of_block_;
-  std::optional<VocabParallelEmbedding<Comm>> embedding_;
-  std::optional<VocabParallelEmbedding<Comm>> positions_;
+  detail::Trunk<Comm> trunk_;
   std::optional<Norm<Comm>> norm_;
   std::optional<VocabParallelHead<Comm>> head_;
 };
@@ -364,7 +317,8 @@ float Decoder<Comm>::backward_with(const DecoderLoss& loss, const DecoderInputs&
     TokenShare tokens = mesh_.options().exact && work.training ? mesh_.tokens(batch.shape[1])
                                                                : token_share(batch.shape[1]);
     if (work.training) tokens.training = detail::numbers_of(batch);
-    x = run(work, std::move(x), batch, tokens, nullptr, balance);
+    x = trunk_.run(work, std::move(x), batch, tokens, nullptr,
+                   balance ? balance->observer() : RouterObserver());
     if (!work.output) return x;
     const Tensor losses = held(head_).forward_losses(held(norm_).forward(x[0]),
                                                      detail::packed_values(batch, targets), tokens);
@@ -399,7 +353,7 @@ Tensor Decoder<Comm>::read(const Parts& parts, SequenceCache* cache, Index width
     const detail::PackedBatch& batch = passes.batch(layout_.own_replica, pass);
     const Tensors x = stages_.forward(
         [&](const StageWork& work, Tensors carried) {
-          return run(work, std::move(carried), batch, token_share(batch.shape[1]), cache);
+          return trunk_.run(work, std::move(carried), batch, token_share(batch.shape[1]), cache);
         },
         progress);
     // All replicas run the head or none does, since fsdp gathers its weight among them.

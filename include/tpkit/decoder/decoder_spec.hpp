@@ -1,26 +1,27 @@
 #pragma once
 
 #include <functional>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "tpkit/decoder/block_spec.hpp"
+#include "tpkit/decoder/block_outline.hpp"
 #include "tpkit/io/facts.hpp"
-#include "tpkit/runtime/outline.hpp"
 #include "tpkit/runtime/pieces.hpp"
 
 namespace tpkit {
 
 /// What a `Decoder` is built from: whole weights on the host, as `DecoderSpec::weights` gives them.
 struct DecoderWeights {
-  Tensor embedding{};  ///< The token embedding table, [vocabulary, hidden].
+  Linear embedding{};  ///< The token embedding table, [vocabulary, hidden], which may be packed.
   Tensor positions{};  ///< The table of learned positions, [positions, hidden], or absent.
   std::vector<BlockSpec::Weights> blocks{};  ///< All the model's blocks, in order.
   NormWeights norm{};                        ///< Between the last block and the head.
   std::optional<Linear> head{};  ///< [vocabulary, hidden]; absent if the embedding is the head.
   std::vector<LowRank> embedding_adapters{};  ///< What adapters add to the `embedding`.
   bool rounds_inputs = false;                 ///< Whether some linear quantises its input.
+  std::optional<PerLayerEmbeddingWeights> per_layer{};  ///< Absent without per-layer inputs.
 };
 
 /// A causal language model as plain data. A family is a function from a config to one of these; for
@@ -109,14 +110,22 @@ struct DecoderSpec {
   /// `DecoderFamily::read` sets it.
   std::string training_refusal{};
   /// Optional: edits the `BlockSpec` that the fields above give block `number`, counted from 0. It
-  /// may set other sizes, or a `custom_sublayer`. The planner does not support such a model.
+  /// may set other sizes, another of tpkit's layers, or a `custom_sublayer`, which rules out plans.
+  /// Some families use it; to edit such a spec further, call the earlier function from yours.
   std::function<void(Index number, BlockSpec& block)> edit_block{};
+  /// Unless 0, each logit z becomes logit_cap * tanh(z / logit_cap). Usually
+  /// `final_logit_softcapping`.
+  float logit_cap = 0;
+  /// Per-layer embeddings, which each block's `BlockSpec::last` takes in. By default there are
+  /// none.
+  PerLayerSpec per_layer{};
 
   /// The full spec of block `number`, counted from 0.
   BlockSpec block(Index number) const {
     BlockSpec spec{HalfBlockSpec{attention, names.before_attention, names.after_attention},
                    HalfBlockSpec{mlp, names.before_mlp, names.after_mlp}, norm, span_of(number)};
     if (has_experts(number)) spec.feed_forward.layer = experts;
+    if (per_layer.width > 0) spec.last = HalfBlockSpec{per_layer, "", "post_per_layer_input_norm"};
     if (edit_block) edit_block(number, spec);
     return spec;
   }
@@ -170,18 +179,21 @@ struct DecoderSpec {
   DecoderWeights weights(const WeightSource& source) const {
     const WeightSource body = source.under(names.prefix);
     const bool shares_table = tied && !untie_for_adapters(source);
-    DecoderWeights all{source.embedding(embedding_name(), {vocabulary, hidden})};
+    DecoderWeights all{source.table(embedding_name(), {vocabulary, hidden})};
     all.embedding_adapters = source.embedding_adapters(embedding_name(), {vocabulary, hidden});
     if (source.statement().updates.tensors.contains(embedding_name() + ".weight"))
       source.note_setting("vocab_size", vocabulary);
     if (!names.positions.empty())
       all.positions = body.embedding(names.positions, {positions, hidden});
+    if (per_layer.width > 0)
+      all.per_layer = per_layer.embedding_weights(body, hidden, layers, norm, padding_id);
     for (Index index = 0; index < layers; ++index)
       all.blocks.push_back(block(index).weights(body.block(names.blocks, index), hidden));
+    align_shared_keys(all.blocks);
     const WeightSource last = source.for_piece(layers + 1);
     all.norm = norm.weights(last, names.prefix + names.final_norm, hidden);
     if (shares_table) {
-      last.embedding(embedding_name(), {vocabulary, hidden});  // The last stage holds it too.
+      last.table(embedding_name(), {vocabulary, hidden});  // The last stage holds it too.
     } else {
       all.head = last.linear(names.head, {vocabulary, hidden}, {.outputs = WeightCut::vocabulary});
     }
@@ -194,40 +206,71 @@ struct DecoderSpec {
 
   /// The model's sizes and the costs of its pieces, for cutting stages and for `outline_of`.
   ModelOutline sizes() const {
-    // A cost is the multiply-adds per token, divided by the hidden size.
-    const auto cost_of = [](const MlpSpec& one) {
-      return (one.gate.empty() ? 2 : 3) * one.features;
-    };
-    const Index mixing = 2 * (attention.heads + attention.kv_heads) * attention.head_dim;
-    const Index dense = mixing + cost_of(mlp);
-    ModelOutline outline{
-        .hidden = hidden,
-        .heads = attention.heads,
-        .kv_heads = attention.kv_heads,
-        .head_dim = attention.head_dim,
-        .features = mlp.features,
-        .rotated_pairs = std::ssize(span.rope.frequencies),
-        .vocabulary = vocabulary,
-        .outputs = vocabulary,
-        .causal = true,
-        .tied = tied,
-        .costs = piece_costs(1, layers, detail::real(dense), detail::real(vocabulary)),
-        .gated = !mlp.gate.empty(),
-        .norms_span_heads = attention.norms_span_heads,
-        .irregular = edit_block != nullptr};
+    ModelOutline outline{.hidden = hidden,
+                         .heads = attention.heads,
+                         .kv_heads = attention.kv_heads,
+                         .head_dim = attention.head_dim,
+                         .features = mlp.features,
+                         .rotated_pairs = std::ssize(span.rope.frequencies),
+                         .vocabulary = vocabulary,
+                         .outputs = vocabulary,
+                         .causal = true,
+                         .tied = tied,
+                         .costs = piece_costs(1, layers, 0, detail::real(vocabulary)),
+                         .gated = !mlp.gate.empty(),
+                         .norms_span_heads = attention.norms_span_heads};
+    const BlockOutline usual = outline.block(0);
     outline.experts = {experts.count, experts.chosen, experts.expert.features};
     for (Index index = 0; index < layers; ++index) {
-      outline.windows.push_back(span_of(index).window);
-      if (!has_experts(index)) continue;
+      const BlockSpec own = block(index);
+      const std::optional<BlockOutline> known = detail::outline_of_block(own);
+      outline.irregular = outline.irregular || !known;
+      const BlockOutline sizes = known.value_or(usual);
+      outline.block_sizes.push_back(sizes);
+      outline.windows.push_back(own.span.window);
+      if (const std::optional<Index> source = own.keys_from();
+          source && Range{0, index}.contains(*source))
+        detail::at(outline.block_sizes, *source).shares_keys = true;
+      // A cost is the multiply-adds per token, divided by the hidden size.
+      double& cost = detail::at(outline.costs, index + 1) =
+          sizes.multiply_adds(hidden) / detail::real(hidden);
+      if (!sizes.has_experts) continue;
       outline.experts.blocks.push_back(index);
-      detail::at(outline.costs, index + 1) =
-          detail::real(mixing + experts.count + experts.chosen * cost_of(experts.expert));
+      cost += detail::real(experts.count + experts.chosen * (experts.expert.gate.empty() ? 2 : 3) *
+                                               experts.expert.features);
     }
-    if (std::ssize(outline.experts.blocks) == layers) outline.features = 0;
+    if (std::ssize(outline.experts.blocks) == layers) outline.features = experts.shared.features;
     return outline;
   }
 
  private:
+  /// Checks the blocks that read another's keys, and makes tp cut their heads as it cuts that
+  /// one's.
+  void align_shared_keys(std::vector<BlockSpec::Weights>& blocks) const {
+    const auto attention_of = [&](Index index) {
+      return std::get_if<AttentionWeights>(&detail::at(blocks, index).mixer.layer);
+    };
+    std::vector<std::pair<AttentionWeights*, AttentionWeights*>> readers;
+    for (Index index = 0; index < layers; ++index) {
+      const std::optional<Index> number = block(index).keys_from();
+      if (!number) continue;
+      AttentionWeights* const own = attention_of(index);
+      AttentionWeights* const source =
+          Range{0, index}.contains(*number) ? attention_of(*number) : nullptr;
+      detail::require(source && source->k && source->head_dim == own->head_dim &&
+                          source->window == own->window &&
+                          source->q.out_features() == own->q.out_features() &&
+                          source->k.out_features() == own->shared_kv_heads * own->head_dim,
+                      "block ", index, " cannot read the keys of block ", *number,
+                      ", which must be an earlier attention with keys of its own, and the same "
+                      "heads and window");
+      source->alignment = std::lcm(
+          source->alignment, std::lcm(source->out.share_alignment(), own->out.share_alignment()));
+      readers.emplace_back(own, source);
+    }
+    for (const auto& [own, source] : readers) own->alignment = source->alignment;
+  }
+
   /// Finds the prefix under which a multimodal model, or a training wrapper, nests the decoder.
   void find_prefixes(const Checkpoint& checkpoint) {
     const std::string norm_name = names.final_norm + ".weight";
@@ -276,7 +319,7 @@ struct DecoderSpec {
       checkpoint.fail("it has only ", names.head, ", and an adapter needs the embedding apart");
     if (!table) {
       const std::string stored = embedding_name() + ".weight";
-      table = checkpoint.floats(stored, checkpoint.tensor(stored).shape());
+      table = checkpoint.floats(stored, checkpoint.shape_of(stored));
     }
     for (const std::string& name : {embedding_name(), names.head})
       source.replace(name + ".weight", table);

@@ -29,9 +29,10 @@ class Engine {
     detail::require(options.tokens > 0 && options.window_tokens != 0,
                     "an engine needs a budget for its cache; set CacheOptions::tokens");
     if (longest_ < std::numeric_limits<Index>::max()) ++longest_;  // The last token is not cached.
+    const Index most_kept = cache_.is_recurrent() ? options.recurrent_prefixes
+                                                  : detail::ceil_div(options.tokens, page_tokens);
     for (Index replica = 0; replica < cache_.replicas(); ++replica)
-      schedulers_.emplace_back(cache_, stats_, replica,
-                               detail::ceil_div(options.tokens, page_tokens));
+      schedulers_.emplace_back(cache_, stats_, replica, most_kept);
   }
 
   /// The most tokens that a request's prompt and reply may have together.

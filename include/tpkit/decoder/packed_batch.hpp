@@ -102,7 +102,7 @@ struct PackedBatch {
         sin.push_back(one.sin);
       }
     }
-    return {concatenate(device, cos, 0), concatenate(device, sin, 0)};
+    return {concatenate(device, cos, 0), concatenate(device, sin, 0), rope.pairing};
   }
 };
 

@@ -4,6 +4,7 @@
 #include <list>
 #include <map>
 #include <optional>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -18,6 +19,10 @@ namespace tpkit::detail {
 /// Requests are served in the order of their arrival. When pages run out, the sequences of finished
 /// requests go first, and then the youngest request gives up its pages. The oldest request is never
 /// preempted and always fits, so every request ends.
+///
+/// A recurrent state can be reused only where it was saved. A prompt therefore pauses to save it
+/// where it parts from another request's tokens, and shortly before its end, where a chat's next
+/// turn will.
 class Scheduler {
  public:
   /// `most_kept` bounds the number of finished sequences that stay as prefixes.
@@ -52,12 +57,18 @@ class Scheduler {
   /// Adds this replica's parts to the next `step`: a token of every running request, and then more
   /// of the oldest prompts.
   void plan(std::vector<SequenceStep>& step) {
+    for (Entry& entry : running_) {
+      if (entry.pauses.erase(cache_->length(entry.sequence)) > 0)
+        cache_->save_state(entry.sequence);
+    }
     make_room();
     admit();
     Index spare = cache_->chunk() - std::ssize(running_);
     for (const Entry& entry : running_) {
       const auto first = entry.tokens.begin() + cache_->length(entry.sequence);
-      const auto last = first + std::min(1 + spare, entry.tokens.end() - first);
+      const auto end =
+          entry.pauses.empty() ? entry.tokens.end() : entry.tokens.begin() + *entry.pauses.begin();
+      const auto last = first + std::min(1 + spare, end - first);
       step.push_back({entry.sequence, {first, last}});
       if (last == entry.tokens.end()) step.back().sampling = entry.sampling;
       spare -= last - first - 1;
@@ -86,14 +97,21 @@ class Scheduler {
 
  private:
   struct Entry : Job {
-    Sequence sequence{};  // Only while it is running.
+    Sequence sequence{};       // Only while it is running.
+    std::set<Index> pauses{};  // The later lengths at which to save its recurrent state.
   };
   using Queue = std::list<Entry>;
 
   struct Prefix {
     std::optional<Sequence> sequence{};
     Index length = 0;
+    Index shared =
+        0;  // The most tokens in common with any sequence, even if they cannot be reused.
   };
+
+  /// A saved state must spare this many tokens. It also covers the end of a chat template's prompt,
+  /// which the next turn may word differently.
+  static constexpr Index worth_saving = 8;
 
   /// How many of `job`'s first tokens `ids` has. The last must be computed, for its logits.
   static Index shared_with(const Job& job, const std::vector<Index>& ids) {
@@ -105,22 +123,34 @@ class Scheduler {
   Prefix longest_prefix(const Job& job) const {
     Prefix best;
     const auto consider = [&](Sequence sequence) {
-      const Index length = shared_with(job, cache_->token_ids(sequence));
-      if (length > best.length && length >= cache_->earliest_cut(sequence))
-        best = {sequence, length};
+      const Index shared = shared_with(job, cache_->token_ids(sequence));
+      const Index length = cache_->latest_cut(sequence, shared);
+      if (length > best.length) best = {sequence, length, best.shared};
+      best.shared = std::max(best.shared, shared);
     };
     for (const Entry& entry : running_) consider(entry.sequence);
     for (const Sequence sequence : kept_) consider(sequence);
     return best;
   }
 
-  /// Whether a running request is about to compute more of `job`'s prompt than the cache has.
-  bool should_wait(const Job& job, Index cached) const {
-    return std::ranges::any_of(running_, [&](const Entry& entry) {
+  /// Has a running request save its recurrent state at `length`, if that is worth a pause.
+  void pause_at(Entry& entry, Index length) const {
+    if (cache_->is_recurrent() && length >= cache_->length(entry.sequence) + worth_saving)
+      entry.pauses.insert(length);
+  }
+
+  /// Whether a running request is about to compute more of `job`'s prompt than the cache has. If
+  /// so, that request will keep what `job` needs.
+  bool waits(const Job& job, Index cached) {
+    for (Entry& entry : running_) {
       const Index done = cache_->length(entry.sequence);
-      return std::ssize(entry.tokens) - done > 1 &&
-             shared_with(job, entry.tokens) > std::max(cached, done);
-    });
+      if (std::ssize(entry.tokens) - done <= 1) continue;
+      const Index shared = shared_with(job, entry.tokens);
+      if (shared <= std::max(cached, done)) continue;
+      if (shared < std::ssize(entry.tokens)) pause_at(entry, shared);
+      return true;
+    }
+    return false;
   }
 
   /// The tokens that each running request has yet to read. A request runs only while there is room
@@ -148,8 +178,8 @@ class Scheduler {
     for (const auto& [sequence, count] : work) room -= count;
     for (auto next = waiting_.begin(); next != waiting_.end() && room > 0;) {
       const auto entry = next++;
-      const auto [parent, cached] = longest_prefix(*entry);
-      if (should_wait(*entry, cached)) {
+      const auto [parent, cached, shared] = longest_prefix(*entry);
+      if (waits(*entry, cached)) {
         --room;  // Bounds the search.
         continue;
       }
@@ -163,6 +193,9 @@ class Scheduler {
         kept_.push_back(entry->sequence);  // All that is left of its prefix, for the next attempt.
         return make_room();                // It may share a page that a running request writes to.
       }
+      entry->pauses.clear();
+      pause_at(*entry, shared);
+      pause_at(*entry, std::ssize(entry->tokens) - worth_saving);
       room -= work.back().second;
       stats_->reused += cached;
       running_.splice(std::ranges::upper_bound(running_, entry->id, {}, &Entry::id), waiting_,

@@ -18,6 +18,11 @@ namespace tpkit {
 template <Communicator Comm>
 class Decoder;
 
+namespace detail {
+template <Communicator Comm>
+class Trunk;
+}  // namespace detail
+
 /// How much a cache of a `Decoder` keeps, and how it is filled.
 struct CacheOptions {
   /// Blocks with a sliding window drop old keys, which limits how far a sequence can be cut back.
@@ -30,6 +35,11 @@ struct CacheOptions {
   Index tokens = 0;
   /// The budget of the blocks with a sliding window, which need less. By default `tokens`.
   std::optional<Index> window_tokens{};
+  /// With a recurrent layer: how many of its latest saved states a sequence keeps.
+  Index saved_states = 3;
+  /// With a recurrent layer: how many finished sequences an `Engine` keeps in each replica, for
+  /// later prompts that start alike. Their states take memory outside the budget of `tokens`.
+  Index recurrent_prefixes = 8;
 };
 
 /// Names a sequence of a `SequenceCache`. No name is given out twice.
@@ -60,12 +70,13 @@ struct CacheLayout {
   struct Block {
     std::array<StateKind, 2> states;
     Index window;
+    PageHolders holders;
+    Index keys_of;  ///< The block whose keys its mixer reads, which is usually itself.
 
     friend bool operator==(const Block&, const Block&) = default;
   };
 
   std::vector<Block> blocks;
-  PageHolders holders;
   std::vector<double> replicas;  ///< The weights of those that divide the sequences.
   Index own_replica;
   Index ranks;    ///< What multiplies `CacheOptions::chunk`.
@@ -111,13 +122,28 @@ class SequenceCache {
     return child;
   }
 
-  /// Forgets all but the first `length` tokens of a sequence. `length` must be zero, or lie from
-  /// `earliest_cut` to the sequence's length.
+  /// Forgets all but the first `length` tokens of a sequence. `length` must be zero, lie from
+  /// `earliest_cut` to the sequence's length, or be that of a saved state; see `latest_cut`.
   void truncate(Sequence sequence, Index length) {
     require_cut(sequence, length);
     for (detail::PageTable<>& table : tables_of(sequence)) table.truncate(number(sequence), length);
-    find(sequence).ids.resize(detail::to_size(length));
-    if (length == 0) find(sequence).recurrent.clear();
+    Held& held = find(sequence);
+    if (length < std::ssize(held.ids))
+      held.recurrent = held.saved.contains(length) ? held.saved.at(length) : States();
+    held.saved.erase(held.saved.upper_bound(length), held.saved.end());
+    held.ids.resize(detail::to_size(length));
+  }
+
+  /// Whether a layer keeps a recurrent state, so that a sequence can go back only to saved states.
+  bool is_recurrent() const { return recurrent_; }
+
+  /// Saves the recurrent layers' state, so that the sequence and its forks can later be cut or
+  /// forked at its present length. It copies nothing, but keeps the state's memory in use. Beyond
+  /// `CacheOptions::saved_states`, the earliest state is dropped.
+  void save_state(Sequence sequence) {
+    Held& held = find(sequence);
+    if (recurrent_ && !held.ids.empty()) held.saved[std::ssize(held.ids)] = held.recurrent;
+    if (std::ssize(held.saved) > saved_states_) held.saved.erase(held.saved.begin());
   }
 
   /// Ends a sequence, and frees the pages that no other shares.
@@ -132,13 +158,22 @@ class SequenceCache {
   /// How many tokens a sequence has, which is the position of its next.
   Index length(Sequence sequence) const { return std::ssize(token_ids(sequence)); }
 
-  /// The smallest nonzero length at which a sequence can be cut or forked, or 0 for any. A sliding
-  /// window raises it by dropping keys. With a recurrent layer it is the sequence's length.
+  /// The smallest nonzero length from which on a sequence can be cut or forked anywhere, or 0 for
+  /// any. A sliding window raises it by dropping keys. With a recurrent layer it is the sequence's
+  /// length.
   Index earliest_cut(Sequence sequence) const {
-    Index earliest = recurrent_ ? length(sequence) : 0;
-    for (const detail::PageTable<>& table : detail::at(tables_, find(sequence).replica))
-      earliest = std::max(earliest, table.earliest_cut(number(sequence)));
-    return earliest;
+    return recurrent_ ? length(sequence) : earliest_cut_of_keys(sequence);
+  }
+
+  /// The greatest length, up to `most`, at which a sequence can be cut or forked. It may be 0.
+  Index latest_cut(Sequence sequence, Index most) const {
+    Index cut = std::clamp<Index>(most, 0, length(sequence));
+    if (recurrent_ && cut < length(sequence)) {
+      const std::map<Index, States>& saved = find(sequence).saved;
+      const auto later = saved.upper_bound(cut);
+      cut = later == saved.begin() ? 0 : std::prev(later)->first;
+    }
+    return cut >= earliest_cut_of_keys(sequence) ? cut : 0;
   }
 
   /// Whether the budget has room for a step that adds so many tokens to each of these sequences.
@@ -177,18 +212,28 @@ class SequenceCache {
  private:
   template <Communicator Comm>
   friend class Decoder;
+  template <Communicator Comm>
+  friend class detail::Trunk;
   friend class DecoderCache;
 
   using Parts = std::span<const detail::SequenceTokens>;
 
+  using States = std::map<std::pair<Index, std::size_t>, Tensors>;  // By block and half.
+
   struct Held {
     Index replica = 0;
     std::vector<Index> ids;
-    std::map<std::pair<Index, std::size_t>, Tensors> recurrent;  // By block and half.
+    States recurrent;
+    std::map<Index, States> saved;  // By the sequence's length.
   };
 
   SequenceCache(detail::CacheLayout layout, const CacheOptions& options)
-      : layout_(std::move(layout)), population_(layout_.replicas.size()) {
+      : layout_(std::move(layout)),
+        saved_states_(options.saved_states),
+        population_(layout_.replicas.size()) {
+    detail::require(options.saved_states >= 0 && options.recurrent_prefixes >= 0,
+                    "a cache cannot keep ", options.saved_states, " saved states and ",
+                    options.recurrent_prefixes, " recurrent prefixes");
     const Index window_tokens = options.window_tokens.value_or(options.tokens);
     detail::require(options.rewind >= 0 && options.chunk >= 1, "a cache cannot have a rewind of ",
                     options.rewind, " and chunks of ", options.chunk);
@@ -198,15 +243,18 @@ class SequenceCache {
                     window_tokens, " tokens");
     chunk_ = std::min(options.chunk, budgets.stop) * layout_.ranks;
     std::vector<detail::PageTable<>> tables;
-    for (const auto& [states, window] : layout_.blocks) {
-      recurrent_ = recurrent_ || std::ranges::count(states, StateKind::recurrent) > 0;
-      const auto found = std::ranges::find(tables, window, &detail::PageTable<>::window);
-      const bool has_keys = std::ranges::count(states, StateKind::keys) > 0;
+    for (const detail::CacheLayout::Block& block : layout_.blocks) {
+      const auto has = [&](StateKind kind) { return std::ranges::count(block.states, kind) > 0; };
+      recurrent_ = recurrent_ || has(StateKind::recurrent);
+      const auto found = std::ranges::find_if(tables, [&](const detail::PageTable<>& table) {
+        return table.window() == block.window && table.holders() == block.holders;
+      });
+      const bool has_keys = has(StateKind::keys) || has(StateKind::latents);
       table_of_block_.push_back(has_keys ? found - tables.begin() : -1);
       if (!has_keys || found != tables.end()) continue;
       tables.emplace_back(
-          window, std::min(options.rewind, budgets.stop), layout_.holders,
-          detail::ceil_div(window > 0 ? window_tokens : options.tokens, page_tokens));
+          block.window, std::min(options.rewind, budgets.stop), block.holders,
+          detail::ceil_div(block.window > 0 ? window_tokens : options.tokens, page_tokens));
     }
     tables_.assign(layout_.replicas.size(), tables);
   }
@@ -225,6 +273,13 @@ class SequenceCache {
     return detail::at(tables_, find(sequence).replica);
   }
 
+  Index earliest_cut_of_keys(Sequence sequence) const {
+    Index earliest = 0;
+    for (const detail::PageTable<>& table : detail::at(tables_, find(sequence).replica))
+      earliest = std::max(earliest, table.earliest_cut(number(sequence)));
+    return earliest;
+  }
+
   Index least_busy() const {
     std::vector<double> fills;
     for (std::size_t replica = 0; replica < population_.size(); ++replica)
@@ -234,13 +289,14 @@ class SequenceCache {
 
   /// Why a sequence cannot be cut to less than `earliest` tokens.
   std::string why_not_below(Index earliest) const {
-    return recurrent_ ? "; a recurrent state can only be emptied"
+    return recurrent_ ? "; a recurrent state can only be emptied, or go back to a saved state"
                       : detail::concat("; its windows allow no less than ", earliest,
                                        ", unless CacheOptions::rewind is raised");
   }
 
   void require_cut(Sequence sequence, Index length) const {
-    const bool too_far = length > 0 && length < earliest_cut(sequence);
+    const bool too_far =
+        length > 0 && length < this->length(sequence) && latest_cut(sequence, length) != length;
     detail::require(length >= 0 && length <= this->length(sequence) && !too_far,
                     "cannot cut a sequence of ", this->length(sequence), " tokens to ", length,
                     too_far ? why_not_below(earliest_cut(sequence)) : "");
@@ -307,6 +363,13 @@ class SequenceCache {
   Tensor forward(Index index, const DecoderBlock<Comm>& block, const Tensor& x,
                  SublayerInputs inputs) {
     BlockState& states = blocks_[index];
+    // A block that reads another's keys borrows that block's pages. It writes the same keys to them
+    // again, since the other block may be in another stage.
+    KvCache& lent = blocks_[detail::at(layout_.blocks, index).keys_of][0].keys;
+    const auto swap_pages = [&] {
+      if (&lent != &states[0].keys) std::swap(lent, states[0].keys);
+    };
+    swap_pages();
     const auto swap_recurrent = [&](std::size_t half) {
       if (detail::at(layout_.blocks, index).states[half] != StateKind::recurrent) return;
       states[half].recurrent.resize(pass_.size());
@@ -320,12 +383,14 @@ class SequenceCache {
     }
     Tensor y = block.forward(x, std::move(inputs), &states);
     for (std::size_t half = 0; half < states.size(); ++half) swap_recurrent(half);
+    swap_pages();
     return y;
   }
 
   void end_step() { in_step_ = false; }
 
   detail::CacheLayout layout_;
+  Index saved_states_;
   Index chunk_ = 0;
   bool recurrent_ = false;
   std::vector<std::vector<detail::PageTable<>>> tables_;  // For each replica, one for each window.

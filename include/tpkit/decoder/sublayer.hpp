@@ -1,7 +1,9 @@
 #pragma once
 
-#include "tpkit/layers/attention.hpp"
+#include "tpkit/layers/delta_net.hpp"
 #include "tpkit/layers/experts.hpp"
+#include "tpkit/layers/latent_attention.hpp"
+#include "tpkit/layers/per_layer_inputs.hpp"
 #include "tpkit/runtime/rank_share.hpp"
 
 namespace tpkit {
@@ -10,7 +12,8 @@ namespace tpkit {
 enum class StateKind : std::uint8_t {
   none,       ///< Nothing: it treats each token alone.
   keys,       ///< Keys and values for each token, so the state can be truncated.
-  recurrent,  ///< A summary of all the tokens so far, which cannot be truncated.
+  recurrent,  ///< A summary of all the tokens so far, which can be saved but not truncated.
+  latents,    ///< Like `keys`, but one for all heads, as `LatentAttention` caches them.
 };
 
 /// The cached state of one layer on one rank. A `SequenceCache` owns it.
@@ -30,6 +33,8 @@ struct SublayerInputs {
   AttentionInputs attention{};      ///< The block's rotary embedding, and the sequences' starts.
   RouterObserver observer{};        ///< Set if a load-balancing loss wants to see the routers.
   const InputNorm* norm = nullptr;  ///< If set, a layer that `fuses_norm` must apply it first.
+  Tensor per_layer_input{};  ///< The block's, [batch, own tokens, width], if the model has such
+                             ///< inputs.
 };
 
 /// The mixer or the feed-forward layer of a decoder's block: attention, an MLP, experts, or one of
@@ -67,6 +72,45 @@ struct AttentionSublayer final : Sublayer {
 };
 
 template <Communicator Comm>
+struct LatentSublayer final : Sublayer {
+  LatentSublayer(const Mesh<Comm>& mesh, const LatentAttentionWeights& weights, DType dtype)
+      : layer(mesh, weights, dtype) {}
+  Tensor forward(const Tensor& x, const SublayerInputs& in, LayerState* state) const override {
+    return layer.forward(x, in.tokens, in.attention, state ? &state->keys : nullptr);
+  }
+  Parameters parameters() const override { return layer.parameters(); }
+  void describe(RankShare& share) const override { share.heads = layer.heads(); }
+
+  LatentAttention<Comm> layer;
+};
+
+template <Communicator Comm>
+struct DeltaNetSublayer final : Sublayer {
+  DeltaNetSublayer(const Mesh<Comm>& mesh, const DeltaNetWeights& weights, DType dtype)
+      : layer(mesh, weights, dtype) {}
+  Tensor forward(const Tensor& x, const SublayerInputs& in, LayerState* state) const override {
+    return layer.forward(x, in.tokens, in.sequences, state ? &state->recurrent : nullptr, in.norm);
+  }
+  Parameters parameters() const override { return layer.parameters(); }
+  void describe(RankShare& share) const override { share.heads = layer.heads(); }
+  bool fuses_norm() const override { return true; }
+
+  DeltaNet<Comm> layer;
+};
+
+template <Communicator Comm>
+struct PerLayerSublayer final : Sublayer {
+  PerLayerSublayer(const Mesh<Comm>& mesh, const PerLayerGateWeights& weights, DType dtype)
+      : layer(mesh, weights, dtype) {}
+  Tensor forward(const Tensor& x, const SublayerInputs& in, LayerState* /*state*/) const override {
+    return layer.forward(x, in.per_layer_input, in.tokens);
+  }
+  Parameters parameters() const override { return layer.parameters(); }
+
+  PerLayerGate<Comm> layer;
+};
+
+template <Communicator Comm>
 struct MlpSublayer final : Sublayer {
   MlpSublayer(const Mesh<Comm>& mesh, const MlpWeights& weights, DType dtype)
       : layer(mesh, weights, dtype) {}
@@ -88,7 +132,10 @@ struct ExpertsSublayer final : Sublayer {
     return layer.forward(x, in.tokens, in.observer);
   }
   Parameters parameters() const override { return layer.parameters(); }
-  void describe(RankShare& share) const override { share.experts = layer.own_experts(); }
+  void describe(RankShare& share) const override {
+    share.experts = layer.own_experts();
+    if (share.features.empty()) share.features = layer.shared_features();
+  }
 
   Experts<Comm> layer;
 };

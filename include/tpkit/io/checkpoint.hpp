@@ -9,8 +9,13 @@
 #include <vector>
 
 #include "tpkit/io/folder.hpp"
+#include "tpkit/io/gguf_config.hpp"
+#include "tpkit/io/gguf_generation.hpp"
+#include "tpkit/io/gguf_weights.hpp"
 #include "tpkit/io/other_kinds.hpp"
 #include "tpkit/io/read_adapter.hpp"
+#include "tpkit/io/read_int4.hpp"
+#include "tpkit/io/read_mxfp4.hpp"
 #include "tpkit/io/safetensors.hpp"
 #include "tpkit/quant/dialect.hpp"
 
@@ -18,10 +23,17 @@ namespace tpkit {
 
 /// Whether a quantised layer also quantises its input.
 enum class ActivationPrecision : std::uint8_t {
-  as_stored,  ///< Each layer does as its files say.
+  /// Each layer does as its files say. For a GGUF file that is `fast`.
+  as_stored,
   full,       ///< No layer quantises its input (weight-only).
-  quantized,  ///< Every quantised layer quantises its input too (W4A4, W8A8).
-  int8,       ///< As `full`, but NVFP4 layers round inputs to 8 bits, which is faster on the CPU.
+  quantized,  ///< Every quantised layer quantises its input too (W4A4, W8A8, or else as for
+              ///< `int8`).
+  /// As `full`, but layers in NVFP4 or with inline scales round inputs to 8 bits, which is faster
+  /// on the CPU.
+  int8,
+  /// As `int8`, and further: a 16-bit weight's input is rounded to the weight's type, and attention
+  /// and its cache are in bf16. This is how llama.cpp computes.
+  fast,
 };
 
 /// How to open a `Checkpoint`: settings that its files do not record, and adapters to add.
@@ -47,11 +59,12 @@ inline constexpr const char* format_version = "1";
 
 /// What a checkpoint says about quantisation outside its config.json, parsed once.
 struct QuantizationNotes {
-  Config file;    ///< hf_quant_config.json.
-  Config header;  ///< The safetensors header's settings for all layers.
-  Config comfy;   ///< ComfyUI's entry in the safetensors header.
-  Config layers;  ///< The part of `comfy` that gives each layer's format.
-  Config shapes;  ///< The true shapes of padded layers, as `convert` records them.
+  Config file;             ///< hf_quant_config.json.
+  Config header;           ///< The safetensors header's settings for all layers.
+  Config comfy;            ///< ComfyUI's entry in the safetensors header.
+  Config layers;           ///< The part of `comfy` that gives each layer's format.
+  Config shapes;           ///< The true shapes of padded layers, as `convert` records them.
+  TensorMap input_orders;  ///< By the name of a matrix, any `InputTransform::order`.
 };
 
 }  // namespace detail
@@ -61,10 +74,12 @@ struct QuantizationNotes {
 /// views, which may outlive it. No member communicates.
 class Checkpoint {
  public:
-  /// Opens `path`: a safetensors file, an index of shards, or a folder that holds either. Also
-  /// reads the config.json beside the weights. If `path` is a folder that holds a PEFT adapter too,
-  /// that is the first of the `adapters`, as in transformers. The prefixes that torch.compile, DDP
-  /// and FSDP add to tensor names are removed. Throws a FileError.
+  /// Opens `path`: a safetensors file, an index of shards, a GGUF file or any part of a split one,
+  /// or a folder that holds one of those. Also reads the config.json beside safetensors. A GGUF
+  /// file gets the config and the tensor names that transformers has for its model. If `path` is a
+  /// folder that holds a PEFT adapter too, that is the first of the `adapters`, as in transformers.
+  /// The prefixes that torch.compile, DDP and FSDP add to tensor names are removed. Throws a
+  /// FileError.
   explicit Checkpoint(const Path& path, const CheckpointOptions& options = {}) : options_(options) {
     open(path);
   }
@@ -75,6 +90,7 @@ class Checkpoint {
         options_(options),
         tensors_(std::move(tensors)),
         config_(std::move(config)) {
+    find_packed_weights();
     for (const AdapterFile& file : options.adapters) adapters_.push_back(read_adapter(file));
   }
 
@@ -99,7 +115,7 @@ class Checkpoint {
     changed.tensors_ = std::move(tensors);
     // Drop each matrix whose codes tensor was replaced or removed.
     std::erase_if(changed.matrices_, [&](const auto& named) {
-      return changed.find(named.first).address() != named.second.codes.address();
+      return changed.find(named.first).address() != find(named.first).address();
     });
     return changed;
   }
@@ -120,11 +136,13 @@ class Checkpoint {
       detail::require(!is_scaled(name), "cannot replace ", name, ", which has scales beside it");
       changed.tensors_[name] = matrix.codes;
       changed.matrices_[name] = matrix;
+      changed.quantization_.input_orders.erase(name);
     }
     return changed;
   }
 
-  /// The weights that `with_matrices` has added. Their codes are also among the `tensors`.
+  /// The weights with inline scales (GGUF's, int4 and MXFP4), and those that `with_matrices` has
+  /// added. Their codes are also among the `tensors`, as they are stored.
   const MatrixMap& matrices() const { return matrices_; }
   /// Every tensor of a type that `DType` has, by name, from all shards.
   const TensorMap& tensors() const { return tensors_; }
@@ -142,10 +160,17 @@ class Checkpoint {
     return !inside && detail::is_present(beside) ? Config::read(beside)
                                                  : json_metadata(detail::generation_key);
   }
-  /// Whether this is a converted file with a non-standard name (not model.safetensors, say), which
-  /// may lie in another model's folder.
+  /// Whether this is a GGUF file, or a converted file with a non-standard name (not
+  /// model.safetensors, say). Either may lie in another model's folder.
   bool is_guest() const {
-    return metadata_.contains(detail::version_key) && !detail::speaks_for_folder(files_.at(0));
+    return is_gguf_ ||
+           (metadata_.contains(detail::version_key) && !detail::speaks_for_folder(files_.at(0)));
+  }
+  /// Whether the model computes as `ActivationPrecision::fast` says. From GGUF it does unless the
+  /// options say `full`.
+  bool rounds_for_speed() const {
+    return is_gguf_ ? options_.activations != ActivationPrecision::full
+                    : options_.activations == ActivationPrecision::fast;
   }
   /// The options that the checkpoint was opened with.
   const CheckpointOptions& options() const { return options_; }
@@ -199,13 +224,23 @@ class Checkpoint {
             contains(whole.substr(0, whole.rfind('.')) + ".scale_weight"));
   }
 
+  /// The shape of the tensor called `name`, or of the one of the `matrices` that it stands for.
+  /// Throws as `tensor` does.
+  Shape shape_of(std::string_view name) const {
+    const auto matrix = matrices_.find(name);
+    return matrix == matrices_.end() ? tensor(name).shape() : matrix->second.shape();
+  }
+
   /// The tensor called `name`. Throws a FileError unless it is there, has that `shape`, and holds
-  /// floats that no other tensor scales.
+  /// floats that no other tensor scales. A weight with inline scales is decoded to a new f32
+  /// tensor.
   Tensor floats(std::string_view name, const Shape& shape) const {
     Tensor found = tensor(name);
-    if (found.shape() != shape)
-      fail("tensor ", name, " has shape ", found.shape(), ", but the model needs ", shape);
+    if (shape_of(name) != shape)
+      fail("tensor ", name, " has shape ", shape_of(name), ", but the model needs ", shape);
     const auto matrix = matrices_.find(name);
+    if (matrix != matrices_.end() && matrix->second.format.has_inline_scales())
+      return detail::in_input_order(detail::host_values(matrix->second), input_order(name));
     if (is_integer(found.dtype()) || is_scaled(name) ||
         (matrix != matrices_.end() && !matrix->second.is_dense())) {
       fail("tensor ", name, " is quantised or mistyped (", found.dtype(),
@@ -225,12 +260,26 @@ class Checkpoint {
 
   /// What the files say about quantisation outside config.json. For tpkit's own readers.
   const detail::QuantizationNotes& quantization() const { return quantization_; }
+  /// The `InputTransform::order` of one of the `matrices`, or absent. For tpkit's own readers.
+  Tensor input_order(std::string_view name) const {
+    const auto found = quantization_.input_orders.find(name);
+    return found == quantization_.input_orders.end() ? Tensor{} : found->second;
+  }
   /// The tensors of types that `DType` lacks, which `convert` copies. For tpkit's own readers.
   const detail::OpaqueTensors& opaque() const { return opaque_; }
 
  private:
   void open(const Path& path);
+  void open_safetensors(const Path& weights);
+  void open_gguf(const Path& weights);
   void read_shards(const Path& index);
+  void find_packed_weights();
+
+  void hold(detail::PackedWeights weights) {
+    tensors_ = std::move(weights.tensors);
+    matrices_ = std::move(weights.matrices);
+    quantization_.input_orders = std::move(weights.input_orders);
+  }
 
   Config read_beside(const Path& weights, const char* name) {
     const Path path = weights.parent_path() / name;
@@ -254,6 +303,7 @@ class Checkpoint {
   detail::QuantizationNotes quantization_;
   std::vector<Adapter> adapters_;
   std::vector<Path> files_;
+  bool is_gguf_ = false;
 };
 
 #if TPKIT_DEFINITIONS
@@ -285,9 +335,26 @@ TPKIT_INLINE void Checkpoint::read_shards(const Path& index) {
   for (auto& [name, shard] : shards) tensors_.merge(shard.tensors);
 }
 
-TPKIT_INLINE void Checkpoint::open(const Path& path) {
-  const Path weights = detail::is_folder(path) ? detail::find_weights(path) : path;
-  name_ = weights.native();
+TPKIT_INLINE void Checkpoint::find_packed_weights() {
+  const Config settings = config_.section(
+      config_.has("quantization_config") ? "quantization_config" : "compression_config");
+  detail::PackedWeights weights{std::move(tensors_)};
+  detail::find_int4_weights(weights, settings,
+                            options_.activations == ActivationPrecision::as_stored, name_);
+  detail::find_mxfp4_experts(weights, settings, name_);
+  hold(std::move(weights));
+}
+
+TPKIT_INLINE void Checkpoint::open_gguf(const Path& weights) {
+  const detail::GgufFile file = detail::read_gguf(weights);
+  is_gguf_ = true;
+  files_ = file.parts;
+  config_ = detail::gguf_config(file);
+  metadata_[detail::generation_key] = detail::to_text(detail::gguf_generation_config(file));
+  hold(detail::gguf_weights(file, config_));
+}
+
+TPKIT_INLINE void Checkpoint::open_safetensors(const Path& weights) {
   if (name_.ends_with(".index.json")) {
     read_shards(weights);
   } else {
@@ -317,6 +384,17 @@ TPKIT_INLINE void Checkpoint::open(const Path& path) {
   quantization_.comfy = json_metadata("_quantization_metadata");
   quantization_.layers = quantization_.comfy.section("layers");
   quantization_.shapes = json_metadata(detail::shapes_key);
+  find_packed_weights();
+}
+
+TPKIT_INLINE void Checkpoint::open(const Path& path) {
+  const Path weights = detail::is_folder(path) ? detail::find_weights(path) : path;
+  name_ = weights.native();
+  if (name_.ends_with(".gguf") || detail::is_gguf(weights)) {
+    open_gguf(weights);
+  } else {
+    open_safetensors(weights);
+  }
 
   for (const AdapterFile& file : options_.adapters) adapters_.push_back(read_adapter(file));
   const Path inside = path / detail::peft_weights_file;

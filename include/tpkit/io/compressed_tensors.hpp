@@ -11,12 +11,13 @@
 
 namespace tpkit::detail {
 
-inline void require_known_rounding(const Config& config) {
+/// `may_reorder` says whether the layer has a weight_g_idx that tpkit follows.
+inline void require_known_rounding(const Config& config, bool may_reorder = false) {
   require_known_keys(config, {"type", "num_bits", "symmetric", "strategy", "group_size",
                               "block_structure", "dynamic", "actorder",
                               // The tensors show these types, and observers only calibrate.
                               "scale_dtype", "zp_dtype", "observer", "observer_kwargs"});
-  if (config.json().value("actorder", Json()) != false)
+  if (!may_reorder && config.json().value("actorder", Json()) != false)
     one_of(config, "actorder", {"weight", "static"});
 }
 
@@ -79,7 +80,10 @@ inline Config group_of(const Config& settings, const std::string& layer) {
 inline void read_weight_rounding(const Config& config, LayerScheme& scheme) {
   const RoundingArguments weights(config);
   scheme.codes = weights.codes();
-  if (!scheme.codes) config.refuse("num_bits", "tpkit reads weights of int8, FP8 and NVFP4");
+  if (!scheme.codes)
+    config.refuse(
+        "num_bits",
+        "tpkit reads weights of int8, FP8 and NVFP4, and 4-bit integers that are pack-quantized");
   if (!weights.symmetric()) config.refuse("symmetric", "tpkit applies no zero points");
   if (scheme.codes == DType::u8) return require_nvfp4_block(config);
   const std::string strategy = weights.strategy();

@@ -137,6 +137,13 @@ class Config {
     return with_defaults(parse(json, "the defaults"));
   }
 
+  /// A copy of these settings without the `keys`, for a caller that has dealt with those.
+  Config without(std::initializer_list<std::string_view> keys) const {
+    detail::Json rest = *value_;
+    for (const std::string_view key : keys) rest.erase(std::string(key));
+    return {std::move(rest), file_};
+  }
+
   /// The keys that have a value and are not among `known`.
   std::vector<std::string> keys_besides(std::initializer_list<std::string_view> known) const {
     std::vector<std::string> keys;

@@ -104,14 +104,16 @@ class Converter {
     if (!other_quantizer(checkpoint_.tensors(), checkpoint_.config()).empty() ||
         (quantizing() && looks_like_adapter(checkpoint_.tensors())))
       checkpoint_.fail("cannot convert it");
-    require(checkpoint_.matrices().empty(),
-            "cannot convert the weights of Checkpoint::with_matrices");
+    for (const auto& [name, matrix] : checkpoint_.matrices())
+      require(matrix.format.has_inline_scales(),
+              "cannot convert the weights of Checkpoint::with_matrices");
     for (const auto& [name, tensor] : checkpoint_.opaque()) {
       if (name.ends_with(".weight") || checkpoint_.is_scaled(name)) checkpoint_.tensor(name);
     }
     // Reading a quantised linear checks the config, but some methods leave no readable linear.
     const Config settings = quantization_settings(checkpoint_);
-    if (settings.has("quant_method") && has_integer_matrix(checkpoint_.tensors()))
+    if (settings.has("quant_method") && checkpoint_.matrices().empty() &&
+        has_integer_matrix(checkpoint_.tensors()))
       quantization_method(checkpoint_);
     if (settings.text("quant_method") == "compressed-tensors") require_plain_compression(settings);
   }
@@ -165,8 +167,9 @@ class Converter {
   Linear read_source(const std::string& name) const {
     const auto shape = options_.shapes.find(name + ".weight");
     Linear source =
-        read_linear(checkpoint_, name,
-                    shape == options_.shapes.end() ? std::nullopt : std::optional(shape->second));
+        LinearReader(checkpoint_, name)
+            .read(shape == options_.shapes.end() ? std::nullopt : std::optional(shape->second));
+    if (!source.input.quantizes()) source.input.rounding = InputRounding::none;
     if (const auto updates = options_.updates.low_rank.find(name);
         updates != options_.updates.low_rank.end())
       source.adapters = updates->second;
@@ -177,7 +180,8 @@ class Converter {
   void plan_layer(const std::string& name) {
     const Tensor weight = checkpoint_.find(name + ".weight");
     const Tensor bias = checkpoint_.find(name + ".bias");
-    const bool plain = weight && !checkpoint_.is_scaled(name + ".weight");
+    const bool plain = weight && !checkpoint_.is_scaled(name + ".weight") &&
+                       !checkpoint_.matrices().contains(name + ".weight");
     // Not a linear as we know them: a table of integers, or GPT-2's transposed Conv1D.
     if (plain && !checkpoint_.contains(name + ".comfy_quant") &&
         (is_integer(weight.dtype()) || (bias && bias.shape() != Shape{weight.size(0)})))

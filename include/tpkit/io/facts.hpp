@@ -91,8 +91,9 @@ inline Facts facts_of(const Checkpoint& checkpoint) {
   for (const auto& [hint, value] : hints) facts["the " + hint] = value;
   if (dialect) facts["the dialect to assume"] = detail::concat(*dialect);
   if (activations != ActivationPrecision::as_stored)
-    facts["the activations"] = detail::at(std::array{"as stored", "full", "quantized", "int8"},
-                                          static_cast<Index>(activations));
+    facts["the activations"] =
+        detail::at(std::array{"as stored", "full", "quantized", "int8", "fast"},
+                   static_cast<Index>(activations));
   return facts;
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "tpkit/io/config.hpp"
+#include "tpkit/io/gguf_file.hpp"
 
 // The files of a model's folder, as transformers, diffusers, PEFT and tpkit name them.
 
@@ -72,7 +73,7 @@ inline void refuse_two_models(const Path& folder) {
   }
 }
 
-/// The safetensors file or index that holds the weights in `folder`. If there are none, it may be
+/// The file or index that holds the weights in `folder`. If there are none, it may be
 /// a file that the caller will refuse for what it is, such as an adapter.
 inline Path find_weights(const Path& folder) {
   const std::set<std::string> names = names_in(folder);
@@ -103,14 +104,20 @@ inline Path find_weights(const Path& folder) {
   }
   if (is_folder(folder / "transformer")) return find_weights(folder / "transformer");
 
+  std::vector<std::string> models = ending_in(".gguf");
+  std::erase_if(models, [&](const std::string& name) {
+    const Path first = gguf_part(name, 1);
+    return name.starts_with("mmproj") || (first != name && names.contains(first));
+  });
+  if (models.size() == 1) return folder / models[0];
+  if (models.size() > 1) fail_in(folder.native(), "it holds ", join(models), "; name one file");
+
   for (const char* ending : {".bin", ".pt", ".pth", ".ckpt"}) {
     const std::vector<std::string> found = ending_in(ending);
     if (!found.empty())
       fail_in(folder.native(), found[0], " is a pickle; save the model as safetensors");
   }
-  if (const std::vector<std::string> found = ending_in(".gguf"); !found.empty())
-    return folder / found[0];
-  fail_in(folder.native(), "it holds no .safetensors file");
+  fail_in(folder.native(), "it holds no .safetensors file, and no .gguf");
 }
 
 /// The keys of a config that `convert` sets, to say how the weights are stored.

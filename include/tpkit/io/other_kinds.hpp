@@ -33,7 +33,7 @@ inline bool has_integer_matrix(const TensorMap& tensors) {
   });
 }
 
-/// The name of the method, if the weights are packed by one that tpkit does not read.
+/// The method, if the weights are packed by one that tpkit cannot read.
 inline std::string other_quantizer(const TensorMap& tensors, const Config& config) {
   if (!has_integer_matrix(tensors)) return "";
   const Json settings = config.json().value("quantization_config", Json());
@@ -46,11 +46,10 @@ inline std::string other_quantizer(const TensorMap& tensors, const Config& confi
     });
   };
   if (says("bitsandbytes") || has(".absmax") || has(".SCB")) return "bitsandbytes";
-  if (says("awq")) return "AWQ";
-  if (says("gptq") || has(".g_idx")) return "GPTQ";
+  // With a quantization_config that names them, these have become matrices.
   if (has(".weight_packed", DType::i32))
-    return "compressed-tensors' pack-quantized integers, as from AWQ or GPTQ";
-  return has(".qweight") ? "AWQ or GPTQ" : "";
+    return "compressed-tensors' pack-quantized integers, but has no quantization_config for them";
+  return has(".qweight") ? "AWQ or GPTQ, but has no quantization_config that says which" : "";
 }
 
 /// For a snapshot, an adapter or an unsupported quantisation: a message that says what the file is
@@ -67,7 +66,7 @@ inline std::string other_kind(const TensorMap& tensors, const Metadata& metadata
   }
   const std::string method = other_quantizer(tensors, config);
   return method.empty() ? ""
-                        : concat("it is quantised with ", method, ", which tpkit does not read; ",
+                        : concat("it is quantised with ", method, ", so tpkit does not read it; ",
                                  use_the_original);
 }
 

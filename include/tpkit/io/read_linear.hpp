@@ -32,16 +32,18 @@ class LinearReader {
   Linear read(const std::optional<Shape>& shape) && {
     const std::string smoothing = spelling({"pre_quant_scale", "input_quantizer._pre_quant_scale"});
     Linear linear{.bias = take("bias"),
-                  .input = InputTransform{.pre_quant_scale = take(smoothing)}};
+                  .input = InputTransform{.pre_quant_scale = take(smoothing)},
+                  .name = layer_};
+    const auto given = checkpoint_.matrices().find(name("weight"));
     if (by_comfy_) {
       scheme_ = comfy_scheme(marker_);
-    } else {
+    } else if (given == checkpoint_.matrices().end()) {
       require_known_keys(marker_, {"format", "full_precision_matrix_mult"});
       if (is_configured()) scheme_ = configured_scheme(checkpoint_, layer_);
     }
-    if (const auto given = checkpoint_.matrices().find(name("weight"));
-        given != checkpoint_.matrices().end()) {
+    if (given != checkpoint_.matrices().end()) {
       linear.weight = given->second;
+      linear.input.order = checkpoint_.input_order(given->first);
       weight_only_ = true;
     } else if (const std::optional<DType> codes = stored_codes()) {
       read_quantized(linear, *codes, shape);
@@ -55,8 +57,7 @@ class LinearReader {
     }
     if (linear.bias) checkpoint_.floats(name("bias"), {linear.out_features()});
     if (linear.input.pre_quant_scale) checkpoint_.floats(name(smoothing), {linear.in_features()});
-    if (wanted() == ActivationPrecision::int8 && linear.weight.format == formats::nvfp4)
-      linear.input.rounding = InputRounding::int8_blocks;
+    linear.input.rounding = fast_rounding(linear.weight);
     if (linear.can_quantize_input() && quantizes_input()) linear.quantize_input();
     return linear;
   }
@@ -70,6 +71,19 @@ class LinearReader {
   std::string name(std::string_view suffix) const { return layer_ + '.' + std::string(suffix); }
   bool has(std::string_view suffix) const { return checkpoint_.contains(name(suffix)); }
   ActivationPrecision wanted() const { return checkpoint_.options().activations; }
+
+  /// The roundings that are not to the weight's own quantised format.
+  InputRounding fast_rounding(const Matrix& weight) const {
+    const bool for_speed = checkpoint_.rounds_for_speed();
+    if (weight.is_dense())
+      return for_speed && size_of(weight.codes.dtype()) == 2 ? InputRounding::weight_type
+                                                             : InputRounding::none;
+    const bool in_8_bits =
+        weight.format.has_inline_scales()
+            ? for_speed || wanted() >= ActivationPrecision::quantized
+            : weight.format == formats::nvfp4 && wanted() >= ActivationPrecision::int8;
+    return in_8_bits ? InputRounding::int8_blocks : InputRounding::none;
+  }
 
   bool quantizes_input() const {
     return wanted() == ActivationPrecision::quantized ||
@@ -360,13 +374,14 @@ class LinearReader {
 }  // namespace detail
 
 /// The linear whose tensors are named `layer`.weight and so on, in the format in which it is
-/// stored. The result views the checkpoint's memory, and has no adapters. If `shape` is given, as
-/// [out_features, in_features], the weight must have it, or is cropped to it if padded. Throws a
-/// FileError that names the layer and the fault.
+/// stored. The result has no adapters. It views the checkpoint's memory, unless the file arranges
+/// the codes otherwise than a `Matrix`. If `shape` is given, as [out_features, in_features], the
+/// weight must have it, or is cropped to it if padded. Throws a FileError that names the layer and
+/// the fault.
 inline Linear read_linear(const Checkpoint& checkpoint, const std::string& layer,
                           const std::optional<Shape>& shape = {}) {
   Linear linear = detail::LinearReader(checkpoint, layer).read(shape);
-  linear.name = layer;
+  linear.weight = detail::rearranged(linear.weight);
   return linear;
 }
 

@@ -93,6 +93,8 @@ Tensor stored_values(const D& device, const Linear& linear) {
   const DType stored = weight.codes.dtype();
   if (weight.is_dense())
     return upload(device, weight.codes, is_compute_type(stored) ? stored : DType::f32);
+  if (linear.input.order)
+    return upload(device, in_input_order(host_values(weight), linear.input.order));
   return dequantize(device, upload_matrix(device, weight, DType::f32));
 }
 

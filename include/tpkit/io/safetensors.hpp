@@ -179,8 +179,7 @@ inline void refuse_data_file(std::string_view bytes, std::string_view file) {
 /// The JSON header, after checking that this is a safetensors file at all.
 inline std::string_view header_text(std::string_view bytes, std::string_view file) {
   refuse_lfs_pointer(bytes, file);
-  if (bytes.starts_with("GGUF"))
-    fail_in(file, "a GGUF file, as llama.cpp uses, which tpkit does not read; ", use_the_original);
+  if (bytes.starts_with("GGUF")) fail_in(file, "a GGUF file, where a safetensors file is needed");
   if (bytes.size() < 8)
     fail_in(file, "truncated: ", bytes.size(), " bytes is too short for a safetensors file");
   const auto length = load<std::uint64_t>(bytes.data());

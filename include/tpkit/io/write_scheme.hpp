@@ -26,7 +26,7 @@ constexpr bool is_quantized(WeightFormat format) { return format >= WeightFormat
 /// Absent for a dense weight.
 inline std::optional<WeightFormat> format_of(const Linear& linear) {
   const Format& format = linear.weight.format;
-  if (format == formats::dense) return {};
+  if (format == formats::dense || format.has_inline_scales()) return {};
   if (format == formats::nvfp4) return WeightFormat::nvfp4;
   return format == formats::int8 ? WeightFormat::int8 : WeightFormat::fp8;
 }

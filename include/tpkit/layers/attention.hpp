@@ -8,12 +8,21 @@
 
 namespace tpkit {
 
+/// The keys and values that one attention layer hands to later ones, normalised and rotated:
+/// [batch, gathered tokens, the tp member's KV heads, head_dim].
+struct SharedKeys {
+  Tensor k{};  ///< The keys.
+  Tensor v{};  ///< The values.
+};
+
 /// What one pass gives every attention layer. Each member is optional, and on the device.
 struct AttentionInputs {
   Rotation rotation{};       ///< The rotary tables of q and k, for the rank's gathered tokens.
   Tensor key_mask{};         ///< As in `AttentionMask`, for all tokens, cached ones included.
   Tensor sequence_ids{};     ///< As in `AttentionMask`, for all tokens, cached ones included.
   Tensor sequence_starts{};  ///< As in `AttentionMask`, for a ragged batch without a cache.
+  /// A layer that projects keys leaves them here, and one that does not reads them here.
+  SharedKeys* shared_keys = nullptr;
 };
 
 /// Self-attention on any mesh: tp shards the heads, sp (Ulysses) reshards tokens into a further
@@ -28,21 +37,28 @@ class Attention {
         causal_(weights.causal),
         window_(weights.window),
         scale_(weights.scale),
+        score_cap_(weights.score_cap),
+        value_epsilon_(weights.value_epsilon),
+        has_k_(weights.k),
+        has_v_(weights.v),
+        gated_(weights.gate),
+        in_bf16_(weights.attends_in_bf16),
         heads_(mesh, weights),
         own_heads_(detail::at(mesh.plan().sp_heads(heads_.share()), mesh.sp().rank())),
-        qkv_(mesh,
-             {{weights.q, heads_.query_features()},
-              {weights.k, heads_.kv_features()},
-              {weights.v, heads_.kv_features()}},
-             dtype),
-        out_(mesh, weights.out, heads_.all_query_features(), dtype) {
+        qkv_(mesh, projections(weights), dtype),
+        out_(mesh, weights.out, heads_.all_query_features(), dtype),
+        sinks_(mesh, weights.sinks.values, weights.sinks.name) {
     detail::require_window(window_, causal_);
+    detail::require(has_k_ || !has_v_, "attention cannot project values but no keys");
+    if (sinks_)
+      detail::require_shape(weights.sinks.values, {weights.q.out_features() / weights.head_dim},
+                            "attention's sinks");
   }
 
   /// The heads that this rank attends with.
   HeadShare heads() const { return own_heads_; }
-  /// This rank's parts of the projections and of the q/k norms' gains.
-  Parameters parameters() const { return parameters_of(qkv_, heads_, out_); }
+  /// This rank's parts of the projections, of the q/k norms' gains, and any sinks.
+  Parameters parameters() const { return parameters_of(qkv_, heads_, sinks_, out_); }
 
   /// [batch, own tokens, width] -> [batch, own tokens, width]; the batch is optional. With a
   /// `cache`, the tokens follow the cached ones and are added to them. Any `norm` is applied to `x`
@@ -59,26 +75,62 @@ class Attention {
     const AttentionOptions options{
         {causal_, inputs.key_mask, inputs.sequence_ids, 0, 0, window_, inputs.sequence_starts},
         scale_,
-        heads()};
-    if (route.portions.size() > 1)
+        heads(),
+        {},
+        score_cap_,
+        sinks_.value(x),
+        in_bf16_};
+    const bool plain = has_v_ && !gated_ && !in_bf16_ && !value_epsilon_ && !inputs.shared_keys;
+    if (plain && route.portions.size() > 1)
       return by_heads(route, x, tokens, inputs.rotation, options, norm);
 
-    auto [q, k, v] = project(x, tokens, inputs.rotation, norm);
+    Tensors projected = project(x, tokens, norm);
+    const Tensor gate = gated_ ? projected.back() : Tensor{};
+    auto [q, k, v] = into_heads(std::exchange(projected, {}), inputs);
     if (exact_gradient) {
       k = heads_.one_for_each_query(k);
       v = heads_.one_for_each_query(v);
     }
-    if (route.by_queries && out_.overlaps(x, tokens)) return by_queries(q, k, v, tokens, options);
-    const Tensor mixed = parallel_attention(mesh_, route, std::move(q), std::move(k), std::move(v),
-                                            tokens, options, cache);
-    return out_.forward(mixed.flatten(-2, -1), tokens);
+    if (route.by_queries && !gated_ && !in_bf16_ && out_.overlaps(x, tokens))
+      return by_queries(q, k, v, tokens, options);
+    Tensor mixed = parallel_attention(mesh_, route, std::move(q), std::move(k), std::move(v),
+                                      tokens, options, cache);
+    mixed = cast(mesh_.device(), mixed, x.dtype()).flatten(-2, -1);
+    return out_.forward(gated_ ? activate(mesh_.device(), gate, Activation::sigmoid, mixed) : mixed,
+                        tokens);
   }
 
  private:
-  detail::Qkv project(const Tensor& x, const TokenShare& tokens, const Rotation& rotation,
-                      const InputNorm* norm) const {
-    const std::vector<Tensor> qkv = norm ? qkv_.forward(x, tokens, *norm) : qkv_.forward(x, tokens);
-    return {heads_.queries(qkv[0], rotation), heads_.keys(qkv[1], rotation), heads_.values(qkv[2])};
+  /// Those of q, k, v and the gate that the layer has, in that order.
+  auto projections(const AttentionWeights& weights) const {
+    std::vector<typename ColumnParallelLinear<Comm>::Part> parts{
+        {weights.q, heads_.query_features()}};
+    if (has_k_) parts.push_back({weights.k, heads_.kv_features()});
+    if (has_v_) parts.push_back({weights.v, heads_.kv_features()});
+    if (gated_) parts.push_back({weights.gate, heads_.query_features()});
+    return parts;
+  }
+
+  Tensors project(const Tensor& x, const TokenShare& tokens, const InputNorm* norm) const {
+    return norm ? qkv_.forward(x, tokens, *norm) : qkv_.forward(x, tokens);
+  }
+
+  detail::Qkv into_heads(const Tensors& projected, const AttentionInputs& inputs) const {
+    const auto rounded = [&](const Tensor& x) {
+      return detail::as_attended(mesh_.device(), x, in_bf16_);
+    };
+    const Tensor q = rounded(heads_.queries(projected[0], inputs.rotation));
+    SharedKeys* const shared = inputs.shared_keys;
+    if (!has_k_) {
+      detail::require(shared && shared->k,
+                      "attention with no k needs AttentionInputs::shared_keys");
+      return {q, rounded(shared->k), rounded(shared->v)};
+    }
+    SharedKeys own{heads_.keys(projected[1], inputs.rotation),
+                   heads_.values(projected[has_v_ ? 2 : 1])};
+    if (value_epsilon_) own.v = normalize(mesh_.device(), own.v, {.epsilon = *value_epsilon_});
+    if (shared) *shared = own;
+    return {q, rounded(own.k), rounded(own.v)};
   }
 
   /// Attends from the other tp members' tokens first, so that their reduce-scatter overlaps with
@@ -119,7 +171,7 @@ class Attention {
         std::ssize(route.portions) * (detail::recording_of(x) ? 3 * mesh_.sp().size() : 2);
     if (heads_.norms_span_heads() || !qkv_.may_slice(x) ||
         !detail::worth_slicing(mesh_, features, products))
-      return detail::whole_heads(mesh_, route, project(x, tokens, rotation, norm));
+      return detail::whole_heads(mesh_, route, into_heads(project(x, tokens, norm), {rotation}));
     detail::require_own_rows(x, tokens);
     const Tensor rows = norm ? normalize(mesh_.device(), x, norm->weights, norm->modulation) : x;
     return detail::projected_heads(mesh_, route, rows, qkv_.local_parts(rows), heads_, rotation);
@@ -129,10 +181,17 @@ class Attention {
   bool causal_;
   Index window_;
   std::optional<float> scale_;
+  float score_cap_;
+  std::optional<float> value_epsilon_;
+  bool has_k_;
+  bool has_v_;
+  bool gated_;
+  bool in_bf16_;
   detail::AttentionHeads<Comm> heads_;
   HeadShare own_heads_;
   ColumnParallelLinear<Comm> qkv_;
   RowParallelLinear<Comm> out_;
+  Parameter sinks_;
 };
 
 }  // namespace tpkit

@@ -2,10 +2,12 @@
 
 #include <array>
 #include <functional>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "tpkit/layers/head_exchange.hpp"
 #include "tpkit/layers/linear.hpp"
 #include "tpkit/ops/norm.hpp"
 #include "tpkit/ops/rotary.hpp"
@@ -16,9 +18,11 @@ namespace tpkit {
 
 /// A whole attention layer on the host, in any weight formats.
 struct AttentionWeights {
-  LinearPart q{};       ///< [heads * head_dim, width]
-  LinearPart k{};       ///< [KV heads * head_dim, width]. The KV heads must divide the heads.
-  LinearPart v{};       ///< Shaped like `k`.
+  LinearPart q{};  ///< [heads * head_dim, width]
+  /// [KV heads * head_dim, width]. The KV heads must divide the heads. Absent in a layer that reads
+  /// another's `SharedKeys`.
+  LinearPart k{};
+  LinearPart v{};       ///< Shaped like `k`. If only `v` is absent, `k` projects the values too.
   Linear out{};         ///< [width, heads * head_dim]
   Index head_dim = 0;   ///< The width of one head.
   bool causal = false;  ///< Whether a query sees only its own key and earlier ones.
@@ -29,9 +33,27 @@ struct AttentionWeights {
   std::optional<float> scale{};  ///< Multiplies the scores; 1 / sqrt(head_dim) by default.
   /// A sliding window: unless 0, a query sees this many keys, its own included. Needs `causal`.
   Index window = 0;
+  LinearPart gate{};    ///< Optional, shaped like `q`. Its sigmoid multiplies the input of `out`.
+  NamedTensor sinks{};  ///< Optional, [heads]; see `AttentionOptions::sinks`.
+  float score_cap = 0;  ///< As in `AttentionOptions`.
+  /// If set, each head of the values gets an RMS norm with this epsilon and no gain.
+  std::optional<float> value_epsilon{};
+  Index shared_kv_heads = 0;  ///< Without `k`: the KV heads of the layer whose keys are read.
+  /// tp cuts the heads at multiples of this many features, and of what the format of `out` needs.
+  /// Layers that share keys must come to the same number.
+  Index alignment = 1;
+  /// Whether q, k and v are rounded to bf16 even if the activations are f32, which halves a cache.
+  /// A device may then round the softmax's weights too.
+  bool attends_in_bf16 = false;
 };
 
 namespace detail {
+
+/// q, k or v, after any rounding for `AttentionWeights::attends_in_bf16`.
+template <Device D>
+Tensor as_attended(const D& device, const Tensor& x, bool in_bf16) {
+  return in_bf16 && x.dtype() == DType::f32 ? cast(device, x, DType::bf16) : x;
+}
 
 /// The heads that this rank projects, and the reshape, q/k norm and rotation that turn the
 /// projections' outputs into attention's inputs.
@@ -41,8 +63,8 @@ class AttentionHeads {
   AttentionHeads(const Mesh<Comm>& mesh, const AttentionWeights& weights)
       : mesh_(mesh),
         head_dim_(weights.head_dim),
-        shares_(
-            mesh.plan().tp_heads(checked_heads(weights), head_dim_, weights.out.input_alignment())),
+        shares_(mesh.plan().tp_heads(checked_heads(weights), head_dim_,
+                                     std::lcm(weights.alignment, weights.out.share_alignment()))),
         share_(at(shares_, mesh.tp().rank())),
         q_norm_(make_norm(weights.q_norm, weights.q, share_.query, &HeadShare::query)),
         k_norm_(make_norm(weights.k_norm, weights.k, share_.kv(), &HeadShare::owned_kv)) {}
@@ -51,11 +73,7 @@ class AttentionHeads {
   Index head_dim() const { return head_dim_; }
   Range query_features() const { return share_.query.scaled(head_dim_); }
   /// The `query_features` of every tp member.
-  Ranges all_query_features() const {
-    Ranges features;
-    for (const HeadShare share : shares_) features.push_back(share.query.scaled(head_dim_));
-    return features;
-  }
+  Ranges all_query_features() const { return features_of(shares_, head_dim_); }
   Range kv_features() const { return share_.kv().scaled(head_dim_); }
   Parameters parameters() const { return parameters_of(q_norm_.gain, k_norm_.gain); }
 
@@ -69,42 +87,9 @@ class AttentionHeads {
   }
   Tensor values(const Tensor& x) const { return split_heads(x); }
 
-  /// Repeats the heads of k or v, so that each query head has its own. The gradient of a KV head is
-  /// then added in the order of the query heads, and on one tp member. All ranks must call it.
+  /// See the function of that name.
   Tensor one_for_each_query(const Tensor& x) const {
-    const Index group = share_.heads_per_kv;
-    if (group == 1) return x;
-    const auto& device = mesh_.device();
-    const Tensor out = device.empty(x.shape().with(2, share_.query.size()), x.dtype());
-    std::vector<Transfer> copies;
-    for (Index head = 0; head < out.size(2); ++head)
-      copies.push_back({out.select(2, head),
-                        {x.detached().select(2, (share_.first_in_group() + head) / group)}});
-    device.transfer(copies, Reduction::sum);
-
-    const auto backward = [mesh = mesh_, shares = shares_, own = share_, shape = x.shape(),
-                           group](const Tensor& d) {
-      Ranges held;
-      Ranges owned;
-      for (const HeadShare share : shares) {
-        held.push_back(share.query);
-        owned.push_back(share.owned_kv().scaled(group));
-      }
-      const Layout whole(d.shape().with(2, extent_of(held)));
-      const Tensor groups =
-          (held == owned
-               ? d
-               : redistribute(mesh.tp(),
-                              {d, Layout(whole).split(2, held), Layout(whole).split(2, owned)},
-                              Reduction::sum, "the exact gradient of the KV heads"))
-              .unflatten(2, {own.owned_kv().size(), group});
-      Tensors terms;
-      for (Index head = 0; head < group; ++head) terms.push_back(groups.select(3, head));
-      const Tensor d_x = zeros(mesh.device(), shape);
-      reduce_into(mesh.device(), d_x.slice(2, own.owned_kv().shifted(-own.kv().start)), terms);
-      return Tensors{d_x};
-    };
-    return record(out, {x}, backward, IfUnused::run);
+    return detail::one_for_each_query(mesh_, shares_, x);
   }
 
   /// Whether a norm needs all the heads of a token at once.
@@ -129,9 +114,12 @@ class AttentionHeads {
   static HeadShare checked_heads(const AttentionWeights& weights) {
     const Index head_dim = weights.head_dim;
     const Index inner = weights.q.out_features();
-    const Index kv = weights.k.out_features();
+    const Index kv = weights.k ? weights.k.out_features() : weights.shared_kv_heads * head_dim;
+    require(!weights.gate || weights.gate.out_features() == inner, "attention's gate has ",
+            weights.gate.out_features(), " features, and its queries ", inner);
     require(head_dim >= 1 && inner % head_dim == 0 && kv % head_dim == 0 &&
-                weights.v.out_features() == kv && weights.out.in_features() == inner,
+                (!weights.v || weights.v.out_features() == kv) &&
+                weights.out.in_features() == inner,
             "attention with head_dim ", head_dim, " cannot have ", inner, " q, ", kv, " k and ",
             weights.v.out_features(), " v features and an output that reads ",
             weights.out.in_features());

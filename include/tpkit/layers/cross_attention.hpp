@@ -26,6 +26,10 @@ class CrossAttention {
         out_(mesh, weights.out, heads_.all_query_features(), dtype) {
     detail::require(!weights.causal && weights.window == 0,
                     "cross-attention cannot be causal or have a window");
+    detail::require(
+        weights.k && weights.v && !weights.gate && !weights.sinks.values &&
+            weights.score_cap == 0 && !weights.value_epsilon,
+        "cross-attention needs k and v, and has no gate, sinks, cap or norm of the values");
   }
 
   /// The heads that this rank attends with.

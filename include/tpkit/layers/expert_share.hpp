@@ -12,15 +12,27 @@
 
 namespace tpkit {
 
-/// All the experts of a layer in two unquantised tensors.
+/// All the experts of a layer in two unquantised tensors, and two more for any biases.
 struct FusedExperts {
   Tensor gate_up{};  ///< [experts, 2 * features, width], with the gate's outputs first.
   Tensor down{};     ///< [experts, width, features]
   Activation activation = Activation::silu;  ///< Applied to the gate's outputs.
-  std::string name{};  ///< The tensors are `name`.gate_up_proj and `name`.down_proj.
+  std::string name{};        ///< The tensors are `name`.gate_up_proj and `name`.down_proj.
+  Tensor gate_up_bias{};     ///< Optional: `name`.gate_up_proj_bias, [experts, 2 * features].
+  Tensor down_bias{};        ///< Optional: `name`.down_proj_bias, [experts, width].
+  bool transposed = false;   ///< Whether the weights are [experts, inputs, outputs] instead.
+  bool interleaved = false;  ///< Whether the gate has the even outputs instead, and `up` the odd.
+  SwigluClamp clamp{};       ///< By default there is none.
 };
 
 namespace detail {
+
+/// The gate's (`half` 0) or `up`'s (1) part of the dimension `dim` of `x`, which has both.
+inline Tensor half_of(const Tensor& x, int dim, Index half, bool interleaved) {
+  const Index features = x.size(dim) / 2;
+  return interleaved ? x.unflatten(dim, {features, 2}).select(dim + 1, half)
+                     : x.unflatten(dim, {2, features}).select(dim, half);
+}
 
 /// What one rank holds of a layer's experts. Every rank lists the parameters of all experts, as a
 /// trainer needs, but those of other ranks' experts are empty.
@@ -36,10 +48,12 @@ class ExpertShare {
         width_(experts[0].down.out_features()),
         features_(experts[0].down.in_features()),
         activation_(experts[0].activation),
+        clamp_(experts[0].clamp),
         gated_(experts[0].gate) {
     for (Index expert = 0; expert < count_; ++expert) {
       const MlpWeights& mlp = at(experts, expert);
-      require(mlp.up && static_cast<bool>(mlp.gate) == gated_ && mlp.activation == activation_,
+      require(mlp.up && static_cast<bool>(mlp.gate) == gated_ && mlp.activation == activation_ &&
+                  mlp.clamp == clamp_,
               "expert ", expert, " is another kind of MLP than expert 0, or has no up projection");
       if (gated_) add(gate, expert, mlp.gate, dtype);
       add(up, expert, mlp.up, dtype);
@@ -53,22 +67,33 @@ class ExpertShare {
       : mesh_(group.mesh()),
         exact_(exact_backward(mesh_, mesh_.alone(), group.exact_copies())),
         own_(indices_of(own)),
-        activation_(fused.activation) {
+        activation_(fused.activation),
+        clamp_(fused.clamp),
+        transposed_(fused.transposed),
+        interleaved_(fused.interleaved) {
     require_dims(fused.down, 3, "the experts' down projection", "[experts, width, features]");
+    require_dims(fused.gate_up, 3, "the experts' gate_up projection",
+                 "[experts, 2 * features, width]");
     count_ = fused.down.size(0);
-    width_ = fused.down.size(1);
-    features_ = fused.down.size(2);
-    require_shape(fused.gate_up, {count_, 2 * features_, width_},
+    width_ = upright(fused.down).size(1);
+    features_ = upright(fused.down).size(2);
+    require_shape(upright(fused.gate_up), {count_, 2 * features_, width_},
                   "the experts' gate_up projection");
-    const auto parameter = [&](const Tensor& whole, const char* name) {
+    const auto parameter = [&](const Tensor& whole, const std::string& name, DType type,
+                               DType stored) {
       Parameter part(mesh_, select_rows(whole, own),
-                     {member_name(fused.name, name), whole.shape(), 0, own}, dtype,
-                     mesh_.device().weight_dtype(whole.dtype(), dtype));
+                     {member_name(fused.name, name), whole.shape(), 0, own}, type, stored);
       part.state().axes = group.axes();
       return part;
     };
-    fused_gate_up_ = parameter(fused.gate_up, "gate_up_proj");
-    fused_down_ = parameter(fused.down, "down_proj");
+    const auto stack = [&](const Tensor& weight, const Tensor& bias, const std::string& name) {
+      if (bias) require_shape(bias, {count_, upright(weight).size(1)}, "the experts' bias");
+      return Stack{
+          parameter(weight, name, dtype, mesh_.device().weight_dtype(weight.dtype(), dtype)),
+          bias ? parameter(bias, name + "_bias", DType::f32, DType::f32) : Parameter{}};
+    };
+    fused_gate_up_ = stack(fused.gate_up, fused.gate_up_bias, "gate_up_proj");
+    fused_down_ = stack(fused.down, fused.down_bias, "down_proj");
   }
 
   Index count() const { return count_; }
@@ -82,22 +107,38 @@ class ExpertShare {
     // So is an exact gradient.
     if (mesh_.axis("fsdp").size() == 1 && !(exact_.products && recording_of(x)))
       std::erase_if(working, [&](Index expert) { return at(rows_of_experts, expert).empty(); });
-    const std::array<Groups, 3> groups = fused_down_ ? views_of_fused(x, working, rows_of_experts)
-                                                     : values(x, working, rows_of_experts);
-    const auto through = [&](Projection projection, const Tensor& rows) {
+    const bool fused = static_cast<bool>(fused_down_.weight);
+    const std::array<Groups, 3> groups =
+        fused ? std::array{Groups{}, views_of(fused_gate_up_, x, working, rows_of_experts),
+                           views_of(fused_down_, x, working, rows_of_experts)}
+              : values(x, working, rows_of_experts);
+    const auto through = [&](Projection projection, const Tensor& rows, Index outputs) {
       return grouped_linear(mesh_.device(), rows, scaled(rows, groups[projection], working),
-                            shape_of(projection)[0], exact_);
+                            outputs, exact_);
     };
     Tensors inner;
-    if (gated_) inner.push_back(through(gate, x));
-    inner.push_back(through(up, std::exchange(x, {})));
-    inner = {activate(mesh_.device(), inner[0], activation_, gated_ ? inner[1] : Tensor{})};
-    return through(down, inner[0]);
+    if (gated_ && !fused) inner.push_back(through(gate, x, features_));
+    inner.push_back(through(up, std::exchange(x, {}), fused ? 2 * features_ : features_));
+    if (fused)
+      inner = {half_of(inner[0], 1, 0, interleaved_), half_of(inner[0], 1, 1, interleaved_)};
+    inner = {activate(mesh_.device(), inner[0], activation_, gated_ ? inner[1] : Tensor{}, clamp_)};
+    return through(down, inner[0], width_);
   }
 
  private:
   enum Projection : std::uint8_t { gate, up, down };
   using Groups = std::vector<LinearGroup>;
+
+  /// This rank's experts of a fused projection.
+  struct Stack {
+    Parameter weight;
+    Parameter bias;
+
+    Parameters parameters() const { return parameters_of(weight, bias); }
+  };
+
+  /// A fused weight as [experts, outputs, inputs].
+  Tensor upright(const Tensor& stack) const { return transposed_ ? stack.transpose(1, 2) : stack; }
 
   Shape shape_of(Projection projection) const {
     return projection == down ? Shape{width_, features_} : Shape{features_, width_};
@@ -131,17 +172,15 @@ class ExpertShare {
     return groups;
   }
 
-  std::array<Groups, 3> views_of_fused(const Tensor& x, const std::vector<Index>& working,
-                                       const Ranges& rows) const {
-    const Tensor inward = fused_gate_up_.value(x);
-    const Tensor outward = fused_down_.value(x);
-    std::array<Groups, 3> groups;
+  Groups views_of(const Stack& stack, const Tensor& x, const std::vector<Index>& working,
+                  const Ranges& rows) const {
+    const Tensor weights = upright(stack.weight.value(x));
+    const Tensor biases = stack.bias.value(x);
+    Groups groups;
     for (const Index expert : working) {
       const Index place = std::ranges::lower_bound(own_, expert) - own_.begin();
-      const Tensor halves = inward.select(0, place).unflatten(0, {2, features_});
-      groups[gate].push_back({at(rows, expert), Linear{halves.select(0, 0)}});
-      groups[up].push_back({at(rows, expert), Linear{halves.select(0, 1)}});
-      groups[down].push_back({at(rows, expert), Linear{outward.select(0, place)}});
+      groups.push_back({at(rows, expert), Linear{weights.select(0, place),
+                                                 biases ? biases.select(0, place) : biases}});
     }
     return groups;
   }
@@ -171,11 +210,14 @@ class ExpertShare {
   Index width_ = 0;
   Index features_ = 0;
   Activation activation_;
+  SwigluClamp clamp_;
+  bool transposed_ = false;
+  bool interleaved_ = false;
   bool gated_ = true;
   bool scales_by_all_tokens_ = false;
   std::array<std::vector<LinearShare<Comm>>, 3> linears_;  // By projection, then by expert.
-  Parameter fused_gate_up_;
-  Parameter fused_down_;
+  Stack fused_gate_up_;
+  Stack fused_down_;
 };
 
 }  // namespace detail

@@ -1,14 +1,21 @@
 #pragma once
 
-#include <functional>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "tpkit/layers/expert_share.hpp"
+#include "tpkit/layers/norm.hpp"
+#include "tpkit/layers/router.hpp"
 #include "tpkit/ops/dispatch.hpp"
-#include "tpkit/ops/softmax.hpp"
 
 namespace tpkit {
+
+/// Optional norms of a layer's input and of its result.
+struct BranchNorms {
+  std::optional<NormWeights> before{};  ///< Of the input.
+  std::optional<NormWeights> after{};   ///< Of the result.
+};
 
 /// A whole mixture of experts, on the host.
 struct ExpertsWeights {
@@ -17,42 +24,47 @@ struct ExpertsWeights {
   FusedExperts fused{};               ///< An alternative to `experts`.
   Index chosen = 1;                   ///< How many experts each token takes.
   bool renormalize = true;            ///< Whether the weights of a token's experts add up to one.
+  Routing routing{};                  ///< By default, a plain softmax.
+  RouterTensors router_tensors{};     ///< By default there are none.
+  MlpWeights shared{};  ///< Optional: an expert that every token takes, of any inner width.
+  std::optional<Linear> shared_gate{};  ///< [1, width]. Its sigmoid weighs the `shared` expert.
+  BranchNorms routed_norms{};           ///< Around the routed experts. The router sees neither.
+  BranchNorms shared_norms{};           ///< Around the `shared` expert.
 };
 
-/// A function that is shown a router's f32 `logits` [batch, own tokens, experts], on the tape if
-/// there is one, and the i64 `choices` [batch, own tokens, chosen]. Both are on the device.
-using RouterObserver = std::function<void(const Tensor& logits, const Tensor& choices)>;
-
 /// A mixture of experts, for a block's feed-forward slot. Each token goes to the top `chosen`
-/// experts by the router's softmax, and sums their results weighted by those probabilities. The
-/// router works in f32. Each expert lives whole on one rank of the `group`.
+/// experts by the router's scores, and sums their results weighted by those scores. The router
+/// works in f32. Each expert lives whole on one rank of the `group`, but tp divides a shared one.
 template <Communicator Comm>
 class Experts {
  public:
   /// Uploads the router and this rank's experts, and reads no others. Does not communicate.
   Experts(const ExpertGroup<Comm>& group, const ExpertsWeights& weights, DType dtype = DType::f32)
       : group_(group),
-        router_(group.mesh(), weights.router, DType::f32),
-        placement_(place_experts(group.mesh().plan(), router_.out_features(), group.options())),
+        router_(group.mesh(), weights.router, weights.chosen, weights.renormalize, weights.routing,
+                weights.router_tensors),
+        placement_(place_experts(group.mesh().plan(), router_.experts(), group.options())),
         share_(share_of(weights, dtype)),
-        chosen_(weights.chosen),
-        renormalize_(weights.renormalize) {
-    detail::require(
-        share_.count() == placement_.experts() && share_.width() == router_.in_features(),
-        "a router of shape ", weights.router.weight.shape(), " does not fit ", share_.count(),
-        " experts of width ", share_.width());
-    detail::require(1 <= chosen_ && chosen_ <= share_.count(), "a token cannot choose ", chosen_,
-                    " of ", share_.count(), " experts");
-    // FP8 would change which experts are chosen.
-    for (const Parameter& parameter : router_.parameters()) parameter.state().of_linear = false;
+        routed_norms_(group.mesh(), weights.routed_norms),
+        shared_norms_(group.mesh(), weights.shared_norms) {
+    detail::require(share_.count() == placement_.experts() && share_.width() == router_.width(),
+                    "a router of shape ", weights.router.weight.shape(), " does not fit ",
+                    share_.count(), " experts of width ", share_.width());
+    if (weights.shared.up) shared_.emplace(group.mesh(), weights.shared, dtype);
+    if (shared_ && weights.shared_gate)
+      shared_gate_.emplace(group.mesh(), *weights.shared_gate, DType::f32);
   }
 
   /// Which rank of the group holds each expert.
   const ExpertPlacement& placement() const { return placement_; }
   /// The numbers of the experts that this rank holds.
   Ranges own_experts() const { return placement_.experts_of(group_.comm().rank()); }
+  /// This rank's part of the shared expert's inner width; empty if there is no such expert.
+  Range shared_features() const { return shared_ ? shared_->features() : Range{}; }
   /// The router's parameters and every expert's. Those of other ranks' experts are empty.
-  Parameters parameters() const { return parameters_of(router_, share_); }
+  Parameters parameters() const {
+    return parameters_of(router_, routed_norms_, share_, shared_norms_, shared_, shared_gate_);
+  }
 
   /// [batch, own tokens, width] -> [batch, own tokens, width]. All ranks must call it. The host
   /// synchronises with the device once, to read how many tokens go to each expert.
@@ -63,20 +75,43 @@ class Experts {
     if (mesh.options().exact && detail::recording_of(x) && !group_.can_train_exactly())
       detail::refuse_exact_training(
           parameters(), "experts that are spread over neither tp alone nor a whole replica");
-    const Tensor logits = router_.forward(x);
-    // The softmax of the chosen logits is the whole softmax, renormalised.
-    TopK chosen =
-        top_k(mesh.device(), renormalize_ ? logits : softmax(mesh.device(), logits), chosen_);
-    if (renormalize_) chosen.values = softmax(mesh.device(), chosen.values);
-    if (observer) observer(logits, chosen.indices);
+    const TopK chosen = router_.forward(x, observer);
+    Tensor routed = routed_norms_.around(x, [&](const Tensor& rows) {
+      Dispatched<Comm> work =
+          dispatch(group_.comm(), placement_, rows, chosen, {.exact = mesh.fixed_order()});
+      if (group_.options().on_loads) group_.options().on_loads(work.loads);
+      return combine(work, share_.forward(std::exchange(work.rows, {}), work.rows_of_experts));
+    });
+    if (!shared_) return routed;
 
-    Dispatched<Comm> work =
-        dispatch(group_.comm(), placement_, x, chosen, {.exact = mesh.fixed_order()});
-    if (group_.options().on_loads) group_.options().on_loads(work.loads);
-    return combine(work, share_.forward(std::exchange(work.rows, {}), work.rows_of_experts));
+    const auto& device = mesh.device();
+    Tensor shared = shared_norms_.around(detail::branch(device, x), [&](const Tensor& rows) {
+      return shared_->forward(rows, tokens);
+    });
+    if (shared_gate_)
+      shared = detail::scale_rows(
+          device, shared, activate(device, shared_gate_->forward(x, tokens), Activation::sigmoid));
+    return add(device, routed, shared);
   }
 
  private:
+  struct Norms {
+    std::optional<Norm<Comm>> before;
+    std::optional<Norm<Comm>> after;
+
+    Norms(const Mesh<Comm>& mesh, const BranchNorms& whole) {
+      if (whole.before) before.emplace(mesh, *whole.before);
+      if (whole.after) after.emplace(mesh, *whole.after);
+    }
+
+    Parameters parameters() const { return parameters_of(before, after); }
+
+    Tensor around(const Tensor& x, const auto& layer) const {
+      const Tensor y = layer(before ? before->forward(x) : x);
+      return after ? after->forward(y) : y;
+    }
+  };
+
   detail::ExpertShare<Comm> share_of(const ExpertsWeights& weights, DType dtype) const {
     detail::require(weights.experts.empty() == static_cast<bool>(weights.fused.down),
                     "a mixture needs its experts either one by one or fused");
@@ -85,11 +120,13 @@ class Experts {
   }
 
   ExpertGroup<Comm> group_;
-  ReplicatedLinear<Comm> router_;
+  detail::Router<Comm> router_;
   ExpertPlacement placement_;
   detail::ExpertShare<Comm> share_;
-  Index chosen_;
-  bool renormalize_;
+  Norms routed_norms_;
+  Norms shared_norms_;
+  std::optional<Mlp<Comm>> shared_;
+  std::optional<ReplicatedLinear<Comm>> shared_gate_;
 };
 
 }  // namespace tpkit

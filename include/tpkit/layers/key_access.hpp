@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "tpkit/layers/attention_route.hpp"
+#include "tpkit/layers/head_exchange.hpp"
 #include "tpkit/layers/kv_cache.hpp"
 #include "tpkit/ops/ring_attention.hpp"
 
@@ -38,7 +39,11 @@ PageHolders page_holders(const Mesh<Comm>& mesh) {
 template <Device D>
 Tensor attend_with_own_cache(const D& device, const Qkv& qkv, const AttentionOptions& options,
                              KvCache& cache) {
-  return cache.attend(device, {}, qkv[0], qkv[1], qkv[2], options, qkv[0].dtype()).out;
+  const DType dtype = qkv[0].dtype();
+  return finish_attention(
+      device,
+      cache.attend(device, {}, qkv[0], qkv[1], qkv[2], options, unfinished_type(options, dtype)),
+      options, dtype);
 }
 
 /// The cache's pages stay where they are. Each member gathers the step's tokens, keeps the keys
@@ -51,7 +56,8 @@ Tensor attend_with_cache(const Mesh<Comm>& mesh, const Qkv& qkv, const TokenShar
   const Tensors all = gather_over_ring(mesh, qkv, tokens, "gather_step");
   const PartialAttention own =
       cache.attend(device, page_holders(mesh), all[0], all[1], all[2], options, DType::f32);
-  return cast(device, merge_over_ranks(mesh.ring(), own, tokens.ring).out, qkv[0].dtype());
+  return finish_attention(device, merge_over_ranks(mesh.ring(), own, tokens.ring), options,
+                          qkv[0].dtype());
 }
 
 /// Each member gathers all the keys, and attends from its own queries. Merging the results of
@@ -74,27 +80,13 @@ Tensor attend_to_gathered_keys(const Mesh<Comm>& mesh, const Qkv& qkv, const Tok
 /// of its own heads, since gathering a cache at every step would cost too much.
 template <Communicator Comm>
 Tensor attend_by_heads(const Mesh<Comm>& mesh, const Qkv& qkv, const TokenShare& tokens,
-                       HeadShare heads, AttentionOptions options, KvCache* cache) {
-  const std::vector<HeadShare> shares = split_heads(heads, mesh.plan().weights("ring"));
-  Ranges queries;
-  Ranges keys;
-  for (const HeadShare share : shares) {
-    queries.push_back(share.query.shifted(-heads.query.start));
-    keys.push_back(share.kv().shifted(-heads.kv().start));
-  }
-  const auto to_heads = [&](const Tensor& x, const Ranges& cut) {
-    const Shape whole = x.shape().with(1, tokens.total);
-    return Move{x, Layout(whole).split(1, tokens.ring), Layout(whole).split(2, cut)};
-  };
-  const std::array moves{to_heads(qkv[0], queries), to_heads(qkv[1], keys), to_heads(qkv[2], keys)};
-  const Tensors own = Pending(mesh.ring(), moves, Reduction::sum, "ring_to_heads").wait();
-
-  options.heads = at(shares, mesh.ring().rank());
-  const Tensor out =
-      cache ? attend_with_own_cache(mesh.device(), {own[0], own[1], own[2]}, options, *cache)
-            : attention(mesh.device(), own[0], own[1], own[2], options);
-  return redistribute(mesh.ring(), {out, moves[0].to, moves[0].from}, Reduction::sum,
-                      "heads_to_ring");
+                       HeadShare heads, const AttentionOptions& options, KvCache* cache) {
+  return mix_by_heads(
+      mesh, "ring", tokens.ring, {heads, {qkv[0]}, {qkv[1], qkv[2]}}, [&](const HeadTensors& in) {
+        const Qkv own{in.by_query[0], in.by_key[0], in.by_key[1]};
+        return cache ? attend_with_own_cache(mesh.device(), own, options.with(in.heads), *cache)
+                     : attention(mesh.device(), own[0], own[1], own[2], options.with(in.heads));
+      });
 }
 
 /// Attends with the `heads` that `qkv` has, and reaches the keys as the `route` says.
@@ -108,7 +100,7 @@ Tensor attend_to_keys(const Mesh<Comm>& mesh, const AttentionRoute& route, const
     case KeyAccess::ring: {
       const PartialAttention result = ring_attention(mesh.ring(), q, k, v, tokens.ring, tokens.ring,
                                                      options, route.ring_portions);
-      return cast(mesh.device(), result.out, q.dtype());
+      return finish_attention(mesh.device(), result, options, q.dtype());
     }
     case KeyAccess::gathered: return attend_to_gathered_keys(mesh, qkv, tokens, options);
     case KeyAccess::cached: return attend_with_cache(mesh, qkv, tokens, options, *cache);

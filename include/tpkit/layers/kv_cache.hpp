@@ -15,18 +15,42 @@ struct StoreKeys {
   Rows<const T> k;
   Rows<const T> v;
   const Index* slots;
-  T* pool;
+  T* keys;
+  T* values;
   Index heads;
   Index head_dim;
+  Index value_dim;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
     const Index slot = slots[row / heads];
     if (slot < 0) return;
-    const Index run = slot / page_tokens * 2 * heads + row % heads;
-    T* const key = pool + (run * page_tokens + slot % page_tokens) * head_dim;
+    const Index place =
+        (slot / page_tokens * heads + row % heads) * page_tokens + slot % page_tokens;
     const auto same = [](Index i, T* to, const T* from) { to[i] = from[i]; };
-    for_elements(lanes, head_dim, same, key, k[row]);
-    for_elements(lanes, head_dim, same, key + heads * page_tokens * head_dim, v[row]);
+    for_elements(lanes, head_dim, same, keys + place * head_dim, k[row]);
+    for_elements(lanes, value_dim, same, values + place * value_dim, v[row]);
+  }
+};
+
+/// One rank's pages of a layer's keys and values, once a pass has added its own.
+struct CachedKeys {
+  Tensor k;  ///< [pages, page_tokens, KV heads, head_dim]
+  Tensor v;
+  KeyPages pages;
+  Tensor sequence_starts;
+
+  /// q is [batch, tokens, heads, head_dim], with the pass's sequences end to end.
+  template <Device D>
+  PartialAttention attend(const D& device, const Tensor& q, AttentionOptions options,
+                          DType dtype) const {
+    require(!needs_gradient(q), "a KV cache passes no gradients; train without one");
+    options.mask.sequence_starts = sequence_starts;
+    options.pages = pages;
+    const Tensor queries = (q.can_flatten(0, 1) ? q : contiguous(device, q)).flatten(0, 1);
+    const PartialAttention result =
+        detail::attend(device, queries.with_batch(), k, v, options, dtype);
+    return {result.out.reshape(q.shape().with(3, v.size(3))),
+            result.log_sum_exp.reshape(q.shape().spliced(3, 1, {}))};
   }
 };
 
@@ -38,72 +62,64 @@ class KeyPool {
   KeyPool(KeyPool&&) = default;
   KeyPool& operator=(KeyPool&&) = default;
 
-  /// Stores the `pass`'s new keys and values, and attends from its queries to the pages. Tensors
-  /// are [batch, tokens, heads, head_dim], with the pass's sequences end to end.
+  /// Stores the `pass`'s new keys and values, [batch, tokens, heads, width], for queries that see
+  /// that `window`.
   template <Device D>
-  PartialAttention attend(const D& device, const PagedPass& pass, const Tensor& q, const Tensor& k,
-                          const Tensor& v, AttentionOptions options, DType dtype) {
-    require(!needs_gradient(q) && !needs_gradient(k) && !needs_gradient(v),
+  CachedKeys append(const D& device, const PagedPass& pass, const Tensor& k, const Tensor& v,
+                    Index window) {
+    require(!needs_gradient(k) && !needs_gradient(v),
             "a KV cache passes no gradients; train without one");
-    const Index window = options.mask.window;
     require(pass.window == 0 || (0 < window && window <= pass.window),
             "a KV cache that was filled with a window of ", pass.window,
             " cannot go on with one of ", window);
-    store(device, pass, k, v);
-    options.mask.sequence_starts = pass.sequence_starts;
-    options.pages = pass.pages;
-    const auto half = [&](Index index) { return pages_.select(1, index).transpose(1, 2); };
-    const Tensor queries = (q.can_flatten(0, 1) ? q : contiguous(device, q)).flatten(0, 1);
-    const PartialAttention result =
-        detail::attend(device, queries.with_batch(), half(0), half(1), options, dtype);
-    return {result.out.reshape(q.shape()), result.log_sum_exp.reshape(q.shape().spliced(3, 1, {}))};
+    require(k.size(0) * k.size(1) == pass.slots.count(), "a pass of ", pass.slots.count(),
+            " tokens cannot cache keys of shape ", k.shape());
+    const Index heads = k.size(2);
+    reserve(device, keys_, {pass.pool_pages, heads, page_tokens, k.size(3)}, k.dtype());
+    reserve(device, values_, {pass.pool_pages, heads, page_tokens, v.size(3)}, k.dtype());
+    const Tensor keys = as_matrix(device, k);
+    const Tensor values = as_matrix(device, v);
+    dispatch(k.dtype(), [&]<class T>(T) {
+      device.for_rows(
+          keys.size(0), k.size(3) + v.size(3),
+          StoreKeys<T>{Rows<const T>(keys), Rows<const T>(values), pass.slots.data<Index>(),
+                       keys_.data<T>(), values_.data<T>(), heads, k.size(3), v.size(3)});
+    });
+    return {keys_.transpose(1, 2), values_.transpose(1, 2), pass.pages, pass.sequence_starts};
   }
 
   /// Copies pages, given as {from, to}, in a pool that is to have `pool_pages`.
   template <Device D>
   void copy_pages(const D& device, std::span<const std::pair<Index, Index>> copies,
                   Index pool_pages) {
-    if (!pages_ || copies.empty()) return;
-    reserve(device, pages_.shape().with(0, pool_pages), pages_.dtype());
+    if (!keys_ || copies.empty()) return;
     std::vector<Transfer> transfers;
-    for (const auto& [from, to] : copies)
-      transfers.push_back({pages_.select(0, to), {pages_.select(0, from)}});
+    for (Tensor* pages : {&keys_, &values_}) {
+      reserve(device, *pages, pages->shape().with(0, pool_pages), pages->dtype());
+      for (const auto& [from, to] : copies)
+        transfers.push_back({pages->select(0, to), {pages->select(0, from)}});
+    }
     device.transfer(transfers, Reduction::sum);
   }
 
  private:
-  template <Device D>
-  void store(const D& device, const PagedPass& pass, const Tensor& k, const Tensor& v) {
-    const Index heads = k.size(2);
-    const Index head_dim = k.size(3);
-    require(k.size(0) * k.size(1) == pass.slots.count(), "a pass of ", pass.slots.count(),
-            " tokens cannot cache keys of shape ", k.shape());
-    reserve(device, {pass.pool_pages, 2, heads, page_tokens, head_dim}, k.dtype());
-    const Tensor keys = as_matrix(device, k);
-    const Tensor values = as_matrix(device, v);
-    dispatch(k.dtype(), [&]<class T>(T) {
-      device.for_rows(keys.size(0), 2 * head_dim,
-                      StoreKeys<T>{Rows<const T>(keys), Rows<const T>(values),
-                                   pass.slots.data<Index>(), pages_.data<T>(), heads, head_dim});
-    });
-  }
-
   /// A pool without a budget grows by half, so that a token costs O(1) copies.
   template <Device D>
-  void reserve(const D& device, const Shape& shape, DType dtype) {
-    if (!pages_) pages_ = device.empty(shape, dtype);
-    require(pages_.shape().with(0, shape[0]) == shape && pages_.dtype() == dtype, "a KV cache of ",
-            pages_.size(2), ' ', pages_.dtype(), " heads of ", pages_.size(4), " cannot take ",
-            shape[2], ' ', dtype, " heads of ", shape[4]);
-    const Index held = pages_.size(0);
+  static void reserve(const D& device, Tensor& pages, const Shape& shape, DType dtype) {
+    if (!pages) pages = device.empty(shape, dtype);
+    require(pages.shape().with(0, shape[0]) == shape && pages.dtype() == dtype, "a KV cache of ",
+            pages.size(1), ' ', pages.dtype(), " heads of ", pages.size(3), " cannot take ",
+            shape[1], ' ', dtype, " heads of ", shape[3]);
+    const Index held = pages.size(0);
     if (held >= shape[0]) return;
     const Tensor larger = device.empty(shape.with(0, std::max(shape[0], held + held / 2)), dtype);
-    copy(device, larger.slice(0, {0, held}), pages_);
-    pages_ = larger;
+    copy(device, larger.slice(0, {0, held}), pages);
+    pages = larger;
   }
 
-  // [pages, keys or values, KV heads, page_tokens, head_dim], so a head is read in long runs.
-  Tensor pages_;
+  // [pages, KV heads, page_tokens, width], so a head is read in long runs.
+  Tensor keys_;
+  Tensor values_;
 };
 
 }  // namespace detail
@@ -151,8 +167,17 @@ class KvCache {
   PartialAttention attend(const D& device, const detail::PageHolders& holders, const Tensor& q,
                           const Tensor& k, const Tensor& v, const AttentionOptions& options,
                           DType dtype) {
-    if (assigned_) return pool_.attend(device, *assigned_, q, k, v, options, dtype);
-    const AttentionMask& mask = options.mask;
+    return append(device, holders, k, v, options.mask, [&](const detail::CachedKeys& keys) {
+      return keys.attend(device, q, options, dtype);
+    });
+  }
+
+  /// Appends as `attend` does, and returns what `read` makes of this rank's pages. For tpkit's own
+  /// layers.
+  template <Device D, class Read>
+  auto append(const D& device, const detail::PageHolders& holders, const Tensor& k, const Tensor& v,
+              const AttentionMask& mask, const Read& read) {
+    if (assigned_) return read(pool_.append(device, *assigned_, k, v, mask.window));
     if (length() == 0) {
       table_ = detail::PageTable(mask.window, rewind_, holders);
       batch_ = k.size(0);
@@ -167,8 +192,7 @@ class KvCache {
     for (Index item = 0; item < batch_; ++item) step.push_back({item, k.size(1)});
     detail::PageTable<> grown = table_;  // A step that is refused changes nothing.
     grown.grow(step);
-    PartialAttention result =
-        pool_.attend(device, grown.upload_pass(device, step), q, k, v, options, dtype);
+    auto result = read(pool_.append(device, grown.upload_pass(device, step), k, v, mask.window));
     table_ = std::move(grown);
     return result;
   }

@@ -37,6 +37,17 @@ class ReplicatedLinear {
   /// [..., in_features] -> [..., out_features], after converting `x` to the layer's type.
   Tensor forward(const Tensor& x) const { return layer_.forward(cast(device_, x, dtype_), dtype_); }
 
+  /// `forward` of this rank's own `tokens`, whose places an adapter's dropout needs.
+  Tensor forward(const Tensor& x, const TokenShare& tokens) const {
+    const TokenShare own{.ring = {},
+                         .sp = {},
+                         .tp = {},
+                         .gathered = tokens.own,
+                         .own = {},
+                         .training = tokens.training};
+    return layer_.forward(cast(device_, x, dtype_), dtype_, &own);
+  }
+
  private:
   typename Comm::Device device_;
   Shape shape_;
@@ -153,7 +164,8 @@ class ColumnParallelLinear {
 /// added once, after their sum, and the result is rounded once.
 ///
 /// On an exact mesh there are no partial sums. The weight is sharded by outputs instead: the
-/// members all-gather their inputs, and an all-to-all gives each its own tokens' outputs.
+/// members all-gather their inputs, and an all-to-all gives each its own tokens' outputs. The
+/// same goes for a weight that `Linear::is_cut_by_outputs`, or whose blocks the shares would split.
 template <Communicator Comm>
 class RowParallelLinear {
  public:
@@ -163,26 +175,28 @@ class RowParallelLinear {
                     DType dtype = DType::f32)
       : mesh_(mesh),
         inputs_(inputs),
-        outputs_(mesh.fixed_order() ? mesh.plan().features(whole.out_features()) : Ranges{}),
-        layer_(mesh_.fixed_order()
+        outputs_(goes_by_outputs(mesh, whole, inputs) ? mesh.plan().features(whole.out_features())
+                                                      : Ranges{}),
+        layer_(is_by_outputs()
                    ? detail::LinearShare<Comm>::outputs(mesh, whole, own(outputs_), dtype)
                    : detail::LinearShare<Comm>::inputs(mesh, whole, own(inputs), dtype)),
-        bias_(mesh, mesh_.fixed_order() ? Tensor{} : whole.bias,
+        bias_(mesh, is_by_outputs() ? Tensor{} : whole.bias,
               detail::member_name(whole.name, "bias")) {}
 
-  /// From this rank's `inputs` alone. Throws InvalidArgument on an exact mesh with tp, which needs
-  /// every member's.
+  /// From this rank's `inputs` alone. Throws InvalidArgument if tp would shard the weight by
+  /// outputs, which needs every member's.
   RowParallelLinear(const Mesh<Comm>& mesh, const Linear& whole, Range inputs,
                     DType dtype = DType::f32)
       : RowParallelLinear(mesh, whole, Ranges(detail::to_size(mesh.tp().size()), inputs), dtype) {
-    detail::require(!mesh_.fixed_order() || mesh.tp().size() == 1,
-                    "on an exact mesh a RowParallelLinear needs the inputs of every tp member");
+    detail::require(!is_by_outputs() || mesh.tp().size() == 1,
+                    "on an exact mesh a RowParallelLinear needs the inputs of every tp member, as "
+                    "it does for a weight that is cut by outputs");
   }
 
   /// Cuts the inputs by the plan's `features`, at places that the weight's format allows.
   RowParallelLinear(const Mesh<Comm>& mesh, const Linear& whole, DType dtype = DType::f32)
       : RowParallelLinear(mesh, whole,
-                          mesh.plan().features(whole.in_features(), whole.input_alignment()),
+                          mesh.plan().features(whole.in_features(), whole.share_alignment()),
                           dtype) {}
 
   /// The input features that this rank passes to `forward`.
@@ -193,7 +207,7 @@ class RowParallelLinear {
   /// [batch, gathered tokens, own inputs] -> [batch, own tokens, out_features]. All ranks must call
   /// it.
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {
-    if (mesh_.fixed_order()) return by_outputs(x, tokens);
+    if (is_by_outputs()) return by_outputs(x, tokens);
     detail::require_gathered_rows(x, tokens);
     if (overlaps(x, tokens))
       return forward_by_rows(x, tokens, Agreement::checked,
@@ -206,7 +220,7 @@ class RowParallelLinear {
   /// Whether the reduce-scatter over tp for this `x` is cut into chunks of tokens, which overlap
   /// with the matmuls of other chunks.
   bool overlaps(const Tensor& x, const TokenShare& tokens) const {
-    return !mesh_.fixed_order() && layer_.may_cut(x) && !layer_.drops(&tokens) &&
+    return !is_by_outputs() && layer_.may_cut(x) && !layer_.drops(&tokens) &&
            detail::RowCuts::of(mesh_, x, tokens).sum > 0;
   }
 
@@ -228,7 +242,7 @@ class RowParallelLinear {
   /// Whether the `local_part` may be applied to `x` in slices of its inputs, cut at multiples of
   /// `unit`.
   bool may_slice(const Tensor& x, Index unit) const {
-    return layer_.may_slice(x) && unit % layer_.input_alignment() == 0;
+    return !is_by_outputs() && layer_.may_slice(x) && unit % layer_.input_alignment() == 0;
   }
 
   /// This rank's share without the bias, on the device and on the tape of `x`. All ranks along fsdp
@@ -241,6 +255,17 @@ class RowParallelLinear {
   }
 
  private:
+  static bool goes_by_outputs(const Mesh<Comm>& mesh, const Linear& whole, const Ranges& inputs) {
+    const auto splits_a_block = [&](Range share) {
+      return share.start % whole.weight.format.block_columns != 0 &&
+             share.start != whole.in_features();
+    };
+    return mesh.fixed_order() || whole.is_cut_by_outputs() ||
+           (whole.weight.format.has_inline_scales() && std::ranges::any_of(inputs, splits_a_block));
+  }
+
+  bool is_by_outputs() const { return !outputs_.empty(); }
+
   Range own(const Ranges& shares) const {
     detail::require(std::ssize(shares) == mesh_.tp().size(), shares.size(),
                     " shares of a linear were given for ", mesh_.tp().size(), " tp members");
@@ -257,7 +282,7 @@ class RowParallelLinear {
 
   Mesh<Comm> mesh_;
   Ranges inputs_;
-  Ranges outputs_;  // Only on an exact mesh.
+  Ranges outputs_;  // Empty unless the weight is sharded by outputs.
   detail::LinearShare<Comm> layer_;
   Parameter bias_;
 };

@@ -56,10 +56,14 @@ class LinearShare {
     return {mesh, whole, select_outputs(whole, {}), 0, {}, dtype, {}, true};
   }
 
-  /// A linear whose weight another layer holds too.
-  LinearShare(const Mesh<Comm>& mesh, Parameter weight) : mesh_(mesh), weight_(std::move(weight)) {
-    weight_.state().of_linear = true;
-    exact_ = exact_backward(mesh, mesh.tp(), mesh.token_group(), weight_.share().held[0].start);
+  /// The outputs from number `first` on of a linear whose weight another layer holds too. That is
+  /// `weight` if it is present, and else that of the uploaded `fixed`.
+  LinearShare(const Mesh<Comm>& mesh, Parameter weight, Linear fixed, Index first)
+      : mesh_(mesh),
+        weight_(std::move(weight)),
+        fixed_(std::move(fixed)),
+        exact_(exact_backward(mesh, mesh.tp(), mesh.token_group(), first)) {
+    if (weight_) weight_.state().of_linear = true;
   }
 
   Parameters parameters() const { return parameters_of(weight_, bias_, adapters_); }
@@ -94,8 +98,9 @@ class LinearShare {
   /// Whether its `value` may be applied to `x` in slices of the weight, without each slice
   /// repeating some work on `x`, such as quantising it.
   bool may_slice(const Tensor& x) const {
-    return may_cut(x) && fixed_.input.rounding == InputRounding::none &&
-           fixed_.input.rotation == 0 && !fixed_.input.pre_quant_scale && !has_adapters() &&
+    return may_cut(x) && !fixed_.weight.interleaved &&
+           fixed_.input.rounding == InputRounding::none && fixed_.input.rotation == 0 &&
+           !fixed_.input.pre_quant_scale && !fixed_.input.order && !has_adapters() &&
            !trains_in_fp8();
   }
 
@@ -121,7 +126,7 @@ class LinearShare {
 
   /// Whether its weight is quantised, and nothing but the product reads its input.
   bool accepts_quantized_input() const {
-    return !weight_ && !has_adapters() && fixed_.input.rotation == 0;
+    return !weight_ && !has_adapters() && fixed_.input.rotation == 0 && !fixed_.input.order;
   }
   bool trains_in_fp8() const { return fp8_scales() != nullptr; }
   std::shared_ptr<const Fp8Scales> fp8_scales() const {

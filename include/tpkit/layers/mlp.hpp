@@ -14,6 +14,7 @@ struct MlpWeights {
   LinearPart up{};                           ///< [features, width]
   Linear down{};                             ///< [width, features]
   Activation activation = Activation::silu;  ///< Applied to the gate's outputs, or else to `up`'s.
+  SwigluClamp clamp{};                       ///< By default there is none.
 };
 
 namespace detail {
@@ -36,6 +37,7 @@ class Mlp {
   Mlp(const Mesh<Comm>& mesh, const MlpWeights& weights, DType dtype = DType::f32)
       : mesh_(mesh),
         activation_(weights.activation),
+        clamp_(weights.clamp),
         may_chunk_(may_chunk(mesh, weights)),
         down_(mesh, weights.down, dtype),
         up_(mesh, inner_parts(weights, down_.inputs()), dtype) {}
@@ -92,8 +94,8 @@ class Mlp {
 
   Tensor at_once(const Tensor& x, const TokenShare& tokens, const InputNorm* norm) const {
     Tensors inner = norm ? up_.forward(x, tokens, *norm) : up_.forward(x, tokens);
-    inner = {
-        activate(mesh_.device(), inner[0], activation_, inner.size() == 2 ? inner[1] : Tensor{})};
+    inner = {activate(mesh_.device(), inner[0], activation_,
+                      inner.size() == 2 ? inner[1] : Tensor{}, clamp_)};
     return down_.forward(inner[0], tokens);
   }
 
@@ -112,6 +114,7 @@ class Mlp {
 
   Mesh<Comm> mesh_;
   Activation activation_;
+  SwigluClamp clamp_;
   bool may_chunk_;
   RowParallelLinear<Comm> down_;
   ColumnParallelLinear<Comm> up_;

@@ -170,15 +170,15 @@ void attend_in_portions(const Mesh<Comm>& mesh, const AttentionRoute& route,
     dtype = taken[0].dtype();
     return taken;
   };
-  const RingWork work{[&](Index portion) { return take(kv_parts, portion); },
-                      [&](Index portion) {
-                        const HeadShare heads = at(route.portions, portion)[0];
-                        return std::pair(take(q_part, portion)[0],
-                                         AttentionOptions{options.mask, options.scale, heads});
-                      },
-                      [&](Index portion, const PartialAttention& result) {
-                        sink(portion, cast(mesh.device(), result.out, dtype));
-                      }};
+  const auto options_of = [&](Index portion) {
+    return options.with(at(route.portions, portion)[0]);
+  };
+  const RingWork work{
+      [&](Index portion) { return take(kv_parts, portion); },
+      [&](Index portion) { return std::pair(take(q_part, portion)[0], options_of(portion)); },
+      [&](Index portion, const PartialAttention& result) {
+        sink(portion, finish_attention(mesh.device(), result, options_of(portion), dtype));
+      }};
   attend_round(mesh.ring(), at(tokens.ring, mesh.ring().rank()), tokens.ring,
                std::ssize(route.portions), work);
 }
@@ -206,8 +206,9 @@ Tensor attend_and_join(const Mesh<Comm>& mesh, const AttentionRoute& route,
 /// mixer or framework can put it between projections of its own. All ranks must call it.
 ///
 /// q is [batch, gathered tokens, heads, head_dim] with the query heads of the `route`, and k and v
-/// have their KV heads. The result is shaped like q. The masks of `options` cover the whole
-/// sequence, cached tokens included. Pass a `cache` exactly if the route was chosen for one.
+/// have their KV heads. The result is shaped like q, but as wide as v. The masks of `options` cover
+/// the whole sequence, cached tokens included. Pass a `cache` exactly if the route was chosen for
+/// one.
 template <Communicator Comm>
 Tensor parallel_attention(const Mesh<Comm>& mesh, const AttentionRoute& route, Tensor q, Tensor k,
                           Tensor v, const TokenShare& tokens, const AttentionOptions& options = {},
@@ -216,7 +217,8 @@ Tensor parallel_attention(const Mesh<Comm>& mesh, const AttentionRoute& route, T
   const Shape rows = q.shape().with(1, total_length(tokens.gathered));
   detail::require_shape(q, rows.with(2, route.heads.query.size()), "q");
   detail::require_shape(k, rows.with(2, route.heads.kv().size()), "k");
-  detail::require_shape(v, k.shape(), "v");
+  detail::require_dims(v, 4, "v", "[batch, tokens, KV heads, value_dim]");
+  detail::require_shape(v, k.shape().with(3, v.size(3)), "v");
   const bool cached = route.keys == KeyAccess::cached || route.keys == KeyAccess::cached_by_heads;
   detail::require(cached == (cache != nullptr), "the attention's route was chosen ",
                   cached ? "for a cache, but none was given" : "for no cache, but one was given");

@@ -5,6 +5,7 @@
 
 #include "tpkit/layers/linear.hpp"
 #include "tpkit/ops/cross_entropy.hpp"
+#include "tpkit/ops/pointwise.hpp"
 #include "tpkit/ops/tape.hpp"
 
 namespace tpkit {
@@ -41,6 +42,9 @@ struct EmbeddingOptions {
   std::vector<LowRank> adapters{};
 };
 
+template <Communicator Comm>
+class VocabParallelHead;
+
 /// An embedding table with its vocabulary sharded over tp.
 template <Communicator Comm>
 class VocabParallelEmbedding {
@@ -48,13 +52,29 @@ class VocabParallelEmbedding {
   /// `table` is [vocabulary, width] on the host. As a parameter it is called `name`.weight.
   VocabParallelEmbedding(const Mesh<Comm>& mesh, const Tensor& table, DType dtype = DType::f32,
                          const std::string& name = {}, const EmbeddingOptions& options = {})
+      : VocabParallelEmbedding(mesh, Linear{.weight = table, .name = name}, dtype, options) {}
+
+  /// From the host linear that a tied head would be, as `WeightSource::table` gives it. Its weight
+  /// is dense, or has inline scales and stays packed.
+  VocabParallelEmbedding(const Mesh<Comm>& mesh, const Linear& table, DType dtype,
+                         const EmbeddingOptions& options = {})
       : mesh_(mesh),
         dtype_(dtype),
         padding_id_(options.padding_id),
-        shares_(detail::vocabulary_shares(mesh, Matrix(table).shape()[0])),
-        table_(mesh, table.slice(0, own_ids()),
-               {detail::member_name(name, "weight"), table.shape(), 0, {own_ids()}}, dtype,
-               mesh.device().weight_dtype(table.dtype(), dtype)) {
+        shares_(detail::vocabulary_shares(mesh, table.out_features())) {
+    const Matrix own = detail::select_rows(table.weight, Ranges{own_ids()});
+    detail::require(own.is_dense() || own.format.has_inline_scales(),
+                    "an embedding cannot be in the format ", own.format.name);
+    fixed_.input.rounding = table.input.rounding;
+    if (own.is_dense()) {
+      table_ = {mesh,
+                own.codes,
+                {detail::member_name(table.name, "weight"), table.weight.shape(), 0, {own_ids()}},
+                dtype,
+                mesh.device().weight_dtype(own.codes.dtype(), dtype)};
+    } else {
+      fixed_.weight = detail::upload_matrix(mesh.device(), own, dtype);
+    }
     for (const LowRank& adapter : options.adapters) {
       const auto named = [&](const char* member) {
         return detail::member_name(adapter.name, member);
@@ -67,7 +87,7 @@ class VocabParallelEmbedding {
     }
     if (options.scale == 1) return;
     scale_ = upload(mesh.device(),
-                    from_values(std::vector(detail::to_size(table.size(1)), options.scale)));
+                    from_values(std::vector(detail::to_size(table.in_features()), options.scale)));
   }
 
   /// The token ids whose embeddings this rank holds.
@@ -75,7 +95,7 @@ class VocabParallelEmbedding {
   /// The vocabulary size, over all ranks together.
   Index vocabulary() const { return shares_.back().stop; }
 
-  /// This rank's rows of the table, [own vocabulary, width].
+  /// This rank's rows of the table, [own vocabulary, width]. Absent if it is packed.
   const Parameter& table() const { return table_; }
   /// The `table`, and this rank's part of any adapters.
   Parameters parameters() const { return parameters_of(table_, adapters_); }
@@ -92,7 +112,7 @@ class VocabParallelEmbedding {
     if (tape && mesh_.replica().size() > 1)
       detail::refuse_exact_training(parameters_of(adapters_),
                                     "an embedding's adapter over tp, sp or ring");
-    Tensor rows = look_up(table_.value(mine));
+    Tensor rows = table_ ? look_up(table_.value(mine)) : decoded_rows(mine.flatten(0, 1));
     for (const auto& [down, up, scale] : adapters_) {
       const Tensor hidden = detail::times(device, look_up(down.value(mine).transpose(0, 1)), scale);
       rows = add(device, cast(device, rows, DType::f32),
@@ -104,6 +124,16 @@ class VocabParallelEmbedding {
   }
 
  private:
+  friend class VocabParallelHead<Comm>;
+
+  /// The result stays on the tape of `ids`, for the layers that follow.
+  Tensor decoded_rows(const Tensor& ids) const {
+    const Matrix& packed = fixed_.weight;
+    const Tensor rows = mesh_.device().empty({ids.size(0), packed.columns}, DType::f32);
+    detail::decode_runs(mesh_.device(), rows, packed, ids.data<Index>(), -own_ids().start);
+    return record(rows, {ids}, [](const Tensor& /*d*/) { return Tensors(1); });
+  }
+
   struct Adapter {
     Parameter down;
     Parameter up;
@@ -117,6 +147,7 @@ class VocabParallelEmbedding {
   std::optional<Index> padding_id_;
   Ranges shares_;
   Parameter table_;
+  Linear fixed_;  // A packed table, and how a tied head rounds its input.
   std::vector<Adapter> adapters_;
   Tensor scale_;
 };
@@ -137,7 +168,15 @@ class VocabParallelHead {
   VocabParallelHead(const Mesh<Comm>& mesh, const VocabParallelEmbedding<Comm>& embedding)
       : mesh_(mesh),
         shares_(detail::vocabulary_shares(mesh, embedding.vocabulary())),
-        layer_(mesh, embedding.table()) {}
+        layer_(mesh, embedding.table(), embedding.fixed_, own_ids().start) {}
+
+  /// A copy that turns each logit z into `cap` * tanh(z / `cap`), unless `cap` is 0.
+  VocabParallelHead with_cap(float cap) const {
+    detail::require(cap >= 0, "the cap of the logits cannot be ", cap);
+    VocabParallelHead head = *this;
+    head.cap_ = cap;
+    return head;
+  }
 
   /// The token ids whose logits this rank computes.
   Range own_ids() const { return detail::at(shares_, mesh_.tp().rank()); }
@@ -149,7 +188,7 @@ class VocabParallelHead {
   /// Returns this rank's logits: [batch, own tokens, width] -> f32 [batch, gathered tokens, own
   /// vocabulary].
   Tensor forward(const Tensor& x, const TokenShare& tokens) const {
-    return layer_.forward(detail::gather_over_tp(mesh_, x, tokens), DType::f32, &tokens);
+    return capped(layer_.forward(detail::gather_over_tp(mesh_, x, tokens), DType::f32, &tokens));
   }
 
   /// Gathers the `logits` of `forward` into f32 [batch, tokens, vocabulary], on every rank.
@@ -221,6 +260,10 @@ class VocabParallelHead {
   }
 
  private:
+  Tensor capped(const Tensor& logits) const {
+    return cap_ == 0 ? logits : detail::pointwise(mesh_.device(), logits, detail::SoftCap{cap_});
+  }
+
   Tensor gathered_labels(const Tensor& labels, const TokenShare& tokens) const {
     const Range valid{std::numeric_limits<Index>::min(), shares_.back().stop};
     return detail::gathered_ids(labels, tokens, valid, "labels");
@@ -252,7 +295,7 @@ class VocabParallelHead {
       Linear whole = layer;
       auto next = given.begin() + 2;
       for (Tensor* weight : weights_in(whole)) *weight = *next++;
-      return self.row_losses(self.layer_.apply(whole, given[0], DType::f32), given[1]);
+      return self.row_losses(self.capped(self.layer_.apply(whole, given[0], DType::f32)), given[1]);
     };
 
     const Ranges chunks = chunks_of(ids, most_logits);
@@ -277,6 +320,7 @@ class VocabParallelHead {
   Mesh<Comm> mesh_;
   Ranges shares_;
   detail::LinearShare<Comm> layer_;
+  float cap_ = 0;
 };
 
 }  // namespace tpkit

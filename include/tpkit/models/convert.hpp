@@ -7,8 +7,8 @@
 
 #include "tpkit/io/converter.hpp"
 #include "tpkit/io/overwriting.hpp"
+#include "tpkit/models/experts_apart.hpp"
 #include "tpkit/models/h3/rearrange.hpp"
-#include "tpkit/models/mixtures.hpp"
 
 // Converts the checkpoint of any model. Weights that the model's `Statement` gives no role for get
 // a role guessed from the names that well-known models use.

@@ -3,12 +3,14 @@
 #include <vector>
 
 #include "tpkit/decoder/generation.hpp"
-#include "tpkit/models/gemma3.hpp"
+#include "tpkit/models/deepseek_v3.hpp"
+#include "tpkit/models/gemma4.hpp"
+#include "tpkit/models/gpt_oss.hpp"
 #include "tpkit/models/h3.hpp"
 #include "tpkit/models/llama.hpp"
 #include "tpkit/models/mistral.hpp"
 #include "tpkit/models/mixtures.hpp"
-#include "tpkit/models/qwen.hpp"
+#include "tpkit/models/qwen3_5.hpp"
 #include "tpkit/models/wan.hpp"
 
 namespace tpkit {
@@ -40,13 +42,24 @@ TPKIT_INLINE std::vector<DecoderFamily> decoder_families() {
            (checkpoint.contains("model.layers.0.input_layernorm.weight") ||
             checkpoint.contains("layers.0.input_layernorm.weight"));
   };
+  const auto unified_gemma4 = [](const Config& config) {
+    return gemma4_spec(
+        config.with_defaults(R"({"hidden_size_per_layer_input": 0, "sliding_window": 1024})"));
+  };
   return {DecoderFamily{"llama", "Llama", llama_spec, unlabelled_llama},
           DecoderFamily{"mistral", "Mistral", mistral_spec},
           DecoderFamily{"qwen2", "Qwen2", qwen2_spec},
           DecoderFamily{"qwen3", "Qwen3", qwen3_spec},
           DecoderFamily{"gemma3_text", "Gemma 3", gemma3_spec},
           DecoderFamily{"qwen3_moe", "Qwen3-MoE", qwen3_moe_spec},
-          DecoderFamily{"mixtral", "Mixtral", mixtral_spec}};
+          DecoderFamily{"mixtral", "Mixtral", mixtral_spec},
+          DecoderFamily{"qwen3_5_text", "Qwen3.5", qwen3_5_spec},
+          DecoderFamily{"qwen3_5_moe_text", "Qwen3.5-MoE", qwen3_5_moe_spec},
+          DecoderFamily{"gemma4_text", "Gemma 4", gemma4_spec},
+          DecoderFamily{"gemma4_unified_text", "Gemma 4", unified_gemma4},
+          DecoderFamily{"gpt_oss", "gpt-oss", gpt_oss_spec},
+          DecoderFamily{"deepseek_v3", "DeepSeek-V3", deepseek_v3_spec},
+          DecoderFamily{"kimi_k2", "Kimi K2", deepseek_v3_spec}};
 }
 
 #endif

@@ -22,13 +22,36 @@ inline Activation read_activation(const Config& config, const char* key, const c
   config.refuse(key, "tpkit implements silu, gelu, gelu_pytorch_tanh and relu");
 }
 
+/// The section of a config that describes its rope: `rope_scaling`, or else `rope_parameters`.
+inline Config rope_settings(const Config& config) {
+  const Config older = config.section("rope_scaling");
+  return older.empty() ? config.section("rope_parameters") : older;
+}
+
 /// The rope of a config in either of transformers' spellings: `rope_theta`, 10000 by default, with
 /// `rope_scaling`; or `rope_parameters`. `Rope::read` says which types are followed. Assign the
 /// result to `span.rope` of a `DecoderSpec`.
 inline Rope read_rope(const Config& config, Index head_dim) {
-  const Config older = config.section("rope_scaling");
-  return Rope::read(older.empty() ? config.section("rope_parameters") : older, config, head_dim,
+  return Rope::read(rope_settings(config), config, head_dim,
                     config.positive("rope_theta").value_or(10000));
+}
+
+/// Whether each of the blocks, counted from 0, has the `type` in the config's `layer_types` and not
+/// full_attention. Without such a list the result is `otherwise`. Throws a FileError if the list
+/// has another type, or not `layers` entries.
+inline std::function<bool(Index)> blocks_of_type(const Config& config, Index layers,
+                                                 const std::string& type,
+                                                 const std::function<bool(Index)>& otherwise) {
+  if (!config.has("layer_types")) return otherwise;
+  const std::vector<std::string> types = config.texts("layer_types");
+  if (std::ssize(types) != layers)
+    config.refuse("layer_types", detail::concat("the model has ", layers, " blocks"));
+  for (const std::string& one : types) {
+    if (one != "full_attention" && one != type)
+      config.refuse("layer_types",
+                    detail::concat("tpkit knows full_attention and ", type, ", not ", one));
+  }
+  return [types, type](Index block) { return detail::at(types, block) == type; };
 }
 
 /// Gives a sliding `window` to the blocks that the config's `layer_types` calls sliding_attention
@@ -41,18 +64,9 @@ inline Rope read_rope(const Config& config, Index head_dim) {
 inline void use_windows(DecoderSpec& spec, const Config& config, std::optional<Index> window,
                         const std::function<bool(Index)>& otherwise) {
   spec.local_span = {window.value_or(0), spec.span.rope};
-  spec.is_local = otherwise;
-  if (!config.has("layer_types")) return;
-  const std::vector<std::string> types = config.texts("layer_types");
-  if (std::ssize(types) != spec.layers)
-    config.refuse("layer_types", detail::concat("the model has ", spec.layers, " blocks"));
-  for (const std::string& type : types) {
-    if (type != "full_attention" && type != "sliding_attention")
-      config.refuse("layer_types", "tpkit knows full_attention and sliding_attention, not " + type);
-    if (type == "sliding_attention" && !window)
-      config.refuse("layer_types", "sliding_attention needs a sliding_window that is in use");
-  }
-  spec.is_local = [types](Index block) { return detail::at(types, block) == "sliding_attention"; };
+  spec.is_local = blocks_of_type(config, spec.layers, "sliding_attention", otherwise);
+  if (!window && std::ranges::count(config.texts("layer_types"), "sliding_attention") > 0)
+    config.refuse("layer_types", "sliding_attention needs a sliding_window that is in use");
 }
 
 namespace detail {
@@ -65,10 +79,11 @@ inline void refuse_other_decoders(const Config& config) {
   if (config.flag("rope_interleaved").value_or(false))
     config.refuse("rope_interleaved", "tpkit's decoders rotate the two halves of a head");
   for (const char* key : {"attn_logit_softcapping", "final_logit_softcapping"}) {
-    if (config.has(key)) config.refuse(key, "tpkit caps no logits");
+    if (config.has(key)) config.refuse(key, "this family caps no logits");
   }
   for (const char* key : {"per_layer_config", "dual_chunk_attention_config"}) {
-    if (!config.section(key).empty()) config.refuse(key, "tpkit does not implement it");
+    if (!config.section(key).empty())
+      config.refuse(key, "tpkit does not implement it in this family");
   }
 }
 
@@ -107,6 +122,15 @@ inline std::vector<std::string> warnings_of_unknown_keys(
   }
   return {"passing over the unknown config " + std::string(keys.size() == 1 ? "key " : "keys ") +
           join(keys)};
+}
+
+/// A gated MLP with the names of Llama's projections, after `prefix`.
+inline MlpSpec gated_mlp(const std::string& prefix, Index features, Activation activation) {
+  return {.features = features,
+          .gate = prefix + "gate_proj",
+          .up = prefix + "up_proj",
+          .down = prefix + "down_proj",
+          .activation = activation};
 }
 
 }  // namespace detail
@@ -150,11 +174,8 @@ inline DecoderSpec llama_like(const Config& config, const std::vector<std::strin
   attention.out = "self_attn.o_proj";
   attention.head_norm = spec.norm;
 
-  spec.mlp = {.features = config.size("intermediate_size").value_or(11008),
-              .gate = "mlp.gate_proj",
-              .up = "mlp.up_proj",
-              .down = "mlp.down_proj",
-              .activation = read_activation(config, "hidden_act", "silu")};
+  spec.mlp = detail::gated_mlp("mlp.", config.size("intermediate_size").value_or(11008),
+                               read_activation(config, "hidden_act", "silu"));
   spec.tied = config.flag("tie_word_embeddings").value_or(false);
   // As in PyTorch, a negative id counts from the end.
   if (const std::optional<Index> id = config.size("pad_token_id", -Config::max_size))

@@ -5,7 +5,7 @@
 #include "tpkit/models/mistral.hpp"
 #include "tpkit/models/qwen.hpp"
 
-// The families whose blocks have mixtures of experts.
+// Qwen3-MoE and Mixtral, and what all families with experts share.
 
 namespace tpkit {
 namespace detail {
@@ -52,11 +52,8 @@ inline DecoderSpec qwen3_moe_spec(const Config& file) {
   spec.experts = detail::read_expert_counts(config, 128, 8);
   spec.experts.renormalize = config.flag("norm_topk_prob").value_or(false);
   spec.experts.layer = "mlp";
-  spec.experts.expert = {.features = config.size("moe_intermediate_size").value_or(768),
-                         .gate = "gate_proj",
-                         .up = "up_proj",
-                         .down = "down_proj",
-                         .activation = spec.mlp.activation};
+  spec.experts.expert = detail::gated_mlp("", config.size("moe_intermediate_size").value_or(768),
+                                          spec.mlp.activation);
   spec.is_dense = [listed = config.sizes("mlp_only_layers", 0),
                    step = config.size("decoder_sparse_step").value_or(1)](Index block) {
     return (block + 1) % step != 0 || std::ranges::count(listed, block) > 0;
@@ -81,43 +78,4 @@ inline DecoderSpec mixtral_spec(const Config& file) {
   return spec;
 }
 
-namespace detail {
-
-/// `checkpoint` with these families' fused experts split into separate linears, as in the published
-/// files, so that they can be quantised. The new tensors are views of the old.
-inline Checkpoint with_experts_apart(const Checkpoint& checkpoint) {
-  const std::string type = checkpoint.config().text("model_type").value_or("");
-  const auto is_fused = [](const auto& named) { return named.first.ends_with(".gate_up_proj"); };
-  if ((type != "qwen3_moe" && type != "mixtral") ||
-      std::ranges::none_of(checkpoint.tensors(), is_fused))
-    return checkpoint;
-
-  const DecoderSpec spec = (type == "mixtral" ? mixtral_spec : qwen3_moe_spec)(checkpoint.config())
-                               .fitted_to(checkpoint);
-  const WeightSource body =
-      WeightSource(Checkpoint(checkpoint.tensors(), checkpoint.config())).under(spec.names.prefix);
-  TensorMap tensors = checkpoint.tensors();
-  for (Index index = 0; index < spec.layers; ++index) {
-    if (!spec.has_experts(index)) continue;
-    const WeightSource block = body.block(spec.names.blocks, index);
-    const ExpertsWeights weights = spec.experts.weights(block, spec.hidden);
-    const FusedExperts& fused = weights.fused;
-    if (!fused.down) continue;
-    const std::string layer = block.full_name(spec.experts.layer);
-    for (const std::string& suffix : suffixes_of(checkpoint, weights.router.name)) {
-      const std::string old_name = concat(weights.router.name, '.', suffix);
-      tensors.erase(old_name);
-      tensors[concat(layer, ".gate.", suffix)] = checkpoint.tensor(old_name);
-    }
-    tensors.erase(fused.name + ".gate_up_proj");
-    tensors.erase(fused.name + ".down_proj");
-    for (const MlpWeights& expert : spec.experts.apart(block, fused)) {
-      for (const Linear* view : {&expert.gate.whole(), &expert.up.whole(), &expert.down})
-        tensors[view->name + ".weight"] = view->weight.codes;
-    }
-  }
-  return checkpoint.with_tensors(std::move(tensors));
-}
-
-}  // namespace detail
 }  // namespace tpkit

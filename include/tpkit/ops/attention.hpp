@@ -16,12 +16,26 @@ struct AttentionOptions {
   /// Which of a layer's heads q holds. Needed only if they start or end inside a group that shares
   /// a KV head.
   std::optional<HeadShare> heads{};
-  KeyPages pages{};  ///< If given, k and v are a pool of pages. There is then no gradient.
+  KeyPages pages{};     ///< If given, k and v are a pool of pages. There is then no gradient.
+  float score_cap = 0;  ///< Unless 0, each scaled score s becomes score_cap * tanh(s / score_cap).
+  /// Optional: f32 [all the layer's heads], on the device. Each is the score of one more key, whose
+  /// value is zero. A `PartialAttention` leaves the sinks out, so that they are counted only once.
+  Tensor sinks{};
+  bool may_round_weights = false;  ///< As in `AttentionProblem`.
+
+  /// A copy for a q that holds other heads.
+  AttentionOptions with(HeadShare other) const {
+    return {mask, scale, other, pages, score_cap, sinks, may_round_weights};
+  }
+  /// A copy with another mask.
+  AttentionOptions with(const AttentionMask& other) const {
+    return {other, scale, heads, pages, score_cap, sinks, may_round_weights};
+  }
 };
 
 /// Attention over some of the keys, with the log-sum-exp needed to merge in the other keys.
 struct PartialAttention {
-  Tensor out;          ///< f32, shaped like q.
+  Tensor out;          ///< f32, shaped like q but as wide as v.
   Tensor log_sum_exp;  ///< f32, shaped like q without its last dimension; -infinity for no keys.
 };
 
@@ -67,7 +81,9 @@ AttentionProblem attention_problem(const D& device, const Tensor& q, const Tenso
                            1,
                            1,
                            0,
-                           options.pages};
+                           options.pages,
+                           options.score_cap,
+                           options.may_round_weights};
   const bool paged = static_cast<bool>(options.pages.lengths);
   const Shape& shape = problem.q.shape();
   const Index keys = problem.k.size(1);
@@ -76,10 +92,11 @@ AttentionProblem attention_problem(const D& device, const Tensor& q, const Tenso
           "q, k and v must all be f32, bf16 or f16, got ", q.dtype(), ", ", k.dtype(), " and ",
           v.dtype());
   const Shape of_keys{paged ? problem.k.size(0) : shape[0], keys, kv_heads, shape[3]};
-  require(problem.k.shape() == of_keys && v.shape() == k.shape(), "cannot attend with q ",
-          q.shape(), ", k ", k.shape(), " and v ", v.shape());
+  require(problem.k.shape() == of_keys && v.shape().with(-1, shape[3]) == k.shape(),
+          "cannot attend with q ", q.shape(), ", k ", k.shape(), " and v ", v.shape());
   require(!paged || !(needs_gradient(q) || needs_gradient(k) || needs_gradient(v)),
           "attention over pages has no gradient");
+  require(options.score_cap >= 0, "the cap of the scores cannot be ", options.score_cap);
   AttentionMask& mask = problem.mask;
   require_offsets_and_window(mask);
   require_ragged_tables(problem);
@@ -142,7 +159,7 @@ PartialAttention attend(const D& device, const Tensor& q, const Tensor& k, const
   const AttentionProblem inputs = attention_problem(device, q, k, v, options);
   const Shape& shape = inputs.q.shape();
   AttentionProblem problem = inputs;
-  problem.out = device.empty(shape, dtype);
+  problem.out = device.empty(output_shape(inputs), dtype);
   problem.log_sum_exp = device.empty(shape.spliced(-1, 1, {}), DType::f32);
   if (shape[2] > 0) device.attention(problem);
 
@@ -156,7 +173,25 @@ PartialAttention attend(const D& device, const Tensor& q, const Tensor& k, const
   };
   const Tensors both =
       record({result.out, result.log_sum_exp}, {inputs.q, inputs.k, inputs.v}, backward);
-  return {both[0].reshape(q.shape()), both[1].reshape(q.shape().spliced(-1, 1, {}))};
+  return {both[0].reshape(q.shape().with(-1, v.size(-1))),
+          both[1].reshape(q.shape().spliced(-1, 1, {}))};
+}
+
+/// The type to ask a kernel for, if `finish_attention` is to give `dtype`.
+inline DType unfinished_type(const AttentionOptions& options, DType dtype) {
+  return options.sinks ? DType::f32 : dtype;
+}
+
+/// The output in `dtype`, from a `result` over all the keys. A sink takes its share of the softmax.
+template <Device D>
+Tensor finish_attention(const D& device, const PartialAttention& result,
+                        const AttentionOptions& options, DType dtype) {
+  if (!options.sinks) return cast(device, result.out, dtype);
+  const Range heads = options.heads ? options.heads->query : Range{0, result.out.size(-2)};
+  const Tensor lead_of_sink = affine(device, times(device, result.log_sum_exp, -1), {},
+                                     options.sinks.slice(0, heads), DType::f32);
+  const Tensor left = activate(device, times(device, lead_of_sink, -1), Activation::sigmoid);
+  return cast(device, scale_rows(device, result.out, left), dtype);
 }
 
 struct MergeAttention {
@@ -206,12 +241,15 @@ struct MergeBackward {
 }  // namespace detail
 
 /// softmax(q k^T scale) v, in memory linear in the tokens. q is [queries, heads, head_dim] and k
-/// and v are [keys, KV heads, head_dim], all with or without a leading batch. The result is new,
-/// and shaped and typed like q. A query that sees no key gives zeros. Does not communicate.
+/// and v are [keys, KV heads, head_dim], all with or without a leading batch; v's heads may have
+/// another width. The result is new, and like q but as wide as v. A query that sees no key gives
+/// zeros. Does not communicate.
 template <Device D>
 Tensor attention(const D& device, const Tensor& q, const Tensor& k, const Tensor& v,
                  const AttentionOptions& options = {}) {
-  return detail::attend(device, q, k, v, options, q.dtype()).out;
+  const DType dtype = detail::unfinished_type(options, q.dtype());
+  return detail::finish_attention(device, detail::attend(device, q, k, v, options, dtype), options,
+                                  q.dtype());
 }
 
 /// `attention` over some of the keys, with the result in f32 and each query's log-sum-exp, so that

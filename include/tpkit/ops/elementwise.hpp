@@ -117,16 +117,46 @@ struct ScaleEachRow {
   }
 };
 
-/// The f32 matrix `x` times `factor`.
+/// The matrix `x` times `factor`, and each row times its element of any f32 `factors`. Records
+/// nothing.
+template <Device D>
+Tensor scaled_rows(const D& device, const Tensor& x, const Tensor& factors, float factor = 1) {
+  Tensor out = device.empty(x.shape(), x.dtype());
+  dispatch(x.dtype(), [&]<class T>(T) {
+    device.for_rows(x.size(0), x.size(1),
+                    ScaleEachRow<T, T>{Rows<const T>(x), factors ? factors.data<float>() : nullptr,
+                                       factor, Rows<T>(out), x.size(1)});
+  });
+  return out;
+}
+
 template <Device D>
 Tensor times(const D& device, const Tensor& x, float factor) {
   if (factor == 1) return x;
-  const Tensor out = device.empty(x.shape(), DType::f32);
-  device.for_rows(x.size(0), x.size(1),
-                  ScaleEachRow<float, float>{Rows<const float>(x), nullptr, factor,
-                                             Rows<float>(out), x.size(1)});
-  return record(out, {x},
-                [device, factor](const Tensor& d) { return Tensors{times(device, d, factor)}; });
+  const Tensor matrix = as_matrix(device, x);
+  const auto backward = [device, factor](const Tensor& d) {
+    return Tensors{scaled_rows(device, d, {}, factor)};
+  };
+  return record(scaled_rows(device, matrix, {}, factor), {matrix}, backward).reshape(x.shape());
+}
+
+/// x [..., width] with each row times its own element of the f32 `factors`.
+template <Device D>
+Tensor scale_rows(const D& device, const Tensor& x, const Tensor& factors) {
+  const Tensor matrix = as_matrix(device, x);
+  const Tensor by = contiguous(device, factors).reshape({matrix.size(0)});
+  const auto backward = [=](const Tensor& d) {
+    return Tensors{scaled_rows(device, d, by), sum_each_row(device, matrix, {.factors = d})};
+  };
+  return record(scaled_rows(device, matrix, by), {matrix, by}, backward).reshape(x.shape());
+}
+
+/// `x` as a value of its own on the tape. The gradients of its uses are added up before they join
+/// the other gradients of `x`, whether or not a collective would have done that.
+template <Device D>
+Tensor branch(const D& device, const Tensor& x) {
+  if (!needs_gradient(x)) return x;
+  return record(contiguous(device, x.detached()), {x}, [](const Tensor& d) { return Tensors{d}; });
 }
 
 template <class T>

@@ -115,8 +115,8 @@ struct DotProducts {
 struct Scores {
   Rows<const float> q, k, v;
   AttentionItems items;
-  Index queries, heads, keys, kv_heads, head_dim, heads_per_kv, first_in_group;
-  float scale;
+  Index queries, heads, keys, kv_heads, head_dim, value_dim, heads_per_kv, first_in_group;
+  float scale, cap;
 
   Scores(const AttentionProblem& problem, const Tensors& qkv)
       : q(qkv[0]),
@@ -128,9 +128,11 @@ struct Scores {
         keys(problem.k.size(1)),
         kv_heads(problem.k.size(2)),
         head_dim(problem.q.size(3)),
+        value_dim(problem.v.size(3)),
         heads_per_kv(problem.heads_per_kv),
         first_in_group(problem.first_in_group),
-        scale(problem.scale) {}
+        scale(problem.scale),
+        cap(problem.score_cap) {}
 
   /// Whether the masks let a pair inside the band through.
   TPKIT_HOST_DEVICE static bool shows(const AttentionItem& item, Index query, Index key) {
@@ -138,7 +140,7 @@ struct Scores {
   }
 
   TPKIT_HOST_DEVICE float of(Index q_row, Index k_row, auto lanes) const {
-    return dot_product(q[q_row], k[k_row], head_dim, lanes) * scale;
+    return capped(dot_product(q[q_row], k[k_row], head_dim, lanes) * scale, cap);
   }
 
   /// Calls `visit(k_row)` for each key that a row of q sees, in order.
@@ -185,10 +187,10 @@ struct AttendByQuery {
       top = score > top ? score : top;
       const float weight = expf(score - top);
       total = total * rescale + weight;
-      lanes.for_each(scores.head_dim,
+      lanes.for_each(scores.value_dim,
                      [&](Index i) { sum[i] = sum[i] * rescale + weight * scores.v[key][i]; });
     });
-    lanes.for_each(scores.head_dim, [&](Index i) { sum[i] /= total == 0 ? 1 : total; });
+    lanes.for_each(scores.value_dim, [&](Index i) { sum[i] /= total == 0 ? 1 : total; });
     lanes.for_each(1, [&](Index) { log_sum_exp[row] = top + logf(total); });
   }
 };
@@ -203,16 +205,17 @@ struct AttendBackward {
   Rows<float> d_q, d_k, d_v;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const auto add = [&](float* to, float factor, const float* from) {
-      lanes.for_each(scores.head_dim, [&](Index i) { to[i] += factor * from[i]; });
+    const auto add = [&](float* to, float factor, const float* from, Index width) {
+      lanes.for_each(width, [&](Index i) { to[i] += factor * from[i]; });
     };
     const auto pair = [&](Index query, Index key) {
-      const float p = expf(scores.of(query, key, lanes) - log_sum_exp[query]);
-      const float d_p = dot_product(d_out[query], scores.v[key], scores.head_dim, lanes);
-      const float s = p * (d_p - delta[query]) * scores.scale;
-      if (row < q_rows) return add(d_q[query], s, scores.k[key]);
-      add(d_k[key], s, scores.q[query]);
-      add(d_v[key], p, d_out[query]);
+      const float score = scores.of(query, key, lanes);
+      const float p = expf(score - log_sum_exp[query]);
+      const float d_p = dot_product(d_out[query], scores.v[key], scores.value_dim, lanes);
+      const float s = p * (d_p - delta[query]) * scores.scale * slope_of_cap(score, scores.cap);
+      if (row < q_rows) return add(d_q[query], s, scores.k[key], scores.head_dim);
+      add(d_k[key], s, scores.q[query], scores.head_dim);
+      add(d_v[key], p, d_out[query], scores.value_dim);
     };
     if (row < q_rows) return scores.for_each_key(row, [&](Index key) { pair(row, key); });
     scores.for_each_query(row - q_rows, [&](Index query) { pair(query, row - q_rows); });
@@ -276,7 +279,7 @@ template <Device D>
 void attention(const D& device, const AttentionProblem& problem) {
   using namespace detail;
   const Tensors qkv = qkv_as_floats(device, problem);
-  const Tensor sums = zeros(device, qkv[0].shape());
+  const Tensor sums = zeros(device, {qkv[0].size(0), problem.v.size(3)});
   device.for_rows(
       sums.size(0), sums.size(1),
       AttendByQuery{{problem, qkv}, Rows<float>(sums), problem.log_sum_exp.data<float>()});

@@ -16,12 +16,43 @@
 namespace tpkit {
 namespace detail {
 
-/// `x` as a matrix, after the layer's `pre_quant_scale` and Hadamard rotation, if any.
+template <class T>
+struct ReorderColumns {
+  Rows<const T> x;
+  Rows<T> out;
+  const Index* order;
+  Index width;
+  bool undoes;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    lanes.for_each(
+        width, [&](Index i) { out[row][undoes ? order[i] : i] = x[row][undoes ? i : order[i]]; });
+  }
+};
+
+/// The matrix whose column i is column `order[i]` of `x`, or the inverse if it `undoes` that.
+template <Device D>
+Tensor reorder_columns(const D& device, const Tensor& x, const Tensor& order, bool undoes = false) {
+  const Tensor rows = as_matrix(device, x);
+  const auto* places = parameter_data<Index>(device, order, {rows.size(1)}, "the inputs' order");
+  const Tensor out = device.empty(rows.shape(), rows.dtype());
+  dispatch(x.dtype(), [&]<class T>(T) {
+    device.for_rows(
+        rows.size(0), rows.size(1),
+        ReorderColumns<T>{Rows<const T>(rows), Rows<T>(out), places, rows.size(1), undoes});
+  });
+  return record(out, {rows}, [device, order, undoes](const Tensor& d) {
+    return Tensors{reorder_columns(device, d, order, !undoes)};
+  });
+}
+
+/// `x` as a matrix, after the layer's reordering, `pre_quant_scale` and Hadamard rotation, if any.
 template <Device D>
 Tensor transformed_input(const D& device, const Tensor& x, const Linear& layer) {
   require(x.dims() >= 1 && x.size(-1) == layer.in_features(), "a linear with ", layer.in_features(),
           " inputs was given shape ", x.shape());
-  Tensor rows = as_matrix(device, affine(device, x, layer.input.pre_quant_scale, {}, x.dtype()));
+  Tensor rows = layer.input.order ? reorder_columns(device, x, layer.input.order) : x;
+  rows = as_matrix(device, affine(device, rows, layer.input.pre_quant_scale, {}, x.dtype()));
   if (layer.input.rotation == 0) return rows;
   return cast(device, hadamard(device, rows, layer.input.rotation), x.dtype());
 }
@@ -30,8 +61,10 @@ Tensor transformed_input(const D& device, const Tensor& x, const Linear& layer) 
 /// scales that follow from them, into those that all ranks use.
 template <Device D, class Agree>
 Matrix product_input(const D& device, const Tensor& x, const Linear& layer, Agree agree) {
-  if (!layer.input.quantizes()) return x;
   const Matrix& weight = layer.weight;
+  if (layer.input.rounding == InputRounding::weight_type)
+    return cast(device, x, weight.codes.dtype());
+  if (!layer.input.quantizes()) return x;
   const bool stored = layer.input.rounding == InputRounding::stored_scale;
   if (weight.has_scale_grid()) {
     if (stored) return quantize_whole(device, x, weight.format.codes, layer.input.scale);
@@ -81,12 +114,15 @@ Tensor input_gradient(const D& device, const Matrix& d_out, const Matrix& weight
 }
 
 /// x weight^T + bias. With `fp8`, the forward matmul and both backward ones have FP8 operands.
+/// `rounds_x` is for `InputRounding::weight_type`, through which the gradient passes straight.
 template <Device D>
 Tensor dense_product(const D& device, const Tensor& x, const Tensor& weight, const Tensor& bias,
                      DType dtype, const std::shared_ptr<const Fp8Scales>& fp8 = {},
-                     const ExactBackward& exact = {}) {
+                     const ExactBackward& exact = {}, bool rounds_x = false) {
   const bool training = recording_of(x) != nullptr;
-  const Matrix input = fp8 ? cast_delayed<E4M3>(device, x, fp8->input, training) : x;
+  const Matrix input = fp8        ? cast_delayed<E4M3>(device, x, fp8->input, training)
+                       : rounds_x ? cast(device, x.detached(), weight.dtype())
+                                  : x;
   Tensor out = product(device, input,
                        fp8 ? cast_delayed<E4M3>(device, weight, fp8->weight, training) : weight,
                        dtype, bias);
@@ -167,22 +203,28 @@ Tensor apply_linear(const D& device, const Tensor& x, const Linear& layer, DType
   const auto transform = [&](const Tensor& input) {
     return transformed_input(device, input, layer);
   };
-  const Tensor rows = exact.products && layer.input.rotation > 0 && needs_gradient(x)
-                          ? exact.products->through(x, transform)
-                          : transform(x);
-  const Tensor out =
-      layer.weight.is_dense()
-          ? dense_product(device, rows, layer.weight.codes, layer.bias, dtype, fp8, exact)
-          : quantized_product(device, rows, layer, dtype, agree, exact);
+  const Tensor rows =
+      exact.products && (layer.input.rotation > 0 || layer.input.order) && needs_gradient(x)
+          ? exact.products->through(x, transform)
+          : transform(x);
+  const Tensor out = layer.weight.is_dense()
+                         ? dense_product(device, rows, layer.weight.codes, layer.bias, dtype, fp8,
+                                         exact, layer.input.rounding == InputRounding::weight_type)
+                         : quantized_product(device, rows, layer, dtype, agree, exact);
   return add_adapters(device, out, x, layer.adapters, mask, exact)
       .reshape(x.shape().with(-1, layer.out_features()));
 }
 
 /// Whether two layers on a device transform and round an input in the same way.
 inline bool round_alike(const Linear& a, const Linear& b) {
-  if (a.input.pre_quant_scale || b.input.pre_quant_scale || a.in_features() != b.in_features() ||
-      a.input.rotation != b.input.rotation || a.input.rounding != b.input.rounding)
+  if (a.input.order || b.input.order || a.input.pre_quant_scale || b.input.pre_quant_scale ||
+      a.in_features() != b.in_features() || a.input.rotation != b.input.rotation ||
+      a.input.rounding != b.input.rounding)
     return false;
+  if (a.input.rounding == InputRounding::weight_type)
+    return a.weight.codes.dtype() == b.weight.codes.dtype();
+  if (a.input.rounding == InputRounding::int8_blocks)
+    return int8_block(a.weight.format) == int8_block(b.weight.format);
   if (!a.input.quantizes()) return true;
   return a.weight.format == b.weight.format && dialect_of(a.weight) == dialect_of(b.weight) &&
          a.weight.scales.columns == b.weight.scales.columns &&

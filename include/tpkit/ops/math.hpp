@@ -38,6 +38,9 @@ TPKIT_HOST_DEVICE inline float exponential(float x) {
 
 TPKIT_HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 
+/// log(1 + e^x), whose derivative is the sigmoid.
+TPKIT_HOST_DEVICE inline float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+
 /// The standard normal CDF at `z`, to 2e-7.
 TPKIT_HOST_DEVICE inline float normal_distribution(float z) {
 #ifdef __CUDA_ARCH__

@@ -82,6 +82,13 @@ inline HeldPart stored_part(const ParameterState& state) {
 
 }  // namespace detail
 
+/// A whole tensor of a model on the host, such as attention's sinks, that is no layer's weight or
+/// bias.
+struct NamedTensor {
+  Tensor values{};     ///< Absent if the model has no such tensor.
+  std::string name{};  ///< As in the checkpoint. Training needs it.
+};
+
 /// A rank's part of a weight that can be trained. On a mesh with an fsdp axis the rank keeps only
 /// some rows of that part, and gathers the rest for each use. A cheap handle; a default-constructed
 /// one is absent, and its value is too.

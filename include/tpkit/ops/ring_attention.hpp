@@ -47,8 +47,7 @@ void for_each_visible(const D& device, Range queries, const Ranges& keys,
   const auto visit_those_before = [&](Index row) {
     if (in_full_view.empty()) return;
     const Range rows{row - total_length(in_full_view), row};
-    visit(rows, {without_gaps(device, mask, queries, std::exchange(in_full_view, {})),
-                 options.scale, options.heads});
+    visit(rows, options.with(without_gaps(device, mask, queries, std::exchange(in_full_view, {}))));
   };
   for_each_range(keys, [&](Range range, Range rows) {
     range = range.shifted(options.mask.key_offset);
@@ -57,7 +56,7 @@ void for_each_visible(const D& device, Range queries, const Ranges& keys,
     if (!band.hides_all() && band.hides_none() && !mask.sequence_starts)
       return in_full_view.push_back(range);
     visit_those_before(rows.start);
-    if (!band.hides_all()) visit(rows, {mask, options.scale, options.heads});
+    if (!band.hides_all()) visit(rows, options.with(mask));
   });
   visit_those_before(total_length(keys));
 }
@@ -93,7 +92,7 @@ class AttentionAccumulator {
     require(k.size(-3) == total_length(positions), "k has shape ", k.shape(), " but ",
             total_length(positions), " positions");
     for (Run& run : runs_) {
-      if (!run.sum.out) no_keys_ = k.slice(-3, {});
+      if (!run.sum.out) none_ = {k.slice(-3, {}), v.slice(-3, {})};
       for_each_visible(device_, run.positions, positions, options_,
                        [&](Range rows, const AttentionOptions& block) {
                          const PartialAttention part = partial_attention(
@@ -108,7 +107,7 @@ class AttentionAccumulator {
     std::vector<PartialAttention> sums;
     for (const Run& run : runs_) {
       sums.push_back(run.sum.out ? run.sum
-                                 : partial_attention(device_, run.q, no_keys_, no_keys_, options_));
+                                 : partial_attention(device_, run.q, none_[0], none_[1], options_));
     }
     return joined(device_, sums, -3);
   }
@@ -123,7 +122,7 @@ class AttentionAccumulator {
   D device_;
   AttentionOptions options_;
   std::vector<Run> runs_;
-  Tensor no_keys_;  // An empty tensor, for queries that see no key.
+  std::array<Tensor, 2> none_;  // An empty k and v, for queries that see no key.
 };
 
 /// The layout of `x` when rank r holds the tokens at `positions[r]`.
@@ -152,11 +151,12 @@ class KeyRound {
   /// Starts the first pass, after checking that the ranks agree if `checks`.
   KeyRound(const Comm& comm, Tensors kv, const std::vector<Ranges>& keys, bool checks)
       : comm_(comm), call_("ring_attention"), kv_(std::move(kv)), keys_(keys) {
-    const Layout layout = layout_of_tokens(kv_[0], keys);
-    const std::array moves{Move{kv_[0], layout, layout}, Move{kv_[1], layout, layout}};
+    std::vector<Move> moves;
+    for (const Tensor& x : kv_)
+      moves.push_back({x, layout_of_tokens(x, keys), layout_of_tokens(x, keys)});
     call_ = describe_moves("ring_attention", moves, Reduction::sum);
     for (const Move& move : moves)
-      require_input(comm, move, layout.local_shape(comm.rank()), call_.name());
+      require_input(comm, move, move.from.local_shape(comm.rank()), call_.name());
     if (checks) check_agreement(comm, call_);
     pass_on(0);
   }
@@ -342,8 +342,7 @@ PartialAttention ring_attention(const Comm& comm, const Tensor& q, const Tensor&
   const auto queries_of = [&](Index index) {
     if (count == 1) return std::pair(q, options);
     const HeadShare heads = all().portion(index, count);
-    return std::pair(q.slice(-2, heads.query.shifted(-all().query.start)),
-                     AttentionOptions{options.mask, options.scale, heads});
+    return std::pair(q.slice(-2, heads.query.shifted(-all().query.start)), options.with(heads));
   };
   std::vector<PartialAttention> results;
   detail::attend_round(comm, detail::at(queries, comm.rank()), keys, count,
@@ -355,16 +354,17 @@ PartialAttention ring_attention(const Comm& comm, const Tensor& q, const Tensor&
 namespace detail {
 
 /// Each rank has attended from all queries to its own keys. Merges those `local` results on the
-/// ranks that own the `queries`.
+/// ranks that own the `queries` and, if they are given, the `heads`.
 template <Communicator Comm>
 PartialAttention merge_over_ranks(const Comm& comm, const PartialAttention& local,
-                                  const std::vector<Ranges>& queries) {
+                                  const std::vector<Ranges>& queries, const Ranges& heads = {}) {
   // Each rank's results are one index of a new first dimension, which the queries' owners collect.
   const auto to_owners = [&](const Tensor& part, int dim) {
     const Tensor mine = part.with_batch();
     const Shape whole = mine.shape().with(0, comm.size());
-    return Move{mine, Layout(whole).split(0, even_shares(comm, comm.size())),
-                Layout(whole).split(dim, queries)};
+    Layout owners = Layout(whole).split(dim, queries);
+    if (!heads.empty()) owners = std::move(owners).split(dim + 1, heads);
+    return Move{mine, Layout(whole).split(0, even_shares(comm, comm.size())), owners};
   };
   const std::array moves{to_owners(local.out, -3), to_owners(local.log_sum_exp, -2)};
   const std::vector<Tensor> parts = Pending(comm, moves, Reduction::sum, "merge_attention").wait();

@@ -99,12 +99,13 @@ class Tape {
   std::shared_ptr<detail::Recording> recording_;
 };
 
-/// Activation checkpointing: returns `forward(inputs)`, keeps only the inputs, and reruns `forward`
-/// in the backward. `forward` may communicate, and may read no tensor on the tape but its `inputs`.
+namespace detail {
+
+/// `recompute` for a function with several results, any of which may be absent.
 template <Device D>
-Tensor recompute(const D& device, const Tensors& inputs,
-                 const std::function<Tensor(const Tensors&)>& forward) {
-  const std::shared_ptr<detail::Recording> tape = detail::recording_of(inputs);
+Tensors recompute_all(const D& device, const Tensors& inputs,
+                      const std::function<Tensors(const Tensors&)>& forward) {
+  const std::shared_ptr<Recording> tape = recording_of(inputs);
   if (!tape) return forward(inputs);
   Tensors plain;
   std::vector<bool> wanted;
@@ -112,17 +113,18 @@ Tensor recompute(const D& device, const Tensors& inputs,
     wanted.push_back(needs_gradient(x));
     plain.push_back(wanted.back() ? contiguous(device, x.detached()) : x.detached());
   }
-  const Tensor output = contiguous(device, forward(plain));
-  detail::require(!detail::recording_of(output),
-                  "a recomputed function read a tensor on the tape that is not among its inputs");
+  Tensors outputs = forward(plain);
+  for (Tensor& output : outputs) output = output ? contiguous(device, output) : output;
+  require(!recording_of(outputs),
+          "a recomputed function read a tensor on the tape that is not among its inputs");
 
-  const auto backward = [=, outer = tape.get()](const Tensors& d_output) {
+  const auto backward = [=, outer = tape.get()](const Tensors& d_outputs) {
     const Tape inner(device);
     Tensors again;
     for (std::size_t i = 0; i < plain.size(); ++i) {
       again.push_back(wanted[i] ? inner.watch(plain[i]) : inner.constant(plain[i]));
     }
-    inner.backward({forward(again)}, d_output, outer->more_follow ? Pass::more_follow : Pass::last);
+    inner.backward(forward(again), d_outputs, outer->more_follow ? Pass::more_follow : Pass::last);
     Tensors gradients(plain.size() + 1);
     for (std::size_t i = 0; i < plain.size(); ++i) {
       if (wanted[i]) gradients[i] = inner.gradient(again[i]);
@@ -131,8 +133,19 @@ Tensor recompute(const D& device, const Tensors& inputs,
   };
   // The last input stands for the parameters that `forward` may use.
   Tensors sources = inputs;
-  sources.push_back(detail::enter(tape, host_tensor({0}), true));
-  return record(Tensors{output}, sources, backward, IfUnused::run)[0];
+  sources.push_back(enter(tape, host_tensor({0}), true));
+  return record(outputs, sources, backward, IfUnused::run);
+}
+
+}  // namespace detail
+
+/// Activation checkpointing: returns `forward(inputs)`, keeps only the inputs, and reruns `forward`
+/// in the backward. `forward` may communicate, and may read no tensor on the tape but its `inputs`.
+template <Device D>
+Tensor recompute(const D& device, const Tensors& inputs,
+                 const std::function<Tensor(const Tensors&)>& forward) {
+  return detail::recompute_all(device, inputs,
+                               [forward](const Tensors& x) { return Tensors{forward(x)}; })[0];
 }
 
 }  // namespace tpkit

@@ -135,6 +135,20 @@ struct SelectTopBackward {
   }
 };
 
+/// Records that `values` [rows, k] are the columns `indices` of the rows of `matrix`.
+template <Device D>
+Tensor record_selection(const D& device, const Tensor& values, const Tensor& matrix,
+                        const Tensor& indices) {
+  const auto backward = [device, indices, shape = matrix.shape()](const Tensor& d) {
+    const Tensor d_x = zeros(device, shape);
+    device.for_rows(d.size(0), d.size(1),
+                    SelectTopBackward{Rows<const float>(d), Rows<const Index>(indices),
+                                      Rows<float>(d_x), d.size(1)});
+    return Tensors{d_x};
+  };
+  return record(values, {matrix}, backward);
+}
+
 }  // namespace detail
 
 /// The `k` largest elements along the last dimension of `x`, and where they are. Among equals the
@@ -158,16 +172,9 @@ TopK top_k(const D& device, const Tensor& x, Index k) {
                     detail::SelectTop<T>{Rows<const T>(matrix), tournament, Rows<Index>(winners),
                                          Rows<float>(values), Rows<Index>(indices), k});
   });
-
-  const auto backward = [=](const Tensor& d) {
-    const Tensor d_x = zeros(device, {rows, width});
-    device.for_rows(rows, k,
-                    detail::SelectTopBackward{Rows<const float>(d), Rows<const Index>(indices),
-                                              Rows<float>(d_x), k});
-    return Tensors{d_x};
-  };
   const Shape shape = x.shape().with(-1, k);
-  return {record(values, {matrix}, backward).reshape(shape), indices.reshape(shape)};
+  return {detail::record_selection(device, values, matrix, indices).reshape(shape),
+          indices.reshape(shape)};
 }
 
 }  // namespace tpkit

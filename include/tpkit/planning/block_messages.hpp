@@ -26,29 +26,34 @@ struct Column {
 class BlockMessages {
  public:
   /// `columns` has one for each tp member. All the arguments but `plan` must outlive this.
-  BlockMessages(const ModelOutline& model, const Plan& plan, const Workload& work,
-                const std::vector<Column>& columns)
+  BlockMessages(const ModelOutline& model, const BlockOutline& block, const Plan& plan,
+                const Workload& work, const std::vector<Column>& columns)
       : model_(model),
+        block_(block),
         work_(work),
         columns_(columns),
         mesh_(plan.mesh()),
         tp_(plan.weights("tp")),
         sp_(plan.weights("sp")),
-        ring_(weighted_ranges(work.tokens, plan.weights("ring"))),
+        ring_weights_(plan.weights("ring")),
+        ring_(weighted_ranges(work.tokens, ring_weights_)),
         full_blocks_(portions_in(ring_, 1)),
         cuts_(RowCuts::of(portions_of_rows(work.tokens, mesh_.ranks() / mesh_.size("pp"),
                                            MeshOptions{}.overlap_rows),
                           /*in_waves*/ false)) {}
 
-  /// The messages that `rank` sends in one block. If not `has_mlp`, the MLP or experts are left
-  /// out.
-  Index sent_by(int rank, bool has_mlp) const {
+  /// The messages that `rank` sends in one block, besides those of routed experts.
+  Index sent_by(int rank) const {
     const int t = mesh_.coordinate(rank, "tp");
     const int s = mesh_.coordinate(rank, "sp");
     const int r = mesh_.coordinate(rank, "ring");
     const Ranges gathered = weighted_ranges(at(ring_, r).size(), sp_);
-    return over_tp(t, weighted_ranges(at(gathered, s).size(), tp_), has_mlp) +
-           to_attend(at(columns_, t).route, s, r, gathered);
+    const Column& column = at(columns_, t);
+    const Index around = over_tp(t, weighted_ranges(at(gathered, s).size(), tp_));
+    if (block_.mixer != MixerKind::delta_net)
+      return around + to_attend(column.route, s, r, gathered);
+    return around + to_recur(column.sp_heads, gathered, s) +
+           to_recur(split_heads(at(column.sp_heads, s), ring_weights_), ring_, r);
   }
 
  private:
@@ -79,7 +84,7 @@ class BlockMessages {
 
   /// The messages of the norms of q and k, over `queries` and `keys` tokens respectively.
   Index by_norms(int t, Index queries, Index keys) const {
-    if (!model_.norms_span_heads) return 0;
+    if (!model_.norms_span_heads || block_.mixer != MixerKind::attention) return 0;
     if (!work_.exact) {
       return all_reduce_messages(4 * queries, mesh_.size("tp")) +
              all_reduce_messages(4 * keys, mesh_.size("tp"));
@@ -88,16 +93,17 @@ class BlockMessages {
            to_gather(keys * at(columns_, t).route.heads.owned_kv().size());
   }
 
-  Index over_tp(int t, const Ranges& own, bool has_mlp) const {
+  Index over_tp(int t, const Ranges& own) const {
     const Index gathered = total_length(own);
     const Index attention = around_pair(t, own, at(columns_, t).route.heads.query);
     Index messages = attention + by_norms(t, gathered, gathered);
     // A reduce-scatter that overlaps with attention skips the agreement check.
     if (at(columns_, t).route.by_queries) messages -= agreement_messages(mesh_.size("tp"));
+    if (block_.mixer == MixerKind::latent_attention) messages += to_gather(at(own, t).size());
     if (model_.cross_attention) messages += attention + by_norms(t, gathered, work_.context);
     if (work_.steps == 0 && model_.modulations > 0)  // A clip computes its modulation beforehand.
       messages += to_gather(at(columns_, t).modulations);
-    const Index chunks = has_mlp ? mlp_chunks(gathered, std::ssize(own)) : 0;
+    const Index chunks = block_.features > 0 ? mlp_chunks(gathered, std::ssize(own)) : 0;
     for (Index chunk = 0; chunk < chunks; ++chunk) {
       Ranges rows;
       for (const Range share : own)
@@ -105,6 +111,16 @@ class BlockMessages {
       messages += around_pair(t, rows, at(columns_, t).features);
     }
     return messages;
+  }
+
+  /// A delta net's messages along an axis whose members have those `heads` and `tokens`: five
+  /// tensors go out, and one comes back.
+  static Index to_recur(const std::vector<HeadShare>& heads, const Ranges& tokens, int own) {
+    const auto has_any = [](HeadShare share) { return !share.query.empty(); };
+    const Index others = std::ranges::count_if(heads, has_any) - (has_any(at(heads, own)) ? 1 : 0);
+    return Index{2} * agreement_messages(static_cast<int>(heads.size())) +
+           (at(tokens, own).empty() ? 0 : 5 * others) +
+           (has_any(at(heads, own)) ? portions_of_others(tokens, own, 1) : 0);
   }
 
   /// The messages over sp and round the ring.
@@ -133,11 +149,13 @@ class BlockMessages {
   }
 
   const ModelOutline& model_;
+  const BlockOutline& block_;
   const Workload& work_;
   const std::vector<Column>& columns_;
   MeshShape mesh_;
   std::vector<double> tp_;
   std::vector<double> sp_;
+  std::vector<double> ring_weights_;
   Ranges ring_;
   Index full_blocks_;  // The number of non-empty blocks in the ring.
   RowCuts cuts_;

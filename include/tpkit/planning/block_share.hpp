@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "tpkit/comm/all_reduce.hpp"
 
@@ -28,15 +29,21 @@ struct BlockShare {
   double all_q, all_features;  // and reads all the input features.
   double head_dim;
   bool by_queries;  // As in `AttentionRoute`.
-  bool has_mlp = true;
-
-  /// The block without its MLP, for a block that has experts instead.
-  BlockShare without_mlp() const {
-    BlockShare rest = *this;
-    rest.features = 0;
-    rest.has_mlp = false;
-    return rest;
-  }
+  bool has_mlp;
+  double projected_result,
+      result;           // Features of the mixer's result, before sp cuts the heads and after.
+  double inner;         // The rank's inputs of the output projection.
+  double gate;          // Features of an output gate, which wait while the heads are mixed.
+  double mixer_inputs;  // The features that tp gathers for the mixer.
+  double prepared;      // The features that are live beside q, k and v while those are made.
+  double projecting;    // The multiply-adds of the linears outside the MLP.
+  /// A recurrent mixer has the ring divide its heads too.
+  struct Recurrence {
+    double multiply_adds;
+    double sent_over_ring;
+    double held;  // Bytes.
+  };
+  std::optional<Recurrence> recurrence{};
 
   double rows() const { return own * hidden * element; }
 
@@ -45,9 +52,9 @@ struct BlockShare {
     const double cross = context == 0 ? 0
                                       : 4 * gathered * projected_q * (hidden + context) +
                                             4 * context * hidden * projected_kv;
-    return 2 * gathered * hidden *
-               (2 * projected_q + 2 * projected_kv + (mlp_inputs + 1) * features) +
-           4 * seen * ringed * total * q + cross;
+    const double mixing =
+        recurrence ? recurrence->multiply_adds : seen * ringed * total * (q + result);
+    return 2 * (projecting + mixing + gathered * hidden * (mlp_inputs + 1) * features) + cross;
   }
 
   /// The bytes of an all-reduce over tp of one f32 for each of `count` tokens. If exact, the bytes
@@ -69,36 +76,37 @@ struct BlockShare {
     return gathered * (projected_q - q + 2 * (group_kv - kv)) * element;
   }
 
-  /// The bytes of the exchanges over tp around a pair of linears with `inner` features between
-  /// them.
-  double sent_by_pair(double inner) const {
-    const double gather = (tp - 1) * rows();
+  /// The bytes of the exchanges over tp around a pair of linears, which have `inputs` features
+  /// before them and `between` them.
+  double sent_by_pair(double inputs, double between) const {
+    const double gather = (tp - 1) * own * inputs * element;
     if (!exact) return gather + (gathered - own) * hidden * 4;
-    return gather + ((tp - 1) * gathered * inner + (gathered - own) * outputs) * element;
+    return gather + ((tp - 1) * gathered * between + (gathered - own) * outputs) * element;
   }
 
   double sent_over_tp() const {
-    const double attention = sent_by_pair(projected_q) + sent_by_norm(gathered);
+    const double attention = sent_by_pair(mixer_inputs, inner) + sent_by_norm(gathered);
     const double cross = context == 0 ? 0 : attention + sent_by_norm(context);
-    return attention + sent_by_norm(gathered) + cross + (has_mlp ? sent_by_pair(features) : 0) +
-           (tp - 1) * modulations * 4;
+    return attention + sent_by_norm(gathered) + cross +
+           (has_mlp ? sent_by_pair(hidden, features) : 0) + (tp - 1) * modulations * 4;
   }
 
-  double sent_over_sp() const { return sent_to_heads() + (ringed - gathered) * q * element; }
+  double sent_over_sp() const { return sent_to_heads() + (ringed - gathered) * result * element; }
 
   double sent_over_ring() const {
+    if (recurrence) return recurrence->sent_over_ring;
     return (exact ? (ring - 1) * ringed : total - next_ringed) * 2 * kv * element;
   }
 
   double sent() const { return sent_over_tp() + sent_over_sp() + sent_over_ring(); }
 
   /// The bytes that a down or output projection holds beside its input, when this rank has
-  /// `own_inner` of its `inner` input features.
-  double held_by_narrowing(double own_inner, double inner) const {
+  /// `own_inner` of its `all_inner` input features.
+  double held_by_narrowing(double own_inner, double all_inner) const {
     if (!exact) return gathered * hidden * 4 + (tp > 1 ? tp * own * hidden * 4 : rows());
     if (tp == 1) return rows();
     // The all-gathered features arrive in separate buffers.
-    return std::max(gathered * (2 * inner - own_inner) * element,
+    return std::max(gathered * (2 * all_inner - own_inner) * element,
                     gathered * outputs * element + 2 * rows());
   }
 
@@ -117,28 +125,28 @@ struct BlockShare {
   /// whole, as they always are on a GPU; projecting a chunk at a time needs less.
   double peak() const {
     const double projected = gathered * (projected_q + 2 * projected_kv) * element;
-    const double rotated = gathered * (projected_q + projected_kv) * element;
+    const double rotated = gathered * prepared * element;
     const double attending = ringed * (q + 2 * kv) * element;
-    const double attended = ringed * q * element;
-    const double mixed = gathered * projected_q * element;
-    const double returning = attended + 2 * mixed - gathered * q * element;
-    const double in_ring = ring > 1 ? held_by_ring() : 0;
+    const double attended = ringed * result * element;
+    const double mixed = gathered * projected_result * element;
+    const double returning = attended + 2 * mixed - gathered * result * element;
+    const double in_ring = recurrence ? recurrence->held : ring > 1 ? held_by_ring() : 0;
     // Live beside the arriving chunk: the chunk in use, and the results of earlier chunks.
     const double earlier = attending / portions + in_ring + (attended + mixed) * (1 - 1 / portions);
     const double trading =
         projected + (sent_to_heads() + attending) / portions + (portions > 1 ? earlier : 0);
     const double mixing =
         sp > 1 ? std::max(trading, attending / portions + std::max(returning, in_ring))
-               : attending + (ring > 1 ? in_ring : attended);
+               : attending + (ring > 1 || recurrence ? in_ring : attended);
     // With tp alone, attention and the output projection run chunk by chunk, so q, k and v stay
     // live.
-    const double narrowing =
-        (by_queries ? projected : mixed) + held_by_narrowing(projected_q, all_q);
-    const double attention = std::max({projected + rotated, mixing, narrowing});
+    const double narrowing = (by_queries ? projected : mixed) + held_by_narrowing(inner, all_q);
+    const double attention =
+        gathered * gate * element + std::max({projected + rotated, mixing, narrowing});
     if (!has_mlp) return 2 * rows() + attention;
-    const double inner = gathered * features * element;
+    const double widened = gathered * features * element;
     const double chunk =
-        std::max((mlp_inputs + 1) * inner, inner + held_by_narrowing(features, all_features)) /
+        std::max((mlp_inputs + 1) * widened, widened + held_by_narrowing(features, all_features)) /
         mlp_chunks;
     return 2 * rows() + std::max(attention, (mlp_chunks > 1 ? 2 : 1) * rows() + chunk);
   }

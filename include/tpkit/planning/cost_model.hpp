@@ -32,7 +32,7 @@ inline std::vector<int> divisors_of(int number) {
 inline PlanCost estimate(const ModelOutline& model, const Plan& plan, const Workload& work = {}) {
   const Ranges stages = detail::stages_of(model.costs, plan.mesh().size("pp"));
   const detail::Estimator estimator(model, plan, work, stages);
-  const detail::BlockMessages messages(model, plan, work, estimator.columns());
+  const std::vector<detail::BlockMessages> messages = estimator.message_counters(plan);
   PlanCost cost;
   cost.total = estimator.run([&](RankCost rank) {
     if (!rank.blocks.empty()) {

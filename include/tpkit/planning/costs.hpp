@@ -46,7 +46,7 @@ struct RankCost {
   Index messages_per_block = 0;   ///< The messages that it sends, agreement checks included.
   Index experts = 0;              ///< The experts that it holds in each block that has experts.
   /// Like `sent_per_block`, for a forward and a backward in training. Only for an exact workload,
-  /// and a decoder without experts.
+  /// and a decoder whose blocks are all alike, with plain attention and no experts.
   std::optional<Index> sent_in_training{};
 };
 

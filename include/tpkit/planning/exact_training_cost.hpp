@@ -55,7 +55,8 @@ class ExactTrainingCost {
     const double reversed = (share_.gathered - share_.own) * share_.hidden +
                             share_.gathered * (inner - own_inner) +
                             share_.own * (share_.hidden - share_.outputs);
-    return share_.sent_by_pair(own_inner) + reversed * 4 + linear(share_.outputs, inner);
+    return share_.sent_by_pair(share_.hidden, own_inner) + reversed * 4 +
+           linear(share_.outputs, inner);
   }
 
   /// The gradients of k and v for the query heads whose KV head another tp member owns.

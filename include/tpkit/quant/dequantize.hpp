@@ -2,6 +2,7 @@
 
 #include "tpkit/core/rows.hpp"
 #include "tpkit/quant/matrix.hpp"
+#include "tpkit/quant/runs.hpp"
 
 // From a matrix of any format to its values, on any device.
 
@@ -83,6 +84,47 @@ struct DecodeNvfp4 {
   }
 };
 
+/// For the formats with inline scales.
+template <class T>
+struct DecodeRuns {
+  RunDecoder decode;
+  Rows<const std::uint8_t> codes;
+  bool interleaved;
+  Rows<T> out;
+  /// Row i of `out` gets the row `numbers[i] + shift` of `codes`, or `i + shift` if they are null.
+  /// A row that `codes` lacks gives zeros.
+  const Index* numbers;
+  Index shift;
+  Index rows;
+  Index width;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    const Index source = (numbers ? numbers[row] : row) + shift;
+    lanes.for_each(ceil_div(width, run_columns), [&](Index run) {
+      float values[run_columns] = {};
+      if (0 <= source && source < rows)
+        decode(values,
+               interleaved ? codes.data + interleaved_start(source, codes.stride) : codes[source],
+               run, interleaved);
+      const Index first = run * run_columns;
+      const Index count = width - first < run_columns ? width - first : run_columns;
+      for (Index i = 0; i < count; ++i) out[row][first + i] = T(values[i]);
+    });
+  }
+};
+
+/// Decodes rows of `matrix`. See `DecodeRuns::numbers`.
+template <Device D>
+void decode_runs(const D& device, const Tensor& out, const Matrix& matrix, const Index* numbers,
+                 Index shift) {
+  dispatch(out.dtype(), [&]<class T>(T) {
+    device.for_rows(
+        out.size(0), out.size(1),
+        DecodeRuns<T>{matrix.format, Rows<const std::uint8_t>(matrix.codes), matrix.interleaved,
+                      Rows<T>(out), numbers, shift, matrix.codes.size(0), out.size(1)});
+  });
+}
+
 template <class Value, Device D, class Decoder>
 void decode_blocks(const D& device, const Tensor& out, const Matrix& matrix, Index first_row,
                    const Decoder& decode) {
@@ -125,7 +167,11 @@ Tensor dequantize_rows(const D& device, const Matrix& matrix, Range rows, DType 
   if (matrix.is_dense()) return matrix.codes.slice(0, rows);
   const Format& format = matrix.format;
   Tensor out = device.empty({rows.size(), matrix.columns}, dtype);
-  if (format == formats::nvfp4) {
+  if (matrix.rearrange) {
+    decode_runs(device, out, select_rows(matrix, {&rows, 1}), nullptr, 0);
+  } else if (format.has_inline_scales()) {
+    decode_runs(device, out, matrix, nullptr, rows.start);
+  } else if (format == formats::nvfp4) {
     decode_blocks<E2M1>(device, out, matrix, rows.start, DecodeNvfp4{matrix.nibble_order});
   } else if (formats::is_built_in(format)) {
     decode_elements(device, out, matrix, rows.start);

@@ -1,25 +1,31 @@
 #pragma once
 
 #include "tpkit/core/rows.hpp"
-#include "tpkit/quant/nvfp4.hpp"
+#include "tpkit/quant/format.hpp"
 
-// Inputs in 8 bits, for NVFP4 weights. Each block of 16 has a scale of its own, and since a weight
-// is cut only between its blocks, the rounding does not depend on the mesh.
+// Inputs in 8 bits, for weights in blocks. Each block of inputs has a scale of its own, and since a
+// weight is cut only between its blocks, the rounding does not depend on the mesh.
 
 namespace tpkit {
 
 namespace detail {
+
+/// How many inputs share a scale if they are rounded for a weight in `format`. 0 if they cannot be.
+constexpr Index int8_block(const Format& format) {
+  return format.has_inline_scales() ? run_columns : format == formats::nvfp4 ? nvfp4_block : 0;
+}
 
 template <class T>
 struct RoundToInt8 {
   Rows<const T> x;
   Rows<T> out;
   Index width;
+  Index block;
 
   TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    lanes.for_each(ceil_div(width, nvfp4_block), [&](Index block) {
-      const Index first = block * nvfp4_block;
-      const Index stop = first + nvfp4_block < width ? first + nvfp4_block : width;
+    lanes.for_each(ceil_div(width, block), [&](Index index) {
+      const Index first = index * block;
+      const Index stop = first + block < width ? first + block : width;
       std::uint32_t largest = 0;  // Compared as integers, a NaN wins.
       for (Index i = first; i < stop; ++i) {
         const auto size = bit_cast<std::uint32_t>(static_cast<float>(x[row][i])) & ~float_sign_bit;
@@ -37,15 +43,16 @@ struct RoundToInt8 {
 
 }  // namespace detail
 
-/// A copy of `x`, in its type, in which each block of 16 along the last dimension is rounded to
+/// A copy of `x`, in its type, in which each `block` along the last dimension is rounded to
 /// whole multiples of 1/127 of the block's largest magnitude.
 template <Device D>
-Tensor round_to_int8(const D& device, const Tensor& x) {
+Tensor round_to_int8(const D& device, const Tensor& x, Index block = nvfp4_block) {
+  detail::require(block >= 1, "a block needs at least one element, got ", block);
   const Tensor rows = detail::as_matrix(device, x);
   const Tensor out = device.empty(rows.shape(), rows.dtype());
   dispatch(x.dtype(), [&]<class T>(T) {
     device.for_rows(rows.size(0), rows.size(1),
-                    detail::RoundToInt8<T>{Rows<const T>(rows), Rows<T>(out), rows.size(1)});
+                    detail::RoundToInt8<T>{Rows<const T>(rows), Rows<T>(out), rows.size(1), block});
   });
   return out.reshape(x.shape());
 }

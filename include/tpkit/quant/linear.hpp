@@ -14,8 +14,11 @@ namespace tpkit {
 /// How a linear with a quantised weight rounds its input. The last three quantise the input to the
 /// weight's own format (W8A8 or W4A4), and differ in where the scale comes from.
 enum class InputRounding : std::uint8_t {
-  none,          ///< The input stays as it is (weight-only).
-  int8_blocks,   ///< By `round_to_int8`, which is faster on the CPU. Only for an NVFP4 weight.
+  none,  ///< The input stays as it is (weight-only).
+  /// By `round_to_int8`, which is faster on the CPU. Only for a weight in NVFP4, or with inline
+  /// scales.
+  int8_blocks,
+  weight_type,   ///< To the type in which a dense weight is held, such as bf16.
   stored_scale,  ///< With `InputTransform::scale`.
   /// With a scale from the largest magnitude on any rank. Only for a weight with a global scale.
   per_tensor,
@@ -29,6 +32,9 @@ struct InputTransform {
   Index rotation = 0;        ///< Unless 0, x goes through `hadamard` in groups of this size.
   InputRounding rounding = InputRounding::none;  ///< How x is rounded.
   GlobalScale scale{};                           ///< For `InputRounding::stored_scale`.
+  /// i64 [in_features], optional: for each column of the weight, the input that it multiplies. This
+  /// applies before the other members.
+  Tensor order{};
 
   /// Whether x is quantised to the weight's format.
   bool quantizes() const { return rounding >= InputRounding::stored_scale; }
@@ -53,9 +59,17 @@ struct Linear {
     return std::lcm(weight.format.block_columns, std::max<Index>(input.rotation, 1));
   }
 
+  /// Whether a `RowParallelLinear` always shards this layer by its outputs: if its inputs are
+  /// reordered, or its blocks are so wide that shares of whole blocks would be uneven.
+  bool is_cut_by_outputs() const { return input.order || weight.format.has_wide_blocks(); }
+
+  /// The tp members' shares of a `RowParallelLinear`'s inputs should start at multiples of this.
+  Index share_alignment() const { return is_cut_by_outputs() ? 1 : input_alignment(); }
+
   /// Whether tpkit can quantise an input to the weight's format: FP8, int8 or NVFP4.
   bool can_quantize_input() const {
-    return !weight.is_dense() && formats::is_built_in(weight.format);
+    return !weight.is_dense() && formats::is_built_in(weight.format) &&
+           !weight.format.has_inline_scales();
   }
 
   /// Makes the layer quantise its input as checkpoints usually mean it: with the stored scale if
@@ -108,9 +122,11 @@ inline void require_possible_rounding(const Linear& linear) {
   const Matrix& weight = linear.weight;
   const InputRounding rounding = linear.input.rounding;
   if (rounding == InputRounding::none) return;
-  require(linear.can_quantize_input() &&
-              (rounding != InputRounding::int8_blocks || weight.format == formats::nvfp4) &&
-              (rounding != InputRounding::per_tensor || weight.format.has_global_scale),
+  require(rounding == InputRounding::weight_type ? weight.is_dense()
+          : rounding == InputRounding::int8_blocks
+              ? int8_block(weight.format) > 0
+              : linear.can_quantize_input() &&
+                    (rounding != InputRounding::per_tensor || weight.format.has_global_scale),
           "a linear whose weight is ", weight.format.name, " cannot round its input in that way");
   require(rounding != InputRounding::stored_scale || linear.input.scale,
           "a linear that rounds with a stored scale needs input.scale");
@@ -123,6 +139,8 @@ inline void require_valid(const Linear& linear) {
   if (linear.bias) require_shape(linear.bias, {linear.out_features()}, "a linear's bias");
   if (input.pre_quant_scale)
     require_shape(input.pre_quant_scale, {linear.in_features()}, "a linear's pre_quant_scale");
+  if (input.order)
+    require_shape(input.order, {linear.in_features()}, "the order of a linear's inputs");
   if (input.scale) require_scale(input.scale, "a linear's input scale");
   const Index group = input.rotation;
   require(group == 0 || (is_power_of_4(group) && linear.in_features() % group == 0),
@@ -152,6 +170,8 @@ inline Linear select_outputs(Linear linear, const Ranges& ranges) {
 /// an InvalidArgument unless the cuts fall on multiples of `input_alignment` or at the end.
 inline InputSlice<Linear> slice_inputs(Linear linear, Range range) {
   detail::require_valid(linear);
+  detail::require(!linear.input.order || range == Range{0, linear.in_features()},
+                  "a linear that reorders its inputs can be cut only by its outputs");
   linear.weight = detail::slice_columns(linear.weight, range);
   if (Tensor& scale = linear.input.pre_quant_scale) scale = scale.slice(0, range);
   const Index group = std::max<Index>(linear.input.rotation, 1);
@@ -189,6 +209,7 @@ Linear upload(const D& device, Linear linear, DType activations) {
   weight = detail::upload_matrix(device, weight, activations);
   linear.bias = upload(device, linear.bias, DType::f32);
   input.pre_quant_scale = upload(device, input.pre_quant_scale, DType::f32);
+  input.order = upload(device, input.order, DType::i64);
   input.scale.value = upload(device, input.scale.value);
   for (LowRank& adapter : linear.adapters) {
     adapter = detail::spread(adapter, linear.out_features());

@@ -23,8 +23,9 @@ struct MatmulProblem {
   std::span<const MatmulOutput> outputs;  ///< Such as those of q, k and v.
   /// The type that `x` had before it was quantised. A device may decode both operands to it.
   DType activations = DType::f32;
-  /// Whether to multiply `round_to_int8(x)`, for a dense `x` and NVFP4 weights. A device may skip
-  /// the rounding back to x's type, and may give NaN for a negative block scale.
+  /// Whether to multiply `round_to_int8(x)`, for a dense `x`. Its blocks have 16 elements if the
+  /// weights are all NVFP4, and 32 if they all have inline scales. A device may skip the rounding
+  /// back to x's type, and may give NaN for a negative block scale of NVFP4.
   bool round_x_to_int8 = false;
 };
 
@@ -38,11 +39,28 @@ void matmul(const D& device, const Tensor& out, const Matrix& x, const Matrix& w
 
 namespace detail {
 
-inline bool has_only_built_in_formats(const MatmulProblem& problem) {
-  return formats::is_built_in(problem.x.format) &&
-         std::ranges::all_of(problem.outputs, [](const MatmulOutput& output) {
-           return formats::is_built_in(output.weight.format);
+/// Whether the operands' formats are all built in, and have their scales apart from their codes.
+/// With `or_interleaved`, the weights may instead be `Matrix::interleaved`.
+inline bool has_only_built_in_formats(const MatmulProblem& problem, bool or_interleaved = false) {
+  const auto fits = [](const Format& format) {
+    return formats::is_built_in(format) && !format.has_inline_scales();
+  };
+  return fits(problem.x.format) &&
+         std::ranges::all_of(problem.outputs, [&](const MatmulOutput& output) {
+           return fits(output.weight.format) || (or_interleaved && output.weight.interleaved);
          });
+}
+
+/// The block in which `round_x_to_int8` rounds.
+inline Index int8_block(const MatmulProblem& problem) {
+  Index block = nvfp4_block;
+  for (const MatmulOutput& output : problem.outputs) {
+    block = int8_block(output.weight.format);
+    require(block > 0 && block == int8_block(problem.outputs[0].weight.format),
+            "inputs in 8 bits need weights that are all NVFP4, or all have inline scales; got ",
+            output.weight.format.name);
+  }
+  return block;
 }
 
 /// Solves `problem` by calls of `multiply(out, x, weight, bias)` on dense tensors. Quantised
@@ -51,7 +69,7 @@ template <Device D, class Multiply>
 void matmul_by_decoding(const D& device, const MatmulProblem& problem, DType dtype,
                         const Multiply& multiply) {
   Tensor x = dequantize(device, problem.x, dtype);
-  if (problem.round_x_to_int8) x = round_to_int8(device, x);
+  if (problem.round_x_to_int8) x = round_to_int8(device, x, int8_block(problem));
   constexpr Index tile_elements = Index{1} << 22;
   const Index tile = round_up(tile_elements / (x.size(1) + 1) + 1, 128);
   for (const auto& [out, weight, bias] : problem.outputs) {

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -9,6 +10,7 @@
 
 #include "tpkit/core/device.hpp"
 #include "tpkit/quant/format.hpp"
+#include "tpkit/quant/interleave.hpp"
 
 // A matrix of any format is cut on the host without being requantised. A cut shares memory with the
 // whole wherever the layout allows.
@@ -28,6 +30,13 @@ struct BlockScales {
   ScaleLayout layout = ScaleLayout::row_major;  ///< Only scales per block can be tiled.
 };
 
+namespace detail {
+
+/// Fills the contiguous `codes` with the rows and blocks of a matrix from these on.
+using Rearranger = std::function<void(const Tensor& codes, Index first_row, Index first_block)>;
+
+}  // namespace detail
+
 /// A matrix [rows, columns] in any `Format`: a weight, or a product's quantised input. An element
 /// is its decoded code times any block scale and any global scale. It refers to its tensors and
 /// copies none of them.
@@ -39,6 +48,13 @@ struct Matrix {
   BlockScales scales{};                               ///< If the format has them.
   GlobalScale global_scale{};                         ///< If the format has one.
   NibbleOrder nibble_order = NibbleOrder::low_first;  ///< Of NVFP4 codes.
+  /// Set in a weight from a `WeightSource` whose file arranges the codes in another way. `codes`
+  /// then only has their shape, and cutting, uploading or decoding the weight rearranges just the
+  /// part that is needed. Only a format with inline scales may have it.
+  std::shared_ptr<const detail::Rearranger> rearrange{};
+  /// Set by uploading a format with inline scales; see quant/interleave.hpp. Such a weight can be
+  /// multiplied and decoded, but not cut.
+  bool interleaved = false;
 
   Matrix() = default;
 
@@ -139,8 +155,8 @@ inline void require_valid(const Matrix& matrix) {
                 "the tensor of codes");
   require(codes.dtype() == format.codes || matrix.is_dense(), format.name, " needs codes of ",
           format.codes, ", got ", codes.dtype());
-  require(format.block_columns == 1 || codes.stride(1) == 1 || codes.empty(), format.name,
-          " needs codes with contiguous rows");
+  require(format.block_columns == 1 || codes.stride(1) == 1 || codes.empty() || matrix.rearrange,
+          format.name, " needs codes with contiguous rows");
   require_valid_scales(matrix);
   const GlobalScale& global = matrix.global_scale;
   if (!format.has_global_scale)
@@ -206,8 +222,34 @@ inline Tensor select_rows(const Tensor& tensor, std::span<const Range> rows, int
   return selected;
 }
 
-inline Matrix select_rows(const Matrix& matrix, std::span<const Range> rows) {
+/// Some `rows` and `blocks` of a `matrix` that has `rearrange`, with codes of their own.
+inline Matrix rearranged(Matrix matrix, std::span<const Range> rows, Range blocks) {
+  for (const Range range : rows) matrix.codes.slice(0, range);  // Checks it.
+  matrix.codes =
+      host_tensor({total_length(rows), blocks.size() * matrix.format.block_bytes}, DType::u8);
+  for_each_range(rows, [&](Range range, Range local) {
+    (*matrix.rearrange)(matrix.codes.slice(0, local), range.start, blocks.start);
+  });
+  matrix.rearrange = nullptr;
+  return matrix;
+}
+
+/// `matrix` with codes that can be read.
+inline Matrix rearranged(const Matrix& matrix) {
+  if (!matrix.rearrange) return matrix;
+  const Range all{0, matrix.codes.size(0)};
+  return rearranged(matrix, {&all, 1}, {0, matrix.format.blocks(matrix.columns)});
+}
+
+inline void require_cuttable(const Matrix& matrix) {
   require_valid(matrix);
+  require(!matrix.interleaved, "a weight in ", matrix.format.name,
+          " must be cut before it is uploaded");
+}
+
+inline Matrix select_rows(const Matrix& matrix, std::span<const Range> rows) {
+  require_cuttable(matrix);
+  if (matrix.rearrange) return rearranged(matrix, rows, {0, matrix.format.blocks(matrix.columns)});
   Matrix part = matrix;
   part.codes = select_rows(matrix.codes, rows);
   Tensor& scales = part.scales.values;
@@ -232,7 +274,7 @@ inline Matrix select_rows(const Matrix& matrix, std::span<const Range> rows) {
 }
 
 inline Matrix slice_columns(const Matrix& matrix, Range columns) {
-  require_valid(matrix);
+  require_cuttable(matrix);
   const Format& format = matrix.format;
   require(columns.within({0, matrix.columns}), "the inputs ", columns, " are outside the ",
           matrix.columns, " of a weight");
@@ -245,6 +287,8 @@ inline Matrix slice_columns(const Matrix& matrix, Range columns) {
   const Range blocks{format.blocks(columns.start), format.blocks(columns.stop)};
   Matrix part = matrix;
   part.columns = columns.size();
+  if (const Range all{0, matrix.codes.size(0)}; matrix.rearrange)
+    return rearranged(part, {&all, 1}, blocks);
   part.codes = matrix.codes.slice(1, blocks.scaled(format.codes_per_block()));
   Tensor& scales = part.scales.values;
   if (matrix.has_scale_grid()) {
@@ -269,7 +313,13 @@ inline Matrix transposed(Matrix matrix) {
 /// A copy on `device`, for use with activations of type `activations`. Packed formats stay packed.
 template <Device D>
 Matrix upload_matrix(const D& device, Matrix matrix, DType activations) {
-  require_valid(matrix);
+  require_cuttable(matrix);
+  if (matrix.format.has_inline_scales()) {
+    matrix = rearranged(matrix);
+    matrix.codes = upload_interleaved(device, matrix.codes);
+    matrix.interleaved = true;
+    return matrix;
+  }
   const DType stored = matrix.codes.dtype();
   matrix.codes = device.upload(
       matrix.codes, matrix.is_dense() ? device.weight_dtype(stored, activations) : stored);

@@ -12,6 +12,25 @@
 
 namespace tpkit {
 
+namespace detail {
+
+/// The tensor `name` of `source`; absent if the name is empty.
+inline NamedTensor named_tensor(const WeightSource& source, const std::string& name,
+                                const Shape& shape) {
+  return name.empty() ? NamedTensor{}
+                      : NamedTensor{source.tensor(name, shape), source.full_name(name)};
+}
+
+/// `count` runs of `length`, with a gap of that length after each. The first is run number `first`.
+inline Ranges every_other(Index first, Index count, Index length) {
+  Ranges runs;
+  for (Index run = first; run < 2 * count; run += 2)
+    runs.push_back(Range{run, run + 1}.scaled(length));
+  return runs;
+}
+
+}  // namespace detail
+
 /// A kind of norm. The name and the width of each such layer are given to `weights`.
 struct NormSpec {
   NormKind kind = NormKind::rms;  ///< An RMS norm, or a layer norm, which also subtracts the mean.
@@ -32,6 +51,12 @@ struct NormSpec {
             source.full_name(layer),
             gain_offset};
   }
+
+  /// `weights`, or nothing if the name `layer` is empty.
+  std::optional<NormWeights> weights_if_named(const WeightSource& source, const std::string& layer,
+                                              Index width) const {
+    return layer.empty() ? std::nullopt : std::optional(weights(source, layer, width));
+  }
 };
 
 /// The order of the weight rows in a fused QKV linear.
@@ -51,7 +76,8 @@ struct AttentionSpec {
   /// The width of one head. Usually `head_dim`, or else `hidden_size` / `num_attention_heads`.
   Index head_dim = 0;
   /// The names of the q, k and v projections, such as "self_attn.q_proj"; or the name of one fused
-  /// linear that holds all three in some `order`, such as Phi-3's "self_attn.qkv_proj".
+  /// linear that holds all three in some `order`, such as Phi-3's "self_attn.qkv_proj". With only
+  /// the first two names, the k projection gives the values too.
   std::vector<std::string> qkv{};
   std::string out{};  ///< The name of the output projection, such as "self_attn.o_proj".
   /// Whether the `qkv` linears have biases. If not, a file that has one is refused. Usually
@@ -73,6 +99,16 @@ struct AttentionSpec {
   /// Whether the file holds these linears as [inputs, outputs], as GPT-2's Conv1D layers are. They
   /// can then be neither quantised nor trained.
   bool transposed = false;
+  /// Whether the q projection follows each head with as many outputs for a gate, as in Qwen3.5. See
+  /// `AttentionWeights::gate`.
+  bool gated = false;
+  std::string
+      sinks{};  ///< The whole name of a tensor of sinks, such as "self_attn.sinks", or empty.
+  float score_cap = 0;      ///< As in `AttentionOptions`. Usually `attn_logit_softcapping`.
+  bool value_norm = false;  ///< Whether each head of v gets `head_norm` too, but with no gain.
+  /// In a decoder: the number of an earlier block whose keys and values this layer reads, from the
+  /// same cache. Its own k and v, and the norm of k, are then not read.
+  std::optional<Index> keys_from{};
 
   /// Reads the layer's tensors from `source`. `width` is the hidden size. The result is not causal
   /// and has no window. Throws an InvalidArgument if the head sizes, or the numbers of names in
@@ -81,34 +117,40 @@ struct AttentionSpec {
     detail::require(heads >= 1 && kv_heads >= 1 && heads % kv_heads == 0 && head_dim >= 1,
                     "attention cannot have ", heads, " heads of ", head_dim, " over ", kv_heads,
                     " KV heads");
-    detail::require(qkv.size() == 1 || qkv.size() == 3,
-                    "attention needs the names of 1 or 3 linears for q, k and v, got ", qkv.size());
+    detail::require(!qkv.empty() && qkv.size() <= 3,
+                    "attention needs the names of 1 to 3 linears for q, k and v, got ", qkv.size());
+    detail::require(
+        qkv.size() > 1 || !(gated || keys_from),
+        "attention with a gate or another block's keys cannot have q, k and v in one linear");
     detail::require(head_norms.empty() || head_norms.size() == 2,
                     "attention needs the names of 0 or 2 head norms, got ", head_norms.size());
-    const auto inward = [&](std::size_t which, Index count, WeightCut cut) {
-      return source.linear(qkv[which], {count * head_dim, width},
-                           {.bias = qkv_bias, .outputs = cut, .transposed = transposed});
-    };
     const auto norm = [&](std::size_t which, Index count, WeightCut cut) {
       if (head_norms.empty()) return NormWeights{};
       return norms_span_heads ? head_norm.weights(source, head_norms[which], count * head_dim, cut)
                               : head_norm.weights(source, head_norms[which], head_dim);
     };
-    const std::vector<LinearPart> parts =
-        qkv.size() == 1 ? parts_of(inward(0, heads + 2 * kv_heads, WeightCut::heads))
-                        : std::vector<LinearPart>{inward(0, heads, WeightCut::heads),
-                                                  inward(1, kv_heads, WeightCut::kv_heads),
-                                                  inward(2, kv_heads, WeightCut::kv_heads)};
-    return {.q = parts[0],
-            .k = parts[1],
-            .v = parts[2],
-            .out = source.linear(
-                out, {width, heads * head_dim},
-                {.bias = out_bias, .inputs = WeightCut::heads, .transposed = transposed}),
-            .head_dim = head_dim,
-            .q_norm = norm(0, heads, WeightCut::heads),
-            .k_norm = norm(1, kv_heads, WeightCut::kv_heads),
-            .scale = scale};
+    AttentionWeights all = inward_linears(source, width);
+    all.out =
+        source.linear(out, {width, heads * head_dim},
+                      {.bias = out_bias, .inputs = WeightCut::heads, .transposed = transposed});
+    all.head_dim = head_dim;
+    all.q_norm = norm(0, heads, WeightCut::heads);
+    all.scale = scale;
+    all.sinks = detail::named_tensor(source, sinks, {heads});
+    all.score_cap = score_cap;
+    all.attends_in_bf16 = source.checkpoint().rounds_for_speed();
+    if (!keys_from) {
+      all.k_norm = norm(1, kv_heads, WeightCut::kv_heads);
+      if (value_norm) all.value_epsilon = head_norm.epsilon;
+      return all;
+    }
+    all.shared_kv_heads = kv_heads;
+    // Published files still hold what such a layer would need for keys of its own.
+    for (const std::vector<std::string>* names : {&qkv, &head_norms}) {
+      for (std::size_t i = 1; i < names->size(); ++i)
+        source.pass_over(source.full_name((*names)[i] + '.'));
+    }
+    return all;
   }
 
   /// Three lists: the outputs that are q, k and v, in a linear that holds all three in `order`.
@@ -127,10 +169,30 @@ struct AttentionSpec {
   }
 
  private:
-  std::vector<LinearPart> parts_of(const Linear& fused) const {
-    std::vector<LinearPart> parts;
-    for (const Ranges& rows : fused_rows()) parts.emplace_back(fused, rows);
-    return parts;
+  /// Weights that have only q, k, v and the gate.
+  AttentionWeights inward_linears(const WeightSource& source, Index width) const {
+    const auto inward = [&](std::size_t which, Index count, WeightCut cut) {
+      return source.linear(qkv[which], {count * head_dim, width},
+                           {.bias = qkv_bias, .outputs = cut, .transposed = transposed});
+    };
+    AttentionWeights all;
+    if (qkv.size() == 1) {
+      const Linear fused = inward(0, heads + 2 * kv_heads, WeightCut::heads);
+      const std::vector<Ranges> rows = fused_rows();
+      all.q = {fused, rows[0]};
+      all.k = {fused, rows[1]};
+      all.v = {fused, rows[2]};
+      return all;
+    }
+    all.q = inward(0, gated ? 2 * heads : heads, WeightCut::heads);
+    if (gated) {
+      all.gate = {all.q.whole(), detail::every_other(1, heads, head_dim)};
+      all.q = {all.gate.whole(), detail::every_other(0, heads, head_dim)};
+    }
+    if (keys_from) return all;
+    all.k = inward(1, kv_heads, WeightCut::kv_heads);
+    if (qkv.size() == 3) all.v = inward(2, kv_heads, WeightCut::kv_heads);
+    return all;
   }
 };
 
@@ -156,6 +218,8 @@ struct MlpSpec {
   /// Whether the file holds these linears as [inputs, outputs], as GPT-2's Conv1D layers are. They
   /// can then be neither quantised nor trained.
   bool transposed = false;
+  SwigluClamp
+      clamp{};  ///< By default there is none. gpt-oss's is `swiglu_limit` and `swiglu_alpha`.
 
   /// Reads the layer's tensors from `source`. `width` is the hidden size.
   MlpWeights weights(const WeightSource& source, Index width) const {
@@ -164,7 +228,7 @@ struct MlpSpec {
           layer, {outputs, width},
           {.bias = bias, .outputs = WeightCut::features, .transposed = transposed});
     };
-    MlpWeights mlp{.activation = activation};
+    MlpWeights mlp{.activation = activation, .clamp = clamp};
     if (gate == up) {
       const std::vector<LinearPart> halves = unfuse(inward(up, 2 * features), {features, features});
       mlp.gate = halves[gate_first ? 0 : 1];

@@ -49,6 +49,65 @@ struct ExpertsOutline {
   std::vector<Index> blocks{};  ///< The numbers of the blocks with experts, in ascending order.
 };
 
+/// The layers that mix a block's tokens, as far as plans know them.
+enum class MixerKind : std::uint8_t {
+  attention,         ///< An `Attention`.
+  latent_attention,  ///< A `LatentAttention`.
+  delta_net,         ///< A `DeltaNet`.
+};
+
+/// The sizes of one block.
+struct BlockOutline {
+  MixerKind mixer = MixerKind::attention;  ///< The kind of its first layer.
+  Index heads = 0;                         ///< The query heads, or a delta net's value heads.
+  Index kv_heads = 0;                      ///< The KV heads, or a delta net's key heads.
+  Index head_dim = 0;                      ///< The width of a head of q or k.
+  Index value_dim = 0;                     ///< The width of a head of values.
+  Index kv_projections =
+      2;  ///< 1 if the keys' linear gives the values too; 0 for another block's keys.
+  bool output_gate = false;   ///< Whether the mixer's result is gated.
+  bool shares_keys = false;   ///< Whether later blocks read its keys.
+  Index query_rank = 0;       ///< As in `LatentAttentionSpec`.
+  Index latent_rank = 0;      ///< `LatentAttentionSpec::rank`
+  Index rotated_dim = 0;      ///< As in `LatentAttentionSpec`.
+  Index features = 0;         ///< The inner width of its MLP or shared expert; 0 if it has neither.
+  bool gated = true;          ///< Whether that MLP has a gate.
+  bool has_experts = false;   ///< Whether it has the model's `experts`.
+  Index per_layer_width = 0;  ///< The width of its per-layer input, or 0.
+  Index head_alignment = 1;   ///< As in `ModelOutline`.
+  Index feature_alignment = 1;  ///< As in `ModelOutline`.
+
+  /// A token's multiply-adds in the mixer's linears, for each head that a rank has.
+  double per_head(Index hidden) const {
+    const Index outward = hidden * value_dim * (output_gate ? 2 : 1);
+    if (mixer == MixerKind::latent_attention) {
+      return static_cast<double>(outward + head_dim * (query_rank > 0 ? query_rank : hidden) +
+                                 latent_rank * (head_dim - rotated_dim + value_dim));
+    }
+    return static_cast<double>(outward +
+                               hidden * (mixer == MixerKind::delta_net ? value_dim + 2 : head_dim));
+  }
+  /// Likewise for each KV head.
+  double per_kv_head(Index hidden) const {
+    return mixer == MixerKind::latent_attention
+               ? 0
+               : static_cast<double>(hidden * head_dim * kv_projections);
+  }
+  /// A token's multiply-adds in the linears that every rank holds whole.
+  double undivided(Index hidden) const {
+    return static_cast<double>(hidden *
+                               (query_rank + latent_rank + rotated_dim + 2 * per_layer_width));
+  }
+  /// A token's multiply-adds in all the linears but those of routed experts.
+  double multiply_adds(Index hidden) const {
+    return static_cast<double>(heads) * per_head(hidden) +
+           static_cast<double>(kv_heads) * per_kv_head(hidden) + undivided(hidden) +
+           static_cast<double>(hidden * features * (gated ? 3 : 2));
+  }
+
+  friend bool operator==(const BlockOutline&, const BlockOutline&) = default;
+};
+
 /// A model reduced to the numbers that decide what it costs, for plans. A model's `sizes()` fills
 /// in its sizes and `costs`, and `outline_of` adds `dtype`, the bytes and the alignments.
 struct ModelOutline {
@@ -79,7 +138,24 @@ struct ModelOutline {
   std::vector<Index> windows{};   ///< Each block's attention window; 0 or absent for none.
   Index input_blocks = 0;         ///< Blocks among the input layers, such as a text refiner's.
   ExpertsOutline experts{};       ///< Empty if no block has experts.
-  bool irregular = false;  ///< Whether some blocks differ from these sizes, which rules out plans.
+  bool irregular = false;         ///< Whether a block has a layer that plans do not know.
+  /// Each block's own sizes. If empty, the sizes above are those of every block.
+  std::vector<BlockOutline> block_sizes{};
+
+  /// The sizes of block `number`, counted from 0.
+  BlockOutline block(Index number) const {
+    if (number < std::ssize(block_sizes)) return detail::at(block_sizes, number);
+    const bool mixture = std::ranges::binary_search(experts.blocks, number);
+    return {.heads = heads,
+            .kv_heads = kv_heads,
+            .head_dim = head_dim,
+            .value_dim = head_dim,
+            .features = mixture ? 0 : features,
+            .gated = gated,
+            .has_experts = mixture,
+            .head_alignment = head_alignment,
+            .feature_alignment = feature_alignment};
+  }
 
   /// The number of blocks, once `outline_of` has filled in `pieces`.
   Index blocks() const { return std::ssize(pieces) - 2; }
@@ -103,14 +179,15 @@ inline double bytes_on_device(const StatedWeight& weight, DType dtype, WeightDTy
   return real(size_of(weight_dtype(*weight.stored, weight.in_f32 ? DType::f32 : dtype))) * count;
 }
 
-inline WeightBytes divided(double bytes, WeightCut cut, const ModelOutline& model) {
+inline WeightBytes divided(double bytes, WeightCut cut, const ModelOutline& model,
+                           const BlockOutline& block) {
   const auto each_of = [&](WeightCut by, Index count) {
     return cut == by ? bytes / real(count) : 0;
   };
   return {each_of(WeightCut::none, 1),
-          each_of(WeightCut::heads, model.heads),
-          each_of(WeightCut::kv_heads, model.kv_heads),
-          each_of(WeightCut::features, model.features),
+          each_of(WeightCut::heads, block.heads),
+          each_of(WeightCut::kv_heads, block.kv_heads),
+          each_of(WeightCut::features, block.features),
           each_of(WeightCut::vocabulary, model.vocabulary),
           each_of(WeightCut::modulations, model.modulations),
           each_of(WeightCut::experts, model.experts.count)};
@@ -143,10 +220,16 @@ inline ModelOutline outline_of(ModelOutline sizes, const Statement& statement, D
       continue;
     }
     detail::checked_at(sizes.pieces, weight.piece, "piece");
-    detail::at(sizes.pieces, weight.piece) += detail::divided(bytes, weight.cut, sizes);
-    Index& alignment =
-        weight.cut == WeightCut::heads ? sizes.head_alignment : sizes.feature_alignment;
-    alignment = std::max(alignment, weight.alignment);
+    const Index number =
+        std::clamp<Index>(weight.piece - 1, 0, std::max<Index>(sizes.blocks() - 1, 0));
+    detail::at(sizes.pieces, weight.piece) +=
+        detail::divided(bytes, weight.cut, sizes, sizes.block(number));
+    const auto align = [&](auto& of) {
+      Index& alignment = weight.cut == WeightCut::heads ? of.head_alignment : of.feature_alignment;
+      alignment = std::max(alignment, weight.alignment);
+    };
+    align(sizes);
+    if (number < std::ssize(sizes.block_sizes)) align(detail::at(sizes.block_sizes, number));
   }
   return sizes;
 }

@@ -31,13 +31,17 @@ struct Rope {
   /// rotated.
   std::vector<float> frequencies{};
   RopeScaling scaling{};  ///< By default there is none.
+  /// Which channels form a pair. With `Pairing::neighbours`, channel 2 i pairs with 2 i + 1.
+  Pairing pairing = Pairing::halves;
 
   /// The rope that `settings` describes, which is the section `rope_scaling` or `rope_parameters`
   /// of a `config` in transformers' format, and may be empty. `theta` is used if the section has no
   /// `rope_theta`. For the usual config, `read_rope` finds both `settings` and `theta`.
   ///
-  /// It follows the types default, linear, dynamic, yarn and llama3. Any other type, an unknown
-  /// key, and a `partial_rotary_factor` other than 1 are refused with a FileError.
+  /// It follows the types default, linear, dynamic, yarn, llama3 and proportional, and a longrope
+  /// whose factors do not change with the length. Any other type, an unknown key, and a
+  /// `partial_rotary_factor` that is neither 1 nor proportional's are refused with a FileError. To
+  /// rotate only part of a head, pass that part's width as `head_dim`.
   static Rope read(const Config& settings, const Config& config, Index head_dim, double theta);
 
   /// The cosines and sines, on `device`, for host `positions` [batch, tokens]. All positions of the
@@ -50,8 +54,10 @@ struct Rope {
     const std::vector<float> all = to_values<float>(positions);
     if (!all.empty() && std::equal(all.begin() + positions.size(1), all.end(), all.begin()))
       positions = positions.select(0, 0);
-    return make_rotation(device, positions.unflatten(-1, {positions.size(-1), 1}),
-                         frequencies_for(length), scaling.magnitude);
+    Rotation tables = make_rotation(device, positions.unflatten(-1, {positions.size(-1), 1}),
+                                    frequencies_for(length), scaling.magnitude);
+    tables.pairing = pairing;
+    return tables;
   }
 
   friend bool operator==(const Rope&, const Rope&) = default;
@@ -131,6 +137,35 @@ struct RopeScaler {
                                .value_or(above * below > 0 ? gain(above) / gain(below) : gain(1)));
   }
 
+  /// Only the first pairs turn, but their frequencies are those of a whole head's.
+  void proportional() {
+    const double share = settings.positive(partial_key).value_or(1);
+    if (share > 1) settings.refuse(partial_key, "it cannot be above 1");
+    slow_down(settings.positive("factor").value_or(1), [](std::size_t) { return 0; });
+    const std::size_t pairs = rope.frequencies.size();
+    rope.frequencies.resize(static_cast<std::size_t>(share * static_cast<double>(pairs)));
+    rope.frequencies.resize(pairs);
+  }
+
+  /// Each frequency has a divisor of its own, which may not change with the length.
+  void longrope() {
+    const std::vector<double> divisors = settings.numbers("long_factor");
+    if (divisors != settings.numbers("short_factor"))
+      settings.refuse("short_factor", "tpkit implements longrope only if that equals long_factor");
+    if (divisors.size() != rope.frequencies.size() ||
+        !std::ranges::all_of(divisors, [](double divisor) { return divisor > 0; }))
+      settings.refuse("long_factor",
+                      concat("longrope needs ", rope.frequencies.size(), " positive numbers"));
+    for (std::size_t j = 0; j < divisors.size(); ++j)
+      rope.frequencies[j] = static_cast<float>(rope.frequencies[j] / divisors[j]);
+    const double factor = settings.positive("factor").value_or(longest() / original_length());
+    const double usual =
+        factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(original_length()));
+    rope.scaling.magnitude =
+        static_cast<float>(settings.positive("attention_factor").value_or(usual));
+  }
+
+  static constexpr const char* partial_key = "partial_rotary_factor";
   static constexpr const char* length_key = "original_max_position_embeddings";
 
   const Config& settings;
@@ -150,17 +185,17 @@ inline Rope Rope::read(const Config& settings, const Config& config, Index head_
   if (head_dim > most)
     config.refuse("head_dim",
                   detail::concat("heads have ", head_dim, " features, and the limit is ", most));
-  for (const Config& place : {config, settings}) {
-    if (place.number("partial_rotary_factor").value_or(1) != 1)
-      place.refuse(
-          "partial_rotary_factor",
-          "tpkit's own families rotate whole heads; a family of yours can set Rope::frequencies");
-  }
 
   theta = settings.positive("rope_theta").value_or(theta);
   const char* type_key = settings.has("rope_type") ? "rope_type" : "type";
   detail::RopeScaler scaler{settings, config, settings.text(type_key).value_or("default"),
                             Rope{rotary_frequencies(head_dim / 2, theta)}};
+  for (const Config* place : {&config, &settings}) {
+    const bool followed = place == &settings && scaler.type == "proportional";
+    if (!followed && place->number(scaler.partial_key).value_or(1) != 1)
+      place->refuse(scaler.partial_key,
+                    "this family rotates whole heads; a family of yours can set Rope::frequencies");
+  }
   if (scaler.type == "linear") {
     scaler.slow_down(scaler.needed("factor"), [](std::size_t) { return 0; });
   } else if (scaler.type == "dynamic") {
@@ -170,13 +205,20 @@ inline Rope Rope::read(const Config& settings, const Config& config, Index head_
     scaler.yarn(theta);
   } else if (scaler.type == "llama3") {
     scaler.llama3();
+  } else if (scaler.type == "proportional") {
+    scaler.proportional();
+  } else if (scaler.type == "longrope") {
+    scaler.longrope();
   } else if (scaler.type != "default") {
-    settings.refuse(type_key, "tpkit implements default, linear, dynamic, yarn and llama3");
+    settings.refuse(
+        type_key,
+        "tpkit implements default, linear, dynamic, yarn, llama3, proportional and longrope");
   }
   for (const std::string& key : settings.keys_besides(
            {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings",
             "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "truncate", "mscale",
-            "mscale_all_dim", "attention_factor", "partial_rotary_factor", "finetuned"})) {
+            "mscale_all_dim", "attention_factor", "partial_rotary_factor", "finetuned",
+            "short_factor", "long_factor"})) {
     settings.refuse(key, "tpkit does not know what that does to a rope");
   }
   return scaler.rope;

@@ -140,10 +140,22 @@ class Stages {
   /// through `carried`.
   Tensors through_blocks(const StageWork& work, Tensors carried,
                          const std::function<Tensor(Index, const Tensors&)>& block) const {
+    return through_blocks(work, std::move(carried), [block](Index index, const Tensors& inputs) {
+      return Tensors{block(index, inputs)};
+    });
+  }
+
+  /// `through_blocks` for blocks that also hand other tensors to later ones. Each of a block's
+  /// results that is present replaces the tensor at its place in `carried`.
+  Tensors through_blocks(const StageWork& work, Tensors carried,
+                         const std::function<Tensors(Index, const Tensors&)>& block) const {
     for (Index index = work.blocks.start; index < work.blocks.stop; ++index) {
       const auto again = [block, index](const Tensors& inputs) { return block(index, inputs); };
-      carried[0] =
-          work.recompute ? recompute(mesh_.device(), carried, again) : block(index, carried);
+      const Tensors results = work.recompute ? detail::recompute_all(mesh_.device(), carried, again)
+                                             : block(index, carried);
+      for (std::size_t i = 0; i < results.size(); ++i) {
+        if (results[i]) carried.at(i) = results[i];
+      }
       detail::report(work.progress, index + 1, blocks_);
     }
     return carried;

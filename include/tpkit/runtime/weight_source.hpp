@@ -20,6 +20,7 @@ struct LinearUse {
   bool in_f32 = false;
   /// Whether the file holds it as [inputs, outputs]. It can then be neither quantised nor trained.
   bool transposed = false;
+  bool sensitive = false;  ///< Whether its role is sensitive, even in a block.
 };
 
 /// Where a model gets its weights. The model asks for each by name and shape, and gets the whole
@@ -95,7 +96,26 @@ class WeightSource {
                    found ? found.dtype() : DType::bf16});
   }
 
-  /// The table `layer`.weight of an embedding, [vocabulary, width].
+  /// The table `layer`.weight of an embedding, [vocabulary, width], as the linear that a tied head
+  /// would be. A table with inline scales stays packed.
+  Linear table(const std::string& layer, const Shape& shape) const {
+    const std::string name = full_name(layer);
+    const auto packed = checkpoint().matrices().find(name + ".weight");
+    if (changed(name + ".weight", shape) ||
+        (packed == checkpoint().matrices().end() && !checkpoint().rounds_for_speed()))
+      return {.weight = embedding(layer, shape), .name = name};
+    const Linear linear = detail::LinearReader(checkpoint(), name).read(shape);
+    if (!linear.weight.format.has_inline_scales()) checkpoint().floats(name + ".weight", shape);
+    state_->statement.weights.push_back({.name = name + ".weight",
+                                         .shape = shape,
+                                         .piece = piece_,
+                                         .cut = WeightCut::vocabulary,
+                                         .stored = stored(name),
+                                         .format = linear.weight.format});
+    return linear;
+  }
+
+  /// The table `layer`.weight of an embedding, [vocabulary, width], as floats.
   Tensor embedding(const std::string& layer, const Shape& shape) const {
     const std::string name = full_name(layer);
     return floats({name + ".weight", shape, WeightRole::sensitive, piece_, WeightCut::vocabulary,
@@ -124,18 +144,19 @@ class WeightSource {
     const Format format = given == checkpoint().matrices().end() ? detail::format_stored_as(type)
                                                                  : given->second.format;
     const bool by_inputs = use.inputs != WeightCut::none && !of_experts_;
-    StatedWeight weight{linear.name + ".weight",
-                        use.transposed ? Shape{shape[1], shape[0]} : shape,
-                        use.in_f32 || use.transposed ? WeightRole::sensitive : role_,
-                        piece_,
-                        divided_by(by_inputs ? use.inputs : use.outputs),
-                        type,
-                        use.in_f32,
-                        by_inputs ? format.block_columns : 1,
-                        format};
+    StatedWeight weight{
+        linear.name + ".weight",
+        use.transposed ? Shape{shape[1], shape[0]} : shape,
+        use.in_f32 || use.transposed || use.sensitive ? WeightRole::sensitive : role_,
+        piece_,
+        divided_by(by_inputs ? use.inputs : use.outputs),
+        type,
+        use.in_f32,
+        by_inputs && !format.has_wide_blocks() ? format.block_columns : 1,
+        format};
     if (state_->reads && !use.transposed && !changed(weight.name, weight.shape)) {
-      linear = read_linear(checkpoint(), linear.name, shape);
-      if (by_inputs) weight.alignment = linear.input_alignment();
+      linear = detail::LinearReader(checkpoint(), linear.name).read(shape);
+      if (by_inputs) weight.alignment = linear.share_alignment();
       state_->statement.weights.push_back(weight);
       if (linear.input.rounding != InputRounding::none) state_->statement.rounds_inputs = true;
     } else {
@@ -143,6 +164,9 @@ class WeightSource {
     }
     if (use.bias) {
       linear.bias = tensor(layer + ".bias", {shape[0]}, use.outputs);
+    } else if (is_all_zeros(linear.name + ".bias")) {
+      linear.bias = {};  // AutoGPTQ gives every layer one.
+      pass_over(linear.name + ".bias");
     } else if (state_->reads && checkpoint().contains(linear.name + ".bias")) {
       checkpoint().fail("tensor ", linear.name,
                         ".bias is there, but the model's config gives that layer no bias");
@@ -202,6 +226,11 @@ class WeightSource {
       : state_(std::make_shared<State>(State{checkpoint, reads})) {}
 
   WeightCut divided_by(WeightCut cut) const { return of_experts_ ? WeightCut::experts : cut; }
+
+  bool is_all_zeros(const std::string& name) const {
+    return checkpoint().contains(name) &&
+           std::ranges::none_of(to_values<float>(checkpoint().tensor(name)), std::identity{});
+  }
 
   DType stored(const std::string& layer) const {
     if (checkpoint().tensors().empty()) return DType::bf16;

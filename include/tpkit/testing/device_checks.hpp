@@ -66,6 +66,30 @@ void check_ragged_batches(const D& device) {
          "attention reads keys from their pages");
 }
 
+/// The scores are 0 and 1000, and the cap brings the second down to log(3).
+template <Device D>
+void check_capped_scores_and_wide_values(const D& device) {
+  const auto heads = [&](const std::vector<float>& values, Index tokens) {
+    return upload(device, from_values(values, {1, tokens, 1, std::ssize(values) / tokens}));
+  };
+  const Tensor out = zeros(device, {1, 1, 1, 2});
+  device.attention({out,
+                    zeros(device, {1, 1, 1}),
+                    heads({1}, 1),
+                    heads({0, 1000}, 2),
+                    heads({4, 8, 0, 4}, 2),
+                    {},
+                    1,
+                    1,
+                    0,
+                    {},
+                    std::log(3.F)});
+  require<ConformanceError>(
+      compare(device.download(out), from_values<float>({1, 5}, out.shape()), {.absolute = 1e-3})
+          .passed(),
+      "the device's attention ignores the cap of the scores, or the width of the values");
+}
+
 template <Device D>
 void check_formats(const D& device) {
   const auto row = [&](float a, float b) {
@@ -158,6 +182,7 @@ template <Device D>
 void check_device(const D& device) {
   check_windows(device);
   check_ragged_batches(device);
+  check_capped_scores_and_wide_values(device);
   check_formats(device);
   check_mixed_types(device);
   check_prefetching(device);

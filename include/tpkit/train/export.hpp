@@ -19,6 +19,11 @@ namespace detail {
 /// The files that a run writes, with weights in `dtype`. `adapter` is the trained one, or null.
 inline FolderContent content_of_run(const Checkpoint& original, const Adapter* adapter, DType dtype,
                                     SmallFiles companions) {
+  for (const auto& [name, matrix] : original.matrices()) {
+    if (adapter || !matrix.format.has_inline_scales()) continue;
+    original.fail("tensor ", name, " is in ", matrix.format.name,
+                  ", which tpkit does not write; train an adapter, or convert the model first");
+  }
   FolderContent content{{adapter ? peft_weights_file : transformers_weights_file, snapshot_file},
                         std::move(companions)};
   if (adapter) {

@@ -53,8 +53,9 @@ inline void expect_pages(const cuda::Device& usual, DType dtype, Index head_dim,
       };
       table.grow(pass);
       const Tensor got = attend(
-          [&](const auto&... three) {
-            return pool.attend(device, table.upload_pass(device, pass), three..., options, dtype)
+          [&](const Tensor& q, const Tensor& k, const Tensor& v) {
+            return pool.append(device, table.upload_pass(device, pass), k, v, options.mask.window)
+                .attend(device, q, options, dtype)
                 .out;
           },
           of_pass(device, qkv));

@@ -8,7 +8,11 @@
 #include "tpkit/cpu/simd/int8.inl"
 #include "tpkit/cpu/simd/row_products.inl"
 #include "tpkit/cpu/simd/panel_products.inl"
+#include "tpkit/cpu/simd/runs.inl"
+#include "tpkit/cpu/simd/run_products.inl"
+#include "tpkit/cpu/simd/softmax.inl"
 #include "tpkit/cpu/simd/attention_blocks.inl"
+#include "tpkit/cpu/simd/attention_step.inl"
 #include "tpkit/cpu/simd/attention.inl"
 #include "tpkit/cpu/simd/attention_gradient.inl"
 // clang-format on
@@ -39,12 +43,28 @@ template <class Later, class Singles = InFloats, class Pairs = InPairs,
 constexpr Kernels all_kernels() {
   constexpr ProductKernel floats = panel_kernel<Singles, stream_floats<Singles>>;
   constexpr ProductKernel int8 = int8_kernel<Bytes>;
-  Kernels all{decode,          encode,          floats,        floats,           int8, int8, panel,
-              attend<Singles>, attend<Singles>, differentiate, attention_scratch};
+  constexpr RunKernel runs = run_kernel<RunsInFloats<Later>, Later>;
+  constexpr RunKernel int8_runs = run_kernel<RunsInBytes<Dots::unused, Later>, Later>;
+  Kernels all{decode,
+              encode,
+              floats,
+              floats,
+              int8,
+              int8,
+              runs,
+              int8_runs,
+              int8_runs,
+              panel,
+              attend<Singles>,
+              attend<Singles>,
+              join,
+              differentiate<Later>,
+              attention_scratch};
   if constexpr (has_dots) {
     all.bf16_dots = panel_kernel<Pairs, stream<Pairs>>;
     all.attend_with_dots = attend<Pairs>;
     all.int8_dots = int8_kernel<DottedBytes>;
+    all.int8_dot_runs = run_kernel<RunsInBytes<Dots::used, Later>, Later>;
   }
   return all;
 }

@@ -1,31 +1,58 @@
 // Blocked attention with an online softmax. Included once per instruction set; see kernels.hpp.
 
-/// `Kind` multiplies queries by keys. Weights times values is always in f32, since rounding the
-/// weights to bf16 would cost accuracy.
+/// `Kind` multiplies queries by keys. It also multiplies weights by values if the problem lets the
+/// weights be rounded; else that is in f32.
 template <class Kind>
 class Attender : AttentionBlocks {
  public:
   Attender(const AttentionTask& given, float* scratch)
-      : AttentionBlocks(given, scratch, in_pairs), queries_(take_table()), sums_(take_table()) {}
+      : AttentionBlocks(given, scratch, in_pairs),
+        queries_(take_table()),
+        sums_(take_table()),
+        results_(task.partials ? task.partials : take(columns * task.partial_size())) {}
 
   void run() {
-    prefetch_keys(next_block(0).start, 0, 1);
+    prefetch_keys(task.next_block(0).start, 0, 1);
     for (Index p = 0; p < panels; ++p) {
       load_panel(problem.q, p, queries_);
       if (!in_pairs) scale(of_panel(queries_, p), head_dim, columns_in(p));
     }
-    for (Range block = next_block(0); !block.empty(); block = next_block(block.stop)) {
-      load_keys(block);
-      for (Index p = 0; p < panels; ++p) {
-        prefetch_keys(block.stop, p, panels);
-        attend_panel(p);
-      }
+    for (Index column = 0; column < columns; ++column) Partial(task, results_, column).clear();
+    for (Range block = task.next_block(0); !block.empty();) {
+      const Index end = task.end_of(block.start, key_segment);
+      for (; !block.empty() && block.start < end; block = task.next_block(block.stop))
+        attend_block(block);
+      for (Index p = 0; p < panels; ++p) end_segment(p);
     }
-    for (Index p = 0; p < panels; ++p) store_results(p);
+    for (Index column = 0; !task.partials && column < columns; ++column)
+      Partial(task, results_, column).finish(task, column);
   }
 
  private:
   static constexpr bool in_pairs = std::is_same_v<Kind, InPairs>;
+
+  bool pairs_weights() const { return in_pairs && problem.may_round_weights; }
+
+  void attend_block(Range block) {
+    load_keys(block);
+    if (pairs_weights()) pair_values(block.size());
+    for (Index p = 0; p < panels; ++p) {
+      prefetch_keys(block.stop, p, panels);
+      attend_panel(p);
+    }
+  }
+
+  /// Row j of `values` gets the keys 2 j and 2 j + 1.
+  void pair_values(Index count) {
+    for (Index j = 0; j < count; j += 2) {
+      const float* first = values + j * stride;
+      for (Index d = 0; d < value_dim; d += lanes) {
+        store(values + j / 2 * stride + d,
+              paired(load_floats(first + d),
+                     j + 1 < count ? load_floats(first + stride + d) : Floats{}));
+      }
+    }
+  }
 
   void attend_panel(Index p) {
     const Index count = keys_for(states[p]);
@@ -36,26 +63,40 @@ class Attender : AttentionBlocks {
     if (in_pairs) scale(scores_, count, used);
     alignas(64) float fades[panel];
     for (Index lane = 0; lane < used; lane += lanes) {
+      cap(scores_ + lane, count);
       mask(scores_ + lane, states[p], lane, count);
       store(fades + lane, update_softmax(states[p], lane, count));
     }
-    multiply_tiles(of_panel(sums_, p), used, values, head_dim, 1, stride, scores_, count, fades);
+    const auto mix = pairs_weights() ? multiply_tiles<Kind> : multiply_tiles<InFloats>;
+    mix(of_panel(sums_, p), used, values, value_dim, 1, stride, scores_,
+        pairs_weights() ? ceil_div(count, 2) : count, fades);
   }
 
-  /// Turns one vector's scores into weights. Returns what multiplies the sums of earlier blocks.
+  /// Turns one vector's scores into weights, two keys at a time. Returns what multiplies the sums
+  /// of earlier blocks.
   Floats update_softmax(PanelState& state, Index lane, Index count) {
     float* scores = scores_ + lane;
+    if (count % 2 != 0) store(scores + count * panel, splat(minus_infinity));
     const Floats old_top = load_floats(state.top + lane);
     Floats top = old_top;
-#pragma GCC unroll 4
-    for (Index j = 0; j < count; ++j) top = maximum(load_floats(scores + j * panel), top);
-    const Floats reference = top == splat(minus_infinity) ? Floats{} : top;
+#pragma GCC unroll 2
+    for (Index j = 0; j < count; j += 2)
+      top = maximum(maximum(load_floats(scores + j * panel), load_floats(scores + (j + 1) * panel)),
+                    top);
+    const Floats reference = reference_for(top);
+    const bool in_halves = pairs_weights();
     Floats total{};
 #pragma GCC unroll 2
-    for (Index j = 0; j < count; ++j) {
-      const Floats weight = exp2_negative(load_floats(scores + j * panel) - reference);
-      store(scores + j * panel, weight);
-      total += weight;
+    for (Index j = 0; j < count; j += 2) {
+      const Floats first = exp2_negative(load_floats(scores + j * panel) - reference);
+      const Floats second = exp2_negative(load_floats(scores + (j + 1) * panel) - reference);
+      total = total + first + second;
+      if (in_halves) {
+        store(scores + j / 2 * panel, paired(rounded_to_bf16(first), rounded_to_bf16(second)));
+      } else {
+        store(scores + j * panel, first);
+        store(scores + (j + 1) * panel, second);
+      }
     }
     const Floats fade = exp2_negative(old_top - reference);
     store(state.top + lane, top);
@@ -63,28 +104,33 @@ class Attender : AttentionBlocks {
     return fade;
   }
 
-  void store_results(Index p) {
-    const PanelState& state = states[p];
-    unload_panel(sums_, p);
-    for (Index i = 0; i < columns_in(p); ++i) {
-      const float total = state.total[i];
-      float* row = keys + i * stride;
-      for (Index d = 0; d < head_dim; d += lanes) {
-        store(row + d, total == 0 ? Floats{} : load_floats(row + d) / total);
-      }
-      encode({column_in(problem.out, p * panel + i), encoding_of(problem.out.dtype()), 0, nullptr},
-             0, 0, head_dim, row);
-      *reinterpret_cast<float*>(column_in(problem.log_sum_exp, p * panel + i)) =
-          state.top[i] / log2_of_e + std::log(total);
-    }
+  void end_segment(Index p) {
+    PanelState& state = states[p];
+    if (std::all_of(state.total, state.total + columns_in(p),
+                    [](float total) { return total == 0; }))
+      return;
+    unload_panel(sums_, p, value_dim);
+    for (Index i = 0; i < columns_in(p); ++i)
+      Partial(task, results_, p * panel + i).fold(state.top[i], state.total[i], keys + i * stride);
+    std::fill_n(of_panel(sums_, p), value_dim * panel, 0.F);
+    std::fill_n(state.top, panel, minus_infinity);
+    std::fill_n(state.total, panel, 0.F);
   }
 
   float* queries_;  // [panel][padded_dim][column]
   float* sums_;     // Likewise.
+  float* results_;  // A `Partial` for each column, over the segments that have ended.
   alignas(64) float scores_[key_block * panel];
 };
 
 template <class Kind>
 void attend(const AttentionTask& task, float* scratch) {
-  Attender<Kind>(task, scratch).run();
+  if (!suits_a_step(task)) return Attender<Kind>(task, scratch).run();
+  if constexpr (std::is_same_v<Kind, InFloats>) {
+    if (task.problem.k.dtype() == DType::f32)
+      return StepAttender<Kind, Encoding::f32>(task, scratch).run();
+    if (task.problem.k.dtype() == DType::f16)
+      return StepAttender<Kind, Encoding::f16>(task, scratch).run();
+  }
+  StepAttender<Kind, Encoding::bf16>(task, scratch).run();
 }

@@ -1,9 +1,6 @@
 // What attention and its gradient share. Included once per instruction set; see kernels.hpp.
 //
-// Each lane is one (query, head) pair, called a column, so the softmax needs no work across lanes.
-// Scores are in units of log 2.
-
-inline constexpr float log2_of_e = 1.44269504F;
+// Each lane is one column, so the softmax needs no work across lanes.
 
 /// What a panel of columns carries from one block of keys to the next.
 struct PanelState {
@@ -17,11 +14,11 @@ struct PanelState {
 /// Floats between decoded keys. The extra line keeps a column of them out of one cache set.
 inline Index key_stride(Index head_dim) { return round_up(head_dim, panel) + 16; }
 
-/// The forward has two tables for each panel of columns and two for the keys; the backward five and
-/// four.
+/// The forward has three tables for each panel of columns and two for the keys; the backward five
+/// and four.
 inline Index attention_scratch(Index columns, Index head_dim, bool backward) {
   const Index per_panel =
-      (backward ? 5 : 2) * round_up(head_dim, panel) * panel + Index{sizeof(PanelState)} / 4;
+      (backward ? 5 : 3) * key_stride(head_dim) * panel + Index{sizeof(PanelState)} / 4;
   return ceil_div(columns, panel) * (per_panel + 16) +
          (backward ? 4 : 2) * key_block * key_stride(head_dim);
 }
@@ -35,14 +32,14 @@ class AttentionBlocks {
         problem(task.problem),
         item(task.item),
         head_dim(problem.q.size(3)),
-        padded_dim(round_up(head_dim, panel)),
-        stride(key_stride(head_dim)),
-        columns(task.queries.size() * task.heads.size()),
+        value_dim(problem.v.size(3)),
+        padded_dim(round_up(task.widest(), panel)),
+        stride(key_stride(task.widest())),
+        columns(task.columns()),
         panels(ceil_div(columns, panel)),
         in_pairs_(in_pairs),
         key_rows_(as_scored(rows_of(problem.k))),
         value_rows_(rows_of(problem.v)),
-        origin_(first_unmasked()),
         unused_(scratch) {
     keys = take_rows();
     values = take_rows();
@@ -67,30 +64,17 @@ class AttentionBlocks {
   /// The floats in a loaded key or query.
   Index score_depth() const { return key_rows_.columns; }
   Index columns_in(Index p) const { return std::min(panel, columns - p * panel); }
-  Index query_of(Index column) const { return task.queries.start + column / task.heads.size(); }
-  Index head_of(Index column) const { return task.heads.start + column % task.heads.size(); }
-
-  /// A column's part of a tensor [batch, queries, heads, ...].
-  std::byte* column_in(const Tensor& tensor, Index column) const {
-    return address_in(tensor, item.batch, item.first_query + query_of(column), head_of(column));
-  }
-
-  /// A key's part of a tensor that is shaped like k.
-  std::byte* key_in(const Tensor& tensor, Index key) const {
-    const KeyPlace place = item.place_of(key);
-    return address_in(tensor, place.batch, place.token, task.kv_head);
-  }
 
   /// Decodes a panel's columns of `tensor` into `keys`, a row each, and turns them into `table`.
   void load_panel(const Tensor& tensor, Index p, float* table) const {
     const Index used = round_up(columns_in(p), lanes);
+    Operand column = as_scored({nullptr, tensor.dtype(), 1, tensor.size(3), 0});
     for (Index i = 0; i < used; ++i) {
-      const std::byte* start = column_in(tensor, std::min(p * panel + i, columns - 1));
-      decode(as_scored({start, tensor.dtype(), 1, head_dim, 0}), 0, 0, score_depth(),
-             keys + i * stride);
+      column.data = task.column_in(tensor, std::min(p * panel + i, columns - 1));
+      decode(column, 0, 0, column.columns, keys + i * stride);
     }
     for (Index half = 0; half < used; half += lanes) {
-      for (Index d = 0; d < score_depth(); d += lanes) {
+      for (Index d = 0; d < column.columns; d += lanes) {
         transpose(of_panel(table, p) + d * panel + half, panel, keys + half * stride + d, stride);
       }
     }
@@ -98,44 +82,37 @@ class AttentionBlocks {
 
   /// Brings a panel of scores to their final units, or makes one of queries give such scores.
   void scale(float* first, Index rows, Index used) const {
-    const float factor = problem.scale * log2_of_e;
+    const float factor = score_factor(problem);
     for (Index lane = 0; lane < used; lane += lanes) {
       for (Index i = lane; i < rows * panel; i += panel)
         store(first + i, load_floats(first + i) * factor);
     }
   }
 
-  /// Turns a panel of `table` back into `keys`, a row for each column.
-  void unload_panel(float* table, Index p) const {
+  /// Applies any `score_cap` to one vector's `count` scores.
+  void cap(float* scores, Index count) const {
+    const float limit = score_limit(problem);
+    for (Index j = 0; limit != 0 && j < count; ++j)
+      store(scores + j * panel, capped(load_floats(scores + j * panel), limit));
+  }
+
+  /// Turns `width` channels of a panel of `table` back into `keys`, a row for each column.
+  void unload_panel(float* table, Index p, Index width) const {
     for (Index half = 0; half < columns_in(p); half += lanes) {
-      for (Index d = 0; d < head_dim; d += lanes) {
+      for (Index d = 0; d < width; d += lanes) {
         transpose(keys + half * stride + d, stride, of_panel(table, p) + d * panel + half, panel);
       }
     }
-  }
-
-  /// The first block of keys that any column sees, from key `first` on; empty if there is none.
-  /// Blocks end at fixed distances from a sequence's first token, so a query's sums depend neither
-  /// on the other queries, nor on any padding before them, nor on where its keys are stored.
-  Range next_block(Index first) const {
-    first = std::max({first, states[0].visible[0].start, task.keys.start, origin_});
-    const Index last = std::min(states[panels - 1].visible[panel - 1].stop, task.keys.stop);
-    const auto is_held = [&](Index key) { return item.place_of(key).batch >= 0; };
-    while (first < last && !is_held(first)) first = item.run_end(first);
-    const Index most = std::min(first + key_block - (first - origin_) % key_block, last);
-    Index end = first;
-    while (end < most && is_held(end)) end = std::min(item.run_end(end), most);
-    return {first, end};
   }
 
   void load_keys(Range block) {
     for (Index key = block.start; key < block.stop; key = item.run_end(key)) {
       const Range run{0, std::min(item.run_end(key), block.stop) - key};
       const Index place = (key - block.start) * stride;
-      key_rows_.data = key_in(problem.k, key);
-      value_rows_.data = key_in(problem.v, key);
+      key_rows_.data = task.key_in(problem.k, key);
+      value_rows_.data = task.key_in(problem.v, key);
       decode_rows(key_rows_, run, {0, score_depth()}, keys + place, stride);
-      decode_rows(value_rows_, run, {0, head_dim}, values + place, stride);
+      decode_rows(value_rows_, run, {0, value_dim}, values + place, stride);
     }
     block_ = block;
     block_sequences_ = {};
@@ -145,7 +122,7 @@ class AttentionBlocks {
       key_sequence_[j] = item.id_of_key(block.start + j);
       if (hidden_[j]) {  // Padding may hold anything, and zero times NaN is NaN.
         std::fill_n(keys + j * stride, head_dim, 0.F);
-        std::fill_n(values + j * stride, head_dim, 0.F);
+        std::fill_n(values + j * stride, value_dim, 0.F);
         any_hidden_ = true;
       } else {
         block_sequences_ = including(block_sequences_, key_sequence_[j]);
@@ -156,15 +133,16 @@ class AttentionBlocks {
   /// Asks for part `p` of `parts` of a block's length of keys from `first` on.
   [[gnu::always_inline]] void prefetch_keys(Index first, Index p, Index parts) const {
     const Range share = Range{p, p + 1}.scaled(ceil_div(key_block, parts)).shifted(first);
-    const Index bytes = bytes_for(value_rows_.format, head_dim);
+    const Index key_bytes = bytes_for(value_rows_.format, head_dim);
+    const Index value_bytes = bytes_for(value_rows_.format, value_dim);
     const Index stop = std::min(share.stop, item.keys);
     for (Index key = share.start; key < stop; key = item.run_end(key)) {
       if (item.place_of(key).batch < 0) continue;
-      const std::byte* const k = key_in(problem.k, key);
-      const std::byte* const v = key_in(problem.v, key);
+      const std::byte* const k = task.key_in(problem.k, key);
+      const std::byte* const v = task.key_in(problem.v, key);
       for (Index j = 0, count = std::min(item.run_end(key), stop) - key; j < count; ++j) {
-        prefetch(k + j * key_rows_.row_bytes, bytes);
-        prefetch(v + j * value_rows_.row_bytes, bytes);
+        prefetch(k + j * key_rows_.row_bytes, key_bytes);
+        prefetch(v + j * value_rows_.row_bytes, value_bytes);
       }
     }
   }
@@ -205,6 +183,7 @@ class AttentionBlocks {
   const AttentionProblem& problem;
   const AttentionItem& item;
   const Index head_dim;
+  const Index value_dim;
   const Index padded_dim;
   const Index stride;
   const Index columns;
@@ -214,15 +193,9 @@ class AttentionBlocks {
   PanelState* states;
 
  private:
-  static std::byte* address_in(const Tensor& tensor, Index batch, Index token, Index head) {
-    const Index offset =
-        batch * tensor.stride(0) + token * tensor.stride(1) + head * tensor.stride(2);
-    return tensor.address() + offset * size_of(tensor.dtype());
-  }
-
   /// `load_keys` points it at each run of keys.
   Operand rows_of(const Tensor& tensor) const {
-    return {nullptr, tensor.dtype(), key_block, head_dim, tensor.stride(1)};
+    return {nullptr, tensor.dtype(), key_block, tensor.size(3), tensor.stride(1)};
   }
 
   Operand as_scored(Operand rows) const {
@@ -233,13 +206,6 @@ class AttentionBlocks {
     return rows;
   }
 
-  /// The first key of the sequence that the key mask lets through, which may lie before the item's.
-  Index first_unmasked() const {
-    Index key = -item.keys_before;
-    while (item.key_mask && key < item.keys && item.key_mask[key] == 0) ++key;
-    return key;
-  }
-
   static Range including(Range range, Index value) {
     if (range.empty()) return {value, value + 1};
     return {std::min(range.start, value), std::max(range.stop, value + 1)};
@@ -248,7 +214,7 @@ class AttentionBlocks {
   void describe_panel(Index p) {
     PanelState& state = *new (states + p) PanelState{};
     for (Index i = 0; i < panel; ++i) {
-      const Index query = query_of(std::min(p * panel + i, columns - 1));
+      const Index query = task.query_of(std::min(p * panel + i, columns - 1));
       state.top[i] = minus_infinity;
       state.visible[i] = item.band.keys_of(query);
       state.sequence[i] = item.id_of_query(query);
@@ -259,7 +225,6 @@ class AttentionBlocks {
   const bool in_pairs_;
   Operand key_rows_;
   Operand value_rows_;
-  const Index origin_;  // The key from which blocks are counted.
   float* unused_;
   Range block_;
   Range block_sequences_;

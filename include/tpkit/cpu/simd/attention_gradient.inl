@@ -1,6 +1,7 @@
 // Attention's backward, which computes the weights again from the log-sum-exp. Included once per
 // instruction set; see kernels.hpp.
 
+template <class Later>
 class Differentiator : AttentionBlocks {
  public:
   Differentiator(const AttentionTask& given, const AttentionGradientProblem& gradient,
@@ -15,16 +16,16 @@ class Differentiator : AttentionBlocks {
 
   void run() {
     for (Index p = 0; p < panels; ++p) load_columns(p);
-    for (Range block = next_block(0); !block.empty(); block = next_block(block.stop)) {
+    for (Range block = task.next_block(0); !block.empty(); block = task.next_block(block.stop)) {
       load_keys(block);
       for (Index p = 0; p < panels; ++p) differentiate_panel(p);
       hand_over(d_keys_, gradient_.d_k, block);
       hand_over(d_values_, gradient_.d_v, block);
     }
     for (Index p = 0; p < panels; ++p) {
-      unload_panel(d_queries_, p);
+      unload_panel(d_queries_, p, head_dim);
       for (Index i = 0; i < columns_in(p); ++i) {
-        add_to(column_in(gradient_.d_q, p * panel + i), keys + i * stride, head_dim);
+        add_to(task.column_in(gradient_.d_q, p * panel + i), keys + i * stride, head_dim);
       }
     }
   }
@@ -47,7 +48,7 @@ class Differentiator : AttentionBlocks {
 
   void load_both_ways(const Tensor& tensor, Index p, BothWays to) const {
     load_panel(tensor, p, to.columns_in_lanes);
-    for (Index d = 0; d < head_dim; d += panel) {
+    for (Index d = 0; d < tensor.size(3); d += panel) {
       for (Index i = 0; i < columns_in(p); ++i) {
         std::copy_n(keys + i * stride + d, panel,
                     of_panel(to.channels_in_lanes, p) + (d + i) * panel);
@@ -63,10 +64,10 @@ class Differentiator : AttentionBlocks {
     // A log-sum-exp of +infinity gives weights of zero.
     std::fill_n(state.top, panel, -minus_infinity);
     for (Index i = 0; i < columns_in(p); ++i) {
-      const auto log_sum_exp = load<float>(column_in(problem.log_sum_exp, p * panel + i));
+      const auto log_sum_exp = load<float>(task.column_in(problem.log_sum_exp, p * panel + i));
       if (log_sum_exp == minus_infinity) continue;
       state.top[i] = log_sum_exp * log2_of_e;
-      state.total[i] = load<float>(column_in(gradient_.delta, p * panel + i));
+      state.total[i] = load<float>(task.column_in(gradient_.delta, p * panel + i));
     }
   }
 
@@ -77,38 +78,46 @@ class Differentiator : AttentionBlocks {
     multiply_tiles(weights_, panel, keys, count, stride, 1, of_panel(queries_.columns_in_lanes, p),
                    head_dim, nullptr);
     multiply_tiles(slopes_, panel, values, count, stride, 1, of_panel(d_out_.columns_in_lanes, p),
-                   head_dim, nullptr);
+                   value_dim, nullptr);
+    const float limit = score_limit(problem);
     for (Index lane = 0; lane < panel; lane += lanes) {
+      cap(weights_ + lane, count);
       mask(weights_ + lane, state, lane, count);
       const Floats log_sum_exp = load_floats(state.top + lane);
       const Floats delta = load_floats(state.total + lane);
       const Floats factor = splat(problem.scale);
       for (Index place = lane; place < count * panel; place += panel) {
-        const Floats weight = exp2_negative(load_floats(weights_ + place) - log_sum_exp);
+        const Floats score = load_floats(weights_ + place);
+        const Floats weight = exp2_negative(score - log_sum_exp);
+        Floats slope = weight * (load_floats(slopes_ + place) - delta) * factor;
+        // A hidden key's score is -infinity.
+        if (limit != 0) slope *= maximum(1 - score / limit * (score / limit), Floats{});
         store(weights_ + place, weight);
-        store(slopes_ + place, weight * (load_floats(slopes_ + place) - delta) * factor);
+        store(slopes_ + place, slope);
       }
     }
     multiply_tiles(of_panel(d_queries_, p), panel, keys, head_dim, 1, stride, slopes_, count,
                    keep_all.data());
-    sum_over_columns(d_keys_, slopes_, count, of_panel(queries_.channels_in_lanes, p));
-    sum_over_columns(d_values_, weights_, count, of_panel(d_out_.channels_in_lanes, p));
+    sum_over_columns(d_keys_, slopes_, count, of_panel(queries_.channels_in_lanes, p), head_dim);
+    sum_over_columns(d_values_, weights_, count, of_panel(d_out_.channels_in_lanes, p), value_dim);
   }
 
-  void sum_over_columns(float* sums, float* factors, Index count, const float* channels) const {
+  void sum_over_columns(float* sums, float* factors, Index count, const float* channels,
+                        Index width) const {
     // The last tile may reach keys that this panel does not see.
     std::fill(factors + count * panel, factors + round_up(count, short_tile) * panel, 0.F);
-    for (Index d = 0; d < head_dim; d += panel) {
-      multiply_tiles(sums + d * key_block, head_dim - d, factors, count, panel, 1,
+    for (Index d = 0; d < width; d += panel) {
+      multiply_tiles(sums + d * key_block, width - d, factors, count, panel, 1,
                      channels + d * panel, panel, keep_all.data());
     }
   }
 
   void hand_over(float* sums, const Tensor& to, Range block) const {
+    const Index width = to.size(3);
     for (Index j = 0; j < block.size(); ++j) {
-      std::byte* row = key_in(to, block.start + j);
-      for (Index d = 0; d < head_dim; d += panel) {
-        add_to(row + 4 * d, sums + d * key_block + j * panel, std::min(panel, head_dim - d));
+      std::byte* row = task.key_in(to, block.start + j);
+      for (Index d = 0; d < width; d += panel) {
+        add_to(row + 4 * d, sums + d * key_block + j * panel, std::min(panel, width - d));
       }
     }
     std::fill_n(sums, key_block * padded_dim, 0.F);
@@ -124,7 +133,8 @@ class Differentiator : AttentionBlocks {
   alignas(64) float slopes_[key_block * panel];
 };
 
-inline void differentiate(const AttentionTask& task, const AttentionGradientProblem& gradient,
+template <class Later>
+void differentiate(const AttentionTask& task, const AttentionGradientProblem& gradient,
                           float* scratch) {
-  Differentiator(task, gradient, scratch).run();
+  Differentiator<Later>(task, gradient, scratch).run();
 }

@@ -71,7 +71,8 @@ inline Floats load_e2m1(const std::byte* block, Index part, NibbleOrder order, f
 }
 
 /// Adds to each lane of `sums` the products of its 16 `small` and `signs` bytes. The former are at
-/// most 24, so that 16 bits hold the sum of eight products.
+/// most 31, so that 16 bits hold the sum of eight products. With `Dots::used` they may be up to
+/// 255.
 template <Dots>
 [[gnu::always_inline]] inline Ints add_byte_products(Ints sums, const Ints (&small)[4],
                                                      const Ints (&signs)[4]) {

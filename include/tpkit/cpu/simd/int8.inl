@@ -123,30 +123,37 @@ void within_bounds(const ProductTask& task) {
   run(copy, {0, rows}, task.target.from_column(split));
 }
 
-/// Rounds as `round_to_int8` does.
-inline ByteInput round_blocks(const float (&blocks)[lanes][nvfp4_block], const Operand& weight) {
-  alignas(64) float columns[nvfp4_block][lanes];
-  for (Index k = 0; k < nvfp4_block; k += lanes)
-    transpose(columns[k], lanes, &blocks[0][k], nvfp4_block);
+/// Rounds each of the `blocks` as `round_to_int8` does, with a lane for each. Returns their scales.
+template <std::size_t size>
+Floats round_rows(const float (&blocks)[lanes][size], Ints (&codes)[size]) {
+  alignas(64) float columns[size][lanes];
+  for (std::size_t k = 0; k < size; k += lanes) transpose(columns[k], lanes, &blocks[0][k], size);
   Ints largest{};  // Compared as integers, a NaN wins.
   for (const auto& column : columns) {
     const Ints magnitude = Ints(load_floats(column)) & 0x7fffffff;
     largest = magnitude > largest ? magnitude : largest;
   }
   const Floats scales = maximum(splat(std::numeric_limits<float>::min()), Floats(largest) / 127);
+  for (std::size_t k = 0; k < size; ++k)
+    codes[k] = Ints(load_floats(columns[k]) / scales + rounder) << 24 >> 24;
+  // A block of zeros keeps no tiny scale, since subnormal products are slow.
+  return largest == 0 ? Floats{} : scales;
+}
+
+inline ByteInput round_blocks(const float (&blocks)[lanes][nvfp4_block], const Operand& weight) {
+  Ints columns[nvfp4_block];
+  const Floats scales = round_rows(blocks, columns);
   const Index swapped = weight.nibble_order == NibbleOrder::high_first ? 1 : 0;
   Ints codes[4] = {};
   Ints total{};
 #pragma GCC unroll 16
   for (Index k = 0; k < nvfp4_block; ++k) {
-    const Ints code = Ints(load_floats(columns[k ^ swapped]) / scales + rounder) << 24 >> 24;
-    codes[k / 8 * 2 + k % 2] |= (code & 0xff) << static_cast<int>(k % 8 / 2 * 8);
-    total += code;
+    codes[k / 8 * 2 + k % 2] |= (columns[k ^ swapped] & 0xff) << static_cast<int>(k % 8 / 2 * 8);
+    total += columns[k];
   }
-  // A block of zeros keeps no tiny scale, since subnormal products are slow.
   return {{to_lanes(codes[0]), to_lanes(codes[1]), to_lanes(codes[2]), to_lanes(codes[3])},
           to_lanes(total * -code_offset),
-          to_lanes(largest == 0 ? Floats{} : scales)};
+          to_lanes(scales)};
 }
 
 template <Dots dots>

@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "tpkit/core/attention_items.hpp"
+#include "tpkit/cpu/attention_task.hpp"
 #include "tpkit/cpu/operand.hpp"
 #include "tpkit/cpu/prefetch.hpp"
 #include "tpkit/cpu/simd/attributes.hpp"
@@ -24,7 +24,8 @@
 // into chunks of nearly equal length. With L lanes, a chunk has L chains: chain c adds the terms c,
 // c + L, c + 2 L... The chains then join the total one by one, chunk after chunk. So a vector can
 // hold the chains of one sum, which suits few tokens, or one chain of many sums. Products in 8
-// bits use only the former, so their chains join as a tree, which is faster.
+// bits use only the former, so their chains join as a tree, which is faster. run_products.inl has a
+// simpler order of its own.
 
 namespace tpkit::cpu::detail {
 
@@ -43,19 +44,7 @@ enum class Dots : std::uint8_t { unused, used };
 /// The most tokens that `ProductKernel::streaming` takes, unless their rows are empty.
 inline constexpr Index most_streamed_tokens = 16;
 
-/// Keys decoded at a time.
-inline constexpr Index key_block = 96;
 inline constexpr float minus_infinity = -std::numeric_limits<float>::infinity();
-
-/// Some queries of one item, with all of their heads that read one KV head.
-struct AttentionTask {
-  const AttentionProblem& problem;
-  const AttentionItem& item;
-  Index kv_head;
-  Range heads;
-  Range queries;
-  Range keys;  // Covers the keys with the queries' sequence ids.
-};
 
 /// Rows of x as a kernel wants them: in tiles of a few tokens, `stride` bytes apart.
 struct PreparedInputs {
@@ -99,6 +88,18 @@ struct ProductKernel {
   ProductLoops blocked;    // For many.
 };
 
+/// A `RunKernel` goes along the rows in chunks of so many runs, which are whole blocks.
+inline constexpr Index chunk_runs = 16;
+
+/// One way to multiply by a weight with inline scales, for any number of tokens. Its prepared
+/// inputs are [chunk][token], with `stride` between chunks, and its sums are [token][strip].
+struct RunKernel {
+  Index strip;        // The outputs that it works on at once.
+  Index input_bytes;  // For a chunk of one token.
+  void (*prepare)(const Operand& x, Range rows, const Operand& weight, const PreparedInputs& out);
+  void (*multiply)(const ProductTask& task);
+};
+
 /// One instruction set's kernels.
 struct Kernels {
   /// Columns [first, first + count) of a row, as floats. In NVFP4, 16 divides `first`.
@@ -109,10 +110,15 @@ struct Kernels {
   ProductKernel bf16_dots;  // For two in bf16, with contiguous rows.
   ProductKernel int8;       // Rounds x to 8 bits, for an NVFP4 weight.
   ProductKernel int8_dots;  // Likewise, and with the same result.
-  Index panel;              // How many pairs of query and head attention works on at once.
+  RunKernel runs;           // `floats`, `int8` and `int8_dots` for a weight with inline scales.
+  RunKernel int8_runs;
+  RunKernel int8_dot_runs;
+  Index panel;  // How many pairs of query and head attention works on at once.
   void (*attend)(const AttentionTask& task, float* scratch);
-  /// For queries and keys in bf16, with an even number of channels.
+  /// For q, k and v in bf16, with an even number of channels.
   void (*attend_with_dots)(const AttentionTask& task, float* scratch);
+  /// Writes the results of the queries from the consecutive `partials` of all their segments.
+  void (*join)(const AttentionTask& first);
   /// Adds the task's share to the gradients.
   void (*differentiate)(const AttentionTask& task, const AttentionGradientProblem& gradient,
                         float* scratch);

@@ -62,7 +62,7 @@ template <Dots>
                                          const Ints (&signs)[4]) {
   for (Index i = 0; i < 4; ++i) {
     for (Index byte = 0; byte < 4 * lanes; ++byte)
-      sums[byte / 4] += Bytes(small[i])[byte] * Bytes(signs[i])[byte];
+      sums[byte / 4] += static_cast<std::uint8_t>(Bytes(small[i])[byte]) * Bytes(signs[i])[byte];
   }
   return sums;
 }

@@ -231,6 +231,7 @@ void stream_floats(const ProductTask& task) {
     case Encoding::e5m2: return stream<Kind, RowReader<Encoding::e5m2>>(task);
     case Encoding::i8: return stream<Kind, RowReader<Encoding::i8>>(task);
     case Encoding::nvfp4: return stream<AsLoaded<Kind>>(task);
+    case Encoding::runs: return;
   }
 }
 

@@ -141,6 +141,7 @@ void decode_as(const Operand& matrix, Range rows, Range columns, float* out, Ind
     case Encoding::e5m2: return decode_as<Encoding::e5m2>(matrix, rows, columns, out, stride);
     case Encoding::i8: return decode_as<Encoding::i8>(matrix, rows, columns, out, stride);
     case Encoding::nvfp4: return decode_as<Encoding::nvfp4>(matrix, rows, columns, out, stride);
+    case Encoding::runs: return;
   }
 }
 

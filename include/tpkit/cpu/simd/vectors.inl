@@ -1,5 +1,7 @@
 // Arithmetic on whole vectors. Included once per instruction set; see kernels.hpp.
 
+using Words = std::uint32_t __attribute__((vector_size(sizeof(Ints))));
+
 inline Floats load_floats(const void* from) {
   Floats values;
   std::memcpy(&values, from, sizeof values);
@@ -54,15 +56,19 @@ template <bool groups, std::size_t count>
   for (std::size_t i = 0; i < count; ++i) rows[i] = dealt[i];
 }
 
+[[gnu::always_inline]] inline void transpose(Floats (&rows)[lanes]) {
+  deal<false>(rows);
+  deal<false>(rows);
+  if constexpr (lanes >= 8) deal<true>(rows);
+  if constexpr (lanes >= 16) deal<true>(rows);
+}
+
 /// Transposes a square of `lanes` x `lanes` floats.
 inline void transpose(float* to, Index to_stride, const float* from, Index from_stride) {
   Floats rows[lanes];
 #pragma GCC unroll 16
   for (Index i = 0; i < lanes; ++i) rows[i] = load_floats(from + i * from_stride);
-  deal<false>(rows);
-  deal<false>(rows);
-  if constexpr (lanes >= 8) deal<true>(rows);
-  if constexpr (lanes >= 16) deal<true>(rows);
+  transpose(rows);
 #pragma GCC unroll 16
   for (Index i = 0; i < lanes; ++i) store(to + i * to_stride, rows[i]);
 }

@@ -98,6 +98,7 @@ struct AttentionArguments {
   Index heads_per_kv;
   Index first_in_group;
   float scale;
+  float score_cap;
   bool float_out;
 
   explicit AttentionArguments(const AttentionProblem& problem)
@@ -112,6 +113,7 @@ struct AttentionArguments {
         heads_per_kv(problem.heads_per_kv),
         first_in_group(problem.first_in_group),
         scale(problem.scale),
+        score_cap(problem.score_cap),
         float_out(problem.out.dtype() == DType::f32) {}
 
   __device__ Index kv_head(Index head) const { return (first_in_group + head) / heads_per_kv; }
@@ -135,14 +137,15 @@ inline void require_one_per_head(const Tensor& tensor, const Tensor& q, std::str
 
 /// Kernels trust their arguments, so everything that could send one out of bounds is checked here.
 inline void require_valid_inputs(const AttentionProblem& problem) {
-  const auto& [out, log_sum_exp, q, k, v, mask, scale, heads_per_kv, first_in_group, pages] =
-      problem;
+  const auto& [out, log_sum_exp, q, k, v, mask, scale, heads_per_kv, first_in_group, pages, cap,
+               rounds] = problem;
   require_dims(q, 4, "q", "[batch, queries, heads, head_dim]");
   require_dims(k, 4, "k", "[batch, keys, KV heads, head_dim]");
   require_heads(q, q.shape(), q.dtype(), "q");
   require_heads(k, {(pages.lengths ? k : q).size(0), k.size(1), k.size(2), q.size(3)}, q.dtype(),
                 "k");
-  require_heads(v, k.shape(), q.dtype(), "v");
+  require_dims(v, 4, "v", "[batch, keys, KV heads, value_dim]");
+  require_heads(v, k.shape().with(3, v.size(3)), q.dtype(), "v");
   require_one_per_head(log_sum_exp, q, "the log-sum-exp");
   require_window(mask.window, mask.causal);
   require_ragged_tables(problem);
@@ -169,7 +172,7 @@ inline void require_valid_inputs(const AttentionProblem& problem) {
 inline void require_valid(const AttentionProblem& problem) {
   require_valid_inputs(problem);
   const DType dtype = problem.out.dtype() == DType::f32 ? DType::f32 : problem.q.dtype();
-  require_heads(problem.out, problem.q.shape(), dtype, "the output of attention");
+  require_heads(problem.out, output_shape(problem), dtype, "the output of attention");
 }
 
 }  // namespace tpkit::cuda::detail

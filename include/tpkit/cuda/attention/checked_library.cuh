@@ -63,6 +63,7 @@ class CheckedLibrary {
 
   static std::string obstacle(const AttentionProblem& problem) {
     if (problem.q.dtype() == DType::f32) return "the type is f32";
+    if (!is_standard(problem)) return "the scores are capped, or keys and values differ in width";
     if (!(problem.scale > 0)) return "the scale is not positive";
     if (problem.q.size(3) % 8 != 0)
       return concat("heads of ", problem.q.size(3), " are no multiple of 8");

@@ -31,15 +31,15 @@ inline Index key_splits(const AttentionProblem& problem) {
 /// one token against many keys.
 inline Index attention_workspace_size(const AttentionProblem& problem) {
   const Index splits = detail::key_splits(problem);
-  return splits == 1 ? 0 : problem.log_sum_exp.count() * splits * (problem.q.size(3) + 1);
+  return splits == 1 ? 0 : problem.log_sum_exp.count() * splits * (problem.v.size(3) + 1);
 }
 
 /// Queues `problem` on `stream`. Its tensors may be views of raw pointers (`Tensor::borrow`), and
 /// must stay valid until the stream has passed the call. It allocates nothing and never waits.
 ///
 /// Tensor cores serve bf16 and f16 with head_dim 32, 64 or 128 and rows aligned to 16 bytes; a
-/// plain kernel serves the rest. Decoding is faster with a `workspace`, which must then hold
-/// `attention_workspace_size` floats.
+/// plain kernel serves the rest, capped scores and values of another width. Decoding is faster with
+/// a `workspace`, which must then hold `attention_workspace_size` floats.
 inline void attention(const AttentionProblem& problem, cudaStream_t stream,
                       float* workspace = nullptr) {
   detail::require_valid(problem);

@@ -151,10 +151,10 @@ inline void require_valid(const AttentionGradientProblem& problem) {
   const AttentionProblem& forward = problem.forward;
   require_valid_inputs(forward);
   require(!forward.pages.lengths, "attention over pages has no gradient");
-  require_heads(problem.d_out, forward.q.shape(), forward.q.dtype(), "d_out");
+  require_heads(problem.d_out, output_shape(forward), forward.q.dtype(), "d_out");
   require_heads(problem.d_q, forward.q.shape(), DType::f32, "d_q");
   require_heads(problem.d_k, forward.k.shape(), DType::f32, "d_k");
-  require_heads(problem.d_v, forward.k.shape(), DType::f32, "d_v");
+  require_heads(problem.d_v, forward.v.shape(), DType::f32, "d_v");
   require_one_per_head(problem.delta, forward.q, "delta");
   require(forward.q.size(1) <= most_gradient_tokens && forward.k.size(1) <= most_gradient_tokens,
           "attention's backward takes at most ", most_gradient_tokens, " tokens on a GPU, got ",

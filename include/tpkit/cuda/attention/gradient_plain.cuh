@@ -19,11 +19,13 @@ struct PlainAttentionGradient {
   Arguments problem;
   Index rows;
   int head_dim;
+  int value_dim;
+  float score_cap;
   bool others_in_packets;
 
   /// For each warp: its token's two vectors and two sums, and a weight and a slope per lane.
-  TPKIT_HOST_DEVICE static Index floats_per_warp(Index head_dim) {
-    return 2 * (2 * head_dim + warp_size);
+  TPKIT_HOST_DEVICE static Index floats_per_warp(Index head_dim, Index value_dim) {
+    return 2 * (head_dim + value_dim + warp_size);
   }
 
   __device__ void operator()() const {
@@ -41,16 +43,20 @@ struct PlainAttentionGradient {
     if (!mine.present()) return;
 
     const int lane = lane_in_warp();
-    float* const scored = ptx::shared_memory<float>() + warp_in_block() * floats_per_warp(head_dim);
+    float* const scored =
+        ptx::shared_memory<float>() + warp_in_block() * floats_per_warp(head_dim, value_dim);
     float* const mixed = scored + head_dim;
-    float* const d_scored = mixed + head_dim;
+    float* const d_scored = mixed + value_dim;
     float* const d_v = d_scored + head_dim;
-    float* const weights = d_v + head_dim;
+    float* const weights = d_v + value_dim;
     float* const slopes = weights + warp_size;
     for (int i = lane; i < head_dim; i += warp_size) {
       scored[i] = own.scored.at(batch, index, head)[i];
+      d_scored[i] = 0;
+    }
+    for (int i = lane; i < value_dim; i += warp_size) {
       mixed[i] = own.mixed.at(batch, index, head)[i];
-      d_scored[i] = d_v[i] = 0;
+      d_v[i] = 0;
     }
 
     const Interval heads = problem.other_heads(head);
@@ -59,35 +65,39 @@ struct PlainAttentionGradient {
     for (int other_head = heads.start; other_head < heads.stop; ++other_head) {
       for (int first = others.start; first < others.stop; first += warp_size) {
         ptx::sync_warp();  // The vectors are here, and every lane is done with the last weights.
-        const auto times = [&](const float* vector, const Heads<const T>& theirs) {
-          return dot(vector, theirs.at(batch, origin + first + lane, other_head), head_dim,
+        const auto times = [&](const float* vector, const Heads<const T>& theirs, int width) {
+          return dot(vector, theirs.at(batch, origin + first + lane, other_head), width,
                      others_in_packets);
         };
         const Token theirs = problem.other_token(item, first + lane, other_head);
         const Token& query = Arguments::query_of(mine, theirs);
         weights[lane] = slopes[lane] = 0;
         if (Arguments::meet(item.band, mine, theirs)) {
-          weights[lane] = expf(problem.scale * times(scored, other.scored) - query.log_sum_exp);
-          slopes[lane] = weights[lane] * (times(mixed, other.mixed) - query.delta);
+          const float score =
+              capped(problem.scale * times(scored, other.scored, head_dim), score_cap);
+          weights[lane] = expf(score - query.log_sum_exp);
+          slopes[lane] = weights[lane] * (times(mixed, other.mixed, value_dim) - query.delta) *
+                         slope_of_cap(score, score_cap);
         }
         ptx::sync_warp();  // The weights are here.
 
         const int count = others.stop - first < warp_size ? others.stop - first : warp_size;
-        for (int i = lane; i < head_dim; i += warp_size) {
-          const auto weighed = [&](const float* factors, const Heads<const T>& vectors) {
-            return weighted_sum(factors, vectors.at(batch, origin + first, other_head) + i,
-                                vectors.token_stride, count);
-          };
-          d_scored[i] += weighed(slopes, other.scored);
-          if constexpr (Arguments::owns_keys) d_v[i] += weighed(weights, other.mixed);
-        }
+        const auto add_weighed = [&](float* sums, const float* factors,
+                                     const Heads<const T>& vectors, int width) {
+          for (int i = lane; i < width; i += warp_size) {
+            sums[i] += weighted_sum(factors, vectors.at(batch, origin + first, other_head) + i,
+                                    vectors.token_stride, count);
+          }
+        };
+        add_weighed(d_scored, slopes, other.scored, head_dim);
+        if constexpr (Arguments::owns_keys) add_weighed(d_v, weights, other.mixed, value_dim);
       }
     }
 
-    for (int i = lane; i < head_dim; i += warp_size) {
+    for (int i = lane; i < head_dim; i += warp_size)
       problem.d_scored.at(batch, index, head)[i] += problem.scale * d_scored[i];
-      if constexpr (Arguments::owns_keys) problem.d_v.at(batch, index, head)[i] += d_v[i];
-    }
+    for (int i = lane; Arguments::owns_keys && i < value_dim; i += warp_size)
+      problem.d_v.at(batch, index, head)[i] += d_v[i];
   }
 };
 
@@ -105,10 +115,16 @@ void plain_gradient(const AttentionGradientProblem& problem, cudaStream_t stream
                                      : in_packets(forward.k) && in_packets(forward.v);
   dispatch(own.dtype(), [&]<class T>(T) {
     using Kernel = PlainAttentionGradient<T, side>;
-    const Kernel kernel{GradientArguments<T, side>(problem), rows, plain_head_dim(own),
+    const Kernel kernel{GradientArguments<T, side>(problem),
+                        rows,
+                        plain_head_dim(own),
+                        plain_head_dim(forward.v),
+                        forward.score_cap,
                         others_in_packets};
-    launch(kernel, ceil_div(rows, Kernel::warps),
-           Kernel::warps * Kernel::floats_per_warp(head_dim) * Index{sizeof(float)}, stream);
+    launch(
+        kernel, ceil_div(rows, Kernel::warps),
+        Kernel::warps * Kernel::floats_per_warp(head_dim, kernel.value_dim) * Index{sizeof(float)},
+        stream);
   });
 }
 

@@ -77,13 +77,15 @@ struct PlainAttention {
   AttentionArguments<T> problem;
   Index rows;
   Index splits;
-  float* partials;  ///< [rows, splits, head_dim + 1], the last being log-sum-exp. Null for 1 split.
+  float*
+      partials;  ///< [rows, splits, value_dim + 1], the last being log-sum-exp. Null for 1 split.
   int head_dim;
+  int value_dim;
   bool keys_in_packets;
 
   /// For each warp: the query, the running sum of weighted values, and one weight per lane.
-  TPKIT_HOST_DEVICE static Index floats_per_warp(Index head_dim) {
-    return 2 * head_dim + warp_size;
+  TPKIT_HOST_DEVICE static Index floats_per_warp(Index head_dim, Index value_dim) {
+    return head_dim + value_dim + warp_size;
   }
 
   __device__ void operator()() const {
@@ -101,13 +103,13 @@ struct PlainAttention {
     const std::int32_t sequence = item.id_of_query(place.index);
 
     const int lane = lane_in_warp();
-    float* const q = ptx::shared_memory<float>() + warp_in_block() * floats_per_warp(head_dim);
+    float* const q =
+        ptx::shared_memory<float>() + warp_in_block() * floats_per_warp(head_dim, value_dim);
     float* const weighted = q + head_dim;
-    float* const weights = weighted + head_dim;
-    for (int i = lane; i < head_dim; i += warp_size) {
+    float* const weights = weighted + value_dim;
+    for (int i = lane; i < head_dim; i += warp_size)
       q[i] = problem.q.at(row.batch, row.query, row.head)[i];
-      weighted[i] = 0;
-    }
+    for (int i = lane; i < value_dim; i += warp_size) weighted[i] = 0;
 
     float largest = -INFINITY;
     float total = 0;
@@ -116,10 +118,11 @@ struct PlainAttention {
       const Index key = first + lane;
       const bool visible =
           keys.start <= key && key < stop && !item.masked(key) && item.id_of_key(key) == sequence;
-      const float score = visible
-                              ? problem.scale * dot(q, problem.k.at(item.place_of(key), kv_head),
-                                                    head_dim, keys_in_packets)
-                              : -INFINITY;
+      float score = -INFINITY;
+      if (visible) {
+        score = dot(q, problem.k.at(item.place_of(key), kv_head), head_dim, keys_in_packets);
+        score = capped(problem.scale * score, problem.score_cap);
+      }
       const float top = fmaxf(largest, across_lanes(score, Larger{}));
       const float origin = top == -INFINITY ? 0.0F : top;
       const float shrink = expf(largest - origin);
@@ -129,7 +132,7 @@ struct PlainAttention {
       ptx::sync_warp();  // The weights are here.
 
       const Index end = stop - first < warp_size ? stop : first + warp_size;
-      for (int i = lane; i < head_dim; i += warp_size) {
+      for (int i = lane; i < value_dim; i += warp_size) {
         float sum = 0;
         for (Index j = first < keys.start ? keys.start : first; j < end; j = item.run_end(j)) {
           const KeyPlace run = item.place_of(j);
@@ -144,8 +147,8 @@ struct PlainAttention {
 
     total = across_lanes(total, Add{});
     const float factor = total == 0.0F ? 0.0F : 1.0F / total;
-    float* const partial = partials ? partials + task * (head_dim + 1) : nullptr;
-    for (int i = lane; i < head_dim; i += warp_size) {
+    float* const partial = partials ? partials + task * (value_dim + 1) : nullptr;
+    for (int i = lane; i < value_dim; i += warp_size) {
       if (partial) {
         partial[i] = weighted[i] * factor;
       } else {
@@ -154,7 +157,7 @@ struct PlainAttention {
       }
     }
     if (lane == 0)
-      (partial ? partial[head_dim] : problem.log_sum_exp[task]) = largest + logf(total);
+      (partial ? partial[value_dim] : problem.log_sum_exp[task]) = largest + logf(total);
   }
 };
 
@@ -168,7 +171,7 @@ struct MergeSplits {
 
   __device__ void operator()(Index row, Lanes lanes) const {
     const AttentionArguments<T>& problem = from.problem;
-    const Index width = from.head_dim + 1;
+    const Index width = from.value_dim + 1;
     float* const partials = from.partials + row * from.splits * width;
     const auto last = [&](Index split) -> float& { return partials[split * width + width - 1]; };
     const float largest = lanes.max(from.splits, last);
@@ -178,7 +181,7 @@ struct MergeSplits {
 
     const RowPlace place(row, problem.queries, problem.heads);
     const Index out = problem.out.offset(place.batch, place.query, place.head);
-    lanes.for_each(from.head_dim, [&](Index i) {
+    lanes.for_each(from.value_dim, [&](Index i) {
       float sum = 0;
       for (Index split = 0; split < from.splits; ++split) {
         sum += last(split) * partials[split * width + i];
@@ -189,18 +192,25 @@ struct MergeSplits {
   }
 };
 
-/// `partials` has room for `splits` * (head_dim + 1) floats per row, unless `splits` is 1.
+/// `partials` has room for `splits` * (value_dim + 1) floats per row, unless `splits` is 1.
 inline void plain_attention(const AttentionProblem& problem, Index splits, float* partials,
                             cudaStream_t stream) {
   const int head_dim = plain_head_dim(problem.q);
+  const int value_dim = plain_head_dim(problem.v);
   const Index rows = problem.log_sum_exp.count();
   dispatch(problem.q.dtype(), [&]<class T>(T) {
     using Kernel = PlainAttention<T>;
-    const Kernel kernel{AttentionArguments<T>(problem),  rows,     splits,
-                        splits > 1 ? partials : nullptr, head_dim, in_packets(problem.k)};
+    const Kernel kernel{AttentionArguments<T>(problem),
+                        rows,
+                        splits,
+                        splits > 1 ? partials : nullptr,
+                        head_dim,
+                        value_dim,
+                        in_packets(problem.k)};
     launch(kernel, ceil_div(rows * splits, Kernel::warps),
-           Kernel::warps * Kernel::floats_per_warp(head_dim) * Index{sizeof(float)}, stream);
-    if (splits > 1) for_rows(rows, head_dim, MergeSplits<T>{kernel}, stream);
+           Kernel::warps * Kernel::floats_per_warp(head_dim, value_dim) * Index{sizeof(float)},
+           stream);
+    if (splits > 1) for_rows(rows, value_dim, MergeSplits<T>{kernel}, stream);
   });
 }
 

@@ -240,7 +240,8 @@ struct TensorCoreAttention {
 /// Whatever the alignment. The kernel takes the maximum before it scales, hence the positive scale.
 inline bool suits_tensor_cores(const AttentionProblem& problem) {
   constexpr Index most_tokens = Index{1} << 30;
-  return heads_suit_tensor_cores(problem.q) && problem.q.size(1) <= most_tokens &&
+  return is_standard(problem) && heads_suit_tensor_cores(problem.q) &&
+         problem.q.size(1) <= most_tokens &&
          std::max(problem.k.size(1), problem.pages.most_keys) <= most_tokens && problem.scale > 0;
 }
 

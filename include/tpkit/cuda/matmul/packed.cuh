@@ -218,7 +218,8 @@ struct ArrangeScales {
 /// with contiguous rows. The tensors must stay valid until `stream` has passed the call.
 inline void dequantize(const Tensor& out, const Matrix& packed, cudaStream_t stream) {
   using namespace detail;
-  require(!packed.is_dense() && formats::is_built_in(packed.format),
+  require(!packed.is_dense() && formats::is_built_in(packed.format) &&
+              !packed.format.has_inline_scales(),
           "expected an FP8, int8 or NVFP4 matrix to dequantise, got ", packed.format.name);
   require_on_gpu(packed, "the matrix to dequantise");
   require_on_gpu(out, "the dequantised matrix");

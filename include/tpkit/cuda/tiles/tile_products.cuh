@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tpkit/core/device.hpp"
+#include "tpkit/core/attention_items.hpp"
 #include "tpkit/cuda/tiles/shared_tile.cuh"
 
 // The two tensor-core products that larger kernels are made of. A warp works on
@@ -76,8 +76,8 @@ inline bool heads_suit_tensor_cores(const Tensor& heads) {
 }
 
 inline bool inputs_fit_tensor_cores(const AttentionProblem& problem) {
-  return heads_suit_tensor_cores(problem.q) && rows_aligned(problem.q, 16) &&
-         rows_aligned(problem.k, 16) && rows_aligned(problem.v, 16);
+  return is_standard(problem) && heads_suit_tensor_cores(problem.q) &&
+         rows_aligned(problem.q, 16) && rows_aligned(problem.k, 16) && rows_aligned(problem.v, 16);
 }
 
 template <int head_dim>
