@@ -25,6 +25,7 @@ void add_collective_cases(const World& world);
 void add_experts_cases(const World& world);
 void add_kernel_cases(const World& world);
 void add_limit_cases(const World& world);
+void add_mixer_cases(const World& world);
 void add_peer_cases(const World& world);
 void add_pipeline_cases(const World& world);
 void add_ragged_cases(const World& world);

@@ -1,11 +1,11 @@
 """Runs tpkit and its peers in turn, and prints tables of ratios. `./dev bench` calls this.
 
-Usage: compare.py [speed] [overlap] [training] [jobs] [exact] [experts] [compiling] [python]
-                  [--rounds N] [--chart FILE.svg]
+Usage: compare.py [speed] [overlap] [training] [decoding] [jobs] [exact] [experts] [mixers]
+                  [compiling] [python] [--rounds N] [--chart FILE.svg]
 
 Without a part named it runs `speed`. `overlap` needs root, for a network namespace of its own.
-`jobs` downloads a model, and builds llama.cpp unless LLAMA_CPP_BIN names its programs' folder.
-`decoding` is another name for it. `exact` downloads the same model.
+`decoding` downloads a model, and builds llama.cpp unless LLAMA_CPP_BIN names its programs' folder.
+`jobs` is `decoding` and then a block of H3. `exact` downloads the same model.
 """
 
 import argparse
@@ -103,6 +103,14 @@ def contests_of_experts() -> Iterator[Contest]:
     yield Contest(trip, "PyTorch", replace(trip, in_torch=True), 3)
 
 
+def contests_of_mixers() -> Iterator[Contest]:
+    for parts in itertools.product(
+        ("delta_net", "latent_attention"), ("f32", "bf16"), ("prompt", "step")
+    ):
+        case = "/".join(("mixer", *parts))
+        yield Contest(Run(case, 1, threads=2), "transformers", Run(case, 1, in_torch=True), 2)
+
+
 def speed(rounds: int, chosen: list[Contest]) -> Ratios:
     best = best_of(rounds, [run for c in chosen for run in (c.ours, c.theirs)])
     print_heading("Case", "Ranks", "tpkit", "Peer", "Its time", "Ratio", "Target")
@@ -179,21 +187,27 @@ def draw(ratios: Ratios, path: Path) -> None:
 
 def main() -> None:
     import compiling
+    import decoding
     import exact
     import jobs
     import llamas
 
+    def whole_jobs() -> None:
+        decoding.compare(arguments.rounds)
+        jobs.compare(arguments.rounds)
+
     parts: dict[str, Callable[[], Ratios | None]] = {
         "speed": lambda: speed(arguments.rounds, list(contests())),
         "experts": lambda: speed(arguments.rounds, list(contests_of_experts())),
+        "mixers": lambda: speed(arguments.rounds, list(contests_of_mixers())),
         "overlap": lambda: overlap(arguments.rounds),
         "training": llamas.training,
-        "jobs": lambda: jobs.compare(arguments.rounds),
+        "decoding": lambda: decoding.compare(arguments.rounds),
+        "jobs": whole_jobs,
         "exact": lambda: exact.compare(arguments.rounds),
         "compiling": compiling.compare,
         "python": lambda: print(torchrun(2, "from_python.py", str(arguments.rounds))),
     }
-    parts["decoding"] = parts["jobs"]
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--rounds", type=int, default=1, help="how often to time each case")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 import workloads
-from jobs import NEW_TOKENS, tpkit_rate
+from decoding import ONE, tpkit_rates
 from programs import BIN, duration, mpirun, output_of, print_heading, print_row, tpkit_seconds
 
 
@@ -16,9 +16,9 @@ def block_seconds(axis: str, exact: bool) -> float:
 
 
 def token_seconds(ranks: int, exact: bool) -> float:
-    flags = ["--tokens", 1, "--generate", NEW_TOKENS + 1, *(["--exact"] if exact else [])]
+    flags = ["--tokens", 1, "--generate", ONE.steps + 1, *(["--exact"] if exact else [])]
     launcher = mpirun(ranks) if ranks > 1 else []
-    return 1 / float(tpkit_rate("decoding", workloads.real_model(), *flags, launcher=launcher))
+    return 1 / float(tpkit_rates(workloads.real_model(), *flags, launcher=launcher)["decoding"])
 
 
 def print_cost(

@@ -16,18 +16,21 @@ cpu::detail::Workers workers_of(const World& world) {
 constexpr Index rounds = 20'000'000;
 constexpr Index chains = 12;  // Enough to hide the latency, and few enough for the registers.
 
+/// `step(sum, factor)` multiplies and adds.
 template <class Floats>
-[[gnu::always_inline]] inline float multiply_and_add(float seed) {
+[[gnu::always_inline]] inline float multiply_and_add(float seed, auto step) {
   Floats sums[chains];
   for (Index i = 0; i < chains; ++i) sums[i] = Floats{} + seed * static_cast<float>(i);
   const Floats factor = Floats{} + seed;
   for (Index round = 0; round < rounds; ++round) {
 #pragma GCC unroll 12
-    for (Floats& sum : sums) sum = sum * factor + factor;
+    for (Floats& sum : sums) step(sum, factor);
   }
   for (Index i = 1; i < chains; ++i) sums[0] += sums[i];
   return sums[0][0];
 }
+
+constexpr auto in_f32 = [](auto& sum, const auto& factor) { sum = sum * factor + factor; };
 
 using Four = float __attribute__((vector_size(16)));
 using Eight = float __attribute__((vector_size(32)));
@@ -35,33 +38,70 @@ using Sixteen = float __attribute__((vector_size(64)));
 
 struct Loop {
   float (*run)(float seed);
-  Index lanes;
+  Index products;  // In one step.
 };
 
 #ifdef __x86_64__
-[[gnu::target("avx2,fma")]] float with_avx2(float seed) { return multiply_and_add<Eight>(seed); }
-[[gnu::target("avx512f")]] float with_avx512(float seed) { return multiply_and_add<Sixteen>(seed); }
-#endif
-
-Loop widest_loop() {
-#ifdef __x86_64__
-  if (cpu::best_isa() == cpu::Isa::avx512) return {with_avx512, 16};
-  if (cpu::best_isa() == cpu::Isa::avx2) return {with_avx2, 8};
-#endif
-  return {[](float seed) { return multiply_and_add<Four>(seed); }, 4};
+[[gnu::target("avx2,fma")]] float with_avx2(float seed) {
+  return multiply_and_add<Eight>(seed, in_f32);
+}
+[[gnu::target("avx512f")]] float with_avx512(float seed) {
+  return multiply_and_add<Sixteen>(seed, in_f32);
 }
 
-void time_arithmetic(benchmark::State& state, const World& world) {
+[[gnu::target("avx512f")]] float with_bf16_dots(float seed) {
+  return multiply_and_add<Sixteen>(
+      seed, [](Sixteen& sum, const Sixteen& factor) __attribute__((target("avx512f"))) {
+        asm("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"(factor));
+      });
+}
+
+[[gnu::target("avx512f")]] float with_int8_dots(float seed) {
+  return multiply_and_add<Sixteen>(
+      seed, [](Sixteen& sum, const Sixteen& factor) __attribute__((target("avx512f"))) {
+        asm("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(factor));
+      });
+}
+
+/// Sums in 16 bits, which a real product must widen now and then.
+[[gnu::target("avx2")]] float with_byte_pairs(float seed) {
+  return multiply_and_add<Eight>(
+      seed, [](Eight& sum, const Eight& factor) __attribute__((target("avx2"))) {
+        Eight pairs;
+        asm volatile("vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0"
+                     : "+x"(sum), "=&x"(pairs)
+                     : "x"(factor));
+      });
+}
+#endif
+
+/// The fastest way to multiply numbers of that type, which may be to widen them.
+Loop fastest_loop([[maybe_unused]] DType dtype) {
+#ifdef __x86_64__
+  const cpu::Isa isa = cpu::best_isa();
+  if (isa == cpu::Isa::avx512) {
+    const auto dots = cpu::detail::dot_instructions(isa);
+    if (dtype == DType::bf16 && dots.bf16) return {with_bf16_dots, 32};
+    if (dtype == DType::i8 && dots.int8) return {with_int8_dots, 64};
+  }
+  if (dtype == DType::i8 && isa != cpu::Isa::portable) return {with_byte_pairs, 32};
+  if (isa == cpu::Isa::avx512) return {with_avx512, 16};
+  if (isa == cpu::Isa::avx2) return {with_avx2, 8};
+#endif
+  return {[](float seed) { return multiply_and_add<Four>(seed, in_f32); }, 4};
+}
+
+void time_arithmetic(benchmark::State& state, const World& world, DType dtype) {
   const cpu::detail::Workers workers = workers_of(world);
   const int threads = workers.threads;
-  const Loop loop = widest_loop();
+  const Loop loop = fastest_loop(dtype);
   const auto on_one_thread = [&](Index /*index*/, int /*thread*/) {
     const volatile float seed = 0.5F;  // So that the compiler cannot work the sums out.
     benchmark::DoNotOptimize(loop.run(seed));
   };
   measure(
       state, world, [&] { workers.run(threads, threads, on_one_thread); },
-      static_cast<double>(2 * rounds * chains * loop.lanes * threads * world.size()));
+      static_cast<double>(2 * rounds * chains * loop.products * threads * world.size()));
 }
 
 /// Each thread reads four streams, which is faster than one. Their length is no power of two, so
@@ -95,7 +135,12 @@ void time_reading(benchmark::State& state, const World& world) {
 }  // namespace
 
 void add_limit_cases(const World& world) {
-  add_case("limit/arithmetic", [=](benchmark::State& state) { time_arithmetic(state, world); });
+  for (const auto& [name, dtype] :
+       {std::pair("f32", DType::f32), {"bf16", DType::bf16}, {"int8", DType::i8}}) {
+    add_case(
+        std::string("limit/arithmetic/") + name,
+        [world, kind = dtype](benchmark::State& state) { time_arithmetic(state, world, kind); });
+  }
   add_case("limit/reading", [=](benchmark::State& state) { time_reading(state, world); });
 }
 

@@ -62,6 +62,7 @@ void run_cases(const bench::World& world, int argc, char** argv) {
   bench::add_experts_cases(world);
   bench::add_kernel_cases(world);
   bench::add_limit_cases(world);
+  bench::add_mixer_cases(world);
   bench::add_peer_cases(world);
   bench::add_pipeline_cases(world);
   bench::add_ragged_cases(world);

@@ -9,6 +9,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 BIN = Path(os.environ.get("TPKIT_BIN", HERE.parent / "build/bin"))
+CORES = len(os.sched_getaffinity(0))
 
 
 def output_of(*command: object, **settings: str) -> str:

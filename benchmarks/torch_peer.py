@@ -128,6 +128,36 @@ def experts(implementation: str) -> Work:
     return lambda: layer(x)
 
 
+def mixer(kind: str, precision: str, stage: str) -> Work:
+    """transformers' layer with a cache, which has both cores in one process. See mixers.cpp."""
+    from transformers import AutoConfig, AutoModel, DynamicCache
+
+    torch.set_num_threads(2)
+    small = {"num_hidden_layers": 2, "intermediate_size": 16, "vocab_size": 16}
+    if kind == "delta_net":
+        types = ["linear_attention", "full_attention"]
+        config = AutoConfig.for_model("qwen3_5_text", hidden_size=2560, layer_types=types, **small)
+    else:
+        heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": None}
+        config = AutoConfig.for_model("deepseek_v3", hidden_size=2048, **heads, **small)
+    dtype = torch.float32 if precision == "f32" else torch.bfloat16
+    model = AutoModel.from_config(config, dtype=dtype).eval()
+
+    def through(count: int) -> Callable[[object], object]:
+        x = torch.randn(1, count, config.hidden_size, dtype=dtype)
+        if kind == "delta_net":
+            return lambda cache: model.layers[0].linear_attn(x, cache)
+        rotation = model.rotary_emb(x, torch.arange(count)[None])
+        return lambda cache: model.layers[0].self_attn(x, rotation, None, cache)
+
+    if stage == "prompt":
+        prompt = through(512)
+        return lambda: prompt(DynamicCache(config=config))
+    cache, step = DynamicCache(config=config), through(1)
+    through(2048)(cache)
+    return lambda: step(cache)
+
+
 def dispatch_and_combine() -> Work:
     ranks = dist.get_world_size()
     x = torch.randn(TOKENS // ranks, WIDTH)
@@ -219,7 +249,7 @@ def timed(work: Work) -> float:
 
 def median_seconds(case: str) -> float:
     makers: list[Callable[..., Work]] = [reduce_scatter, seq_to_heads, attention, linear, h3_block]
-    makers += [experts, dispatch_and_combine]
+    makers += [experts, mixer, dispatch_and_combine]
     trainers: list[Callable[..., Work]] = [pipeline_1f1b, train]
     kind, *arguments = case.split("/")
     maker = next(maker for maker in makers + trainers if maker.__name__ == kind)

@@ -1,21 +1,21 @@
 """Measures each MPI rank's peak private memory for weights against its share of a Llama's file.
 
-Usage: weight_memory.py MODEL.safetensors TINY_MODEL RANKS...
+Usage: weight_memory.py MODEL_FILE TINY_MODEL RANKS...
 
 Private memory is Linux's RssAnon, sampled every millisecond. What a process needs before it has
 any weights is measured on TINY_MODEL and taken off.
 """
 
-import json
 import re
-import struct
 import subprocess
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
+from gguf import GGUFReader
 from programs import BIN, mpirun
+from safetensors import safe_open
 
 
 def run(model: str, ranks: int) -> tuple[list[int], str]:
@@ -35,11 +35,15 @@ def run(model: str, ranks: int) -> tuple[list[int], str]:
         return peaks, job.communicate()[0].decode()
 
 
+def stored_bytes(model: str) -> dict[str, int]:
+    if model.endswith(".gguf"):
+        return {tensor.name: int(tensor.n_bytes) for tensor in GGUFReader(model).tensors}
+    with safe_open(model, "pt") as file:
+        return {name: file.get_tensor(name).nbytes for name in file.keys()}  # noqa: SIM118
+
+
 def shares(model: str, printed: str) -> list[float]:
     """The stored bytes that belong to each rank, from the table of shares."""
-    with open(model, "rb") as file:
-        header = json.loads(file.read(struct.unpack("<Q", file.read(8))[0]))
-    del header["__metadata__"]
     rows = re.findall(r"^  \d+ .*", printed, re.MULTILINE)
     spans = [
         [int(stop) - int(start) for start, stop in re.findall(r"\[(\d+), (\d+)\)", row)]
@@ -47,6 +51,7 @@ def shares(model: str, printed: str) -> list[float]:
     ]
     totals = [int(stop) for stop in re.findall(r"(\d+)\)", rows[-1])]
     kinds = {"q_proj": 0, "o_proj": 0, "k_proj": 1, "v_proj": 1, "mlp.": 2}
+    kinds |= {"attn_q.": 0, "attn_k.": 1, "attn_v.": 1}  # GGUF's others are cut evenly.
 
     def fraction(name: str, rank: int) -> float:
         for part, kind in kinds.items():
@@ -54,9 +59,7 @@ def shares(model: str, printed: str) -> list[float]:
                 return spans[rank][kind] / totals[kind]
         return 1 if "norm" in name else 1 / len(rows)
 
-    sizes = {
-        name: entry["data_offsets"][1] - entry["data_offsets"][0] for name, entry in header.items()
-    }
+    sizes = stored_bytes(model)
     return [
         sum(size * fraction(name, rank) for name, size in sizes.items())
         for rank in range(len(rows))

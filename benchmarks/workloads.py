@@ -12,7 +12,7 @@ import gguf
 import torch
 from diffusers import MiniMaxH3Transformer3DModel
 from huggingface_hub import snapshot_download
-from programs import BIN, output_of
+from programs import BIN, CORES, output_of
 from safetensors.torch import save_file
 from transformers import LlamaForCausalLM
 
@@ -24,8 +24,14 @@ H3_WIDTH, H3_HEADS, H3_MLP, H3_TOKENS = 1344, 14, 3584, 8192
 H3_FLOP = 2 * H3_TOKENS * (H3_WIDTH * 3 * H3_MLP + (4 * H3_WIDTH + 2 * H3_TOKENS) * H3_HEADS * 128)
 
 
+def folder() -> Path:
+    path = BIN.parent / "workloads"
+    path.mkdir(exist_ok=True)
+    return path
+
+
 def llama_cpp(folder: Path) -> Path:
-    """The folder of llama-bench and llama-quantize: LLAMA_CPP_BIN, or else a build of our own."""
+    """The folder of llama.cpp's programs: LLAMA_CPP_BIN, or else a build of our own."""
     programs = Path(os.environ.get("LLAMA_CPP_BIN", folder / "llama.cpp/bin"))
     if (programs / "llama-quantize").exists():
         return programs
@@ -49,13 +55,13 @@ def llama_cpp(folder: Path) -> Path:
         "-DGGML_NATIVE=ON",
         *unused,
     )
-    jobs = len(os.sched_getaffinity(0))
-    output_of("cmake", "--build", build, "-j", jobs, "-t", "llama-bench", "llama-quantize")
+    targets = [f"llama-{name}" for name in ("bench", "batched-bench", "quantize")]
+    output_of("cmake", "--build", build, "-j", CORES, "-t", *targets)
     return programs
 
 
 def write_gguf(model: LlamaForCausalLM, path: Path) -> None:
-    """The weights in f16, with no vocabulary and q and k in transformers' order: fit for timing."""
+    """The weights in bf16, with no vocabulary and q and k in transformers' order: for timing."""
     config = model.config
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
@@ -69,8 +75,9 @@ def write_gguf(model: LlamaForCausalLM, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
-        values = weight.detach().half() if weight.dim() == 2 else weight.detach()
-        writer.add_tensor(names.get_name(name, [".weight"]), values.numpy())
+        kind = gguf.GGMLQuantizationType["BF16" if weight.dim() == 2 else "F32"]
+        values = gguf.quantize(weight.detach().numpy(), kind)
+        writer.add_tensor(names.get_name(name, [".weight"]), values, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -81,16 +88,24 @@ def real_model() -> Path:
     return Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model*.safetensors"]))
 
 
-def decoders(folder: Path, quantizer: Path) -> dict[str, tuple[Path, Path]]:
-    """By width of weights, the model for tpkit and the one for llama.cpp."""
-    wide = real_model()
-    narrow, f16, q4_0 = folder / "nvfp4", folder / "f16.gguf", folder / "q4_0.gguf"
-    if not narrow.exists():
-        output_of(BIN / "tpkit", "convert", wide, narrow, "--to", "nvfp4", "--dialect", "comfy")
-    if not q4_0.exists():
-        write_gguf(LlamaForCausalLM.from_pretrained(wide, dtype=torch.float32), f16)
-        output_of(quantizer, "--token-embedding-type", "f16", f16, q4_0, "Q4_0")
-    return {"16-bit": (wide, f16), "4-bit": (narrow, q4_0)}
+def gguf_files(folder: Path, quantizer: Path) -> dict[str, Path]:
+    """The real model, by llama.cpp's name for each quantisation."""
+    files = {kind: folder / f"{kind}.gguf" for kind in ("BF16", "Q8_0", "Q4_0", "Q4_K_M")}
+    if not files["BF16"].exists():
+        model = LlamaForCausalLM.from_pretrained(real_model(), dtype=torch.float32)
+        write_gguf(model, files["BF16"])
+    for kind, file in files.items():
+        if not file.exists():
+            output_of(quantizer, files["BF16"], file, kind)
+    return files
+
+
+def nvfp4(folder: Path) -> Path:
+    model = folder / "nvfp4"
+    if not model.exists():
+        flags = ["--to", "nvfp4", "--dialect", "comfy"]
+        output_of(BIN / "tpkit", "convert", real_model(), model, *flags)
+    return model
 
 
 def h3_block(folder: Path) -> Path:
