@@ -314,7 +314,7 @@ TEST_SUITE("model") {
 
   TEST_CASE("a cache holds latents once among the ranks, and shared keys once among the blocks") {
     const auto bytes_per_token = [](const char* family, const char* shape) {
-      constexpr Index tokens = 6 * 1024;
+      constexpr Index tokens = 6144;
       std::atomic<Index> bytes = 0;
       on_meshes({shape}, [&](const Mesh<World>& mesh) {
         const CountingWorld counting{mesh.world()};

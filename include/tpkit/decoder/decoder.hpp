@@ -150,8 +150,8 @@ class Decoder {
         trunk_(mesh_, stages_, checkpoint, spec, shared, options) {
     if (!stages_.holds_output()) return;
     norm_.emplace(mesh_, shared->norm);
-    if (shared->head) {
-      head_.emplace(mesh_, *shared->head, dtype_);
+    if (const auto& head = shared->head) {
+      head_.emplace(mesh_, *head, dtype_);
     } else {
       const auto& embedding = trunk_.embedding();
       head_.emplace(mesh_,

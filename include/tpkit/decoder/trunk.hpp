@@ -36,7 +36,7 @@ class Trunk {
     if (weights->positions)
       positions_.emplace(mesh, weights->positions, options.dtype,
                          spec.names.prefix + spec.names.positions);
-    if (weights->per_layer) per_layer_.emplace(mesh, *weights->per_layer, options.dtype);
+    if (const auto& inputs = weights->per_layer) per_layer_.emplace(mesh, *inputs, options.dtype);
   }
 
   static VocabParallelEmbedding<Comm> embedding_of(const Mesh<Comm>& mesh, const DecoderSpec& spec,

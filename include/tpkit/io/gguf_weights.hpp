@@ -49,7 +49,7 @@ class GgufWeightReader {
 
   Index size(const char* key) const {
     const std::optional<Index> value = config_.size(key);
-    require(value.has_value(), "a model of the family ", type_, " has no such tensor");
+    if (!value) fail("a model of the family ", type_, " has no such tensor");
     return *value;
   }
 

@@ -32,7 +32,8 @@ struct PackedWeights {
 /// A matrix whose blocks are made when they are needed, by `fill(bytes, row, block)`. `stored` is
 /// what they are made from, and must not be empty.
 template <class Fill>
-Matrix rearranging(const Format& format, const Shape& shape, const Tensor& stored, Fill fill) {
+Matrix rearranging(const Format& format, const Shape& shape, const Tensor& stored,
+                   const Fill& fill) {
   const Shape held{shape[0], format.blocks(shape[1]) * format.block_bytes};
   Matrix matrix(format, shape[1],
                 {stored.address(), DType::u8, held, {0, 0}, Memory::host, stored.owner()});

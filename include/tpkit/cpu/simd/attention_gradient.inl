@@ -135,6 +135,6 @@ class Differentiator : AttentionBlocks {
 
 template <class Later>
 void differentiate(const AttentionTask& task, const AttentionGradientProblem& gradient,
-                          float* scratch) {
+                   float* scratch) {
   Differentiator<Later>(task, gradient, scratch).run();
 }
