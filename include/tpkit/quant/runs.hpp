@@ -66,6 +66,16 @@ struct StoredBlock {
   Index word_step;  // The bytes from one of the row's words to the next.
 };
 
+/// What the runs of a `layout` are like.
+constexpr Packing packing_of(BlockLayout layout) {
+  using namespace formats;
+  for (const Format* format : {&q8_0, &q4_0, &q4_1, &q5_0, &q5_1, &iq4_nl, &q2_k, &q3_k, &q4_k,
+                               &q5_k, &q6_k, &iq4_xs, &mxfp4}) {
+    if (format->packing.layout == layout) return format->packing;
+  }
+  return int4(layout == BlockLayout::int4 ? 32 : 16).packing;
+}
+
 /// The step from a run-time `layout` to the code for it.
 template <BlockLayout first = BlockLayout::q8_0>
 TPKIT_HOST_DEVICE void unpack_as(BlockLayout layout, auto&& unpacker) {

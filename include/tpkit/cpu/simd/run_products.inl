@@ -14,7 +14,7 @@ struct RunTile {
 };
 
 /// A tile's sums, in registers for as long as it lives.
-template <Index tokens>
+template <Index tokens, Index vectors = strip_vectors>
 struct HeldSums {
   [[gnu::always_inline]] explicit HeldSums(float* sums) : home(sums) {
     for_each([&](Index i, Index j) { at[i][j] = load_floats(home + i * strip + j * lanes); });
@@ -29,12 +29,12 @@ struct HeldSums {
 #pragma GCC unroll 12
     for (Index i = 0; i < tokens; ++i) {
 #pragma GCC unroll 2
-      for (Index j = 0; j < strip_vectors; ++j) visit(i, j);
+      for (Index j = 0; j < vectors; ++j) visit(i, j);
     }
   }
 
   float* home;
-  Floats at[std::size_t{tokens}][strip_vectors];
+  Floats at[std::size_t{tokens}][std::size_t{vectors}];
 };
 
 /// Weights become floats in the registers, and x stays as it is.
@@ -132,6 +132,24 @@ struct RunsInBytes {
     add_as<tokens, false>(tile, later);
   }
 
+  /// A sink for one token, which has no other to share a run with: it is multiplied as it is
+  /// unpacked, and never leaves the registers.
+  struct OneToken {
+    template <BlockLayout layout>
+    void take(Index run, Index vector, auto fill) const {
+      constexpr Packing packing = packing_of(layout);
+      RunOfRows weights;
+      fill(weights);
+      HeldSums<1, 1> held(sums + vector * lanes);
+      add_run<dots == Dots::unused && packing.is_wide>(held, inputs + to_size(run) / chunk_runs,
+                                                       run & (chunk_runs - 1), &weights, packing);
+      held.put_back();
+    }
+
+    const Input* inputs;
+    float* sums;
+  };
+
  private:
   /// Without dot instructions, `wide` codes are multiplied a nibble at a time.
   template <bool wide>
@@ -145,6 +163,45 @@ struct RunsInBytes {
     return add_part(sums, 0, 0x0f0f0f0f) + add_part(Ints{}, 4, 0x0f0f0f0f) * 16;
   }
 
+  /// Adds the products of each of the `inputs`' run number `run` with each of the `runs`.
+  template <bool wide, Index tokens, Index vectors>
+  [[gnu::always_inline]] static void add_run(HeldSums<tokens, vectors>& sums, const Input* inputs,
+                                             Index run, const RunOfRows* runs,
+                                             const Packing& packing) {
+    Ints exact[std::size_t{tokens}][std::size_t{vectors}];
+    const auto start = [&](Index half) {
+      sums.for_each(
+          [&](Index i, Index j) { exact[i][j] = Ints{} + inputs[i].corrections[half][run]; });
+    };
+    const auto multiply = [&](Index half) {
+      sums.for_each([&](Index i, Index j) {
+        const auto* codes = inputs[i].codes + 4 * half;
+        const Ints four[] = {Ints{} + codes[0][run], Ints{} + codes[1][run], Ints{} + codes[2][run],
+                             Ints{} + codes[3][run]};
+        exact[i][j] = add_products<wide>(exact[i][j], runs[j].codes + 4 * half, four);
+      });
+    };
+    const auto finish = [&](Index half) {
+      sums.for_each([&](Index i, Index j) {
+        sums.at[i][j] = multiply_add(__builtin_convertvector(exact[i][j], Floats),
+                                     runs[j].scales[half] * inputs[i].scales[run], sums.at[i][j]);
+      });
+      if (!packing.has_minima) return;
+      sums.for_each([&](Index i, Index j) {
+        sums.at[i][j] =
+            multiply_add(runs[j].minima[half], splat(inputs[i].totals[half][run]), sums.at[i][j]);
+      });
+    };
+    start(0);
+    multiply(0);
+    if (packing.has_halves) {
+      finish(0);
+      start(1);
+    }
+    multiply(1);
+    finish(packing.has_halves ? 1 : 0);
+  }
+
   template <Index tokens, bool wide>
   [[gnu::noinline, gnu::flatten]] static void add_as(const RunTile& tile, Trickle& later) {
     const auto* inputs = reinterpret_cast<const Input*>(tile.inputs);
@@ -153,39 +210,8 @@ struct RunsInBytes {
     HeldSums<tokens> sums(tile.sums);
     const RunOfRows* runs = tile.runs;
     for (Index run = 0; run < tile.count; ++run, runs += strip_vectors) {
-      Ints exact[std::size_t{tokens}][strip_vectors];
-      const auto start = [&](Index half) {
-        sums.for_each(
-            [&](Index i, Index j) { exact[i][j] = Ints{} + inputs[i].corrections[half][run]; });
-      };
-      const auto multiply = [&](Index half) {
-        sums.for_each([&](Index i, Index j) {
-          const auto* codes = inputs[i].codes + 4 * half;
-          const Ints four[] = {Ints{} + codes[0][run], Ints{} + codes[1][run],
-                               Ints{} + codes[2][run], Ints{} + codes[3][run]};
-          exact[i][j] = add_products<wide>(exact[i][j], runs[j].codes + 4 * half, four);
-        });
-      };
-      const auto finish = [&](Index half) {
-        sums.for_each([&](Index i, Index j) {
-          sums.at[i][j] = multiply_add(__builtin_convertvector(exact[i][j], Floats),
-                                       runs[j].scales[half] * inputs[i].scales[run], sums.at[i][j]);
-        });
-        if (!packing.has_minima) return;
-        sums.for_each([&](Index i, Index j) {
-          sums.at[i][j] =
-              multiply_add(runs[j].minima[half], splat(inputs[i].totals[half][run]), sums.at[i][j]);
-        });
-      };
       ahead.ask();
-      start(0);
-      multiply(0);
-      if (packing.has_halves) {
-        finish(0);
-        start(1);
-      }
-      multiply(1);
-      finish(packing.has_halves ? 1 : 0);
+      add_run<wide>(sums, inputs, run, runs, packing);
     }
     sums.put_back();
     later = ahead;
@@ -219,21 +245,25 @@ void multiply_runs(const ProductTask& task) {
   const Index count = ceil_div(weight.columns, run_columns);
   const Index tokens = task.tokens.size();
   RunOfRows runs[chunk_runs * strip_vectors];
+  constexpr bool can_fuse = requires { typename Kind::OneToken; };
+  const bool fuses = can_fuse && tokens == 1;
   // The next strip is asked for during this one, as each run is unpacked and multiplied.
-  const Index requests = count * (strip_vectors + 1);
+  const Index requests = count * (fuses ? 1 : 2);
   for (Index row = task.outputs.start; row < task.outputs.stop; row += strip) {
     const Range rows{row, std::min(row + strip, task.outputs.stop)};
     Trickle ahead{weight.row(rows.stop < task.outputs.stop ? rows.stop : task.next_output),
                   ceil_div(strip * weight.row_bytes, std::max<Index>(requests, 1))};
     std::fill_n(task.sums, tokens * strip, 0.F);
-    for (Index first = 0; first < count; first += chunk_runs) {
-      const Index size = std::min(chunk_runs, count - first);
-      // A vector past the weight's end repeats the first.
-      for (Index j = 0; j < strip_vectors; ++j)
-        unpack_rows<Later>(runs + j, weight, j * lanes < rows.size() ? row + j * lanes : row, first,
-                           size, ahead);
+    if constexpr (can_fuse) {
+      const auto* inputs = reinterpret_cast<const typename Kind::Input*>(task.inputs.data);
+      if (fuses)
+        unpack_strip(typename Kind::OneToken{inputs, task.sums}, weight, rows, {0, count}, ahead);
+    }
+    for (Index first = 0; !fuses && first < count; first += chunk_runs) {
+      const Range chunk{first, std::min(first + chunk_runs, count)};
+      unpack_strip(KeepRuns<Later>{runs}, weight, rows, chunk, ahead);
       add_tiles<Kind>({task.sums, task.inputs.data + first / chunk_runs * task.inputs.stride, runs,
-                       size, weight.runs.packing},
+                       chunk.size(), weight.runs.packing},
                       tokens, ahead);
     }
     for (Index i = 0; i < tokens; ++i)

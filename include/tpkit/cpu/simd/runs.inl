@@ -64,8 +64,10 @@ struct Trickle {
   const std::byte* target = next;
 };
 
-/// Unpacks the whole blocks of interleaved rows that hold `count` runs, for `unpack_as`.
-template <class Later>
+/// Unpacks some runs of a strip of interleaved rows, for `unpack_as`. They are whole blocks. Each
+/// goes to `sink.take<layout>(run, vector, fill)`, which calls `fill` with the `RunOfRows` to
+/// write.
+template <class Sink>
 struct InterleavedRuns {
   template <BlockLayout layout>
   [[gnu::noinline, gnu::flatten]] void unpack() const {
@@ -77,9 +79,15 @@ struct InterleavedRuns {
     for (Index run = 0; run < own.count; run += parts, byte += to_size(own.format.block_bytes)) {
       const auto unpack_block = [&]<class Block>(const Block& block) {
         for (Index part = 0; part < parts; ++part) {
-          Unpacker<Block>(own.out[(run + part) * strip_vectors], block, static_cast<unsigned>(part))
-              .template unpack<layout>();
           ahead.ask();
+#pragma GCC unroll 1
+          for (Index j = 0; j < strip_vectors; ++j) {
+            const Block of_vector{block.words + j * own.vector_step};
+            own.sink.template take<layout>(run + part, j, [&](RunOfRows& out) {
+              Unpacker<Block>(out, of_vector, static_cast<unsigned>(part))
+                  .template unpack<layout>();
+            });
+          }
         }
       };
       const Words* first = own.words + byte / 4 * word_step;
@@ -93,22 +101,37 @@ struct InterleavedRuns {
     later = ahead;
   }
 
-  RunOfRows* out;
+  Sink sink;
   const Words* words;
+  Index vector_step;
   Index first_byte;
   Index count;
   RunDecoder format;
   Trickle& later;
 };
 
-/// Unpacks `count` runs, from number `first`, of the `lanes` rows of a weight from `row` on.
-template <class Later>
-void unpack_rows(RunOfRows* out, const Operand& weight, Index row, Index first, Index count,
-                 Trickle& later) {
+/// Unpacks the `runs` of a strip of a weight's `rows`. A vector past their end repeats the first.
+template <class Sink>
+void unpack_strip(const Sink& sink, const Operand& weight, Range rows, Range runs, Trickle& later) {
   const RunDecoder& format = weight.runs;
-  const auto* words =
-      reinterpret_cast<const Words*>(weight.data + interleaved_start(row, weight.row_bytes));
+  const auto words_of = [&](Index row) {
+    return reinterpret_cast<const Words*>(weight.data + interleaved_start(row, weight.row_bytes));
+  };
+  const Words* words = words_of(rows.start);
   unpack_as(format.packing.layout,
-            InterleavedRuns<Later>{out, words, first / format.runs_in_block * format.block_bytes,
-                                   count, format, later});
+            InterleavedRuns<Sink>{sink, words,
+                                  rows.size() > lanes ? words_of(rows.start + lanes) - words : 0,
+                                  runs.start / format.runs_in_block * format.block_bytes,
+                                  runs.size(), format, later});
 }
+
+/// A sink that keeps the runs, as [run][strip_vectors].
+template <class Later>
+struct KeepRuns {
+  template <BlockLayout>
+  void take(Index run, Index vector, auto fill) const {
+    fill(runs[run * strip_vectors + vector]);
+  }
+
+  RunOfRows* runs;
+};
