@@ -46,10 +46,13 @@ std::string other_readers(Dialect dialect, bool quantized, const Config& config,
                      : "alone, since other tools would not apply its pre_quant_scale";
   if (dialect == Dialect::modelopt_tiled && quantized)
     return "and by tools that take ModelOpt's single-file export" + advice;
+  const bool guarded = config.text("attn_implementation").value_or("").starts_with("none");
+  if (guarded && !quantized)
+    return "alone, since transformers reads this model's experts only if they are fused";
   std::string tools = "the tools that read the unquantised model";
   if (quantized && dialect == Dialect::modelopt) {
     tools = "engines that take ModelOpt's export";
-  } else if (quantized && config.text("attn_implementation").value_or("").starts_with("none")) {
+  } else if (guarded) {
     tools = "tools that use compressed-tensors, but not transformers, which misreads such experts";
   } else if (quantized) {
     tools = config.has("model_type") ? "transformers with compressed-tensors installed"

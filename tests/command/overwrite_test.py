@@ -256,6 +256,21 @@ class OverwriteTest(ProgramTest):
             self.assertEqual("attn_implementation" in config, guarded)
             self.succeeds("run", out)
 
+    def test_transformers_is_kept_from_separate_experts_that_it_reads_only_fused(self):
+        for source, target, guarded in (
+            ("gguf/gpt_oss_mxfp4", "f32", True),
+            ("gguf/gemma4_moe.gguf", "bf16", True),
+            ("hybrids/gemma4_moe", "fp8", True),
+            ("hybrids/gpt_oss", "f32", False),
+        ):
+            out = self.folder / f"{source.replace('/', '-')}-{target}"
+            out.mkdir()
+            result = self.succeeds("convert", FIXTURES / source, out, "--to", target)
+            self.assertEqual("transformers" in result.stdout.splitlines()[-1], guarded)
+            config = json.loads((out / "config.json").read_text())
+            self.assertEqual("attn_implementation" in config, guarded)
+            self.succeeds("run", out)
+
     def test_a_merge_that_rounding_would_undo_is_refused(self):
         def adapter(size):
             def matrix(rows, columns):

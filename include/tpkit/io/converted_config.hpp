@@ -11,14 +11,20 @@ namespace tpkit::detail {
 class ConvertedConfig {
  public:
   ConvertedConfig(const Checkpoint& source, const ConvertOptions& options, Dialect dialect)
-      : source_(source), options_(options), dialect_(dialect), scheme_(dialect) {}
+      : source_(source), options_(options), dialect_(dialect), scheme_(dialect) {
+    const std::string type = source.config().text("model_type").value_or("");
+    needs_fused_experts_ = type == "gpt_oss" || type.starts_with("gemma4");
+    for (const auto& [name, tensor] : source.tensors())
+      misread_experts_ = misread_experts_ || (needs_fused_experts_ && is_one_expert(name));
+  }
 
   void add(const std::string& layer, const Linear& linear, WeightFormat format) {
     scheme_.add(layer, linear, format);
     quantized_ = quantized_ || is_quantized(format);
     // As it fuses experts, transformers drops NVFP4's global scales, and fails on int8.
-    misread_experts_ = misread_experts_ || (is_quantized(format) && format != WeightFormat::fp8 &&
-                                            layer.find(".experts.") != std::string::npos);
+    const bool unfusable = is_quantized(format) && format != WeightFormat::fp8;
+    misread_experts_ =
+        misread_experts_ || ((unfusable || needs_fused_experts_) && is_one_expert(layer));
     smoothed_ = smoothed_ || linear.input.pre_quant_scale;
   }
 
@@ -52,6 +58,7 @@ class ConvertedConfig {
       scheme = {{"note", "Each pre_quant_scale must multiply its layer's input."}};
     } else if (!quantized_) {
       json.erase("quantization_config");
+      if (misread_experts_) json[guard_key] = experts_guard;
     } else if (dialect_ == Dialect::compressed_tensors && misread_experts_) {
       json[guard_key] = experts_guard;
     } else if (dialect_ != Dialect::compressed_tensors && options_.to != WeightFormat::nvfp4) {
@@ -91,6 +98,10 @@ class ConvertedConfig {
   static constexpr const char* guard = "none, since transformers cannot read ModelOpt's weights";
   static constexpr const char* experts_guard = "none, since transformers cannot read these experts";
 
+  static bool is_one_expert(const std::string& name) {
+    return name.find(".experts.0.") != std::string::npos;
+  }
+
   /// Kept only if the dialect stays, since each dialect names the KV cache's scales differently.
   bool keeps_kv_scheme() const {
     if (!quantized_ || dialect_ == Dialect::comfy) return false;
@@ -105,6 +116,7 @@ class ConvertedConfig {
   Dialect dialect_;
   SchemeWriter scheme_;
   bool quantized_ = false;
+  bool needs_fused_experts_ = false;  // Whether transformers would leave separate ones unread.
   bool misread_experts_ = false;
   bool smoothed_ = false;  // Whether a layer has a pre_quant_scale.
 };

@@ -328,6 +328,7 @@ class GgufConfigReader {
     out_.update(
         {{"rope_parameters", rotation},
          {"rope_interleave", true},
+         {"num_nextn_predict_layers", size("nextn_predict_layers", 0)},
          {"head_dim", rotated},
          {"num_key_value_heads", size("attention.head_count")},
          {"qk_rope_head_dim", rotated},

@@ -21,15 +21,17 @@ inline Checkpoint with_experts_apart(const Checkpoint& checkpoint) {
       WeightSource(Checkpoint(checkpoint.tensors(), checkpoint.config())).under(spec.names.prefix);
   TensorMap tensors = checkpoint.tensors();
   for (Index index = 0; index < spec.layers; ++index) {
-    if (!spec.has_experts(index)) continue;
+    const SublayerSpec own = spec.block(index).feed_forward.layer;
+    const auto* experts = std::get_if<ExpertsSpec>(&own);
+    if (experts == nullptr) continue;
     const WeightSource block = body.block(spec.names.blocks, index);
-    const ExpertsWeights weights = spec.experts.weights(block, spec.hidden);
+    const ExpertsWeights weights = experts->weights(block, spec.hidden);
     const FusedExperts& fused = weights.fused;
     if (!fused.down) continue;
     // The router moves with the experts, to the name that published files have.
-    const std::string& layer = spec.experts.layer;
+    const std::string& layer = experts->layer;
     const std::string router =
-        block.full_name((layer.empty() ? layer : layer + '.') + spec.experts.router.linear);
+        block.full_name((layer.empty() ? layer : layer + '.') + experts->router.linear);
     for (const std::string& suffix : suffixes_of(checkpoint, weights.router.name)) {
       const std::string old_name = concat(weights.router.name, '.', suffix);
       tensors.erase(old_name);
@@ -37,7 +39,7 @@ inline Checkpoint with_experts_apart(const Checkpoint& checkpoint) {
     }
     for (const std::string& suffix : suffixes_of(checkpoint, fused.name))
       tensors.erase(concat(fused.name, '.', suffix));
-    for (const MlpWeights& expert : spec.experts.apart(block, fused)) {
+    for (const MlpWeights& expert : experts->apart(block, fused)) {
       for (const Linear* view : {&expert.gate.whole(), &expert.up.whole(), &expert.down}) {
         tensors[view->name + ".weight"] = view->weight.codes;
         if (view->bias) tensors[view->name + ".bias"] = view->bias;
