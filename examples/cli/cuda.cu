@@ -15,9 +15,9 @@ namespace {
 using namespace tpkit;
 
 cuda::Device open_gpu(int gpu, const GpuOptions& options) {
+  cuda::Options chosen{.gpu = gpu, .graphs = !options.no_graphs};
 #ifdef TPKIT_HAS_CUDNN
-  if (options.cudnn.value_or(true))
-    return cuda::Device({.gpu = gpu, .attention_library = cudnn_library()});
+  if (options.cudnn.value_or(true)) chosen.attention_library = cudnn_library();
 #else
   const std::string lack = "this tpkit was built without cudnn-frontend";
   if (options.cudnn.value_or(false)) throw InvalidArgument(lack);
@@ -26,7 +26,7 @@ cuda::Device open_gpu(int gpu, const GpuOptions& options) {
     std::cerr << "note: tpkit's kernels replace cuDNN in attention: " + lack + '\n';
 #endif
 #endif
-  return cuda::Device({.gpu = gpu});
+  return cuda::Device(chosen);
 }
 
 nccl::Options nccl_options(const GpuOptions& options) {
@@ -56,7 +56,8 @@ Task task_for(const RunOptions& options, std::optional<int> processes, bool talk
 void run_beside(const Processes& host, const GpuOptions& options, const Task& task) {
   const int gpus = cuda::gpu_count();
   if (options.transport == Transport::staged || host.world.size() == 1) {
-    const cuda::Staging staging = host.cuda_aware ? cuda::Staging::none : cuda::Staging::pinned;
+    const cuda::Staging staging =
+        host.cuda_aware && !options.no_cuda_aware ? cuda::Staging::none : cuda::Staging::pinned;
     return task.on_rank(
         cuda::StagedCommunicator(host.world, open_gpu(host.local_rank % gpus, options), staging));
   }

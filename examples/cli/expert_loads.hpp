@@ -16,6 +16,8 @@ class ExpertLoads {
   /// The job's, with which a model reports here. This object must outlive the model's passes.
   tpkit::ExpertOptions watching(const Job& job) {
     tpkit::ExpertOptions options = job.options.experts;
+    // The host of a GPU would have to wait for the loads in every layer of every step.
+    if (job.options.device == DeviceKind::cuda && job.options.generate.count) return options;
     options.on_loads = [this](const std::vector<Index>& loads) {
       busiest_ += std::ranges::max(loads) * std::ssize(loads);
       all_ += std::accumulate(loads.begin(), loads.end(), Index{0});

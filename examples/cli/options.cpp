@@ -28,7 +28,11 @@ void add_device(CLI::App& run, RunOptions& options) {
       run.add_flag_function(
           "--cudnn,!--no-cudnn", [&options](std::int64_t count) { options.gpu.cudnn = count > 0; },
           "Require a build with cuDNN's attention, the default where there is one; or turn it "
-          "off")};
+          "off"),
+      run.add_flag("--no-graphs", options.gpu.no_graphs,
+                   "Launch each kernel of a decoding step by itself, instead of replaying a graph"),
+      run.add_flag("--no-cuda-aware", options.gpu.no_cuda_aware,
+                   "With --transport staged, go through host memory even if MPI reads a GPU's")};
   run.callback([&options, for_gpus] {
     for (const CLI::Option* option : for_gpus) {
       if (*option && options.device != DeviceKind::cuda) {

@@ -26,6 +26,8 @@ struct GpuOptions {
   Transport transport = Transport::nccl;
   std::string rendezvous;
   std::optional<bool> cudnn;  ///< Without it, cuDNN is used if the build has it.
+  bool no_graphs = false;
+  bool no_cuda_aware = false;
 };
 
 struct GenerateFlags {

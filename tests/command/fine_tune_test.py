@@ -311,6 +311,7 @@ class FineTuneTest(ProgramTest):
             self.assertGreater(len(flags), 3)
             switches = {"--recompute", "--no-logits", "--stop", "--exact", "--fp8-wire"}
             switches |= {"--overwrite", "--sample", "--no-generation-config", "--keep-best"}
+            switches |= {"--no-graphs", "--no-cuda-aware"}
             for flag in set(flags) - switches:
                 self.fails(f"{flag} needs a value", command, flag, "--check", cwd=self.folder)
         self.fails("--output= has no value", "run", "--output=", "--check", cwd=self.folder)

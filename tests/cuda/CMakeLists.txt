@@ -25,7 +25,7 @@ foreach(kernels attention streaming)
     -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
     $<$<BOOL:${TPKIT_WERROR}>:-Xptxas=--warning-as-error>)
 endforeach()
-# The checks keep to the command's architectures. gpu-check.sh asks for all four.
+# The checks keep to the command's architectures.
 set_target_properties(tpkit_attention_kernels tpkit_streaming_kernels PROPERTIES
   CUDA_ARCHITECTURES "${TPKIT_CUDA_ARCHITECTURES}")
 
@@ -54,6 +54,7 @@ endfunction()
 # The forward and the two of the backward, for two types and three head sizes.
 tpkit_machine_code_test(attention attention TensorCoreAttention 18 HMMA LDSM LDGSTS)
 set(wide "[.A-Z0-9]*[.](128|256)")
+tpkit_machine_code_test(step attention StepAttention 2 HMMA LDG${wide})
 tpkit_machine_code_test(rows streaming "NormalizeI|Rotate|Activate|AddResidual|Affine|Backward" 9
   LDG${wide} STG${wide})
 # Sixteen elements become 8 bytes of codes. The fused kernel passes its row through shared memory.
@@ -63,7 +64,7 @@ tpkit_machine_code_test(fused_norm streaming NormalizeAndQuantize 1
   LDG${wide} STS${wide} LDS${wide} ${codes})
 tpkit_machine_code_test(product streaming TensorCoreProduct 4 HMMA LDSM LDGSTS)
 tpkit_machine_code_test(scales streaming "LargestMagnitude|Rescale" 2 LDG${wide})
-tpkit_machine_code_test(few_rows streaming FewRows 9 LDG${wide})
+tpkit_machine_code_test(few_rows streaming FewRows 18 LDG${wide})
 
 if(TARGET tpkit::cudnn)
   # One translation unit with the command's, so that cudnn-frontend is compiled once.
@@ -80,7 +81,7 @@ endif()
 
 # Each kernel header must be usable alone.
 list(TRANSFORM CUDAToolkit_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE toolkit)
-foreach(header attention/forward attention/gradient matmul/few_rows matmul/normed_input matmul/packed
+foreach(header attention/forward attention/gradient matmul/grouped matmul/normed_input matmul/packed
                matmul/tiled_product rows/for_rows rows/pointwise rows/transfer)
   list(APPEND kernel_headers ${PROJECT_SOURCE_DIR}/include/tpkit/cuda/${header}.cuh)
 endforeach()
@@ -96,7 +97,8 @@ target_compile_options(tpkit_simt PRIVATE -O2 -fno-sanitize=all)
 
 function(tpkit_add_simulator name)
   add_library(${name} STATIC $<TARGET_OBJECTS:tpkit_simt>
-    simulator/cublaslt.cpp simulator/machine.cpp simulator/nccl.cpp simulator/runtime.cpp)
+    simulator/cublaslt.cpp simulator/graphs.cpp simulator/machine.cpp simulator/nccl.cpp
+    simulator/runtime.cpp)
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON)
   # g++ takes the sources of a unity build for headers.
   target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
@@ -144,9 +146,15 @@ if(TPKIT_HOST_HAS_FMA)
   target_compile_options(tpkit_simulator PUBLIC -mfma -ffp-contract=off)
 endif()
 set_target_properties(tpkit_simulator PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-add_executable(tpkit_simulated simulated_command.cpp)
-target_include_directories(tpkit_simulated PRIVATE ${PROJECT_SOURCE_DIR}/examples)
-target_link_libraries(tpkit_simulated PRIVATE tpkit_simulator tpkit_command)
+add_library(tpkit_simulated_cuda OBJECT simulated_command.cpp)
+target_include_directories(tpkit_simulated_cuda PRIVATE ${PROJECT_SOURCE_DIR}/examples)
+target_link_libraries(tpkit_simulated_cuda PRIVATE tpkit_simulator tpkit_command)
+foreach(program tpkit_simulated tpkit_simulated_decoding)
+  add_executable(${program})
+  target_link_libraries(${program} PRIVATE tpkit_simulated_cuda tpkit_simulator tpkit_command)
+endforeach()
+target_link_options(tpkit_simulated_decoding PRIVATE LINKER:--wrap=main)
+tpkit_test(cuda.decoding tpkit_simulated_decoding)
 
 add_executable(tpkit_compare_outputs compare_outputs.cpp)
 target_link_libraries(tpkit_compare_outputs PRIVATE tpkit_headers tpkit_warnings)

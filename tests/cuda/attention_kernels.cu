@@ -1,6 +1,7 @@
 // Instantiates the attention kernels alone, so that the assembler can be told to refuse spills.
 #include "tpkit/cuda/attention/gradient_plain.cuh"
 #include "tpkit/cuda/attention/gradient_tensor_core.cuh"
+#include "tpkit/cuda/attention/step.cuh"
 #include "tpkit/cuda/attention/tensor_core.cuh"
 
 namespace tpkit::cuda::detail {

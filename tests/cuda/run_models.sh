@@ -180,15 +180,13 @@ case $2 in
       grep -c '"name": *"synchronize"' "$work/trace.json"
     }
     once_a_step() {
-      local more=$(($(waits 5 "$@") - $(waits 2 "$@")))
+      local more=$(($(waits 8 "$@") - $(waits 5 "$@")))
       echo "$*: three more steps on two ranks took $more more waits"
       ((more == 3 * 2))
     }
     for axis in tp sp ring pp; do once_a_step --mesh $axis=2; done
     for axis in tp ring; do once_a_step --mesh $axis=2 --exact; done
-    # Each of its two layers of experts also waits for their counts.
-    model=experts/qwen3_moe
-    (($(waits 5 --mesh tp=2) - $(waits 2 --mesh tp=2) == 3 * 2 * (1 + 2)))
+    model=experts/qwen3_moe once_a_step --mesh tp=2
     ;;
   experts)
     folder=$fixtures/experts
@@ -202,6 +200,10 @@ case $2 in
     ;;
   hybrids)
     folder=$fixtures/hybrids
+    for family in gemma4 gemma4_moe gpt_oss deepseek_v3; do
+      TPKIT_SIMULATED_COUNTS=1 matches "$folder/$family" 1e-4 --dtype f32 --mesh tp=2 --generate 8 2>"$work/log"
+      grep " 10 graphs replayed" "$work/log"
+    done
     for family in qwen3_5 qwen3_5_moe gemma4 gemma4_moe gpt_oss deepseek_v3; do
       matches "$folder/$family" 1e-4 --dtype f32 --mesh tp=2,ring=2 --generate 8
       command=train matches "$folder/$family" 1e-4 --steps 3 --mesh sp=2
@@ -214,7 +216,7 @@ case $2 in
     for model in "$fixtures"/{int4/llama,gguf/{gpt_oss_mxfp4,{llama,qwen3_5_moe,gemma4}.gguf}}; do
       echo "$model"
       for setting in full:1e-4 as-stored:5e-2; do
-        flags=(run "$model" --tokens 9 --dtype f32 --activations "${setting%:*}")
+        flags=(run "$model" --tokens 9 --generate 5 --dtype f32 --activations "${setting%:*}")
         "$bin/tpkit" "${flags[@]}" --output "$work/want" >/dev/null
         "$bin/tpkit_simulated" "${flags[@]}" --device cuda --ranks 2 --output "$work/got" >/dev/null
         "$bin/tpkit_compare_outputs" "$work/got" "$work/want" "${setting#*:}"

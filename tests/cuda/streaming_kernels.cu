@@ -17,7 +17,9 @@ template void launch_all(const ForRows<Normalize<T>>&, const ForRows<NormalizeAn
                          const ForRows<Affine<T, float>>&, const ForRows<LargestMagnitude<T>>&,
                          const ForRows<Rescale<E4M3, T>>&, const FewRows<T, Nvfp4Reader>&,
                          const FewRows<T, ByteReader<E4M3>>&,
-                         const FewRows<T, ByteReader<std::int8_t>>&);
+                         const FewRows<T, ByteReader<std::int8_t>>&,
+                         const FewRows<T, DenseReader<T>>&, const FewRows<T, StridedReader<T>>&,
+                         const FewRows<T, RunReader>&);
 template void launch_all(const ForRows<NormalizeBackward<T>>&, const ForRows<RotateBackward<T>>&,
                          const ForRows<ActivateBackward<T>>&, const ForRows<GateBackward<T>>&,
                          const ForRows<QuantizeNvfp4<T>>&, const ForRows<NormalizeAndQuantize<T>>&);

@@ -128,7 +128,10 @@ void share_bytes(const Comm& comm, const Tensor& bytes, int root, const Call& ca
 
 template <Communicator Comm>
 void check_agreement(const Comm& comm, const Call& call) {
-  if (comm.size() > 1 && options_of(comm).check_agreement) require_agreement(comm, call);
+  if (comm.size() == 1) return;
+  const CommOptions options = options_of(comm);
+  if (options.check_agreement || (options.first_calls && options.first_calls->is_new(call)))
+    require_agreement(comm, call);
 }
 
 }  // namespace tpkit::detail

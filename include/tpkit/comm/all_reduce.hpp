@@ -17,9 +17,12 @@ enum class AllReduce : std::uint8_t {
   relayed,   ///< As `divided`, in 2 log2(ranks) rounds, for parts too small to be worth a message.
 };
 
-constexpr AllReduce all_reduce_for(Index bytes, int ranks) {
+/// Between GPUs, a second exchange costs as much time as far more bytes do between processors.
+constexpr AllReduce all_reduce_for(Index bytes, int ranks, Memory memory = Memory::host) {
   if (ranks <= 2 || bytes == 0) return AllReduce::direct;
-  if (ranks <= most_direct_ranks) return bytes <= 16384 ? AllReduce::direct : AllReduce::divided;
+  const Index most_direct = memory == Memory::host ? 16384 : Index{1} << 20;
+  if (ranks <= most_direct_ranks)
+    return bytes <= most_direct ? AllReduce::direct : AllReduce::divided;
   if (bytes <= 65536 / ranks) return AllReduce::gathered;
   return bytes / ranks <= 1024 ? AllReduce::relayed : AllReduce::divided;
 }
@@ -119,7 +122,7 @@ Tensor all_reduce_as(std::string_view name, const Comm& comm, const Tensor& x,
                      Reduction reduction) {
   require_on(comm.device(), x, "the input of a collective");
   const Call call(name, x.shape(), x.dtype());
-  const AllReduce way = all_reduce_for(x.bytes(), comm.size());
+  const AllReduce way = all_reduce_for(x.bytes(), comm.size(), Comm::Device::memory);
   const Move at_once{x, Layout(x.shape()), Layout(x.shape())};
   if (way == AllReduce::direct) return redistribute_in(call, comm, at_once, reduction);
   if (Tensor result = try_native(comm, at_once, reduction)) return result;

@@ -120,6 +120,15 @@ inline Clock::time_point deadline_after(Seconds timeout) {
   return Clock::now() + std::chrono::duration_cast<Clock::duration>(std::min(timeout, never));
 }
 
+struct Call;
+
+/// Remembers which calls a communicator's ranks have compared.
+struct CallLog {
+  virtual ~CallLog() = default;
+  /// Notes `call`, and returns whether it should be compared.
+  virtual bool is_new(const Call& call) = 0;
+};
+
 }  // namespace detail
 
 /// A communicator's deadline and checks. The built-in communicators return them from `options()`,
@@ -130,6 +139,10 @@ struct CommOptions {
   /// Whether ranks compare what they called before a collective moves any data. It costs one round
   /// of small messages, or log2(ranks) rounds beyond 8 ranks. Must be the same on all ranks.
   bool check_agreement = true;
+  /// Whether an exchange of device tensors only queues work on the device, so that a graph can hold
+  /// it. Only tpkit's own communicators should set this and the next member.
+  bool capturable = false;
+  detail::CallLog* first_calls = nullptr;  ///< If set, a new call is compared in any case.
 };
 
 namespace detail {

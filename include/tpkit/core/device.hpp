@@ -122,7 +122,7 @@ struct Rows {
 
 struct MatmulProblem;  // It holds matrices, so it is defined with them, in quant/matmul.hpp.
 
-/// What a device can do beyond the `Device` concept. Each flag promises one more member function.
+/// What a device can do beyond the `Device` concept. Each flag promises more member functions.
 struct Capabilities {
   /// `exact()` returns a device of the same type, pool and queue that keeps to one order of
   /// arithmetic, as `MeshOptions::exact` needs. Its results do not depend on threads, strides or
@@ -137,6 +137,12 @@ struct Capabilities {
   /// `layer` would quantise `normalize(x, norm, modulation)`. It may decline with `std::nullopt`.
   /// The layer neither scales nor rotates its input.
   bool fused_norm = false;
+  /// `capture(work)` records what the function `work` queues, without running it, and returns a
+  /// function that queues all of that again and returns true. Whatever `work` uploads is a constant
+  /// of the graph. After `drop_graphs()` such functions do nothing and return false.
+  /// `host_waits()` counts the calls that a graph could not hold, and `uses_graphs()` says whether
+  /// decoding should capture at all.
+  bool graphs = false;
 };
 
 namespace detail {
@@ -202,6 +208,10 @@ template <class D>
 inline constexpr bool is_exact = D::capabilities().exact && requires(const D device) {
   { device.exact() } -> std::same_as<D>;
 };
+
+/// As for `is_exact`: the kernels that a derived device has replaced may need the host.
+template <class D>
+inline constexpr bool has_graphs = D::capabilities().graphs && is_exact<D>;
 
 template <class D>
 void require_on(const D& /*device*/, const Tensor& tensor, std::string_view name) {

@@ -174,11 +174,13 @@ class Cudnn {
 
 /// For `Options::attention_library`: cuDNN's attention and its backward, with every kind of mask.
 inline AttentionLibrary cudnn_library() {
-  return {"cuDNN", [cudnn = detail::Cudnn{}](const FusedAttention& fused, cudaStream_t stream,
-                                             const Allocator& allocate) mutable {
+  return {"cuDNN",
+          [cudnn = detail::Cudnn{}](const FusedAttention& fused, cudaStream_t stream,
+                                    const Allocator& allocate) mutable {
             const std::string refusal = cudnn.run(fused, stream, allocate);
             detail::require<DeviceError>(refusal.empty(), refusal);
-          }};
+          },
+          detail::print_note, /*least_ragged_flop*/ 1e12};
 }
 
 }  // namespace tpkit::cuda

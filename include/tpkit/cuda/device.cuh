@@ -11,6 +11,7 @@
 #include "tpkit/cuda/attention/checked_library.cuh"
 #include "tpkit/cuda/attention/forward.cuh"
 #include "tpkit/cuda/attention/gradient.cuh"
+#include "tpkit/cuda/matmul/grouped.cuh"
 #include "tpkit/cuda/matmul/matmul.cuh"
 #include "tpkit/cuda/matmul/normed_input.cuh"
 #include "tpkit/cuda/rows/for_rows.cuh"
@@ -36,6 +37,7 @@ struct Options {
   /// Is told when cuBLASLt has no algorithm for a product, once for each pair of types. By default
   /// it prints a note to stderr.
   std::function<void(const std::string&)> report = detail::print_note;
+  bool graphs = true;  ///< Whether a decoder captures its steps as CUDA graphs, and replays them.
 };
 
 /// One GPU and one stream as a device. Calls queue their work and return; only `download`,
@@ -45,8 +47,10 @@ class Device {
  public:
   static constexpr Memory memory = Memory::device;  ///< Its tensors are in the GPU's memory.
 
-  /// It can keep to one order of arithmetic, and has `quantize_normed`.
-  static constexpr Capabilities capabilities() { return {.exact = true, .fused_norm = true}; }
+  /// It can keep to one order of arithmetic, has `quantize_normed`, and captures graphs.
+  static constexpr Capabilities capabilities() {
+    return {.exact = true, .fused_norm = true, .graphs = true};
+  }
 
   /// GPU 0, with the default options.
   Device() : Device(Options{}) {}
@@ -64,7 +68,7 @@ class Device {
   }
 
   /// The GPU's number among those that this process sees.
-  int gpu() const { return queue()->stream().gpu(); }
+  int gpu() const { return queue()->gpu(); }
   /// The stream that work is queued on. Queue your own there to keep it in order.
   cudaStream_t stream() const { return queue()->stream().get(); }
   /// Ten times the major version plus the minor: 90 on an H100.
@@ -94,10 +98,36 @@ class Device {
   Tensor upload(const Tensor& host, DType dtype) const {
     const Tensor staged = queue()->pinned(host.shape(), dtype);
     host_copy(staged, host);
-    Tensor result = empty(host.shape(), dtype);
-    queue()->copy_from_pinned(result, staged);
-    return result;
+    return queue()->upload(staged);
   }
+
+  /// `upload` of some matrices of one width, into one allocation and in order. `matmul` makes one
+  /// product of such weights, if their outputs are side by side too.
+  Tensors upload_adjacent(const Tensors& hosts, DType dtype) const {
+    Ranges rows;
+    for (const Tensor& host : hosts)
+      rows.push_back(Range{0, host.size(0)}.shifted(rows.empty() ? 0 : rows.back().stop));
+    if (rows.empty()) return {};
+    const Tensor staged = queue()->pinned({rows.back().stop, hosts[0].size(1)}, dtype);
+    for (std::size_t i = 0; i < rows.size(); ++i) host_copy(staged.slice(0, rows[i]), hosts[i]);
+    const Tensor all = queue()->upload(staged);
+    Tensors parts;
+    for (const Range own : rows) parts.push_back(all.slice(0, own));
+    return parts;
+  }
+
+  ///@{
+  /// See `Capabilities::graphs`. Memory that the captured work uses is kept while the result lives.
+  std::function<bool()> capture(const std::function<void()>& work) const {
+    return [self = *this, graph = queue()->capture(work)] {
+      const Working working(self, "graph");
+      return self.queue()->launch(*graph);
+    };
+  }
+  void drop_graphs() const { queue()->drop_graphs(); }
+  Index host_waits() const { return queue()->host_waits(); }
+  bool uses_graphs() const { return state_->options.graphs; }
+  ///@}
 
   /// Calls `uploads`, whose copies go in a stream of their own; see `tpkit::Device`. It waits
   /// for the copies of the last call but one.
@@ -137,18 +167,36 @@ class Device {
       return matmul({round_to_int8(*this, problem.x.codes, detail::int8_block(problem)),
                      problem.outputs, problem.activations});
     }
-    if (!detail::has_only_built_in_formats(problem)) return detail::matmul_as_dense(*this, problem);
+    for (const MatmulOutput& output : problem.outputs) detail::require_valid(problem.x, output);
     const Working working(*this, "matmul");
+    if (!exact_ && detail::multiply_few_rows(problem.x, problem.outputs, stream())) return;
+    if (!detail::has_only_built_in_formats(problem)) return detail::matmul_as_dense(*this, problem);
     const bool narrow = state_->options.narrow_products;
     const detail::NarrowFormats narrow_formats{.int8 = narrow,
                                                .fp8 = narrow && compute_capability() >= 89,
                                                .fp4 = narrow && compute_capability() >= 100};
     if (!exact_ && !state_->blas)
       state_->blas = std::make_unique<detail::Blas>(*queue(), state_->options.report);
-    for (const MatmulOutput& output : problem.outputs) {
+    for (const MatmulOutput& output : detail::merged(problem.outputs)) {
+      if (!exact_ && detail::multiply_few_rows(problem.x, {&output, 1}, stream())) continue;
       detail::Product(*queue(), exact_ ? nullptr : state_->blas.get(), problem, output)
           .run(narrow_formats, state_->options.decode_tile_bytes);
     }
+  }
+
+  /// Whether `multiply_groups` can apply `layer` to inputs of the type `dtype`, in one call with an
+  /// `other` that it can. The exact handle cannot.
+  bool multiplies_groups(DType dtype, const Linear& layer, const Linear& other) const {
+    return !exact_ && detail::fits_groups(dtype, layer, other);
+  }
+
+  /// Applies each of the `layers`, which have so many `outputs`, to its group of the
+  /// rows of `x`. The groups' sizes are the i64 `counts`, which the host does not read. A null
+  /// layer must have no rows, and rows after the last group are undefined in the result.
+  Tensor multiply_groups(const Tensor& x, const Tensor& counts,
+                         std::span<const Linear* const> layers, Index outputs) const {
+    const Working working(*this, "multiply_groups");
+    return detail::multiply_groups(*this, x, counts, layers, outputs);
   }
 
   /// Normalises `x` and quantises it for `layer` in one kernel, or declines; see

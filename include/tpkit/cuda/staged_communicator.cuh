@@ -13,7 +13,9 @@ namespace tpkit::cuda {
 /// What a host transport is given in place of a tensor in device memory.
 enum class Staging : std::uint8_t {
   pinned,  ///< A copy in pinned host memory.
-  none,    ///< The tensor itself, for a transport that reads device memory: CUDA-aware MPI.
+  /// Nothing on the host, for a transport that reads device memory: CUDA-aware MPI. It gets a copy
+  /// in GPU memory that other processes can open, which that of the device's pool is not.
+  none,
 };
 
 /// Device tensors over a host transport such as MPI or threads, so ranks may also share a GPU.
@@ -24,14 +26,14 @@ class StagedCommunicator {
 
   struct Arrival {
     Tensor destination;
-    Tensor pinned;
+    Tensor staged;
   };
 
  public:
   /// Where the ranks compute.
   using Device = cuda::Device;
 
-  /// An exchange in flight. What it receives through pinned memory reaches the GPU only once `test`
+  /// An exchange in flight. What it receives reaches its tensors only once `test`
   /// or `wait` has seen it complete.
   class Request {
    public:
@@ -57,8 +59,12 @@ class StagedCommunicator {
           request_(std::move(request)) {}
 
     void deliver() {
-      for (const auto& [destination, pinned] : std::exchange(arrivals_, {})) {
-        device_.queue()->copy_from_pinned(destination, pinned);
+      for (const auto& [destination, staged] : std::exchange(arrivals_, {})) {
+        if (staged.memory() == Memory::host) {
+          device_.queue()->copy_from_pinned(destination, staged);
+        } else {
+          copy(device_, destination, staged);
+        }
       }
     }
 
@@ -78,7 +84,11 @@ class StagedCommunicator {
   /// This rank's GPU.
   const Device& device() const { return device_; }
   /// The host communicator's options.
-  CommOptions options() const { return detail::options_of(host_); }
+  CommOptions options() const {
+    CommOptions of_host = detail::options_of(host_);
+    of_host.capturable = false;
+    return of_host;
+  }
   /// The routes that redistributions have worked out, for tpkit's own use.
   detail::RouteCache& routes() const { return *routes_; }
 
@@ -90,24 +100,30 @@ class StagedCommunicator {
     const auto on_gpu = [](const Message& message) {
       return message.data.memory() == Memory::device;
     };
-    const auto staged = [&](const Message& message) {
-      return on_gpu(message) && staging_ == Staging::pinned;
+    const auto room_for = [&](const Tensor& data) {
+      detail::Queue& queue = *device_.queue();
+      return staging_ == Staging::pinned ? queue.pinned(data.shape(), data.dtype())
+                                         : queue.sharable(data.shape(), data.dtype());
+    };
+    const auto staged = [&](const Tensor& data) {
+      return staging_ == Staging::pinned ? device_.queue()->copy_to_pinned(data)
+                                         : detail::reduce_into(device_, room_for(data), {data});
     };
 
     std::vector<Message> host_sends(sends.begin(), sends.end());
     for (std::size_t i = 0; i < sends.size(); ++i) {
-      if (!staged(sends[i])) continue;
+      if (!on_gpu(sends[i])) continue;
       const Tensor& data = sends[i].data;
       const bool repeats = i > 0 && sends[i - 1].data.address() == data.address() &&
                            sends[i - 1].data.bytes() == data.bytes();  // As in a gather.
-      host_sends[i].data = repeats ? host_sends[i - 1].data : device_.queue()->copy_to_pinned(data);
+      host_sends[i].data = repeats ? host_sends[i - 1].data : staged(data);
     }
     std::vector<Message> host_receives(receives.begin(), receives.end());
     std::vector<Arrival> arrivals;
     for (Message& message : host_receives) {
-      if (!staged(message)) continue;
-      const Tensor pinned = device_.queue()->pinned(message.data.shape(), message.data.dtype());
-      arrivals.push_back({std::exchange(message.data, pinned), pinned});
+      if (!on_gpu(message)) continue;
+      const Tensor room = room_for(message.data);
+      arrivals.push_back({std::exchange(message.data, room), room});
     }
     // The transport knows nothing of streams: what it reads must be written, what it writes unused.
     if (std::ranges::any_of(sends, on_gpu) || std::ranges::any_of(host_receives, on_gpu)) {

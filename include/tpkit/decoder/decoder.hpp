@@ -348,9 +348,12 @@ Tensor Decoder<Comm>::read(const Parts& parts, SequenceCache* cache, Index width
   Tensor results;
   Index done = 0;
   for (Index pass = 0; pass < passes.count(); ++pass) {
-    for (Index replica = 0; cache && replica < cache->replicas(); ++replica)
-      cache->begin_pass(device(), parts, replica, passes.batch(replica, pass));
-    const detail::PackedBatch& batch = passes.batch(layout_.own_replica, pass);
+    const detail::PackedBatch& given = passes.batch(layout_.own_replica, pass);
+    const detail::PackedBatch batch = cache ? trunk_.for_cache(given) : given;
+    for (Index replica = 0; cache && replica < cache->replicas(); ++replica) {
+      cache->begin_pass(device(), parts, replica,
+                        replica == layout_.own_replica ? batch : passes.batch(replica, pass));
+    }
     const Tensors x = stages_.forward(
         [&](const StageWork& work, Tensors carried) {
           return trunk_.run(work, std::move(carried), batch, token_share(batch.shape[1]), cache);

@@ -33,7 +33,11 @@ class DecoderBlock {
   Parameters parameters() const { return parameters_of(halves_); }
 
   /// [batch, own tokens, width] -> [batch, own tokens, width]. All ranks must call it.
-  Tensor forward(Tensor x, SublayerInputs inputs, BlockState* states = nullptr) const {
+  ///
+  /// In a decoding step, an `update` saves launches: the input is then `x` plus any tensor there,
+  /// and the output is the result plus any tensor that is left there.
+  Tensor forward(Tensor x, SublayerInputs inputs, BlockState* states = nullptr,
+                 Tensor* update = nullptr) const {
     for (std::size_t i = 0; i < halves_.size(); ++i) {
       const Half& half = halves_[i];
       LayerState* state = states && i < states->size() ? &(*states)[i] : nullptr;
@@ -41,7 +45,11 @@ class DecoderBlock {
         inputs.norm = norm;
         return half.layer->forward(rows, inputs, state);
       };
-      x = half.residual.forward(x, apply, half.layer->fuses_norm());
+      if (update) {
+        half.residual.step(x, *update, apply);
+      } else {
+        x = half.residual.forward(x, apply, half.layer->fuses_norm());
+      }
       // Otherwise the cache would allow truncating a recurrent state, and give wrong results.
       detail::require(
           !state || state->recurrent.empty() || half.state == StateKind::recurrent,
@@ -49,6 +57,7 @@ class DecoderBlock {
       detail::require(!state || state->keys.length() == 0,
                       "a sublayer keeps keys, so its spec must say StateKind::keys");
     }
+    if (update && scale_ != 1) x = add(device_, x, std::exchange(*update, {}));
     return detail::times(device_, x, scale_);
   }
 

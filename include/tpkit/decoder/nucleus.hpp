@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "tpkit/core/band.hpp"
 #include "tpkit/ops/top_k.hpp"
 
 // Kernels that find top-p's threshold logit without sorting or synchronising with the host. This is
@@ -23,6 +24,22 @@ struct RowSettings {
   float unused = 0;  ///< Rounds the size up to whole `Index`es.
 };
 
+/// A long row of logits is cut into slabs, each a row of a kernel, so that one sequence is work
+/// for many threads or blocks.
+struct LogitSlabs {
+  Index count;
+  Index width;  ///< Of the whole row.
+
+  TPKIT_HOST_DEVICE Index row(Index slab) const { return slab / count; }
+  TPKIT_HOST_DEVICE Index length() const { return ceil_div(width, count); }
+  TPKIT_HOST_DEVICE Index start(Index slab) const {
+    return clamped(slab % count * length(), 0, width);
+  }
+  TPKIT_HOST_DEVICE Index size(Index slab) const {
+    return clamped(width - start(slab), 0, length());
+  }
+};
+
 inline constexpr int digit_bits = 4;
 inline constexpr Index digit_values = Index{1} << digit_bits;
 
@@ -33,36 +50,55 @@ inline constexpr float top_weight = 0x1p38F;
 // digits of the threshold's `Tournament::rank_of` found so far, and the weight still needed from
 // the tokens whose logits start with those digits.
 
-/// Writes a histogram of a row's token weights by the digit at bit `shift`, over the tokens that
-/// match the digits found so far. Each strip of the row is first tallied separately.
+/// Writes a histogram of a slab's token weights by the digit at bit `shift`, over the tokens that
+/// match the digits found so far. Each strip of the slab is first tallied separately.
 struct WeighDigits {
   Rows<const float> logits;
   Rows<const float> weights;
   Rows<const Index> searches;
-  Rows<Index> tallies;
+  Rows<Index> tallies;  // Like `out`, with a row for each slab.
   Rows<Index> out;
   const RowSettings* settings;
-  Index width;
+  LogitSlabs slabs;
   Index strips;
   int shift;
 
-  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const Index length = settings[row].top_p == 1 ? 0 : ceil_div(width, strips);
+  TPKIT_HOST_DEVICE void operator()(Index slab, auto lanes) const {
+    const Index row = slabs.row(slab);
+    const Index width = settings[row].top_p == 1 ? 0 : slabs.size(slab);
+    const Index length = ceil_div(width, strips);
+    const float* logit = logits[row] + slabs.start(slab);
+    const float* weight = weights[row] + slabs.start(slab);
     const Index found = searches[row][0];
     lanes.for_each(strips, [&](Index strip) {
-      Index* tally = tallies[row] + strip * digit_values;
+      Index* tally = tallies[slab] + strip * digit_values;
       for (Index digit = 0; digit < digit_values; ++digit) tally[digit] = 0;
       const Index stop = (strip + 1) * length < width ? (strip + 1) * length : width;
       for (Index i = strip * length; i < stop; ++i) {
-        const Index digits = Index{Tournament::rank_of(logits[row][i])} >> shift;
+        const Index digits = Index{Tournament::rank_of(logit[i])} >> shift;
         if (digits >> digit_bits == found)
-          tally[digits % digit_values] += static_cast<Index>(weights[row][i]);
+          tally[digits % digit_values] += static_cast<Index>(weight[i]);
       }
     });
     lanes.for_each(digit_values, [&](Index digit) {
       Index sum = 0;
       for (Index strip = 0; strip < strips; ++strip)
-        sum += tallies[row][strip * digit_values + digit];
+        sum += tallies[slab][strip * digit_values + digit];
+      out[slab][digit] = sum;
+    });
+  }
+};
+
+/// Adds up the histograms of a row's slabs.
+struct AddHistograms {
+  Rows<const Index> slabs;
+  Rows<Index> out;
+  Index count;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    lanes.for_each(digit_values, [&](Index digit) {
+      Index sum = 0;
+      for (Index slab = 0; slab < count; ++slab) sum += slabs[row * count + slab][digit];
       out[row][digit] = sum;
     });
   }

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "tpkit/ops/indexing.hpp"
+#include "tpkit/ops/linear.hpp"
 #include "tpkit/partition/ranges.hpp"
 #include "tpkit/quant/matrix.hpp"
 #include "tpkit/runtime/rope.hpp"
@@ -49,6 +51,32 @@ struct PackedBatch {
   std::vector<Index> outputs{};       ///< The tokens that need logits, in order.
   std::vector<Index> owners{};        ///< The `SequencePart::index` of each of those.
   Shape shape{0, 1};                  ///< [batch, tokens]
+  /// Set for a step that a graph may replay: how many of the last parts only repeat another.
+  std::optional<Index> repeats{};
+
+  /// Whether it is a decoding step: one token each of a few sequences.
+  bool is_step() const {
+    return !ids.empty() && ids.size() == parts.size() && std::ssize(ids) <= few_tokens;
+  }
+
+  /// This step with as many sequences as the smallest bucket that holds it, so that few graphs
+  /// serve all steps. The shortest sequence is repeated, which changes no other's result.
+  PackedBatch in_bucket() const {
+    const Index count = std::ssize(ids);
+    const Index unit = count > 64 ? 32 : count > 4 ? 8 : count > 2 ? 4 : 1;
+    const Index shortest = std::ranges::min_element(positions) - positions.begin();
+    PackedBatch filled = *this;
+    filled.shape = {1, round_up(count, unit)};
+    filled.repeats = filled.shape[1] - count;
+    for (Index token = count; token < filled.shape[1]; ++token) {
+      filled.parts.push_back(at(parts, shortest));
+      filled.sequences.push_back({token, token + 1});
+      filled.ids.push_back(at(ids, shortest));
+      filled.positions.push_back(at(positions, shortest));
+      filled.rope_lengths.push_back(at(rope_lengths, shortest));
+    }
+    return filled;
+  }
 
   void add(std::span<const SequenceTokens> all, SequencePart part) {
     const SequenceTokens& from = at(all, part.index);

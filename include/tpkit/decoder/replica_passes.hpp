@@ -24,6 +24,7 @@ Tensor reordered(const D& device, const Tensor& x, const std::vector<Index>& sou
 template <Communicator Comm>
 void require_same_tokens(const Comm& comm, std::span<const SequenceTokens> all,
                          const std::vector<std::vector<Index>>& targets = {}) {
+  if (!options_of(comm).check_agreement) return;  // No two steps are the same call.
   Fingerprint details;
   const auto add = [&](const std::vector<Index>& values) {
     details.add(std::ssize(values));

@@ -143,6 +143,12 @@ class IdChooser {
 
   Index rows() const { return logits_.size(0); }
 
+  /// As many on every rank.
+  LogitSlabs slabs() const {
+    const Index widest = std::ranges::max(range_lengths(shares_));
+    return {std::clamp<Index>(widest / 4096, 1, 32), logits_.size(1)};
+  }
+
   void penalize(std::span<const Draw> draws) {
     const Range own{0, logits_.size(1)};
     Index longest = 0;
@@ -177,20 +183,24 @@ class IdChooser {
 
   /// Raises each row's `least` logit to the smallest that top-p keeps among those that reach it.
   void raise_to_top_p(const Tensor& least) const {
-    const Index width = logits_.size(1);
+    const LogitSlabs cut = slabs();
+    const Index parts = rows() * cut.count;
     const Tensor weights = device_.empty(logits_.shape(), DType::f32);
     device_.for_rows(
-        rows(), width,
-        WeighTokens{Rows<const float>(logits_), limits(least), Rows<float>(weights), width});
-    const Index strips = std::clamp<Index>(width / 64, 1, 256);
-    const Tensor tallies = device_.empty({rows(), strips * digit_values}, DType::i64);
+        parts, cut.length(),
+        WeighTokens{Rows<const float>(logits_), limits(least), Rows<float>(weights), cut});
+    const Index strips = std::clamp<Index>(cut.length() / 64, 1, 256);
+    const Tensor tallies = device_.empty({parts, strips * digit_values}, DType::i64);
+    const Tensor histograms = device_.empty({parts, digit_values}, DType::i64);
     const Tensor searches = zeros(device_, {rows(), 2}, DType::i64);
     for (int shift = 32 - digit_bits; shift >= 0; shift -= digit_bits) {
-      const Tensor own = device_.empty({rows(), digit_values}, DType::i64);
-      device_.for_rows(rows(), width,
+      device_.for_rows(parts, cut.length(),
                        WeighDigits{Rows<const float>(logits_), Rows<const float>(weights),
                                    Rows<const Index>(searches), Rows<Index>(tallies),
-                                   Rows<Index>(own), settings(), width, strips, shift});
+                                   Rows<Index>(histograms), settings(), cut, strips, shift});
+      const Tensor own = device_.empty({rows(), digit_values}, DType::i64);
+      device_.for_rows(rows(), digit_values,
+                       AddHistograms{Rows<const Index>(histograms), Rows<Index>(own), cut.count});
       const Tensor all =
           gathered(own, {}, shift + digit_bits == 32 ? Agreement::checked : Agreement::assumed);
       device_.for_rows(rows(), all.size(1),
@@ -214,11 +224,12 @@ class IdChooser {
 
   Winners best(const Tensor& least) const {
     const Tensor scores = device_.empty(logits_.shape(), DType::f32);
-    const Tensor own = device_.empty({rows(), 3}, DType::f32);
-    device_.for_rows(rows(), logits_.size(1),
+    const LogitSlabs cut = slabs();
+    const Tensor own = device_.empty({rows() * cut.count, 3}, DType::f32);
+    device_.for_rows(own.size(0), cut.length(),
                      BestCandidate{Rows<const float>(logits_), Rows<float>(scores), limits(least),
-                                   first_id_, Rows<float>(own), logits_.size(1)});
-    const Tensor all = gathered(own);
+                                   first_id_, Rows<float>(own), cut});
+    const Tensor all = gathered(own.reshape({rows(), 3 * cut.count}));
     const Tensor candidates = device_.empty({rows(), 3}, DType::f32);
     const Tensor ids = device_.empty({rows()}, DType::i64);
     device_.for_rows(

@@ -59,14 +59,14 @@ struct DrawLimits {
   }
 };
 
-/// Writes a row's best candidate. NaN scores as infinity.
+/// Writes a slab's best candidate. NaN scores as infinity.
 struct BestCandidate {
   Rows<const float> logits;
   Rows<float> scores;
   DrawLimits limits;
   Index first_id;
-  Rows<float> out;
-  Index width;
+  Rows<float> out;  // With a row for each slab.
+  LogitSlabs slabs;
 
   TPKIT_HOST_DEVICE float noise(Index row, Index i) const {
     const std::uint64_t bits =
@@ -76,9 +76,12 @@ struct BestCandidate {
     return -logf(-log1pf(-uniform));
   }
 
-  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const float* in = logits[row];
-    float* score = scores[row];
+  TPKIT_HOST_DEVICE void operator()(Index slab, auto lanes) const {
+    const Index row = slabs.row(slab);
+    const Index start = slabs.start(slab);
+    const Index width = slabs.size(slab);
+    const float* in = logits[row] + start;
+    float* score = scores[row] + start;
     const float none = negative_infinity();
     if (limits.draws(row)) {
       const float largest = limits.top(row);
@@ -87,7 +90,7 @@ struct BestCandidate {
       const float least_score = limits.settings[row].least_score;
       lanes.for_each(width, [&](Index i) {
         const float scaled = (in[i] - largest) * sharpness;
-        score[i] = in[i] < least || scaled < least_score ? none : scaled + noise(row, i);
+        score[i] = in[i] < least || scaled < least_score ? none : scaled + noise(row, start + i);
       });
     } else {
       lanes.for_each(width, [&](Index i) { score[i] = in[i] == in[i] ? in[i] : -none; });
@@ -97,14 +100,14 @@ struct BestCandidate {
       return score[i] == best ? -static_cast<float>(static_cast<std::int32_t>(i)) : none;
     });
     lanes.for_each(1, [&](Index) {
-      out[row][0] = best;
-      out[row][1] = width == 0 ? 0 : static_cast<float>(first_id) + place;
-      out[row][2] = width == 0 ? none : in[static_cast<Index>(place)];
+      out[slab][0] = best;
+      out[slab][1] = width == 0 ? 0 : static_cast<float>(first_id + start) + place;
+      out[slab][2] = width == 0 ? none : in[static_cast<Index>(place)];
     });
   }
 };
 
-/// Writes the best of the ranks' candidates, the first on a tie, and its id: -1 if not finite.
+/// Writes the best of the slabs' candidates, the first on a tie, and its id: -1 if not finite.
 struct BestOffer {
   Rows<const float> offers;
   Index width;
@@ -140,11 +143,13 @@ struct WeighTokens {
   Rows<const float> logits;
   DrawLimits limits;
   Rows<float> out;
-  Index width;
+  LogitSlabs slabs;
 
-  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
-    const float* in = logits[row];
-    float* to = out[row];
+  TPKIT_HOST_DEVICE void operator()(Index slab, auto lanes) const {
+    const Index row = slabs.row(slab);
+    const Index width = slabs.size(slab);
+    const float* in = logits[row] + slabs.start(slab);
+    float* to = out[row] + slabs.start(slab);
     if (limits.settings[row].top_p == 1) return;
     if (!limits.draws(row)) return lanes.for_each(width, [&](Index i) { to[i] = 0; });
     const float sharpness = limits.settings[row].sharpness;

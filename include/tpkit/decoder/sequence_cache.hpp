@@ -12,6 +12,7 @@
 #include "tpkit/decoder/decoder_block.hpp"
 #include "tpkit/decoder/packed_batch.hpp"
 #include "tpkit/decoder/sampling.hpp"
+#include "tpkit/decoder/step_graphs.hpp"
 
 namespace tpkit {
 
@@ -350,18 +351,41 @@ class SequenceCache {
     std::vector<detail::Growth> pass;
     for (const auto& [index, tokens] : batch.parts)
       pass.push_back({detail::at(parts, index).sequence, tokens.size()});
-    for (detail::PageTable<>& table : detail::at(tables_, replica)) table.grow(pass);
+    const auto real =
+        std::span(pass).first(pass.size() - detail::to_size(batch.repeats.value_or(0)));
+    for (detail::PageTable<>& table : detail::at(tables_, replica)) table.grow(real);
     if (replica != layout_.own_replica) return;
     pass_ = pass;
     pages_.clear();
-    for (const detail::PageTable<>& table : detail::at(tables_, replica))
-      pages_.push_back(table.upload_pass(device, pass));
+    for (detail::PageTable<>& table : detail::at(tables_, replica))
+      pages_.push_back(table.upload_pass(device, pass, batch.repeats));
+  }
+
+  /// `work(inputs)` for the blocks from number `first` on, by a graph if one can do it. The graph
+  /// reads the pass's tables from copies of its own. All ranks of the `replica` must call it.
+  template <Communicator Comm>
+  Tensors replay(const Comm& replica, std::shared_ptr<const void> weights, Index first,
+                 Tensors inputs, detail::StepGraphs::Work work) {
+    const std::size_t given = inputs.size();
+    const Index sequences = std::ssize(pass_);
+    detail::StepGraphs::Setting setting{std::move(weights), {}};
+    for (std::size_t i = 0; i < pages_.size(); ++i) {
+      inputs.push_back(pages_[i].tables);
+      setting.sizes.push_back(detail::at(tables_, layout_.own_replica)[i].all_pool_pages());
+      setting.sizes.push_back(pages_[i].pages.numbers.count());
+    }
+    return graphs_.run(replica, setting, {first, sequences}, inputs, [&](Tensors copies) {
+      for (std::size_t i = 0; i < pages_.size(); ++i)
+        pages_[i].cut_from(copies[given + i], sequences, sequences);
+      copies.resize(given);
+      return work(copies);
+    });
   }
 
   /// Runs `block`, whose index in the model is `index`, on the pass's tokens.
   template <Communicator Comm>
   Tensor forward(Index index, const DecoderBlock<Comm>& block, const Tensor& x,
-                 SublayerInputs inputs) {
+                 SublayerInputs inputs, Tensor* update) {
     BlockState& states = blocks_[index];
     // A block that reads another's keys borrows that block's pages. It writes the same keys to them
     // again, since the other block may be in another stage.
@@ -378,10 +402,10 @@ class SequenceCache {
     };
     for (std::size_t half = 0; half < states.size(); ++half) {
       const Index group = detail::at(table_of_block_, index);
-      if (group >= 0) states[half].keys.assigned_ = detail::at(pages_, group);
+      if (group >= 0) states[half].keys.assigned_ = &detail::at(pages_, group);
       swap_recurrent(half);
     }
-    Tensor y = block.forward(x, std::move(inputs), &states);
+    Tensor y = block.forward(x, std::move(inputs), &states, update);
     for (std::size_t half = 0; half < states.size(); ++half) swap_recurrent(half);
     swap_pages();
     return y;
@@ -403,6 +427,7 @@ class SequenceCache {
   bool in_step_ = false;
   std::vector<detail::Growth> pass_;
   std::vector<detail::PagedPass> pages_;
+  detail::StepGraphs graphs_;
 };
 
 }  // namespace tpkit

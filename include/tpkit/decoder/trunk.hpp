@@ -29,7 +29,8 @@ class Trunk {
             [group = ExpertGroup(mesh, options.experts), weights, dtype = options.dtype](
                 Index number) { return DecoderBlock(group, at(weights->blocks, number), dtype); })),
         has_per_layer_(weights->per_layer),
-        carried_(has_per_layer_ ? 2 : 1) {
+        carried_(has_per_layer_ ? 2 : 1),
+        captures_(can_capture(mesh, options)) {
     for (Index number = 0; number < spec.layers; ++number) wire(spec.block(number));
     if (!stages.holds_input()) return;
     embedding_ = embedding_of(mesh, spec, *weights, options.dtype);
@@ -56,20 +57,66 @@ class Trunk {
     return parameters_of(embedding_, positions_, per_layer_, blocks_);
   }
 
+  /// `batch` as a pass with a cache takes it.
+  PackedBatch for_cache(const PackedBatch& batch) const {
+    return captures_ && batch.is_step() ? batch.in_bucket() : batch;
+  }
+
   /// Does a stage's `work`, up to the output layers, on what the stage before `carried` to it.
   Tensors run(const StageWork& work, Tensors carried, const PackedBatch& batch,
               const TokenShare& tokens, SequenceCache* cache,
               const RouterObserver& observer = {}) const {
-    const auto& device = mesh_.device();
-    if (work.input) carried = embed(batch, tokens, work.tape);
+    const bool is_step = cache && batch.is_step() && !has_custom_layers_;
+    const auto of_pass = std::make_shared<SublayerInputs>(SublayerInputs{
+        is_step ? tokens.replicated_over_tp() : tokens, batch.sequences, {}, observer});
+    if (work.input) carried = embed(batch, of_pass->tokens, work.tape);
     std::vector<Rotation> rotations;
     for (const Rope& rope : ropes_)
-      rotations.push_back(batch.rotation(device, rope, tokens.gathered));
-    const auto of_pass =
-        std::make_shared<SublayerInputs>(SublayerInputs{tokens, batch.sequences, {}, observer});
-    if (!cache) of_pass->attention.sequence_starts = upload(device, batch.sequence_starts());
+      rotations.push_back(batch.rotation(mesh_.device(), rope, tokens.gathered));
+    if (!cache)
+      of_pass->attention.sequence_starts = upload(mesh_.device(), batch.sequence_starts());
+    if (!is_step) return through_blocks(work, std::move(carried), of_pass, rotations, cache);
 
-    const auto block = [this, of_pass, rotations, cache](Index number, const Tensors& in) {
+    const auto step = [&](Tensors given) {
+      const std::size_t count = given.size() - 2 * rotations.size();
+      for (std::size_t i = 0; i < rotations.size(); ++i)
+        rotations[i] = {given[count + 2 * i], given[count + 2 * i + 1], rotations[i].pairing};
+      given.resize(count);
+      Tensor update;
+      given = through_blocks(work, std::move(given), of_pass, rotations, cache, &update);
+      if (update) given[0] = add(mesh_.device(), given[0], update);
+      if (work.output) given[0] = given[0].slice(1, at(tokens.tp, mesh_.tp().rank()));
+      return given;
+    };
+    for (const Rotation& rotation : rotations)
+      carried.insert(carried.end(), {rotation.cos, rotation.sin});
+    if constexpr (has_graphs<typename Comm::Device>) {
+      if (batch.repeats && !work.blocks.empty())
+        return cache->replay(mesh_.replica(), identity_, work.blocks.start, carried, step);
+    }
+    return step(std::move(carried));
+  }
+
+ private:
+  /// Whether graphs may serve the steps, if the layers allow it. It is the same on all ranks.
+  /// Replicas differ in their steps, so they must have nothing to exchange.
+  static bool can_capture(const Mesh<Comm>& mesh, const ModelOptions& options) {
+    if constexpr (has_graphs<typename Comm::Device>) {
+      const bool shares_experts =
+          mesh.axis("dp").size() > 1 && std::ranges::count(expert_axes(options.experts), "dp") > 0;
+      return mesh.device().uses_graphs() && options.offload < Offload::blocks &&
+             mesh.axis("fsdp").size() == 1 && !shares_experts &&
+             (mesh.replica().size() == 1 || options_of(mesh.replica()).capturable);
+    }
+    return false;
+  }
+
+  /// See `DecoderBlock::forward` for `update`.
+  Tensors through_blocks(const StageWork& work, Tensors carried,
+                         const std::shared_ptr<SublayerInputs>& of_pass,
+                         const std::vector<Rotation>& rotations, SequenceCache* cache,
+                         Tensor* update = nullptr) const {
+    const auto block = [this, of_pass, rotations, cache, update](Index number, const Tensors& in) {
       const auto [rope, keys, reads_keys] = at(wiring_, number);
       SublayerInputs own = *of_pass;
       own.attention.rotation = at(rotations, rope);
@@ -77,7 +124,7 @@ class Trunk {
       SharedKeys shared = reads_keys ? SharedKeys{in[keys], in[keys + 1]} : SharedKeys{};
       if (keys > 0) own.attention.shared_keys = &shared;
       const auto used = blocks_.use(number);
-      Tensors out{cache ? cache->forward(number, *used, in[0], std::move(own))
+      Tensors out{cache ? cache->forward(number, *used, in[0], std::move(own), update)
                         : used->forward(in[0], std::move(own))};
       if (keys == 0 || reads_keys) return out;
       out.resize(keys);
@@ -87,7 +134,6 @@ class Trunk {
     return stages_.through_blocks(work, std::move(carried), block);
   }
 
- private:
   /// What a block gets besides the hidden state.
   struct Wiring {
     Index rope;            // Among `ropes_`.
@@ -104,6 +150,12 @@ class Trunk {
       own = {own.rope, place, true};
     }
     wiring_.push_back(own);
+    for (const HalfBlockSpec& half :
+         {block.mixer, block.feed_forward, block.last.value_or(block.mixer)}) {
+      has_custom_layers_ = has_custom_layers_ || std::holds_alternative<CustomSpec>(half.layer);
+      // Each step leaves a recurrent state at a new address.
+      captures_ = captures_ && !has_custom_layers_ && half.state() != StateKind::recurrent;
+    }
   }
 
   Tensors embed(const PackedBatch& batch, const TokenShare& tokens, const Tape& tape) const {
@@ -122,6 +174,9 @@ class Trunk {
   BlockStore<DecoderBlock<Comm>> blocks_;
   bool has_per_layer_;
   std::size_t carried_;  // How many tensors are handed on.
+  bool captures_;
+  bool has_custom_layers_ = false;  // They may count on the usual share of the tokens.
+  std::shared_ptr<const void> identity_ = std::make_shared<char>();  // Shared with copies alone.
   std::vector<Rope> ropes_;
   std::vector<Wiring> wiring_;
   std::optional<VocabParallelEmbedding<Comm>> embedding_;

@@ -45,7 +45,7 @@ class Attention {
         in_bf16_(weights.attends_in_bf16),
         heads_(mesh, weights),
         own_heads_(detail::at(mesh.plan().sp_heads(heads_.share()), mesh.sp().rank())),
-        qkv_(mesh, projections(weights), dtype),
+        qkv_(ColumnParallelLinear<Comm>::fused(mesh, projections(weights), dtype)),
         out_(mesh, weights.out, heads_.all_query_features(), dtype),
         sinks_(mesh, weights.sinks.values, weights.sinks.name) {
     detail::require_window(window_, causal_);
@@ -86,6 +86,15 @@ class Attention {
 
     Tensors projected = project(x, tokens, norm);
     const Tensor gate = gated_ ? projected.back() : Tensor{};
+    const auto finish = [&](Tensor mixed) {
+      mixed = cast(mesh_.device(), mixed, x.dtype()).flatten(-2, -1);
+      return out_.forward(
+          gated_ ? activate(mesh_.device(), gate, Activation::sigmoid, mixed) : mixed, tokens);
+    };
+    if (stores_as_it_rotates(inputs, cache))
+      return finish(
+          attend_to_cache(std::exchange(projected, {}), inputs.rotation, options, *cache));
+
     auto [q, k, v] = into_heads(std::exchange(projected, {}), inputs);
     if (exact_gradient) {
       k = heads_.one_for_each_query(k);
@@ -93,14 +102,33 @@ class Attention {
     }
     if (route.by_queries && !gated_ && !in_bf16_ && out_.overlaps(x, tokens))
       return by_queries(q, k, v, tokens, options);
-    Tensor mixed = parallel_attention(mesh_, route, std::move(q), std::move(k), std::move(v),
-                                      tokens, options, cache);
-    mixed = cast(mesh_.device(), mixed, x.dtype()).flatten(-2, -1);
-    return out_.forward(gated_ ? activate(mesh_.device(), gate, Activation::sigmoid, mixed) : mixed,
-                        tokens);
+    return finish(parallel_attention(mesh_, route, std::move(q), std::move(k), std::move(v), tokens,
+                                     options, cache));
   }
 
  private:
+  /// Whether the keys can go straight from their projection to a decoder's cache. An exact mesh
+  /// keeps to the kernels of a pass without one.
+  bool stores_as_it_rotates(const AttentionInputs& inputs, const KvCache* cache) const {
+    return cache && cache->assigned_ && mesh_.replica().size() == mesh_.tp().size() &&
+           !mesh_.options().exact && has_v_ && !value_epsilon_ && !inputs.shared_keys &&
+           !heads_.norms_span_heads();
+  }
+
+  Tensor attend_to_cache(Tensors projected, const Rotation& rotation,
+                         const AttentionOptions& options, KvCache& cache) const {
+    const auto& device = mesh_.device();
+    const auto heads = [&](std::size_t part) {
+      return heads_.values(std::exchange(projected[part], {}));
+    };
+    const auto [q, keys] = cache.pool_.append(
+        device, *cache.assigned_,
+        {{heads(0), heads(1), heads(2)}, heads_.norms_by_head({}), rotation, in_bf16_}, window_);
+    const DType type = detail::unfinished_type(options, q.dtype());
+    return detail::finish_attention(device, keys.attend(device, q, options, type), options,
+                                    q.dtype());
+  }
+
   /// Those of q, k, v and the gate that the layer has, in that order.
   auto projections(const AttentionWeights& weights) const {
     std::vector<typename ColumnParallelLinear<Comm>::Part> parts{

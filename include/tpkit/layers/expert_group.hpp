@@ -24,6 +24,9 @@ class ExpertGroup {
   /// The ranks that differ from this one only along `axes()`.
   const Comm& comm() const { return comm_; }
 
+  /// Whether the group is this rank's tp group, or the rank alone.
+  bool is_within_tp() const { return comm_.size() == 1 || spans_only(mesh_.tp(), {"tp"}); }
+
   /// Whether an expert's gradient can be exact: its tokens must come from one replica, in order.
   /// That holds if the experts are spread over tp alone, or over a whole replica.
   bool can_train_exactly() const {

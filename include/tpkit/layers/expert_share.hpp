@@ -107,15 +107,48 @@ class ExpertShare {
     // So is an exact gradient.
     if (mesh_.axis("fsdp").size() == 1 && !(exact_.products && recording_of(x)))
       std::erase_if(working, [&](Index expert) { return at(rows_of_experts, expert).empty(); });
-    const bool fused = static_cast<bool>(fused_down_.weight);
-    const std::array<Groups, 3> groups =
-        fused ? std::array{Groups{}, views_of(fused_gate_up_, x, working, rows_of_experts),
-                           views_of(fused_down_, x, working, rows_of_experts)}
-              : values(x, working, rows_of_experts);
-    const auto through = [&](Projection projection, const Tensor& rows, Index outputs) {
+    const std::array<Groups, 3> groups = groups_of(x, working, rows_of_experts);
+    return through_mlp(std::move(x), [&](Projection projection, const Tensor& rows, Index outputs) {
       return grouped_linear(mesh_.device(), rows, scaled(rows, groups[projection], working),
                             outputs, exact_);
-    };
+    });
+  }
+
+  /// `forward` with each expert's number of rows in `counts`, on the device. Rows after the last
+  /// expert's are ignored. The host does not wait if the device can read the counts itself.
+  Tensor forward(const Tensor& x, const Tensor& counts) const {
+    const auto& device = mesh_.device();
+    if constexpr (requires { device.multiplies_groups(x.dtype(), Linear{}, Linear{}); }) {
+      if (!scales_by_all_tokens_ && mesh_.axis("fsdp").size() == 1) {
+        const std::array<Groups, 3> groups = groups_of(x, own_, Ranges(to_size(count_)));
+        const auto fits = [&](const Groups& all) {
+          return std::ranges::all_of(all, [&](const LinearGroup& group) {
+            return !group.fp8 && device.multiplies_groups(x.dtype(), group.layer, all[0].layer);
+          });
+        };
+        if (std::ranges::all_of(groups, fits)) {
+          return through_mlp(x, [&](Projection projection, const Tensor& rows, Index outputs) {
+            std::vector<const Linear*> layers(to_size(count_));
+            for (std::size_t i = 0; i < own_.size(); ++i)
+              at(layers, own_[i]) = &groups[projection][i].layer;
+            return device.multiply_groups(as_matrix(device, rows), counts, layers, outputs);
+          });
+        }
+      }
+    }
+    Ranges rows;
+    for (const Index count : to_values<Index>(device.download(counts)))
+      rows.push_back(Range{0, count}.shifted(rows.empty() ? 0 : rows.back().stop));
+    return forward(x.slice(0, {0, rows.back().stop}), rows);
+  }
+
+ private:
+  enum Projection : std::uint8_t { gate, up, down };
+  using Groups = std::vector<LinearGroup>;
+
+  /// `through(projection, rows, outputs)` applies each expert's projection to its rows.
+  Tensor through_mlp(Tensor x, const auto& through) const {
+    const bool fused = static_cast<bool>(fused_down_.weight);
     Tensors inner;
     if (gated_ && !fused) inner.push_back(through(gate, x, features_));
     inner.push_back(through(up, std::exchange(x, {}), fused ? 2 * features_ : features_));
@@ -125,9 +158,13 @@ class ExpertShare {
     return through(down, inner[0], width_);
   }
 
- private:
-  enum Projection : std::uint8_t { gate, up, down };
-  using Groups = std::vector<LinearGroup>;
+  /// By projection: the linear and the rows of each of the `working` experts.
+  std::array<Groups, 3> groups_of(const Tensor& x, const std::vector<Index>& working,
+                                  const Ranges& rows) const {
+    if (!fused_down_.weight) return values(x, working, rows);
+    return {Groups{}, views_of(fused_gate_up_, x, working, rows),
+            views_of(fused_down_, x, working, rows)};
+  }
 
   /// This rank's experts of a fused projection.
   struct Stack {

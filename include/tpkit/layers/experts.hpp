@@ -45,6 +45,7 @@ class Experts {
                 weights.router_tensors),
         placement_(place_experts(group.mesh().plan(), router_.experts(), group.options())),
         share_(share_of(weights, dtype)),
+        own_table_(upload(group.mesh().device(), table_of_own())),
         routed_norms_(group.mesh(), weights.routed_norms),
         shared_norms_(group.mesh(), weights.shared_norms) {
     detail::require(share_.count() == placement_.experts() && share_.width() == router_.width(),
@@ -67,7 +68,8 @@ class Experts {
   }
 
   /// [batch, own tokens, width] -> [batch, own tokens, width]. All ranks must call it. The host
-  /// synchronises with the device once, to read how many tokens go to each expert.
+  /// waits for the device once, to read how many tokens go to each expert, unless the `tokens` are
+  /// replicated and every tp group has all the experts.
   Tensor forward(const Tensor& x, const TokenShare& tokens,
                  const RouterObserver& observer = {}) const {
     detail::require_own_rows(x, tokens);
@@ -77,10 +79,14 @@ class Experts {
           parameters(), "experts that are spread over neither tp alone nor a whole replica");
     const TopK chosen = router_.forward(x, observer);
     Tensor routed = routed_norms_.around(x, [&](const Tensor& rows) {
-      Dispatched<Comm> work =
-          dispatch(group_.comm(), placement_, rows, chosen, {.exact = mesh.fixed_order()});
-      if (group_.options().on_loads) group_.options().on_loads(work.loads);
-      return combine(work, share_.forward(std::exchange(work.rows, {}), work.rows_of_experts));
+      if (!tokens.replicated) return send_to_experts(rows, chosen);
+      if (group_.is_within_tp() && !detail::recording_of(x))
+        return through_own_experts(rows, chosen);
+      const Range own = detail::at(tokens.tp, mesh.tp().rank());
+      const Tensor result = send_to_experts(
+          rows.slice(-2, own), {chosen.values.slice(-2, own), chosen.indices.slice(-2, own)});
+      return mesh.tp().size() == 1 ? result
+                                   : all_gather_along_dim(mesh.tp(), result, -2, tokens.tp);
     });
     if (!shared_) return routed;
 
@@ -112,6 +118,52 @@ class Experts {
     }
   };
 
+  Tensor send_to_experts(const Tensor& x, const TopK& chosen) const {
+    Dispatched<Comm> work =
+        dispatch(group_.comm(), placement_, x, chosen, {.exact = group_.mesh().fixed_order()});
+    if (group_.options().on_loads) group_.options().on_loads(work.loads);
+    return combine(work, share_.forward(std::exchange(work.rows, {}), work.rows_of_experts));
+  }
+
+  /// For tokens that all ranks of the group have: each rank runs those that chose its experts, and
+  /// one all-reduce joins the results. In a fixed order that adds only zeros to each choice's.
+  Tensor through_own_experts(const Tensor& x, const TopK& chosen) const {
+    const auto& device = group_.mesh().device();
+    const Comm& comm = group_.comm();
+    const Index experts = placement_.experts();
+    const Tensor choices = contiguous(device, detail::as_matrix(device, chosen.indices));
+    const Tensor weights = detail::as_matrix(device, chosen.values);
+    detail::SortedChoices order =
+        detail::sort_choices(device, choices, {own_table_.data<Index>(), experts, experts, false});
+    if (group_.options().on_loads) report_loads(choices);
+    Tensor y = share_.forward(
+        detail::copy_to_places(device, detail::as_matrix(device, x), order, choices.count()),
+        order.counts);
+    if (comm.size() > 1 && group_.mesh().fixed_order()) {
+      y = all_reduce(comm, take_rows(device, y, order.places.flatten(0, 1)));
+      order.places =
+          upload(device, from_values(indices_of(Ranges{{0, choices.count()}}), choices.shape()));
+      y = detail::sum_by_row(device, y, order, weights);
+    } else {
+      y = detail::sum_by_row(device, y, order, weights);
+      if (comm.size() > 1) y = all_reduce(comm, y);
+    }
+    return cast(device, y, x.dtype()).reshape(x.shape());
+  }
+
+  void report_loads(const Tensor& choices) const {
+    std::vector<Index> loads(detail::to_size(group_.comm().size()));
+    for (const Index expert : to_values<Index>(group_.mesh().device().download(choices)))
+      ++detail::at(loads, detail::checked_at(placement_.ranks, expert, "expert"));
+    group_.options().on_loads(loads);
+  }
+
+  Tensor table_of_own() const {
+    std::vector<Index> table(detail::to_size(placement_.experts()), -1);
+    for (const Index expert : indices_of(own_experts())) detail::at(table, expert) = expert;
+    return from_values(table);
+  }
+
   detail::ExpertShare<Comm> share_of(const ExpertsWeights& weights, DType dtype) const {
     detail::require(weights.experts.empty() == static_cast<bool>(weights.fused.down),
                     "a mixture needs its experts either one by one or fused");
@@ -123,6 +175,7 @@ class Experts {
   detail::Router<Comm> router_;
   ExpertPlacement placement_;
   detail::ExpertShare<Comm> share_;
+  Tensor own_table_;  // Each expert's number, or -1 if another rank has it.
   Norms routed_norms_;
   Norms shared_norms_;
   std::optional<Mlp<Comm>> shared_;

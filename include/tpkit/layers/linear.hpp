@@ -69,12 +69,13 @@ class ColumnParallelLinear {
   /// communicate.
   ColumnParallelLinear(const Mesh<Comm>& mesh, const std::vector<Part>& parts,
                        DType dtype = DType::f32)
-      : mesh_(mesh) {
-    for (const Part& part : parts) {
-      parts_.push_back(detail::LinearShare<Comm>::outputs(mesh, part.whole, part.outputs, dtype));
-      if (detail::same_input_scale(part.whole.whole(), parts[0].whole.whole()))
-        parts_.back().share_input_scale(parts_[0]);
-    }
+      : ColumnParallelLinear(mesh, parts, dtype, Tensors(parts.size())) {}
+
+  /// Like the first constructor, but a GPU multiplies a few tokens by all the parts at once. The
+  /// results are then columns of one tensor, and so not contiguous.
+  static ColumnParallelLinear fused(const Mesh<Comm>& mesh, const std::vector<Part>& parts,
+                                    DType dtype) {
+    return {mesh, parts, dtype, adjacent_weights(mesh, parts, dtype)};
   }
 
   /// One linear, whose outputs are cut by the plan's `features`.
@@ -141,6 +142,37 @@ class ColumnParallelLinear {
   }
 
  private:
+  /// Each of the `uploaded` weights that is present is that part's.
+  ColumnParallelLinear(const Mesh<Comm>& mesh, const std::vector<Part>& parts, DType dtype,
+                       const Tensors& uploaded)
+      : mesh_(mesh) {
+    for (const Part& part : parts) {
+      parts_.push_back(detail::LinearShare<Comm>::outputs(mesh, part.whole, part.outputs, dtype, {},
+                                                          uploaded[parts_.size()]));
+      if (detail::same_input_scale(part.whole.whole(), parts[0].whole.whole()))
+        parts_.back().share_input_scale(parts_[0]);
+    }
+  }
+
+  /// This rank's rows of each part, one after another in the device's memory. They are absent if
+  /// that would gain nothing.
+  static Tensors adjacent_weights(const Mesh<Comm>& mesh, const std::vector<Part>& parts,
+                                  [[maybe_unused]] DType dtype) {
+    if constexpr (requires { mesh.device().upload_adjacent(Tensors{}, dtype); }) {
+      const auto fits = [&](const Part& part) {
+        return part.whole.whole().weight.is_dense() &&
+               part.whole.in_features() == parts[0].whole.in_features();
+      };
+      if (mesh.axis("fsdp").size() == 1 && std::ranges::all_of(parts, fits)) {
+        Tensors weights;
+        for (const Part& part : parts)
+          weights.push_back(part.whole.select(part.outputs).weight.codes);
+        return mesh.device().upload_adjacent(weights, dtype);
+      }
+    }
+    return Tensors(parts.size());
+  }
+
   std::function<Tensors(const Tensor&)> ready_for(const Tensor& x, const TokenShare* tokens) const {
     return [this, tokens, layers = local_parts(x)](const Tensor& rows) {
       const auto goes_alone = [&](const auto& part) {
@@ -277,7 +309,8 @@ class RowParallelLinear {
     detail::require_gathered_rows(x, tokens);
     if (tp.size() == 1) return layer_.forward(x, x.dtype(), &tokens);
     const Tensor y = layer_.forward(all_gather_along_dim(tp, x, -1, inputs_), x.dtype(), &tokens);
-    return all_to_all(tp, y, -1, outputs_, -2, tokens.tp);
+    return tokens.replicated ? all_gather_along_dim(tp, y, -1, outputs_)
+                             : all_to_all(tp, y, -1, outputs_, -2, tokens.tp);
   }
 
   Mesh<Comm> mesh_;

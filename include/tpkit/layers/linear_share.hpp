@@ -26,12 +26,16 @@ ExactBackward exact_backward(const Mesh<Comm>& mesh, const Comm& outputs, const 
 template <Communicator Comm>
 class LinearShare {
  public:
-  /// The outputs `range` of `part`, with their bias. A dense weight is held as `stored`, if given.
+  /// The outputs `range` of `part`, with their bias. A dense weight is held as `stored`, if given,
+  /// and may have been `uploaded` already.
   static LinearShare outputs(const Mesh<Comm>& mesh, const LinearPart& part, Range range,
-                             DType dtype, std::optional<DType> stored = {}) {
+                             DType dtype, std::optional<DType> stored = {},
+                             const Tensor& uploaded = {}) {
     const Linear whole = with_own_adapters(part);
     const Ranges held = part.places(range);
-    LinearShare share(mesh, whole, select_outputs(whole, held), 0, held, dtype, stored);
+    Linear own = select_outputs(whole, held);
+    if (uploaded) own.weight = uploaded;
+    LinearShare share(mesh, whole, std::move(own), 0, held, dtype, stored);
     share.exact_ = exact_backward(mesh, mesh.tp(), mesh.token_group(), range.start);
     return share;
   }
@@ -230,7 +234,8 @@ class LinearShare {
       weight_ = matrix(dense, {member_name(whole.name, "weight"), whole.weight.shape(), dim, held},
                        stored);
       weight_.state().of_linear = true;
-      dense = dense.slice(0, {});  // Leaves no weight to upload below.
+      dense =
+          host_tensor(dense.shape().with(0, 0), dense.dtype());  // Leaves nothing to upload below.
     }
     fixed_ = upload(mesh.device(), share, dtype);
   }

@@ -40,7 +40,7 @@ class Mlp {
         clamp_(weights.clamp),
         may_chunk_(may_chunk(mesh, weights)),
         down_(mesh, weights.down, dtype),
-        up_(mesh, inner_parts(weights, down_.inputs()), dtype) {}
+        up_(ColumnParallelLinear<Comm>::fused(mesh, inner_parts(weights, down_.inputs()), dtype)) {}
 
   /// This rank's part of the inner width.
   Range features() const { return down_.inputs(); }

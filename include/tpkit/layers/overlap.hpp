@@ -42,7 +42,7 @@ struct RowCuts {
   /// For a layer whose input is `x`. Without tp there is no exchange to cut.
   template <Communicator Comm>
   static RowCuts of(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
-    if (mesh.tp().size() == 1) return {0, 0};
+    if (mesh.tp().size() == 1 || tokens.replicated) return {0, 0};
     const Index rows = x.shape().spliced(-2, 2, {tokens.total}).count();
     return of(portions_of_rows(rows, mesh.replica().size(), mesh.options().overlap_rows),
               runs_in_waves<Comm>);
@@ -73,7 +73,7 @@ Tensors gather_and_apply(const Mesh<Comm>& mesh, const Tensor& x, const TokenSha
                          bool may_cut, const std::function<Tensors(const Tensor&)>& apply) {
   const Comm& tp = mesh.tp();
   require_own_rows(x, tokens);
-  const Wire wire(mesh.device(), mesh.options().fp8_wire && tp.size() > 1, x);
+  const Wire wire(mesh.device(), mesh.options().fp8_wire && tp.size() > 1 && !tokens.replicated, x);
   const Tensor mine = wire.encode(x);
   const Index cuts = RowCuts::of(mesh, x, tokens).gather;
   if (!may_cut || cuts == 0) return apply(wire.decode(gather_over_tp(mesh, mine, tokens)));

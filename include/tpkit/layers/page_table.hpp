@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <functional>
 #include <limits>
 #include <map>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -35,13 +37,28 @@ struct Growth {
 /// What one pass over a paged cache needs to know, as one rank sees it. The tensors are on the
 /// device, and the layers of the pass share them.
 struct PagedPass {
-  Tensor sequence_starts;
-  KeyPages pages;
+  Tensor tables;  ///< All the tensors below, end to end.
+  Tensor sequence_starts{};
+  KeyPages pages{};
   /// i64 [tokens]: each new token's page times `page_tokens` plus its place in that page, or -1 if
-  /// another rank holds the page.
-  Tensor slots;
-  Index pool_pages;  ///< How many pages each layer's pool must have.
-  Index window;      ///< Keys beyond this window may be gone. 0 if none are.
+  /// this rank is not to store it.
+  Tensor slots{};
+  Index pool_pages = 0;  ///< How many pages each layer's pool must have.
+  Index window = 0;      ///< Keys beyond this window may be gone. 0 if none are.
+
+  /// Takes the tensors from `all`, for a pass of so many `sequences` and `tokens`.
+  void cut_from(const Tensor& all, Index sequences, Index tokens) {
+    tables = all;
+    Range place{};
+    const auto next = [&](Index size) {
+      return tables.slice(0, place = Range{0, size}.shifted(place.stop));
+    };
+    sequence_starts = next(sequences + 1);
+    pages.lengths = next(sequences);
+    pages.starts = next(sequences + 1);
+    slots = next(tokens);
+    pages.numbers = next(tables.count() - place.stop);
+  }
 };
 
 /// The page table of the layers that have one `window`. Sequences are numbers that the caller
@@ -55,7 +72,7 @@ class PageTable {
   explicit PageTable(Index window = 0, Index rewind = 0, PageHolders holders = {}, Index budget = 0)
       : window_(window), rewind_(rewind), holders_(std::move(holders)), budget_(budget) {
     for (const Range share : weighted_ranges(budget, holders_.weights))
-      pools_.push_back({.budget = share.size()});
+      pools_.push_back({.budget = share.size(), .room = share.size()});
   }
 
   Index window() const { return window_; }
@@ -128,6 +145,7 @@ class PageTable {
       if (shared.holder == holders_.own)
         copies.emplace_back(shared.number, held.pages.back().number);
     }
+    make_room();
     return copies;
   }
 
@@ -140,28 +158,43 @@ class PageTable {
       while ((held.dropped + std::ssize(held.pages)) * page_tokens < held.length)
         held.pages.push_back(allocate(emptiest_holder()));
     }
+    make_room();
   }
 
-  /// How many pages this rank's pool must have: its part of the budget, or else all used so far.
-  Index pool_pages() const {
-    const PagePool& own = at(pools_, holders_.own);
-    return std::max(own.budget, std::ssize(own.users));
+  /// How many pages this rank's pool must have: its part of the budget, or else room for all used
+  /// so far.
+  Index pool_pages() const { return at(pools_, holders_.own).room; }
+
+  /// The `pool_pages` of all holders together.
+  Index all_pool_pages() const {
+    Index pages = 0;
+    for (const PagePool& pool : pools_) pages += pool.room;
+    return pages;
   }
 
   /// Describes the `pass` that `grow` has just made room for, in one upload.
+  ///
+  /// Given a number of `repeats`, the description is for a graph: only its values differ from those
+  /// of most other passes with as many sequences. So many of the last sequences repeat an earlier
+  /// one, and are not stored again.
   template <Device D>
-  PagedPass upload_pass(const D& device, std::span<const Growth> pass) const {
-    std::vector<Index> all;
-    Ranges places;
-    Index most_keys = 0;
-    for (const std::vector<Index>& table : tables_of(pass, most_keys)) {
-      places.push_back(Range{0, std::ssize(table)}.shifted(std::ssize(all)));
-      all.insert(all.end(), table.begin(), table.end());
+  PagedPass upload_pass(const D& device, std::span<const Growth> pass,
+                        std::optional<Index> repeats = {}) {
+    PagedPass described{.tables = {}, .pool_pages = pool_pages(), .window = window_};
+    auto tables = tables_of(pass, described.pages.most_keys);
+    auto& [sequence_starts, lengths, page_starts, slots, numbers] = tables;
+    if (repeats) {
+      std::fill(slots.end() - *repeats, slots.end(), -1);
+      listed_ = std::max({listed_, std::bit_ceil(numbers.size()), to_size(all_pool_pages())});
+      numbers.resize(listed_, -1);
+      described.pages.most_keys = all_pool_pages() * page_tokens;
     }
-    const Tensor whole = upload(device, Tensor::borrow(all.data(), {std::ssize(all)}));
-    const auto table = [&](Index index) { return whole.slice(0, at(places, index)); };
-    return {table(0), KeyPages{table(1), table(2), table(3), most_keys}, table(4), pool_pages(),
-            window_};
+    std::vector<Index> all;
+    for (const std::vector<Index>& table : tables)
+      all.insert(all.end(), table.begin(), table.end());
+    described.cut_from(upload(device, Tensor::borrow(all.data(), {std::ssize(all)})),
+                       std::ssize(pass), std::ssize(slots));
+    return described;
   }
 
  private:
@@ -172,6 +205,7 @@ class PageTable {
 
   struct PagePool {
     Index budget = 0;
+    Index room = 0;              // How many pages the layers' pools have.
     std::vector<Index> users{};  // How many sequences have each page.
     std::vector<Index> freed{};  // A heap, so that the pages in use stay at the pool's start.
 
@@ -238,6 +272,14 @@ class PageTable {
     return page;
   }
 
+  /// A pool without a budget grows by half, so that a token costs O(1) copies.
+  void make_room() {
+    for (PagePool& pool : pools_) {
+      if (std::ssize(pool.users) > pool.room)
+        pool.room = std::max(std::ssize(pool.users), pool.room + pool.room / 2);
+    }
+  }
+
   void release(Page page) {
     if (--users_of(page) > 0) return;
     std::vector<Index>& freed = at(pools_, page.holder).freed;
@@ -245,11 +287,11 @@ class PageTable {
     std::push_heap(freed.begin(), freed.end(), std::greater{});
   }
 
-  /// The tables of a `PagedPass`, in the order of its members.
+  /// The tables of a `PagedPass`, in the order in which it cuts them.
   std::array<std::vector<Index>, 5> tables_of(std::span<const Growth> pass,
                                               Index& most_keys) const {
     std::array<std::vector<Index>, 5> tables{{{0}, {}, {0}, {}, {}}};
-    auto& [sequence_starts, lengths, page_starts, numbers, slots] = tables;
+    auto& [sequence_starts, lengths, page_starts, slots, numbers] = tables;
     for (const auto [sequence, count] : pass) {
       const Held& held = find(sequence);
       const Index first_page = page_starts.back() - held.dropped;
@@ -274,6 +316,7 @@ class PageTable {
   std::vector<PagePool> pools_;
   std::map<Index, Held> sequences_;
   Held none_;
+  std::size_t listed_ = 0;  // The length of the list of pages in a pass for a graph.
 };
 
 }  // namespace tpkit::detail

@@ -41,6 +41,20 @@ class Residual {
     return add(device_, x, after_ ? after_->forward(update) : update, gate);
   }
 
+  /// `forward` of the sum of `x` and any `update`, for a few tokens and no tape. The result is left
+  /// as such a sum, which the next half adds in the kernel of its norm.
+  void step(Tensor& x, Tensor& update, const Layer& layer) const {
+    Tensor normed;
+    if (update && before_) {
+      normed = add_and_normalize(device_, x, update, before_->weights(x));
+    } else {
+      if (update) x = add(device_, x, update);
+      normed = before_ ? before_->forward(x) : x;
+    }
+    update = layer(normed, nullptr);
+    if (after_) update = after_->forward(update);
+  }
+
  private:
   typename Comm::Device device_;
   std::optional<Norm<Comm>> before_;

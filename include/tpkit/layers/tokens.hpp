@@ -44,13 +44,16 @@ inline void require_gathered_rows(const Tensor& x, const TokenShare& tokens) {
 template <Communicator Comm>
 Tensor gather_over_tp(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
   require_own_rows(x, tokens);
-  return mesh.tp().size() == 1 ? x : all_gather_along_dim(mesh.tp(), x, -2, tokens.tp);
+  if (mesh.tp().size() == 1 || tokens.replicated) return x;
+  return all_gather_along_dim(mesh.tp(), x, -2, tokens.tp);
 }
 
 template <Communicator Comm>
 Tensor sum_over_tp(const Mesh<Comm>& mesh, const Tensor& x, const TokenShare& tokens) {
   require_gathered_rows(x, tokens);
-  return mesh.tp().size() == 1 ? x : reduce_scatter_along_dim(mesh.tp(), x, -2, tokens.tp);
+  if (mesh.tp().size() == 1) return x;
+  return tokens.replicated ? all_reduce(mesh.tp(), x)
+                           : reduce_scatter_along_dim(mesh.tp(), x, -2, tokens.tp);
 }
 
 /// The `chosen` tokens of `x` [1, own tokens, width], in ascending order, divided as a sequence of

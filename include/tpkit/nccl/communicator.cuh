@@ -12,6 +12,7 @@
 #include "tpkit/comm/any_communicator.hpp"
 #include "tpkit/comm/split.hpp"
 #include "tpkit/cuda/staged_communicator.cuh"
+#include "tpkit/nccl/first_calls.hpp"
 #include "tpkit/nccl/native.hpp"
 #include "tpkit/nccl/rendezvous.hpp"
 #include "tpkit/nccl/session.hpp"
@@ -23,13 +24,17 @@ struct Options {
   /// The longest that an exchange may take, from when it is queued. Ten minutes, unless
   /// TPKIT_TIMEOUT gives seconds.
   Seconds timeout = detail::default_timeout();
-  /// Whether ranks compare what they called before a collective moves any data. Off by default,
-  /// since it makes the host wait for the GPU in every collective. Must be the same on all ranks.
+  /// Whether ranks compare what they called before every collective, which makes the host wait for
+  /// the GPU each time. By default they compare only a call that they have not made before. Must be
+  /// the same on all ranks.
   bool check_agreement = false;
   /// Whether all-gathers, reduce-scatters and all-reduces of even shares use NCCL's own
   /// collectives. NCCL rounds its sums at each hop, so results then differ slightly from other
   /// transports'.
   bool native_collectives = false;
+  /// How much host memory is pinned at the start. If ranks are threads of one process, pinning more
+  /// could deadlock them, so a copy that finds no room there waits for the GPU instead.
+  Index pinned_bytes = Index{64} << 20;
 };
 
 class Communicator;
@@ -67,6 +72,7 @@ class Communicator {
     /// on failure.
     bool test() {
       if (!flight_) return true;
+      flight_->group->device.queue()->note_host_wait();
       const std::optional<detail::Event>& end = flight_->done;
       auto& aside = flight_->aside;
       const bool done = aside ? aside->test() : !end || end->reached();
@@ -151,7 +157,7 @@ class Communicator {
   template <tpkit::Communicator Host>
   Communicator(const Host& host, const Device& device, const Options& options = {})
       : Communicator(device, options, detail::Lifeline(host)) {
-    detail::open_memory_to_threads(host, device.gpu());
+    if (detail::open_memory_to_threads(host, device.gpu())) device.queue()->share_process(true);
     group_->bypass = cuda::StagedCommunicator(host.split(0, 0), device);
     join(detail::shared_id(host), host.rank(), host.size());
   }
@@ -163,7 +169,11 @@ class Communicator {
                const Device& device, const Options& options = {})
       : Communicator(device, options, std::nullopt) {
     const detail::Rendezvous meeting(rendezvous, place.rank, options.timeout);
+    const bool had_threads = device.queue()->shares_process();
+    device.queue()->share_process(true);  // Until the ranks have told each other.
     join(meeting.id(), place.rank, place.ranks);
+    device.queue()->share_process(detail::open_memory_to_threads(*this, device.gpu()) ||
+                                  had_threads);
   }
 
   /// Wraps the caller's NCCL communicator `handle`, which must be on the GPU of `device` and
@@ -177,6 +187,7 @@ class Communicator {
                     " but the device is GPU ", device.gpu());
     Communicator comm(device, options, std::nullopt);
     comm.group_->owned = false;
+    device.queue()->share_process(true);  // There is no telling.
     detail::Channel& channel = comm.group_->channel;
     comm.group_->session->submit(channel, "adopt", [&] { channel.handle = handle; });
     comm.group_->session->submit(channel, "adopt", [&] {
@@ -195,7 +206,10 @@ class Communicator {
   /// The GPU that this rank computes on.
   const Device& device() const { return group_->device; }
   /// The deadline and checks that the communicator was made with.
-  CommOptions options() const { return {group_->options.timeout, group_->options.check_agreement}; }
+  CommOptions options() const {
+    const Options& given = group_->options;
+    return {given.timeout, given.check_agreement, !given.check_agreement, &group_->first_calls};
+  }
   /// The routes of earlier redistributions, which `redistribute` reuses.
   tpkit::detail::RouteCache& routes() const { return *routes_; }
 
@@ -237,7 +251,7 @@ class Communicator {
                       "ncclRecv");
       }
     });
-    request.flight_->number = group_->channel.tracked;
+    if (!device().queue()->capturing()) request.flight_->number = group_->channel.tracked;
     return request;
   }
 
@@ -247,6 +261,7 @@ class Communicator {
   Request exchange_aside(std::span<const Message> sends, std::span<const Message> receives) const {
     const std::optional<Bypass>& bypass = group_->bypass;
     if (!bypass) return exchange(sends, receives);
+    device().queue()->note_host_wait();
     group_->session->require_not_failed();
     Request request(group_);
     request.flight_->aside = bypass->exchange(sends, receives);
@@ -274,7 +289,8 @@ class Communicator {
     post(peers, peers, [&](ncclComm_t comm, cudaStream_t stream) {
       detail::check(collective->post(out, in, comm, stream), "an NCCL collective");
     }).precede(device().queue()->stream());
-    group_->session->name(group_->channel, group_->channel.tracked, call);
+    if (!device().queue()->capturing())
+      group_->session->name(group_->channel, group_->channel.tracked, call);
     return out;
   }
 
@@ -332,6 +348,7 @@ class Communicator {
     detail::Stream stream;
     detail::Channel& channel;
     std::optional<Bypass> bypass;
+    detail::FirstCalls first_calls;
     bool owned = true;
     int exceptions_at_start = std::uncaught_exceptions();
   };
@@ -346,6 +363,10 @@ class Communicator {
                                        std::make_shared<detail::Session>(
                                            device.queue(), options.timeout, std::move(lifeline)))) {
     device.queue()->watch(group_->session);
+    // Later, either could wait for a kernel that waits for this rank.
+    const detail::UsingGpu current(device.gpu());
+    device.queue()->reserve_pinned(options.pinned_bytes);
+    cuda::detail::load_kernels();
   }
 
   void join(const ncclUniqueId& id, int rank, int ranks) {
@@ -381,12 +402,25 @@ class Communicator {
   detail::Event post(const std::vector<int>& to, const std::vector<int>& from, Calls calls) const {
     Group& group = *group_;
     detail::Event(device().queue()->stream()).precede(group.stream);
-    detail::Tally awaited = group.session->count(group.channel, to, from);
+    cuda::detail::Graph* const graph = device().queue()->capturing();
+    detail::Tally awaited = graph ? detail::Tally() : group.session->count(group.channel, to, from);
     const auto as_group = [&] {
       detail::grouped([&] { calls(group.channel.handle, group.stream.get()); });
     };
     group.session->submit(group.channel, /*what*/ {}, as_group, awaited);
-    return group.session->track(group.channel, group.stream, std::move(awaited));
+    detail::Event done(group.stream);
+    if (graph == nullptr) {
+      group.session->track(group.channel, done, std::move(awaited));
+      return done;
+    }
+    // The session drops the graph before it ends.
+    graph->add_exchange(
+        group.session.get(), [session = group.session.get(), channel = &group.channel, to,
+                              from](const detail::Event& end) {
+          session->track(*channel, end, session->count(*channel, to, from));
+          session->name(*channel, channel->tracked, detail::Call("the replay of a graph"));
+        });
+    return done;
   }
 
   std::shared_ptr<Group> group_;

@@ -64,13 +64,15 @@ ncclUniqueId shared_id(const Host& host) {
 }
 
 /// Between ranks of one process NCCL may access a peer's buffers directly, but other GPUs cannot
-/// access a stream-ordered memory pool until they are granted access.
+/// access a stream-ordered memory pool until they are granted access. Returns whether any other
+/// rank is a thread of this process.
 template <Communicator Host>
-void open_memory_to_threads(const Host& host, int gpu) {
+bool open_memory_to_threads(const Host& host, int gpu) {
   using cuda::detail::check;
   Call call("starting NCCL");
   call.values = {getpid(), gpu};
-  for (const Call& rank : gather_calls(host, call)) {
+  const std::vector<Call> ranks = gather_calls(host, call);
+  for (const Call& rank : ranks) {
     const auto other = static_cast<int>(rank.values[1]);
     // A process on another host may have the same id, and opening to its GPU does no harm.
     if (rank.values[0] != getpid() || other == gpu || other >= cuda::gpu_count()) continue;
@@ -83,6 +85,7 @@ void open_memory_to_threads(const Host& host, int gpu) {
                                    cudaMemAccessFlagsProtReadWrite};
     check(cudaMemPoolSetAccess(pool, &access, 1), "cudaMemPoolSetAccess");
   }
+  return std::ranges::count(ranks, getpid(), [](const Call& rank) { return rank.values[0]; }) > 1;
 }
 
 /// Rank 0 makes the id and writes it to a file, which the others wait for. The destructor removes

@@ -81,7 +81,8 @@ struct Channel {
 /// any CUDA call. So a watchdog thread keeps the deadlines too.
 ///
 /// Destroying or aborting a communicator waits for all GPUs of the process, where another rank's
-/// kernel may be waiting for this rank. So none is destroyed until the last is closed.
+/// kernel may be waiting for this rank. So none is destroyed until the last is closed. It also
+/// waits until the graphs that hold its exchanges are gone, so those are dropped first.
 class Session final : public cuda::detail::Monitor {
  public:
   Session(std::shared_ptr<cuda::detail::Queue> queue, Seconds timeout,
@@ -156,12 +157,11 @@ class Session final : public cuda::detail::Monitor {
     return awaited;
   }
 
-  /// Starts the deadline for the work just queued on `stream`.
-  Event track(Channel& channel, const Stream& stream, Tally awaited) {
-    return guarded([&] {
-      channel.operations.push_back({Event(stream), Clock::now(), std::move(awaited)});
+  /// Starts the deadline for the work just queued, which ends at `done`.
+  void track(Channel& channel, const Event& done, Tally awaited) {
+    guarded([&] {
+      channel.operations.push_back({done, Clock::now(), std::move(awaited)});
       ++channel.tracked;
-      return channel.operations.back().done;
     });
   }
 
@@ -196,7 +196,7 @@ class Session final : public cuda::detail::Monitor {
   void abort(int rank, const std::string& reason) {
     const std::lock_guard lock(mutex_);
     if (lifeline_) lifeline_->abort(reason);
-    abort_together(end(std::make_exception_ptr(Failure{rank, reason}.error())));
+    abort_from_rank(end(std::make_exception_ptr(Failure{rank, reason}.error())));
     reported_ = true;
   }
 
@@ -205,6 +205,7 @@ class Session final : public cuda::detail::Monitor {
   void close(Channel& channel, bool owned, bool unwinding) noexcept {
     const bool last = std::ranges::count(channels_, false, &Channel::closed) == 1;
     const bool was_reported = reported_;
+    if (last) queue_->drop_graphs(this);
     ignoring_errors([&] {
       poll_until([&] {
         if (guarded([&] { return retire(channel, Seconds(0)); })) return true;
@@ -233,11 +234,11 @@ class Session final : public cuda::detail::Monitor {
     const std::lock_guard lock(mutex_);
     try {
       if (failure_) std::rethrow_exception(failure_);
-      const UsingGpu current(queue_->stream().gpu());
+      const UsingGpu current(queue_->gpu());
       return action();
     } catch (const std::exception& error) {
       if (!std::exchange(reported_, true) && lifeline_) lifeline_->abort(error.what());
-      abort_together(end(std::current_exception()));
+      abort_from_rank(end(std::current_exception()));
       throw;
     }
   }
@@ -284,7 +285,7 @@ class Session final : public cuda::detail::Monitor {
     const std::optional<int> peer = lifeline.failing_peer(posted_);
     if (!peer) return;
     lifeline.tell(Lifeline::State::failed, {});  // Nothing that it has posted is sure to happen.
-    abort_together(take_handles());
+    abort_from_rank(take_handles());
     lifeline.await_cause(*peer, timeout_);
   }
 
@@ -344,11 +345,18 @@ class Session final : public cuda::detail::Monitor {
   void abort_together(const std::vector<ncclComm_t>& handles) const {
     if (handles.empty()) return;
     *aborting_ = true;
+    queue_->drop_graphs(this);
     ignoring_errors([&] {
       grouped([&] {
         for (ncclComm_t handle : handles) ncclCommAbort(handle);
       });
     });
+  }
+
+  /// For the rank's own thread, which must first end any capture: the abort would wait for that.
+  void abort_from_rank(const std::vector<ncclComm_t>& handles) const {
+    if (queue_->capturing() && !handles.empty()) cuda::detail::Graph::abandon(queue_->stream());
+    abort_together(handles);
   }
 
   void watch(const std::stop_token& stop) {
@@ -358,7 +366,7 @@ class Session final : public cuda::detail::Monitor {
     const auto over = [&] { return stop.stop_requested() || failure_; };
     while (!never.wait_for(lock, stop, std::chrono::milliseconds(100), over)) {
       try {
-        cuda::detail::check(cudaSetDevice(queue_->stream().gpu()), "cudaSetDevice");
+        cuda::detail::check(cudaSetDevice(queue_->gpu()), "cudaSetDevice");
         // Let the rank's own thread time out first, since it can ask which peer is missing.
         if (const Channel* late = overdue(timeout_ + Seconds(0.5))) {
           fail_timeout(late->in_job(), timeout_, peers_of(late->operations.front().awaited),

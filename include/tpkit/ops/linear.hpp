@@ -240,21 +240,36 @@ inline bool share_input(const Tensor& x, std::span<const Linear> layers) {
   });
 }
 
-/// `apply_linear` for each of some `layers` that `share_input`.
+/// The most tokens for which launching a kernel takes about as long as running it.
+inline constexpr Index few_tokens = 256;
+
+/// `apply_linear` for each of some `layers` that `share_input`. If the weights are adjacent, so are
+/// the results of few tokens, which lets a device make them in one product.
 template <Device D, class Agree>
 Tensors apply_together(const D& device, const Tensor& x, std::span<const Linear> layers,
                        Agree agree) {
   const Tensor rows = transformed_input(device, x, layers[0]);
-  std::vector<MatmulOutput> outputs;
+  Index features = 0;
+  bool adjacent = D::memory == Memory::device && rows.size(0) <= few_tokens;
   for (const Linear& layer : layers) {
+    features += layer.out_features();
+    adjacent = adjacent && layer.weight.is_dense() && layer.weight.codes.owner() &&
+               layer.weight.codes.owner() == layers[0].weight.codes.owner();
+  }
+  const Tensor all = adjacent ? device.empty({rows.size(0), features}, x.dtype()) : Tensor{};
+  std::vector<MatmulOutput> outputs;
+  Range columns{};
+  for (const Linear& layer : layers) {
+    columns = Range{0, layer.out_features()}.shifted(columns.stop);
     outputs.push_back(
-        {device.empty({rows.size(0), layer.out_features()}, x.dtype()), layer.weight, layer.bias});
+        {all ? all.slice(1, columns) : device.empty({rows.size(0), columns.size()}, x.dtype()),
+         layer.weight, layer.bias});
   }
   round_and_multiply(device, rows, layers[0], outputs, agree);
   Tensors results;
   for (std::size_t i = 0; i < layers.size(); ++i) {
     results.push_back(add_adapters(device, std::exchange(outputs[i].out, {}), x, layers[i].adapters)
-                          .reshape(x.shape().with(-1, layers[i].out_features())));
+                          .unflatten(0, x.shape().spliced(-1, 1, {})));
   }
   return results;
 }

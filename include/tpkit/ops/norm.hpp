@@ -102,6 +102,18 @@ struct Normalize {
   }
 };
 
+/// `norm` reads the rows that `sum` writes.
+template <class T>
+struct AddAndNormalize {
+  AddResidual<T> sum;
+  Normalize<T> norm;
+
+  TPKIT_HOST_DEVICE void operator()(Index row, auto lanes) const {
+    sum(row, lanes);
+    norm(row, lanes);
+  }
+};
+
 template <class T>
 struct NormalizeBackward {
   NormInputs<T> norm;
@@ -168,6 +180,25 @@ auto norm_inputs(const D& device, const Tensor& x, const Tensor& matrix, const N
                          norm.kind,
                          width};
   };
+}
+
+/// Adds `update` to `x`, and returns the norm of that sum, in one kernel. Neither is on a tape.
+template <Device D>
+Tensor add_and_normalize(const D& device, Tensor& x, const Tensor& update,
+                         const NormWeights& norm) {
+  require_shape(update, x.shape(), "the second term of a sum");
+  const Tensor a = as_matrix(device, x);
+  const Tensor b = as_matrix(device, update);
+  const Tensor sum = device.empty(a.shape(), x.dtype());
+  const Tensor out = device.empty(a.shape(), x.dtype());
+  dispatch(x.dtype(), [&]<class T>(T type) {
+    device.for_rows(
+        a.size(0), a.size(1),
+        AddAndNormalize<T>{{Rows<const T>(a), Rows<const T>(b), {}, Rows<T>(sum), a.size(1)},
+                           {norm_inputs(device, x, sum, norm, {})(type), Rows<T>(out)}});
+  });
+  x = sum.reshape(x.shape());
+  return out.reshape(x.shape());
 }
 
 }  // namespace detail

@@ -97,7 +97,8 @@ class Parameter {
   Parameter() = default;
 
   /// Uploads `part`, the host tensor that `share` describes, as `dtype`. If `stored` is given, the
-  /// part has that type until a trainer takes it. Does not communicate.
+  /// part has that type until a trainer takes it. A `part` on a GPU is kept as it is. Does not
+  /// communicate.
   template <Communicator Comm>
   Parameter(const Mesh<Comm>& mesh, const Tensor& part, ParameterShare share, DType dtype,
             std::optional<DType> stored = {}) {
@@ -106,10 +107,10 @@ class Parameter {
     share.dim = share.whole.resolve(share.dim);
     const Comm& fsdp = mesh.axis("fsdp");
     const Ranges rows = detail::fsdp_shares(mesh.plan(), part.size(0));
+    Tensor own = part.slice(0, detail::at(rows, fsdp.rank()));
+    if (own.memory() == Memory::host) own = upload(mesh.device(), own, stored.value_or(dtype));
     state_ = std::make_shared<detail::ParameterState>(
-        detail::ParameterState{std::move(share), part.shape(), dtype, false,
-                               upload(mesh.device(), part.slice(0, detail::at(rows, fsdp.rank())),
-                                      stored.value_or(dtype))});
+        detail::ParameterState{std::move(share), part.shape(), dtype, false, std::move(own)});
     state_->stored_rows = detail::at(rows, fsdp.rank());
     if (fsdp.size() == 1) return;
     state_->gather = [fsdp, rows, state = state_.get()] {

@@ -133,10 +133,10 @@ struct HeadInputs {
 
   /// Rotates `in` by the head's angles times `direction`, which is 1 or -1, after the head's norm
   /// if `normed`.
-  template <class Element>
-  TPKIT_HOST_DEVICE void turn(Element* to, const Element* in, bool normed, const Head& by,
+  template <class Element, class From>
+  TPKIT_HOST_DEVICE void turn(Element* to, const From* in, bool normed, const Head& by,
                               float direction, auto lanes) const {
-    using In = const Element*;
+    using In = const From*;
     using Floats = const float*;
     const auto gains_from = [&](Index first) { return normed ? by.gain + first : nullptr; };
     const auto value = [&](Index i, In from, Floats gain) {
@@ -156,16 +156,16 @@ struct HeadInputs {
                    gains_from(pairs), by.cos, by.sin);
     } else {
       using Pair = Element[2];
+      using Given = const From[2];
       using Gains = const float[2];
-      const auto both = [&](Index i, Pair* out, const Pair* from, Gains* gain, Floats c, Floats s) {
+      const auto both = [&](Index i, Pair* out, Given* from, Gains* gain, Floats c, Floats s) {
         const auto member = [&](Index j) {
           return normed ? value(j, from[i], gain[i]) : float{from[i][j]};
         };
         turn_pair(out[i][0], out[i][1], member(0), member(1), c[i], s[i]);
       };
-      for_elements(lanes, pairs, both, reinterpret_cast<Pair*>(to),
-                   reinterpret_cast<const Pair*>(in), reinterpret_cast<Gains*>(gains_from(0)),
-                   by.cos, by.sin);
+      for_elements(lanes, pairs, both, reinterpret_cast<Pair*>(to), reinterpret_cast<Given*>(in),
+                   reinterpret_cast<Gains*>(gains_from(0)), by.cos, by.sin);
     }
     const auto keep = [&](Index i, Element* rest, In from, Floats gain) {
       rest[i] = Element(value(i, from, gain));
@@ -239,33 +239,34 @@ Tensor sum_squares(const D& device, const Tensor& x, Index divisor) {
       .reshape(x.shape().spliced(-1, 1, {}));
 }
 
-}  // namespace detail
-
-/// Normalises and then rotates x [..., tokens, heads, head_dim], rounding once. With neither a gain
-/// nor a rotation, returns `x` itself. The rotation gets no gradient.
+/// x [..., heads, head_dim] as a matrix with a row for each token.
 template <Device D>
-Tensor normalize_and_rotate(const D& device, const Tensor& x, const HeadNorm& norm,
-                            const Rotation& rotation) {
-  using detail::parameter_data;
-  detail::require(x.dims() >= 3, "expected [..., tokens, heads, head_dim], got shape ", x.shape());
-  if (!norm.gain && !rotation.cos) return x;
-  const Shape tokens = x.shape().spliced(-2, 2, {});
+Tensor heads_by_token(const D& device, const Tensor& x) {
+  return as_matrix(device, (x.can_flatten(-2, -1) ? x : contiguous(device, x)).flatten(-2, -1));
+}
+
+/// The shape that the `mean_square` of `norm` must have for `x`.
+inline Shape shape_of_squares(const Tensor& x, const HeadNorm& norm) {
+  const int dropped = norm.mean_square.dims() == x.dims() - 1 ? 1 : 2;
+  return x.shape().spliced(-dropped, dropped, {});
+}
+
+/// A function from a `T` to the `HeadInputs<T>` of `x`, whose `heads_by_token` are `matrix`.
+template <Device D>
+auto head_inputs(const D& device, const Tensor& x, const Tensor& matrix, const HeadNorm& norm,
+                 const Rotation& rotation) {
   const Index heads = x.size(-2);
   const Index head_dim = x.size(-1);
   const Index pairs = rotation.cos ? rotation.cos.size(-1) : 0;
-  detail::require(2 * pairs <= head_dim, "cannot rotate ", pairs, " pairs of channels in heads of ",
-                  head_dim);
+  require(2 * pairs <= head_dim, "cannot rotate ", pairs, " pairs of channels in heads of ",
+          head_dim);
   const Shape angles =
       rotation.cos.dims() <= 2 ? Shape{x.size(-3), pairs} : x.shape().spliced(-2, 2, {pairs});
-  if (rotation.cos) detail::require_shape(rotation.sin, angles, "a rotation's sines");
+  if (rotation.cos) require_shape(rotation.sin, angles, "a rotation's sines");
   const bool per_head = norm.gain.dims() == 2;
-  const Shape squares =
-      norm.mean_square.dims() == x.dims() - 1 ? x.shape().spliced(-1, 1, {}) : tokens;
-
-  const Tensor matrix = detail::as_matrix(
-      device, (x.can_flatten(-2, -1) ? x : contiguous(device, x)).flatten(-2, -1));
-  const auto inputs = [=]<class T>(T) {
-    return detail::HeadInputs<T>{
+  const Shape squares = shape_of_squares(x, norm);
+  return [=, heads_per_square = squares.dims() == x.dims() - 1 ? 1 : heads]<class T>(T) {
+    return HeadInputs<T>{
         Rows<const T>(matrix),
         heads,
         head_dim,
@@ -274,7 +275,7 @@ Tensor normalize_and_rotate(const D& device, const Tensor& x, const HeadNorm& no
         per_head ? head_dim : 0,
         norm.gain_offset,
         parameter_data(device, norm.mean_square, squares, "a q/k norm's mean square"),
-        squares == tokens ? heads : 1,
+        heads_per_square,
         norm.epsilon,
         parameter_data(device, rotation.cos, angles, "a rotation's cosines"),
         parameter_data(device, rotation.sin, angles, "a rotation's sines"),
@@ -282,6 +283,24 @@ Tensor normalize_and_rotate(const D& device, const Tensor& x, const HeadNorm& no
         angles.with(-1, 1).count(),
         rotation.pairing};
   };
+}
+
+}  // namespace detail
+
+/// Normalises and then rotates x [..., tokens, heads, head_dim], rounding once. With neither a gain
+/// nor a rotation, returns `x` itself. The rotation gets no gradient.
+template <Device D>
+Tensor normalize_and_rotate(const D& device, const Tensor& x, const HeadNorm& norm,
+                            const Rotation& rotation) {
+  detail::require(x.dims() >= 3, "expected [..., tokens, heads, head_dim], got shape ", x.shape());
+  if (!norm.gain && !rotation.cos) return x;
+  const Shape tokens = x.shape().spliced(-2, 2, {});
+  const Index heads = x.size(-2);
+  const Index head_dim = x.size(-1);
+  const bool per_head = norm.gain.dims() == 2;
+  const Shape squares = detail::shape_of_squares(x, norm);
+  const Tensor matrix = detail::heads_by_token(device, x);
+  const auto inputs = detail::head_inputs(device, x, matrix, norm, rotation);
   const Index rows = tokens.count() * heads;
   const Tensor out = device.empty(matrix.shape(), x.dtype());
   dispatch(x.dtype(), [&]<class T>(T type) {

@@ -31,6 +31,17 @@ struct TokenShare {
   Ranges gathered;          ///< The positions in this rank's sp block: its tokens inside a layer.
   Ranges own;               ///< The positions of the tokens that this rank holds between layers.
   TokenNumbers training{};  ///< Set in a training pass. Dropout draws by these numbers.
+  /// Whether every tp member holds all the `gathered` tokens between layers too. Half a block then
+  /// takes one all-reduce, instead of an all-gather and a reduce-scatter.
+  bool replicated = false;
+
+  /// A copy that is `replicated`, as suits a few tokens.
+  TokenShare replicated_over_tp() const {
+    TokenShare all = *this;
+    all.own = gathered;
+    all.replicated = true;
+    return all;
+  }
 };
 
 /// Which rank gets which heads, features and tokens. Plain data: it needs no running ranks, and is

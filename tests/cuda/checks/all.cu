@@ -1,11 +1,12 @@
-#include <chrono>
 #include <iostream>
 
 #include "checks/attention.cuh"
 #include "checks/attention_gradient.cuh"
 #include "checks/attention_library.cuh"
 #include "checks/exact.cuh"
+#include "checks/few_rows.cuh"
 #include "checks/generic.cuh"
+#include "checks/graphs.cuh"
 #include "checks/instructions.cuh"
 #include "checks/main.hpp"
 #include "checks/manual.cuh"
@@ -15,6 +16,7 @@
 #include "checks/pages.cuh"
 #include "checks/pointwise.cuh"
 #include "checks/ranks.cuh"
+#include "checks/runner.cuh"
 #include "checks/timings.cuh"
 #include "checks/transfer.cuh"
 
@@ -27,25 +29,6 @@
 
 namespace {
 
-bool passes(const std::string& name, tpkit::checks::Check check) {
-  const auto start = std::chrono::steady_clock::now();
-#ifndef __CUDACC__
-  static const tpkit::simulator::Settings as_started = tpkit::simulator::settings();
-  tpkit::simulator::reset(as_started);
-#endif
-  try {
-    const tpkit::cuda::Device device;
-    check(device);
-    device.synchronize();
-  } catch (const std::exception& error) {
-    std::cout << "FAILED " << name << ": " << error.what() << '\n' << std::flush;
-    return false;
-  }
-  const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
-  std::cout << "passed " << name << " (" << took.count() << " s)\n" << std::flush;
-  return true;
-}
-
 void be_a_rank(const std::string& file) {
   using namespace tpkit;
   const auto place = nccl::Placement::from_environment();
@@ -55,20 +38,6 @@ void be_a_rank(const std::string& file) {
       {place, file + ".native", device, {.native_collectives = true}});
   device.synchronize();
   std::cout << "passed NCCL on rank " << place.rank << " of " << place.ranks << '\n';
-}
-
-bool all_pass(const std::vector<std::string>& prefixes) {
-  int ran = 0;
-  int passed = 0;
-  for (const auto& entry : tpkit::checks::registry()) {
-    const auto selects = [&](const std::string& prefix) { return entry.first.starts_with(prefix); };
-    if (!prefixes.empty() && std::ranges::none_of(prefixes, selects)) continue;
-    ++ran;
-    passed += passes(entry.first, entry.second) ? 1 : 0;
-  }
-  std::cout << passed << " of " << ran << " checks passed "
-            << (tpkit::checks::simulated ? "in simulation" : "on a GPU") << '\n';
-  return ran > 0 && passed == ran;
 }
 
 }  // namespace
@@ -84,7 +53,7 @@ int run_checks(const std::vector<std::string>& arguments) {
     tpkit::checks::time_kernels();
   } else if (first == "--nccl" && arguments.size() == 2) {
     be_a_rank(arguments[1]);
-  } else if (!all_pass(arguments)) {
+  } else if (!tpkit::checks::all_pass(arguments)) {
     return 1;
   }
   return 0;

@@ -266,6 +266,30 @@ TPKIT_CHECK(attention, decoding_splits_the_keys) {
   expect_attention(device, {.queries = 1, .keys = 5});
 }
 
+/// Groups that fill no tile of heads or more than one, and heads that fill no run of channels.
+TPKIT_CHECK(attention, decoding_takes_a_group_of_heads_at_once) {
+  expect_attention(device, {.head_dim = 128,
+                            .queries = 1,
+                            .keys = 300,
+                            .batch = 2,
+                            .heads = 8,
+                            .heads_per_kv = 4,
+                            .scale = 0.1F});
+  expect_attention(device, {.dtype = DType::f16,
+                            .head_dim = 8,
+                            .queries = 1,
+                            .keys = 130,
+                            .heads = 30,
+                            .heads_per_kv = 21,
+                            .first_in_group = 18,
+                            .scale = -0.3F});
+  expect_attention(
+      device,
+      {.head_dim = 200, .queries = 1, .keys = 129, .heads = 2, .heads_per_kv = 2, .scale = 0.05F});
+  expect_attention(device, {.queries = 1, .keys = 4500});
+  expect_attention(device, {.queries = 1, .keys = 300, .gap = 1});
+}
+
 TPKIT_CHECK(attention, windows) {
   expect_windows(device, {.queries = 140, .keys = 210}, expect_attention);
   expect_windows(device, {.dtype = DType::f16, .head_dim = 128, .queries = 41, .scale = 0.1F},
@@ -294,6 +318,7 @@ TPKIT_CHECK(attention, survives_huge_scores) {
 TPKIT_CHECK(cudnn, serves_plain_and_causal_problems) {
   int declined = 0;
   cuda::AttentionLibrary cudnn = cli::cudnn_library();
+  cudnn.least_ragged_flop = 0;
   cudnn.report = [&](const std::string&) { ++declined; };
   const cuda::Device gpu({.gpu = device.gpu(), .attention_library = cudnn});
   expect_attention(gpu, {.head_dim = 128, .queries = 300, .keys = 517, .heads = 2, .scale = 0.1F});

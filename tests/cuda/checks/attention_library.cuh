@@ -191,6 +191,18 @@ TPKIT_CHECK(library, a_part_that_fails_after_its_trial_is_done_once) {
   with.expect_reports({"attention: it declined: out of memory", "backward: it declined"});
 }
 
+TPKIT_CHECK(library, is_spared_small_ragged_shapes_if_it_is_slow_to_plan) {
+  WithLibrary with(device, stand_in(device));
+  with.library.least_ragged_flop = 4.0 * 32 * 20 * 30;
+  const cuda::Device gpu(
+      {.gpu = device.gpu(), .stream = device.stream(), .attention_library = with.library});
+  expect_attention(gpu, {.queries = 19, .keys = 30});
+  expect(with.calls.empty(), "a small call reached the library");
+  expect_attention(gpu, {.queries = 20, .keys = 30});
+  expect(!with.calls.empty(), "a large call did not reach the library");
+  with.expect_reports({"not worth a plan"});
+}
+
 TPKIT_CHECK(library, a_large_backward_goes_in_parts) {
   const WithLibrary with(device, stand_in(device));
   const GradientCase backward(device,

@@ -21,12 +21,13 @@ struct H3Sizes {
   }
 };
 
-/// One block of MiniMax-H3, with seeded weights and inputs that are exact in bf16.
+/// One block of MiniMax-H3, with seeded weights and inputs that are exact in bf16. With `fp8`, its
+/// linears round both to that.
 template <Communicator Comm>
 class H3Block {
  public:
-  H3Block(const Mesh<Comm>& mesh, const H3Sizes& sizes, DType dtype = DType::bf16)
-      : tokens_(mesh.tokens(sizes.tokens)), block_(mesh, weights(sizes), dtype) {
+  H3Block(const Mesh<Comm>& mesh, const H3Sizes& sizes, DType dtype = DType::bf16, bool fp8 = false)
+      : tokens_(mesh.tokens(sizes.tokens)), block_(mesh, weights(sizes, fp8), dtype) {
     const cuda::Device& device = mesh.device();
     x_ = own_tokens(mesh, upload(device, matrix(sizes.tokens, sizes.hidden, 1), dtype).with_batch(),
                     tokens_);
@@ -50,9 +51,21 @@ class H3Block {
     return {source.address(), DType::bf16, {rows, columns}, {1, 1}, Memory::host, source.owner()};
   }
 
-  static BlockWeights weights(const H3Sizes& sizes) {
-    const auto linear = [](Index outputs, Index inputs) {
-      return Linear{.weight = matrix(outputs, inputs, 1 / std::sqrt(static_cast<double>(inputs)))};
+  static BlockWeights weights(const H3Sizes& sizes, bool fp8) {
+    const auto linear = [fp8](Index outputs, Index inputs) {
+      const Tensor weight = matrix(outputs, inputs, 1 / std::sqrt(static_cast<double>(inputs)));
+      if (!fp8) return Linear{.weight = weight};
+      constexpr float scale = 0x1p-8F;
+      std::vector<float> values =
+          to_values<float>(Tensor(weight.address(), DType::bf16, {outputs + inputs}, {1}));
+      for (float& value : values) value /= scale;
+      const Tensor codes = host_clone(from_values(values), DType::e4m3);
+      const Tensor windows(codes.address(), DType::e4m3, weight.shape(), {1, 1}, Memory::host,
+                           codes.owner());
+      Linear layer{.weight = Matrix::fp8(windows, GlobalScale::of(scale))};
+      layer.input.scale = GlobalScale::of(0.125F);
+      layer.quantize_input();
+      return layer;
     };
     const Index inner = sizes.heads * sizes.head_dim;
     const std::vector<LinearPart> qkv =

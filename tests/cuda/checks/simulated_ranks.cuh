@@ -116,6 +116,7 @@ TPKIT_CHECK(nccl, packs_once_and_never_waits) {
     const SequenceParallelContext context(world, {.tokens = 17, .heads = 7, .head_dim = 8});
     const Ranges shares = balanced_ranges(17, 3);
     const Tensor x = gpu.empty({at(shares, host.rank()).size(), 7, 8});
+    context.seq_to_heads(x, x, x);  // The ranks compare a call that is new.
     barrier(host);
     const simulator::Counters before = simulator::counters();
     barrier(host);
@@ -136,6 +137,7 @@ TPKIT_CHECK(nccl, a_block_never_waits_and_gives_the_one_rank_answer) {
     on_threads(shape.ranks(), [&](const Host& host, const cuda::Device& gpu) {
       const Mesh mesh(nccl::Communicator(host, gpu), shape);
       const H3Block block(mesh, {.tokens = 9, .hidden = 24, .heads = 3, .head_dim = 32, .ffn = 20});
+      block.forward();  // The ranks compare the calls that are new.
       gpu.synchronize();
       barrier(host);
       const Index waits = simulator::counters().host_waits;
@@ -244,10 +246,80 @@ TPKIT_CHECK(nccl, dropping_a_communicator_waits_for_no_gpu) {
   });
 }
 
-TPKIT_CHECK(nccl, trimming_pinned_memory_waits_for_no_gpu) {
+TPKIT_CHECK(nccl, copies_beyond_the_pinned_reserve_wait_for_no_other_gpu) {
+  on_threads(2, [](const Host& host, const cuda::Device& gpu) {
+    keep_peer_waiting(host, nccl::Communicator(host, gpu, {.pinned_bytes = 4096}), [&] {
+      const Tensor values = random_tensor({2000}, DType::f32, 1);
+      expect_close(values_of(gpu, upload(gpu, values)), to_values<double>(values), 0,
+                   "a large copy");
+    });
+  });
+  expect(simulator::counters().pageable_copies == 2, "only the large copies should be pageable");
+}
+
+struct Unheard {
+  static constexpr int threads = 32;
+  void operator()() const {}
+};
+
+TPKIT_CHECK(nccl, a_first_launch_waits_for_no_gpu) {
   on_threads(2, [](const Host& host, const cuda::Device& gpu) {
     keep_peer_waiting(host, nccl::Communicator(host, gpu), [&] {
-      for (Index size = 16; size > 4; --size) gpu.queue()->pinned({size << 20}, DType::u8);
+      const cuda::detail::UsingGpu current(gpu.gpu());
+      cuda::detail::launch(Unheard{}, 1, 0, gpu.stream());
+    });
+  });
+}
+
+TPKIT_CHECK(simulator, pinning_and_loading_wait_for_all_gpus) {
+  const auto hangs = [](std::string_view words, const std::function<void()>& call) {
+    simulator::reset({.patience = 0.2});
+    expect_throw<Error>(words, [&] {
+      on_threads(2, [&](const Host& host, const cuda::Device& gpu) {
+        keep_peer_waiting(host, nccl::Communicator(host, gpu), call);
+      });
+    });
+    simulator::reset({});
+  };
+  hangs("cudaHostAlloc waits", [] { cudaFreeHost(cuda::detail::PinnedMemory{1}.allocate(8)); });
+  hangs("loading a kernel waits", [] {
+    cudaFuncAttributes attributes{};
+    cudaFuncGetAttributes(&attributes, static_cast<const void*>("no kernel that tpkit lists"));
+  });
+}
+
+TPKIT_CHECK(nccl, a_failure_in_a_capture_does_not_wait_for_that_capture) {
+  simulator::reset({.patience = 5});
+  expect_throw<CommError>("network", [] {
+    on_threads(2, [](const Host& host, const cuda::Device& gpu) {
+      const nccl::Communicator world(host, gpu);
+      const Tensor got = gpu.empty({1});
+      start_swap(world, got).wait();
+      gpu.synchronize();
+      gpu.capture([&] {
+        start_swap(world, got).wait();
+        barrier(host);
+        simulator::cut_network();
+        start_swap(world, got).wait();
+      });
+    });
+  });
+}
+
+/// The graph outlives the communicator, whose end must not wait for it.
+TPKIT_CHECK(nccl, a_replayed_exchange_has_a_deadline) {
+  expect_throw<TimeoutError>("for rank 1 in the replay of a graph", [] {
+    on_threads(2, [](const Host& host, const cuda::Device& gpu) {
+      std::function<bool()> replay;
+      const nccl::Communicator world(host, gpu, {.timeout = Seconds(2)});
+      const Tensor got = gpu.empty({1});
+      start_swap(world, got).wait();
+      replay = gpu.capture([&] { start_swap(world, got).wait(); });
+      replay();
+      expect_close(values_of(gpu, got), {1. - world.rank()}, 0, "the peer's rank");
+      if (world.rank() == 1) return std::this_thread::sleep_for(Seconds(3.5));
+      replay();
+      gpu.synchronize();
     });
   });
 }
@@ -342,21 +414,49 @@ TPKIT_CHECK(nccl, a_watchdog_inside_nccl_holds_up_nobody) {
   expect(detail::Clock::now() - start < Seconds(25), "the ranks ended only when the machine did");
 }
 
-TPKIT_CHECK(nccl, disagreement_is_named_when_asked) {
+TPKIT_CHECK(nccl, disagreement_is_named) {
+  expect_throw<MismatchError>("ranks disagree", [] {
+    nccl::run_threads(2, [](const nccl::Communicator& world) {
+      all_reduce(world, zeros(world.device(), {3 + world.rank()}));
+    });
+  });
+}
+
+TPKIT_CHECK(nccl, disagreement_between_known_calls_is_named_when_asked) {
   expect_throw<MismatchError>("ranks disagree", [] {
     const auto body = [](const nccl::Communicator& world) {
-      all_reduce(world, zeros(world.device(), {3 + world.rank()}));
+      for (const Index size : {3, 4, 3 + world.rank()})
+        all_reduce(world, zeros(world.device(), {size}));
     };
     nccl::run_threads(2, body, {.check_agreement = true});
   });
 }
 
+/// Like a CUDA-aware MPI, it opens the GPU memory that it is given to other processes.
+struct OverIpc : Host {
+  auto exchange(std::span<const Message> sends, std::span<const Message> receives) const {
+    for (const auto messages : {sends, receives}) {
+      for (const Message& message : messages) {
+        cudaIpcMemHandle_t handle;
+        if (message.data.memory() == Memory::device)
+          cuda::detail::check(cudaIpcGetMemHandle(&handle, message.data.address()),
+                              "cudaIpcGetMemHandle");
+      }
+    }
+    return Host::exchange(sends, receives);
+  }
+  OverIpc split(int color, int key) const { return {Host::split(color, key)}; }
+};
+
 TPKIT_CHECK(staged, conforms) {
   for (const cuda::Staging staging : {cuda::Staging::pinned, cuda::Staging::none}) {
     on_threads(3, [&](const Host& host, const cuda::Device& gpu) {
-      expect_working(cuda::StagedCommunicator(host, gpu, staging));
+      expect_working(cuda::StagedCommunicator(OverIpc{host}, gpu, staging));
     });
   }
+  cudaIpcMemHandle_t handle;
+  expect(cudaIpcGetMemHandle(&handle, device.empty({1}).address()) != cudaSuccess,
+         "the pool's memory should have no IPC handle");
 }
 
 }  // namespace tpkit::checks

@@ -74,6 +74,15 @@ inline void time_packing(const cuda::Device& device) {
   };
   expect_same_end(copy, qkv);
   for (const Transfer& pack : packs) expect_same_end(pack.to, pack.from[0]);
+
+  const Tensor back = device.empty(qkv.shape(), qkv.dtype());
+  std::vector<Transfer> unpacks;
+  for (const Range heads : balanced_ranges(timed.heads, 6)) {
+    for (Index part = 0; part < 3; ++part)
+      unpacks.push_back({back.select(1, part).slice(1, heads), {packs[unpacks.size()].to}});
+  }
+  report(device, "unpack", "TB/s", moved, [&] { device.transfer(unpacks, Reduction::sum); });
+  expect_same_end(back, qkv);
 }
 
 /// Counts the five products that the backward needs, though the kernels compute seven.
@@ -188,6 +197,11 @@ inline void time_attention_and_block(const cuda::Device& device, const std::stri
         values_of(device, H3Block(mesh, timed, DType::f32).forward().slice(1, end));
     expect_close(values_of(device, block.forward().slice(1, end)), expected, 5e-2,
                  "the timed block");
+    const H3Block narrow(mesh, timed, DType::bf16, /*fp8*/ true);
+    report(device, "h3 block in FP8" + suffix, "TFLOP/s", timed.flop(), [&] { narrow.forward(); });
+    // Weights and inputs each keep 4 bits.
+    expect_close(values_of(device, narrow.forward().slice(1, end)), expected, 0.2,
+                 "the block in FP8");
   });
 }
 

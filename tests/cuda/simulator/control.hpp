@@ -23,15 +23,21 @@ struct Settings {
   Index memory_bytes = Index{8} << 30;
   int faulty_gpu = -1;  ///< Or TPKIT_SIMULATED_FAULTY_GPU. Its large downloads start wrongly.
   Order order = Order::other_streams_first;
+  double patience = 30;  ///< The seconds after which a wait for all GPUs counts as a hang.
 };
 
 struct Counters {
-  Index launches = 0;
+  Index launches = 0;  ///< Of kernels, one by one. Those in a graph count only when it is captured.
+  Index products = 0;  ///< By cuBLASLt, counted likewise.
+  Index captures = 0;
+  Index graph_launches = 0;
   Index bank_conflicts = 0;
   Index tensor_core_launches = 0;  ///< Of kernels that execute an `mma`.
   Index host_waits = 0;            ///< Synchronisations and queries.
   Index device_allocations = 0;
   Index narrow_products = 0;  ///< In int8, FP8 or FP4.
+  Index pageable_copies = 0;
+  Index nccl_groups = 0;  ///< Counted like `launches`.
   Index nccl_collectives = 0;
   Index nccl_communicators = 0;  ///< Made by a split, and counted on each member.
   Index nccl_threads = 0;        ///< One for each group on a non-blocking communicator.

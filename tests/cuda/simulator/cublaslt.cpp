@@ -309,7 +309,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     }
   }
   machine().counters.narrow_products += narrow ? 1 : 0;
-  machine().enqueue(*stream, product);
+  ++machine().counters.products;
+  machine().submit_work(*stream, product);
   return CUBLAS_STATUS_SUCCESS;
 }
 

@@ -15,7 +15,7 @@ void read_setting(const char* name, int& setting) {
 void print_counts() {
   const Counters counted = counters();
   std::cerr << "simulator: " << counted.launches << " launches, " << counted.tensor_core_launches
-            << " on tensor cores\n";
+            << " on tensor cores, " << counted.graph_launches << " graphs replayed\n";
 }
 
 }  // namespace
@@ -53,6 +53,17 @@ std::shared_ptr<Work> Machine::enqueue(CUstream_st& stream, std::function<bool()
   return stream.last;
 }
 
+void Machine::submit(CUstream_st& stream, const std::function<void(CUstream_st&)>& post) {
+  if (!stream.capture) return post(stream);
+  ++stream.progress[stream.lane];
+  stream.capture->nodes.emplace_back(
+      [post, lane = stream.lane](Replay& replay) { post(*replay.lanes[lane]); });
+}
+
+void Machine::submit_work(CUstream_st& stream, const std::function<void()>& work) {
+  submit(stream, [this, work](CUstream_st& on) { enqueue(on, [work] { return work(), true; }); });
+}
+
 bool Machine::advance(const std::shared_ptr<Work>& work) {
   if (!work || work->done) return true;
   if (std::exchange(work->tried_in_pass, pass) == pass) return false;
@@ -65,7 +76,8 @@ bool Machine::advance(const std::shared_ptr<Work>& work) {
 }
 
 void Machine::wait_for_all_gpus(std::unique_lock<std::mutex>& lock, const std::string& call) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);
+  const auto deadline =
+      std::chrono::steady_clock::now() + std::chrono::duration<double>(settings.patience);
   for (const auto& [gpu, kernel] : std::map(last_nccl_kernel)) {
     for (++pass; fault.empty() && !advance(kernel); ++pass) {
       changed.wait_for(lock, std::chrono::milliseconds(10));

@@ -28,6 +28,7 @@ struct End {
   ncclDataType_t type;
   std::shared_ptr<Work> started{};  ///< Null until its group has been launched.
   std::shared_ptr<const bool> aborted{};
+  bool captured = false;
 };
 
 enum class Kind : std::uint8_t { message, all_gather, reduce_scatter, all_reduce };
@@ -87,6 +88,7 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   Index splits = 0;
   std::shared_ptr<bool> aborted = std::make_shared<bool>(false);
   std::shared_ptr<Work> last{};
+  std::shared_ptr<int> graphs = std::make_shared<int>();  ///< Shared by each captured group.
 };
 
 namespace {
@@ -135,6 +137,8 @@ void carry_out(const Meeting& meeting) {
   const End& first = meeting.ends.begin()->second;
   const std::size_t bytes = first.count * size_of(first.type);
   for (const auto& [rank, end] : meeting.ends) {
+    if (end.captured != first.captured)
+      return machine().report("only one end of an NCCL operation is in a graph");
     if (end.count != first.count || end.type != first.type) {
       return machine().report(
           "the ends of an NCCL operation disagree: " + std::to_string(first.count) +
@@ -193,11 +197,8 @@ bool comes_after(const std::shared_ptr<Work>& work, const Work* earlier) {
 }
 
 /// Puts a group into its stream as two items: its start, which its peers wait for, and its end.
-ncclResult_t launch(ncclComm& comm, const std::vector<Call>& calls) {
-  CUstream_st* stream = machine().find(calls[0].stream);
-  if (stream == nullptr || stream->gpu != comm.gpu) return reject(ncclInvalidArgument, "wrong GPU");
-  if (!connect(comm, calls)) return ncclInProgress;
-  const std::shared_ptr<Work> started = machine().enqueue(*stream, {});
+void post(ncclComm& comm, const std::vector<Call>& calls, CUstream_st& stream, bool captured) {
+  const std::shared_ptr<Work> started = machine().enqueue(stream, {});
   started->awaited = comm.last;  // A communicator does one thing at a time, whatever the streams.
   // A GPU need not run two such kernels side by side, and two GPUs may start different ones.
   std::shared_ptr<Work>& latest = machine().last_nccl_kernel[comm.gpu];
@@ -215,16 +216,39 @@ ncclResult_t launch(ncclComm& comm, const std::vector<Call>& calls) {
     End& end = meeting->ends[message ? int{call.receiver == comm.rank} : comm.rank] = call.end;
     end.started = started;
     end.aborted = comm.aborted;
+    end.captured = captured;
     meetings.push_back(meeting);
     if (meeting->ends.size() == meeting->expected) comm.world->meetings.erase(key);
   }
-  latest = comm.last = machine().enqueue(*stream, [meetings, aborted = comm.aborted] {
+  latest = comm.last = machine().enqueue(stream, [meetings, aborted = comm.aborted] {
     bool finished = true;
     for (const auto& meeting : meetings)
       finished = (*aborted || try_to_finish(*meeting)) && finished;
     return finished;
   });
+}
+
+ncclResult_t launch(ncclComm& comm, const std::vector<Call>& calls) {
+  CUstream_st* stream = machine().find(calls[0].stream);
+  if (stream == nullptr || stream->gpu != comm.gpu) return reject(ncclInvalidArgument, "wrong GPU");
+  if (!connect(comm, calls)) return ncclInProgress;
+  ++machine().counters.nccl_groups;
+  Machine::submit(*stream, [&comm, calls, aborted = comm.aborted,
+                            graphs = stream->capture ? comm.graphs : nullptr](CUstream_st& on) {
+    if (!*aborted) post(comm, calls, on, graphs != nullptr);
+  });
   return ncclSuccess;
+}
+
+/// NCCL frees a communicator only once all graphs with its kernels are gone.
+void destroy(Lock& lock, ncclComm_t comm) {
+  *comm->aborted = true;
+  const std::weak_ptr<int> graphs = comm->graphs;
+  delete comm;
+  machine().changed.notify_all();
+  const std::chrono::duration<double> patience(machine().settings.patience);
+  if (!machine().changed.wait_for(lock, patience, [&] { return graphs.expired(); }))
+    machine().report("the end of an NCCL communicator waits for a graph");
 }
 
 ncclResult_t add(const Call& call, std::size_t from_count, std::size_t to_count) {
@@ -362,8 +386,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   Lock lock(machine().mutex);
   ++machine().pass;
   if (!machine().advance(comm->last)) machine().report("an NCCL send or receive was never matched");
-  *comm->aborted = true;
-  delete comm;
+  destroy(lock, comm);
   machine().wait_for_all_gpus(lock, "ncclCommDestroy");
   return ncclSuccess;
 }
@@ -372,10 +395,8 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 /// Its memory is freed when the group ends.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   {
-    const Lock lock(machine().mutex);
-    *comm->aborted = true;
-    delete comm;
-    machine().changed.notify_all();
+    Lock lock(machine().mutex);
+    destroy(lock, comm);
   }
   ncclGroupStart();
   group_aborts = true;

@@ -13,11 +13,6 @@
 using namespace tpkit::simulator;
 using tpkit::Index;
 
-struct CUevent_st {  // NOLINT(readability-identifier-naming)
-  int gpu;
-  std::shared_ptr<Work> after;
-};
-
 struct CUmemPoolHandle_st {  // NOLINT(readability-identifier-naming)
   int gpu;
 };
@@ -50,10 +45,21 @@ cudaError_t on_stream(cudaStream_t handle, Action action) {
   return action(*stream);
 }
 
-template <class Action>
-cudaError_t later(CUstream_st& stream, Action action) {
-  machine().enqueue(stream, [action = std::move(action)] { return action(), true; });
+cudaError_t later(CUstream_st& stream, const std::function<void()>& action) {
+  machine().submit_work(stream, action);
   return cudaSuccess;
+}
+
+cudaError_t refuse_in_capture(const std::string& call) {
+  return refuse(cudaErrorStreamCaptureUnsupported, call + " is not simulated in a capture");
+}
+
+/// CUDA loads a kernel onto a GPU when it is first needed.
+void load(const void* entry) {
+  static std::set<std::pair<int, const void*>> loaded;
+  Lock lock(machine().mutex);
+  if (loaded.emplace(current_gpu(), entry).second)
+    machine().wait_for_all_gpus(lock, "loading a kernel");
 }
 
 cudaError_t query(const std::shared_ptr<Work>& work) {
@@ -77,7 +83,8 @@ cudaError_t wait(Lock& lock, const std::shared_ptr<Work>& work) {
 cudaError_t allocate(void** address, std::size_t bytes, int gpu) {
   if (posix_memalign(address, 256, bytes) != 0) return cudaErrorMemoryAllocation;
   // A block that exists only to put rows far apart stays untouched, and so takes no memory.
-  if (bytes < std::size_t{1} << 32) std::memset(*address, 0xff, bytes);
+  // Nor is a reserve of pinned memory touched, of which most ranks use little.
+  if (bytes < std::size_t{1} << (gpu == pinned ? 25 : 32)) std::memset(*address, 0xff, bytes);
   machine().allocations[static_cast<std::byte*>(*address)] = {bytes, gpu};
   return cudaSuccess;
 }
@@ -87,10 +94,20 @@ void release(void* address) {
   std::free(address);
 }
 
+cudaError_t release_when_idle(Lock& lock, void* address, const std::string& call) {
+  machine().wait_for_all_gpus(lock, call);
+  ++machine().pass;
+  for (const CUstream_st* stream : machine().streams)
+    machine().advance(std::shared_ptr(stream->last));
+  release(address);
+  return cudaSuccess;
+}
+
 }  // namespace
 
 cudaError_t tpkit::simulator::launch(const cudaLaunchConfig_t& config, const void* entry,
                                      std::size_t argument_bytes, std::function<void()> kernel) {
+  load(entry);
   return on_stream(config.stream, [&](CUstream_st& stream) {
     const Grid grid{config.gridDim.x, config.blockDim.x, config.dynamicSmemBytes,
                     std::move(kernel)};
@@ -175,8 +192,37 @@ cudaError_t cudaFuncSetAttribute(const void* entry, cudaFuncAttribute attribute,
   return cudaSuccess;
 }
 
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* entry) {
+  *attributes = {};
+  load(entry);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void** address, std::size_t bytes) {
+  const Lock lock(machine().mutex);
+  const cudaError_t status = allocate(address, bytes, current_gpu());
+  if (status == cudaSuccess)
+    machine().allocations.at(static_cast<std::byte*>(*address)).has_ipc_handle = true;
+  return status;
+}
+
+cudaError_t cudaFree(void* address) {
+  Lock lock(machine().mutex);
+  return release_when_idle(lock, address, "cudaFree");
+}
+
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* address) {
+  const Lock lock(machine().mutex);
+  *handle = {};
+  const auto found = machine().allocations.find(static_cast<std::byte*>(address));
+  const bool has_one = found != machine().allocations.end() && found->second.has_ipc_handle;
+  return has_one ? cudaSuccess
+                 : refuse(cudaErrorInvalidValue, "only cudaMalloc's memory has an IPC handle");
+}
+
 cudaError_t cudaMallocAsync(void** address, std::size_t bytes, cudaStream_t handle) {
   return on_stream(handle, [&](CUstream_st& stream) {
+    if (stream.capture) return refuse_in_capture("cudaMallocAsync");
     const auto size = static_cast<Index>(bytes);
     if (size > machine().settings.memory_bytes - machine().allocated_bytes) {
       return cudaErrorMemoryAllocation;
@@ -189,6 +235,7 @@ cudaError_t cudaMallocAsync(void** address, std::size_t bytes, cudaStream_t hand
 
 cudaError_t cudaFreeAsync(void* address, cudaStream_t handle) {
   return on_stream(handle, [&](CUstream_st& stream) {
+    if (stream.capture) return refuse_in_capture("cudaFreeAsync");
     const auto found = machine().allocations.find(static_cast<std::byte*>(address));
     if (found == machine().allocations.end() || found->second.gpu != stream.gpu) {
       return refuse(cudaErrorInvalidValue, "freeing what this GPU did not allocate");
@@ -221,7 +268,8 @@ cudaError_t cudaMemPoolSetAccess(cudaMemPool_t pool, const cudaMemAccessDesc* ac
 }
 
 cudaError_t cudaHostAlloc(void** address, std::size_t bytes, unsigned /*flags*/) {
-  const Lock lock(machine().mutex);
+  Lock lock(machine().mutex);
+  machine().wait_for_all_gpus(lock, "cudaHostAlloc");
   return allocate(address, bytes, pinned);
 }
 
@@ -229,26 +277,32 @@ cudaError_t cudaFreeHost(void* address) {
   Lock lock(machine().mutex);
   if (!machine().holds(pinned, address, 0))
     return refuse(cudaErrorInvalidValue, "not pinned memory");
-  machine().wait_for_all_gpus(lock, "cudaFreeHost");
-  release(address);
-  return cudaSuccess;
+  return release_when_idle(lock, address, "cudaFreeHost");
 }
 
-/// Pageable memory is refused: a real copy from or to it may make the host wait.
+/// A copy from or to pageable memory makes the host wait for the stream.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t handle) {
-  return on_stream(handle, [&](CUstream_st& stream) {
-    if (!machine().holds(kind == cudaMemcpyDeviceToHost ? pinned : stream.gpu, to, bytes) ||
-        !machine().holds(kind == cudaMemcpyHostToDevice ? pinned : stream.gpu, from, bytes)) {
-      return refuse(cudaErrorInvalidValue, "a copy reaches outside device or pinned memory");
+  bool pageable = false;
+  const cudaError_t status = on_stream(handle, [&](CUstream_st& stream) {
+    if (stream.capture) return refuse_in_capture("cudaMemcpyAsync");
+    const bool down = kind == cudaMemcpyDeviceToHost;
+    const bool up = kind == cudaMemcpyHostToDevice;
+    const void* host = down ? to : from;
+    if ((!down && !machine().holds(stream.gpu, to, bytes)) ||
+        (!up && !machine().holds(stream.gpu, from, bytes)) ||
+        ((up || down) && machine().holds(stream.gpu, host, 1))) {
+      return refuse(cudaErrorInvalidValue, "a copy's memory is not of the kind that it says");
     }
-    const bool spoiled = stream.gpu == machine().settings.faulty_gpu &&
-                         kind == cudaMemcpyDeviceToHost && bytes >= 4096;
+    pageable = (up || down) && !machine().holds(pinned, host, bytes);
+    machine().counters.pageable_copies += pageable ? 1 : 0;
+    const bool spoiled = stream.gpu == machine().settings.faulty_gpu && down && bytes >= 4096;
     return later(stream, [=] {
       std::memcpy(to, from, bytes);
       if (spoiled) std::memset(to, 0x7b, 4);
     });
   });
+  return pageable ? cudaStreamSynchronize(handle) : status;
 }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
@@ -275,12 +329,14 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
   Lock lock(machine().mutex);
   const CUstream_st* stream = machine().find(handle);
+  if (stream != nullptr && stream->capture) return refuse_in_capture("cudaStreamSynchronize");
   return stream != nullptr ? wait(lock, std::shared_ptr(stream->last))
                            : cudaErrorInvalidResourceHandle;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned /*flags*/) {
   return on_stream(handle, [&](CUstream_st& stream) {
+    if (stream.capture || event->capture) return wait_in_capture(stream, *event);
     machine().enqueue(stream, {})->awaited = event->after;
     return cudaSuccess;
   });
@@ -301,14 +357,15 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
   return on_stream(handle, [&](CUstream_st& stream) {
     if (event->gpu != stream.gpu)
       return refuse(cudaErrorInvalidResourceHandle, "another GPU's event");
-    event->after = stream.last;
+    *event = {stream.gpu, stream.last};
+    if (stream.capture) record_in_capture(*event, stream);
     return cudaSuccess;
   });
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   const Lock lock(machine().mutex);
-  return query(event->after);
+  return event->capture ? refuse_in_capture("cudaEventQuery") : query(event->after);
 }
 
 // NOLINTEND(readability-identifier-naming)

@@ -119,6 +119,15 @@ struct AttentionArguments {
   __device__ Index kv_head(Index head) const { return (first_in_group + head) / heads_per_kv; }
 };
 
+template <class T>
+__device__ void store_output(const AttentionArguments<T>& to, Index offset, float value) {
+  if (to.float_out) {
+    static_cast<float*>(to.out.data)[offset] = value;
+  } else {
+    static_cast<T*>(to.out.data)[offset] = static_cast<T>(value);
+  }
+}
+
 inline void require_heads(const Tensor& tensor, const Shape& shape, DType dtype,
                           std::string_view name) {
   require_shape(tensor, shape, name);

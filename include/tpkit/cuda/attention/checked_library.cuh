@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <set>
 #include <string>
@@ -14,7 +15,7 @@ namespace tpkit::cuda::detail {
 
 /// Runs `part` on tpkit's kernels, which want contiguous statistics.
 template <class D>
-void run_on_own_kernels(const D& device, AttentionWork part) {
+void run_on_own_kernels(const D& device, AttentionWork part, int* arrivals = nullptr) {
   AttentionProblem& problem = part.forward;
   const Tensor log_sum_exp = problem.log_sum_exp;
   problem.log_sum_exp = contiguous(device, log_sum_exp.detached());
@@ -23,7 +24,8 @@ void run_on_own_kernels(const D& device, AttentionWork part) {
     return cuda::attention_gradient(part, device.stream());
   }
   const Tensor workspace = device.empty({attention_workspace_size(problem)});
-  cuda::attention(problem, device.stream(), workspace.data<float>());
+  require_valid(problem);
+  detail::attention(problem, device.stream(), workspace.data<float>(), arrivals);
   if (!log_sum_exp.is_contiguous()) copy(device, log_sum_exp, problem.log_sum_exp);
 }
 
@@ -38,6 +40,11 @@ class CheckedLibrary {
   /// Runs valid `work`, each part on the library or else on tpkit's kernels.
   template <class D>
   void run(const D& device, const AttentionWork& work) {
+    if (!work.d_out && is_decoding(work.forward)) {
+      if (!arrivals_ && !device.queue()->capturing())
+        arrivals_ = zeros(device, {StepGrid::wanted_blocks}, DType::i32);
+      return run_on_own_kernels(device, work, arrivals_ ? arrivals_.data<int>() : nullptr);
+    }
     if (!library_.run || !is_offered(work.forward)) return run_on_own_kernels(device, work);
     if (const std::string reason = obstacle(work.forward); !reason.empty()) {
       report(work, reason);
@@ -61,7 +68,7 @@ class CheckedLibrary {
            !problem.mask.sequence_starts;
   }
 
-  static std::string obstacle(const AttentionProblem& problem) {
+  std::string obstacle(const AttentionProblem& problem) const {
     if (problem.q.dtype() == DType::f32) return "the type is f32";
     if (!is_standard(problem)) return "the scores are capped, or keys and values differ in width";
     if (!(problem.scale > 0)) return "the scale is not positive";
@@ -70,6 +77,11 @@ class CheckedLibrary {
     for (const Tensor* x : {&problem.q, &problem.k, &problem.v, &problem.out}) {
       if (*x && !rows_aligned(*x, 16)) return "the heads are not aligned to 16 bytes";
     }
+    const double flop =
+        4 * static_cast<double>(problem.q.count()) * static_cast<double>(problem.k.size(1));
+    if ((problem.q.size(1) % 128 != 0 || problem.k.size(1) % 128 != 0) &&
+        flop < library_.least_ragged_flop)
+      return "a small call whose lengths are no multiples of 128 is not worth a plan";
     return {};
   }
 
@@ -85,6 +97,12 @@ class CheckedLibrary {
         return "it declined: " + cause_of(std::current_exception());
       }
     };
+    const AttentionProblem& problem = part.forward;
+    if (met_.size() > 4096) met_.clear();
+    if (met_.insert({problem.q.count(), problem.k.count(),
+                     problem.mask.query_offset - problem.mask.key_offset, part.d_out ? 1 : 0})
+            .second)
+      device.queue()->prepare_to_load();
     const ShapeClass kind = ShapeClass::of(part);
     if (!verdicts_.contains(kind)) verdicts_.emplace(kind, trial(device, kind, ours, theirs));
     const std::string& verdict = verdicts_.at(kind);
@@ -101,6 +119,8 @@ class CheckedLibrary {
   Index most_pairs_;
   std::map<ShapeClass, std::string> verdicts_;  ///< Empty for a class that passed.
   std::set<std::string> reported_;
+  std::set<std::array<Index, 4>> met_;  ///< Shapes whose kernels the library has loaded.
+  Tensor arrivals_;                     ///< For `StepAttention`.
 };
 
 }  // namespace tpkit::cuda::detail

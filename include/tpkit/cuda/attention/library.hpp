@@ -55,6 +55,9 @@ struct AttentionLibrary {
   /// Is told each reason for which tpkit's kernels ran instead, once for each device. By default it
   /// prints a note to stderr.
   std::function<void(const std::string&)> report = detail::print_note;
+  /// For a library that is slow to plan each new shape. A call of less arithmetic than this is
+  /// offered only if its lengths are multiples of 128, of which a job has few.
+  double least_ragged_flop = 0;
 };
 
 namespace detail {

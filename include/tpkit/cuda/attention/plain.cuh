@@ -9,15 +9,6 @@
 
 namespace tpkit::cuda::detail {
 
-template <class T>
-__device__ void store_output(const AttentionArguments<T>& to, Index offset, float value) {
-  if (to.float_out) {
-    static_cast<float*>(to.out.data)[offset] = value;
-  } else {
-    static_cast<T*>(to.out.data)[offset] = static_cast<T>(value);
-  }
-}
-
 inline int plain_head_dim(const Tensor& heads) {
   constexpr Index widest = 2048;
   require(heads.size(3) <= widest, "head_dim is at most ", widest, " on a GPU, got ",

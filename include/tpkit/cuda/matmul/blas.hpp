@@ -85,11 +85,12 @@ struct BlasMatrix {
 class Blas {
  public:
   /// `report` hears of the first product of each two types that has no algorithm.
-  explicit Blas(const Queue& queue, std::function<void(const std::string&)> report = {})
-      : stream_(queue.stream()),
+  explicit Blas(Queue& queue, std::function<void(const std::string&)> report = {})
+      : queue_(queue),
         workspace_(queue.empty({Index{32} << 20}, DType::u8)),
         report_(std::move(report)) {
-    const UsingGpu current(stream_.gpu());
+    const UsingGpu current(queue_.gpu());
+    queue_.prepare_to_load();
     cublasLtHandle_t handle = nullptr;
     check(cublasLtCreate(&handle), "cublasLtCreate");
     handle_ = {handle, cublasLtDestroy};
@@ -100,7 +101,7 @@ class Blas {
   /// no algorithm for it.
   [[nodiscard]] bool multiply(const BlasMatrix& out, const BlasMatrix& x, const BlasMatrix& weight,
                               const float* factors) {
-    const UsingGpu current(stream_.gpu());
+    const UsingGpu current(queue_.gpu());
     const bool fp8 = weight.type == CUDA_R_8F_E4M3 || weight.type == CUDA_R_8F_E5M2;
     cublasLtMatmulDescOpaque_t operation;
     const bool integers = out.type == CUDA_R_32I;
@@ -139,6 +140,7 @@ class Blas {
     if (algorithms_.size() > most_remembered) algorithms_.clear();
     auto found = algorithms_.find(key);
     if (found == algorithms_.end()) {
+      queue_.prepare_to_load();
       found = algorithms_.emplace(key, choose(operation, layouts, out, x, weight)).first;
     }
     const std::optional<cublasLtMatmulAlgo_t>& algorithm = found->second;
@@ -148,7 +150,7 @@ class Blas {
     }
     check(cublasLtMatmul(handle_.get(), &operation, alpha, weight.data, &a, x.data, &b, alpha + 1,
                          out.data, &d, out.data, &d, &*algorithm, workspace_.address(),
-                         to_size(workspace_.bytes()), stream_.get()),
+                         to_size(workspace_.bytes()), queue_.stream().get()),
           "cublasLtMatmul");
     return true;
   }
@@ -213,7 +215,7 @@ class Blas {
     return best.algo;
   }
 
-  Stream stream_;
+  Queue& queue_;
   Tensor workspace_;
   std::function<void(const std::string&)> report_;
   std::set<std::pair<DType, DType>> reported_;

@@ -1,206 +1,196 @@
 #pragma once
 
-#include <cstdint>
+#include <algorithm>
+#include <span>
 
-#include "tpkit/cuda/matmul/packed.cuh"
+#include "tpkit/cuda/matmul/weight_readers.cuh"
+#include "tpkit/quant/matmul.hpp"
 
-// A few rows times a packed weight, as in decoding. That waits for the weight to come from memory,
-// so one kernel reads each of its bytes once, and decodes them in registers.
+// A few rows times some weights, as in decoding. That waits for the weights to come from memory, so
+// one kernel reads each of their bytes once, and decodes them in registers.
 
 namespace tpkit::cuda::detail {
 
 inline constexpr int few_rows = 8;
 
-/// The 16 bytes of a weight's row that a thread reads at once.
-using CodeWords = Packet<std::uint32_t, 4>;
-
-/// Where one output's codes and scales start.
-template <class ScaleType>
-struct WeightRow {
-  const CodeWords* words;
-  const ScaleType* scales;
-};
-
-// A reader gives the `values` of eight codes at a time, a `step` that multiplies each 16 of them,
-// and the scale of the whole.
-
-struct Nvfp4Reader {
-  static constexpr int codes = 32;  ///< In `CodeWords`.
-  using Row = WeightRow<E4M3>;
-
-  Nvfp4Decoder from;
-
-  __device__ Row row(Index output) const {
-    return {reinterpret_cast<const CodeWords*>(from.codes.bytes[output]),
-            from.scales.data + from.scales.index.row_start(output)};
-  }
-  __device__ Index scale_place(Index column) const { return from.scales.index.in_row(column >> 4); }
-  __device__ static float step(Row row, Index place) { return row.scales[place] * 0x1p14F; }
-  __device__ float whole(float sum) const { return from.global.apply(sum); }
-
-  /// A code's bits, at the top of a half's, are its value times 2^-14. Two move at a time.
-  __device__ void values(float (&to)[8], const CodeWords& words, int part) const {
-    const int swap = from.codes.high_first ? 1 : 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const std::uint32_t top = words.elements[part] << (12 - 4 * (i ^ swap));
-      const std::uint32_t halves = (top & 0x80008000U) | (top >> 3 & 0x0e000e00U);
-      to[i] = Float16::from_bits(static_cast<std::uint16_t>(halves));
-      to[i + 4] = Float16::from_bits(static_cast<std::uint16_t>(halves >> 16));
-    }
-  }
-};
-
-template <class Code>
-struct ByteReader {
-  static constexpr int codes = 16;
-  using Row = WeightRow<float>;
-
-  Rows<const Code> rows;
-  ScaleGrid grid;  ///< Optional.
-  Scale global;
-
-  __device__ Row row(Index output) const {
-    return {reinterpret_cast<const CodeWords*>(rows[output]), grid.values[output / grid.rows]};
-  }
-  __device__ Index scale_place(Index column) const {
-    return grid.values.data ? grid.block_of(column) : 0;
-  }
-  __device__ static float step(Row row, Index place) { return row.scales ? row.scales[place] : 1; }
-  __device__ float whole(float sum) const { return global.apply(sum); }
-
-  __device__ void values(float (&to)[8], const CodeWords& words, int part) const {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const auto bits = static_cast<std::uint8_t>(words.elements[2 * part + i / 4] >> i % 4 * 8);
-      to[i] = static_cast<float>(bit_cast<Code>(bits));
-    }
-  }
-};
-
-/// A warp takes several outputs, so that each element of x that it reads is used more than once.
-template <class T, class Reader>
-struct FewRows {
-  static constexpr int threads = 128;
-  static constexpr int per_warp = 4;
-  static constexpr int per_block = per_warp * threads / warp_size;
-
-  Rows<const T> x;
+/// A `MatmulOutput` as `FewRows` sees it.
+template <class Reader>
+struct WeightAndOutput {
   Reader weight;
   const float* bias;
-  Rows<T> out;           ///< Absent if the result is f32.
-  Rows<float> wide_out;  ///< In place of `out`, for an f32 result.
-  int rows;
+  void* out;  ///< Of floats if `wide`, and else of the input's type.
+  Index out_stride;
   Index outputs;
-  Index depth;
+  bool wide;
 
+  explicit WeightAndOutput(const MatmulOutput& given)
+      : weight(given.weight),
+        bias(given.bias ? given.bias.data<float>() : nullptr),
+        out(given.out.address()),
+        out_stride(given.out.stride(0)),
+        outputs(given.out.size(1)),
+        wide(given.out.dtype() == DType::f32) {}
+};
+
+/// Up to `few_rows` of the input, and the number of the weight that they are for.
+struct RowChunk {
+  int weight;
+  int first;
+  int rows;
+};
+
+/// A block makes 16 outputs for a chunk of rows, with the depth dealt out to 32 lanes. Either all
+/// the rows go through each of the `own` weights, or each of the `chunks` through one in the
+/// `table`.
+template <class T, class Reader>
+struct FewRows {
+  static constexpr int per_block = 16;
+  static constexpr int per_thread = Reader::per_thread;
+  static constexpr int lanes = warp_size;
+  static constexpr int threads = lanes * per_block / per_thread;
+  static constexpr int most_own = 4;
+  static constexpr int lane_floats = few_rows * per_block + 1;  // Odd, to spread over the banks.
+  static constexpr Index shared_bytes = Index{lanes} * lane_floats * sizeof(float);
+
+  using Weight = WeightAndOutput<Reader>;
   using Row = typename Reader::Row;
-  using Sums = float[few_rows][per_warp];
+  using Sums = float[few_rows][per_thread];
+
+  Rows<const T> x;
+  int depth;
+  bool x_in_packets;
+  int rows;
+  Weight own[most_own];
+  const Weight* table = nullptr;
+  const RowChunk* chunks = nullptr;
+  unsigned chunk_count = 1;
+
+  FewRows(const Tensor& input, const Weight& first)
+      : x(input),
+        depth(static_cast<int>(input.size(1))),
+        x_in_packets(depth % Reader::columns == 0 && rows_aligned(input, 8 * sizeof(T))),
+        rows(static_cast<int>(input.size(0))),
+        own{first, first, first, first} {}
 
   __device__ void operator()() const {
-    const Index first = Index{blockIdx.x} * per_block + Index{warp_in_block()} * per_warp;
-    if (first >= outputs) return;
-    Row own[per_warp];
+    // Blocks that run together share their tile of a weight, so the cache serves all but one.
+    int first = static_cast<int>(blockIdx.x / chunk_count) * per_block;
+    const RowChunk chunk = chunks ? chunks[blockIdx.x % chunk_count] : RowChunk{0, 0, rows};
+    if (chunk.rows == 0) return;
+    const Weight* weight = table ? table + chunk.weight : own;
+    for (; first >= weight->outputs; ++weight)
+      first -= static_cast<int>(round_up(weight->outputs, per_block));
+
+    const int thread = thread_in_block();
+    const int lane = per_thread == 1 ? thread / per_block : thread % lanes;
+    const int place = per_thread == 1 ? thread % per_block : thread / lanes * per_thread;
+    const int count = chunk.rows;
+    const Reader reader = weight->weight;
+    Row starts[per_thread];
 #pragma unroll
-    for (int i = 0; i < per_warp; ++i) own[i] = weight.row(first + i < outputs ? first + i : first);
+    for (int i = 0; i < per_thread; ++i)
+      starts[i] = reader.row(first + place + i < weight->outputs ? first + place + i : first);
     Sums sums = {};
-    for (Index column = Index{lane_in_warp()} * Reader::codes; column < depth;
-         column += Index{warp_size} * Reader::codes) {
-      add_codes(sums, own, column);
-    }
+    for (int column = lane * Reader::columns; column < depth; column += lanes * Reader::columns)
+      add_pieces(sums, reader, starts, x[chunk.first], count, column);
+
+    auto* const terms = ptx::shared_memory<float>();
 #pragma unroll
     for (int row = 0; row < few_rows; ++row) {
-      if (row == rows) break;
 #pragma unroll
-      for (int i = 0; i < per_warp; ++i) {
-        const float sum = across_lanes(sums[row][i], Add{});
-        if (lane_in_warp() == i && first + i < outputs) write(row, first + i, sum);
+      for (int i = 0; i < per_thread; ++i) {
+        if (row < count) terms[lane * lane_floats + row * per_block + place + i] = sums[row][i];
       }
     }
+    ptx::sync_block();
+    const int output = first + thread % per_block;
+    if (thread >= count * per_block || output >= weight->outputs) return;
+    float sum = 0;
+#pragma unroll 8
+    for (int from = 0; from < lanes; ++from) sum += terms[from * lane_floats + thread];
+    write(*weight, chunk.first + thread / per_block, output, weight->weight.whole(sum));
   }
 
-  __device__ __forceinline__ void add_codes(Sums& sums, const Row (&own)[per_warp],
-                                            Index column) const {
-    constexpr int blocks = Reader::codes / 16;
-    CodeWords words[per_warp];
-    float steps[per_warp][blocks];
+  __device__ __forceinline__ void add_pieces(Sums& sums, const Reader& reader,
+                                             const Row (&starts)[per_thread], const T* inputs,
+                                             int count, int column) const {
+    typename Reader::Piece pieces[per_thread];
 #pragma unroll
-    for (int i = 0; i < per_warp; ++i) words[i] = own[i].words[column / Reader::codes];
+    for (int i = 0; i < per_thread; ++i) pieces[i] = reader.load(starts[i], column);
 #pragma unroll
-    for (int block = 0; block < blocks; ++block) {
-      const Index place = weight.scale_place(column + Index{16} * block);
+    for (int part = 0; part < Reader::columns / 8; ++part) {
+      float values[per_thread][8];
 #pragma unroll
-      for (int i = 0; i < per_warp; ++i) steps[i][block] = Reader::step(own[i], place);
-    }
-#pragma unroll
-    for (int part = 0; part < 2 * blocks; ++part) {
-      float values[per_warp][8];
-#pragma unroll
-      for (int i = 0; i < per_warp; ++i) weight.values(values[i], words[i], part);
+      for (int i = 0; i < per_thread; ++i) reader.values(values[i], pieces[i], part);
+      const T* from = inputs + column;
 #pragma unroll
       for (int row = 0; row < few_rows; ++row) {
-        if (row > 0 && row == rows) break;
-        const auto inputs = reinterpret_cast<const Packet<T, 8>*>(x[row] + column)[part];
+        if (row > 0 && row == count) break;
+        const Packet<T, 8> eight =
+            load_eight(from, 1, 8 * part, depth - column, !Reader::ragged || x_in_packets);
+        from += x.stride;
 #pragma unroll
-        for (int i = 0; i < per_warp; ++i) {
+        for (int i = 0; i < per_thread; ++i) {
           float dot = 0;
 #pragma unroll
-          for (int j = 0; j < 8; ++j) dot += values[i][j] * inputs.elements[j];
-          sums[row][i] += dot * steps[i][part / 2];
+          for (int j = 0; j < 8; ++j) dot += values[i][j] * eight.elements[j];
+          sums[row][i] += dot * Reader::step(pieces[i], part);
         }
       }
     }
   }
 
-  __device__ void write(int row, Index output, float sum) const {
-    const float value = weight.whole(sum) + (bias ? bias[output] : 0.0F);
-    if (wide_out.data) {
-      wide_out[row][output] = value;
+  __device__ static void write(const Weight& to, Index row, Index output, float sum) {
+    const float value = sum + (to.bias ? to.bias[output] : 0.0F);
+    if (to.wide) {
+      static_cast<float*>(to.out)[row * to.out_stride + output] = value;
     } else {
-      out[row][output] = T(value);
+      static_cast<T*>(to.out)[row * to.out_stride + output] = T(value);
     }
   }
 };
 
+// For Blackwell, the assembler needs more registers than three blocks leave it.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+inline constexpr int few_rows_blocks = 2;
+#else
+inline constexpr int few_rows_blocks = 3;
+#endif
+
 template <class T, class Reader>
-inline constexpr int resident_blocks<FewRows<T, Reader>> = 3;
+inline constexpr int resident_blocks<FewRows<T, Reader>> =
+    Reader::per_thread == 1 ? 1 : few_rows_blocks;
 
-/// Queues out = x weight^T + bias and returns true, if that is a product for this kernel. `out` is
-/// not empty.
-inline bool multiply_few_rows(const Tensor& out, const Tensor& x, const Matrix& weight,
-                              const Tensor& bias, cudaStream_t stream) {
-  const bool wide = out.dtype() == DType::f32;
-  if (x.size(0) > few_rows || !is_compute_type(x.dtype()) || (!wide && out.dtype() != x.dtype()) ||
-      x.stride(1) != 1 || !rows_aligned(x, 8 * size_of(x.dtype())))
+/// Queues the products of `x` and returns true, if they are all for one kernel of `FewRows`. Dense
+/// weights are left to cuBLASLt, unless a bias would then cost more launches.
+inline bool multiply_few_rows(const Matrix& x, std::span<const MatmulOutput> outputs,
+                              cudaStream_t stream) {
+  const Tensor& input = x.codes;
+  const DType dtype = input.dtype();
+  if (!x.is_dense() || outputs.empty() || input.empty() || input.size(0) > few_rows ||
+      !is_compute_type(dtype) || input.stride(1) != 1)
     return false;
-  const auto start = [&]<class Reader>(const Reader& reader) {
-    if (x.size(1) % Reader::codes != 0) return false;
-    dispatch(x.dtype(), [&]<class T>(T) {
-      const FewRows<T, Reader> kernel{Rows<const T>(x),
-                                      reader,
-                                      bias ? bias.data<float>() : nullptr,
-                                      Rows<T>(wide ? Tensor{} : out),
-                                      Rows<float>(wide ? out : Tensor{}),
-                                      static_cast<int>(x.size(0)),
-                                      out.size(1),
-                                      x.size(1)};
-      launch(kernel, ceil_div(out.size(1), FewRows<T, Reader>::per_block), 0, stream);
-    });
-    return true;
+  const ReaderKind kind = reader_of(outputs[0].weight, dtype);
+  const auto fits = [&](const MatmulOutput& output) {
+    return reader_of(output.weight, dtype) == kind && (!output.weight.is_dense() || output.bias) &&
+           (output.out.dtype() == DType::f32 || output.out.dtype() == dtype);
   };
-
-  const Tensor& codes = weight.codes;
-  const ScaleGrid grid(weight);
-  const Scale global(weight.global_scale);
-  if (weight.is_dense() || codes.stride(1) != 1 || !rows_aligned(codes, 16) ||
-      !grid.keeps_runs_of(16))
-    return false;
-  if (weight.format == formats::nvfp4)
-    return start(Nvfp4Reader{{Nvfp4Codes(weight), Nvfp4Scales(weight), global}});
-  if (codes.dtype() == DType::i8)
-    return start(ByteReader<std::int8_t>{Rows<const std::int8_t>(codes), grid, global});
-  return codes.dtype() == DType::e4m3 &&
-         start(ByteReader<E4M3>{Rows<const E4M3>(codes), grid, global});
+  if (kind == ReaderKind::none || !std::ranges::all_of(outputs, fits)) return false;
+  bool done = false;
+  dispatch_reader(dtype, kind, [&]<class T, class Reader>(T, std::type_identity<Reader>) {
+    using Kernel = FewRows<T, Reader>;
+    Kernel kernel(input, WeightAndOutput<Reader>(outputs[0]));
+    done = Reader::ragged || kernel.x_in_packets;
+    for (std::size_t next = 0; done && next < outputs.size();) {
+      Index blocks = 0;
+      for (int i = 0; i < Kernel::most_own && next < outputs.size(); ++i) {
+        kernel.own[i] = WeightAndOutput<Reader>(outputs[next++]);
+        blocks += ceil_div(kernel.own[i].outputs, Kernel::per_block);
+      }
+      launch(kernel, blocks, Kernel::shared_bytes, stream);
+    }
+  });
+  return done;
 }
 
 }  // namespace tpkit::cuda::detail

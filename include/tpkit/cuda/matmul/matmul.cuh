@@ -1,6 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
+#include <vector>
 
 #include "tpkit/cuda/matmul/blas.hpp"
 #include "tpkit/cuda/matmul/few_rows.cuh"
@@ -18,9 +20,56 @@ struct NarrowFormats {
   bool fp4;
 };
 
-/// One product of `matmul`. Global scales are applied to the sums, not to the operands: a code
-/// times its block scale is exact in every compute type, so decoding adds no error of its own. A
-/// grid of scales is the exception: if such a matrix is decoded, its elements are rounded.
+inline void require_valid(const Matrix& x, const MatmulOutput& output) {
+  const auto& [out, weight, bias] = output;
+  require_on_gpu(x, "the input of a product");
+  require_on_gpu(weight, "the weight of a product");
+  require_on_gpu(out, "the output of a product");
+  require(weight.columns == x.columns, "cannot multiply ", x.shape(), " by the transpose of ",
+          weight.shape());
+  require_shape(out, {x.shape()[0], weight.shape()[0]}, "the output of a product");
+  require(out.empty() || !is_transposed(out),
+          "the output of a product needs contiguous rows, got strides ", out.strides());
+  require(is_compute_type(out.dtype()), "a product gives f32, bf16 or f16, not ", out.dtype());
+  if (!bias) return;
+  require_on_gpu(bias, "the bias");
+  require_shape(bias, {out.size(1)}, "the bias");
+  require(bias.is_contiguous(), "the bias must be contiguous");
+}
+
+/// `first` and `second` as one matrix, if they are neighbours along `dim` in one allocation.
+inline Tensor joined(const Tensor& first, const Tensor& second, int dim) {
+  const Index offset = first.size(dim) * first.stride(dim) * size_of(first.dtype());
+  const bool follows = first.owner() && first.owner() == second.owner() &&
+                       first.dtype() == second.dtype() && first.strides() == second.strides() &&
+                       first.address() + offset == second.address();
+  if (!follows) return {};
+  return {
+      first.address(), first.dtype(),  first.shape().with(dim, first.size(dim) + second.size(dim)),
+      first.strides(), first.memory(), first.owner()};
+}
+
+/// The `outputs`, in which dense weights that follow one another are one, if their results are too.
+inline std::vector<MatmulOutput> merged(std::span<const MatmulOutput> outputs) {
+  std::vector<MatmulOutput> fewer;
+  const auto is_plain = [](const MatmulOutput& one) { return one.weight.is_dense() && !one.bias; };
+  for (const MatmulOutput& output : outputs) {
+    if (!fewer.empty() && is_plain(fewer.back()) && is_plain(output)) {
+      const Tensor out = joined(fewer.back().out, output.out, 1);
+      const Tensor weight = joined(fewer.back().weight.codes, output.weight.codes, 0);
+      if (out && weight) {
+        fewer.back() = {out, weight};
+        continue;
+      }
+    }
+    fewer.push_back(output);
+  }
+  return fewer;
+}
+
+/// One valid product of `matmul`. Global scales are applied to the sums, not to the operands: a
+/// code times its block scale is exact in every compute type, so decoding adds no error of its own.
+/// A grid of scales is the exception: if such a matrix is decoded, its elements are rounded.
 ///
 /// Without `blas`, every product is decoded and goes to `multiply_by_tiles`, whose order is fixed.
 class Product {
@@ -33,28 +82,11 @@ class Product {
         weight_(output.weight),
         bias_(output.bias),
         activations_(problem.activations),
-        depth_(problem.x.columns) {
-    require_on_gpu(x_, "the input of a product");
-    require_on_gpu(weight_, "the weight of a product");
-    require_on_gpu(out_, "the output of a product");
-    require(weight_.columns == depth_, "cannot multiply ", x_.shape(), " by the transpose of ",
-            weight_.shape());
-    require_shape(out_, {x_.shape()[0], weight_.shape()[0]}, "the output of a product");
-    require(out_.empty() || !is_transposed(out_),
-            "the output of a product needs contiguous rows, got strides ", out_.strides());
-    require(is_compute_type(out_.dtype()), "a product gives f32, bf16 or f16, not ", out_.dtype());
-    if (bias_) {
-      require_on_gpu(bias_, "the bias");
-      require_shape(bias_, {out_.size(1)}, "the bias");
-      require(bias_.is_contiguous(), "the bias must be contiguous");
-    }
-  }
+        depth_(problem.x.columns) {}
 
   void run(NarrowFormats narrow, Index tile_bytes) const {
     if (out_.empty()) return;
     if (depth_ == 0) return finish({});
-    if (blas_ && x_.is_dense() && multiply_few_rows(out_, x_.codes, weight_, bias_, stream()))
-      return;
     const Tensor factors = combined_scales();
     const auto* alpha = reinterpret_cast<const float*>(factors.address());
     if (blas_ && has_tensor_cores(narrow) && multiply_narrow(alpha)) return;

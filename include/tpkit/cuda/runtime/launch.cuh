@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <limits>
 #include <type_traits>
+#include <vector>
 
 #include "tpkit/core/elements.hpp"
 #include "tpkit/core/tensor.hpp"
@@ -28,12 +29,39 @@ __global__ void __launch_bounds__(Kernel::threads, resident_blocks<Kernel>)
   kernel();
 }
 
+/// Every kernel that the program may launch. The list is complete before `main` starts.
+inline std::vector<const void*>& all_kernels() {
+  static std::vector<const void*> kernels;
+  return kernels;
+}
+
+template <class Kernel>
+bool list_kernel() noexcept {
+  void (*const entry)(Kernel) = run<Kernel>;
+  all_kernels().push_back(reinterpret_cast<const void*>(entry));
+  return true;
+}
+
+template <class Kernel>
+inline const bool is_listed = list_kernel<Kernel>();
+
+/// CUDA loads a kernel at its first launch, and may wait for the GPU to do so. This loads them all
+/// onto the current GPU now.
+inline void load_kernels() {
+  for (const void* kernel : all_kernels()) {
+    cudaFuncAttributes attributes{};
+    // A source file may have been compiled for other GPUs than this one.
+    if (cudaFuncGetAttributes(&attributes, kernel) != cudaSuccess) cudaGetLastError();
+  }
+}
+
 template <class Kernel>
 void launch(const Kernel& kernel, Index blocks, Index shared_bytes, cudaStream_t stream) {
   static_assert(std::is_trivially_copyable_v<Kernel>,
                 "a kernel is copied to the GPU as bytes: hold pointers or Rows, not Tensors");
   constexpr Index most_blocks = std::numeric_limits<std::int32_t>::max();
   constexpr Index shared_bytes_without_asking = Index{48} << 10;
+  static_cast<void>(is_listed<Kernel>);
   if (blocks == 0) return;
   require(blocks <= most_blocks, "a kernel has at most ", most_blocks, " blocks, got ", blocks);
   void (*const entry)(Kernel) = run<Kernel>;

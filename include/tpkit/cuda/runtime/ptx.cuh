@@ -33,6 +33,15 @@ __device__ __forceinline__ float shuffle_xor(float value, int mask) {
 /// Whether `condition` holds in any lane of the warp.
 __device__ __forceinline__ bool any_lane(bool condition) { return __any_sync(~0U, condition) != 0; }
 
+/// Adds one to a counter that blocks share, and returns what it was. The caller then sees what its
+/// earlier callers had written or seen.
+__device__ __forceinline__ int arrive(int* counter) {
+  __threadfence();
+  const int before = atomicAdd(counter, 1);
+  __threadfence();
+  return before;
+}
+
 /// Starts to copy 16 bytes to shared memory, or to write zeros there unless `present`.
 __device__ __forceinline__ void copy_async(std::uint32_t to, const void* from, bool present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"

@@ -1,99 +1,19 @@
 #pragma once
 
-#include <atomic>
 #include <chrono>
 #include <deque>
 #include <exception>
 #include <functional>
-#include <map>
 #include <memory>
-#include <new>
+#include <mutex>
 #include <optional>
-#include <string>
 #include <thread>
 #include <utility>
 #include <vector>
 
-#include "tpkit/core/pool.hpp"
-#include "tpkit/cuda/runtime/stream.hpp"
+#include "tpkit/cuda/runtime/graph.hpp"
 
 namespace tpkit::cuda::detail {
-
-/// A `bad_alloc`, so that the pool empties its cache and tries again, but one that says what for.
-class OutOfMemory : public std::bad_alloc {
- public:
-  explicit OutOfMemory(const std::string& what) : what_(std::make_shared<std::string>(what)) {}
-  const char* what() const noexcept override { return what_->c_str(); }
-
- private:
-  std::shared_ptr<std::string> what_;  // Copying an exception must not throw.
-};
-
-inline void check_allocation(cudaError_t status, Index bytes, const std::string& where) {
-  if (status == cudaErrorMemoryAllocation) {
-    cudaGetLastError();
-    fail<OutOfMemory>("cannot allocate ", bytes, " bytes ", where, ": out of memory");
-  }
-  check(status, "allocating memory " + where);
-}
-
-/// Unlike cudaMalloc and cudaFree, these never wait for the GPU, which may be waiting for a peer.
-struct GpuMemory {
-  Stream stream;
-
-  void* allocate(Index bytes) const {
-    const UsingGpu current(stream.gpu());
-    void* block = nullptr;
-    check_allocation(cudaMallocAsync(&block, to_size(bytes), stream.get()), bytes,
-                     concat("on GPU ", stream.gpu()));
-    return block;
-  }
-
-  void release(void* block) const {
-    ignoring_errors([&] {
-      const UsingGpu current(stream.gpu());
-      check(cudaFreeAsync(block, stream.get()), "cudaFreeAsync");
-    });
-  }
-};
-
-/// Freeing pinned memory waits for all GPUs of the process, and another rank's may be waiting for
-/// this one. So while `keep` is set, a released block is kept, and serves any request that it fits.
-class PinnedMemory {
- public:
-  PinnedMemory(int gpu, std::shared_ptr<const std::atomic<bool>> keep)
-      : gpu_(gpu), keep_(std::move(keep)) {}
-
-  void* allocate(Index bytes) {
-    if (const auto fitting = spare_.lower_bound(bytes); fitting != spare_.end())
-      return spare_.extract(fitting).mapped();
-    const UsingGpu current(gpu_);
-    void* block = nullptr;
-    check_allocation(cudaHostAlloc(&block, to_size(bytes), cudaHostAllocDefault), bytes,
-                     "in pinned host memory");
-    blocks_[block] = {bytes, {block, cudaFreeHost}};
-    return block;
-  }
-
-  void release(void* block) {
-    if (*keep_) {
-      spare_.emplace(blocks_.at(block).bytes, block);
-    } else {
-      blocks_.erase(block);
-    }
-  }
-
- private:
-  struct Block {
-    Index bytes;
-    std::shared_ptr<void> owner;
-  };
-
-  int gpu_;
-  std::shared_ptr<const std::atomic<bool>> keep_;
-  std::map<void*, Block> blocks_;
-  std::multimap<Index, void*> spare_;
-};
 
 /// Whatever can leave a stream waiting for good, such as a communicator whose peer has died.
 struct Monitor {
@@ -123,7 +43,7 @@ class Queue {
   explicit Queue(Stream stream)
       : stream_(std::move(stream)),
         pool_(std::make_shared<Pool<GpuMemory>>(GpuMemory{stream_})),
-        pinned_(std::make_shared<Pool<PinnedMemory>>(PinnedMemory(stream_.gpu(), has_peers_))) {}
+        pinned_(std::make_shared<Pool<PinnedMemory>>(PinnedMemory{gpu()})) {}
 
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
@@ -135,24 +55,53 @@ class Queue {
     });
   }
 
-  const Stream& stream() const { return stream_; }
+  int gpu() const { return stream_.gpu(); }
+
+  /// Where kernels go. A graph is captured from a stream of its own, since the caller's may be one
+  /// that cannot be captured, and so that allocations and uploads stay outside the graph.
+  const Stream& stream() const { return capture_ ? capture_->stream : stream_; }
 
   /// The one stream for all kernels that wait for other GPUs. In several, two GPUs could each start
   /// a different one first, and wait for each other.
   const Stream& exchange_stream() {
     if (!exchanges_) exchanges_ = Stream::create(stream_.gpu(), /*urgent=*/true);
-    *has_peers_ = true;
     return *exchanges_;
   }
 
   MemoryStats memory_stats() const { return pool_->stats(); }
 
   Tensor empty(const Shape& shape, DType dtype) const {
-    return pool_->empty(shape, dtype, Memory::device);
+    return capture_ ? capture_->graph->empty(shape, dtype)
+                    : pool_->empty(shape, dtype, Memory::device);
   }
 
+  /// Host memory for a copy. It is pinned, unless pinning more could deadlock the process.
   Tensor pinned(const Shape& shape, DType dtype) const {
-    return pinned_->empty(shape, dtype, Memory::host);
+    if (Tensor reserved = reserve_ ? reserve_->empty(shape, dtype) : Tensor{}) return reserved;
+    return shares_process_ ? host_tensor(shape, dtype) : pinned_->empty(shape, dtype, Memory::host);
+  }
+
+  /// Sets so many bytes of pinned memory aside, unless it has done so before.
+  void reserve_pinned(Index bytes) {
+    if (!reserve_ && bytes > 0) reserve_ = std::make_shared<PinnedReserve>(gpu(), bytes);
+  }
+
+  /// Whether other threads of the process may have kernels that wait for this GPU.
+  bool shares_process() const { return shares_process_; }
+  void share_process(bool shares) { shares_process_ = shares; }
+
+  /// For before a library may load a kernel. That can wait for this GPU's exchanges, while it keeps
+  /// the peers' threads from launching their ends of them.
+  void prepare_to_load() {
+    if (shares_process_ && exchanges_ && !capture_) wait_for(Event(*exchanges_));
+  }
+
+  /// A copy of the result of `pinned`, on the GPU. A graph that is being captured keeps it.
+  Tensor upload(const Tensor& from) {
+    Tensor to = pool_->empty(from.shape(), from.dtype(), Memory::device);
+    copy_from_pinned(to, from);
+    if (capture_) capture_->graph->keep(to);
+    return to;
   }
 
   /// Queues a copy between contiguous tensors.
@@ -162,9 +111,59 @@ class Queue {
     held_back_->from.push_back(from);
   }
 
+  /// GPU memory that another process can open. It is ordered by the stream too.
+  Tensor sharable(const Shape& shape, DType dtype) const {
+    return sharable_->empty(shape, dtype, Memory::device);
+  }
+
+  /// Returns the graph of what `work` queues.
+  std::shared_ptr<Graph> capture(const std::function<void()>& work) {
+    require(!capture_, "a graph cannot be captured within another");
+    const auto graph = std::make_shared<Graph>(pool_);
+    {
+      const std::lock_guard lock(graphs_mutex_);
+      std::erase_if(graphs_, [](const auto& weak) { return weak.expired(); });
+      graphs_.push_back(graph);
+    }
+    const Stream stream = Stream::create(gpu(), /*urgent=*/false);
+    const std::shared_ptr<void> capturing(nullptr, [this](void*) { capture_.reset(); });
+    capture_ = {stream, graph.get()};
+    graph->capture(stream, work);
+    return graph;
+  }
+
+  /// The graph that is being captured, or null.
+  Graph* capturing() const { return capture_ ? capture_->graph : nullptr; }
+
+  /// Returns false if the graph was dropped. Its exchanges keep their place among the others.
+  bool launch(Graph& graph) {
+    if (!exchanges_ || !graph.has_exchanges()) return graph.launch(stream_);
+    const Stream exchanges = *exchanges_;
+    Event(exchanges).precede(stream_);
+    const bool launched = graph.launch(stream_);
+    Event(stream_).precede(exchanges);
+    return launched;
+  }
+
+  /// Ends all graphs, or those with an exchange of `owner`. Any thread may call it.
+  void drop_graphs(const void* owner = nullptr) {
+    const std::lock_guard lock(graphs_mutex_);
+    for (const auto& weak : graphs_) {
+      if (const auto graph = weak.lock()) graph->drop(owner);
+    }
+  }
+
+  /// Counts a look at the GPU's progress, which a graph cannot hold.
+  void note_host_wait() {
+    require<Error>(!capture_, "the host cannot wait for work that is being captured as a graph");
+    ++host_waits_;
+  }
+  Index host_waits() const { return host_waits_; }
+
   /// Calls `uploads`, and queues its copies in a second stream, where they overlap with the work
   /// that this one is given until the result is called.
   std::function<void()> prefetch(const std::function<void()>& uploads) {
+    note_host_wait();
     // The host would otherwise run ahead until the whole model lay in pinned memory.
     for (; prefetches_.size() > 1; prefetches_.pop_front()) wait_for(prefetches_.front().done);
     Uploads all;
@@ -195,6 +194,7 @@ class Queue {
   }
 
   void synchronize() {
+    note_host_wait();
     wait_for(Event(stream_));
     copies_.clear();
     held_bytes_ = 0;
@@ -212,6 +212,11 @@ class Queue {
   struct Copy {
     Event done;
     Tensor pinned;
+  };
+
+  struct Capture {
+    Stream stream;
+    Graph* graph;
   };
 
   struct Uploads {
@@ -236,9 +241,11 @@ class Queue {
     });
   }
 
-  static void start_copy(const Tensor& to, const Tensor& from, cudaMemcpyKind kind,
-                         const Stream& stream) {
+  void start_copy(const Tensor& to, const Tensor& from, cudaMemcpyKind kind, const Stream& stream) {
     if (to.empty()) return;
+    // With memory that is not pinned the call itself would wait, and past any deadline.
+    const Tensor& host = kind == cudaMemcpyHostToDevice ? from : to;
+    if (shares_process_ && !(reserve_ && reserve_->owns(host))) wait_for(Event(stream));
     const UsingGpu current(stream.gpu());
     check(cudaMemcpyAsync(to.address(), from.address(), to_size(to.bytes()), kind, stream.get()),
           "cudaMemcpyAsync");
@@ -263,9 +270,16 @@ class Queue {
 
   Stream stream_;
   std::optional<Stream> exchanges_;
-  std::shared_ptr<std::atomic<bool>> has_peers_ = std::make_shared<std::atomic<bool>>(false);
   std::shared_ptr<Pool<GpuMemory>> pool_;
   std::shared_ptr<Pool<PinnedMemory>> pinned_;
+  std::shared_ptr<Pool<SharableMemory>> sharable_ =
+      std::make_shared<Pool<SharableMemory>>(SharableMemory{gpu()});
+  std::shared_ptr<PinnedReserve> reserve_;
+  bool shares_process_ = false;
+  std::optional<Capture> capture_;
+  std::mutex graphs_mutex_;
+  std::vector<std::weak_ptr<Graph>> graphs_;
+  Index host_waits_ = 0;
   std::deque<Copy> copies_;
   Index held_bytes_ = 0;
   std::optional<Stream> side_;

@@ -52,6 +52,8 @@ inline bool any_lane(bool condition, int line = __builtin_LINE()) {
   return simulator::execute(Instruction::any_lane, {{0, condition ? 1U : 0U}}, line).r[0] != 0;
 }
 
+inline int arrive(int* counter) { return (*counter)++; }  // One block runs at a time.
+
 template <bool transposed>
 void load_matrices(std::uint32_t (&to)[4], std::uint32_t row, int line = __builtin_LINE()) {
   const simulator::Registers results = simulator::execute(
