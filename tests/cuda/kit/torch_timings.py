@@ -107,10 +107,12 @@ def main() -> None:
             "causal attention": best_attention(forward_call, tokens, True, batch),
             "h3 block": eager_block(tokens, batch),
         }
+    theirs["h3 block in FP8"] = theirs["h3 block"]
     theirs["attention backward"] = best_attention(backward_call, tokens, False, batch)
     theirs["causal attention backward"] = best_attention(backward_call, tokens, True, batch)
 
-    print(f"packing: {ours['copy']['ms'] / ours['pack']['ms']:.0%} of a device copy")
+    for way in ("pack", "unpack"):
+        print(f"{way}ing: {ours['copy']['ms'] / ours[way]['ms']:.0%} of a device copy")
     print(f"norm: {ours['norm']['rate'] / ours['copy']['rate']:.0%} of a device copy")
     print(
         f"one row in NVFP4: {ours['one row in bf16']['ms'] / ours['one row in NVFP4']['ms']:.2f}x"
@@ -121,7 +123,8 @@ def main() -> None:
                 f"{name}: {row['ms']:.2f} ms, {row['rate']:.0f} {row['unit']};"
                 f" PyTorch {peer:.2f} ms; {peer / row['ms']:.2f}x its speed"
             )
-    print("Targets on an H100: packing and norm 80%, NVFP4 2.5x, attention 1x, block 1.15x.")
+    print("Targets on an H100: packing and norm 80%, NVFP4 2.5x, attention 1x, block 1.15x,")
+    print("and in FP8 1.6x PyTorch's bf16.")
 
 
 if __name__ == "__main__":
