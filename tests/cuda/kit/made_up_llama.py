@@ -81,7 +81,7 @@ def write(folder: Path, shape: str, nvfp4: bool = False) -> int:
     config = config_of(shape) | {"model_type": "llama", "max_position_embeddings": 8192}
     (folder / "config.json").write_text(json.dumps(config))
     if nvfp4:
-        scheme = {"quantization": {"quant_algo": "NVFP4", "group_size": 16}}
+        scheme = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}
         (folder / "hf_quant_config.json").write_text(json.dumps(scheme))
     return sum(tensor.nbytes for tensor in read.values())
 
