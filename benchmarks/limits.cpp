@@ -20,12 +20,15 @@ constexpr Index chains = 12;  // Enough to hide the latency, and few enough for 
 template <class Floats>
 [[gnu::always_inline]] inline float multiply_and_add(float seed, auto step) {
   Floats sums[chains];
+  // Unless every loop over the sums is unrolled, they are kept in memory.
+#pragma GCC unroll 12
   for (Index i = 0; i < chains; ++i) sums[i] = Floats{} + seed * static_cast<float>(i);
   const Floats factor = Floats{} + seed;
   for (Index round = 0; round < rounds; ++round) {
 #pragma GCC unroll 12
     for (Floats& sum : sums) step(sum, factor);
   }
+#pragma GCC unroll 12
   for (Index i = 1; i < chains; ++i) sums[0] += sums[i];
   return sums[0][0];
 }
