@@ -1,5 +1,6 @@
 // The formats whose scales lie inside their blocks: GGUF's, and int4.
 
+#include "tpkit/io/packed_weights.hpp"
 #include "tpkit/layers/linear.hpp"
 
 #include "ops/generic_device.hpp"
@@ -67,6 +68,7 @@ TEST_SUITE("inline scales") {
     const std::vector<cpu::Device> devices = every_run_kernel();
     for (const auto& [tokens, outputs, depth] : {std::array<Index, 3>{1, 1, 1},
                                                  {1, 131, 768},
+                                                 {3, 37, 1280},
                                                  {5, 33, 1111},
                                                  {19, 70, 96},
                                                  {1030, 3, 40},
@@ -103,7 +105,7 @@ TEST_SUITE("inline scales") {
       for (const cpu::Device& device : every_run_kernel()) {
         for (const bool int8 : {false, true}) {
           const Tensor whole = times_packed(device, x, weight, int8).slice(1, {5, 50});
-          for (const Range tokens : {Range{28, 29}, {3, 5}, {7, 14}})
+          for (const Range tokens : {Range{28, 29}, {3, 5}, {1, 4}, {9, 15}, {7, 14}})
             CHECK(same_bytes(times_packed(device, x.slice(0, tokens), part, int8),
                              whole.slice(0, tokens)));
         }
@@ -120,6 +122,25 @@ TEST_SUITE("inline scales") {
                   {.of_largest = 4e-6}));
     CHECK_FAILS(InvalidArgument, "must be cut before it is uploaded",
                 select_outputs(upload(device, host, DType::f32), {{1, 2}}));
+  }
+
+  TEST_CASE("a weight that its file arranges otherwise can be cut twice, and then uploaded") {
+    Random random(6);
+    const Matrix plain = random_packed(random, formats::q5_0, {300, 160});
+    const Index bytes = plain.format.block_bytes;
+    const Matrix lazy = detail::rearranging(
+        plain.format, plain.shape(), plain.codes, [&](std::uint8_t* to, Index row, Index block) {
+          std::copy_n(Rows<const std::uint8_t>(plain.codes)[row] + block * bytes, bytes, to);
+        });
+    const auto cut = [](const Matrix& whole) {
+      const Matrix rows = detail::select_rows(whole, Ranges{{200, 290}, {7, 7}, {3, 110}});
+      return detail::select_rows(detail::slice_columns(rows, {32, 128}), Ranges{{11, 190}});
+    };
+    const cpu::Device device({.threads = 3});
+    const Tensor want = dequantize(device, cut(plain));
+    CHECK(same_bytes(dequantize(device, cut(lazy)), want));
+    CHECK(
+        same_bytes(dequantize(device, detail::upload_matrix(device, cut(lazy), DType::f32)), want));
   }
 
   TEST_CASE("a NaN among inputs in 8 bits reaches the result") {

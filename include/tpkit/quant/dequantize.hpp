@@ -168,7 +168,7 @@ Tensor dequantize_rows(const D& device, const Matrix& matrix, Range rows, DType 
   const Format& format = matrix.format;
   Tensor out = device.empty({rows.size(), matrix.columns}, dtype);
   if (matrix.rearrange) {
-    decode_runs(device, out, select_rows(matrix, {&rows, 1}), nullptr, 0);
+    decode_runs(device, out, rearranged(select_rows(matrix, {&rows, 1})), nullptr, 0);
   } else if (format.has_inline_scales()) {
     decode_runs(device, out, matrix, nullptr, rows.start);
   } else if (format == formats::nvfp4) {

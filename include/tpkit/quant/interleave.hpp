@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tpkit/core/device.hpp"
+#include "tpkit/core/function_ref.hpp"
 #include "tpkit/core/host.hpp"
 #include "tpkit/core/scalars.hpp"
 
@@ -17,26 +18,39 @@ TPKIT_HOST_DEVICE inline Index interleaved_start(Index row, Index stride) {
   return (row - row % interleaved_rows) * stride + row % interleaved_rows * 4;
 }
 
-/// A kernel for the host, whose row is one group.
+/// A kernel for the host, whose row is a slab of a few groups. Codes that must first be rearranged
+/// then never exist whole: large temporaries between the weights would fragment the heap.
 struct InterleaveRows {
-  Rows<const std::uint8_t> codes;
+  static constexpr Index slab_rows = 4 * interleaved_rows;
+
+  FunctionRef<Tensor(Range)> codes_of;
   Rows<std::uint32_t> groups;
   Index rows;
-  Index row_bytes;
 
-  void operator()(Index group, auto lanes) const {
-    const Index first = group * interleaved_rows;
+  void operator()(Index slab, auto lanes) const {
+    const Range own = intersect(Range{slab, slab + 1}.scaled(slab_rows), {0, rows});
+    const Tensor codes = codes_of(own);
+    for (Index first = 0; first < own.size(); first += interleaved_rows) {
+      interleave(groups[(own.start + first) / interleaved_rows],
+                 codes.slice(0, intersect({first, first + interleaved_rows}, {0, own.size()})),
+                 lanes);
+    }
+  }
+
+  static void interleave(std::uint32_t* group, const Tensor& stored, auto lanes) {
+    const Rows<const std::uint8_t> codes(stored);
+    const Index count = stored.size(0);
+    const Index row_bytes = stored.size(1);
     lanes.for_each(ceil_div(row_bytes, 4), [&](Index word) {
       const Index bytes = row_bytes - 4 * word;
       for (Index i = 0; i < interleaved_rows; ++i) {
         std::uint32_t value = 0;
-        if (first + i < rows && bytes >= 4) {
-          value = load<std::uint32_t>(codes[first + i] + 4 * word);
-        } else if (first + i < rows) {
-          for (Index j = 0; j < bytes; ++j)
-            value |= std::uint32_t{codes[first + i][4 * word + j]} << 8 * j;
+        if (i < count && bytes >= 4) {
+          value = load<std::uint32_t>(codes[i] + 4 * word);
+        } else if (i < count) {
+          for (Index j = 0; j < bytes; ++j) value |= std::uint32_t{codes[i][4 * word + j]} << 8 * j;
         }
-        groups[group][word * interleaved_rows + i] = value;
+        group[word * interleaved_rows + i] = value;
       }
     });
   }
@@ -49,23 +63,24 @@ struct OneLane {
   }
 };
 
-/// The host `codes`, interleaved on the device. The result has their shape, and the stride of the
-/// filled rows.
+/// Codes of that `shape`, interleaved on the device. `codes_of` gives any of their rows, on the
+/// host. The result has the stride of the filled rows.
 template <Device D>
-Tensor upload_interleaved(const D& device, const Tensor& codes) {
+Tensor upload_interleaved(const D& device, const Shape& shape,
+                          FunctionRef<Tensor(Range)> codes_of) {
   constexpr bool on_host = D::memory == Memory::host;
-  const Index stride = round_up(codes.size(1), 4);
-  const Shape shape{ceil_div(codes.size(0), interleaved_rows), interleaved_rows * stride / 4};
-  Tensor groups = on_host ? device.empty(shape, DType::u32) : host_tensor(shape, DType::u32);
-  const InterleaveRows kernel{Rows<const std::uint8_t>(codes), Rows<std::uint32_t>(groups),
-                              codes.size(0), codes.size(1)};
+  const Index stride = round_up(shape[1], 4);
+  const Shape held{ceil_div(shape[0], interleaved_rows), interleaved_rows * stride / 4};
+  Tensor groups = on_host ? device.empty(held, DType::u32) : host_tensor(held, DType::u32);
+  const InterleaveRows kernel{codes_of, Rows<std::uint32_t>(groups), shape[0]};
+  const Index slabs = ceil_div(shape[0], InterleaveRows::slab_rows);
   if constexpr (on_host) {
-    device.for_rows(shape[0], shape[1], kernel);
+    device.for_rows(slabs, InterleaveRows::slab_rows * stride / 4, kernel);
   } else {  // During a `prefetch`, no kernel may read what was uploaded.
-    for (Index group = 0; group < shape[0]; ++group) kernel(group, OneLane{});
+    for (Index slab = 0; slab < slabs; ++slab) kernel(slab, OneLane{});
     groups = device.upload(groups, DType::u32);
   }
-  return {groups.address(), DType::u8, codes.shape(), {stride, 1}, groups.memory(), groups.owner()};
+  return {groups.address(), DType::u8, shape, {stride, 1}, groups.memory(), groups.owner()};
 }
 
 }  // namespace tpkit::detail

@@ -49,8 +49,8 @@ struct Matrix {
   GlobalScale global_scale{};                         ///< If the format has one.
   NibbleOrder nibble_order = NibbleOrder::low_first;  ///< Of NVFP4 codes.
   /// Set in a weight from a `WeightSource` whose file arranges the codes in another way. `codes`
-  /// then only has their shape, and cutting, uploading or decoding the weight rearranges just the
-  /// part that is needed. Only a format with inline scales may have it.
+  /// then only has their shape, also after a cut, and uploading or decoding the weight rearranges
+  /// just the part that is needed. Only a format with inline scales may have it.
   std::shared_ptr<const detail::Rearranger> rearrange{};
   /// Set by uploading a format with inline scales; see quant/interleave.hpp. Such a weight can be
   /// multiplied and decoded, but not cut.
@@ -222,23 +222,42 @@ inline Tensor select_rows(const Tensor& tensor, std::span<const Range> rows, int
   return selected;
 }
 
-/// Some `rows` and `blocks` of a `matrix` that has `rearrange`, with codes of their own.
-inline Matrix rearranged(Matrix matrix, std::span<const Range> rows, Range blocks) {
-  for (const Range range : rows) matrix.codes.slice(0, range);  // Checks it.
-  matrix.codes =
-      host_tensor({total_length(rows), blocks.size() * matrix.format.block_bytes}, DType::u8);
-  for_each_range(rows, [&](Range range, Range local) {
-    (*matrix.rearrange)(matrix.codes.slice(0, local), range.start, blocks.start);
-  });
-  matrix.rearrange = nullptr;
+/// Some `rows` and `blocks` of a `matrix` that has `rearrange`. Nothing is copied yet.
+inline Matrix rearranging_part(Matrix matrix, std::span<const Range> rows, Range blocks) {
+  const Tensor all = matrix.codes;
+  for (const Range range : rows) all.slice(0, range);  // Checks it.
+  const Shape shape{total_length(rows), blocks.size() * matrix.format.block_bytes};
+  matrix.codes = {all.address(), DType::u8, shape, {0, 0}, Memory::host, all.owner()};
+  matrix.rearrange = std::make_shared<const Rearranger>(
+      [whole = matrix.rearrange, chosen = Ranges(rows.begin(), rows.end()), blocks](
+          const Tensor& codes, Index first_row, Index first_block) {
+        for_each_range(chosen, [&](Range range, Range local) {
+          const Range part = intersect(local.shifted(-first_row), {0, codes.size(0)});
+          if (part.empty()) return;
+          (*whole)(codes.slice(0, part), range.start - local.start + first_row + part.start,
+                   blocks.start + first_block);
+        });
+      });
   return matrix;
 }
 
+/// Some `rows` of the codes of a host `matrix`, in a form that can be read.
+inline Tensor codes_of(const Matrix& matrix, Range rows) {
+  if (!matrix.rearrange) return matrix.codes.slice(0, rows);
+  // They need no alignment, and glibc seldom reuses a freed block for an aligned one.
+  const Shape shape = matrix.codes.slice(0, rows).shape();
+  const std::shared_ptr<void> bytes(::operator new(to_size(shape.count())),
+                                    [](void* block) { ::operator delete(block); });
+  Tensor codes(bytes.get(), DType::u8, shape, row_major_strides(shape), Memory::host, bytes);
+  (*matrix.rearrange)(codes, rows.start, 0);
+  return codes;
+}
+
 /// `matrix` with codes that can be read.
-inline Matrix rearranged(const Matrix& matrix) {
-  if (!matrix.rearrange) return matrix;
-  const Range all{0, matrix.codes.size(0)};
-  return rearranged(matrix, {&all, 1}, {0, matrix.format.blocks(matrix.columns)});
+inline Matrix rearranged(Matrix matrix) {
+  if (matrix.rearrange) matrix.codes = codes_of(matrix, {0, matrix.codes.size(0)});
+  matrix.rearrange = nullptr;
+  return matrix;
 }
 
 inline void require_cuttable(const Matrix& matrix) {
@@ -249,7 +268,8 @@ inline void require_cuttable(const Matrix& matrix) {
 
 inline Matrix select_rows(const Matrix& matrix, std::span<const Range> rows) {
   require_cuttable(matrix);
-  if (matrix.rearrange) return rearranged(matrix, rows, {0, matrix.format.blocks(matrix.columns)});
+  if (matrix.rearrange)
+    return rearranging_part(matrix, rows, {0, matrix.format.blocks(matrix.columns)});
   Matrix part = matrix;
   part.codes = select_rows(matrix.codes, rows);
   Tensor& scales = part.scales.values;
@@ -288,7 +308,7 @@ inline Matrix slice_columns(const Matrix& matrix, Range columns) {
   Matrix part = matrix;
   part.columns = columns.size();
   if (const Range all{0, matrix.codes.size(0)}; matrix.rearrange)
-    return rearranged(part, {&all, 1}, blocks);
+    return rearranging_part(part, {&all, 1}, blocks);
   part.codes = matrix.codes.slice(1, blocks.scaled(format.codes_per_block()));
   Tensor& scales = part.scales.values;
   if (matrix.has_scale_grid()) {
@@ -315,8 +335,9 @@ template <Device D>
 Matrix upload_matrix(const D& device, Matrix matrix, DType activations) {
   require_cuttable(matrix);
   if (matrix.format.has_inline_scales()) {
-    matrix = rearranged(matrix);
-    matrix.codes = upload_interleaved(device, matrix.codes);
+    matrix.codes = upload_interleaved(device, matrix.codes.shape(),
+                                      [&](Range rows) { return codes_of(matrix, rows); });
+    matrix.rearrange = nullptr;
     matrix.interleaved = true;
     return matrix;
   }
