@@ -1,4 +1,5 @@
 #include "tpkit/cpu/eigen.hpp"
+#include "tpkit/ops/grouped_linear.hpp"
 
 #include "ops/generic_device.hpp"
 #include "support/float64.hpp"
@@ -211,6 +212,24 @@ TEST_SUITE("product") {
           {.relative = 1e-6}));
       CHECK(std::isnan(out.data<float>()[127]));
       CHECK(std::isnan(out.data<float>()[128 + 60]));
+    }
+  }
+
+  TEST_CASE("experts give the same bits side by side, and in turn if one has most of the rows") {
+    Random random(8);
+    const cpu::Device device({.threads = 2, .products = cpu::Products::built_in});
+    for (const std::vector<Index>& counts : {std::vector<Index>{1, 3, 0, 2, 1, 1, 5}, {1, 60, 2}}) {
+      const Tensor x =
+          random.normal({std::accumulate(counts.begin(), counts.end(), Index{0}), 300});
+      std::vector<detail::LinearGroup> groups;
+      for (const Index count : counts) {
+        groups.push_back({Range{0, count}.shifted(groups.empty() ? 0 : groups.back().rows.stop),
+                          Linear{random.normal({130, 300})}});
+      }
+      const Tensor all = detail::grouped_linear(device, x, groups, 130);
+      for (const detail::LinearGroup& group : groups)
+        CHECK(same_bytes(all.slice(0, group.rows),
+                         linear(device, x.slice(0, group.rows), group.layer)));
     }
   }
 

@@ -62,13 +62,13 @@ class Runs {
 /// Copies `count` elements of `size` bytes, `from_step` and `to_step` bytes apart.
 inline void copy_run(std::byte* to, Index to_step, const std::byte* from, Index from_step,
                      Index count, Index size) {
-  if (to_step == size && from_step == size) {
-    std::memcpy(to, from, to_size(count * size));
-  } else {
-    for (Index i = 0; i < count; ++i) {
-      std::memcpy(to + i * to_step, from + i * from_step, to_size(size));
-    }
-  }
+  if (to_step == size && from_step == size)
+    return void(std::memcpy(to, from, to_size(count * size)));
+  const auto one_by_one = [=](std::size_t bytes) __attribute__((always_inline)) {
+    for (Index i = 0; i < count; ++i) std::memcpy(to + i * to_step, from + i * from_step, bytes);
+  };
+  // A copy of a constant size is one move, where any other is a call.
+  size == 4 ? one_by_one(4) : size == 2 ? one_by_one(2) : one_by_one(to_size(size));
 }
 
 template <class To, class From>

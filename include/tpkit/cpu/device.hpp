@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
+#include <numeric>
 #include <span>
 
 #include "tpkit/core/device.hpp"
@@ -86,6 +88,26 @@ class Device : public detail::KernelCalls<> {
     if (detail::has_only_built_in_formats(problem, /*or_interleaved*/ true))
       return multiply(problem);
     detail::matmul_as_dense(*this, problem);
+  }
+
+  /// Calls `task(device, index)` for independent tasks, which cost in proportion to `costs`. If
+  /// they balance, each gets a device of one thread, so that no thread waits between small calls.
+  void run_tasks(std::span<const Index> costs,
+                 const std::invocable<const Device&, Index> auto& task) const {
+    const Index count = std::ssize(costs);
+    const Index total = std::accumulate(costs.begin(), costs.end(), Index{0});
+    if (count == 0 || options_.threads == 1 ||
+        2 * std::ranges::max(costs) * options_.threads > total) {
+      for (Index index = 0; index < count; ++index) task(*this, index);
+      return;
+    }
+    const Span span = computing("tasks");
+    Device single = *this;
+    single.options_.threads = single.workers_.threads = 1;
+    single.workers_.cores.clear();  // Its caller is pinned already.
+    single.profile_ = nullptr;
+    workers_.run(count, options_.threads,
+                 [&](Index index, int /*thread*/) { task(single, index); });
   }
 
   /// Calls `kernel(row, lanes)` for each row, on as many threads as `rows` times `width` is worth.

@@ -7,7 +7,6 @@
 
 #include "tpkit/core/device.hpp"
 #include "tpkit/core/host.hpp"
-#include "tpkit/cpu/prefetch.hpp"
 #include "tpkit/cpu/simd/attributes.hpp"
 #include "tpkit/cpu/workers.hpp"
 
@@ -25,6 +24,8 @@ class Mover {
   void run(const Workers& workers) const {
     const Index chunk = from_.size() > 1 ? sum_chunk : copy_chunk;
     const Index chunks = ceil_div(runs_.length(), chunk);
+    const Index runs_ahead =
+        ceil_div(2048, std::max<Index>(runs_.length(), 1) * size_of(to_.dtype()));
     workers.split(runs_.count() * chunks, std::min(chunk, runs_.length()) / 4, [&](Range part) {
       std::vector<Span> spans(1 + from_.size());
       for (Index index = part.start; index < part.stop;) {
@@ -36,7 +37,7 @@ class Mover {
         for (std::size_t i = 0; i < spans.size(); ++i)
           spans[i] = locate(i == 0 ? to_ : from_[i - 1], run, first);
         for (const Index stop = index + together; index < stop; ++index) {
-          if (index + runs_ahead < stop) prefetch_ahead(spans);
+          if (index + runs_ahead < stop) prefetch_ahead(spans, runs_ahead);
           move(spans[0], std::span(spans).subspan(1), std::min(chunk, runs_.length() - first));
           for (Span& span : spans) span.data += index + 1 < stop ? span.gap : 0;
         }
@@ -47,7 +48,6 @@ class Mover {
  private:
   static constexpr Index sum_chunk = 2048;
   static constexpr Index copy_chunk = Index{1} << 18;
-  static constexpr Index runs_ahead = 4;
 
   static const std::vector<Tensor>& checked(const Transfer& transfer) {
     for (const Tensor& source : transfer.from) {
@@ -70,14 +70,17 @@ class Mover {
   }
 
   /// The hardware's prefetcher does not follow short runs with gaps between them.
-  TPKIT_PREFETCHES void prefetch_ahead(std::span<const Span> spans) const {
+  TPKIT_PREFETCHES void prefetch_ahead(std::span<const Span> spans, Index runs) const {
     for (const Span& span : spans) {
       const Index bytes = runs_.length() * span.step;
-      if (bytes <= 2048 && bytes < span.gap) prefetch(span.data + runs_ahead * span.gap, bytes);
+      if (bytes > 8192 || bytes >= span.gap) continue;
+      for (Index byte = 0; byte < bytes; byte += 64)
+        __builtin_prefetch(span.data + runs * span.gap + byte);
     }
   }
 
-  void move(Span to, std::span<const Span> from, Index count) const {
+  /// A copy of `to`, which was just written in part, would wait for all the stores before it.
+  void move(const Span& to, std::span<const Span> from, Index count) const {
     const Index size = size_of(to_.dtype());
     const bool adds_two = from.size() == 2 && reduction_ == Reduction::sum && to.step == size &&
                           from[0].step == size && from[1].step == size;

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "tpkit/ops/indexing.hpp"
 #include "tpkit/ops/linear.hpp"
@@ -17,6 +18,31 @@ struct LinearGroup {
   Tensor largest{};
 };
 
+inline auto agreement_of(const LinearGroup& group) {
+  return [&group](const Tensor& own) { return group.largest ? group.largest : own; };
+}
+
+/// `grouped_linear` straight into `out`, for groups with no adapter and no gradient.
+template <Device D>
+void multiply_groups(const D& device, const Tensor& out, const Tensor& x,
+                     std::span<const LinearGroup> groups) {
+  const auto multiply = [&](const D& on, Index index) {
+    const LinearGroup& group = groups[to_size(index)];
+    const Linear& layer = group.layer;
+    const MatmulOutput only{out.slice(0, group.rows), layer.weight, layer.bias};
+    round_and_multiply(on, transformed_input(on, x.slice(0, group.rows), layer), layer, {&only, 1},
+                       agreement_of(group));
+  };
+  if constexpr (requires { device.run_tasks({}, multiply); }) {
+    constexpr Index reading = 8;  // A weight takes as long to read as to multiply by so many rows.
+    std::vector<Index> costs;
+    for (const LinearGroup& group : groups) costs.push_back(reading + group.rows.size());
+    device.run_tasks(costs, multiply);
+  } else {
+    for (Index index = 0; index < std::ssize(groups); ++index) multiply(device, index);
+  }
+}
+
 /// [rows, inputs] -> [rows, outputs], where the `groups` cover the rows of `x` in order. Each may
 /// have its own weight format.
 template <Device D>
@@ -25,22 +51,17 @@ Tensor grouped_linear(const D& device, const Tensor& x, std::span<const LinearGr
   const auto is_plain = [](const LinearGroup& group) {
     return group.layer.adapters.empty() && !group.fp8;
   };
-  const bool in_place =
-      groups.empty() || (!recording_of(x) && std::ranges::all_of(groups, is_plain));
-  const Tensor out = in_place ? device.empty({x.size(0), outputs}, x.dtype()) : Tensor{};
+  if (groups.empty() || (!recording_of(x) && std::ranges::all_of(groups, is_plain))) {
+    Tensor out = device.empty({x.size(0), outputs}, x.dtype());
+    multiply_groups(device, out, x, groups);
+    return out;
+  }
   Tensors parts;
   for (const LinearGroup& group : groups) {
-    const Linear& layer = group.layer;
-    const Tensor rows = x.slice(0, group.rows);
-    const auto agree = [&](const Tensor& own) { return group.largest ? group.largest : own; };
-    if (in_place) {
-      const MatmulOutput only{out.slice(0, group.rows), layer.weight, layer.bias};
-      round_and_multiply(device, transformed_input(device, rows, layer), layer, {&only, 1}, agree);
-    } else {
-      parts.push_back(apply_linear(device, rows, layer, x.dtype(), agree, group.fp8, {}, exact));
-    }
+    parts.push_back(apply_linear(device, x.slice(0, group.rows), group.layer, x.dtype(),
+                                 agreement_of(group), group.fp8, {}, exact));
   }
-  return in_place ? out : concatenate(device, parts, 0);
+  return concatenate(device, parts, 0);
 }
 
 }  // namespace tpkit::detail

@@ -136,6 +136,14 @@ struct HeadInputs {
   template <class Element, class From>
   TPKIT_HOST_DEVICE void turn(Element* to, const From* in, bool normed, const Head& by,
                               float direction, auto lanes) const {
+    // With that choice inside them, the loops would not be vectorised.
+    normed ? turn_as<true>(to, in, by, direction, lanes)
+           : turn_as<false>(to, in, by, direction, lanes);
+  }
+
+  template <bool normed, class Element, class From>
+  TPKIT_HOST_DEVICE void turn_as(Element* to, const From* in, const Head& by, float direction,
+                                 auto lanes) const {
     using In = const From*;
     using Floats = const float*;
     const auto gains_from = [&](Index first) { return normed ? by.gain + first : nullptr; };

@@ -21,12 +21,16 @@ struct Chains {
 /// `regroup` for a matrix whose columns are contiguous.
 inline void regroup_transposed(const Operand& matrix, Range rows, Range columns,
                                const Chains& out) {
-  constexpr Index most = 384;  // Whole groups of either operand.
+  constexpr Index most = 384;       // Whole groups of either operand.
+  constexpr Index head_start = 12;  // In columns, for prefetching.
   alignas(64) float line[most + panel];
   for (Index first = 0; first < rows.size(); first += most) {
     const Index count = std::min(most, rows.size() - first);
     for (Index k = 0; k < columns.size(); ++k) {
       const Index held = columns.start + k < matrix.columns ? count : 0;
+      prefetch(
+          matrix.row(columns.start + k + head_start) + bytes_for(matrix.format, rows.start + first),
+          bytes_for(matrix.format, held));
       if (held > 0) decode(matrix, columns.start + k, rows.start + first, held, line);
       std::fill(line + held, line + count + panel, 0.F);
       float* link = out.data + first / out.rows * out.group_step + k % lanes * out.chain_step +

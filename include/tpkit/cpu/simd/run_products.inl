@@ -132,21 +132,29 @@ struct RunsInBytes {
     add_as<tokens, false>(tile, later);
   }
 
-  /// A sink for one token, which has no other to share a run with: it is multiplied as it is
+  /// A sink for so few tokens that the weights' bytes set the pace. A run is multiplied as it is
   /// unpacked, and never leaves the registers.
-  struct OneToken {
+  struct FewTokens {
+    static constexpr Index most = dots == Dots::used ? 3 : 1;
+
     template <BlockLayout layout>
     void take(Index run, Index vector, auto fill) const {
       constexpr Packing packing = packing_of(layout);
       RunOfRows weights;
       fill(weights);
-      HeldSums<1, 1> held(sums + vector * lanes);
-      add_run<dots == Dots::unused && packing.is_wide>(held, inputs + to_size(run) / chunk_runs,
-                                                       run & (chunk_runs - 1), &weights, packing);
-      held.put_back();
+      const Index count = most == 1 ? 1 : tokens;
+      const Input* chunk = inputs + static_cast<Index>(to_size(run) / chunk_runs) * count;
+#pragma GCC unroll 1
+      for (Index i = 0; i < count; ++i) {
+        HeldSums<1, 1> held(sums + i * strip + vector * lanes);
+        add_run<dots == Dots::unused && packing.is_wide>(held, chunk + i, run & (chunk_runs - 1),
+                                                         &weights, packing);
+        held.put_back();
+      }
     }
 
     const Input* inputs;
+    Index tokens;
     float* sums;
   };
 
@@ -228,15 +236,19 @@ void prepare_runs(const Operand& x, Range rows, const Operand& weight, const Pre
   }
 }
 
-/// Adds a chunk's products for `count` tokens, in tiles of `tokens` and then in smaller ones.
-template <class Kind, Index tokens = Kind::tile_tokens>
-void add_tiles(RunTile tile, Index count, Trickle& weights) {
-  constexpr Index bytes = tokens * Index{sizeof(typename Kind::Input)};
-  for (; count >= tokens; count -= tokens, tile.sums += tokens * strip, tile.inputs += bytes) {
+/// Adds a chunk's products for some tokens, in tiles of `size` and then in smaller ones. Calls
+/// `done(tokens)` after each tile.
+template <class Kind, Index size = Kind::tile_tokens>
+void add_tiles(RunTile tile, Range tokens, Trickle& weights, const auto& done) {
+  constexpr Index bytes = size * Index{sizeof(typename Kind::Input)};
+  for (; tokens.size() >= size;
+       tokens.start += size, tile.sums += size * strip, tile.inputs += bytes) {
     Trickle next_tile{tile.inputs + bytes, bytes / chunk_runs};
-    Kind::template add<tokens>(tile, count == tokens ? weights : next_tile);
+    Kind::template add<size>(tile, tokens.size() == size ? weights : next_tile);
+    done(Range{0, size}.shifted(tokens.start));
   }
-  if constexpr (tokens > 1) add_tiles<Kind, (tokens > 4 ? 3 : 1)>(tile, count, weights);
+  if constexpr (size > 1)
+    add_tiles<Kind, std::min<Index>(size - 1, 3)>(tile, tokens, weights, done);
 }
 
 template <class Kind, class Later>
@@ -245,29 +257,37 @@ void multiply_runs(const ProductTask& task) {
   const Index count = ceil_div(weight.columns, run_columns);
   const Index tokens = task.tokens.size();
   RunOfRows runs[chunk_runs * strip_vectors];
-  constexpr bool can_fuse = requires { typename Kind::OneToken; };
-  const bool fuses = can_fuse && tokens == 1;
+  constexpr bool can_fuse = requires { typename Kind::FewTokens; };
+  bool fuses = false;
+  if constexpr (can_fuse) fuses = tokens <= Kind::FewTokens::most;
   // The next strip is asked for during this one, as each run is unpacked and multiplied.
   const Index requests = count * (fuses ? 1 : 2);
   for (Index row = task.outputs.start; row < task.outputs.stop; row += strip) {
     const Range rows{row, std::min(row + strip, task.outputs.stop)};
     Trickle ahead{weight.row(rows.stop < task.outputs.stop ? rows.stop : task.next_output),
                   ceil_div(strip * weight.row_bytes, std::max<Index>(requests, 1))};
+    // A tile is written as soon as it is finished, so that its misses overlap the next one's work.
+    const auto write = [&](Range finished) {
+      for (Index i = finished.start; i < finished.stop; ++i)
+        encode(task.target, task.tokens.start + i, row, rows.size(), task.sums + i * strip);
+    };
     std::fill_n(task.sums, tokens * strip, 0.F);
     if constexpr (can_fuse) {
       const auto* inputs = reinterpret_cast<const typename Kind::Input*>(task.inputs.data);
       if (fuses)
-        unpack_strip(typename Kind::OneToken{inputs, task.sums}, weight, rows, {0, count}, ahead);
+        unpack_strip(typename Kind::FewTokens{inputs, tokens, task.sums}, weight, rows, {0, count},
+                     ahead);
     }
+    if (fuses || count == 0) write({0, tokens});
     for (Index first = 0; !fuses && first < count; first += chunk_runs) {
       const Range chunk{first, std::min(first + chunk_runs, count)};
       unpack_strip(KeepRuns<Later>{runs}, weight, rows, chunk, ahead);
       add_tiles<Kind>({task.sums, task.inputs.data + first / chunk_runs * task.inputs.stride, runs,
                        chunk.size(), weight.runs.packing},
-                      tokens, ahead);
+                      {0, tokens}, ahead, [&](Range tile) {
+                        if (chunk.stop == count) write(tile);
+                      });
     }
-    for (Index i = 0; i < tokens; ++i)
-      encode(task.target, task.tokens.start + i, row, rows.size(), task.sums + i * strip);
   }
 }
 
