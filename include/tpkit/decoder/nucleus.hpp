@@ -53,6 +53,9 @@ inline constexpr float top_weight = 0x1p38F;
 /// Writes a histogram of a slab's token weights by the digit at bit `shift`, over the tokens that
 /// match the digits found so far. Each strip of the slab is first tallied separately.
 struct WeighDigits {
+  /// After the first rounds few tokens match, so this many are looked over at once, in vectors.
+  static constexpr Index glance = 32;
+
   Rows<const float> logits;
   Rows<const float> weights;
   Rows<const Index> searches;
@@ -69,15 +72,21 @@ struct WeighDigits {
     const Index length = ceil_div(width, strips);
     const float* logit = logits[row] + slabs.start(slab);
     const float* weight = weights[row] + slabs.start(slab);
-    const Index found = searches[row][0];
+    const auto found = static_cast<std::uint32_t>(searches[row][0]);
+    const auto digits_of = [&](Index i) { return Tournament::rank_of(logit[i]) >> shift; };
     lanes.for_each(strips, [&](Index strip) {
       Index* tally = tallies[slab] + strip * digit_values;
       for (Index digit = 0; digit < digit_values; ++digit) tally[digit] = 0;
       const Index stop = (strip + 1) * length < width ? (strip + 1) * length : width;
-      for (Index i = strip * length; i < stop; ++i) {
-        const Index digits = Index{Tournament::rank_of(logit[i])} >> shift;
-        if (digits >> digit_bits == found)
-          tally[digits % digit_values] += static_cast<Index>(weight[i]);
+      for (Index first = strip * length; first < stop; first += glance) {
+        const Index end = first + glance < stop ? first + glance : stop;
+        unsigned matches = 0;
+        for (Index i = first; i < end; ++i)
+          matches += digits_of(i) >> digit_bits == found ? 1U : 0U;
+        for (Index i = first; matches > 0 && i < end; ++i) {
+          if (digits_of(i) >> digit_bits == found)
+            tally[digits_of(i) % digit_values] += static_cast<Index>(weight[i]);
+        }
       }
     });
     lanes.for_each(digit_values, [&](Index digit) {

@@ -189,7 +189,8 @@ class IdChooser {
     device_.for_rows(
         parts, cut.length(),
         WeighTokens{Rows<const float>(logits_), limits(least), Rows<float>(weights), cut});
-    const Index strips = std::clamp<Index>(cut.length() / 64, 1, 256);
+    const Index strips =
+        std::clamp<Index>(cut.length() / 64, 1, D::memory == Memory::host ? 1 : 256);
     const Tensor tallies = device_.empty({parts, strips * digit_values}, DType::i64);
     const Tensor histograms = device_.empty({parts, digit_values}, DType::i64);
     const Tensor searches = zeros(device_, {rows(), 2}, DType::i64);

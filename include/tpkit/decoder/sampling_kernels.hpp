@@ -68,12 +68,19 @@ struct BestCandidate {
   Rows<float> out;  // With a row for each slab.
   LogitSlabs slabs;
 
-  TPKIT_HOST_DEVICE float noise(Index row, Index i) const {
+  TPKIT_HOST_DEVICE float uniform(Index row, Index id) const {
     const std::uint64_t bits =
-        scramble(limits.settings[row].key ^ scramble(static_cast<std::uint64_t>(first_id + i)));
-    // Large noise comes from values near zero, where floats are finest.
-    const float uniform = fminf(static_cast<float>((bits >> 1) | 1) * 0x1p-63F, 1 - 0x1p-24F);
-    return -logf(-log1pf(-uniform));
+        scramble(limits.settings[row].key ^ scramble(static_cast<std::uint64_t>(id)));
+    const float value = static_cast<float>(static_cast<Index>(bits >> 1 | 1)) * 0x1p-63F;
+    return value < 1 ? value : 1 - 0x1p-24F;
+  }
+
+  /// Gumbel noise. Large noise comes from values near zero, where floats are finest.
+  TPKIT_HOST_DEVICE static float noise(float uniform) { return -logf(-log1pf(-uniform)); }
+
+  /// More than the `noise`, which is below -log(uniform), from the float's exponent alone.
+  TPKIT_HOST_DEVICE static float noise_bound(float uniform) {
+    return static_cast<float>(127 - (bit_cast<std::int32_t>(uniform) >> 23)) * 0.7F;
   }
 
   TPKIT_HOST_DEVICE void operator()(Index slab, auto lanes) const {
@@ -88,9 +95,15 @@ struct BestCandidate {
       const float least = limits.bottom(row);
       const float sharpness = limits.settings[row].sharpness;
       const float least_score = limits.settings[row].least_score;
+      // The likeliest token's score. Most others cannot reach it, and need no logarithms.
+      const float to_beat =
+          noise(uniform(row, static_cast<Index>(Candidate::at(limits.likeliest[row]).id)));
       lanes.for_each(width, [&](Index i) {
         const float scaled = (in[i] - largest) * sharpness;
-        score[i] = in[i] < least || scaled < least_score ? none : scaled + noise(row, start + i);
+        score[i] = none;
+        if (in[i] < least || scaled < least_score) return;
+        const float drawn = uniform(row, first_id + start + i);
+        if (scaled + noise_bound(drawn) >= to_beat) score[i] = scaled + noise(drawn);
       });
     } else {
       lanes.for_each(width, [&](Index i) { score[i] = in[i] == in[i] ? in[i] : -none; });
@@ -156,7 +169,8 @@ struct WeighTokens {
     const float largest = limits.top(row);
     const float least = limits.bottom(row);
     lanes.for_each(width, [&](Index i) {
-      to[i] = in[i] < least ? 0 : exponential((in[i] - largest) * sharpness) * top_weight;
+      const float weight = exponential((in[i] - largest) * sharpness) * top_weight;
+      to[i] = bit_cast<float>(choose(in[i] < least, 0, bit_cast<std::uint32_t>(weight)));
     });
   }
 };
