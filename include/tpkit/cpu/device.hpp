@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <numeric>
 #include <span>
 
 #include "tpkit/core/device.hpp"
@@ -95,9 +94,13 @@ class Device : public detail::KernelCalls<> {
   void run_tasks(std::span<const Index> costs,
                  const std::invocable<const Device&, Index> auto& task) const {
     const Index count = std::ssize(costs);
-    const Index total = std::accumulate(costs.begin(), costs.end(), Index{0});
-    if (count == 0 || options_.threads == 1 ||
-        2 * std::ranges::max(costs) * options_.threads > total) {
+    Index total = 0;
+    Index largest = 0;
+    for (const Index cost : costs) {
+      total += cost;
+      largest = std::max(largest, cost);
+    }
+    if (options_.threads == 1 || total == 0 || 2 * largest * options_.threads > total) {
       for (Index index = 0; index < count; ++index) task(*this, index);
       return;
     }

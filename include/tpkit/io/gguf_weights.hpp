@@ -227,8 +227,8 @@ class GgufWeightReader {
   /// A dense matrix is copied now, since anyone may read it. A packed one is copied by the ranks.
   static Matrix with_rows(Matrix matrix, const RowOrder& order) {
     const Index unit = matrix.is_dense() ? 0 : matrix.format.block_bytes;
-    const Rearranger copy = [stored = matrix.codes, order, unit](const Tensor& to, Index first_row,
-                                                                 Index first_block) {
+    const Rearranger::Fill copy = [stored = matrix.codes, order, unit](
+                                      const Tensor& to, Index first_row, Index first_block) {
       for (Index row = 0; row < to.size(0) && !to.empty(); ++row) {
         const Tensor line = to.select(0, row);
         std::memcpy(line.address(),
@@ -240,7 +240,8 @@ class GgufWeightReader {
       matrix.codes = host_tensor(matrix.shape(), matrix.codes.dtype());
       copy(matrix.codes, 0, 0);
     } else {
-      matrix.rearrange = std::make_shared<const Rearranger>(copy);
+      matrix.rearrange = {std::make_shared<const Rearranger::Fill>(copy),
+                          {{0, matrix.codes.size(0)}}};
     }
     return matrix;
   }

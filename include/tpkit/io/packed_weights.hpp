@@ -37,7 +37,8 @@ Matrix rearranging(const Format& format, const Shape& shape, const Tensor& store
   const Shape held{shape[0], format.blocks(shape[1]) * format.block_bytes};
   Matrix matrix(format, shape[1],
                 {stored.address(), DType::u8, held, {0, 0}, Memory::host, stored.owner()});
-  matrix.rearrange = std::make_shared<const Rearranger>(
+  matrix.rearrange.rows = {{0, shape[0]}};
+  matrix.rearrange.fill = std::make_shared<const Rearranger::Fill>(
       [fill, size = format.block_bytes](const Tensor& codes, Index first_row, Index first_block) {
         // A few rows at a time, which suits a file that holds the matrix by rows or by columns.
         constexpr Index together = 64;

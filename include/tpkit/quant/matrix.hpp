@@ -32,8 +32,17 @@ struct BlockScales {
 
 namespace detail {
 
-/// Fills the contiguous `codes` with the rows and blocks of a matrix from these on.
-using Rearranger = std::function<void(const Tensor& codes, Index first_row, Index first_block)>;
+/// Makes the codes of a matrix, or of a part of one, whose file arranges them in another way.
+struct Rearranger {
+  /// Fills the contiguous `codes` with the rows and blocks of the whole matrix from these on.
+  using Fill = std::function<void(const Tensor& codes, Index first_row, Index first_block)>;
+
+  std::shared_ptr<const Fill> fill{};
+  Ranges rows{};  ///< Those that the part has.
+  Index first_block = 0;
+
+  explicit operator bool() const { return fill != nullptr; }
+};
 
 }  // namespace detail
 
@@ -51,7 +60,7 @@ struct Matrix {
   /// Set in a weight from a `WeightSource` whose file arranges the codes in another way. `codes`
   /// then only has their shape, also after a cut, and uploading or decoding the weight rearranges
   /// just the part that is needed. Only a format with inline scales may have it.
-  std::shared_ptr<const detail::Rearranger> rearrange{};
+  detail::Rearranger rearrange{};
   /// Set by uploading a format with inline scales; see quant/interleave.hpp. Such a weight can be
   /// multiplied and decoded, but not cut.
   bool interleaved = false;
@@ -224,20 +233,16 @@ inline Tensor select_rows(const Tensor& tensor, std::span<const Range> rows, int
 
 /// Some `rows` and `blocks` of a `matrix` that has `rearrange`. Nothing is copied yet.
 inline Matrix rearranging_part(Matrix matrix, std::span<const Range> rows, Range blocks) {
-  const Tensor all = matrix.codes;
-  for (const Range range : rows) all.slice(0, range);  // Checks it.
+  Ranges chosen;
+  for (const Range range : rows) {
+    matrix.codes.slice(0, range);  // Checks it.
+    for (const Range part : subranges(matrix.rearrange.rows, range)) append(chosen, part);
+  }
+  matrix.rearrange.rows = std::move(chosen);
+  matrix.rearrange.first_block += blocks.start;
   const Shape shape{total_length(rows), blocks.size() * matrix.format.block_bytes};
-  matrix.codes = {all.address(), DType::u8, shape, {0, 0}, Memory::host, all.owner()};
-  matrix.rearrange = std::make_shared<const Rearranger>(
-      [whole = matrix.rearrange, chosen = Ranges(rows.begin(), rows.end()), blocks](
-          const Tensor& codes, Index first_row, Index first_block) {
-        for_each_range(chosen, [&](Range range, Range local) {
-          const Range part = intersect(local.shifted(-first_row), {0, codes.size(0)});
-          if (part.empty()) return;
-          (*whole)(codes.slice(0, part), range.start - local.start + first_row + part.start,
-                   blocks.start + first_block);
-        });
-      });
+  matrix.codes = {matrix.codes.address(), DType::u8,           shape, {0, 0},
+                  Memory::host,           matrix.codes.owner()};
   return matrix;
 }
 
@@ -249,14 +254,17 @@ inline Tensor codes_of(const Matrix& matrix, Range rows) {
   const std::shared_ptr<void> bytes(::operator new(to_size(shape.count())),
                                     [](void* block) { ::operator delete(block); });
   Tensor codes(bytes.get(), DType::u8, shape, row_major_strides(shape), Memory::host, bytes);
-  (*matrix.rearrange)(codes, rows.start, 0);
+  const Rearranger& from = matrix.rearrange;
+  for_each_range(subranges(from.rows, rows), [&](Range range, Range local) {
+    (*from.fill)(codes.slice(0, local), range.start, from.first_block);
+  });
   return codes;
 }
 
 /// `matrix` with codes that can be read.
 inline Matrix rearranged(Matrix matrix) {
   if (matrix.rearrange) matrix.codes = codes_of(matrix, {0, matrix.codes.size(0)});
-  matrix.rearrange = nullptr;
+  matrix.rearrange = {};
   return matrix;
 }
 
@@ -337,7 +345,7 @@ Matrix upload_matrix(const D& device, Matrix matrix, DType activations) {
   if (matrix.format.has_inline_scales()) {
     matrix.codes = upload_interleaved(device, matrix.codes.shape(),
                                       [&](Range rows) { return codes_of(matrix, rows); });
-    matrix.rearrange = nullptr;
+    matrix.rearrange = {};
     matrix.interleaved = true;
     return matrix;
   }
