@@ -1,6 +1,7 @@
 #pragma once
 
 #include <exception>
+#include <initializer_list>
 #include <new>
 #include <ostream>
 #include <sstream>
@@ -94,20 +95,48 @@ inline std::string printable(std::string_view text) {
 
 namespace detail {
 
-/// Streams one part. Each `<<` is slow to compile, and this way there is one for each type, not one
-/// for each use.
-template <class Part>
-void print(std::ostream& out, const Part& part) {
-  out << part;
+/// Refers to anything that can be streamed. A message is a list of these, so that its code is
+/// compiled once, and not once for each sequence of types.
+class Streamed {
+ public:
+  template <class Part>
+  explicit Streamed(const Part& part)
+      : part_(reinterpret_cast<const void*>(&part)), write_(write<Part>) {}
+  explicit Streamed(const char* text) : part_(text), write_(write_text) {}
+
+  void write_to(std::ostream& out) const { write_(out, part_); }
+
+ private:
+  template <class Part>
+  static void write(std::ostream& out, const void* part) {
+    out << *reinterpret_cast<const Part*>(const_cast<void*>(part));  // It may be a function.
+  }
+  static void write_text(std::ostream& out, const void* text) {
+    out << static_cast<const char*>(text);
+  }
+
+  const void* part_;
+  void (*write_)(std::ostream&, const void*);
+};
+
+using StreamedParts = std::initializer_list<Streamed>;
+
+[[gnu::noinline]] inline std::string text_of(StreamedParts parts) {
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  for (const Streamed& part : parts) part.write_to(text);
+  return text.str();
+}
+
+template <class Exception>
+[[noreturn, gnu::cold, gnu::noinline]] void fail_with(StreamedParts parts) {
+  throw Exception(text_of(parts));
 }
 
 /// Streams the parts into one string, whatever the global locale.
 template <class... Parts>
 std::string concat(const Parts&... parts) {
-  std::ostringstream text;
-  text.imbue(std::locale::classic());
-  (print<std::decay_t<const Parts>>(text, parts), ...);
-  return text.str();
+  return text_of({Streamed(parts)...});
 }
 
 template <class Items>
@@ -123,7 +152,7 @@ std::string join(const Items& items, std::string_view separator = ", ") {
 
 template <class Exception = InvalidArgument, class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
-  throw Exception(concat(parts...));
+  fail_with<Exception>({Streamed(parts)...});
 }
 
 /// Throws unless `holds`. The message is only formatted on failure.

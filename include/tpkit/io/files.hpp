@@ -29,9 +29,14 @@ using Path = std::filesystem::path;
 namespace detail {
 
 /// Throws a FileError that starts with the file's name. Text from the file is made printable.
+[[noreturn, gnu::cold, gnu::noinline]] inline void fail_in_with(std::string_view file,
+                                                                StreamedParts parts) {
+  throw FileError(printable(concat(file, ": ", text_of(parts))));
+}
+
 template <class... Parts>
 [[noreturn]] void fail_in(std::string_view file, const Parts&... parts) {
-  throw FileError(printable(concat(file, ": ", parts...)));
+  fail_in_with(file, {Streamed(parts)...});
 }
 
 [[noreturn]] inline void fail_with_errno(const Path& path, std::string_view action) {
