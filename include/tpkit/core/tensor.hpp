@@ -35,6 +35,14 @@ struct Link {
 class Tensor {
  public:
   Tensor() = default;
+  ///@{
+  /// A copy shares the memory. These are not inlined, since they would be much of a model's code.
+  [[gnu::noinline]] Tensor(const Tensor&) = default;
+  [[gnu::noinline]] Tensor(Tensor&&) noexcept = default;
+  [[gnu::noinline]] Tensor& operator=(const Tensor&) = default;
+  [[gnu::noinline]] Tensor& operator=(Tensor&&) noexcept = default;
+  [[gnu::noinline]] ~Tensor() = default;
+  ///@}
 
   /// Views the memory at `data`, with `strides` counted in elements. The tensor and its views keep
   /// `owner` alive. With no owner, the memory must outlive every use of the tensor.
