@@ -1,7 +1,9 @@
 #pragma once
 
 #include "tpkit/cpu/lanes.hpp"
+#include "tpkit/layers/key_pool.hpp"
 #include "tpkit/ops/activation.hpp"
+#include "tpkit/ops/delta_rule.hpp"
 #include "tpkit/ops/elementwise.hpp"
 #include "tpkit/ops/norm.hpp"
 #include "tpkit/ops/rotary.hpp"
@@ -15,21 +17,18 @@
 #include "tpkit/quant/quantize.hpp"
 #include "tpkit/quant/quantize_scaled.hpp"
 
-// tpkit::compiled holds the CPU's loops over the larger functors of `for_rows`. Each is vectorised
-// twice, and is most of the code of any operation that uses it.
+// tpkit::compiled holds the CPU's loops over the larger functors of `for_rows`. Each is most of
+// the code of any operation that uses it.
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a keyword or nothing, and types.
-#ifdef __x86_64__
 #define TPKIT_ROW_LOOPS(EXTERN, ...)                              \
   EXTERN template void cpu::detail::run_rows(__VA_ARGS__, Range); \
-  EXTERN template void cpu::detail::run_rows_avx2(__VA_ARGS__, Range);
-#else
-#define TPKIT_ROW_LOOPS(EXTERN, ...) EXTERN template void cpu::detail::run_rows(__VA_ARGS__, Range);
-#endif
+  EXTERN template void cpu::detail::run_rows_plainly(__VA_ARGS__, Range);
 
 #define TPKIT_ROW_LOOPS_OF_TYPE(EXTERN, T)                                                  \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::Activate<T>)                                       \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::ActivateBackward<T>)                               \
+  TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::AddAndNormalize<T>)                                \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::AddResidual<T>)                                    \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::Affine<T, T>)                                      \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::DecodeBlocks<T, E2M1, tpkit::detail::DecodeNvfp4>) \
@@ -41,12 +40,15 @@
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::DivideByLargest<T>)                                \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::EncodeForWire<T>)                                  \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::LargestMagnitude<T>)                               \
+  TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::Normalize<T>)                                      \
+  TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::NormalizeAndRotate<T>)                             \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::NormalizeBackward<T>)                              \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::QuantizeNvfp4<T>)                                  \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::QuantizeRuns<E4M3, T>)                             \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::QuantizeRuns<std::int8_t, T>)                      \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::Rescale<E4M3, T>)                                  \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::Rescale<E5M2, T>)                                  \
+  TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::RotateAndStore<T, T>)                              \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::RotateBackward<T>)                                 \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::RoundToInt8<T>)                                    \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::RowProducts<T>)                                    \
@@ -55,11 +57,14 @@
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::Softmax<T>)                                        \
   TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::SoftmaxBackward<T>)
 
-#define TPKIT_ROW_INSTANCES(EXTERN)         \
-  namespace tpkit {                         \
-  TPKIT_ROW_LOOPS_OF_TYPE(EXTERN, float)    \
-  TPKIT_ROW_LOOPS_OF_TYPE(EXTERN, BFloat16) \
-  TPKIT_ROW_LOOPS_OF_TYPE(EXTERN, Float16)  \
+#define TPKIT_ROW_INSTANCES(EXTERN)                                       \
+  namespace tpkit {                                                       \
+  TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::DeltaRule)                       \
+  TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::DeltaRuleBackward)               \
+  TPKIT_ROW_LOOPS(EXTERN, tpkit::detail::RotateAndStore<float, BFloat16>) \
+  TPKIT_ROW_LOOPS_OF_TYPE(EXTERN, float)                                  \
+  TPKIT_ROW_LOOPS_OF_TYPE(EXTERN, BFloat16)                               \
+  TPKIT_ROW_LOOPS_OF_TYPE(EXTERN, Float16)                                \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 

@@ -120,7 +120,7 @@ class Device : public detail::KernelCalls<> {
     const Span span = computing(name);
     workers_.split(rows, width, [&](Range part) {
 #ifdef __x86_64__
-      if (options_.isa != Isa::portable) return detail::run_rows_avx2(kernel, part);
+      if (options_.isa == Isa::portable) return detail::run_rows_plainly(kernel, part);
 #endif
       detail::run_rows(kernel, part);
     });

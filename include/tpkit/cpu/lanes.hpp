@@ -84,19 +84,21 @@ struct Lanes {
   }
 };
 
-// The kernel is copied so that the compiler knows its stores leave the kernel's members alone.
-
+/// The rows as vector code. The kernel is copied so that the compiler knows its stores leave the
+/// kernel's members alone.
 template <class Kernel>
-TPKIT_VECTORIZED void run_rows(Kernel kernel, Range rows) {
-  for (Index row = rows.start; row < rows.stop; ++row) kernel(row, Lanes{});
-}
-
 #ifdef __x86_64__
-/// Row kernels wait for memory, so wider vectors than these gain nothing.
-template <class Kernel>
-TPKIT_VECTORIZED [[gnu::target("avx2,fma")]] void run_rows_avx2(Kernel kernel, Range rows) {
+[[gnu::target("avx2,fma")]]  // Row kernels wait for memory, so wider vectors gain nothing.
+#endif
+TPKIT_VECTORIZED void
+run_rows(Kernel kernel, Range rows) {
   for (Index row = rows.start; row < rows.stop; ++row) kernel(row, Lanes{});
 }
-#endif
+
+/// For x86-64 without AVX2, which is too rare to be worth the time to vectorise every kernel again.
+template <class Kernel>
+void run_rows_plainly(Kernel kernel, Range rows) {
+  for (Index row = rows.start; row < rows.stop; ++row) kernel(row, Lanes{});
+}
 
 }  // namespace tpkit::cpu::detail
