@@ -6,10 +6,11 @@
 
 namespace tpkit::cpu::detail {
 
-/// Starts bringing `bytes` into the L2 cache.
+/// Starts bringing `bytes` into the cache of the given `level`.
+template <int level = 2>
 TPKIT_PREFETCHES void prefetch(const void* start, Index bytes) {
   for (Index byte = 0; byte < bytes; byte += 64) {
-    __builtin_prefetch(static_cast<const std::byte*>(start) + byte, 0, 2);
+    __builtin_prefetch(static_cast<const std::byte*>(start) + byte, 0, 4 - level);
   }
 }
 

@@ -7,7 +7,7 @@
 
 #include "tpkit/core/device.hpp"
 #include "tpkit/core/host.hpp"
-#include "tpkit/cpu/simd/attributes.hpp"
+#include "tpkit/cpu/prefetch.hpp"
 #include "tpkit/cpu/workers.hpp"
 
 namespace tpkit::cpu::detail {
@@ -73,9 +73,7 @@ class Mover {
   TPKIT_PREFETCHES void prefetch_ahead(std::span<const Span> spans, Index runs) const {
     for (const Span& span : spans) {
       const Index bytes = runs_.length() * span.step;
-      if (bytes > 8192 || bytes >= span.gap) continue;
-      for (Index byte = 0; byte < bytes; byte += 64)
-        __builtin_prefetch(span.data + runs * span.gap + byte);
+      if (bytes <= 8192 && bytes < span.gap) prefetch<1>(span.data + runs * span.gap, bytes);
     }
   }
 
