@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "tpkit/decoder/padded_rows.hpp"
-#include "tpkit/quant/matrix.hpp"
+#include "tpkit/quant/cutting.hpp"
 
 namespace tpkit {
 

@@ -8,7 +8,7 @@
 #include "tpkit/ops/indexing.hpp"
 #include "tpkit/ops/linear.hpp"
 #include "tpkit/partition/ranges.hpp"
-#include "tpkit/quant/matrix.hpp"
+#include "tpkit/quant/cutting.hpp"
 #include "tpkit/runtime/rope.hpp"
 
 // What a decoder works on inside: the real tokens of some sequences, end to end. All of it is on

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "tpkit/ops/rotary.hpp"
-#include "tpkit/quant/matrix.hpp"
+#include "tpkit/quant/cutting.hpp"
 
 // Videos as tokens. A `patch` is a shape [frames, rows, columns], and the `grid` counts the patches
 // along those three axes. Tokens go through the grid in row-major order.

@@ -11,6 +11,7 @@
 #include "tpkit/io/gguf_file.hpp"
 #include "tpkit/io/gguf_names.hpp"
 #include "tpkit/io/packed_weights.hpp"
+#include "tpkit/quant/cutting.hpp"
 
 // From a GGUF file's tensors to those that transformers has for the same model, which undoes what
 // llama.cpp's converter does. Stacks of experts become a linear for each expert.

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tpkit/core/rows.hpp"
-#include "tpkit/quant/matrix.hpp"
+#include "tpkit/quant/cutting.hpp"
 #include "tpkit/quant/runs.hpp"
 
 // From a matrix of any format to its values, on any device.

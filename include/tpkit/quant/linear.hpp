@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "tpkit/quant/cutting.hpp"
 #include "tpkit/quant/hadamard.hpp"
 #include "tpkit/quant/low_rank.hpp"
 #include "tpkit/quant/matmul.hpp"
