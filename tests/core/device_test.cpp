@@ -20,6 +20,17 @@ static_assert(Device<DeviceMultiplyingAnything>);
 static_assert(!Device<DeviceMultiplying<const Tensor&>>);
 static_assert(!Device<DeviceMultiplying<const Matrix&>>);
 
+struct DerivedExactDevice : cpu::Device {
+  DerivedExactDevice exact() const { return *this; }
+};
+
+// A derived device has no capability that would pass over its own kernels.
+static_assert(detail::capabilities_of<cpu::Device>.tasks);
+static_assert(!detail::capabilities_of<DeviceMultiplyingAnything>.exact);
+static_assert(!detail::capabilities_of<DeviceMultiplyingAnything>.tasks);
+static_assert(detail::capabilities_of<DerivedExactDevice>.exact);
+static_assert(!detail::capabilities_of<DerivedExactDevice>.tasks);
+
 }  // namespace
 
 }  // namespace tests

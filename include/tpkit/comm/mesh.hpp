@@ -152,7 +152,7 @@ class Mesh {
       if (!options.exact) return usual;
       detail::require(!options.fp8_wire, "an exact mesh cannot have fp8_wire, which rounds only ",
                       "what crosses ranks");
-      if constexpr (detail::is_exact<D>) {
+      if constexpr (detail::capabilities_of<D>.exact) {
         return usual.exact();
       } else {
         throw InvalidArgument("an exact mesh needs a device whose capabilities() include exact");

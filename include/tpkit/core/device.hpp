@@ -143,6 +143,16 @@ struct Capabilities {
   /// `host_waits()` counts the calls that a graph could not hold, and `uses_graphs()` says whether
   /// decoding should capture at all.
   bool graphs = false;
+  /// `run_tasks(costs, task)` calls `task(device, index)` once for each of the `costs`, perhaps on
+  /// several threads at once, each with a handle of its own.
+  bool tasks = false;
+  /// `multiply_groups(x, counts, layers, outputs)` applies each of the `layers` to its group of
+  /// rows, and reads the groups' sizes on the device. It takes the layers for which
+  /// `multiplies_groups(dtype, layer, first_layer)` holds.
+  bool grouped_products = false;
+  /// `upload_adjacent(weights, dtype)` uploads dense weights into one allocation, so that `matmul`
+  /// can make one product of them.
+  bool adjacent_weights = false;
 };
 
 namespace detail {
@@ -202,16 +212,20 @@ concept Device =
 
 namespace detail {
 
-/// A derived device may have replaced kernels, so it does not inherit `Capabilities::exact`: its
-/// `exact()` must return its own type.
+/// What `D` can do. A derived device may have replaced kernels, which the functions that it
+/// inherits would pass over. So it has nothing until its `exact()` returns its own type, and no
+/// tasks until they get that type too.
 template <class D>
-inline constexpr bool is_exact = D::capabilities().exact && requires(const D device) {
-  { device.exact() } -> std::same_as<D>;
-};
-
-/// As for `is_exact`: the kernels that a derived device has replaced may need the host.
-template <class D>
-inline constexpr bool has_graphs = D::capabilities().graphs && is_exact<D>;
+inline constexpr Capabilities capabilities_of = [] {
+  constexpr bool own_handle = requires(const D device) {
+    { device.exact() } -> std::same_as<D>;
+  };
+  constexpr bool own_tasks =
+      requires(const D device, void (*task)(const D&, Index)) { device.run_tasks({}, task); };
+  Capabilities can = D::capabilities();
+  can.tasks = can.tasks && own_tasks;
+  return can.exact && !own_handle ? Capabilities{} : can;
+}();
 
 template <class D>
 void require_on(const D& /*device*/, const Tensor& tensor, std::string_view name) {

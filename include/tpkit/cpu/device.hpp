@@ -18,8 +18,8 @@ class Device : public detail::KernelCalls<> {
  public:
   static constexpr Memory memory = Memory::host;  ///< Its tensors are ordinary memory.
 
-  /// It can keep to one order of arithmetic.
-  static constexpr Capabilities capabilities() { return {.exact = true}; }
+  /// It can keep to one order of arithmetic, and run tasks side by side.
+  static constexpr Capabilities capabilities() { return {.exact = true, .tasks = true}; }
 
   /// A device with all the cores that the process may use, and a pool of its own.
   Device() : Device(Options{}) {}

@@ -47,9 +47,13 @@ class Device {
  public:
   static constexpr Memory memory = Memory::device;  ///< Its tensors are in the GPU's memory.
 
-  /// It can keep to one order of arithmetic, has `quantize_normed`, and captures graphs.
+  /// All but tasks, since its kernels fill the GPU one after another.
   static constexpr Capabilities capabilities() {
-    return {.exact = true, .fused_norm = true, .graphs = true};
+    return {.exact = true,
+            .fused_norm = true,
+            .graphs = true,
+            .grouped_products = true,
+            .adjacent_weights = true};
   }
 
   /// GPU 0, with the default options.

@@ -90,7 +90,7 @@ class Trunk {
     };
     for (const Rotation& rotation : rotations)
       carried.insert(carried.end(), {rotation.cos, rotation.sin});
-    if constexpr (has_graphs<typename Comm::Device>) {
+    if constexpr (capabilities_of<typename Comm::Device>.graphs) {
       if (batch.repeats && !work.blocks.empty())
         return cache->replay(mesh_.replica(), identity_, work.blocks.start, carried, step);
     }
@@ -101,7 +101,7 @@ class Trunk {
   /// Whether graphs may serve the steps, if the layers allow it. It is the same on all ranks.
   /// Replicas differ in their steps, so they must have nothing to exchange.
   static bool can_capture(const Mesh<Comm>& mesh, const ModelOptions& options) {
-    if constexpr (has_graphs<typename Comm::Device>) {
+    if constexpr (capabilities_of<typename Comm::Device>.graphs) {
       const bool shares_experts =
           mesh.axis("dp").size() > 1 && std::ranges::count(expert_axes(options.experts), "dp") > 0;
       return mesh.device().uses_graphs() && options.offload < Offload::blocks &&

@@ -118,7 +118,7 @@ class ExpertShare {
   /// expert's are ignored. The host does not wait if the device can read the counts itself.
   Tensor forward(const Tensor& x, const Tensor& counts) const {
     const auto& device = mesh_.device();
-    if constexpr (requires { device.multiplies_groups(x.dtype(), Linear{}, Linear{}); }) {
+    if constexpr (capabilities_of<typename Comm::Device>.grouped_products) {
       if (!scales_by_all_tokens_ && mesh_.axis("fsdp").size() == 1) {
         const std::array<Groups, 3> groups = groups_of(x, own_, Ranges(to_size(count_)));
         const auto fits = [&](const Groups& all) {

@@ -109,7 +109,7 @@ class ColumnParallelLinear {
   /// Returns `forward(x, tokens)` of `x` after `norm`. Without tp, a device with
   /// `Capabilities::fused_norm` normalises and quantises in one pass. All ranks must call it.
   Tensors forward(const Tensor& x, const TokenShare& tokens, const InputNorm& norm) const {
-    if constexpr (Comm::Device::capabilities().fused_norm) {
+    if constexpr (detail::capabilities_of<typename Comm::Device>.fused_norm) {
       if (mesh_.tp().size() == 1 && !detail::recording_of(x) &&
           std::ranges::all_of(parts_, &detail::LinearShare<Comm>::accepts_quantized_input)) {
         detail::require_own_rows(x, tokens);
@@ -158,7 +158,7 @@ class ColumnParallelLinear {
   /// that would gain nothing.
   static Tensors adjacent_weights(const Mesh<Comm>& mesh, const std::vector<Part>& parts,
                                   [[maybe_unused]] DType dtype) {
-    if constexpr (requires { mesh.device().upload_adjacent(Tensors{}, dtype); }) {
+    if constexpr (detail::capabilities_of<typename Comm::Device>.adjacent_weights) {
       const auto fits = [&](const Part& part) {
         return part.whole.whole().weight.is_dense() &&
                part.whole.in_features() == parts[0].whole.in_features();

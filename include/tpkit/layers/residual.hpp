@@ -32,7 +32,8 @@ class Residual {
                  const TaggedRows& gate = {}) const {
     require(before_ || (!by.shift && !by.scale), "a block cannot modulate a norm that it lacks");
     Tensor update;
-    if (before_ && fuses_norm && Comm::Device::capabilities().fused_norm && !recording_of(x)) {
+    if (before_ && fuses_norm && capabilities_of<typename Comm::Device>.fused_norm &&
+        !recording_of(x)) {
       const InputNorm norm{before_->weights(x), by};
       update = layer(x, &norm);
     } else {

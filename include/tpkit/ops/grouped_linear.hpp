@@ -24,8 +24,8 @@ inline auto agreement_of(const LinearGroup& group) {
 
 /// `grouped_linear` straight into `out`, for groups with no adapter and no gradient.
 template <Device D>
-void multiply_groups(const D& device, const Tensor& out, const Tensor& x,
-                     std::span<const LinearGroup> groups) {
+void grouped_linear_into(const D& device, const Tensor& out, const Tensor& x,
+                         std::span<const LinearGroup> groups) {
   const auto multiply = [&](const D& on, Index index) {
     const LinearGroup& group = groups[to_size(index)];
     const Linear& layer = group.layer;
@@ -33,7 +33,7 @@ void multiply_groups(const D& device, const Tensor& out, const Tensor& x,
     round_and_multiply(on, transformed_input(on, x.slice(0, group.rows), layer), layer, {&only, 1},
                        agreement_of(group));
   };
-  if constexpr (requires { device.run_tasks({}, multiply); }) {
+  if constexpr (capabilities_of<D>.tasks) {
     constexpr Index reading = 8;  // A weight takes as long to read as to multiply by so many rows.
     std::vector<Index> costs;
     for (const LinearGroup& group : groups) costs.push_back(reading + group.rows.size());
@@ -53,7 +53,7 @@ Tensor grouped_linear(const D& device, const Tensor& x, std::span<const LinearGr
   };
   if (groups.empty() || (!recording_of(x) && std::ranges::all_of(groups, is_plain))) {
     Tensor out = device.empty({x.size(0), outputs}, x.dtype());
-    multiply_groups(device, out, x, groups);
+    grouped_linear_into(device, out, x, groups);
     return out;
   }
   Tensors parts;

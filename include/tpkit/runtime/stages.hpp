@@ -83,7 +83,8 @@ struct StageWork {
 template <Communicator Comm>
 Mesh<Comm> mesh_for_model(const Mesh<Comm>& mesh, bool rounds_inputs) {
   using D = typename Comm::Device;
-  const bool can_fix = detail::is_exact<D> && D::memory == Memory::host && !mesh.options().fp8_wire;
+  const bool can_fix =
+      detail::capabilities_of<D>.exact && D::memory == Memory::host && !mesh.options().fp8_wire;
   return rounds_inputs && can_fix ? mesh.with_fixed_order() : mesh;
 }
 

@@ -186,7 +186,7 @@ void check_device(const D& device) {
   check_formats(device);
   check_mixed_types(device);
   check_prefetching(device);
-  if constexpr (is_exact<D>) check_exact(device);
+  if constexpr (capabilities_of<D>.exact) check_exact(device);
 }
 
 }  // namespace tpkit::detail

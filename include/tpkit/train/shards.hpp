@@ -130,7 +130,7 @@ class Shards {
   /// Casts the f32 masters and sends them to the ranks that store them. All ranks must call it.
   void publish(Index bucket_bytes) {
     // They hold the addresses of the weights that are about to be replaced.
-    if constexpr (has_graphs<typename Comm::Device>) mesh_.device().drop_graphs();
+    if constexpr (capabilities_of<typename Comm::Device>.graphs) mesh_.device().drop_graphs();
     for (const bool spans_stages : {false, true}) {
       std::vector<Move> moves;
       std::vector<const Shard::Part*> targets;

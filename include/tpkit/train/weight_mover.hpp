@@ -87,7 +87,7 @@ class WeightMover {
   void move() const {
     const auto& device = world_.device();
     // They hold the addresses of the weights that are about to be replaced.
-    if constexpr (detail::has_graphs<typename Comm::Device>) device.drop_graphs();
+    if constexpr (detail::capabilities_of<typename Comm::Device>.graphs) device.drop_graphs();
     for (const Route& route : routes_) {
       const Tensor own = route.master
                              ? trainer_->shards_.master_as(*route.master, route.dtype)
