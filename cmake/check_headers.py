@@ -3,13 +3,11 @@
 Usage: check_headers.py CLANG [FLAG...]
 """
 
-import os
 import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -43,17 +41,6 @@ PLUG_INS: dict[str, set[str]] = {
     "nccl": {"cuda"},
     "shm": set(),
 }
-# Headers that many others include, the heaviest first. They are precompiled, to save time.
-TRUNKS = [
-    ROOT / "decoder/decoder.hpp",
-    ROOT / "runtime/layer_specs.hpp",
-    ROOT / "io/checkpoint.hpp",
-    ROOT / "layers/linear.hpp",
-    ROOT / "io/json.hpp",
-    ROOT / "ops/parameter.hpp",
-    ROOT / "comm/agreement.hpp",
-    ROOT / "core/tensor.hpp",
-]
 UMBRELLAS = ("tpkit.hpp", "all.hpp")
 # Each other library, by how its headers start, and the one folder that may include it.
 LIBRARIES = {
@@ -113,31 +100,34 @@ def misplaced_includes(header: Path) -> Iterator[str]:
             yield f"{header}: may not include {name}"
 
 
+def standard_headers(command: list[str], headers: list[Path]) -> list[Path]:
+    """The files of the C++ library that `headers` include."""
+    found = subprocess.check_output([*command, "-M", "-xc++", "-"], input=b"#include <vector>")
+    (vector,) = (Path(word) for word in found.decode().split() if word.endswith("/vector"))
+    names = {name for header in headers for name in includes_of(header) if name.isidentifier()}
+    return [vector.with_name(name) for name in sorted(names)]
+
+
 def compile_errors(command: list[str], headers: list[Path]) -> list[str]:
-    """Compiles each header alone. A precompiled trunk stands in only where it is included."""
+    """Compiles each header as a clang submodule, which sees only what it includes.
 
-    def compile_alone(header: Path, *flags: str) -> str:
-        source = Path(scratch, f"{headers.index(header)}.hpp")
-        source.write_text(f'#include "{header}"\n')
+    That is as strict as compiling each alone, but parses every header once.
+    """
+    kinds = {"[system]": standard_headers(command, headers), "": headers}
+    submodules = "".join(
+        f'  module "{path}" {kind} {{ header "{path}" export * }}\n'
+        for kind, paths in kinds.items()
+        for path in paths
+    )
+    flags = ["-fmodules", "-fno-implicit-module-maps", "-fmodule-name=all", "-Xclang"]
+    flags += ["-fmodules-local-submodule-visibility", "-Xclang", "-emit-module", f"-I{INCLUDE}"]
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "all.modulemap").write_text(f"module all {{\n{submodules}}}\n")
+        compile_all = [*command, *flags, "-xc++", "-c", "all.modulemap"]
         result = subprocess.run(
-            [*command, f"-I{INCLUDE}", *flags, source], capture_output=True, text=True, check=False
+            compile_all, cwd=scratch, capture_output=True, text=True, check=False
         )
-        return f"{header} does not compile alone:\n{result.stderr}" if result.returncode else ""
-
-    def precompile(trunk: Path) -> str:
-        return compile_alone(trunk, "-fpch-instantiate-templates", "-o", precompiled[trunk])
-
-    def check(header: Path) -> str:
-        reached = reached_from(header)
-        trunk = next((trunk for trunk in TRUNKS if trunk in reached), None)
-        flags = ["-include-pch", precompiled[trunk]] if trunk else []
-        return compile_alone(header, "-fsyntax-only", *flags)
-
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
-        precompiled = {trunk: f"{scratch}/{number}.pch" for number, trunk in enumerate(TRUNKS)}
-        errors = list(filter(None, pool.map(precompile, TRUNKS)))
-        others = [header for header in headers if header not in TRUNKS]
-        return errors or list(filter(None, pool.map(check, others)))
+    return [f"A header does not compile alone:\n{result.stderr}"] if result.returncode else []
 
 
 def main() -> int:
