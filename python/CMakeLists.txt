@@ -16,6 +16,8 @@ find_path(json_include_dir nlohmann/json.hpp REQUIRED
 nanobind_add_module(_engine NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN tpkit_engine
                     native/engine.cpp ../cmake/compiled/kernels.cpp)
 target_include_directories(_engine PRIVATE ../include ${json_include_dir})
+# The kernels ask for what they need, so -O3 would only add minutes to the installation.
+target_compile_options(_engine PRIVATE $<$<CONFIG:Release>:-O2>)
 find_package(OpenMP COMPONENTS CXX)
 target_link_libraries(_engine PRIVATE $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 
