@@ -41,7 +41,7 @@ def included(source: Path, number: int) -> str:
     """Lines that include `source`, without its global names meeting those of another."""
     text = source.read_text()
     body = f'#define main main_{number}\n#include "{source}"\n#undef main\n'
-    must_stay_global = re.search(r"^(namespace \w|void\* operator new)", text, re.MULTILINE)
+    must_stay_global = re.search(r"^namespace \w", text, re.MULTILINE)
     if "\nint main(" not in text or must_stay_global:
         return body
     directives = "".join(re.findall(r"^#(?:include|if|el|endif).*\n", text, re.MULTILINE))

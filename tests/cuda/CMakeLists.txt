@@ -111,13 +111,14 @@ endfunction()
 # The checks under a sanitizer.
 foreach(sanitizer asan tsan)
   tpkit_add_simulator(tpkit_simulator_${sanitizer})
-  target_link_libraries(tpkit_simulator_${sanitizer} PRIVATE tpkit_${sanitizer})
+  tpkit_sanitize(tpkit_simulator_${sanitizer} ${sanitizer})
   target_sources(tpkit_sanitized_${sanitizer} PRIVATE simulated_checks.cpp)
   # The simulator's headers come first, since they stand in for some of tpkit's.
   target_include_directories(tpkit_sanitized_${sanitizer} BEFORE PRIVATE simulator/shadow)
   target_link_libraries(tpkit_sanitized_${sanitizer} PUBLIC tpkit_simulator_${sanitizer})
   add_executable(tpkit_simulated_checks_${sanitizer} checks/main.cpp)
   target_link_libraries(tpkit_simulated_checks_${sanitizer} PRIVATE tpkit_sanitized_${sanitizer})
+  tpkit_sanitize(tpkit_simulated_checks_${sanitizer} ${sanitizer})
 endforeach()
 set_target_properties(tpkit_simulator_tsan tpkit_simulated_checks_tsan PROPERTIES
   EXPORT_COMPILE_COMMANDS OFF)
@@ -134,6 +135,15 @@ tpkit_test(cuda.tsan.kernels tpkit_simulated_checks_tsan attention/ pointwise/
   exact/products_are_right matmul/dequantize transfer/cut transfer/sums)
 tpkit_test(cuda.tsan.gradient tpkit_simulated_checks_tsan gradient/)
 tpkit_test(cuda.tsan.ranks tpkit_simulated_checks_tsan nccl/ staged/)
+
+function(tpkit_sanitizer_must_see fault sanitizer report)
+  tpkit_test(cuda.${sanitizer}.sees_${fault} tpkit_simulated_checks_${sanitizer} --fault ${fault})
+  set_tests_properties(cuda.${sanitizer}.sees_${fault} PROPERTIES PASS_REGULAR_EXPRESSION ${report})
+endfunction()
+
+tpkit_sanitizer_must_see(race tsan "data race.*SanitizerBait")
+tpkit_sanitizer_must_see(overrun asan "heap-buffer-overflow.*SanitizerBait")
+tpkit_sanitizer_must_see(overflow asan "sanitizer_bait.*signed integer overflow")
 
 # The command, on simulated GPUs.
 

@@ -1,9 +1,11 @@
 # The fault matrix. It is also the share of the tests that always runs under the sanitizers.
 
-function(tpkit_add_faults program sanitized)
-  target_sources(${sanitized} PRIVATE cells.cpp)
+function(tpkit_add_faults program sanitizer)
+  target_sources(tpkit_sanitized_${sanitizer} PRIVATE cells.cpp)
   add_executable(${program} main.cpp)
-  target_link_libraries(${program} PRIVATE ${sanitized})
+  target_link_libraries(${program} PRIVATE tpkit_sanitized_${sanitizer})
+  tpkit_sanitize(${program} ${sanitizer})
+  target_link_options(${program} PRIVATE LINKER:--wrap=_ZnwmSt11align_val_t)  # See main.cpp.
 endfunction()
 
 function(tpkit_matrix_test name program)
@@ -14,11 +16,11 @@ function(tpkit_matrix_test name program)
   endif()
 endfunction()
 
-tpkit_add_faults(tpkit_faults tpkit_sanitized_asan)
+tpkit_add_faults(tpkit_faults asan)
 tpkit_matrix_test(faults.threads tpkit_faults threads)
 
 if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
-  tpkit_add_faults(tpkit_faults_tsan tpkit_sanitized_tsan)
+  tpkit_add_faults(tpkit_faults_tsan tsan)
   set_target_properties(tpkit_faults_tsan PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   tpkit_matrix_test(faults.threads.tsan tpkit_faults_tsan threads)
 endif()

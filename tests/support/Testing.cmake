@@ -13,6 +13,8 @@ add_library(tpkit_test_settings INTERFACE)
 target_link_libraries(tpkit_test_settings INTERFACE
   tpkit::compiled tpkit_program tpkit::eigen $<TARGET_NAME_IF_EXISTS:tpkit::dlpack>)
 target_compile_options(tpkit_test_settings INTERFACE -Og)
+# The linker keeps its first copy of an inline function, and the library's is the optimised one.
+target_link_options(tpkit_test_settings INTERFACE $<TARGET_OBJECTS:tpkit_compiled>)
 
 # A program of doctest cases, with the options of add_executable. It is one translation unit, since
 # most of a test's compile time goes on library code that other tests instantiate too.
@@ -20,6 +22,28 @@ function(tpkit_test_program target)
   add_executable(${target} ${ARGN} ${tpkit_tests_dir}/support/main.cpp)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_link_libraries(${target} PRIVATE tpkit_test_settings tpkit_doctest)
+endfunction()
+
+# clang builds the sanitized programs if it can, since g++ takes more than twice as long over them.
+if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize AND NOT CMAKE_CROSSCOMPILING)
+  execute_process(COMMAND clang++-19 -fsanitize=address -shared -shared-libsan -xc++ /dev/null
+                          -o /dev/null RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET)
+  if(NOT failed)
+    set(TPKIT_SANITIZING_COMPILER clang++-19 CACHE STRING "OFF for the compiler of the rest")
+  endif()
+endif()
+
+# Builds `target` under the sanitizers `name`, which is asan or tsan.
+function(tpkit_sanitize target name)
+  target_link_libraries(${target} PRIVATE tpkit_${name})
+  if(TPKIT_SANITIZING_COMPILER)
+    set(replace ${tpkit_tests_dir}/support/replace_compiler.sh)
+    set_property(TARGET ${target} PROPERTY CXX_COMPILER_LAUNCHER
+                 ${replace} ${CMAKE_CXX_COMPILER_LAUNCHER} ${TPKIT_SANITIZING_COMPILER} --)
+    set_property(TARGET ${target} PROPERTY CXX_LINKER_LAUNCHER
+                 ${replace} ${TPKIT_SANITIZING_COMPILER} --)
+    target_compile_options(${target} PRIVATE -Wno-unknown-warning-option)
+  endif()
 endfunction()
 
 # tpkit_sanitized_NAME is all that runs under some sanitizers: the fault matrix and the GPU's checks.
@@ -34,7 +58,8 @@ function(tpkit_add_sanitized name sanitizers)
   endif()
   add_library(tpkit_sanitized_${name} OBJECT EXCLUDE_FROM_ALL)
   set_target_properties(tpkit_sanitized_${name} PROPERTIES UNITY_BUILD ON)
-  target_link_libraries(tpkit_sanitized_${name} PUBLIC tpkit_${name} tpkit_headers tpkit_warnings)
+  target_link_libraries(tpkit_sanitized_${name} PUBLIC tpkit_headers tpkit_warnings)
+  tpkit_sanitize(tpkit_sanitized_${name} ${name})
 endfunction()
 
 tpkit_add_sanitized(asan address,undefined)

@@ -22,6 +22,7 @@
 
 #ifndef __CUDACC__
 #include "checks/attention_layers.cuh"
+#include "checks/sanitizer_bait.cuh"
 #include "checks/simulated_device.cuh"
 #include "checks/simulated_products.cuh"
 #include "checks/simulated_ranks.cuh"
@@ -53,6 +54,10 @@ int run_checks(const std::vector<std::string>& arguments) {
     tpkit::checks::time_kernels();
   } else if (first == "--nccl" && arguments.size() == 2) {
     be_a_rank(arguments[1]);
+#ifndef __CUDACC__
+  } else if (first == "--fault" && arguments.size() == 2) {
+    tpkit::checks::commit_fault(arguments[1]);
+#endif
   } else if (!tpkit::checks::all_pass(arguments)) {
     return 1;
   }

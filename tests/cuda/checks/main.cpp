@@ -3,6 +3,7 @@
 // tpkit_gpu_checks --gpus        prints how many GPUs there are
 // tpkit_gpu_checks --time        prints timings as lines of JSON
 // tpkit_gpu_checks --nccl FILE   is one rank of a job, placed by RANK, WORLD_SIZE and LOCAL_RANK
+// tpkit_gpu_checks --fault NAME  in the simulator, runs a kernel with a race, overrun or overflow
 
 #include <iostream>
 
