@@ -149,183 +149,199 @@ struct DecoderSpec {
   /// may store a tied embedding, its head, or both; if both are stored and differ, they are untied.
   /// Throws a FileError if `layers` is more than the file could hold. `read_decoder` calls
   /// this.
-  DecoderSpec fitted_to(const Checkpoint& checkpoint) const {
-    require_blocks(checkpoint, layers);
-    DecoderSpec fitted = *this;
-    if (checkpoint.tensors().empty()) {
-      constexpr Index most = Index{1} << 16;
-      if (layers * experts.count <= most) return fitted;
-      detail::fail_in(checkpoint.config().file(), "it asks for ", layers, " blocks of ",
-                      experts.count, " experts, but without weights the limit is ", most,
-                      " experts in all");
-    }
-    fitted.find_prefixes(checkpoint);
-    const Tensor table = checkpoint.find(fitted.embedding_name() + ".weight");
-    const Tensor head = checkpoint.find(fitted.names.head + ".weight");
-    const bool has_head = head || checkpoint.contains(fitted.names.head + ".weight_packed");
-    fitted.tied = tied && (!has_head || !table || detail::are_copies(table, head));
-    if (fitted.tied && has_head && !table) fitted.names.stored_embedding = fitted.names.head;
-    // If tokens were added before fine-tuning, the resized embedding is saved with the adapter.
-    for (const Adapter& adapter : checkpoint.adapters()) {
-      const AdapterLayer* own = adapter.find(fitted.embedding_name());
-      if (own && own->weight.dims() == 2 && own->weight.size(1) == hidden)
-        fitted.vocabulary = own->weight.size(0);
-    }
-    return fitted;
-  }
+  DecoderSpec fitted_to(const Checkpoint& checkpoint) const;
 
   /// Asks `source` for every weight of the model, and copies none. Throws a FileError that names a
   /// tensor that is missing or misshapen, or an adapter's layer that fits no linear.
-  DecoderWeights weights(const WeightSource& source) const {
-    const WeightSource body = source.under(names.prefix);
-    const bool shares_table = tied && !untie_for_adapters(source);
-    DecoderWeights all{source.table(embedding_name(), {vocabulary, hidden})};
-    all.embedding_adapters = source.embedding_adapters(embedding_name(), {vocabulary, hidden});
-    if (source.statement().updates.tensors.contains(embedding_name() + ".weight"))
-      source.note_setting("vocab_size", vocabulary);
-    if (!names.positions.empty())
-      all.positions = body.embedding(names.positions, {positions, hidden});
-    if (per_layer.width > 0)
-      all.per_layer = per_layer.embedding_weights(body, hidden, layers, norm, padding_id);
-    for (Index index = 0; index < layers; ++index)
-      all.blocks.push_back(block(index).weights(body.block(names.blocks, index), hidden));
-    align_shared_keys(all.blocks);
-    const WeightSource last = source.for_piece(layers + 1);
-    all.norm = norm.weights(last, names.prefix + names.final_norm, hidden);
-    if (shares_table) {
-      last.table(embedding_name(), {vocabulary, hidden});  // The last stage holds it too.
-    } else {
-      all.head = last.linear(names.head, {vocabulary, hidden}, {.outputs = WeightCut::vocabulary});
-    }
-    for (Index index = layers; index < layers + std::min<Index>(drafting_layers, 64); ++index)
-      source.pass_over(body.block(names.blocks, index).full_name(""));
-    source.require_nothing_left();
-    all.rounds_inputs = source.statement().rounds_inputs;
-    return all;
-  }
+  DecoderWeights weights(const WeightSource& source) const;
 
   /// The model's sizes and the costs of its pieces, for cutting stages and for `outline_of`.
-  ModelOutline sizes() const {
-    ModelOutline outline{.hidden = hidden,
-                         .heads = attention.heads,
-                         .kv_heads = attention.kv_heads,
-                         .head_dim = attention.head_dim,
-                         .features = mlp.features,
-                         .rotated_pairs = std::ssize(span.rope.frequencies),
-                         .vocabulary = vocabulary,
-                         .outputs = vocabulary,
-                         .causal = true,
-                         .tied = tied,
-                         .costs = piece_costs(1, layers, 0, detail::real(vocabulary)),
-                         .gated = !mlp.gate.empty(),
-                         .norms_span_heads = attention.norms_span_heads};
-    const BlockOutline usual = outline.block(0);
-    outline.experts = {experts.count, experts.chosen, experts.expert.features};
-    for (Index index = 0; index < layers; ++index) {
-      const BlockSpec own = block(index);
-      const std::optional<BlockOutline> known = detail::outline_of_block(own);
-      outline.irregular = outline.irregular || !known;
-      const BlockOutline sizes = known.value_or(usual);
-      outline.block_sizes.push_back(sizes);
-      outline.windows.push_back(own.span.window);
-      if (const std::optional<Index> source = own.keys_from();
-          source && Range{0, index}.contains(*source))
-        detail::at(outline.block_sizes, *source).shares_keys = true;
-      // A cost is the multiply-adds per token, divided by the hidden size.
-      double& cost = detail::at(outline.costs, index + 1) =
-          sizes.multiply_adds(hidden) / detail::real(hidden);
-      if (!sizes.has_experts) continue;
-      outline.experts.blocks.push_back(index);
-      cost += detail::real(experts.count + experts.chosen * (experts.expert.gate.empty() ? 2 : 3) *
-                                               experts.expert.features);
-    }
-    if (std::ssize(outline.experts.blocks) == layers) outline.features = experts.shared.features;
-    return outline;
-  }
+  ModelOutline sizes() const;
 
  private:
   /// Checks the blocks that read another's keys, and makes tp cut their heads as it cuts that
   /// one's.
-  void align_shared_keys(std::vector<BlockSpec::Weights>& blocks) const {
-    const auto attention_of = [&](Index index) {
-      return std::get_if<AttentionWeights>(&detail::at(blocks, index).mixer.layer);
-    };
-    std::vector<std::pair<AttentionWeights*, AttentionWeights*>> readers;
-    for (Index index = 0; index < layers; ++index) {
-      const std::optional<Index> number = block(index).keys_from();
-      if (!number) continue;
-      AttentionWeights* const own = attention_of(index);
-      AttentionWeights* const source =
-          Range{0, index}.contains(*number) ? attention_of(*number) : nullptr;
-      detail::require(source && source->k && source->head_dim == own->head_dim &&
-                          source->window == own->window &&
-                          source->q.out_features() == own->q.out_features() &&
-                          source->k.out_features() == own->shared_kv_heads * own->head_dim,
-                      "block ", index, " cannot read the keys of block ", *number,
-                      ", which must be an earlier attention with keys of its own, and the same "
-                      "heads and window");
-      source->alignment = std::lcm(
-          source->alignment, std::lcm(source->out.share_alignment(), own->out.share_alignment()));
-      readers.emplace_back(own, source);
-    }
-    for (const auto& [own, source] : readers) own->alignment = source->alignment;
-  }
+  void align_shared_keys(std::vector<BlockSpec::Weights>& blocks) const;
 
   /// Finds the prefix under which a multimodal model, or a training wrapper, nests the decoder.
-  void find_prefixes(const Checkpoint& checkpoint) {
-    const std::string norm_name = names.final_norm + ".weight";
-    std::vector<std::string> found;
-    for (const auto& [name, tensor] : checkpoint.tensors()) {
-      if (name != norm_name && !name.ends_with('.' + norm_name)) continue;
-      const std::string prefix = name.substr(0, name.size() - norm_name.size());
-      const std::string first_block = prefix + names.blocks + "0.";
-      const auto next = checkpoint.tensors().lower_bound(first_block);
-      if (next != checkpoint.tensors().end() && next->first.starts_with(first_block) &&
-          !detail::is_other_model(name))
-        found.push_back(prefix);
-    }
-    if (found.empty() || std::ranges::count(found, names.prefix) > 0) return;
-    if (found.size() > 1) checkpoint.fail("it holds several decoders, under ", detail::join(found));
-    names.prefix = found[0];
-    // The head is a sibling of the decoder's module, or of one of that module's ancestors.
-    const auto has_head = [&](const std::string& outer) {
-      return !detail::suffixes_of(checkpoint, outer + names.head).empty();
-    };
-    const auto parent = [](const std::string& prefix) {
-      return prefix.substr(0, prefix.rfind('.', prefix.size() - 2) + 1);
-    };
-    std::string outer = parent(names.prefix);
-    while (!outer.empty() && !has_head(outer)) outer = parent(outer);
-    if (!has_head(outer) && names.prefix.ends_with(".model.")) outer = parent(names.prefix);
-    names.head = outer + names.head;
-  }
+  void find_prefixes(const Checkpoint& checkpoint);
 
   /// PEFT adapts or copies a tied embedding and head separately, but a weight that it merely loads
   /// into either one changes both. If an adapter touches either layer, this unties them, gives each
   /// the shared table as its weight, and returns true.
-  bool untie_for_adapters(const WeightSource& source) const {
-    const Checkpoint& checkpoint = source.checkpoint();
-    bool touched = false;
-    Tensor table;
-    for (const Adapter& adapter : checkpoint.adapters()) {
-      for (const std::string& name : {names.prefix + names.embedding, names.head}) {
-        const AdapterLayer* own = adapter.find(name);
-        touched = touched || own != nullptr;
-        if (own && own->weight && !own->is_copy && adapter.strength == 1) table = own->weight;
-      }
-    }
-    if (!touched) return false;
-    if (!names.stored_embedding.empty() && names.stored_embedding == names.head)
-      checkpoint.fail("it has only ", names.head, ", and an adapter needs the embedding apart");
-    if (!table) {
-      const std::string stored = embedding_name() + ".weight";
-      table = checkpoint.floats(stored, checkpoint.shape_of(stored));
-    }
-    for (const std::string& name : {embedding_name(), names.head})
-      source.replace(name + ".weight", table);
-    source.note_setting("tie_word_embeddings", false);
-    return true;
-  }
+  bool untie_for_adapters(const WeightSource& source) const;
 };
+
+#if TPKIT_DEFINITIONS
+
+TPKIT_INLINE DecoderSpec DecoderSpec::fitted_to(const Checkpoint& checkpoint) const {
+  require_blocks(checkpoint, layers);
+  DecoderSpec fitted = *this;
+  if (checkpoint.tensors().empty()) {
+    constexpr Index most = Index{1} << 16;
+    if (layers * experts.count <= most) return fitted;
+    detail::fail_in(checkpoint.config().file(), "it asks for ", layers, " blocks of ",
+                    experts.count, " experts, but without weights the limit is ", most,
+                    " experts in all");
+  }
+  fitted.find_prefixes(checkpoint);
+  const Tensor table = checkpoint.find(fitted.embedding_name() + ".weight");
+  const Tensor head = checkpoint.find(fitted.names.head + ".weight");
+  const bool has_head = head || checkpoint.contains(fitted.names.head + ".weight_packed");
+  fitted.tied = tied && (!has_head || !table || detail::are_copies(table, head));
+  if (fitted.tied && has_head && !table) fitted.names.stored_embedding = fitted.names.head;
+  // If tokens were added before fine-tuning, the resized embedding is saved with the adapter.
+  for (const Adapter& adapter : checkpoint.adapters()) {
+    const AdapterLayer* own = adapter.find(fitted.embedding_name());
+    if (own && own->weight.dims() == 2 && own->weight.size(1) == hidden)
+      fitted.vocabulary = own->weight.size(0);
+  }
+  return fitted;
+}
+
+TPKIT_INLINE DecoderWeights DecoderSpec::weights(const WeightSource& source) const {
+  const WeightSource body = source.under(names.prefix);
+  const bool shares_table = tied && !untie_for_adapters(source);
+  DecoderWeights all{source.table(embedding_name(), {vocabulary, hidden})};
+  all.embedding_adapters = source.embedding_adapters(embedding_name(), {vocabulary, hidden});
+  if (source.statement().updates.tensors.contains(embedding_name() + ".weight"))
+    source.note_setting("vocab_size", vocabulary);
+  if (!names.positions.empty())
+    all.positions = body.embedding(names.positions, {positions, hidden});
+  if (per_layer.width > 0)
+    all.per_layer = per_layer.embedding_weights(body, hidden, layers, norm, padding_id);
+  for (Index index = 0; index < layers; ++index)
+    all.blocks.push_back(block(index).weights(body.block(names.blocks, index), hidden));
+  align_shared_keys(all.blocks);
+  const WeightSource last = source.for_piece(layers + 1);
+  all.norm = norm.weights(last, names.prefix + names.final_norm, hidden);
+  if (shares_table) {
+    last.table(embedding_name(), {vocabulary, hidden});  // The last stage holds it too.
+  } else {
+    all.head = last.linear(names.head, {vocabulary, hidden}, {.outputs = WeightCut::vocabulary});
+  }
+  for (Index index = layers; index < layers + std::min<Index>(drafting_layers, 64); ++index)
+    source.pass_over(body.block(names.blocks, index).full_name(""));
+  source.require_nothing_left();
+  all.rounds_inputs = source.statement().rounds_inputs;
+  return all;
+}
+
+TPKIT_INLINE ModelOutline DecoderSpec::sizes() const {
+  ModelOutline outline{.hidden = hidden,
+                       .heads = attention.heads,
+                       .kv_heads = attention.kv_heads,
+                       .head_dim = attention.head_dim,
+                       .features = mlp.features,
+                       .rotated_pairs = std::ssize(span.rope.frequencies),
+                       .vocabulary = vocabulary,
+                       .outputs = vocabulary,
+                       .causal = true,
+                       .tied = tied,
+                       .costs = piece_costs(1, layers, 0, detail::real(vocabulary)),
+                       .gated = !mlp.gate.empty(),
+                       .norms_span_heads = attention.norms_span_heads};
+  const BlockOutline usual = outline.block(0);
+  outline.experts = {experts.count, experts.chosen, experts.expert.features};
+  for (Index index = 0; index < layers; ++index) {
+    const BlockSpec own = block(index);
+    const std::optional<BlockOutline> known = detail::outline_of_block(own);
+    outline.irregular = outline.irregular || !known;
+    const BlockOutline sizes = known.value_or(usual);
+    outline.block_sizes.push_back(sizes);
+    outline.windows.push_back(own.span.window);
+    if (const std::optional<Index> source = own.keys_from();
+        source && Range{0, index}.contains(*source))
+      detail::at(outline.block_sizes, *source).shares_keys = true;
+    // A cost is the multiply-adds per token, divided by the hidden size.
+    double& cost = detail::at(outline.costs, index + 1) =
+        sizes.multiply_adds(hidden) / detail::real(hidden);
+    if (!sizes.has_experts) continue;
+    outline.experts.blocks.push_back(index);
+    cost += detail::real(experts.count + experts.chosen * (experts.expert.gate.empty() ? 2 : 3) *
+                                             experts.expert.features);
+  }
+  if (std::ssize(outline.experts.blocks) == layers) outline.features = experts.shared.features;
+  return outline;
+}
+
+TPKIT_INLINE void DecoderSpec::align_shared_keys(std::vector<BlockSpec::Weights>& blocks) const {
+  const auto attention_of = [&](Index index) {
+    return std::get_if<AttentionWeights>(&detail::at(blocks, index).mixer.layer);
+  };
+  std::vector<std::pair<AttentionWeights*, AttentionWeights*>> readers;
+  for (Index index = 0; index < layers; ++index) {
+    const std::optional<Index> number = block(index).keys_from();
+    if (!number) continue;
+    AttentionWeights* const own = attention_of(index);
+    AttentionWeights* const source =
+        Range{0, index}.contains(*number) ? attention_of(*number) : nullptr;
+    detail::require(source && source->k && source->head_dim == own->head_dim &&
+                        source->window == own->window &&
+                        source->q.out_features() == own->q.out_features() &&
+                        source->k.out_features() == own->shared_kv_heads * own->head_dim,
+                    "block ", index, " cannot read the keys of block ", *number,
+                    ", which must be an earlier attention with keys of its own, and the same "
+                    "heads and window");
+    source->alignment = std::lcm(
+        source->alignment, std::lcm(source->out.share_alignment(), own->out.share_alignment()));
+    readers.emplace_back(own, source);
+  }
+  for (const auto& [own, source] : readers) own->alignment = source->alignment;
+}
+
+TPKIT_INLINE void DecoderSpec::find_prefixes(const Checkpoint& checkpoint) {
+  const std::string norm_name = names.final_norm + ".weight";
+  std::vector<std::string> found;
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    if (name != norm_name && !name.ends_with('.' + norm_name)) continue;
+    const std::string prefix = name.substr(0, name.size() - norm_name.size());
+    const std::string first_block = prefix + names.blocks + "0.";
+    const auto next = checkpoint.tensors().lower_bound(first_block);
+    if (next != checkpoint.tensors().end() && next->first.starts_with(first_block) &&
+        !detail::is_other_model(name))
+      found.push_back(prefix);
+  }
+  if (found.empty() || std::ranges::count(found, names.prefix) > 0) return;
+  if (found.size() > 1) checkpoint.fail("it holds several decoders, under ", detail::join(found));
+  names.prefix = found[0];
+  // The head is a sibling of the decoder's module, or of one of that module's ancestors.
+  const auto has_head = [&](const std::string& outer) {
+    return !detail::suffixes_of(checkpoint, outer + names.head).empty();
+  };
+  const auto parent = [](const std::string& prefix) {
+    return prefix.substr(0, prefix.rfind('.', prefix.size() - 2) + 1);
+  };
+  std::string outer = parent(names.prefix);
+  while (!outer.empty() && !has_head(outer)) outer = parent(outer);
+  if (!has_head(outer) && names.prefix.ends_with(".model.")) outer = parent(names.prefix);
+  names.head = outer + names.head;
+}
+
+TPKIT_INLINE bool DecoderSpec::untie_for_adapters(const WeightSource& source) const {
+  const Checkpoint& checkpoint = source.checkpoint();
+  bool touched = false;
+  Tensor table;
+  for (const Adapter& adapter : checkpoint.adapters()) {
+    for (const std::string& name : {names.prefix + names.embedding, names.head}) {
+      const AdapterLayer* own = adapter.find(name);
+      touched = touched || own != nullptr;
+      if (own && own->weight && !own->is_copy && adapter.strength == 1) table = own->weight;
+    }
+  }
+  if (!touched) return false;
+  if (!names.stored_embedding.empty() && names.stored_embedding == names.head)
+    checkpoint.fail("it has only ", names.head, ", and an adapter needs the embedding apart");
+  if (!table) {
+    const std::string stored = embedding_name() + ".weight";
+    table = checkpoint.floats(stored, checkpoint.shape_of(stored));
+  }
+  for (const std::string& name : {embedding_name(), names.head})
+    source.replace(name + ".weight", table);
+  source.note_setting("tie_word_embeddings", false);
+  return true;
+}
+
+#endif
 
 }  // namespace tpkit

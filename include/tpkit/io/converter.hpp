@@ -167,8 +167,8 @@ class Converter {
   Linear read_source(const std::string& name) const {
     const auto shape = options_.shapes.find(name + ".weight");
     Linear source =
-        LinearReader(checkpoint_, name)
-            .read(shape == options_.shapes.end() ? std::nullopt : std::optional(shape->second));
+        stored_linear(checkpoint_, name,
+                      shape == options_.shapes.end() ? std::nullopt : std::optional(shape->second));
     if (!source.input.quantizes()) source.input.rounding = InputRounding::none;
     if (const auto updates = options_.updates.low_rank.find(name);
         updates != options_.updates.low_rank.end())

@@ -20,6 +20,12 @@ namespace detail {
 /// A value for `BlockScales::rows` that means one scale for the whole weight.
 inline constexpr Index every_row = Index{1} << 40;
 
+/// `read_linear`, but a weight that needs it is left to `Matrix::rearrange`.
+Linear stored_linear(const Checkpoint& checkpoint, const std::string& layer,
+                     const std::optional<Shape>& shape);
+
+#if TPKIT_DEFINITIONS
+
 class LinearReader {
  public:
   LinearReader(const Checkpoint& checkpoint, std::string layer)
@@ -371,6 +377,13 @@ class LinearReader {
   std::set<std::string> taken_{"comfy_quant"};
 };
 
+TPKIT_INLINE Linear stored_linear(const Checkpoint& checkpoint, const std::string& layer,
+                                  const std::optional<Shape>& shape) {
+  return LinearReader(checkpoint, layer).read(shape);
+}
+
+#endif
+
 }  // namespace detail
 
 /// The linear whose tensors are named `layer`.weight and so on, in the format in which it is
@@ -380,7 +393,7 @@ class LinearReader {
 /// the fault.
 inline Linear read_linear(const Checkpoint& checkpoint, const std::string& layer,
                           const std::optional<Shape>& shape = {}) {
-  Linear linear = detail::LinearReader(checkpoint, layer).read(shape);
+  Linear linear = detail::stored_linear(checkpoint, layer, shape);
   linear.weight = detail::rearranged(linear.weight);
   return linear;
 }

@@ -104,7 +104,7 @@ class WeightSource {
     if (changed(name + ".weight", shape) ||
         (packed == checkpoint().matrices().end() && !checkpoint().rounds_for_speed()))
       return {.weight = embedding(layer, shape), .name = name};
-    const Linear linear = detail::LinearReader(checkpoint(), name).read(shape);
+    const Linear linear = detail::stored_linear(checkpoint(), name, shape);
     if (!linear.weight.format.has_inline_scales()) checkpoint().floats(name + ".weight", shape);
     state_->statement.weights.push_back({.name = name + ".weight",
                                          .shape = shape,
@@ -155,7 +155,7 @@ class WeightSource {
         by_inputs && !format.has_wide_blocks() ? format.block_columns : 1,
         format};
     if (state_->reads && !use.transposed && !changed(weight.name, weight.shape)) {
-      linear = detail::LinearReader(checkpoint(), linear.name).read(shape);
+      linear = detail::stored_linear(checkpoint(), linear.name, shape);
       if (by_inputs) weight.alignment = linear.share_alignment();
       state_->statement.weights.push_back(weight);
       if (linear.input.rounding != InputRounding::none) state_->statement.rounds_inputs = true;
